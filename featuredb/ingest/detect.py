@@ -1,0 +1,206 @@
+"""Finds the reader for a source, from its content."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from featuredb.errors import InvalidInputError, NotFoundError
+
+from featuredb.ingest import download, graphbolt, graphsage, graphsaint, hgb, igb, limits, npy, ogb, planetoid, reddit
+from featuredb.ingest.assemble import Item
+from featuredb.ingest.bundle import read_bundle
+from featuredb.ingest.columns import looks_like_edges
+from featuredb.ingest.dataset import Dataset
+from featuredb.ingest.files import File, Folder, open_directory, open_tar, open_zip
+from featuredb.ingest.job import Job
+from featuredb.ingest.lines import text_encoding
+from featuredb.ingest.objects import flatten, is_pyg, read_pt
+from featuredb.ingest.parquet import ParquetSheet
+from featuredb.ingest.rows import Rows
+from featuredb.ingest.safetensors import read_safetensors
+from featuredb.ingest.sheet import Sheet
+from featuredb.ingest.sparse import Sparse, gather_sparse
+from featuredb.ingest.text import TextSheet
+from featuredb.ingest.vocabulary import role_of
+
+# Each has MARKER, a pattern for the files that give the layout away, whose one group is their common prefix.
+_LAYOUTS: list[Any] = [planetoid, ogb, igb, hgb, graphsage, graphsaint, reddit, graphbolt]
+
+_ARRAY_ENDINGS = r"npy|npz|pt|pth|safetensors|parquet|pq"
+_TABLE_ENDINGS = r"csv|tsv|txt|tab|dat|edges|edgelist|el|cites|content|bin|raw"
+_DATA_FILE = re.compile(rf"(?si)(.+?)\.(?:({_ARRAY_ENDINGS})|({_TABLE_ENDINGS}))(?:\.(?:gz|bz2|xz))?")
+_ROLE_ENDINGS = {"edges": "edge_index", "edgelist": "edge_index", "cites": "edge_index", "content": "x"}
+_LEGACY_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
+
+
+def _open(file: File) -> Mapping[str, Item] | Folder:
+    """The arrays in a file, where a lone one has the empty name, or the files in an archive."""
+    job = file.job
+    is_declared_raw = job.dim is not None and job.dtype is not None
+    if not (is_declared_raw and file.origin.lower().endswith((".bin", ".raw"))):
+        file = file.decompressed()
+    head = file.head(512)
+    if not head:
+        raise InvalidInputError(f"{file.origin} is empty")
+    if head.startswith(npy.MAGIC):
+        return {"": npy.read_npy(file)}
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        archive = open_zip(file)
+        if archive.match(r"[^/]+/data\.pkl"):
+            return read_pt(file)
+        if "[Content_Types].xml" in archive or "mimetype" in archive:
+            raise InvalidInputError(f"{file.origin} is a spreadsheet or document; save it as CSV")
+        is_npz = len(archive.match(r"[^/]+\.npy")) == len(archive.files) and not file.origin.endswith(".zip")
+        return gather_sparse(npy.read_npz(archive)) if is_npz or file.origin.endswith(".npz") else archive
+    if head[257:262] == b"ustar":
+        return open_tar(file)
+    if head.startswith(b"PAR1"):
+        return {"": ParquetSheet(file)}
+    if head.startswith(_LEGACY_TORCH):
+        return read_pt(file)
+    if head[8:10] == b'{"' and head[5:8] == bytes(3):
+        return read_safetensors(file)
+    is_named_binary = file.origin.lower().endswith((".npy", ".bin", ".raw"))
+    if not is_named_binary and text_encoding(file) is not None:
+        return {"": TextSheet(file)}
+    if job.dim is not None and job.dtype is not None:
+        return {"": npy.read_raw(file, job.dtype, (job.dim,))}
+    if re.match(rb"\x80[\x02-\x05]", head) and not is_named_binary:
+        raise InvalidInputError(f"{file.origin} is a pickle, and loading one could run code; save it as .npy or .npz")
+    raise InvalidInputError(
+        f"{file.origin} has no header that says what it holds; for raw rows pass --dtype and --dim, "
+        "such as --dtype float32 --dim 128"
+    )
+
+
+def _role_of_file(name: str) -> str | None:
+    """From a name such as `edges.csv`, `git_edges.csv` or `cora.cites`."""
+    found = _DATA_FILE.fullmatch(name.rpartition("/")[2])
+    if found is None:
+        return None
+    words = re.split(r"[\W_]+", found[1])
+    tails = ("_".join(words[start:]) for start in range(len(words)) if start == 0 or len(words[-1]) > 1)
+    return _ROLE_ENDINGS.get((found[3] or "").lower()) or next(filter(None, map(role_of, tails)), None)
+
+
+def _lone_role(job: Job, origin: str, item: Item) -> str:
+    if isinstance(item, Sparse):
+        return "edge_index" if item.shape[0] == item.shape[1] and _role_of_file(origin) != "x" else "x"
+    if role := _role_of_file(origin):
+        return role
+    if isinstance(item, Sheet) and job.features_format is None and looks_like_edges(item):
+        return "edge_index"
+    if isinstance(item, Rows) and item.dtype.kind in "iu" and len(item.shape) == 2 and 2 in item.shape and not job.name:
+        raise InvalidInputError(f"{origin} could hold edges or features; pass it as --edges or --features")
+    return "x"
+
+
+def _read_file(job: Job, file: File, depth: int = 0) -> Dataset:
+    content = _open(file)
+    if isinstance(content, Folder):
+        return _read_folder(job, content, depth)
+    return _read_arrays(job, file.origin, dict(content))
+
+
+def _read_arrays(job: Job, origin: str, items: dict[str, Item]) -> Dataset:
+    if len(items) == 1 and not job.keys:
+        ((key, item),) = items.items()
+        if "/" not in key and role_of(key) is None:
+            items = {_lone_role(job, origin, item): item}
+    return read_bundle(job, origin, items)
+
+
+def _read_folder(job: Job, folder: Folder, depth: int = 0) -> Dataset:
+    found = {
+        (match[1] or "", match[2]): layout for layout in _LAYOUTS for match in folder.match(f"(.*/)?{layout.MARKER}")
+    }
+    if len(found) > 1:
+        names = ", ".join(sorted(root + prefix + "*" for root, prefix in found)[:8])
+        raise InvalidInputError(f"{folder.origin} holds several datasets ({names}); import one folder, or name a file")
+    for (root, prefix), layout in found.items():
+        return _read_layout(job, folder.under(root), layout, prefix)
+
+    common = os.path.commonpath([os.path.dirname(name) for name in folder.files] or [""])
+    if not folder.match(r".*/num_nodes\.npy") or not os.path.isdir(folder.origin):  # an export's folders are names
+        folder = folder.under(common and common + "/")
+    files = [match for match in map(_DATA_FILE.fullmatch, sorted(folder.files)) if match]
+    files = [match for match in files if not re.match(r"(?i)readme|licen[cs]e", match[1])]
+    archives = folder.match(r".*\.(zip|tar|tar\.gz|tgz)") if os.path.isdir(folder.origin) else []
+    if len(files or archives) == 1 and depth < limits.NESTING:
+        return _read_file(job, folder.files[(files or archives)[0][0]], depth + 1)
+    return read_bundle(job, folder.origin, _loose_items(job, folder, files))
+
+
+def _read_layout(job: Job, folder: Folder, layout: Any, prefix: str) -> Dataset:
+    if job.name or job.keys:
+        raise InvalidInputError(f"--name and --key do not apply to {folder.origin}: its layout fixes the names")
+    return layout.read(job, folder, prefix)
+
+
+def _loose_items(job: Job, folder: Folder, files: list[re.Match[str]]) -> dict[str, Item]:
+    """Arrays are taken under any name. Text files are taken where their name says what they hold."""
+    items: dict[str, Item] = {}
+    for match in files:
+        file, stem = folder.files[match[0]], unquote(match[1])
+        if match[3] and stem not in job.keys.values():
+            role = "x" if stem.lower() == "nodes" else _role_of_file(match[0])
+            if role is None or "/" in stem:
+                job.note(f"skipped {file.origin}: its name does not say what it holds; --key NAME={stem} takes it")
+                continue
+            stem = role
+        content = _open(file)
+        if isinstance(content, Folder):
+            raise InvalidInputError(f"{file.origin} is an archive of files, not of arrays")
+        for key, item in content.items():
+            name = stem if len(content) == 1 or not key else key
+            if name in items:
+                raise InvalidInputError(
+                    f"{folder.origin}: two files hold {name}; name them with --edges and --features"
+                )
+            items[name] = item
+    if not items:
+        raise InvalidInputError(f"{folder.origin} holds no dataset in a known layout, and no arrays or tables")
+    return items
+
+
+def _given(job: Job, role: str, value: Any) -> Item:
+    """The one array that a file or object contributes as `role`."""
+    if isinstance(value, str | os.PathLike):
+        origin, content = str(value), _open(File.at(job, Path(value)))
+        if isinstance(content, Folder) and len(content.files) == 1:
+            content = _open(*content.files.values())
+    else:
+        origin, content = role, flatten(job, value, role)
+    if isinstance(content, Folder) or not content:
+        raise InvalidInputError(f"{origin} does not hold one array to use as {role}")
+    keys = list(content) if len(content) == 1 else [key for key in content if role_of(key) == role_of(role)]
+    if len(keys) != 1:
+        raise InvalidInputError(f"{origin} holds {', '.join(list(content)[:30])}; give it as SOURCE, with --key")
+    return content[keys[0]]
+
+
+def read_source(job: Job, source: Any) -> Dataset:
+    if is_pyg(source):
+        return read_bundle(job, "the data", dict(flatten(job, source, "data")))
+    if isinstance(source, Mapping):
+        items = {str(key): _given(job, str(key), value) for key, value in source.items() if value is not None}
+        return read_bundle(job, "the given files", items)
+    if not isinstance(source, str | os.PathLike):
+        return _read_arrays(job, "the array", {"": _given(job, "the array", source)})
+
+    path = Path(source)
+    if not path.exists():
+        if str(source).lower() not in download.DATASETS:
+            raise NotFoundError(f"{source}: no such file or folder, nor one of {', '.join(download.DATASETS)}")
+        path = download.fetch(job, str(source).lower())
+    if path.is_dir():
+        return _read_folder(job, open_directory(job, path))
+    for layout in (planetoid, graphsage):  # several of these datasets may share a folder
+        if match := re.fullmatch(layout.MARKER, path.name):
+            return _read_layout(job, open_directory(job, path.parent), layout, match[1])
+    return _read_file(job, File.at(job, path))

@@ -1,0 +1,80 @@
+"""Writes a checked dataset to the store, in one transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from featuredb.errors import InvalidInputError
+
+from featuredb.ingest.dataset import SPLITS, Dataset
+from featuredb.ingest.idmap import IDS, ORDER
+from featuredb.ingest.job import Job
+from featuredb.ingest.prepare import is_float_matrix, is_main_features
+from featuredb.ingest.rows import Rows
+
+
+def _streamed(job: Job, name: str, rows: Rows) -> Iterator[np.ndarray]:
+    if len(rows) == 0:
+        yield np.empty(rows.shape, rows.dtype)
+    with job.bar(name, len(rows) * rows.row_bytes) as bar:
+        for chunk in rows.chunks():
+            yield chunk
+            bar.update(chunk.nbytes)
+
+
+def _attachable(job: Job, tables: dict[str, Rows]) -> set[str]:
+    for name, rows in tables.items():
+        if is_main_features(job, name) and rows.attachment is None:
+            raise InvalidInputError(
+                f"cannot attach {rows.origin}: only uncompressed little-endian rows in C order can be used in place, "
+                "without conversion; leave out --attach to copy them"
+            )
+    names = {
+        n for n, rows in tables.items() if rows.attachment and (is_main_features(job, n) or is_float_matrix(n, rows))
+    }
+    if not names:
+        raise InvalidInputError("--attach found no features to use in place")
+    return names
+
+
+def _outdated(job: Job, dataset: Dataset, written: set[str]) -> list[str]:
+    """Tables that describe edges or nodes which are about to be replaced, and would be wrong for the new ones."""
+    old_graphs = set(job.db.graphs())
+    stale = {name for name in job.db.tables() if name.rpartition("/")[0] in old_graphs & dataset.graphs.keys()}
+    anchors = {name for name in ("x", "graph") if name in job.db}
+    if anchors and anchors <= written:
+        stale |= {IDS, ORDER}
+        if (IDS in job.db or IDS in written) and (
+            kept := [n for n in ("y", *SPLITS) if n in job.db and n not in written]
+        ):
+            job.note(f"kept {', '.join(kept)} from before, though the nodes may be numbered differently now")
+    if "y" in written:
+        stale.add("class_name")
+    return sorted(name for name in stale - written if name in job.db)
+
+
+def write(job: Job, dataset: Dataset, attach: bool) -> None:
+    tables = dataset.all_tables()
+    written = tables.keys() | dataset.graphs.keys()
+    if not written:
+        raise InvalidInputError("the source holds nothing that a store can keep")
+    attached = _attachable(job, tables) if attach else set()
+    byte_count = sum(len(rows) * rows.row_bytes for name, rows in tables.items() if name not in attached)
+    byte_count += sum(8 * (len(edges.pairs) + dataset.counts[edges.dst_type]) for edges in dataset.graphs.values())
+    job.need_disk(byte_count, "the import")
+
+    with job.db.write() as tx:
+        job.claim(*sorted(written))  # again, now that no other writer can come between
+        for name in _outdated(job, dataset, written) if job.replace else ():
+            tx.drop(name)
+            job.note(f"dropped {name}, which belonged to what was replaced")
+        for name, edges in dataset.graphs.items():  # first, as bad ids are the likeliest fault
+            counts = dataset.counts[edges.src_type], dataset.counts[edges.dst_type]
+            chunks = (chunk.T for chunk in _streamed(job, name, edges.pairs))
+            tx.put_graph(name, chunks, num_nodes=counts[0] if edges.src_type == edges.dst_type else counts)
+        for name, rows in tables.items():
+            if name in attached and rows.attachment:
+                tx.attach(name, **rows.attachment)
+            else:
+                tx.put(name, _streamed(job, name, rows))

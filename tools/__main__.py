@@ -1,0 +1,5 @@
+import sys
+
+from featuredb_tools.cli import main
+
+sys.exit(main())

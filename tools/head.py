@@ -1,0 +1,64 @@
+"""`featuredb head`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable
+
+import numpy as np
+from featuredb_tools.display import add_command, counted, printable
+
+import featuredb
+
+_TEXT_TABLES = ("original_id", "class_name")  # importers keep text as rows of UTF-8 bytes
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def add_parser(subparsers: argparse._SubParsersAction) -> None:
+    examples = ["featuredb head g.fdb x", "featuredb head g.fdb graph -n 3 --start 1000"]
+    parser = add_command(subparsers, "head", "show the first rows of a table, or nodes of a graph", examples, run)
+    parser.add_argument("db", metavar="DB", help="the store")
+    parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="tables and graphs (default: all)")
+    parser.add_argument("-n", "--rows", type=_count, default=5, metavar="N", help="rows to show (default: 5)")
+    parser.add_argument("--start", type=_count, default=0, metavar="N", help="the first row to show (default: 0)")
+    parser.add_argument("--width", type=_count, default=10, metavar="N", help="values a row (default: 10; 0: all)")
+
+
+def _values(values: np.ndarray, width: int) -> str:
+    shown = " ".join(map(str, values[: width or None]))
+    return f"{shown} ... ({len(values):,} in all)" if 0 < width < len(values) else shown
+
+
+def _table_lines(name: str, table: featuredb.Table, ids: range, width: int) -> Iterable[str]:
+    is_text = name in _TEXT_TABLES and table.dtype == np.uint8
+    for row in ids:
+        values = table[row : row + 1].reshape(-1)
+        text = values.tobytes().rstrip(b"\0").decode(errors="replace") if is_text else _values(values, width)
+        yield f"{row}: {printable(text)}"
+
+
+def run(args: argparse.Namespace) -> int:
+    with featuredb.open(args.db) as db:
+        snapshot = db.snapshot()
+        graphs = snapshot.graphs()
+        for index, name in enumerate(args.names or [*snapshot.tables(), *graphs]):
+            if name in graphs:
+                graph = snapshot.graph(name)
+                count, summary = graph.num_dst, f"{counted(graph.num_edges, 'edge')}, as destination <- sources"
+                ids = range(count)[args.start : args.start + args.rows]
+                lines: Iterable[str] = (f"{node} <- {_values(graph.neighbors([node])[1], args.width)}" for node in ids)
+            else:
+                table = snapshot.table(name)
+                count, summary = len(table), f"{tuple(table.shape)} {table.dtype}"
+                lines = _table_lines(name, table, range(count)[args.start : args.start + args.rows], args.width)
+            if args.names and args.start and args.start >= count:
+                raise featuredb.OutOfRangeError(f"--start {args.start} is past the end of {name}, which has {count:,}")
+            print("\n" * bool(index) + f"{printable(name)}: {summary}")
+            for line in lines:
+                print(f"  {line}".rstrip())
+    return 0

@@ -1,0 +1,82 @@
+"""`featuredb info`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Collection
+from typing import Any
+
+from featuredb_tools.display import add_command, counted, print_table, printable, size
+
+import featuredb
+
+
+def add_parser(subparsers: argparse._SubParsersAction) -> None:
+    parser = add_command(subparsers, "info", "list a store's tables, graphs and plans", ["featuredb info g.fdb"], run)
+    parser.add_argument("db", metavar="DB", help="the store")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _table_row(name: str, table: dict[str, Any]) -> list[str]:
+    remarks = ["attached"] if table["attached"] else []
+    remarks += [counted(table["segments"], "segment")] if table["segments"] > 1 else []
+    remarks += [counted(table["patches"], "update")] if table["patches"] else []
+    shape = " x ".join(f"{length:,}" for length in table["shape"])
+    return [name, shape, table["dtype"], size(table["bytes"]), ", ".join(remarks)]
+
+
+def _graph_row(name: str, graph: dict[str, Any]) -> list[str]:
+    counts = [graph["num_nodes"]] if isinstance(graph["num_nodes"], int) else graph["num_nodes"]
+    return [
+        name,
+        " -> ".join(f"{count:,}" for count in counts),
+        f"{graph['num_edges']:,}",
+        f"{graph['num_edges'] / max(1, counts[-1]):,.1f}",
+        f"{graph['max_degree']:,}",
+        size(graph["bytes"]),
+    ]
+
+
+def _plan_row(name: str, plan: dict[str, Any]) -> list[str]:
+    sizes = [size(plan[f"{part}_bytes"]) for part in ("hot", "copy", "index", "payload")]
+    described = [name, ", ".join(plan["tables"]), f"{plan['batches']:,}", str(plan["layout"]), str(plan["window"])]
+    return [*described, *sizes, "stale" if plan["stale"] else ""]
+
+
+_SECTIONS = [
+    ("tables", _table_row, ["table", "shape", "dtype", "size", ""], "<><><"),
+    ("graphs", _graph_row, ["graph", "nodes", "edges", "mean in-degree", "max in-degree", "size"], "<>>>>>"),
+    (
+        "plans",
+        _plan_row,
+        ["plan", "tables", "batches", "layout", "window", "hot rows", "copies", "index", "payloads", ""],
+        "<<><>>>>><",
+    ),
+]
+
+
+def print_contents(info: dict[str, Any], only: Collection[str] | None = None) -> None:
+    """`only` names the tables and graphs to list, and leaves plans out."""
+    gap = ""
+    for section, describe, headings, alignment in _SECTIONS if only is None else _SECTIONS[:2]:
+        if rows := [
+            describe(name, entry) for name, entry in sorted(info[section].items()) if only is None or name in only
+        ]:
+            print(gap, end="")
+            print_table([headings, *rows], alignment)
+            gap = "\n"
+
+
+def run(args: argparse.Namespace) -> int:
+    with featuredb.open(args.db) as db:
+        info = db.info()
+    if args.json:
+        print(json.dumps(info, indent=2))
+        return 0
+    contents = ", ".join(counted(len(info[f"{noun}s"]), noun) for noun in ("table", "graph", "plan"))
+    print(f"{printable(str(info['path']))}: {contents}; commit {info['version']}, format {info['format']}")
+    if info["tables"] or info["graphs"] or info["plans"]:
+        print()
+        print_contents(info)
+    return 0
