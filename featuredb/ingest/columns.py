@@ -178,7 +178,11 @@ def _is_coo(sheet: Sheet, columns: list[int]) -> bool:
 
 def read_features(sheet: Sheet, edges: Rows | None) -> NodeRows:
     def dtype(columns: list[int]) -> np.dtype:
-        return FLOAT64 if sheet.job.dtype == FLOAT64 else sheet.float_dtype(columns)
+        """Parse at full precision where float32 would lose what --dtype can hold."""
+        wanted = sheet.job.dtype
+        return (
+            FLOAT64 if wanted is not None and wanted.itemsize >= 4 and wanted != FLOAT32 else sheet.float_dtype(columns)
+        )
 
     columns = [column for column in _used(sheet) if column not in _index_columns(sheet)]
     if _is_coo(sheet, columns):

@@ -125,7 +125,7 @@ class _Top:
 
     def __init__(self, file: File, delimiter: str, body: list[list[str]]) -> None:
         self.file, self.delimiter = file, delimiter
-        self.width = Counter(map(len, reversed(body))).most_common(1)[0][0]
+        self.width = Counter(sorted(map(len, body), reverse=True)).most_common(1)[0][0]
         if self.width > limits.COLUMNS:
             raise InvalidInputError(f"{file.origin} has {self.width:,} columns; the limit is {limits.COLUMNS:,}")
         self.kinds = self.kinds_of(body)

@@ -1,0 +1,104 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import featuredb as fdb
+from featuredb.ingest import import_data
+
+
+class Contents(dict):
+    """A whole store in memory: each table as an array, and each graph as its (2, E) edges in e_id order."""
+
+    def __init__(self, path, notes=()):
+        self.path, self.notes, self.num_nodes = path, "\n".join(notes), {}
+        with fdb.open(path) as db:
+            for name in db.tables():
+                self[name] = db[name][0 : len(db[name])]
+            for name in db.graphs():
+                graph = db.graph(name)
+                indptr, src, e_id = graph.neighbors(np.arange(graph.num_dst))
+                self[name] = np.full((2, graph.num_edges), -1)
+                self[name][:, e_id] = src, np.repeat(np.arange(graph.num_dst), np.diff(indptr))
+                self.num_nodes[name] = graph.num_nodes
+
+    def holds(self, expected, only=True):
+        """Assert equal values, and equal dtypes where an array is given."""
+        if only:
+            assert sorted(self) == sorted(expected)
+        for name, value in expected.items():
+            assert self[name].shape == np.shape(value), name
+            np.testing.assert_array_equal(self[name], value, err_msg=name)
+            if isinstance(value, np.ndarray):
+                assert self[name].dtype == value.dtype, name
+
+
+@pytest.fixture
+def contents():
+    return Contents
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Import into a fresh store, or into `db`, and return what it holds."""
+    numbers = itertools.count()
+
+    def load(source, db=None, **options):
+        db = db or tmp_path / f"store{next(numbers)}.fdb"
+        return Contents(db, import_data(source, db, **options).notes)
+
+    return load
+
+
+@pytest.fixture
+def refused(tmp_path):
+    """Assert that an import fails with a message that matches, and leaves no store."""
+
+    def refused(source, pattern, error=fdb.InvalidInputError, **options):
+        with pytest.raises(error, match=pattern):
+            import_data(source, tmp_path / "refused.fdb", **options)
+        assert not (tmp_path / "refused.fdb").exists()
+
+    return refused
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Write text, bytes or an array under the test's folder, and return the path."""
+
+    def save(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, np.ndarray):
+            with path.open("wb") as file:
+                np.save(file, content)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
+@pytest.fixture
+def tiny_chunks(monkeypatch):
+    """Make small inputs span many chunks, text blocks and buckets."""
+    for module in ("rows", "npy", "sparse", "parquet", "igb", "exporting"):
+        monkeypatch.setattr(f"featuredb.ingest.{module}.CHUNK_BYTES", 128)
+    monkeypatch.setattr("featuredb.ingest.exporting._EDGES_AT_ONCE", 8)
+    monkeypatch.setattr("featuredb.ingest.regroup.BUCKET_BYTES", 200)
+    monkeypatch.setattr("featuredb.ingest.undirected.BUCKET_EDGES", 16)
+    monkeypatch.setattr("featuredb.ingest.lines.BLOCK_CHARS", 50)
+
+
+@pytest.fixture
+def sample():
+    """A small graph under the store's names."""
+    rng = np.random.default_rng(0)
+    return {
+        "x": rng.normal(size=(30, 5)).astype(np.float32),
+        "y": rng.integers(0, 4, 30),
+        "graph": np.stack(np.divmod(rng.choice(900, 100, replace=False), 30)),
+        "train_idx": np.arange(18),
+        "val_idx": np.arange(18, 24),
+        "test_idx": np.arange(24, 30),
+    }
