@@ -1,0 +1,49 @@
+"""Graph neural networks trained from a featuredb store: BLS-GAN, and the baselines of its paper."""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError("gnn needs PyTorch: pip install 'featuredb[gnn]'", name="torch")
+
+from .aggregators import AttentionAggregator, GCNAggregator, MeanAggregator
+from .checkpoints import load
+from .config import Config
+from .graphs import GraphView
+from .model import Model
+from .prediction import predict
+from .reproduction import reproduce
+from .samplers import (
+    AdaptiveSampler,
+    BiDiffusionSampler,
+    Block,
+    FastGCNSampler,
+    FullSampler,
+    LayerWiseSampler,
+    NodeWiseSampler,
+    Sample,
+    Sampler,
+)
+from .training import Result, train
+
+__all__ = [
+    "AdaptiveSampler",
+    "AttentionAggregator",
+    "BiDiffusionSampler",
+    "Block",
+    "Config",
+    "FastGCNSampler",
+    "FullSampler",
+    "GCNAggregator",
+    "GraphView",
+    "LayerWiseSampler",
+    "MeanAggregator",
+    "Model",
+    "NodeWiseSampler",
+    "Result",
+    "Sample",
+    "Sampler",
+    "load",
+    "predict",
+    "reproduce",
+    "train",
+]

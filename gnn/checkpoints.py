@@ -1,0 +1,50 @@
+"""Checkpoint files: tensors and plain values, read without running any code that they might hold."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import featuredb as fdb
+
+from .config import Config
+from .model import AggregatorFactory, Model
+
+_FORMAT = "featuredb-gnn-1"
+
+
+def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    """Replace the file atomically, so that a run killed at any moment leaves a whole checkpoint."""
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("wb") as file:
+        torch.save({"format": _FORMAT, **state}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    if not Path(path).is_file():
+        raise fdb.NotFoundError(f"there is no checkpoint at {path}")
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
+        raise fdb.InvalidInputError(f"{path} is damaged, or is not a checkpoint") from error
+    if not isinstance(state, dict) or state.get("format") != _FORMAT:
+        raise fdb.InvalidInputError(f"{path} is not a checkpoint written by gnn")
+    return state
+
+
+def load(path: str | Path, aggregator: AggregatorFactory | None = None) -> Model:
+    """The model with the best validation score in a checkpoint. Pass `aggregator` if you trained with your own."""
+    state = read_checkpoint(path)
+    model = Model(Config(**state["config"]), *state["shape"], aggregator=aggregator)
+    try:
+        model.load_state_dict(state["best"])
+    except RuntimeError as error:
+        raise fdb.InvalidInputError(f"{path} holds the weights of another aggregator; pass that one") from error
+    return model.eval()

@@ -1,0 +1,103 @@
+"""`python -m gnn train|predict|reproduce`. Each flag is the Python function's argument of the same name."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import featuredb as fdb
+
+from .config import MODELS, PRESETS, Config
+from .prediction import OUTPUTS, predict
+from .reproduction import reproduce
+from .training import train
+
+
+def _add_settings(parser: argparse.ArgumentParser, leave_out: Collection[str] = ()) -> None:
+    group = parser.add_argument_group("settings")
+    group.add_argument("--preset", choices=PRESETS, help="a set of settings, which other flags override")
+    for setting in fields(Config):
+        if setting.name in leave_out:
+            continue
+        flag, rules = "--" + setting.name.replace("_", "-"), setting.metadata
+        text = rules["help"] if setting.default is None else f"{rules['help']} (default: {setting.default})"
+        if rules["kind"] is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            group.add_argument(flag, type=rules["kind"], choices=rules.get("choices"), help=text.replace("%", "%%"))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m gnn", description="Train graph neural networks from featuredb.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, text: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name, help=text, description=text, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        sub.set_defaults(run=run)
+        sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="draw bars (default: on a terminal)")
+        return sub
+
+    sub = command("train", _train, "train a model, and print its score and the I/O counters")
+    sub.add_argument("db", help="the store")
+    sub.add_argument("--checkpoint", metavar="FILE", help="save the run here after every epoch")
+    sub.add_argument("--resume", action="store_true", help="continue from the checkpoint, if it exists")
+    sub.add_argument("--json", action="store_true", dest="as_json", help="print the result as one line of JSON")
+    _add_settings(sub)
+
+    sub = command("predict", _predict, "write predictions or embeddings for every node into the store")
+    sub.add_argument("db", help="the store")
+    sub.add_argument("--checkpoint", dest="model", metavar="FILE", required=True, help="as written by train")
+    sub.add_argument("--output", choices=OUTPUTS, help="default: predictions, or embeddings for a link model")
+    sub.add_argument("--table", help="the table to write (default: the output's name)")
+    sub.add_argument("--replace", action="store_true", help="replace that table if it exists")
+    sub.add_argument("--device", help="cpu (the default), cuda or cuda:N")
+
+    sub = command("reproduce", _reproduce, "run the BLS-GAN paper's Tables 2, 3 and 4; run it again to continue")
+    sub.add_argument("stores", nargs="+", metavar="[NAME=]DB", help="NAME defaults to DB's stem: pubmed, ppi, reddit")
+    sub.add_argument("--out", default="results", metavar="DIR", help="for runs, tables and plot (default: results)")
+    sub.add_argument("--models", nargs="+", choices=MODELS, metavar="MODEL", help="default: all eight")
+    sub.add_argument("--depths", nargs="+", type=int, metavar="N", help="default: 2 3 4 5")
+    sub.add_argument("--seeds", nargs="+", type=int, metavar="N", help="default: 0 1 2")
+    sub.add_argument("--only", choices=("scores", "speed", "report"), help="Tables 2 and 4, Table 3, or no new runs")
+    _add_settings(sub, leave_out=("model", "layers", "seed", "task", "plan_per_host"))
+    return parser
+
+
+def _train(as_json: bool = False, **arguments: Any) -> None:
+    result = train(**arguments)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(result.summary()) if as_json else result)
+
+
+def _predict(**arguments: Any) -> None:
+    print(f"wrote table {predict(**arguments)!r}")
+
+
+def _reproduce(stores: Sequence[str], **arguments: Any) -> None:
+    named = {}
+    for store in stores:
+        name, path = store.split("=", 1) if "=" in store and not Path(store).exists() else (Path(store).stem, store)
+        if name in named:
+            raise fdb.InvalidInputError(f"two stores are named {name!r}; tell them apart with NAME=DB")
+        named[name] = path
+    print(reproduce(named, **arguments))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    try:
+        arguments.pop("run")(**arguments)
+    except (fdb.Error, OSError) as error:
+        print(f"gnn: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

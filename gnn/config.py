@@ -1,0 +1,143 @@
+"""Every setting of a training run. The command's flags are generated from `Config`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import featuredb as fdb
+
+# The paper's eight models, each a sampler and an aggregator.
+MODELS = {
+    "gcn": ("full", "gcn"),
+    "gat": ("full", "attention"),
+    "graphsage": ("node-wise", "mean"),
+    "fastgcn": ("fastgcn", "gcn"),
+    "as-gcn": ("adaptive", "gcn"),
+    "bls-gan": ("bi-diffusion", "attention"),
+    "bls-gcn": ("bi-diffusion", "gcn"),
+    "as-gan": ("adaptive", "attention"),
+}
+SAMPLERS = ("bi-diffusion", "full", "node-wise", "fastgcn", "adaptive")
+AGGREGATORS = ("attention", "gcn", "mean")
+
+PRESETS: dict[str, dict[str, Any]] = {
+    # Nothing that the paper does not mention.
+    "paper": {"attention": "paper", "skip": False, "norm": False, "dropout": 0.0, "average": 0.0},
+    "ppi": {
+        "attention": "neighbors",
+        "batching": "components",
+        "batch_size": 3500,
+        "samples": 3000,
+        "hidden": 512,
+        "layers": 5,
+        "dropout": 0.1,
+        "lr": 0.004,
+        "average": 0.98,
+        "patience": 20,
+        "eval_batch_size": 8192,
+        "sampling": "online",
+    },
+}
+
+
+def _setting(default: Any, kind: type, text: str, **rules: Any) -> Any:
+    """`rules` are `choices`, `least` (inclusive) and `below` (exclusive)."""
+    return field(default=default, metadata={"kind": kind, "help": text, **rules})
+
+
+@dataclass(frozen=True)
+class Config:
+    """The settings of `train`. Where the paper gives a value, that is the default."""
+
+    task: str = _setting("node", str, "classify nodes or predict links", choices=("node", "link"))
+    model: str = _setting("bls-gan", str, "a sampler and an aggregator", choices=tuple(MODELS))
+    sampler: str | None = _setting(None, str, "replaces the model's sampler", choices=SAMPLERS)
+    aggregator: str | None = _setting(None, str, "replaces the model's aggregator", choices=AGGREGATORS)
+    attention: str = _setting(
+        "biased",
+        str,
+        "whom a node attends to after a layer-wise sampler",
+        choices=("biased", "neighbors", "paper"),
+    )
+    layers: int = _setting(2, int, "depth", least=1)
+    hidden: int = _setting(256, int, "width of every layer", least=1)
+    heads: int = _setting(4, int, "attention heads, which share the width", least=1)
+    skip: bool = _setting(True, bool, "give a node's own state a separate path through each layer")
+    norm: bool = _setting(True, bool, "layer normalisation")
+    dropout: float = _setting(0.3, float, "share of hidden units dropped", least=0, below=1)
+
+    samples: int = _setting(100, int, "nodes that a layer-wise sampler adds to each layer", least=1)
+    fanout: int = _setting(10, int, "neighbours that the node-wise sampler draws for each node", least=1)
+    negatives: int = _setting(1, int, "negative pairs for each edge, in link prediction", least=1)
+    batch_size: int = _setting(256, int, "nodes or edges in a batch, on each rank", least=1)
+    batching: str = _setting(
+        "random", str, "components keeps connected components together", choices=("random", "components")
+    )
+    eval_batch_size: int = _setting(1024, int, "nodes or edges in an evaluation batch", least=1)
+    eval_samples: int = _setting(20000, int, "the most nodes that evaluation adds to each layer", least=1)
+
+    lr: float = _setting(0.005, float, "Adam's learning rate", least=0)
+    weight_decay: float = _setting(0.0, float, "decoupled weight decay", least=0)
+    average: float = _setting(0.99, float, "decay of the running average of weights; 0 for none", least=0, below=1)
+    epochs: int = _setting(200, int, "the most epochs", least=1)
+    patience: int = _setting(10, int, "stop after this many epochs without a better validation score", least=1)
+    seed: int = _setting(0, int, "fixes weights, batches and dropout", least=0, below=2**63)
+    device: str = _setting("cpu", str, "cpu, cuda or cuda:N")
+    precision: str = _setting("float32", str, "of activations; weights stay float32", choices=("float32", "bfloat16"))
+
+    sampling: str | None = _setting(
+        None,
+        str,
+        "offline samples ahead and trains from a plan (the default, except for the adaptive sampler)",
+        choices=("offline", "online"),
+    )
+    presample_epochs: int = _setting(1, int, "epochs that are sampled ahead, then repeated", least=1)
+    memory: str = _setting("10%", str, "the plan's budget for rows in RAM")
+    disk: str = _setting("3x", str, "the plan's budget for row copies on disk")
+    keep_plan: bool = _setting(True, bool, "leave the plan in the store, for the next run with the same batches")
+    plan_per_host: bool = _setting(False, bool, "under torchrun, each host plans only its own share of the batches")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, rules = getattr(self, setting.name), setting.metadata
+            if value is None and setting.default is None:
+                continue
+            kind = rules["kind"]
+            if not isinstance(value, kind) and not (isinstance(value, int) and _takes_int(setting.name, kind)):
+                raise fdb.InvalidInputError(f"{setting.name} must be of type {kind.__name__}, not {value!r}")
+            if "choices" in rules and value not in rules["choices"]:
+                choices = ", ".join(rules["choices"])
+                raise fdb.InvalidInputError(f"{setting.name} must be one of {choices}, not {value!r}")
+            if "least" in rules and not rules["least"] <= value < rules.get("below", math.inf):
+                limit = f" and below {rules['below']}" if "below" in rules else ""
+                raise fdb.InvalidInputError(f"{setting.name} must be at least {rules['least']}{limit}, not {value!r}")
+
+    @classmethod
+    def of(cls, preset: str | None = None, **settings: Any) -> Config:
+        """The defaults, overlaid by a preset, overlaid by `settings`."""
+        if preset is not None and preset not in PRESETS:
+            raise fdb.InvalidInputError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
+        if unknown := settings.keys() - {setting.name for setting in fields(cls)}:
+            raise fdb.InvalidInputError(f"unknown setting {min(unknown)!r}")
+        return cls(**{**PRESETS.get(preset or "", {}), **settings})
+
+    @property
+    def sampler_name(self) -> str:
+        return self.sampler or MODELS[self.model][0]
+
+    @property
+    def aggregator_name(self) -> str:
+        return self.aggregator or MODELS[self.model][1]
+
+    @property
+    def attention_mode(self) -> str:
+        # Only a layer-wise sample is shared by all parents, so only there can a parent attend to the whole of it.
+        if self.sampler_name in ("full", "node-wise"):
+            return "neighbors"
+        return self.attention
+
+
+def _takes_int(name: str, kind: type) -> bool:
+    return kind is float or name in ("memory", "disk")

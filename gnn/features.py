@@ -1,0 +1,34 @@
+"""Stored rows as model inputs."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import featuredb as fdb
+
+
+def to_tensor(rows: np.ndarray | Tensor) -> Tensor:
+    """Rows of any shape as a matrix that shares their memory."""
+    if isinstance(rows, np.ndarray):
+        bfloat16 = rows.dtype.name == "bfloat16"
+        rows = torch.from_numpy(rows.view(np.int16)).view(torch.bfloat16) if bfloat16 else torch.from_numpy(rows)
+    return rows.reshape(len(rows), -1)
+
+
+def check_finite(result: Tensor, x: Tensor, n_id: np.ndarray) -> None:
+    """If `result`, computed from the features `x` of nodes `n_id`, is not finite, raise an error that says why.
+
+    NaN spreads to the result, so sound batches cost no pass over their features.
+    """
+    if torch.isfinite(result).all():
+        return
+    bad = torch.nonzero(~torch.isfinite(x.float()))
+    if len(bad):
+        row, column = bad[0].tolist()
+        raise fdb.InvalidInputError(
+            f"feature {column} of node {n_id[row]} in table 'x' is {x[row, column].item()}; "
+            "replace such values first, for example with tx.update"
+        )
+    raise fdb.InvalidInputError("the model's output is not finite, though its input is: lower lr or scale the features")

@@ -1,0 +1,183 @@
+"""Where batches come from: sampled as they are needed, or sampled ahead and replayed from a plan."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import featuredb as fdb
+
+from .config import Config
+from .features import to_tensor
+from .ranks import Ranks
+from .samplers import BiDiffusionSampler, Block, Sample, Sampler
+from .tasks import SPLITS, Task
+
+# The settings that decide a plan's batches and layout.
+_PLAN_SETTINGS = (
+    *("task", "sampler_name", "layers", "samples", "fanout", "negatives", "batch_size", "batching", "seed"),
+    *("presample_epochs", "memory", "disk"),
+)
+
+
+@dataclass(frozen=True)
+class Batch:
+    index: int  # with the epoch, this seeds dropout, so that a batch's gradient is the same on any rank
+    n_id: np.ndarray
+    x: Tensor
+    blocks: list[Block]
+    target: Tensor
+
+    @classmethod
+    def gather(cls, x: fdb.Table, index: int, sample: Sample, target: np.ndarray) -> Batch:
+        return cls(index, sample.n_id, to_tensor(x.gather(sample.n_id)), sample.blocks, torch.from_numpy(target))
+
+    def to(self, device: torch.device) -> Batch:
+        if device.type == "cpu":
+            return self
+        blocks = [block.to(device) for block in self.blocks]
+        return Batch(self.index, self.n_id, self.x.to(device), blocks, self.target.to(device))
+
+
+def draw(
+    task: Task, sampler: Sampler, config: Config, split: str, epoch: int, share: int = 0, shares: int = 1
+) -> tuple[int, Iterator[tuple[int, Sample, np.ndarray]]]:
+    """How many batches of an epoch fall to one of `shares`, and each one's index, sample and target.
+
+    A batch depends on the seed, the epoch and its index, and not on who draws it.
+    """
+    stream = (config.seed, SPLITS.index(split), epoch)
+    keys = list(enumerate(task.batches(split, np.random.default_rng((*stream, 0)))))[share::shares]
+
+    def batches() -> Iterator[tuple[int, Sample, np.ndarray]]:
+        for index, key in keys:
+            rng = np.random.default_rng((*stream, index + 1))
+            examples = task.examples(split, key, rng)
+            yield index, sampler.sample(examples.graph, examples.seeds, config.layers, rng), examples.target
+
+    return len(keys), batches()
+
+
+class OnlineFeed:
+    """Samples each batch, then gathers its rows from the table."""
+
+    plan_name = None
+
+    def __init__(self, x: fdb.Table, task: Task, sampler: Sampler, config: Config, ranks: Ranks, split: str) -> None:
+        self._x, self._task, self._sampler, self._config = x, task, sampler, config
+        self._ranks, self._split = ranks, split
+
+    @property
+    def stats(self) -> Any:
+        return self._x.stats
+
+    def epoch(self, number: int) -> tuple[int, Generator[Batch]]:
+        """This rank's batches, and how many there are."""
+        ranks = self._ranks
+        count, drawn = draw(self._task, self._sampler, self._config, self._split, number, ranks.rank, ranks.size)
+        return count, (Batch.gather(self._x, *batch) for batch in drawn)
+
+
+def evaluation_sampler(config: Config) -> Sampler:
+    """Takes every neighbour, until that would add more than `eval_samples` nodes to a layer."""
+    return BiDiffusionSampler(config.eval_samples)
+
+
+class OfflineFeed:
+    """Samples `presample_epochs` epochs into a plan, with the subgraphs and targets as payloads, and replays them.
+
+    The plan's name is a digest of all that decides its batches, so only an equivalent run finds it again.
+    """
+
+    def __init__(
+        self,
+        db: fdb.Database,
+        task: Task,
+        sampler: Sampler,
+        config: Config,
+        ranks: Ranks,
+        progress: bool | None,
+        salt: str = "",
+    ) -> None:
+        self._config = config
+        share, shares = (ranks.host, ranks.hosts) if config.plan_per_host else (0, 1)
+        self._rank, self._size = (ranks.local_rank, ranks.local_size) if shares > 1 else (ranks.rank, ranks.size)
+        settings = [getattr(config, name) for name in _PLAN_SETTINGS]
+        digest = hashlib.sha256(repr([*settings, task.checksum, share, shares, salt]).encode()).hexdigest()
+        self.plan_name = f"gnn-{digest[:10]}"
+
+        epochs = [draw(task, sampler, config, "train", n, share, shares) for n in range(config.presample_epochs)]
+        if not min(ranks.gather(sum(count for count, _ in epochs))):
+            raise fdb.InvalidInputError(f"there are fewer batches than the {shares} hosts; lower batch_size")
+        requests = (fdb.Request(sample.n_id, _payload(sample, y)) for _, drawn in epochs for _, sample, y in drawn)
+
+        # Hosts may or may not share a store. So each plan's first reader builds it, then any host that still lacks it.
+        for my_turn in (self._rank == 0, ranks.local_rank == 0):
+            if my_turn and not _is_fresh(db, self.plan_name):
+                budgets = {"memory": config.memory, "disk": config.disk}
+                db.create_plan(self.plan_name, requests, table="x", replace=True, progress=progress, **budgets)
+            ranks.gather(None)
+        self._plan = db.plan(self.plan_name)
+
+    @property
+    def stats(self) -> Any:
+        return self._plan.stats
+
+    def epoch(self, number: int) -> tuple[int, Generator[Batch]]:
+        """This rank's batches, and how many there are. A shuffled pass over the plan lasts `presample_epochs`."""
+        config = self._config
+        passes, part = divmod(number, config.presample_epochs)
+
+        def replay(start: int) -> Any:
+            return self._plan.epoch(
+                passes,
+                shuffle=True,
+                seed=config.seed,
+                rank=self._rank,
+                world_size=self._size,
+                uneven="keep",
+                start=start,
+            )
+
+        with closing(replay(0)) as whole:
+            start, stop = (len(whole) * n // config.presample_epochs for n in (part, part + 1))
+
+        def batches() -> Generator[Batch]:
+            with closing(replay(start)) as stored:
+                for batch in islice(stored, stop - start):
+                    blocks, target = _blocks(batch.payload, config.layers), torch.tensor(batch.payload["target"])
+                    yield Batch(batch.index, batch.ids, to_tensor(batch.features), blocks, target)
+
+        return stop - start, batches()
+
+
+def _is_fresh(db: fdb.Database, name: str) -> bool:
+    plan = db.info()["plans"].get(name)
+    return plan is not None and not plan["stale"]
+
+
+def _payload(sample: Sample, target: np.ndarray) -> dict[str, np.ndarray]:
+    blocks = sample.blocks
+    return {
+        "target": target,
+        "sizes": np.array([(block.num_dst, len(block.degree), len(block.src)) for block in blocks]),
+        "edges": np.concatenate([np.stack([block.src, block.dst]) for block in blocks], axis=1).astype(np.int32),
+        "importance": np.concatenate([block.importance for block in blocks]),
+        "degree": blocks[0].degree.numpy(),
+    }
+
+
+def _blocks(payload: Mapping[str, np.ndarray], layers: int) -> list[Block]:
+    num_dst, num_src, num_edges = payload["sizes"].T.tolist()
+    edges = torch.from_numpy(payload["edges"].astype(np.int64)).split(num_edges, dim=1)
+    importance = torch.tensor(payload["importance"]).split(num_edges)
+    degree = torch.tensor(payload["degree"])
+    return [Block(edges[i][0], edges[i][1], importance[i], degree[: num_src[i]], num_dst[i]) for i in range(layers)]

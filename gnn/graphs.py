@@ -1,0 +1,101 @@
+"""The part of a stored graph that a model may see."""
+
+from __future__ import annotations
+
+import copy
+import zlib
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+import featuredb as fdb
+
+EdgeFilter = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+_SCAN_NODES = 1 << 20
+_SCAN_EDGES = 1 << 22
+
+
+class GraphView:
+    """A stored graph without its self-loops, and without the edges for which `keep(src, dst)` is false.
+
+    Edges stay on disk. A view holds a few numbers for each node, and is for one thread at a time.
+    """
+
+    def __init__(self, graph: fdb.Graph, keep: EdgeFilter | None = None) -> None:
+        if not isinstance(graph.num_nodes, int):
+            raise fdb.InvalidInputError(f"the graph is bipartite, {graph.num_nodes}; these models need one node type")
+        self.num_nodes = graph.num_nodes
+        self._graph = graph
+        self._filters = [keep] if keep else []
+        self._slot = np.empty(self.num_nodes, np.int64)
+        self.degree = np.zeros(self.num_nodes, np.int32)
+        self.checksum = 0
+        for nodes, src, dst in self.scan():
+            self.degree[nodes] = np.bincount(dst, minlength=len(nodes))
+            self.checksum = zlib.crc32(np.stack([src, nodes[dst]], axis=1).tobytes(), self.checksum)
+
+    @classmethod
+    def induced(cls, graph: fdb.Graph, nodes: np.ndarray) -> GraphView:
+        """The subgraph of `nodes`, which keep their ids."""
+        inside = np.zeros(graph.num_dst, bool)
+        inside[nodes] = True
+        return cls(graph, lambda src, dst: inside[src] & inside[dst])
+
+    def hiding(self, keep: EdgeFilter) -> GraphView:
+        """This view with one more filter, at no cost: degrees are not counted again."""
+        view = copy.copy(self)
+        view._filters = [*self._filters, keep]
+        return view
+
+    def edges(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The edges into `nodes`: each one's source id, and its target's position in `nodes`, ascending."""
+        indptr, src, _ = self._graph.neighbors(nodes)
+        dst = np.repeat(np.arange(len(nodes)), np.diff(indptr))
+        targets = nodes[dst]
+        kept = src != targets
+        for keep in self._filters:
+            kept &= keep(src, targets)
+        return src[kept], dst[kept]
+
+    def scan(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Every edge, in pieces of bounded size: `(nodes, *edges(nodes))`."""
+        for start in range(0, self.num_nodes, _SCAN_NODES):
+            ids = np.arange(start, min(start + _SCAN_NODES, self.num_nodes))
+            piece = np.cumsum(self._graph.degree(ids)) // _SCAN_EDGES
+            for nodes in np.split(ids, np.flatnonzero(np.diff(piece)) + 1):
+                yield nodes, *self.edges(nodes)
+
+    def number(self, parents: np.ndarray, src: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct `parents` followed by the other nodes of `src`, and each `src`'s position in that list.
+
+        Linear in its arguments: it neither sorts, nor clears the table of slots.
+        """
+        slot, order = self._slot, np.arange(len(src))
+        slot[src] = order
+        slot[parents] = -1
+        nodes = np.concatenate([parents, src[slot[src] == order]])
+        slot[nodes] = np.arange(len(nodes))
+        return nodes, slot[src]
+
+    @cached_property
+    def column_norms(self) -> np.ndarray:
+        """The squared norm of each column of GCN's normalised adjacency matrix."""
+        inverse = 1 / (self.degree + np.float32(1))
+        total = inverse.copy()
+        for nodes, src, dst in self.scan():
+            np.add.at(total, src, inverse[nodes[dst]])
+        return total * inverse
+
+    @cached_property
+    def components(self) -> np.ndarray:
+        """Each node's weakly connected component."""
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        label = np.arange(self.num_nodes)
+        for nodes, src, dst in self.scan():
+            links = coo_array((np.ones(len(src), bool), (label[src], label[nodes[dst]])), shape=(self.num_nodes,) * 2)
+            label = connected_components(links, directed=False)[1][label]
+        return label

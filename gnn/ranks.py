@@ -1,0 +1,78 @@
+"""This process's place among those that torchrun started."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+
+import featuredb as fdb
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """One process is a world of one, for which every collective does nothing."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    host: int = 0
+    hosts: int = 1
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value. All ranks wait here for each other."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return [sum(column) for column in zip(*self.gather(values), strict=True)]
+
+
+def open_device(name: str, local_rank: int = 0) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise fdb.InvalidInputError(f"device must be cpu, cuda or cuda:N, not {name!r}") from None
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda":
+        raise fdb.InvalidInputError(f"device must be cpu, cuda or cuda:N, not {name!r}")
+    device = torch.device("cuda", local_rank if device.index is None else device.index)
+    if device.index >= torch.cuda.device_count():
+        raise fdb.InvalidInputError(f"there is no device {device}: torch sees {torch.cuda.device_count()} GPUs")
+    torch.cuda.set_device(device)
+    return device
+
+
+@contextmanager
+def join(device_name: str) -> Iterator[Ranks]:
+    """Join the process group that torchrun's environment describes, unless the caller has, or there is none."""
+
+    def env(name: str, default: int) -> int:
+        return int(os.environ.get(name, default))
+
+    device = open_device(device_name, env("LOCAL_RANK", 0))
+    ours = env("WORLD_SIZE", 1) > 1 and not distributed.is_initialized()
+    if ours:
+        # The other ranks wait while one builds the plan, which can take hours.
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=1))
+    if not distributed.is_initialized():
+        yield Ranks(device)
+        return
+    try:
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        local = env("LOCAL_RANK", rank), env("LOCAL_WORLD_SIZE", size)
+        yield Ranks(device, rank, size, *local, env("GROUP_RANK", 0), env("GROUP_WORLD_SIZE", 1))
+    finally:
+        if ours:
+            distributed.destroy_process_group()

@@ -1,0 +1,142 @@
+"""Rerun the paper's comparison. Each finished run is a line of `runs.jsonl`, so that work is never done twice."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from itertools import chain, count, islice, product
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import featuredb as fdb
+
+from .config import MODELS, Config
+from .feeds import Batch, draw
+from .paper import DEPTHS
+from .ranks import Ranks, open_device
+from .report import render
+from .training import Trainer, opened, private_torch_state, train
+
+_TIMED_STEPS = 24
+
+
+def reproduce(
+    stores: Mapping[str, fdb.Database | str | Path],
+    out: str | Path,
+    *,
+    models: Sequence[str] = tuple(MODELS),
+    depths: Sequence[int] = DEPTHS,
+    seeds: Sequence[int] = (0, 1, 2),
+    only: str | None = None,
+    progress: bool | None = None,
+    **settings: Any,
+) -> str:
+    """Run the paper's Tables 2, 3 and 4, and return them as Markdown, ours beside the paper's.
+
+    `stores` maps a dataset's name to its store; "pubmed", "ppi" and "reddit" have figures in the paper.
+    The folder `out` gets the runs, `tables.md` and `depth.png`. Calling again continues where work stopped.
+    `only` is "scores" (Tables 2 and 4), "speed" (Table 3) or "report" (run nothing). `settings` go to `train`.
+    """
+    if only not in (None, "scores", "speed", "report"):
+        raise fdb.InvalidInputError(f"only must be scores, speed or report, not {only!r}")
+    if fixed := settings.keys() & {"model", "layers", "seed", "task"}:
+        raise fdb.InvalidInputError(f"reproduce sets {min(fixed)!r} itself")
+    settings = {"sampling": "online", "keep_plan": False, **settings}
+    for model, layers, seed in product(models, depths, seeds):
+        Config.of(model=model, layers=layers, seed=seed, **settings)  # a mistake should not cost hours
+    if only != "report":
+        for store in stores.values():
+            with opened(store):
+                pass
+
+    folder = Path(out)
+    folder.mkdir(parents=True, exist_ok=True)
+    log = _Log(folder / "runs.jsonl")
+    for name in stores:
+        _pin_settings(folder, name, Config.of(**settings))
+
+    if only in (None, "scores"):
+        # Seed by seed, so that a run cut short leaves every cell with some result.
+        for seed, (name, store), layers, model in product(seeds, stores.items(), depths, models):
+            cell = {"dataset": name, "model": model, "layers": layers, "seed": seed}
+            if cell in log:
+                continue
+            checkpoint = folder / f"{hashlib.sha256(repr(cell).encode()).hexdigest()[:10]}.pt"
+            run = {**settings, "model": model, "layers": layers, "seed": seed}
+            if Config.of(**run).sampler_name == "adaptive":
+                run["sampling"] = "online"
+            summary = train(store, checkpoint=checkpoint, resume=True, progress=progress, **run).summary()
+            log.add(
+                {**cell, **{key: summary[key] for key in ("test_micro_f1", "val_micro_f1", "epochs", "best_epoch")}}
+            )
+            checkpoint.unlink()
+    if only in (None, "speed"):
+        for (name, store), layers, model in product(stores.items(), depths, models):
+            cell = {"dataset": name, "model": model, "layers": layers, "seed": None}
+            if cell not in log:
+                log.add({**cell, **_time_steps(store, Config.of(model=model, layers=layers, **settings))})
+    return render(log.runs, list(stores), folder)
+
+
+class _Log:
+    """A file of JSON lines. A last line that a kill cut short is dropped."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with path.open("a+b") as file:
+            file.seek(0)
+            text = file.read()
+            whole = text[: text.rfind(b"\n") + 1]
+            if whole != text:
+                file.truncate(len(whole))
+        try:
+            self.runs: list[dict[str, Any]] = [json.loads(line) for line in whole.splitlines()]
+        except ValueError as error:
+            raise fdb.InvalidInputError(f"{path} has a line that is not JSON: {error}") from error
+
+    def __contains__(self, cell: dict[str, Any]) -> bool:
+        return any(cell.items() <= run.items() for run in self.runs)
+
+    def add(self, run: dict[str, Any]) -> None:
+        self.runs.append(run)
+        with self._path.open("a") as file:
+            print(json.dumps(run), file=file)
+        print(json.dumps(run), file=sys.stderr, flush=True)
+
+
+def _pin_settings(folder: Path, dataset: str, config: Config) -> None:
+    """Record a dataset's settings, and refuse to mix runs with other ones into its tables."""
+    path = folder / "settings.json"
+    pinned = json.loads(path.read_text()) if path.exists() else {}
+    settings = {
+        name: value for name, value in asdict(config).items() if name not in ("model", "layers", "seed", "device")
+    }
+    for name, earlier in pinned.setdefault(dataset, settings).items():
+        if settings.get(name) != earlier:
+            raise fdb.InvalidInputError(
+                f"{folder} holds runs of {dataset} with {name}={earlier!r}, not {settings.get(name)!r}; "
+                "repeat those settings, or choose another folder"
+            )
+    path.write_text(json.dumps(pinned, indent=1) + "\n")
+
+
+def _time_steps(db: fdb.Database | str | Path, config: Config) -> dict[str, float]:
+    """The median seconds of an online training step, sampling and reading included, and of its sampling alone."""
+    ranks = Ranks(open_device(config.device))
+    with opened(db) as store, private_torch_state(ranks.device):
+        trainer = Trainer(store, config, ranks)
+        x, steps, sampling = store.table("x"), [], []
+        epochs = (draw(trainer.task, trainer.sampler, config, "train", epoch)[1] for epoch in count())
+        start = time.perf_counter()
+        for drawn in islice(chain.from_iterable(epochs), _TIMED_STEPS):
+            sampling.append(time.perf_counter() - start)
+            trainer.step(Batch.gather(x, *drawn), epoch=0)
+            steps.append(time.perf_counter() - start)
+            start = time.perf_counter()
+    warm = _TIMED_STEPS // 3
+    return {"step_seconds": round(median(steps[warm:]), 6), "sampling_seconds": round(median(sampling[warm:]), 6)}

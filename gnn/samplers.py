@@ -1,0 +1,195 @@
+"""Samplers choose the nodes and edges of each layer, from the seeds downwards."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import featuredb as fdb
+
+from .features import check_finite, to_tensor
+from .graphs import GraphView
+
+
+@dataclass(frozen=True)
+class Block:
+    """The edges from a layer to its parents in the layer above, in local ids.
+
+    The parents are the layer's first `num_dst` nodes. Edges are sorted by `dst`, and hold no self-loop.
+    """
+
+    src: Tensor
+    dst: Tensor
+    importance: Tensor  # of each edge: one over the probability that it was drawn
+    degree: Tensor  # of each of the layer's nodes, before sampling
+    num_dst: int
+
+    @cached_property
+    def gcn_weight(self) -> Tensor:
+        """Each edge's entry in `D^-1/2 (A + I) D^-1/2`."""
+        scale = (self.degree + 1.0).rsqrt()
+        return scale[self.src] * scale[self.dst]
+
+    def to(self, device: torch.device) -> Block:
+        tensors = (self.src, self.dst, self.importance, self.degree)
+        src, dst, importance, degree = (tensor.to(device) for tensor in tensors)
+        return Block(src, dst, importance, degree, self.num_dst)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The nodes whose features a batch needs, seeds first, and a block for each layer, input layer first."""
+
+    n_id: np.ndarray
+    blocks: list[Block]
+
+
+class Sampler(nn.Module):
+    """The base of all samplers. A subclass implements `choose`."""
+
+    learned = False  # whether draws depend on trained weights, so that they cannot be made ahead
+
+    def sample(self, graph: GraphView, seeds: np.ndarray, layers: int, rng: np.random.Generator) -> Sample:
+        """Sample `layers` layers below the distinct nodes `seeds`. Each layer is its parents plus what was drawn."""
+        nodes, blocks = np.asarray(seeds, np.int64), []
+        for _ in range(layers):
+            num_dst = len(nodes)
+            nodes, src, dst, importance = self.choose(graph, nodes, rng)
+            arrays = (src, dst, importance.astype(np.float32), graph.degree[nodes])
+            blocks.append(Block(*map(torch.from_numpy, arrays), num_dst=num_dst))  # type: ignore[misc]
+        return Sample(nodes, blocks[::-1])
+
+    def choose(self, graph: GraphView, parents: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        """One layer: its nodes, parents first, then `src`, `dst` and `importance` as in `Block`."""
+        raise NotImplementedError
+
+    def loss(self, block: Block, x: Tensor, hidden: Tensor) -> Tensor | float:
+        """What trains a learned sampler, given the top block, the input features and that block's input states."""
+        return 0.0
+
+
+class FullSampler(Sampler):
+    """Every neighbour."""
+
+    def choose(self, graph: GraphView, parents: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        src, dst = graph.edges(parents)
+        return *graph.number(parents, src), dst, np.ones(len(dst))
+
+
+class NodeWiseSampler(Sampler):
+    """GraphSAGE's: up to `fanout` neighbours of each parent, uniformly and without replacement."""
+
+    def __init__(self, fanout: int = 10) -> None:
+        super().__init__()
+        self.fanout = fanout
+
+    def choose(self, graph: GraphView, parents: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        src, dst = graph.edges(parents)
+        count = np.bincount(dst, minlength=len(parents))
+        rank = np.arange(len(dst)) - (np.cumsum(count) - count)[dst]
+        crowded = np.flatnonzero(count[dst] > self.fanout)
+        src[crowded] = src[crowded[np.argsort(2 * dst[crowded] + rng.random(len(crowded)))]]
+        src, dst = src[rank < self.fanout], dst[rank < self.fanout]
+        return *graph.number(parents, src), dst, np.maximum(count / self.fanout, 1)[dst]
+
+
+class LayerWiseSampler(Sampler):
+    """Adds `samples` of the parents' neighbours to each layer, in random order. A subclass implements `scores`.
+
+    A candidate is drawn with probability `samples * q`, where `q` is its share of the scores, so that its edges'
+    importance is the `1 / (samples * q)` of equation 3. Parents are in the layer already, and take no draw.
+    """
+
+    def __init__(self, samples: int = 100) -> None:
+        super().__init__()
+        self.samples = samples
+
+    def scores(self, graph: GraphView, nodes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        """A score for each of `nodes`, positive for those in `src`. `src` and `dst` index `nodes`."""
+        raise NotImplementedError
+
+    def choose(self, graph: GraphView, parents: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        src, dst = graph.edges(parents)
+        nodes, src = graph.number(parents, src)
+        first = len(parents)
+        chance = np.ones(len(nodes))
+        drawn = rng.permutation(len(nodes) - first) + first
+        if len(drawn) > self.samples:
+            chance[first:] = _inclusion(self.scores(graph, nodes, src, dst)[first:], self.samples)
+            # Systematic sampling: lay the chances end to end, and take those under a comb with teeth 1 apart.
+            teeth_passed = np.floor(np.cumsum(chance[drawn]) + rng.random())
+            drawn = drawn[np.flatnonzero(np.diff(teeth_passed, prepend=0))]
+        layer = np.concatenate([np.arange(first), drawn])
+        position = np.full(len(nodes), -1)
+        position[layer] = np.arange(len(layer))
+        kept = position[src] >= 0
+        src = src[kept]
+        return nodes[layer], position[src], dst[kept], 1 / chance[src]
+
+
+def _inclusion(scores: np.ndarray, count: int) -> np.ndarray:
+    """Probabilities that sum to `count`, in proportion to `scores` except where that would exceed 1."""
+    scale = count / scores.sum()
+    if scores.max() * scale > 1:
+        ascending = np.sort(scores)
+        largest, rest = ascending[::-1][:count], np.cumsum(ascending)[::-1][:count]
+        scales = (count - np.arange(count)) / rest  # the scale if the i largest are certain
+        scale = scales[np.argmax(largest * scales <= 1)]
+    return np.minimum(scores * scale, 1)
+
+
+class BiDiffusionSampler(LayerWiseSampler):
+    """BLS-GAN's, equations 4 to 6. With `P = D^-1 A` and parents `V`, the score of `u` is
+
+    `sum(P[u, v] for v in V) * sum(P[v, u] for v in V)`.
+    """
+
+    def scores(self, graph: GraphView, nodes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        step = 1 / np.maximum(graph.degree[nodes], 1)
+        to_parents = np.bincount(src, minlength=len(nodes)) * step
+        from_parents = np.bincount(src, step[dst], minlength=len(nodes))
+        return to_parents * from_parents
+
+
+class FastGCNSampler(LayerWiseSampler):
+    """FastGCN's: a node's score is the squared norm of its column in the normalised adjacency matrix."""
+
+    def scores(self, graph: GraphView, nodes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        return graph.column_norms[nodes].astype(np.float64)
+
+
+class AdaptiveSampler(LayerWiseSampler):
+    """AS-GCN's: a node's score is its number of edges to parents times `|g(x)|`, for a learned linear `g`."""
+
+    learned = True
+
+    def __init__(self, features: fdb.Table, samples: int = 100) -> None:
+        super().__init__(samples)
+        self._features = features
+        self.weight = nn.Parameter(torch.zeros(int(np.prod(features.shape[1:]))))
+        self.bias = nn.Parameter(torch.ones(()))
+
+    def _gain(self, x: Tensor) -> Tensor:
+        # The floor keeps every neighbour possible and its importance bounded.
+        return (x.float() @ self.weight + self.bias).abs() + 0.1
+
+    def scores(self, graph: GraphView, nodes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        x = to_tensor(self._features.gather(nodes)).to(self.weight.device)
+        with torch.no_grad():
+            gain = self._gain(x)
+        check_finite(gain, x, nodes)
+        return np.bincount(src, minlength=len(nodes)) * gain.cpu().numpy()
+
+    def loss(self, block: Block, x: Tensor, hidden: Tensor) -> Tensor:
+        """The log of the top layer's second moment, `sum(|message(u)|^2 / q(u))`, estimated from the drawn nodes."""
+        drawn = block.src >= block.num_dst
+        src, importance = block.src[drawn], block.importance[drawn]
+        gain = self._gain(x[: len(hidden)])[src]
+        links = torch.bincount(src)[src]
+        message = block.gcn_weight[drawn] * hidden.detach().float().norm(dim=1)[src]
+        total_score = (importance * gain).sum()
+        return torch.log(total_score * (importance * message**2 / (links * gain)).sum() + 1e-12)

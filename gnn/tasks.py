@@ -1,0 +1,241 @@
+"""What is learned: which examples make a batch, which graph each split sees, the loss and the score."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import featuredb as fdb
+
+from .config import Config
+from .graphs import EdgeFilter, GraphView
+
+SPLITS = ("train", "val", "test")
+_LABEL_ROWS = 1 << 16
+_MAX_CLASSES = 1 << 20
+_MAX_HELD_OUT_EDGES = 20_000
+
+
+@dataclass(frozen=True)
+class Examples:
+    """One batch before sampling."""
+
+    graph: GraphView
+    seeds: np.ndarray
+    target: np.ndarray
+
+
+def open_inputs(db: fdb.Database) -> tuple[fdb.Table, fdb.Graph]:
+    """The features and the graph, checked against each other."""
+    if "x" not in db.tables():
+        raise fdb.NotFoundError(f"the store has no features: no table 'x' among {db.tables()}")
+    if "graph" not in db.graphs():
+        raise fdb.NotFoundError(f"the store has no edges: no graph 'graph' among {db.graphs()}")
+    x, graph = db.table("x"), db.graph("graph")
+    if len(x) != graph.num_nodes:
+        raise fdb.InvalidInputError(f"table 'x' has {len(x)} rows, but the graph has {graph.num_nodes} nodes")
+    return x, graph
+
+
+class NodeTask:
+    """Inductive node classification. Training sees only training nodes; validation adds its own; testing sees all."""
+
+    metric = "micro_f1"
+
+    def __init__(self, db: fdb.Database, graph: fdb.Graph, config: Config) -> None:
+        self._config = config
+        if "y" not in db.tables():
+            raise fdb.NotFoundError("the store has no labels (table 'y'); add them, or use the task 'link'")
+        self._y = db.table("y")
+        if len(self._y) != graph.num_nodes or len(self._y.shape) > 2:
+            raise fdb.InvalidInputError(
+                f"table 'y' has shape {self._y.shape}; it needs a class, or a row of 0s and 1s, "
+                f"for each of {graph.num_nodes} nodes"
+            )
+        self.multilabel = len(self._y.shape) == 2 and self._y.shape[1] > 1
+        self.out_dim = self._y.shape[1] if self.multilabel else 0
+        self.checksum = 0
+
+        members = {split: _read_split(db, split, len(self._y)) for split in SPLITS}
+        for first, second in (("train", "val"), ("train", "test"), ("val", "test")):
+            if len(both := np.intersect1d(members[first], members[second], assume_unique=True)):
+                raise fdb.InvalidInputError(f"node {both[0]} is in both '{first}_idx' and '{second}_idx'")
+        self._nodes = {split: self._labelled(split, members[split]) for split in SPLITS}
+        self._graphs = {
+            "train": GraphView.induced(graph, members["train"]),
+            "val": GraphView.induced(graph, np.concatenate([members["train"], members["val"]])),
+            "test": GraphView(graph),
+        }
+        self.checksum ^= self._graphs["train"].checksum
+
+    def _labels(self, nodes: np.ndarray) -> np.ndarray:
+        """Checked labels, with -1 for each that is missing: NaN or negative."""
+        y = self._y.gather(nodes).astype(np.float64).reshape(len(nodes), -1)
+        y[~(y >= 0)] = -1
+        wrong = (y != np.floor(y)) | (y > (1 if self.multilabel else _MAX_CLASSES))
+        if wrong.any():
+            row, column = np.argwhere(wrong)[0]
+            wanted = "0 or 1" if self.multilabel else f"a class number from 0 to {_MAX_CLASSES}"
+            raise fdb.InvalidInputError(f"node {nodes[row]} has the label {y[row, column]} in 'y', not {wanted}")
+        return y.astype(np.int8) if self.multilabel else y[:, 0].astype(np.int64)
+
+    def _labelled(self, split: str, members: np.ndarray) -> np.ndarray:
+        """The members that have a label. For the training split, this also counts the classes."""
+        found = [members[:0]]
+        for start in range(0, len(members), _LABEL_ROWS):
+            nodes = members[start : start + _LABEL_ROWS]
+            y = self._labels(nodes)
+            found.append(nodes[(y >= 0).reshape(len(nodes), -1).any(axis=1)])
+            if split == "train":
+                self.out_dim = max(self.out_dim, int(y.max()) + 1)
+                self.checksum = zlib.crc32(nodes.tobytes() + y.tobytes(), self.checksum)
+        labelled = np.concatenate(found)
+        if split != "test" and not len(labelled):
+            raise fdb.InvalidInputError(f"none of the {len(members)} nodes in '{split}_idx' has a label in 'y'")
+        return labelled
+
+    def batches(self, split: str, rng: np.random.Generator) -> list[Any]:
+        """One pass over a split, as keys for `examples`."""
+        nodes, config = self._nodes[split], self._config
+        if split != "train":
+            return list(chunks(nodes, config.eval_batch_size))
+        nodes = rng.permutation(nodes)
+        if config.batching == "random":
+            return list(chunks(nodes, config.batch_size))
+        # Name components by their first node in the shuffle, which depends on nothing outside the training graph.
+        _, first, inverse = np.unique(self._graphs[split].components[nodes], return_index=True, return_inverse=True)
+        order = np.argsort(first[inverse], kind="stable")
+        batches = list(_pack(nodes[order], first[inverse][order], config.batch_size))
+        return [batches[i] for i in rng.permutation(len(batches))]
+
+    def examples(self, split: str, key: np.ndarray, rng: np.random.Generator) -> Examples:
+        return Examples(self._graphs[split], key, self._labels(key))
+
+    def loss(self, out: Tensor, target: Tensor) -> Tensor:
+        if not self.multilabel:
+            return functional.cross_entropy(out, target)
+        known = (target >= 0).float()
+        return functional.binary_cross_entropy_with_logits(out, target * known, known, reduction="sum") / known.sum()
+
+    def score(self, out: Tensor, target: Tensor) -> tuple[float, float]:
+        """The numerator and denominator of micro-F1, which add up over batches."""
+        if not self.multilabel:
+            return int((out.argmax(1) == target).sum()), len(target)
+        predicted, true = (out > 0) & (target >= 0), target == 1
+        return 2 * int((predicted & true).sum()), int(predicted.sum() + true.sum())
+
+
+def _read_split(db: fdb.Database, split: str, num_nodes: int) -> np.ndarray:
+    name = f"{split}_idx"
+    if name not in db.tables():
+        if split == "test":
+            return np.empty(0, np.int64)
+        raise fdb.NotFoundError(
+            f"the store has no split: no table '{name}'; put node ids there, or import with --split 0.6,0.2,0.2"
+        )
+    ids = db.table(name)[:]
+    if ids.dtype.kind not in "iu":
+        raise fdb.InvalidInputError(f"table '{name}' must hold integer node ids, not {ids.dtype}")
+    if len(outside := ids[(ids < 0) | (ids >= num_nodes)]):
+        raise fdb.OutOfRangeError(f"table '{name}' holds node {outside[0]}, but there are {num_nodes} nodes")
+    return np.unique(ids).astype(np.int64)
+
+
+def chunks(items: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _pack(nodes: np.ndarray, groups: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Batches of at most `size` nodes, which cut one of the ascending `groups` only if it is larger than that."""
+    start = 0
+    while start < len(nodes):
+        stop = start + size
+        if stop < len(nodes) and groups[stop] != groups[start]:
+            stop = int(np.searchsorted(groups, groups[stop]))
+        yield nodes[start:stop]
+        start = stop
+
+
+class LinkTask:
+    """Link prediction. A hash of its two ends puts each edge in training (85%), validation (5%) or test (10%).
+
+    A target's row holds positions in the seeds: a node, its true neighbour, then its negative ones.
+    """
+
+    metric = "auc"
+    multilabel = False
+
+    def __init__(self, graph: fdb.Graph, config: Config) -> None:
+        self._config = config
+        self.out_dim = config.hidden
+        shares = {"train": (0, 85), "val": (85, 90), "test": (90, 100)}
+        self._positives = {split: GraphView(graph, _percentiles(*shares[split])) for split in SPLITS}
+        self._ends = {split: np.cumsum(view.degree, dtype=np.int64) for split, view in self._positives.items()}
+        for split, ends in self._ends.items():
+            if not ends[-1:].any():
+                raise fdb.InvalidInputError(f"{graph.num_edges} edges are too few: none fell in the {split} split")
+        train = self._positives["train"]
+        self._graphs = {"train": train, "val": train, "test": GraphView(graph, _percentiles(0, 90))}
+        self.checksum = train.checksum
+
+    def batches(self, split: str, rng: np.random.Generator) -> list[Any]:
+        """An epoch draws as many edges as there are, with replacement, so a key is only a count."""
+        count, size = int(self._ends[split][-1]), self._config.batch_size
+        if split != "train":
+            count, size = min(count, _MAX_HELD_OUT_EDGES), self._config.eval_batch_size
+        return [min(size, count - start) for start in range(0, count, size)]
+
+    def examples(self, split: str, key: int, rng: np.random.Generator) -> Examples:
+        view, ends = self._positives[split], self._ends[split]
+        nodes = np.searchsorted(ends, rng.integers(ends[-1], size=key), side="right")
+        degree = view.degree[nodes]
+        neighbors = view.edges(nodes)[0][np.cumsum(degree) - degree + rng.integers(degree)]
+        negatives = rng.integers(view.num_nodes, size=(key, self._config.negatives))
+        seeds, target = np.unique(np.column_stack([nodes, neighbors, negatives]), return_inverse=True)
+        graph = self._graphs[split]
+        if split == "train":  # the model must not see the edges that it is asked about
+            asked = _pair_hash(nodes, neighbors)
+            graph = graph.hiding(lambda src, dst: ~np.isin(_pair_hash(src, dst), asked))
+        return Examples(graph, seeds, target.reshape(key, -1))
+
+    def _logits(self, out: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        vectors = functional.embedding(target, out)
+        logits = (vectors[:, :1] * vectors[:, 1:]).sum(2) / out.shape[1] ** 0.5
+        return logits[:, 0], logits[:, 1:].flatten()
+
+    def loss(self, out: Tensor, target: Tensor) -> Tensor:
+        positive, negative = self._logits(out, target)
+        return functional.softplus(-positive).mean() + functional.softplus(negative).mean()
+
+    def score(self, out: Tensor, target: Tensor) -> tuple[float, float]:
+        """ROC AUC: the batch's (positive, negative) pairs that are in order, a tie being half, and all its pairs."""
+        positive, negative = self._logits(out, target)
+        negative, positive = negative.sort().values, positive.contiguous()
+        beaten = torch.searchsorted(negative, positive) + torch.searchsorted(negative, positive, right=True)
+        return int(beaten.sum()) / 2, len(positive) * len(negative)
+
+
+def _pair_hash(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser over an unordered pair, so both directions of an edge share a fate."""
+    z = np.minimum(a, b).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.maximum(a, b).astype(np.uint64)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+def _percentiles(low: int, high: int) -> EdgeFilter:
+    def keep(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        percentile = _pair_hash(src, dst) % np.uint64(100)
+        return (percentile >= low) & (percentile < high)
+
+    return keep
+
+
+Task = NodeTask | LinkTask

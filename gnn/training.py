@@ -1,0 +1,332 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import copy
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
+
+import featuredb as fdb
+
+from . import samplers
+from .checkpoints import read_checkpoint, write_checkpoint
+from .config import Config
+from .features import check_finite
+from .feeds import Batch, OfflineFeed, OnlineFeed, draw, evaluation_sampler
+from .model import AggregatorFactory, Model
+from .ranks import Ranks, join
+from .samplers import Sampler
+from .tasks import LinkTask, NodeTask, Task, open_inputs
+
+# A resumed run may differ from the first in these settings only.
+_FREE_SETTINGS = {"epochs", "patience", "device", "memory", "disk", "keep_plan", "plan_per_host"}
+_COUNTERS = ("rows", "cache_hits", "bytes_read", "requests", "stall_seconds")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `train` returns, on every rank."""
+
+    model: Model = field(repr=False)  # as of the best epoch, in evaluation mode
+    metric: str  # "micro_f1" or "auc"
+    val_score: float
+    test_score: float | None  # None if the store has no labelled test node
+    best_epoch: int
+    history: list[dict[str, float]] = field(repr=False)  # each epoch's loss, val_score and seconds of training
+    plan: str | None
+    io: dict[str, Any]  # the back end and the counters of the training batches' reads, summed over ranks
+
+    def summary(self) -> dict[str, Any]:
+        """What `python -m gnn train --json` prints."""
+        config = self.model.config
+        return {
+            f"test_{self.metric}": self.test_score,
+            f"val_{self.metric}": self.val_score,
+            "model": config.model,
+            "layers": config.layers,
+            "seed": config.seed,
+            "epochs": len(self.history),
+            "best_epoch": self.best_epoch,
+            "epoch_seconds": float(np.median([epoch["seconds"] for epoch in self.history])),
+            "plan": self.plan,
+            **self.io,
+        }
+
+    def __str__(self) -> str:
+        metric, io = {"micro_f1": "micro-F1", "auc": "AUC"}[self.metric], self.io
+        test = "no test nodes" if self.test_score is None else f"test {metric} {self.test_score:.4f}"
+        source = f"plan {self.plan}" if self.plan else "table x"
+        return (
+            f"{test}, validation {self.val_score:.4f} (epoch {self.best_epoch} of {len(self.history)})\n"
+            f"{source} through {io['io']}: {io['rows']:,} rows, {io['cache_hits']:,} from cache, "
+            f"{io['bytes_read'] / 2**20:,.1f} MiB read in {io['requests']:,} requests, "
+            f"{io['stall_seconds']:.2f} s stalled"
+        )
+
+
+def train(
+    db: fdb.Database | str | Path,
+    *,
+    sampler: Sampler | str | None = None,
+    aggregator: AggregatorFactory | str | None = None,
+    checkpoint: str | Path | None = None,
+    resume: bool = False,
+    progress: bool | None = None,
+    **settings: Any,
+) -> Result:
+    """Train on a store's `x`, `graph`, `y` and splits, until the validation score stops rising.
+
+    `settings` are the fields of `Config`, and `preset`. `sampler` and `aggregator` take a name or your own part.
+    Offline sampling writes a plan, so an open `db` needs mode "a". `checkpoint` is written after every epoch;
+    `resume` continues from it if it exists. `progress=None` draws bars only on a terminal.
+    Under torchrun, every rank makes the same call.
+    """
+    for name, part in (("sampler", sampler), ("aggregator", aggregator)):
+        if isinstance(part, str):
+            settings[name] = part
+    config = Config.of(**settings)
+    path = None if checkpoint is None else Path(checkpoint)
+    if resume and path is None:
+        raise fdb.InvalidInputError("resume needs a checkpoint")
+
+    with join(config.device) as ranks, opened(db) as store, private_torch_state(ranks.device):
+        progress = progress if ranks.rank == 0 else False
+        state = _earlier_state(path, resume, config, ranks)
+        own_sampler = None if isinstance(sampler, str) else sampler
+        trainer = Trainer(store, config, ranks, own_sampler, None if isinstance(aggregator, str) else aggregator)
+        if state:
+            trainer.restore(state)
+        if not trainer.offline:
+            return trainer.fit(trainer.online_feed("train"), path, progress)
+        with opened(db, "a") as writable:
+            # A user's sampler may change between runs in ways that no digest shows, so its plan serves one run.
+            salt = "" if own_sampler is None else ranks.gather(secrets.token_hex())[0]
+            feed = OfflineFeed(writable, trainer.task, trainer.sampler, config, ranks, progress, salt)
+            try:
+                return trainer.fit(feed, path, progress)
+            finally:
+                if (salt or not config.keep_plan) and ranks.local_rank == 0:
+                    with suppress(fdb.NotFoundError):  # a host that shares the store came first
+                        writable.drop_plan(feed.plan_name)
+
+
+@contextmanager
+def opened(db: fdb.Database | str | Path, mode: Any = "r") -> Iterator[fdb.Database]:
+    """The caller's open store, or the existing one at a path."""
+    if not isinstance(db, str | Path):
+        yield db
+        return
+    if mode != "r":
+        fdb.open(db).close()  # "a" would create a store at a mistyped path
+    with fdb.open(db, mode=mode) as store:
+        yield store
+
+
+@contextmanager
+def private_torch_state(device: torch.device) -> Iterator[None]:
+    """Keeps the caller's random streams, and flushes denormals meanwhile: they slow a CPU severalfold."""
+    was_flushing = bool(torch.tensor(1e-39) * 1 == 0)
+    torch.set_flush_denormal(True)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
+
+
+def _earlier_state(path: Path | None, resume: bool, config: Config, ranks: Ranks) -> dict[str, Any] | None:
+    """Only rank 0 touches the checkpoint, so hosts need no shared folder."""
+    state = None
+    if path is not None and ranks.rank == 0:
+        if not path.parent.is_dir():
+            raise fdb.NotFoundError(f"there is no folder {path.parent} for the checkpoint")
+        if path.exists() and not resume:
+            raise fdb.InvalidInputError(f"the checkpoint {path} exists; resume from it, or remove it")
+        state = read_checkpoint(path) if path.exists() else None
+    if state := ranks.gather(state)[0]:
+        earlier = asdict(Config(**state["config"]))
+        for name, value in asdict(config).items():
+            if name not in _FREE_SETTINGS and earlier[name] != value:
+                raise fdb.InvalidInputError(f"cannot resume with {name}={value!r}: {path} has {earlier[name]!r}")
+    return state
+
+
+def _named_sampler(config: Config, x: fdb.Table) -> Sampler:
+    match config.sampler_name:
+        case "full":
+            return samplers.FullSampler()
+        case "node-wise":
+            return samplers.NodeWiseSampler(config.fanout)
+        case "fastgcn":
+            return samplers.FastGCNSampler(config.samples)
+        case "adaptive":
+            return samplers.AdaptiveSampler(x, config.samples)
+    return samplers.BiDiffusionSampler(config.samples)
+
+
+class _Objective(nn.Module):
+    """A batch's loss as one module, so that DDP sees a learned sampler's weights too."""
+
+    def __init__(self, model: Model, sampler: Sampler, task: Task) -> None:
+        super().__init__()
+        self.model, self.sampler, self.task = model, sampler, task
+
+    def forward(self, batch: Batch) -> tuple[Tensor, float]:
+        """What to minimise, and the task's own loss."""
+        below, top = self.model.states(batch.x, batch.blocks)
+        loss = self.task.loss(self.model.head(top).float(), batch.target)
+        check_finite(loss, batch.x, batch.n_id)
+        return loss + self.sampler.loss(batch.blocks[-1], batch.x, below), loss.item()
+
+
+class Trainer:
+    """The state of one run. Evaluation uses `averaged`, a running average of the weights being trained."""
+
+    def __init__(
+        self,
+        db: fdb.Database,
+        config: Config,
+        ranks: Ranks,
+        sampler: Sampler | None = None,
+        aggregator: AggregatorFactory | None = None,
+    ) -> None:
+        self.config, self.ranks, self._db = config, ranks, db
+        x, graph = open_inputs(db)
+        self.sampler = _named_sampler(config, x) if sampler is None else sampler
+        if config.sampling == "offline" and self.sampler.learned:
+            raise fdb.InvalidInputError("a learned sampler depends on the weights, so it needs sampling 'online'")
+        self.offline = config.sampling != "online" and not self.sampler.learned
+        self.task: Task = NodeTask(db, graph, config) if config.task == "node" else LinkTask(graph, config)
+
+        torch.manual_seed(config.seed)
+        self.shape = (int(np.prod(x.shape[1:])), self.task.out_dim, self.task.multilabel)
+        self.model = Model(config, *self.shape, aggregator=aggregator)
+        self.objective = _Objective(self.model, self.sampler, self.task).to(ranks.device)
+        self.averaged = copy.deepcopy(self.model).eval()
+        self.optimizer = torch.optim.AdamW(
+            self.objective.parameters(), lr=config.lr, weight_decay=config.weight_decay, fused=True
+        )
+        self._loss: nn.Module = self.objective
+        if ranks.size > 1:
+            self._loss = DistributedDataParallel(self.objective)
+        self._filler: Batch | None = None
+        self.steps = 0
+        self.history: list[dict[str, float]] = []
+        self.best: dict[str, Tensor] = {}
+
+    def online_feed(self, split: str) -> OnlineFeed:
+        sampler = self.sampler if split == "train" else evaluation_sampler(self.config)
+        return OnlineFeed(self._db.table("x"), self.task, sampler, self.config, self.ranks, split)
+
+    def fit(self, feed: OnlineFeed | OfflineFeed, checkpoint: Path | None, progress: bool | None) -> Result:
+        config, validation = self.config, self.online_feed("val")
+        with tqdm(unit="batch", leave=False, disable=None if progress is None else not progress) as bar:
+            while len(self.history) < min(config.epochs, self._best_epoch() + config.patience):
+                start = time.perf_counter()
+                loss = self.train_epoch(feed, len(self.history), bar)
+                seconds = time.perf_counter() - start
+                score = self.evaluate(validation) or 0.0
+                self.history.append({"loss": loss, "val_score": score, "seconds": seconds})
+                if self._best_epoch() == len(self.history):
+                    self.best = copy.deepcopy(self.averaged.state_dict())
+                if checkpoint is not None and self.ranks.rank == 0:
+                    write_checkpoint(checkpoint, self._state())
+                bar.set_postfix({"loss": f"{loss:.4f}", f"val_{self.task.metric}": f"{score:.4f}"})
+
+        self.averaged.load_state_dict(self.best)
+        counters = self.ranks.sum([getattr(feed.stats, name, 0) for name in _COUNTERS])
+        return Result(
+            model=self.averaged,
+            metric=self.task.metric,
+            val_score=self.history[self._best_epoch() - 1]["val_score"],
+            test_score=self.evaluate(self.online_feed("test")),
+            best_epoch=self._best_epoch(),
+            history=self.history,
+            plan=feed.plan_name,
+            io={"io": feed.stats.io, **dict(zip(_COUNTERS, counters, strict=True))},
+        )
+
+    def _best_epoch(self) -> int:
+        """Counted from 1; 0 before any."""
+        return int(np.argmax([-1] + [epoch["val_score"] for epoch in self.history]))
+
+    def train_epoch(self, feed: OnlineFeed | OfflineFeed, number: int, bar: tqdm | None = None) -> float:
+        """The mean loss. All ranks take as many steps as the one with most batches, so that none waits for ever."""
+        count, batches = feed.epoch(number)
+        steps, total = max(self.ranks.gather(count)), 0.0
+        if bar is not None:
+            bar.set_description(f"epoch {number + 1}", refresh=False)
+            bar.reset(steps)
+        with closing(batches):
+            for _ in range(steps):
+                total += self.step(next(batches, None), number)
+                if bar is not None:
+                    bar.update()
+        total, seen = self.ranks.sum([total, count])
+        return total / max(seen, 1)
+
+    def step(self, batch: Batch | None, epoch: int) -> float:
+        """A rank that has run out of batches joins the step with a gradient of zero."""
+        share = 1.0
+        if batch is None:
+            batch, share = self._any_batch(), 0.0
+        seed = int(np.random.SeedSequence((self.config.seed, epoch, batch.index)).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed records a stack trace for each idle back end
+        if self.ranks.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        self.optimizer.zero_grad()
+        objective, loss = self._loss(batch.to(self.ranks.device))
+        (objective * share).backward()
+        self.optimizer.step()
+
+        self.steps += 1
+        decay = min(self.config.average, self.steps / (self.steps + 9))  # forget the first steps quickly
+        with torch.no_grad():
+            for mean, weight in zip(self.averaged.parameters(), self.model.parameters(), strict=True):
+                mean.lerp_(weight, 1 - decay)
+            for mine, theirs in zip(self.averaged.buffers(), self.model.buffers(), strict=True):
+                mine.copy_(theirs)
+        return loss * share
+
+    def _any_batch(self) -> Batch:
+        if self._filler is None:
+            _, drawn = draw(self.task, self.sampler, self.config, "train", 0)
+            self._filler = Batch.gather(self._db.table("x"), *next(drawn))
+        return self._filler
+
+    @torch.no_grad()
+    def evaluate(self, feed: OnlineFeed) -> float | None:
+        """The score over a split. Its batches are the same at every call."""
+        counts = np.zeros(2)
+        for stored in feed.epoch(0)[1]:
+            batch = stored.to(self.ranks.device)
+            out = self.averaged(batch.x, batch.blocks)
+            check_finite(out, batch.x, batch.n_id)
+            counts += self.task.score(out, batch.target)
+        hits, total = self.ranks.sum(counts.tolist())
+        return hits / total if total else None
+
+    def _state(self) -> dict[str, Any]:
+        plain = {"config": asdict(self.config), "shape": self.shape, "steps": self.steps, "history": self.history}
+        parts = {name: getattr(self, name).state_dict() for name in ("objective", "averaged", "optimizer")}
+        return {**plain, **parts, "best": self.best}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if tuple(state["shape"]) != self.shape:
+            raise fdb.InvalidInputError(
+                f"the checkpoint's (features, outputs, multi-label) are {state['shape']}, the store's {self.shape}"
+            )
+        for name in ("objective", "averaged", "optimizer"):
+            getattr(self, name).load_state_dict(state[name])
+        self.steps, self.history, self.best = state["steps"], state["history"], state["best"]
