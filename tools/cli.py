@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from featuredb_tools import doctor, export, head, importer, info, upkeep
-from featuredb_tools.display import printable
-
 import featuredb
+
+from . import doctor, export, head, importer, info, upkeep
+from .display import printable
 
 _COMMANDS = (importer, export, info, head, upkeep, doctor)
 

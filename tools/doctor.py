@@ -8,9 +8,9 @@ import os
 import textwrap
 from typing import Any
 
-from featuredb_tools.display import add_command, printable, size, working
-
 import featuredb
+
+from .display import add_command, printable, size, working
 
 # Roughly what a SATA SSD gives. Below these, the disk is the likely bottleneck of training.
 _SLOW_BYTES_PER_SECOND = 500e6
@@ -54,7 +54,7 @@ def findings(probe: dict[str, Any], machine_bytes: int) -> list[tuple[str, str, 
         (
             "bandwidth",
             f"{size(probe['bandwidth'])}/s, in order",
-            f"A plan with room for its copies reads at about this rate: {(1 << 30) / probe['bandwidth']:.2g} s for each "
+            f"A plan with enough disk reads at about this rate: {(1 << 30) / probe['bandwidth']:.2g} s for each "
             "GiB of rows that miss memory."
             + (
                 " That is slow: move the store to a local NVMe disk, or import with --dtype float16 to halve the bytes."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from featuredb_tools.display import add_command, printable
+from .display import add_command, printable
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:

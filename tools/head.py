@@ -6,9 +6,10 @@ import argparse
 from collections.abc import Iterable
 
 import numpy as np
-from featuredb_tools.display import add_command, counted, printable
 
 import featuredb
+
+from .display import add_command, counted, printable
 
 _TEXT_TABLES = ("original_id", "class_name")  # importers keep text as rows of UTF-8 bytes
 

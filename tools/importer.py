@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import sys
 
-from featuredb_tools.display import add_command, printable
-from featuredb_tools.info import print_contents
-
 import featuredb
+
+from .display import add_command, printable
+from .info import print_contents
 
 _PARTS = {
     "edges": "an edge list, an array of shape (2, E) or (E, 2), or a sparse matrix",

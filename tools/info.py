@@ -7,9 +7,9 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from featuredb_tools.display import add_command, counted, print_table, printable, size
-
 import featuredb
+
+from .display import add_command, counted, print_table, printable, size
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import json
 
-from featuredb_tools.display import add_command, counted, printable, size, working
-
 import featuredb
+
+from .display import add_command, counted, printable, size, working
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest import columns, labels
-from featuredb.ingest.columns import NodeRows
-from featuredb.ingest.dataset import SPLITS, Dataset, Edges, edge_pairs
-from featuredb.ingest.idmap import IDS
-from featuredb.ingest.job import Job
-from featuredb.ingest.numbering import Numbering, distinct, is_renumbered, stored_numbering
-from featuredb.ingest.regroup import arranged
-from featuredb.ingest.rows import FLOAT32, Rows, converted, integers, paired
-from featuredb.ingest.sheet import Sheet
-from featuredb.ingest.sparse import Sparse
+from ..errors import InvalidInputError
+from . import columns, labels
+from .columns import NodeRows
+from .dataset import SPLITS, Dataset, Edges, edge_pairs
+from .idmap import IDS
+from .job import Job
+from .numbering import Numbering, distinct, is_renumbered, stored_numbering
+from .regroup import arranged
+from .rows import FLOAT32, Rows, converted, integers, paired
+from .sheet import Sheet
+from .sparse import Sparse
 
 Item = Rows | Sparse | Sheet
 
@@ -61,7 +61,7 @@ def _labels(
         found = NodeRows(features.labels, features.ids)
     else:
         return None
-    found.values, class_names = labels.from_columns(found.values)
+    found.values, class_names = labels.from_columns(job, found.values)
     if class_names is not None:
         dataset.tables["class_name"] = class_names
     return found

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from featuredb.errors import InvalidInputError
-
-from featuredb.ingest.assemble import Item, as_edges, as_rows, assemble, edge_values
-from featuredb.ingest.dataset import SPLITS, Dataset, Edges, edge_index, table_name
-from featuredb.ingest.job import Job
-from featuredb.ingest.rows import Rows, integers, is_storable, marked, paired
-from featuredb.ingest.sparse import Sparse
-from featuredb.ingest.vocabulary import role_of
+from ..errors import InvalidInputError
+from .assemble import Item, as_edges, as_rows, assemble, edge_values
+from .dataset import SPLITS, Dataset, Edges, edge_index, table_name
+from .job import Job
+from .rows import Rows, integers, is_storable, marked, paired
+from .sparse import Sparse
+from .vocabulary import role_of
 
 _ASSEMBLED = ("x", "y", "edge_index", *SPLITS)
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest import vocabulary as words
-from featuredb.ingest.dataset import Edges
-from featuredb.ingest.numbering import distinct
-from featuredb.ingest.rows import FLOAT32, INT64, Rows, converted, in_memory, integers
-from featuredb.ingest.sheet import FLOAT64, TEXT, Pick, Sheet, is_whole
+from ..errors import InvalidInputError
+from . import vocabulary as words
+from .dataset import Edges
+from .numbering import distinct
+from .rows import FLOAT32, INT64, Rows, converted, in_memory, integers
+from .sheet import FLOAT64, TEXT, Pick, Sheet, is_whole
 
 
 @dataclass
@@ -22,7 +22,7 @@ class NodeRows:
     values: Rows
     ids: Rows | None = None
     columns: Rows | None = None
-    labels: Rows | None = field(default=None, kw_only=True)  # a label column among the features
+    labels: Rows | None = None  # a label column among the features
 
 
 def _used(sheet: Sheet) -> list[int]:
@@ -44,6 +44,13 @@ def _index_columns(sheet: Sheet) -> list[int]:
     return [column for column in sorted(ends) if sheet.names and not sheet.names[column]][:1]
 
 
+def _data_columns(sheet: Sheet) -> list[int]:
+    index = _index_columns(sheet)
+    if not (columns := [column for column in _used(sheet) if column not in index]):
+        raise InvalidInputError(f"{sheet.origin} holds no data")
+    return columns
+
+
 def _id_pick(sheet: Sheet, columns: list[int]) -> Pick:
     is_text = sheet.job.text_ids or any(sheet.kinds[column] == "text" for column in columns)
     return Pick(columns, TEXT if is_text else INT64)
@@ -56,7 +63,7 @@ def _without_text(sheet: Sheet, columns: list[int]) -> list[int]:
 
 
 def looks_like_edges(sheet: Sheet) -> bool:
-    columns = [column for column in _used(sheet) if column not in _index_columns(sheet)]
+    columns = _data_columns(sheet)
     if _named(sheet, words.SOURCE, columns) is not None and _named(sheet, words.TARGET, columns) is not None:
         return True
     if any(_named(sheet, pattern, columns[1:]) is not None for pattern in (words.FEATURE, words.LABEL)):
@@ -65,7 +72,7 @@ def looks_like_edges(sheet: Sheet) -> bool:
 
 
 def read_edges(sheet: Sheet) -> Edges:
-    columns = [column for column in _used(sheet) if column not in _index_columns(sheet)]
+    columns = _data_columns(sheet)
     source, target = _named(sheet, words.SOURCE, columns), _named(sheet, words.TARGET, columns)
     if len(columns) < 2:
         raise InvalidInputError(f"{sheet.origin} has one column, but an edge needs two")
@@ -128,6 +135,8 @@ def _ids_in(sheet: Sheet, first: Rows, edges: Rows | None, is_subset: bool) -> R
         return None
     ids = integers(first.flat())
     numbering = distinct([ids], "")
+    if is_subset and ids.max() > 1:
+        return ids  # a repeat among them is reported later, with its line
     if numbering.count < len(ids) and (numbering.count < 0.9 * len(ids) or len(ids) < 10):
         return None
     covers_edges = edges is not None and edges.dtype == INT64 and edges.all(lambda chunk: numbering.find(chunk) >= 0)
@@ -158,18 +167,26 @@ def _read_with_ids(
     return NodeRows(sheet.read(values(columns))[0])
 
 
-def _is_coo(sheet: Sheet, columns: list[int]) -> bool:
-    if sheet.job.features_format is not None or len(columns) != 3 or sheet.kinds[columns[1]] != "int":
-        return sheet.job.features_format == "coo"
-    if sheet.names:
-        return (
-            _named(sheet, words.FEATURE, columns[1:2]) is not None and _named(sheet, words.VALUE, columns) is not None
-        )
-    if sheet.kinds[columns[0]] not in ("int", "text"):
-        return False
+def _coo_columns(sheet: Sheet, columns: list[int]) -> list[int] | None:
+    """The columns of node, feature and, if there is one, value. None for a table of dense rows."""
+    if sheet.job.features_format == "dense":
+        return None
+    named = [_named(sheet, pattern, columns) for pattern in (words.NODE_ID, words.FEATURE, words.VALUE)]
+    found = [column for column in named if column is not None]
+    numeric = [column for column in columns if column in found or sheet.kinds[column] != "text"]
+    if len(found) == len(numeric) == 3 and sheet.kinds[found[1]] == "int":
+        return found
+    if sheet.job.features_format == "coo":
+        if len(columns) not in (2, 3):
+            raise InvalidInputError(f"{sheet.origin} has {len(columns)} columns, not (node, feature, value)")
+        return columns
+    if len(columns) != 3 or sheet.kinds[columns[0]] not in ("int", "text") or sheet.kinds[columns[1]] != "int":
+        return None
+    if sheet.names and named[1] != columns[1]:
+        return None
     nodes, features = sheet.read(Pick(columns[:1], TEXT, optional=True), Pick(columns[1:2], FLOAT64, optional=True))
     if distinct([nodes], "").count == len(nodes) or not features.all(lambda chunk: is_whole(chunk) & (chunk >= 0)):
-        return False
+        return None
     raise InvalidInputError(
         f"{sheet.where(0)}: three columns could be three features or (node, feature, value); "
         "pass --features-format dense or coo"
@@ -184,12 +201,10 @@ def read_features(sheet: Sheet, edges: Rows | None) -> NodeRows:
             FLOAT64 if wanted is not None and wanted.itemsize >= 4 and wanted != FLOAT32 else sheet.float_dtype(columns)
         )
 
-    columns = [column for column in _used(sheet) if column not in _index_columns(sheet)]
-    if _is_coo(sheet, columns):
-        if len(columns) not in (2, 3):
-            raise InvalidInputError(f"{sheet.origin} has {len(columns)} columns, not (node, feature, value)")
-        picks = [_id_pick(sheet, columns[:1]), Pick(columns[1:2], INT64)]
-        ids, features, *values = sheet.read(*picks, *(Pick([column], dtype([column])) for column in columns[2:]))
+    columns = _data_columns(sheet)
+    if coo := _coo_columns(sheet, columns):
+        picks = [_id_pick(sheet, coo[:1]), Pick(coo[1:2], INT64)]
+        ids, features, *values = sheet.read(*picks, *(Pick([column], dtype([column])) for column in coo[2:]))
         ones = features.map(lambda _, chunk: np.ones(chunk.shape, FLOAT32), FLOAT32)
         return NodeRows((values[0] if values else ones).flat(), ids.flat(), features.flat())
 
@@ -214,9 +229,11 @@ def _label_pick(sheet: Sheet, column: int) -> Pick:
 
 def read_labels(sheet: Sheet, edges: Rows | None) -> NodeRows:
     id_column = _declared_id_column(sheet)
-    columns = [column for column in _used(sheet) if column != id_column and column not in _index_columns(sheet)]
+    columns = [column for column in _data_columns(sheet) if column != id_column]
     label = _named(sheet, words.LABEL, columns)
-    if label is None and len(columns) <= 2 and sheet.kinds[columns[-1]] == "text":
+    if len(columns) == 1 and _named(sheet, words.PLAIN_ID, columns) is not None:
+        raise InvalidInputError(f"{sheet.origin} has a column of ids, but none of labels")
+    if label is None and len(columns) in (1, 2) and sheet.kinds[columns[-1]] == "text":
         label = columns[-1]
     if label is None:
         result = _read_with_ids(sheet, id_column, _without_text(sheet, columns), FLOAT64, edges, for_labels=True)
@@ -232,7 +249,7 @@ def read_labels(sheet: Sheet, edges: Rows | None) -> NodeRows:
 
 
 def read_ids(sheet: Sheet) -> Rows:
-    columns = [column for column in _used(sheet) if column not in _index_columns(sheet)]
+    columns = _data_columns(sheet)
     if len(columns) != 1:
         raise InvalidInputError(f"{sheet.origin} has {len(columns)} columns, but a split is one column of node ids")
     return sheet.read(_id_pick(sheet, columns))[0].flat()

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest.rows import INT64, Rows, in_memory, integers, marked
+from ..errors import InvalidInputError
+from .rows import INT64, Rows, in_memory, integers, marked
 
 SPLITS = ("train_idx", "val_idx", "test_idx")
 

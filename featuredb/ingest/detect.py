@@ -9,24 +9,23 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from featuredb.errors import InvalidInputError, NotFoundError
-
-from featuredb.ingest import download, graphbolt, graphsage, graphsaint, hgb, igb, limits, npy, ogb, planetoid, reddit
-from featuredb.ingest.assemble import Item
-from featuredb.ingest.bundle import read_bundle
-from featuredb.ingest.columns import looks_like_edges
-from featuredb.ingest.dataset import Dataset
-from featuredb.ingest.files import File, Folder, open_directory, open_tar, open_zip
-from featuredb.ingest.job import Job
-from featuredb.ingest.lines import text_encoding
-from featuredb.ingest.objects import flatten, is_pyg, read_pt
-from featuredb.ingest.parquet import ParquetSheet
-from featuredb.ingest.rows import Rows
-from featuredb.ingest.safetensors import read_safetensors
-from featuredb.ingest.sheet import Sheet
-from featuredb.ingest.sparse import Sparse, gather_sparse
-from featuredb.ingest.text import TextSheet
-from featuredb.ingest.vocabulary import role_of
+from ..errors import InvalidInputError, NotFoundError
+from . import download, graphbolt, graphsage, graphsaint, hgb, igb, limits, npy, ogb, planetoid, reddit
+from .assemble import Item
+from .bundle import read_bundle
+from .columns import looks_like_edges
+from .dataset import Dataset
+from .files import File, Folder, open_directory, open_tar, open_zip
+from .job import Job
+from .lines import text_encoding
+from .objects import flatten, is_pyg, read_pt
+from .parquet import ParquetSheet
+from .rows import Rows
+from .safetensors import read_safetensors
+from .sheet import Sheet
+from .sparse import Sparse, gather_sparse
+from .text import TextSheet
+from .vocabulary import role_of
 
 # Each has MARKER, a pattern for the files that give the layout away, whose one group is their common prefix.
 _LAYOUTS: list[Any] = [planetoid, ogb, igb, hgb, graphsage, graphsaint, reddit, graphbolt]
@@ -66,7 +65,7 @@ def _open(file: File) -> Mapping[str, Item] | Folder:
     if head[8:10] == b'{"' and head[5:8] == bytes(3):
         return read_safetensors(file)
     is_named_binary = file.origin.lower().endswith((".npy", ".bin", ".raw"))
-    if not is_named_binary and text_encoding(file) is not None:
+    if re.search(r"(?i)\.[ct]sv(\.gz)?$", file.origin) or (not is_named_binary and text_encoding(file) is not None):
         return {"": TextSheet(file)}
     if job.dim is not None and job.dtype is not None:
         return {"": npy.read_raw(file, job.dtype, (job.dim,))}

@@ -7,16 +7,16 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from featuredb.errors import InvalidInputError
+from ..errors import InvalidInputError
+from . import limits
+from .files import File
+from .lines import lines
+from .sheet import MISSING, Kind
+from .vocabulary import NODE_ID, is_column_name, plain_name
 
-from featuredb.ingest import limits
-from featuredb.ingest.files import File
-from featuredb.ingest.lines import lines
-from featuredb.ingest.sheet import MISSING, Kind
-from featuredb.ingest.vocabulary import NODE_ID, is_column_name, plain_name
-
-BLANK = r"[ \t,;|\x1a\xa0]*|\"\"(?:[ \t,;|]\"\")+"
-COMMENT = r"[ \t]*(?:[#%](?!N/A\b)|\"# ).*"
+BLANK = r"[ \t,;|\x1a]*|\"\"(?:[ \t,;|]\"\")+"
+# A spreadsheet's #N/A or #DIV/0! is a cell, and must not make its line vanish.
+COMMENT = r"[ \t]*(?:[#%](?!N/A\b|[A-Z/0]{3,6}[!?])|\"# ).*"
 
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARS = 1 << 18
@@ -145,27 +145,31 @@ class _Top:
             cells.insert(0, "")
         return cells
 
-    def classify(self, number: int, line: str, below: list[list[str]], has_header: bool) -> str:
-        """One of "title", "header" and "data"."""
+    def classify(self, number: int, line: str, below: list[list[str]], header_line: str | None) -> str:
+        """One of "title", "header" and "data". `header_line` is the best header above this line."""
         cells = self.fitted(line)
         kinds = list(map(_kind, cells))
         worded = [column for column in self.numeric if kinds[column : column + 1] == ["text"]]
         has_numbers = "int" in kinds or "float" in kinds
+        is_known = any(map(is_column_name, cells))
+        if line.count('"') % 2:
+            return "data"
+        if header_line is not None:  # which may turn out to have been a title with the right number of words
+            is_better = is_known and not has_numbers and not all(map(is_column_name, self.fitted(header_line)))
+            return "header" if len(cells) == self.width and worded and is_better else "data"
         if len(cells) != self.width:
             return "title" if re.search(r"[^\W\d]", line) and (worded or not has_numbers) else "data"
-        if not has_header and self._is_numbered(number, cells):
+        if self._is_numbered(number, cells):
             return "header"
         if "text" not in kinds:
             return "data"
         if self.width - self.kinds.count("empty") > 1 and sum(map(bool, cells)) == 1:
-            return "data" if has_header and not worded else "title"
-        if has_header and not (worded and any(map(is_column_name, cells)) and not has_numbers):
-            return "data" if has_numbers or not worded or self.width == 1 else "header"
-        if self.numeric:
-            if worded and (not has_numbers or any(map(is_column_name, cells))):
-                return "header"
-            return "title" if worded and self.delimiter == " " and len(worded) > 1 else "data"
-        return self._classify_words(number, cells, below)
+            return "title"
+        if not self.numeric:
+            return self._classify_words(number, cells, below)
+        if worded and (is_known or not has_numbers):
+            return "header"
+        return "title" if self.delimiter == " " and len(worded) > 1 else "data"
 
     def _is_numbered(self, number: int, cells: list[str]) -> bool:
         """pandas heads unnamed columns 0, 1, 2 and so on."""
@@ -210,7 +214,7 @@ def sniff(file: File, bare: bool = False) -> Dialect:
     header_line, first = None, 0
     for first, (number, line) in enumerate(sample[: _TITLE_LINES + 2]):
         below = [cells for _, cells in rows[first + 1 :]]
-        role = "data" if bare else top.classify(number, line, below, header_line is not None)
+        role = "data" if bare else top.classify(number, line, below, header_line)
         if role == "data":
             break
         if role == "header":

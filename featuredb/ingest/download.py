@@ -9,9 +9,8 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
-from featuredb.errors import StorageError
-
-from featuredb.ingest.job import Job
+from ..errors import StorageError
+from .job import Job
 
 _PLANETOID = "https://github.com/kimiyoung/planetoid/raw/master/data"
 _SHCHUR = "https://github.com/shchur/gnn-benchmark/raw/master/data/npz"

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from featuredb.errors import InvalidInputError, NotFoundError
 
 import featuredb
-from featuredb.ingest.job import Job
-from featuredb.ingest.regroup import Records, place
-from featuredb.ingest.rows import CHUNK_BYTES, INT64, in_memory
+
+from ..errors import InvalidInputError, NotFoundError
+from .job import Job
+from .regroup import Records, place
+from .rows import CHUNK_BYTES, INT64, in_memory
 
 _EDGES_AT_ONCE = CHUNK_BYTES // 16
 

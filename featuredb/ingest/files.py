@@ -17,10 +17,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from featuredb.errors import InvalidInputError, NotFoundError
-
-from featuredb.ingest import limits
-from featuredb.ingest.job import Job
+from ..errors import InvalidInputError, NotFoundError
+from . import limits
+from .job import Job
 
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError)
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {

@@ -7,22 +7,22 @@ from collections import defaultdict
 from typing import Any
 
 import yaml
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest import limits
-from featuredb.ingest.assemble import as_rows
-from featuredb.ingest.dataset import SPLITS, Dataset, edge_pairs, table_name
-from featuredb.ingest.files import File, Folder
-from featuredb.ingest.job import Job
-from featuredb.ingest.labels import normalised, with_missing
-from featuredb.ingest.npy import read_npy
-from featuredb.ingest.numbering import Numbering
-from featuredb.ingest.objects import read_pt
-from featuredb.ingest.regroup import arranged
-from featuredb.ingest.rows import INT64, Rows, chained, integers
-from featuredb.ingest.sheet import Pick
-from featuredb.ingest.text import TextSheet
-from featuredb.ingest.vocabulary import role_of
+from ..errors import InvalidInputError
+from . import limits
+from .assemble import as_rows
+from .dataset import SPLITS, Dataset, edge_pairs, table_name
+from .files import File, Folder
+from .job import Job
+from .labels import normalised, with_missing
+from .npy import read_npy
+from .numbering import Numbering
+from .objects import read_pt
+from .regroup import arranged
+from .rows import INT64, Rows, chained, integers
+from .sheet import Pick
+from .text import TextSheet
+from .vocabulary import role_of
 
 MARKER = r"()(?<!preprocessed/)metadata\.yaml"
 

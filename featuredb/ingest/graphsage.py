@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest.dataset import Dataset
-from featuredb.ingest.files import File, Folder
-from featuredb.ingest.idmap import IDS, ORDER
-from featuredb.ingest.job import Job
-from featuredb.ingest.jsonmaps import batches, read_class_map
-from featuredb.ingest.npy import read_npy
-from featuredb.ingest.numbering import text_table
-from featuredb.ingest.rows import INT64, Spill, in_memory
-from featuredb.ingest.undirected import add_reverse_edges
+from ..errors import InvalidInputError
+from .dataset import Dataset
+from .files import File, Folder
+from .idmap import IDS, ORDER
+from .job import Job
+from .jsonmaps import batches, read_class_map
+from .npy import read_npy
+from .numbering import text_table
+from .rows import INT64, Spill, in_memory
+from .undirected import add_reverse_edges
 
 MARKER = r"([^/]+-)(?:G|id_map)\.json"
 
@@ -59,7 +59,7 @@ def read(job: Job, folder: Folder, prefix: str) -> Dataset:
         job.note(f"{unmarked:,} nodes lack the val and test marks: left out their edges, as GraphSAGE's loader does")
 
     # networkx 1, which GraphSAGE requires, writes a link's ends as positions in the node list.
-    ends = {**row_of, **dict(enumerate(listed))}
+    ends: dict[str | int, int] = dict([*row_of.items(), *enumerate(listed)])
     links = Spill(job)
     with batches(graph, "links.item") as entries:
         for batch in entries:

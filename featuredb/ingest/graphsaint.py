@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from featuredb.ingest.dataset import Dataset
-from featuredb.ingest.files import Folder
-from featuredb.ingest.job import Job
-from featuredb.ingest.jsonmaps import batches, read_class_map
-from featuredb.ingest.npy import read_npy
-from featuredb.ingest.sparse import read_sparse_npz
+from .dataset import Dataset
+from .files import Folder
+from .job import Job
+from .jsonmaps import batches, read_class_map
+from .npy import read_npy
+from .sparse import read_sparse_npz
 
 MARKER = r"()(?:adj_full\.npz|role\.json)"
 

@@ -11,17 +11,17 @@ from contextlib import contextmanager
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest import limits
-from featuredb.ingest.dataset import Dataset
-from featuredb.ingest.files import File, Folder
-from featuredb.ingest.job import Job
-from featuredb.ingest.lines import blocks, lines
-from featuredb.ingest.numbering import Numbering
-from featuredb.ingest.rows import FLOAT32, INT64, Spill, in_memory, together
-from featuredb.ingest.sheet import Pick
-from featuredb.ingest.text import TextSheet
+from ..errors import InvalidInputError
+from . import limits
+from .dataset import Dataset
+from .files import File, Folder
+from .job import Job
+from .lines import blocks, lines
+from .numbering import Numbering
+from .rows import FLOAT32, INT64, Spill, in_memory, together
+from .sheet import Pick
+from .text import TextSheet
 
 MARKER = r"()(?:node|link)\.dat"
 

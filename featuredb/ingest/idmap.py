@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from featuredb.errors import InvalidInputError, NotFoundError, OutOfRangeError
+
+from ..errors import InvalidInputError, NotFoundError, OutOfRangeError
 
 if TYPE_CHECKING:
-    from featuredb import Database
+    from ..database import Database
 
 IDS = "original_id"  # int64, or UTF-8 as rows of uint8 padded with zeros
 ORDER = "original_id_order"  # the rows by rising id; absent where the ids rise already

@@ -6,15 +6,15 @@ import re
 
 import numpy as np
 
-from featuredb.ingest.assemble import as_rows
-from featuredb.ingest.dataset import SPLITS, Dataset, edge_pairs, table_name
-from featuredb.ingest.files import File, Folder
-from featuredb.ingest.job import Job
-from featuredb.ingest.labels import normalised
-from featuredb.ingest.npy import MAGIC, read_npy, read_raw
-from featuredb.ingest.objects import read_pt
-from featuredb.ingest.ogb import add_split_dict
-from featuredb.ingest.rows import CHUNK_BYTES, FLOAT32, INT64, Rows
+from .assemble import as_rows
+from .dataset import SPLITS, Dataset, edge_pairs, table_name
+from .files import File, Folder
+from .job import Job
+from .labels import normalised
+from .npy import MAGIC, read_npy, read_raw
+from .objects import read_pt
+from .ogb import add_split_dict
+from .rows import CHUNK_BYTES, FLOAT32, INT64, Rows
 
 MARKER = r"()processed/(?:paper/node_feat|paper_{2,3}cites_{2,3}paper/edge_index)\.npy"
 

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from featuredb.errors import InvalidInputError, LockedError
 
 import featuredb
-from featuredb.ingest import prepare
-from featuredb.ingest.job import Job
-from featuredb.ingest.rows import is_storable
-from featuredb.ingest.undirected import add_reverse_edges
-from featuredb.ingest.write import write
+
+from ..errors import InvalidInputError, LockedError
+from . import prepare
+from .job import Job
+from .rows import is_storable
+from .undirected import add_reverse_edges
+from .write import write
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def import_data(
     or a dict from "edges", "features", "labels" and "edge_features" to files or arrays. The options are the flags of
     `featuredb import`, which docs/import.md explains. `progress=None` shows bars only on a terminal.
     """
-    from featuredb.ingest.detect import read_source  # loads pyarrow and SciPy, which lookups and exports do without
+    from .detect import read_source  # loads pyarrow and SciPy, which lookups and exports do without
 
     for option, value, least in [("dim", dim, 1), ("num_nodes", num_nodes, 0), ("seed", seed, 0)]:
         if value is not None and (not isinstance(value, int | np.integer) or value < least):

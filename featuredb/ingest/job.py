@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
-from featuredb.errors import InvalidInputError, StorageError
 from tqdm import tqdm
 
+from ..errors import InvalidInputError, StorageError
+
 if TYPE_CHECKING:
-    from featuredb import Database
+    from ..database import Database
 
 
 @dataclass

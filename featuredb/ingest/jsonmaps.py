@@ -9,13 +9,13 @@ from typing import Any
 
 import ijson
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest.files import File
-from featuredb.ingest.labels import with_missing
-from featuredb.ingest.numbering import Numbering
-from featuredb.ingest.regroup import arranged
-from featuredb.ingest.rows import INT64, Rows, Spill, converted
+from ..errors import InvalidInputError
+from .files import File
+from .labels import with_missing
+from .numbering import Numbering
+from .regroup import arranged
+from .rows import INT64, Rows, Spill, converted
 
 
 @contextmanager

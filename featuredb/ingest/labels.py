@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import unicodedata
+
 import numpy as np
 
-from featuredb.ingest.numbering import distinct, text_table
-from featuredb.ingest.rows import FLOAT32, INT64, Rows, converted, is_float
-from featuredb.ingest.sheet import is_whole
+from .job import Job
+from .numbering import distinct, text_table
+from .rows import FLOAT32, INT64, Rows, converted, is_float
+from .sheet import is_whole
 
 
 def normalised(labels: Rows) -> Rows:
@@ -21,7 +24,7 @@ def normalised(labels: Rows) -> Rows:
     return labels.map(lambda _, chunk: np.where(np.isnan(chunk), -1, chunk).astype(INT64), INT64)
 
 
-def from_columns(labels: Rows) -> tuple[Rows, Rows | None]:
+def from_columns(job: Job, labels: Rows) -> tuple[Rows, Rows | None]:
     """Labels parsed from a table, and the names of the classes where they were text. Names are numbered in order."""
     if labels.dtype.kind != "S":
         labels = normalised(labels)
@@ -30,6 +33,11 @@ def from_columns(labels: Rows) -> tuple[Rows, Rows | None]:
     padded = numbering.table()
     assert padded is not None
     names = padded.load().view(f"S{padded.shape[1]}")[:, 0]
+    spellings: dict[str, str] = {}
+    for name in np.char.decode(names, "utf-8").tolist():
+        if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+            job.note(f"{labels.origin}: {other!r} and {name!r} became two classes")
+            break
     unnamed = int(names[0] == b"")  # the empty name sorts first, and becomes -1
     classes = labels.flat().map(lambda _, chunk: numbering.find(chunk) - unnamed, INT64)
     return classes, text_table(names[unnamed:], labels.origin)
@@ -38,7 +46,7 @@ def from_columns(labels: Rows) -> tuple[Rows, Rows | None]:
 def is_labelled(labels: Rows) -> Rows:
     def test(_: int, chunk: np.ndarray) -> np.ndarray:
         missing = np.isnan(chunk) if is_float(chunk.dtype) else chunk < 0
-        return ~missing.reshape(len(chunk), -1).all(axis=1)
+        return np.asarray(~missing.reshape(len(chunk), -1).all(axis=1))
 
     return labels.map(test, np.dtype(bool), ())
 

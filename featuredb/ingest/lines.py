@@ -5,12 +5,12 @@ from __future__ import annotations
 import codecs
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 
-from featuredb.errors import InvalidInputError
-
-from featuredb.ingest import limits
-from featuredb.ingest.files import File
+from ..errors import InvalidInputError
+from . import limits
+from .files import File
 
 BLOCK_CHARS = 4 << 20
 
@@ -34,19 +34,19 @@ def text_encoding(file: File) -> str | None:
 
 
 def _repaired(block: str) -> str:
-    """Text that is not UTF-8 is nearly always Windows-1252."""
+    """Text that is not UTF-8 is nearly always Windows-1252. Names that look the same are made the same."""
     try:
         block.encode()
     except UnicodeEncodeError:
-        return block.encode(errors="surrogateescape").decode("cp1252", "backslashreplace")
-    return block
+        block = block.encode(errors="surrogateescape").decode("cp1252", "backslashreplace")
+    return unicodedata.normalize("NFC", block).replace("\ufeff", "").replace("\xa0", " ")
 
 
 def blocks(file: File) -> Iterator[tuple[int, str]]:
     """Yield (number of the first line, text). Every line ends in a bare line feed."""
     encoding = text_encoding(file)
     if encoding is None:
-        raise InvalidInputError(f"{file.origin} is not a text file")
+        raise InvalidInputError(f"{file.origin} is not a text file: it starts with NUL or other control bytes")
     errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
     line = 1
     with file.open() as stream, io.TextIOWrapper(stream, encoding, errors) as text:
@@ -64,7 +64,7 @@ def blocks(file: File) -> Iterator[tuple[int, str]]:
                         f"{file.origin}, line {line}: a NUL byte; the file is damaged or unfinished"
                     )
                 if not block.isascii():
-                    block = _repaired(block).replace("\ufeff", "")
+                    block = _repaired(block)
                 yield line, block if block.endswith("\n") else block + "\n"
                 line += block.count("\n")
         except UnicodeError as error:

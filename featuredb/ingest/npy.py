@@ -9,11 +9,11 @@ from dataclasses import replace
 from tokenize import TokenError
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest import limits
-from featuredb.ingest.files import File, Folder
-from featuredb.ingest.rows import BFLOAT16, CHUNK_BYTES, Rows, read_at
+from ..errors import InvalidInputError
+from . import limits
+from .files import File, Folder
+from .rows import BFLOAT16, CHUNK_BYTES, Rows, read_at
 
 MAGIC = b"\x93NUMPY"
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest.idmap import IDS, IdMap
-from featuredb.ingest.job import Job
-from featuredb.ingest.rows import INT64, Rows, in_memory
+from ..errors import InvalidInputError
+from .idmap import IDS, IdMap
+from .job import Job
+from .rows import INT64, Rows, in_memory
 
 _BITMAP_IDS = 1 << 30  # 1.5 bits for each possible id, so at most 192 MiB
 _ONE = np.uint64(1)

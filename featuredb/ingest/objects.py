@@ -12,12 +12,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest.files import File
-from featuredb.ingest.job import Job
-from featuredb.ingest.rows import BFLOAT16, Rows, in_memory, paired
-from featuredb.ingest.sparse import Sparse
+from ..errors import InvalidInputError
+from .files import File
+from .job import Job
+from .rows import BFLOAT16, Rows, in_memory, paired
+from .sparse import Sparse
 
 
 def as_array(value: Any, origin: str) -> Rows | Sparse | None:

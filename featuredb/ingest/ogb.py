@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest import limits
-from featuredb.ingest.assemble import as_rows
-from featuredb.ingest.dataset import SPLITS, Dataset, Edges, edge_pairs, table_name
-from featuredb.ingest.files import File, Folder, open_zip
-from featuredb.ingest.job import Job
-from featuredb.ingest.lines import lines
-from featuredb.ingest.npy import read_npz
-from featuredb.ingest.objects import read_pt
-from featuredb.ingest.rows import INT64, Rows, integers
-from featuredb.ingest.sheet import Pick
-from featuredb.ingest.text import TextSheet
+from ..errors import InvalidInputError
+from . import limits
+from .assemble import as_rows
+from .dataset import SPLITS, Dataset, Edges, edge_pairs, table_name
+from .files import File, Folder, open_zip
+from .job import Job
+from .lines import lines
+from .npy import read_npz
+from .objects import read_pt
+from .rows import INT64, Rows, integers
+from .sheet import Pick
+from .text import TextSheet
 
 MARKER = r"()raw/(?:(?:edge|num-node-list|num-node-dict|triplet-type-list)\.csv\.gz|(?:data|edge_index_dict)\.npz)"
 

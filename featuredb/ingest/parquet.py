@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest.files import File
-from featuredb.ingest.rows import CHUNK_BYTES, FLOAT32
-from featuredb.ingest.sheet import Kind, Sheet
-from featuredb.ingest.vocabulary import plain_name
+from ..errors import InvalidInputError
+from .files import File
+from .rows import CHUNK_BYTES, FLOAT32
+from .sheet import Kind, Sheet
+from .vocabulary import plain_name
 
 
 def _kind(datatype: pa.DataType) -> Kind:

@@ -6,16 +6,16 @@ import itertools
 
 import numpy as np
 import scipy.sparse
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest.columns import read_ids
-from featuredb.ingest.dataset import Dataset
-from featuredb.ingest.files import File, Folder
-from featuredb.ingest.job import Job
-from featuredb.ingest.rows import in_memory
-from featuredb.ingest.sparse import Sparse
-from featuredb.ingest.text import TextSheet
-from featuredb.ingest.unpickle import load_pickle
+from ..errors import InvalidInputError
+from .columns import read_ids
+from .dataset import Dataset
+from .files import File, Folder
+from .job import Job
+from .rows import in_memory
+from .sparse import Sparse
+from .text import TextSheet
+from .unpickle import load_pickle
 
 MARKER = r"(ind\.[^/]+\.)(?:allx|ally|graph|tx|test\.index)"
 _VALIDATION_NODES = 500

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest import labels
-from featuredb.ingest.dataset import SPLITS, Dataset, table_name
-from featuredb.ingest.job import Job
-from featuredb.ingest.numbering import Numbering
-from featuredb.ingest.rows import INT64, Rows, converted, integers, is_float, is_storable
+from ..errors import InvalidInputError
+from . import labels
+from .dataset import SPLITS, Dataset, table_name
+from .job import Job
+from .numbering import Numbering
+from .rows import INT64, Rows, converted, integers, is_float, is_storable
 
 
 def _parts(name: str) -> tuple[str, str]:

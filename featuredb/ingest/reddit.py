@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from featuredb.ingest.dataset import Dataset
-from featuredb.ingest.files import Folder, open_zip
-from featuredb.ingest.job import Job
-from featuredb.ingest.npy import read_npz
-from featuredb.ingest.sparse import read_sparse_npz
+from .dataset import Dataset
+from .files import Folder, open_zip
+from .job import Job
+from .npy import read_npz
+from .sparse import read_sparse_npz
 
 MARKER = r"()reddit_(?:self_loop_)?(?:data|graph)\.npz"
 

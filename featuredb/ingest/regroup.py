@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest.job import Job
-from featuredb.ingest.rows import Rows, read_at, together
+from ..errors import InvalidInputError
+from .job import Job
+from .rows import Rows, read_at, together
 
 BUCKET_BYTES = 32 << 20
 

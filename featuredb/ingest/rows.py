@@ -10,9 +10,9 @@ from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest.job import Job
+from ..errors import InvalidInputError
+from .job import Job
 
 CHUNK_BYTES = 8 << 20
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

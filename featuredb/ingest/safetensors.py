@@ -11,12 +11,12 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest import limits
-from featuredb.ingest.files import File
-from featuredb.ingest.npy import stored_array
-from featuredb.ingest.rows import BFLOAT16, Rows
+from ..errors import InvalidInputError
+from . import limits
+from .files import File
+from .npy import stored_array
+from .rows import BFLOAT16, Rows
 
 _DTYPES = {
     "BOOL": np.dtype(bool),
@@ -33,7 +33,7 @@ def read_safetensors(file: File) -> dict[str, Rows]:
     data_offset = 8 + header_bytes
     try:
         entries = {
-            name: (str(entry["dtype"]), tuple(map(int, entry["shape"])), *map(int, entry["data_offsets"]))
+            name: (str(entry["dtype"]), tuple(map(int, entry["shape"])), list(map(int, entry["data_offsets"])))
             for name, entry in json.loads(file.head(data_offset)[8:]).items()
             if name != "__metadata__"
         }
@@ -41,7 +41,7 @@ def read_safetensors(file: File) -> dict[str, Rows]:
         raise InvalidInputError(f"{file.origin}: the header is truncated or damaged ({error})") from None
 
     tensors = {}
-    for name, (code, shape, *span) in entries.items():
+    for name, (code, shape, span) in entries.items():
         origin = f"{file.origin}/{name}"
         if code not in _DTYPES:
             raise InvalidInputError(f"{origin} has dtype {code}, which a table cannot hold")

@@ -10,11 +10,11 @@ from typing import Literal, NoReturn
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest import limits
-from featuredb.ingest.job import Job
-from featuredb.ingest.rows import CHUNK_BYTES, FLOAT32, INT64, Rows, Spill, cast, converted
+from ..errors import InvalidInputError
+from . import limits
+from .job import Job
+from .rows import CHUNK_BYTES, FLOAT32, INT64, Rows, Spill, cast, converted
 
 Kind = Literal["int", "float", "text", "list", "empty"]
 

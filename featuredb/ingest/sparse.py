@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest import regroup
-from featuredb.ingest.files import File, open_zip
-from featuredb.ingest.job import Job
-from featuredb.ingest.npy import read_npz
-from featuredb.ingest.rows import CHUNK_BYTES, INT64, Rows, integers, paired, together
+from ..errors import InvalidInputError
+from . import regroup
+from .files import File, open_zip
+from .job import Job
+from .npy import read_npz
+from .rows import CHUNK_BYTES, INT64, Rows, integers, paired, together
 
 
 @dataclass(frozen=True)

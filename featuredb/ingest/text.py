@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest.dialect import BLANK, COMMENT, cells_of, sniff, tidy
-from featuredb.ingest.files import File
-from featuredb.ingest.lines import blocks
-from featuredb.ingest.rows import INT64
-from featuredb.ingest.sheet import TEXT, Sheet
+from ..errors import InvalidInputError
+from .dialect import BLANK, COMMENT, cells_of, sniff, tidy
+from .files import File
+from .lines import blocks
+from .rows import INT64
+from .sheet import TEXT, Sheet
 
 
 class TextSheet(Sheet):

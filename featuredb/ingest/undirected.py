@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from featuredb.ingest.dataset import Edges
-from featuredb.ingest.job import Job
-from featuredb.ingest.numbering import refuse_negative
-from featuredb.ingest.regroup import Records, place, regroup
-from featuredb.ingest.rows import Rows, Spill, chained, in_memory, together
+from .dataset import Edges
+from .job import Job
+from .numbering import refuse_negative
+from .regroup import Records, place, regroup
+from .rows import Rows, Spill, chained, in_memory, together
 
 BUCKET_EDGES = 1 << 20
 _BOOL = np.dtype(bool)

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest import limits
-from featuredb.ingest.files import File
+from ..errors import InvalidInputError
+from . import limits
+from .files import File
 
 
 class _Record:

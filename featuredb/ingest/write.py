@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-from featuredb.errors import InvalidInputError
 
-from featuredb.ingest.dataset import SPLITS, Dataset
-from featuredb.ingest.idmap import IDS, ORDER
-from featuredb.ingest.job import Job
-from featuredb.ingest.prepare import is_float_matrix, is_main_features
-from featuredb.ingest.rows import Rows
+from ..errors import InvalidInputError
+from .dataset import SPLITS, Dataset
+from .idmap import IDS, ORDER
+from .job import Job
+from .prepare import is_float_matrix, is_main_features
+from .rows import Rows
 
 
 def _streamed(job: Job, name: str, rows: Rows) -> Iterator[np.ndarray]:

@@ -4,6 +4,7 @@ import gzip
 import io
 import lzma
 import re
+import unicodedata
 
 import numpy as np
 import pytest
@@ -44,6 +45,7 @@ SAVED_AS = {
     "utf-16 big-endian": lambda t: codecs.BOM_UTF16_BE + t.encode("utf-16-be"),
     "utf-16 without a bom": lambda t: t.encode("utf-16-le"),
     "windows-1252": lambda t: t.encode("cp1252"),
+    "accents as macos stores them": lambda t: unicodedata.normalize("NFD", t),
     "crlf": lambda t: t.replace("\n", "\r\n"),
     "cr": lambda t: t.replace("\n", "\r"),
     "no last newline": lambda t: t.rstrip(),
@@ -109,6 +111,9 @@ def test_files_as_people_save_them(load, save, tiny_chunks, way, ids):
         ("source,target\n", "no data below its header"),
         ("# nothing\n", "holds no data"),
         ("", "is empty"),
+        ("#DIV/0!,1\n0,1\n1,2\n2,3\n", "line 1: column 1 holds '#DIV/0!'"),
+        ('source,target\n"two\nlines",b\nb,c\nc,b\n', "line 2: a quote is not closed"),
+        ("src,dst,weight\n,,kg\n0,1,2\n1,2,3\n", "line 2: column 1 .src. holds nothing"),
         ("0\n1\n", "has one column"),
         ("<!DOCTYPE html>\n<p>Sign in</p>\n", "is a web page"),
         ("%%MatrixMarket matrix coordinate\n3 3 1\n1 2 1\n", "Matrix Market"),
@@ -184,6 +189,8 @@ def test_node_feature_value_triples(load, refused, save, tiny_chunks):
     load({"edges": edges, "features": headed}).holds(expected, only=False)
     refused({"edges": edges, "features": bare}, "--features-format dense or coo")
     load({"edges": edges, "features": bare}, features_format="coo").holds(expected, only=False)
+    reordered = save("r.csv", "value,note,feature,node\n1.5,a,0,9\n2,b,2,5\n3,c,2,9\n")
+    load({"edges": edges, "features": reordered}).holds(expected, only=False)
     assert load({"features": headed}, dim=8)["x"].shape == (2, 8)
     refused({"features": headed}, "line 3: the index 2 is outside", dim=2)
 
@@ -223,3 +230,9 @@ def test_a_label_among_the_features_is_no_feature(load, save, tmp_path):
     save("cora/cora.cites", "10\t31\n22\t10\n")
     expected = {"x": [[1, 1], [1, 0], [0, 1]], "y": [0, 1, 1], "graph": [[0, 1], [2, 0]], "original_id": [10, 22, 31]}
     load(tmp_path / "cora").holds(expected, only=False)
+
+
+def test_doubtful_labels(load, refused, save):
+    refused({"labels": save("a.csv", "id\n3\n4\n")}, "none of labels")
+    refused({"labels": save("b.csv", "0,5\n2,6\n2,7\n1,5\n")}, "line 3: this node already has a row")
+    assert "'Cat' and 'cat' became two classes" in load({"labels": save("c.csv", "label\ncat\nCat\n")}).notes

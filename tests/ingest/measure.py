@@ -1,0 +1,91 @@
+"""Measures `featuredb import` on a large generated file. Usage: measure.py npz|edges|npy FOLDER [GB]
+
+npz and edges print the command's peak resident memory. npy prints its time over that of a synced copy.
+"""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+import featuredb as fdb
+
+BLOCK = np.random.default_rng(0).integers(0, 4, (4096, 256)).astype(np.float32)
+
+
+def write_npy(file, byte_count):
+    blocks = -(-byte_count // BLOCK.nbytes)
+    header = {"descr": "<f4", "fortran_order": False, "shape": (blocks * len(BLOCK), BLOCK.shape[1])}
+    np.lib.format.write_array_header_1_0(file, header)
+    for _ in range(blocks):
+        file.write(BLOCK.data)
+
+
+def write_edges(file, byte_count):
+    """60 million possible ids with gaps, about Friendster's count, and skewed in-degrees."""
+    rng, count = np.random.default_rng(0), 0
+    while file.tell() < byte_count:
+        src, dst = rng.integers(0, 60_000_000, 500_000) * 3, (rng.random(500_000) ** 3 * 60_000_000).astype(int) * 3
+        pyarrow.csv.write_csv(
+            pa.table([src, dst], ["src", "dst"]), file, pyarrow.csv.WriteOptions(include_header=False)
+        )
+        count += len(src)
+    return count
+
+
+def run(*command):
+    """Seconds, CPU seconds and peak MiB."""
+    start = time.perf_counter()
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    assert status == 0
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def main(kind, folder, byte_count):
+    source, db = folder / f"source.{kind}", folder / "g.fdb"
+    command = [sys.executable, "-m", "featuredb_tools", "import", source, db]
+    with source.open("wb") as file:
+        if kind == "npz":
+            with (
+                zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+                archive.open("x.npy", "w", force_zip64=True) as member,
+            ):
+                write_npy(member, byte_count)
+        else:
+            edge_count = write_edges(file, byte_count) if kind == "edges" else write_npy(file, byte_count)
+        file.flush()
+        os.fsync(file.fileno())
+
+    if kind == "npy":
+        ratios = []
+        for _ in range(3):
+            copy = run("dd", f"if={source}", f"of={folder / 'copy'}", "bs=8M", "conv=fsync", "status=none")[0]
+            (folder / "copy").unlink()
+            seconds = run(*command)[0]
+            shutil.rmtree(db)
+            ratios.append(seconds / copy)
+            print(f"import {seconds:.2f} s, synced copy {copy:.2f} s")
+        print(f"median ratio {statistics.median(ratios):.2f}")
+        return
+    _, cpu_seconds, peak = run(*command)
+    if kind == "edges":
+        graph = fdb.open(db).graph("graph")
+        assert graph.num_edges == edge_count
+        print(f"{graph.num_nodes:,} nodes, {edge_count:,} edges")
+    else:
+        assert np.array_equal(fdb.open(db)["x"][-len(BLOCK) :], BLOCK)
+    print(f"peak RSS {peak:.0f} MiB, {cpu_seconds:.0f} s of CPU")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir=sys.argv[2]) as scratch:
+        main(sys.argv[1], Path(scratch), int(float(sys.argv[3] if len(sys.argv) > 3 else 4) * 1e9))
