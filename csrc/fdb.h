@@ -1,0 +1,245 @@
+/* featuredb's native core: checked reads, row copies, graph sampling and the planner's hot loops.
+ *
+ * This header is the whole interface, and cffi reads it too, so it holds plain declarations only.
+ *
+ * Errors.    A function that can fail returns 0, -errno or an FDB_* code, and never prints or aborts.
+ * Ownership. The caller owns every pointer that it passes, and keeps it valid until the call or job ends.
+ * Threads.   A reader serves one thread at a time. Files, sources, caches and graphs may be shared.
+ * Fork.      Readers and pipelines belong to the process that made them. A child may only destroy them.
+ * Signals.   Calls that touch mapped files install a SIGBUS handler, so that a file cut short or a failing
+ *            disk gives FDB_UNMAPPED. Faults from anywhere else go on to the handler that was there before.
+ */
+#ifndef FDB_H
+#define FDB_H
+
+#include <stdint.h>
+
+enum {
+    FDB_PAGE_BYTES = 4096,
+    FDB_BATCH_BITS = 21 /* an access is `row << FDB_BATCH_BITS | batch` */
+};
+
+enum {
+    FDB_CORRUPT = -1000,   /* fault.page of fault.file does not match its checksum, or makes no sense */
+    FDB_TRUNCATED = -1001, /* fault.file ends before fault.page */
+    FDB_UNMAPPED = -1002,  /* the mapped address fault.value could not be read */
+    FDB_BAD_ID = -1003     /* the id fault.value is out of range */
+};
+
+typedef struct {
+    uint64_t file; /* the id of an fdb_file */
+    uint64_t page;
+    int64_t value;
+} fdb_fault;
+
+/* ---- Files and checksums ---------------------------------------------------------------------------- */
+
+/* sums[i] is XXH3-64 of page i of `pages`, seeded with `seed + i`. */
+void fdb_hash_pages(const uint8_t *pages, uint64_t page_count, uint64_t seed, uint64_t *sums);
+
+/* Limits later calls to SIMD level 0 (portable), 1 (AVX2) or 2 (AVX-512); returns the level now in use. */
+int fdb_simd_limit(int level);
+
+/* An immutable file whose page p, padded with zeros, hashes to sums[p] under the seed `id + p`. */
+typedef struct {
+    int fd;
+    uint64_t id;
+    uint64_t nbytes;
+    const uint8_t *map;
+    const uint64_t *sums;
+    uint64_t *checked; /* a bit a page, zero at first: set once the mapped page has matched */
+    int64_t stamp;     /* the modification time that `checked` holds for */
+} fdb_file;
+
+/* Maps a file read-only, keeping no descriptor. `resident` tunes read-ahead for a file that will fit in RAM. */
+int fdb_map(int fd, uint64_t nbytes, int resident, void **address);
+void fdb_unmap(void *address, uint64_t nbytes);
+
+/* ---- Sources: where each row of a table or a plan lies ---------------------------------------------- */
+
+/* A SIEVE cache of rows. */
+typedef struct fdb_cache fdb_cache;
+enum { FDB_CACHE_OVERHEAD_BYTES = 25 }; /* for each row, beside the row itself */
+fdb_cache *fdb_cache_create(uint32_t capacity, uint64_t row_bytes);
+void fdb_cache_destroy(fdb_cache *cache);
+
+/* Rows from `first_row` up to the next piece's, densely packed in `file` from `offset`. */
+typedef struct {
+    uint64_t first_row;
+    uint64_t offset;
+    fdb_file *file;
+} fdb_piece;
+
+/* Rows below hot_rows are in memory and the rest are in pieces. Row patch_keys[i] is replaced by row
+ * patch_rows[i], which lies at or past row_count. */
+typedef struct {
+    uint64_t row_bytes;
+    uint64_t row_count;
+    uint64_t skip_rows; /* rows below this are left out, and the output closes up; `hot` starts here */
+    uint64_t hot_rows;
+    const uint8_t *hot;
+    const fdb_piece *pieces; /* ascending, then one with no file that marks the end */
+    uint64_t piece_count;    /* without that last one */
+    const uint64_t *patch_keys; /* ascending */
+    const uint64_t *patch_rows;
+    uint64_t patch_count;
+    const uint64_t *patch_filter; /* bit `key & patch_mask` is set for each key */
+    uint64_t patch_mask;
+    fdb_cache *cache;   /* or NULL */
+    uint64_t gap_pages; /* a request reads through gaps of up to this many pages */
+    int in_place;       /* copy straight from the maps, checking each page once; no hot rows or cache */
+    int threads;        /* for in_place copies */
+} fdb_source;
+
+/* ---- Readers and jobs ------------------------------------------------------------------------------- */
+
+enum { FDB_IO_URING = 0, FDB_IO_PREAD = 1, FDB_IO_MMAP = 2 };
+
+typedef struct fdb_reader fdb_reader;
+int fdb_reader_create(int io, fdb_reader **reader);
+void fdb_reader_destroy(fdb_reader *reader);
+
+/* Bytes of a file. With a `width`, they are little-endian integers that wide, and `out` gets them as int64. */
+typedef struct {
+    fdb_file *file;
+    uint64_t offset;
+    uint64_t nbytes;
+    uint64_t width;
+    uint8_t *out;
+} fdb_range;
+
+/* out[i] = row rows[i] of the source. With a `window`, a negative entry ~k means row k of the window. */
+typedef struct {
+    const fdb_source *source;
+    int64_t *rows;
+    uint64_t count;
+    uint8_t *out;
+    uint8_t *window;
+    uint64_t window_rows;
+} fdb_take;
+
+typedef struct {
+    uint64_t rows;
+    uint64_t cache_hits;
+    uint64_t bytes_read;
+    uint64_t requests;
+} fdb_counters;
+
+/* Reads the ranges, then does the takes, which may use what the ranges read. With `fills_window`, a take
+ * instead reads its distinct cold rows into its window, as many as fit, and points `rows` at them. */
+typedef struct {
+    const fdb_range *ranges;
+    uint64_t range_count;
+    const fdb_take *takes;
+    uint64_t take_count;
+    int fills_window;
+    int status;
+    fdb_fault fault;
+    fdb_counters counters;
+} fdb_job;
+
+/* Returns job->status. No read is in flight when it returns, whatever went wrong. */
+int fdb_run(fdb_reader *reader, fdb_job *job);
+
+/* Adds the bytes and requests that a take of these rows would need, reading nothing. */
+int fdb_predict(fdb_reader *reader, const fdb_source *source, const int64_t *rows, uint64_t count,
+                fdb_counters *counters);
+
+/* Reads `count` blocks at scattered offsets below `nbytes`, unchecked, to probe or time a device. */
+int fdb_read_scattered(fdb_reader *reader, int fd, uint64_t nbytes, uint64_t block_bytes, uint64_t count);
+
+/* Runs jobs on threads of its own, starting them in order. A job that fills a window runs alone. */
+typedef struct fdb_pipeline fdb_pipeline;
+int fdb_pipeline_create(int io, uint32_t threads, uint32_t capacity, fdb_pipeline **pipeline);
+/* -ENOBUFS when `capacity` jobs are waiting to be popped. */
+int fdb_pipeline_push(fdb_pipeline *pipeline, fdb_job *job);
+/* 0 once the oldest job has ended, which removes it; -ETIMEDOUT before that; -ENOENT if there is none. */
+int fdb_pipeline_pop(fdb_pipeline *pipeline, uint32_t timeout_ms);
+/* Cancels what is left, and waits for the reads in flight. */
+void fdb_pipeline_destroy(fdb_pipeline *pipeline);
+
+/* ---- Graphs ----------------------------------------------------------------------------------------- */
+
+/* CSC: `offsets` holds node_count + 1 int64, and `edges` holds (source, edge id), each `width` bytes. */
+typedef struct {
+    fdb_file *offsets;
+    fdb_file *edges;
+    uint64_t node_count;
+    uint64_t edge_count;
+    uint64_t width;
+} fdb_graph;
+
+/* Starts zeroed. The caller passes `data` to fdb_free, after an error too. */
+typedef struct {
+    int64_t *data;
+    uint64_t count;
+    uint64_t capacity;
+} fdb_vector;
+void fdb_free(void *data);
+
+typedef struct {
+    const int64_t *nodes;
+    uint64_t node_count;
+    const int64_t *fanout; /* for each hop; -1 takes every edge */
+    uint64_t hop_count;
+    uint64_t seed;
+    const int64_t *excluded; /* edge ids, ascending */
+    uint64_t excluded_count;
+    fdb_vector n_id, src, dst, e_id;
+    int64_t *counts; /* what it holds depends on the call */
+    fdb_fault fault;
+} fdb_sample;
+
+/* counts[i] is the in-degree of nodes[i]. */
+int fdb_graph_degree(const fdb_graph *graph, fdb_sample *sample);
+/* One hop into src and e_id; counts gets node_count + 1 offsets into them. */
+int fdb_graph_neighbors(const fdb_graph *graph, fdb_sample *sample);
+/* Every hop, with src and dst as positions in n_id; counts gets (new nodes, edges) for each hop. */
+int fdb_graph_sample(const fdb_graph *graph, fdb_sample *sample);
+
+/* ---- Planning --------------------------------------------------------------------------------------- */
+
+/* Groups ascending accesses by row. Row i is rows[i], owns accesses starts[i] to starts[i + 1], and is in
+ * batch_counts[i] distinct batches. Returns the number of rows. */
+uint64_t fdb_group_rows(const uint64_t *accesses, uint64_t count, int64_t *rows, int64_t *starts,
+                        int64_t *batch_counts);
+
+/* Lists the uses of the rows marked `cold`: their distinct readers, a reader being `window` adjacent batches.
+ * The k-th cold row owns readers use_starts[k] to use_starts[k + 1]. use_of gets each access's use, or -1.
+ * Returns the number of uses. */
+uint64_t fdb_list_uses(const uint64_t *accesses, const int64_t *starts, const uint8_t *cold, uint64_t row_count,
+                       uint32_t window, uint32_t *readers, int64_t *use_starts, int32_t *use_of);
+
+enum { FDB_CHAIN_DEPTH = 12, FDB_SPAN_BINS = 64 };
+
+/* A chain is a run of a row's successive readers that share one copy. Its key holds the first `depth` of them,
+ * each plus one in `reader_bits` bits, first reader highest. A reader at position j of a chain, `span` readers
+ * after the first, costs costs[j * FDB_SPAN_BINS + span_bins[span]], or 1 from `depth` on. A copy costs `price`. */
+typedef struct {
+    uint32_t reader_bits;
+    uint32_t depth;
+    const uint8_t *span_bins;
+    const float *costs;
+    float price;
+} fdb_chains;
+
+/* Cuts each row's readers into the cheapest chains. Sets copy_of for each use, and keys for each copy.
+ * Returns the number of copies, or -ENOMEM. */
+int64_t fdb_chains_cut(const fdb_chains *chains, const uint32_t *readers, const int64_t *use_starts,
+                       uint64_t row_count, int32_t *copy_of, uint64_t *keys);
+
+/* Counts the prefixes of ascending keys. census[3][FDB_CHAIN_DEPTH][FDB_SPAN_BINS] gains, by position and span,
+ * the uses, the distinct prefixes, and the prefixes seen just once. */
+void fdb_chains_census(const fdb_chains *chains, const uint64_t *keys, uint64_t count, int64_t *census);
+
+/* A stable counting sort: order lists positions bucket by bucket; cuts gets bucket_count + 1 bounds. */
+void fdb_partition(const int32_t *buckets, uint64_t count, uint64_t bucket_count, int64_t *order, int64_t *cuts);
+
+/* Copies `row_bytes` from `from + from_offsets[i]` to `to + to_offsets[i]`, for each i. */
+void fdb_move_rows(const uint8_t *from, const int64_t *from_offsets, uint8_t *to, const int64_t *to_offsets,
+                   uint64_t count, uint64_t row_bytes);
+
+/* Keeps the low `width` bytes of each value. `out` needs 8 bytes to spare. */
+void fdb_narrow(const int64_t *values, uint64_t count, uint64_t width, uint8_t *out);
+
+#endif

@@ -1,0 +1,186 @@
+/* What the C files share among themselves. */
+#ifndef FDB_INTERNAL_H
+#define FDB_INTERNAL_H
+
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#define _FILE_OFFSET_BITS 64
+
+#include <errno.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/types.h>
+
+#include "fdb.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || __SIZEOF_POINTER__ != 8
+#error "featuredb needs a little-endian 64-bit machine"
+#endif
+
+#define PAGE ((uint64_t)FDB_PAGE_BYTES)
+#define LOAD(place) __atomic_load_n(&(place), __ATOMIC_RELAXED)
+#define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELAXED)
+
+static inline uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
+static inline uint64_t max_u64(uint64_t a, uint64_t b) { return a > b ? a : b; }
+static inline uint64_t page_ceil(uint64_t nbytes) { return (nbytes + PAGE - 1) / PAGE * PAGE; }
+static inline unsigned bit_length(uint64_t value) { return value ? 64 - (unsigned)__builtin_clzll(value) : 0; }
+
+/* SplitMix64. */
+static inline uint64_t next_random(uint64_t *state) {
+    uint64_t z = *state += 0x9E3779B97F4A7C15u;
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9u;
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EBu;
+    return z ^ (z >> 31);
+}
+
+/* Maps a uniform 64-bit value to [0, bound). */
+static inline uint64_t scale_below(uint64_t value, uint64_t bound) {
+    return (uint64_t)((__uint128_t)value * bound >> 64);
+}
+
+/* The first position in ascending `values` that holds `key` or more. */
+static inline uint64_t lower_bound(const uint64_t *values, uint64_t count, uint64_t key) {
+    uint64_t low = 0;
+    while (count > 1) {
+        uint64_t half = count / 2;
+        low += values[low + half - 1] < key ? half : 0;
+        count -= half;
+    }
+    return low + (count && values[low] < key);
+}
+
+/* hash.c */
+int fdb_simd_level(void);
+uint64_t fdb_hash_page(const uint8_t *page, uint64_t seed);
+
+/* file.c */
+int fdb_guarded(int (*body)(void *), void *argument, fdb_fault *fault);
+int fdb_fail(int status, const fdb_file *file, uint64_t page, fdb_fault *fault);
+int fdb_check_page(const fdb_file *file, uint64_t page, const uint8_t *bytes, fdb_fault *fault);
+int fdb_check_mapped_page(fdb_file *file, uint64_t page, fdb_fault *fault);
+/* Forgets which pages were checked if the file has been written to since. Call before using `checked`. */
+int fdb_file_refresh(fdb_file *file, fdb_fault *fault);
+
+static inline int check_mapped(fdb_file *file, uint64_t offset, uint64_t nbytes, fdb_fault *fault) {
+    for (uint64_t page = offset / PAGE; page * PAGE < offset + nbytes; page++) {
+        if (__builtin_expect(!(LOAD(file->checked[page / 64]) >> page % 64 & 1), 0)) {
+            int status = fdb_check_mapped_page(file, page, fault);
+            if (status) return status;
+        }
+    }
+    return 0;
+}
+
+/* copy.c: row copies are queued, so that their memory can be prefetched. */
+enum { COPY_BLOCK = 256 };
+typedef struct {
+    uint64_t row_bytes;
+    bool streams; /* the output is too large to stay in cache, so write past it */
+    unsigned count;
+    const uint8_t *from[COPY_BLOCK];
+    uint8_t *to[COPY_BLOCK];
+} copier;
+
+void fdb_copier_start(copier *copies, uint64_t row_bytes, uint64_t total_rows);
+void fdb_copier_flush(copier *copies);
+
+static inline void copy_row(copier *copies, uint8_t *to, const uint8_t *from) {
+    copies->from[copies->count] = from;
+    copies->to[copies->count] = to;
+    if (++copies->count == COPY_BLOCK) fdb_copier_flush(copies);
+}
+
+/* queue_*.c: asynchronous reads. At most QUEUE_DEPTH are pending, and their tags are distinct and below it. */
+enum { QUEUE_DEPTH = 256 };
+typedef struct {
+    uint32_t tag;
+    int32_t result; /* bytes read, or -errno */
+} completion;
+
+typedef struct queue {
+    void (*push)(struct queue *self, uint32_t tag, int fd, uint8_t *buffer, uint32_t nbytes, uint64_t offset);
+    /* Starts what was pushed and returns completions: `wanted` if it can, and none only if none are wanted. */
+    unsigned (*wait)(struct queue *self, unsigned wanted, completion *done);
+    void (*destroy)(struct queue *self, bool forked);
+} queue;
+
+int fdb_uring_create(queue **created);
+int fdb_pread_create(queue **created);
+
+/* reader.c */
+enum { EXTENT_BYTES = 1 << 20 }; /* the longest request, unless one row is longer */
+
+typedef struct {
+    const fdb_file *file;
+    uint64_t offset, nbytes; /* whole pages */
+    uint8_t *buffer;         /* NULL asks for staging memory */
+    const void *context;     /* these three are the task's */
+    uint64_t first, last;
+    uint64_t filled, staged_bytes;
+    unsigned retries;
+    bool finished;
+} extent;
+
+/* A stream of reads: `next` describes one, and `consume` checks and uses it once it has arrived. */
+typedef struct task {
+    bool (*next)(struct task *self, extent *read);
+    int (*consume)(struct task *self, const extent *read);
+    void (*meanwhile)(struct task *self); /* optional: runs once, while the first reads are in flight */
+    uint64_t longest_bytes;
+    fdb_counters *counters;
+    fdb_fault *fault;
+} task;
+
+struct fdb_reader {
+    queue *queue; /* NULL copies from the files' maps */
+    pid_t owner;
+    int cancelled;
+    unsigned in_flight;
+    uint8_t *staging;
+    uint64_t staging_bytes;
+    uint64_t *scratch;
+    uint64_t scratch_count;
+    extent extents[QUEUE_DEPTH];
+};
+
+int fdb_pump(fdb_reader *reader, task *work);
+
+/* range.c, take.c, take_mapped.c */
+int fdb_read_ranges(fdb_reader *reader, fdb_job *job);
+int fdb_take_rows(fdb_reader *reader, const fdb_take *take, fdb_job *job);
+int fdb_fill_window(fdb_reader *reader, const fdb_take *take, fdb_job *job);
+int fdb_take_mapped(const fdb_take *take, fdb_job *job);
+
+static inline uint64_t patched_row(const fdb_source *source, uint64_t row) {
+    uint64_t bit = row & source->patch_mask;
+    if (!source->patch_count || !(source->patch_filter[bit / 64] >> bit % 64 & 1)) return row;
+    uint64_t at = lower_bound(source->patch_keys, source->patch_count, row);
+    return at < source->patch_count && source->patch_keys[at] == row ? source->patch_rows[at] : row;
+}
+
+static inline const fdb_piece *find_piece(const fdb_source *source, uint64_t row) {
+    const fdb_piece *piece = source->pieces;
+    if (row < piece[1].first_row) return piece;
+    for (uint64_t count = source->piece_count; count > 1;) {
+        uint64_t half = count / 2;
+        piece += piece[half].first_row <= row ? half : 0;
+        count -= half;
+    }
+    return piece;
+}
+
+static inline uint64_t row_offset(const fdb_piece *piece, uint64_t row, uint64_t row_bytes) {
+    return piece->offset + (row - piece->first_row) * row_bytes;
+}
+
+/* cache.c: hold the lock from a lookup until its row has been copied. */
+void fdb_cache_lock(void);
+void fdb_cache_unlock(void);
+const uint8_t *fdb_cache_find(fdb_cache *cache, uint64_t row);
+void fdb_cache_insert(fdb_cache *cache, uint64_t row, const uint8_t *bytes);
+
+#endif

@@ -1,0 +1,104 @@
+/* Reading byte ranges: checked ones for jobs, and unchecked ones to time a device. */
+#include "internal.h"
+
+typedef struct {
+    task base;
+    const fdb_range *range, *end;
+    uint64_t done_bytes;
+} range_task;
+
+/* Narrow integers land at the end of their output, so that they can be widened in place. */
+static uint8_t *landing(const fdb_range *range) {
+    return range->width ? range->out + range->nbytes / range->width * 8 - range->nbytes : range->out;
+}
+
+static bool next_of_range(task *base, extent *read) {
+    range_task *self = (range_task *)base;
+    for (; self->range < self->end && self->done_bytes == self->range->nbytes; self->range++) self->done_bytes = 0;
+    if (self->range == self->end) return false;
+    const fdb_range *range = self->range;
+    uint64_t start = range->offset + self->done_bytes, left = range->nbytes - self->done_bytes;
+    uint8_t *to = landing(range) + self->done_bytes;
+    uint64_t skew = start % PAGE, nbytes = min_u64(left, EXTENT_BYTES - skew);
+    if (!skew && (uintptr_t)to % PAGE == 0 && nbytes >= PAGE) { /* whole pages need no staging */
+        nbytes -= nbytes % PAGE;
+        read->buffer = to;
+    }
+    read->file = range->file;
+    read->offset = start - skew;
+    read->nbytes = page_ceil(skew + nbytes);
+    read->context = range;
+    read->first = self->done_bytes;
+    read->last = self->done_bytes += nbytes;
+    return true;
+}
+
+static int consume_range(task *base, const extent *read) {
+    const fdb_range *range = read->context;
+    for (uint64_t at = 0; at < read->nbytes; at += PAGE) {
+        int status = fdb_check_page(read->file, (read->offset + at) / PAGE, read->buffer + at, base->fault);
+        if (status) return status;
+    }
+    uint8_t *to = landing(range) + read->first;
+    if (to != read->buffer) memcpy(to, read->buffer + (range->offset + read->first) % PAGE, read->last - read->first);
+    return 0;
+}
+
+static void widen(const fdb_range *range) {
+    uint64_t width = range->width, count = range->nbytes / width, mask = UINT64_MAX >> (64 - 8 * width);
+    const uint8_t *from = landing(range);
+    for (uint64_t i = 0; i < count; i++) {
+        uint64_t value = 0;
+        if (i + 8 <= count) memcpy(&value, from + i * width, 8);
+        else memcpy(&value, from + i * width, width);
+        value &= mask;
+        memcpy(range->out + i * 8, &value, 8);
+    }
+}
+
+int fdb_read_ranges(fdb_reader *reader, fdb_job *job) {
+    const fdb_range *end = job->ranges + job->range_count;
+    for (const fdb_range *range = job->ranges; range < end; range++)
+        if (range->offset > range->file->nbytes || range->nbytes > range->file->nbytes - range->offset)
+            return fdb_fail(FDB_TRUNCATED, range->file, range->file->nbytes / PAGE, &job->fault);
+    range_task work = {{next_of_range, consume_range, NULL, EXTENT_BYTES, &job->counters, &job->fault},
+                       job->ranges, end, 0};
+    int status = fdb_pump(reader, &work.base);
+    for (const fdb_range *range = job->ranges; range < end && !status; range++)
+        if (range->width) widen(range);
+    return status;
+}
+
+void fdb_narrow(const int64_t *values, uint64_t count, uint64_t width, uint8_t *out) {
+    for (uint64_t i = 0; i < count; i++) memcpy(out + i * width, &values[i], 8);
+}
+
+typedef struct {
+    task base;
+    fdb_file file;
+    uint64_t left, random;
+} scatter_task;
+
+static bool next_scattered(task *base, extent *read) {
+    scatter_task *self = (scatter_task *)base;
+    if (!self->left) return false;
+    self->left--;
+    read->file = &self->file;
+    read->nbytes = base->longest_bytes;
+    read->offset = scale_below(next_random(&self->random), self->file.nbytes / read->nbytes) * read->nbytes;
+    return true;
+}
+
+static int discard(task *base, const extent *read) {
+    (void)base, (void)read;
+    return 0;
+}
+
+int fdb_read_scattered(fdb_reader *reader, int fd, uint64_t nbytes, uint64_t block_bytes, uint64_t count) {
+    if (!reader->queue || !block_bytes || block_bytes % PAGE) return -EINVAL;
+    fdb_counters counters = {0};
+    fdb_fault fault;
+    scatter_task work = {{next_scattered, discard, NULL, block_bytes, &counters, &fault},
+                         {.fd = fd, .nbytes = nbytes}, count, count};
+    return fdb_pump(reader, &work.base);
+}

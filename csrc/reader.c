@@ -1,0 +1,175 @@
+/* The read loop: keeps a queue full, retries what may be retried, and hands finished reads to a task. */
+#include "internal.h"
+
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { STAGING_BYTES = 8 << 20, HUGE_PAGE_BYTES = 2 << 20, RETRY_LIMIT = 100, REQUEST_LIMIT_BYTES = 1 << 30 };
+
+int fdb_reader_create(int io, fdb_reader **created) {
+    fdb_reader *reader = calloc(1, sizeof *reader);
+    if (!reader) return -ENOMEM;
+    reader->owner = getpid();
+    int status = io == FDB_IO_URING   ? fdb_uring_create(&reader->queue)
+                 : io == FDB_IO_PREAD ? fdb_pread_create(&reader->queue)
+                                      : 0;
+    if (status) free(reader);
+    else *created = reader;
+    return status;
+}
+
+void fdb_reader_destroy(fdb_reader *reader) {
+    bool forked = reader->owner != getpid();
+    if (reader->queue) reader->queue->destroy(reader->queue, forked);
+    if (!forked) { /* a child has no staging memory, and may have caught the scratch half replaced */
+        if (reader->staging) munmap(reader->staging, reader->staging_bytes);
+        free(reader->scratch);
+    }
+    free(reader);
+}
+
+/* Huge pages let the kernel pin and describe a long request in one piece. */
+static int reserve_staging(fdb_reader *reader, uint64_t longest_bytes) {
+    uint64_t nbytes = (max_u64(STAGING_BYTES, longest_bytes) + HUGE_PAGE_BYTES - 1) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    if (nbytes <= reader->staging_bytes) return 0;
+    uint8_t *staging = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (staging == MAP_FAILED) return -errno;
+#ifdef __linux__
+    madvise(staging, nbytes, MADV_HUGEPAGE);
+    madvise(staging, nbytes, MADV_DONTFORK); /* copy-on-write would divert a direct read in flight */
+#endif
+    if (reader->staging) munmap(reader->staging, reader->staging_bytes);
+    reader->staging = staging;
+    reader->staging_bytes = nbytes;
+    return 0;
+}
+
+/* Extents and their staging memory are handed out in order and taken back in order, as two rings. */
+typedef struct {
+    fdb_reader *reader;
+    task *work;
+    uint64_t oldest, newest;
+    uint64_t staging_at, staged_bytes;
+} pump;
+
+/* An attached file may end inside its last page. */
+static uint64_t expected_bytes(const extent *read) { return min_u64(read->nbytes, read->file->nbytes - read->offset); }
+
+static int finish(task *work, extent *read) {
+    uint64_t nbytes = expected_bytes(read);
+    memset(read->buffer + nbytes, 0, read->nbytes - nbytes);
+    read->finished = true;
+    work->counters->bytes_read += nbytes;
+    work->counters->requests++;
+    return work->consume(work, read);
+}
+
+static void submit(fdb_reader *reader, uint32_t tag) {
+    const extent *read = &reader->extents[tag];
+    reader->queue->push(reader->queue, tag, read->file->fd, read->buffer + read->filled,
+                        (uint32_t)min_u64(read->nbytes - read->filled, REQUEST_LIMIT_BYTES),
+                        read->offset + read->filled);
+    reader->in_flight++;
+}
+
+static bool stage(pump *state, extent *read) {
+    if (read->buffer) return true;
+    uint64_t capacity = state->reader->staging_bytes;
+    if (!state->staged_bytes) state->staging_at = 0;
+    bool wraps = state->staging_at + read->nbytes > capacity;
+    uint64_t needed = read->nbytes + (wraps ? capacity - state->staging_at : 0);
+    if (state->staged_bytes + needed > capacity) return false;
+    if (wraps) state->staging_at = 0;
+    read->buffer = state->reader->staging + state->staging_at;
+    read->staged_bytes = needed;
+    state->staging_at += read->nbytes;
+    state->staged_bytes += needed;
+    return true;
+}
+
+static int complete(pump *state, completion done) {
+    extent *read = &state->reader->extents[done.tag];
+    int status = done.result;
+    if (done.result >= 0) {
+        uint64_t filled = read->filled + (uint64_t)done.result;
+        if (filled >= expected_bytes(read)) return finish(state->work, read);
+        filled -= filled % PAGE; /* a direct read can only resume at a page boundary */
+        if (filled > read->filled) read->retries = 0;
+        read->filled = filled;
+        status = FDB_TRUNCATED;
+    }
+    bool transient = done.result > 0 || done.result == -EINTR || done.result == -EAGAIN;
+    if (!transient || ++read->retries > RETRY_LIMIT)
+        return fdb_fail(status, read->file, (read->offset + read->filled) / PAGE, state->work->fault);
+    if (done.result == -EAGAIN) nanosleep(&(struct timespec){.tv_nsec = 10000 * read->retries}, NULL);
+    submit(state->reader, done.tag);
+    return 0;
+}
+
+static int pump_queue(void *argument) {
+    pump *state = argument;
+    fdb_reader *reader = state->reader;
+    task *work = state->work;
+    extent next = {0};
+    bool more = work->next(work, &next), overlaps = work->meanwhile;
+    while (more || reader->in_flight || overlaps) {
+        if (LOAD(reader->cancelled)) return -ECANCELED;
+        while (more && state->newest - state->oldest < QUEUE_DEPTH && stage(state, &next)) {
+            uint32_t tag = state->newest++ % QUEUE_DEPTH;
+            reader->extents[tag] = next;
+            submit(reader, tag);
+            next = (extent){0};
+            more = work->next(work, &next);
+        }
+        /* Waiting for a quarter keeps the device busy, and lets each system call submit many requests. */
+        completion done[QUEUE_DEPTH];
+        unsigned count = reader->queue->wait(reader->queue, overlaps ? 0 : (reader->in_flight + 3) / 4, done);
+        reader->in_flight -= count;
+        if (overlaps) work->meanwhile(work);
+        overlaps = false;
+        for (unsigned i = 0; i < count; i++) {
+            int status = complete(state, done[i]);
+            if (status) return status;
+        }
+        while (state->oldest < state->newest && reader->extents[state->oldest % QUEUE_DEPTH].finished)
+            state->staged_bytes -= reader->extents[state->oldest++ % QUEUE_DEPTH].staged_bytes;
+    }
+    return 0;
+}
+
+/* Checks a private copy, so that a file that changes under the map cannot slip a row past the check. */
+static int pump_maps(void *argument) {
+    pump *state = argument;
+    task *work = state->work;
+    if (work->meanwhile) work->meanwhile(work);
+    for (extent read = {0}; work->next(work, &read); read = (extent){0}) {
+        if (LOAD(state->reader->cancelled)) return -ECANCELED;
+        if (!read.buffer) read.buffer = state->reader->staging;
+        memcpy(read.buffer, read.file->map + read.offset, expected_bytes(&read));
+        int status = finish(work, &read);
+        if (status) return status;
+    }
+    return 0;
+}
+
+int fdb_pump(fdb_reader *reader, task *work) {
+    int status = reserve_staging(reader, work->longest_bytes);
+    if (status) return status;
+    pump state = {.reader = reader, .work = work};
+    status = fdb_guarded(reader->queue ? pump_queue : pump_maps, &state, work->fault);
+    completion ignored[QUEUE_DEPTH];
+    while (reader->in_flight) reader->in_flight -= reader->queue->wait(reader->queue, reader->in_flight, ignored);
+    return status;
+}
+
+int fdb_run(fdb_reader *reader, fdb_job *job) {
+    int status = job->range_count ? fdb_read_ranges(reader, job) : 0;
+    for (uint64_t i = 0; i < job->take_count && !status; i++) {
+        const fdb_take *take = &job->takes[i];
+        status = job->fills_window        ? fdb_fill_window(reader, take, job)
+                 : take->source->in_place ? fdb_take_mapped(take, job)
+                                          : fdb_take_rows(reader, take, job);
+    }
+    return job->status = status;
+}

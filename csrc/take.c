@@ -1,0 +1,216 @@
+/* Taking rows from a source: sort the ones on disk, merge them into requests, check pages, scatter. */
+#include "internal.h"
+
+enum { RADIX_BITS = 11, SMALL_SORT = 32 };
+
+/* An entry is `row << shift | place`, where place is the row's position in the output. */
+typedef struct {
+    task base;
+    const fdb_source *source;
+    const fdb_take *take;
+    uint64_t *entries, count, cursor;
+    unsigned shift;
+    uint8_t *out;
+    copier copies;
+} row_task;
+
+static inline uint64_t row_of(const row_task *self, uint64_t at) { return self->entries[at] >> self->shift; }
+static inline uint64_t place_of(const row_task *self, uint64_t at) {
+    return self->entries[at] & (((uint64_t)1 << self->shift) - 1);
+}
+
+/* Sorts the entries by row, using the scratch after them. */
+static void sort_entries(row_task *self) {
+    uint64_t *from = self->entries, *to = from + self->count, count = self->count, any = 0;
+    if (count <= SMALL_SORT) {
+        for (uint64_t i = 1; i < count; i++) {
+            uint64_t entry = from[i], at = i;
+            for (; at && from[at - 1] > entry; at--) from[at] = from[at - 1];
+            from[at] = entry;
+        }
+        return;
+    }
+    for (uint64_t i = 0; i < count; i++) any |= from[i];
+    unsigned bits = bit_length(any >> self->shift), passes = (bits + RADIX_BITS - 1) / RADIX_BITS;
+    for (unsigned pass = 0; pass < passes; pass++) {
+        unsigned digit_bits = (bits + passes - 1) / passes, shift = self->shift + pass * digit_bits;
+        uint64_t starts[1 << RADIX_BITS], mask = ((uint64_t)1 << digit_bits) - 1, total = 0;
+        memset(starts, 0, (mask + 1) * sizeof *starts);
+        for (uint64_t i = 0; i < count; i++) starts[from[i] >> shift & mask]++;
+        for (uint64_t digit = 0; digit <= mask; digit++) {
+            total += starts[digit];
+            starts[digit] = total - starts[digit];
+        }
+        for (uint64_t i = 0; i < count; i++) to[starts[from[i] >> shift & mask]++] = from[i];
+        self->entries = to;
+        to = from;
+        from = self->entries;
+    }
+}
+
+static bool next_of_rows(task *base, extent *read) {
+    row_task *self = (row_task *)base;
+    if (self->cursor == self->count) return false;
+    const fdb_source *source = self->source;
+    uint64_t row_bytes = source->row_bytes, row = row_of(self, self->cursor);
+    const fdb_piece *piece = find_piece(source, row);
+    uint64_t offset = row_offset(piece, row, row_bytes), start = offset - offset % PAGE;
+    uint64_t end = page_ceil(offset + row_bytes), at = self->cursor + 1;
+    uint64_t reach = (source->gap_pages + 1) * PAGE, limit = start + base->longest_bytes;
+    for (; at < self->count && (row = row_of(self, at)) < piece[1].first_row; at++) {
+        offset = row_offset(piece, row, row_bytes);
+        if (offset >= end + reach || offset + row_bytes > limit) break;
+        end = page_ceil(offset + row_bytes);
+    }
+    read->file = piece->file;
+    read->offset = start;
+    read->nbytes = end - start;
+    read->context = piece;
+    read->first = self->cursor;
+    read->last = self->cursor = at;
+    return true;
+}
+
+/* Pages that only fill a gap are never used, so they are not checked. */
+static int consume_rows(task *base, const extent *read) {
+    row_task *self = (row_task *)base;
+    uint64_t row_bytes = self->source->row_bytes, checked_bytes = 0;
+    for (uint64_t i = read->first; i < read->last; i++) {
+        uint64_t at = row_offset(read->context, row_of(self, i), row_bytes) - read->offset;
+        for (checked_bytes = max_u64(checked_bytes, at - at % PAGE); checked_bytes < at + row_bytes;
+             checked_bytes += PAGE) {
+            uint64_t page = (read->offset + checked_bytes) / PAGE;
+            int status = fdb_check_page(read->file, page, read->buffer + checked_bytes, base->fault);
+            if (status) return status;
+        }
+        copy_row(&self->copies, self->out + place_of(self, i) * row_bytes, read->buffer + at);
+    }
+    fdb_copier_flush(&self->copies);
+    return 0;
+}
+
+static void copy_from_memory(task *base) {
+    row_task *self = (row_task *)base;
+    const fdb_source *source = self->source;
+    const fdb_take *take = self->take;
+    uint64_t row_bytes = source->row_bytes;
+    uint8_t *to = take->out;
+    for (uint64_t i = 0; i < take->count; i++) {
+        int64_t row = take->rows[i];
+        if ((uint64_t)row < source->skip_rows) continue;
+        if (row < (int64_t)source->hot_rows)
+            copy_row(&self->copies, to, row < 0 ? take->window + (uint64_t)~row * row_bytes
+                                                : source->hot + ((uint64_t)row - source->skip_rows) * row_bytes);
+        to += row_bytes;
+    }
+    fdb_copier_flush(&self->copies);
+}
+
+/* Checks every row, and lists those that are not in memory, sorted. With `closes_up`, a place leaves out the
+ * skipped rows before it. Counts the hot rows as cache hits. */
+static int start(row_task *self, fdb_reader *reader, const fdb_take *take, bool closes_up, fdb_job *job) {
+    const fdb_source *source = take->source;
+    if (2 * take->count > reader->scratch_count) {
+        free(reader->scratch);
+        reader->scratch_count = 2 * take->count + take->count / 8;
+        if (!(reader->scratch = malloc(reader->scratch_count * sizeof *reader->scratch))) {
+            reader->scratch_count = 0;
+            return -ENOMEM;
+        }
+    }
+    uint64_t longest_bytes = max_u64(EXTENT_BYTES, page_ceil(source->row_bytes) + PAGE);
+    self->base = (task){next_of_rows, consume_rows, NULL, longest_bytes, &job->counters, &job->fault};
+    self->source = source;
+    self->take = take;
+    self->entries = reader->scratch;
+    self->cursor = 0;
+    self->shift = bit_length(take->count);
+    self->out = take->out;
+    fdb_copier_start(&self->copies, source->row_bytes, take->count);
+    if (bit_length(source->pieces[source->piece_count].first_row) + self->shift > 64) return -EOVERFLOW;
+
+    uint64_t count = 0, place = 0, hits = 0, skip_rows = closes_up ? source->skip_rows : 0;
+    for (uint64_t i = 0; i < take->count; i++) {
+        uint64_t row = (uint64_t)take->rows[i];
+        if (row < source->row_count) { /* no branch on hot or cold, which is a coin toss */
+            bool hot = row < source->hot_rows;
+            self->entries[count] = patched_row(source, row) << self->shift | place;
+            count += !hot;
+            hits += hot;
+        } else if (~row >= take->window_rows) {
+            job->fault.value = take->rows[i];
+            return FDB_BAD_ID;
+        }
+        place += row >= skip_rows;
+    }
+    self->count = source->row_bytes ? count : 0;
+    if (closes_up) job->counters.cache_hits += hits;
+    return 0;
+}
+
+static void serve_from_cache(row_task *self) {
+    uint64_t missed = 0;
+    fdb_cache_lock();
+    for (uint64_t i = 0; i < self->count; i++) {
+        const uint8_t *bytes = fdb_cache_find(self->source->cache, row_of(self, i));
+        if (bytes) copy_row(&self->copies, self->out + place_of(self, i) * self->source->row_bytes, bytes);
+        else self->entries[missed++] = self->entries[i];
+    }
+    fdb_copier_flush(&self->copies);
+    fdb_cache_unlock();
+    self->base.counters->cache_hits += self->count - missed;
+    self->count = missed;
+}
+
+static void add_to_cache(row_task *self) {
+    fdb_cache_lock();
+    for (uint64_t i = 0; i < self->count; i++)
+        fdb_cache_insert(self->source->cache, row_of(self, i), self->out + place_of(self, i) * self->source->row_bytes);
+    fdb_cache_unlock();
+}
+
+int fdb_take_rows(fdb_reader *reader, const fdb_take *take, fdb_job *job) {
+    row_task work;
+    const fdb_source *source = take->source;
+    int status = start(&work, reader, take, true, job);
+    if (status) return status;
+    if (source->cache) serve_from_cache(&work);
+    if (source->row_bytes && (source->hot_rows || take->window_rows)) work.base.meanwhile = copy_from_memory;
+    sort_entries(&work);
+    if ((status = fdb_pump(reader, &work.base))) return status;
+    if (source->cache) add_to_cache(&work);
+    job->counters.rows += take->count;
+    return 0;
+}
+
+int fdb_fill_window(fdb_reader *reader, const fdb_take *take, fdb_job *job) {
+    row_task work;
+    int status = start(&work, reader, take, false, job);
+    if (status) return status;
+    sort_entries(&work);
+    uint64_t distinct = 0;
+    for (uint64_t i = 0; i < work.count; i++) {
+        uint64_t row = row_of(&work, i), place = place_of(&work, i);
+        if (!distinct || row != row_of(&work, distinct - 1)) {
+            if (distinct == take->window_rows) break; /* each batch reads the rest for itself */
+            work.entries[distinct] = row << work.shift | distinct;
+            distinct++;
+        }
+        take->rows[place] = ~(int64_t)(distinct - 1);
+    }
+    work.count = distinct;
+    work.out = take->window;
+    return fdb_pump(reader, &work.base);
+}
+
+int fdb_predict(fdb_reader *reader, const fdb_source *source, const int64_t *rows, uint64_t count,
+                fdb_counters *counters) {
+    row_task work;
+    fdb_job job = {0};
+    fdb_take take = {.source = source, .rows = (int64_t *)rows, .count = count};
+    int status = start(&work, reader, &take, false, &job);
+    if (status) return status;
+    sort_entries(&work);
+    for (extent read; next_of_rows(&work.base, &read); counters->requests++) counters->bytes_read += read.nbytes;
+    return 0;
+}

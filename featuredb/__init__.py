@@ -1,0 +1,42 @@
+"""An embedded feature database that feeds graph neural network training from disk."""
+
+from .database import Database, open
+from .errors import (
+    CorruptionError,
+    Error,
+    InvalidInputError,
+    LockedError,
+    NotFoundError,
+    OutOfRangeError,
+    StalePlanError,
+    StorageError,
+)
+from .graph import Graph, Sample
+from .io.backend import probe
+from .io.stats import PlanStats, Stats
+from .snapshot import Snapshot
+from .table import Table
+from .transaction import Transaction
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CorruptionError",
+    "Database",
+    "Error",
+    "Graph",
+    "InvalidInputError",
+    "LockedError",
+    "NotFoundError",
+    "OutOfRangeError",
+    "PlanStats",
+    "Sample",
+    "Snapshot",
+    "StalePlanError",
+    "Stats",
+    "StorageError",
+    "Table",
+    "Transaction",
+    "open",
+    "probe",
+]

@@ -1,0 +1,41 @@
+"""Every error that featuredb raises. Each also derives from the built-in that fits."""
+
+
+class Error(Exception):
+    """The base of all featuredb errors."""
+
+
+class InvalidInputError(Error, ValueError):
+    """An argument cannot be used. The store is as it was."""
+
+
+class OutOfRangeError(Error, IndexError, ValueError):
+    """An id lies outside its table or graph."""
+
+
+class NotFoundError(Error, KeyError):
+    """The store has no table, graph or plan of that name."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would print the message's repr
+
+
+class StorageError(Error, OSError):
+    """The file system refused or failed, or a folder is not a usable store."""
+
+
+class CorruptionError(StorageError):
+    """A file does not hold what was written. `path` names it, and `page` the 4 KiB page, where known."""
+
+    def __init__(self, message: str, path: str | None = None, page: int | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+        self.page = page
+
+
+class LockedError(StorageError):
+    """Another writer holds the store."""
+
+
+class StalePlanError(Error, ValueError):
+    """A table has changed since the plan copied its rows. `refresh_plan` mends it."""

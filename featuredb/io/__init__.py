@@ -1,0 +1,1 @@
+"""Native calls, back ends, buffers and the file-system seam. Nothing outside this package touches cffi."""

@@ -1,0 +1,187 @@
+"""Choosing a back end by trying it, and measuring what the device costs."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import resource
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays import one_of
+from ..errors import StorageError
+from . import fs
+from .buffers import aligned_bytes
+from .files import CheckedFile, Descriptor
+from .jobs import borrowed_reader
+from .native import PAGE_BYTES, lib
+
+_SAMPLE_BYTES = 32 << 20
+_LONG_REQUEST_BYTES = 1 << 20
+
+
+class Backend(NamedTuple):
+    io: str
+    reason: str | None = None
+    """Why io_uring or O_DIRECT was refused."""
+
+
+class Device(NamedTuple):
+    """A read of n bytes in r requests takes n / bandwidth + r / iops seconds."""
+
+    bandwidth: float
+    iops: float
+
+    @property
+    def request_bytes(self) -> float:
+        """The bytes that cost as much as a request: a shorter gap is cheaper to read through."""
+        return min(self.bandwidth / self.iops, _LONG_REQUEST_BYTES)
+
+    def seconds(self, nbytes: float, requests: float) -> float:
+        return nbytes / self.bandwidth + requests / self.iops
+
+
+def check_io(io: str) -> str:
+    return one_of(io, ("auto", "io_uring", "pread", "mmap"), "io")
+
+
+def memory_limit(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
+    """The least of physical memory, the address-space limit, and the limits of our cgroups and their parents."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
+        for folder in (Path(group), *Path(group).parents):
+            for name in names:
+                with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                    limits.append(int((root / controllers / folder.relative_to("/") / name).read_text()))
+    return min(limit for limit in limits if limit > 0)
+
+
+def fits_in_memory(nbytes: int) -> bool:
+    """Comfortably: the model, and everything else, keep the other half."""
+    return nbytes <= 1 << 20 or nbytes <= memory_limit() // 2
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _read_scattered(io: str, fd: int, nbytes: int, block_bytes: int, count: int) -> None:
+    with borrowed_reader(io) as reader:
+        status = lib.fdb_read_scattered(reader, fd, nbytes, block_bytes, count)
+    if status and status != lib.FDB_TRUNCATED:
+        raise OSError(-status, os.strerror(-status))
+
+
+def _ring_refusal(fd: int | None, nbytes: int) -> str | None:
+    try:
+        _read_scattered("io_uring", -1 if fd is None else fd, nbytes, PAGE_BYTES, 0 if fd is None else 1)
+    except OSError as error:
+        code = error.errno or errno.EIO
+        return f"io_uring is refused: {os.strerror(code)} ({errno.errorcode.get(code, code)})"
+    return None
+
+
+def _direct_refusal(fd: int, nbytes: int) -> str | None:
+    """Turns O_DIRECT on, and leaves it on only if a read works: some file systems refuse no sooner."""
+    if not fs.set_direct(fd, True):
+        return "O_DIRECT is refused by the file system"
+    try:
+        _read_scattered("pread", fd, nbytes, PAGE_BYTES, 1)
+    except OSError as error:
+        if error.errno != errno.EIO:  # a bad sector is for the read that needs it to report
+            fs.set_direct(fd, False)
+            return f"O_DIRECT reads are refused by the file system: {error.strerror}"
+    return None
+
+
+def choose_backend(io: str, files: Sequence[CheckedFile], *, may_map: bool) -> Backend:
+    """Settles what `io` means for these freshly opened files, and prepares them for it."""
+    if io == "mmap" or (io == "auto" and may_map):
+        resident = fits_in_memory(sum(file.nbytes for file in files))
+        if resident or io == "mmap":
+            for file in files:
+                with fs.errors(f"map {file.path}"):
+                    file.map(resident)
+            return Backend("mmap")
+    filled, reason = [file for file in files if file.nbytes], None
+    for file in filled:
+        if refusal := _direct_refusal(file.data.fd, file.nbytes):
+            reason = f"{refusal}, at {file.path}"
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.data.fd, 0, 0, os.POSIX_FADV_RANDOM)
+    if io != "pread" and not reason:
+        reason = _ring_refusal(filled[0].data.fd, filled[0].nbytes) if filled else _ring_refusal(None, 0)
+    if io == "io_uring" and reason:
+        raise StorageError(f'{reason}; io="auto" falls back to pread')
+    return Backend("pread" if reason or io == "pread" else "io_uring", reason)
+
+
+def _time_device(io: str, fd: int, nbytes: int) -> Device:
+    def seconds_per_request(block_bytes: int, count: int) -> float:
+        best, deadline = float("inf"), time.perf_counter() + 0.1
+        for attempt in range(4):  # the best of a few, each at other offsets
+            start = time.perf_counter()
+            _read_scattered(io, fd, nbytes, block_bytes, count + attempt)
+            best = min(best, (time.perf_counter() - start) / (count + attempt))
+            if time.perf_counter() > deadline:
+                break
+        return best
+
+    long = seconds_per_request(_LONG_REQUEST_BYTES, 32)
+    slow = long > _LONG_REQUEST_BYTES / 300e6  # perhaps a spinning disk, which does 100 requests a second
+    short = seconds_per_request(PAGE_BYTES, 64 if slow else 1024)
+    return Device(_LONG_REQUEST_BYTES / long, 1 / short)
+
+
+def _sample_file(folder: Path) -> Descriptor:
+    sample = Descriptor(fs.create_temporary(folder))
+    noise = aligned_bytes(_SAMPLE_BYTES // 8)
+    noise[:] = np.frombuffer(os.urandom(len(noise)), np.uint8)  # so that no layer can compress it away
+    fs.set_direct(sample.fd, True)
+    for offset in range(0, _SAMPLE_BYTES, len(noise)):
+        fs.write(sample.fd, noise, offset)
+    fs.set_direct(sample.fd, False)
+    return sample
+
+
+_measured: dict[int, Device] = {}
+
+
+def device_of(file: CheckedFile, io: str) -> Device | None:
+    """The cost of the file's device, measured once a process; None if the file is too small to measure on."""
+    device = os.fstat(file.data.fd).st_dev
+    if device not in _measured and file.nbytes >= _SAMPLE_BYTES and io != "mmap":
+        with contextlib.suppress(OSError):
+            _measured[device] = _time_device(io, file.data.fd, file.nbytes)
+    return _measured.get(device)
+
+
+def device_at(folder: Path) -> Device:
+    """The cost of the folder's device, measured once a process, on a temporary file."""
+    device = os.stat(folder).st_dev
+    if device not in _measured:
+        found = probe(folder)
+        _measured[device] = Device(found["bandwidth"], found["iops"])
+    return _measured[device]
+
+
+def probe(folder: str | os.PathLike[str] = ".") -> dict[str, Any]:
+    """Try the file system at `folder` with a temporary file of 32 MiB.
+
+    Returns `io_uring` and `o_direct` (None where they work, or else why they do not), `memory_limit` in
+    bytes, `bandwidth` in bytes a second, and `iops` for scattered 4 KiB reads.
+    """
+    with fs.errors(f"measure the device at {folder}"):
+        sample = _sample_file(Path(folder))
+        direct, ring = _direct_refusal(sample.fd, _SAMPLE_BYTES), _ring_refusal(sample.fd, _SAMPLE_BYTES)
+        device = _time_device("pread" if direct or ring else "io_uring", sample.fd, _SAMPLE_BYTES)
+    return {"io_uring": ring, "o_direct": direct, "memory_limit": memory_limit(), **device._asdict()}

@@ -1,0 +1,58 @@
+"""Page-aligned memory, and recycling it: faulting in a fresh array costs as much as filling it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import mmap
+import weakref
+
+import numpy as np
+
+_HUGE_PAGE_BYTES = 2 << 20
+_POOLED_MIN_BYTES = 128 << 10
+
+
+def _block(nbytes: int) -> mmap.mmap:
+    huge = nbytes >= _HUGE_PAGE_BYTES
+    if huge:  # Linux aligns a mapping to huge pages only if its length is a multiple of them
+        nbytes = -(-nbytes // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
+    try:
+        block = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes: {error.strerror}") from error
+    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def aligned_bytes(nbytes: int) -> np.ndarray:
+    """Zeroed bytes that suit O_DIRECT, and that go back to the system as soon as they are dropped."""
+    return np.frombuffer(_block(nbytes), np.uint8, nbytes)
+
+
+class BufferPool:
+    """Hands out arrays, and reuses their memory once nothing refers to them or to any view of them."""
+
+    def __init__(self, keep: int, limit_bytes: float = math.inf) -> None:
+        # A deque's append and pop are atomic, so finalizers and threads need no lock.
+        self._idle: collections.deque[mmap.mmap] = collections.deque(maxlen=keep)
+        self._limit_bytes = limit_bytes
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < _POOLED_MIN_BYTES:
+            return np.empty(shape, dtype)
+        if nbytes > self._limit_bytes:
+            return aligned_bytes(nbytes).view(dtype).reshape(shape)
+        try:
+            block = self._idle.pop()
+        except IndexError:
+            block = None
+        if block is None or not nbytes <= len(block) <= 4 * nbytes:
+            block = _block(nbytes + nbytes // 4)  # the slack costs nothing until a larger batch touches it
+        lease = np.frombuffer(block, np.uint8, nbytes)  # every view has this array as its base
+        weakref.finalize(lease, self._idle.append, block).atexit = False
+        return lease.view(dtype).reshape(shape)

@@ -1,0 +1,146 @@
+"""The file-system seam. Everything that changes a store goes through these functions, called as `fs.name`,
+so that a test can fail any one of them, or drop what was not synced."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import resource
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import Error, StorageError
+
+O_DIRECT: int = getattr(os, "O_DIRECT", 0)
+
+
+@contextlib.contextmanager
+def errors(action: str) -> Iterator[None]:
+    """Turns an OSError into a StorageError that says what was being done."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, Error):
+            raise
+        hint = "; raise `ulimit -n`, or compact the store more often" if error.errno == errno.EMFILE else ""
+        raise StorageError(error.errno or errno.EIO, f"cannot {action}: {error.strerror or error}{hint}") from error
+
+
+def _open(path: Path, flags: int) -> int:
+    try:
+        return os.open(path, flags, 0o666)
+    except OSError as error:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if error.errno != errno.EMFILE or soft == hard:
+            raise
+    # Each segment keeps a descriptor, and the usual soft limit of 1,024 is far below the hard one.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
+    return os.open(path, flags, 0o666)
+
+
+def open_read(path: Path, direct: bool = False) -> int:
+    """Never blocks, even if the path has become a FIFO."""
+    fd = _open(path, os.O_RDONLY | os.O_NONBLOCK | (O_DIRECT if direct else 0))
+    os.set_blocking(fd, True)
+    return fd
+
+
+def create(path: Path, direct: bool = False) -> int:
+    """A new file, open to read and write. It bypasses the page cache if asked, where the file system can."""
+    fd = _open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+    if direct:
+        set_direct(fd, True)
+    return fd
+
+
+def create_temporary(folder: Path) -> int:
+    """A file with no name, which vanishes when it is closed or the process dies."""
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        return os.dup(file.fileno())
+
+
+def set_direct(fd: int, direct: bool) -> bool:
+    """Returns whether that changed anything."""
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | O_DIRECT if direct else flags & ~O_DIRECT)
+    return fcntl.fcntl(fd, fcntl.F_GETFL) != flags
+
+
+def _transfer(move: Callable[[memoryview, int], int], fd: int, data: Any, offset: int) -> None:
+    rest = memoryview(data).cast("B")
+    while rest:
+        try:
+            moved = move(rest, offset)
+        except OSError as error:
+            if error.errno == errno.EINVAL and set_direct(fd, False):  # O_DIRECT was refused only on use
+                continue
+            raise
+        if not moved:
+            raise OSError(errno.EIO, "the file ended early")
+        rest, offset = rest[moved:], offset + moved
+
+
+def write(fd: int, data: Any, offset: int) -> None:
+    _transfer(lambda rest, at: os.pwrite(fd, rest, at), fd, data, offset)
+
+
+def read(fd: int, out: Any, offset: int) -> None:
+    """Fills `out`."""
+    _transfer(lambda rest, at: os.preadv(fd, [rest], at), fd, out, offset)
+
+
+def allocate(fd: int, nbytes: int) -> None:
+    """Reserves space, so that a full disk shows at once and scattered writes stay contiguous."""
+    try:
+        if nbytes and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(fd, 0, nbytes)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+            raise
+
+
+def _flush(fd: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # macOS's fsync stops at the drive's cache
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+    else:
+        os.fsync(fd)
+
+
+def sync(fd: int) -> None:
+    _flush(fd)
+
+
+def sync_path(path: Path) -> None:
+    """Syncs a folder's entries, or a file that is not open."""
+    fd = open_read(path)
+    try:
+        _flush(fd)
+    finally:
+        os.close(fd)
+
+
+def make_folder(path: Path) -> None:
+    path.mkdir(exist_ok=True)
+
+
+def rename(old: Path, new: Path) -> None:
+    os.rename(old, new)
+
+
+def remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+
+
+def commit(path: Path, transaction: Any) -> None:
+    """Commits an LMDB transaction on the file `path`. LMDB syncs its pages, then the page that points at them."""
+    transaction.commit()
+
+
+def free_bytes(folder: Path) -> int:
+    info = os.statvfs(folder)
+    return info.f_bavail * info.f_frsize

@@ -1,0 +1,266 @@
+"""What the catalog says about each table, graph and plan.
+
+`decode` checks types, and each record checks its own sizes, so that native code can trust them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import secrets
+import types
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._arrays import DTYPES, dtype_named
+from ..io.native import page_ceil
+
+FORMAT = 1
+MAX_ROWS = 1 << 40
+MAX_DIMENSIONS = 31
+
+
+def new_id() -> int:
+    """Random, so that a page from another file or store never passes for this one's."""
+    return secrets.randbits(62) + 1
+
+
+def _require(condition: object, what: str) -> None:
+    if not condition:
+        raise ValueError(what)
+
+
+@dataclass(frozen=True)
+class Blob:
+    """An immutable, checksummed file: the store's own, or an attached one at `path`."""
+
+    id: int
+    nbytes: int
+    path: str | None = None
+    relative_path: str | None = None
+    """From the store's folder, for when the two were moved together."""
+    modified_ns: int | None = None
+
+    def __post_init__(self) -> None:
+        _require("\0" not in f"{self.path}{self.relative_path}", "a path holds a NUL")
+
+    @property
+    def file_bytes(self) -> int:
+        """The store pads its own files to whole pages."""
+        return self.nbytes if self.path else page_ceil(self.nbytes)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Rows from `offset`. In a patch, their int64 ids come first, at 0."""
+
+    blob: Blob
+    rows: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class TableRecord:
+    dtype: str
+    row_shape: tuple[int, ...]
+    lineage: int
+    """Changes whenever an existing row may have, which makes plans stale."""
+    segments: tuple[Segment, ...]
+    patches: tuple[Segment, ...] = ()
+
+    def __post_init__(self) -> None:
+        _require(self.dtype in DTYPES, f"unknown dtype {self.dtype!r}")
+        _require(len(self.row_shape) <= MAX_DIMENSIONS, "too many dimensions")
+        _require(math.prod(filter(None, self.shape)) < 1 << 59, "the shape is too large")
+        _require(self.segments and sum(part.rows for part in self.parts) < MAX_ROWS, "a bad row count")
+        for part in self.parts:
+            _require(part.offset + part.rows * self.row_bytes <= part.blob.nbytes, "a segment outgrows its file")
+        _require(all(patch.offset >= 8 * patch.rows for patch in self.patches), "a patch has no room for its ids")
+
+    @property
+    def parts(self) -> tuple[Segment, ...]:
+        return self.segments + self.patches
+
+    @property
+    def rows(self) -> int:
+        return sum(segment.rows for segment in self.segments)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows, *self.row_shape)
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        return dtype_named(self.dtype)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * (2 if self.dtype == "bfloat16" else self.numpy_dtype.itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+@dataclass(frozen=True)
+class GraphRecord:
+    num_src: int
+    num_dst: int
+    bipartite: bool
+    num_edges: int
+    max_degree: int
+    width: int
+    offsets: Blob
+    edges: Blob
+
+    def __post_init__(self) -> None:
+        _require(self.width in (4, 8), "a bad edge width")
+        _require(self.bipartite or self.num_src == self.num_dst, "a graph has two node counts")
+        _require(self.offsets.nbytes == 8 * (self.num_dst + 1), "the offsets do not match the node count")
+        _require(self.edges.nbytes == 2 * self.width * self.num_edges, "the edges do not match their count")
+
+    @property
+    def num_nodes(self) -> int | tuple[int, int]:
+        return (self.num_src, self.num_dst) if self.bipartite else self.num_dst
+
+
+@dataclass(frozen=True)
+class TraceTable:
+    """The ids that every batch asks of one table, back to back, each `width` bytes."""
+
+    name: str
+    ids: Blob
+    width: int
+
+    def __post_init__(self) -> None:
+        _require(1 <= self.width <= 5 and self.ids.nbytes % self.width == 0, "a bad id width")
+
+    @property
+    def count(self) -> int:
+        return self.ids.nbytes // self.width
+
+
+@dataclass(frozen=True)
+class TraceRecord:
+    """The batches as they were given. Repacking leaves it alone."""
+
+    batches: int
+    keyed: bool
+    """Whether ids came as dicts of table names."""
+    tables: tuple[TraceTable, ...]
+    payloads: Blob
+    offsets: Blob
+    """An int64 matrix: where each batch starts in each table's ids and in the payloads, then where they end."""
+
+    def __post_init__(self) -> None:
+        _require(self.keyed or len(self.tables) == 1, "a plain trace needs one table")
+        _require(self.offsets.nbytes == 8 * (self.batches + 1) * (len(self.tables) + 1), "bad batch offsets")
+
+
+@dataclass(frozen=True)
+class LayoutTable:
+    """Where a plan keeps one table's rows. Slots number the hot rows, then the copies, then the table itself."""
+
+    lineage: int
+    row_bytes: int
+    hot_rows: int
+    window_rows: int
+    copy_rows: int
+    piece_count: int
+    slot_width: int
+    index: Blob
+    """A slot for each id of the trace, then the hot rows' ids, then the row count of each piece of `copies`."""
+    copies: Blob
+
+    def __post_init__(self) -> None:
+        _require(1 <= self.slot_width <= 6, "a bad slot width")
+        _require(self.copy_rows * self.row_bytes <= self.copies.nbytes, "the copies outgrow their file")
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """What create_plan was asked for, kept for refresh_plan."""
+
+    memory: str
+    disk: str | None
+    build_memory: str
+    layout: str
+    window: int | None
+    bandwidth: float
+    iops: float
+
+    def __post_init__(self) -> None:
+        _require(self.bandwidth > 0 and self.iops > 0, "a bad device cost")
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What one epoch will read, found by a dry run, and what the plan cost to build."""
+
+    cold_bytes: int
+    """The requested rows that are not hot."""
+    bytes_read: int
+    requests: int
+    packed_bytes: int
+    """Copies with one reader; the rest are shared."""
+    table_bytes: int
+    """Requested rows that are read from the table itself."""
+    unplanned_seconds: float
+    build_seconds: float
+
+
+@dataclass(frozen=True)
+class PlanRecord:
+    trace: TraceRecord
+    options: PlanOptions
+    layout: str
+    window: int
+    gap_bytes: int
+    tables: tuple[LayoutTable, ...]
+    forecast: Forecast
+
+    def __post_init__(self) -> None:
+        _require(self.window >= 1 and len(self.tables) == len(self.trace.tables), "a layout does not fit its trace")
+        for traced, laid in zip(self.trace.tables, self.tables, strict=True):
+            nbytes = traced.count * laid.slot_width + laid.hot_rows * traced.width + laid.piece_count * 8
+            _require(laid.index.nbytes == nbytes, "an index does not fit its trace")
+            _require(max(laid.window_rows, laid.copy_rows, laid.hot_rows) <= traced.count, "more rows than requests")
+
+
+Record = TableRecord | GraphRecord | PlanRecord
+
+
+def blobs_in(value: Any) -> Iterator[Blob]:
+    """Every blob that a record, or a tuple of records, refers to."""
+    if isinstance(value, Blob):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from blobs_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from blobs_in(tuple(vars(value).values()))
+
+
+_fields_of = functools.cache(typing.get_type_hints)
+
+
+def decode(kind: Any, value: Any) -> Any:
+    """Builds `kind` from parsed JSON. Raises ValueError if it does not fit, unknown fields included."""
+    if isinstance(kind, types.UnionType):
+        return None if value is None else decode(kind.__args__[0], value)
+    if typing.get_origin(kind) is tuple:
+        _require(isinstance(value, list), "expected a list")
+        return tuple(decode(kind.__args__[0], item) for item in value)
+    if dataclasses.is_dataclass(kind):
+        build: Any = kind
+        fields = _fields_of(build)
+        _require(isinstance(value, dict) and value.keys() == fields.keys(), f"wrong fields for {build.__name__}")
+        return build(**{name: decode(field, value[name]) for name, field in fields.items()})
+    _require(type(value) is kind, f"expected {kind.__name__}, found {value!r:.40}")
+    _require(kind not in (int, float) or 0 <= value < 2**63, f"{value!r:.40} is out of range")
+    return value

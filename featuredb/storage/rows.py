@@ -1,0 +1,129 @@
+"""Reading one version of a table."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from .._arrays import as_bytes, run_starts, stable_order
+from ..errors import InvalidInputError
+from ..io import backend, fs
+from ..io.buffers import aligned_bytes
+from ..io.files import CheckedFile, map_file
+from ..io.jobs import Job, Range, Take
+from ..io.source import Pieces, Source
+from ..io.stats import Counters
+from .blobs import open_blob
+from .records import TableRecord
+
+_SCAN_BYTES = 16 << 20
+_GATHER_ROWS = 1 << 22  # bounds the sort's memory, and how long Ctrl-C waits
+_MEASURE_FROM_ROWS = 4096  # a gather this long dwarfs the time to measure the device
+_UNMEASURED_GAP_BYTES = 8 << 10
+
+
+def check_whole(file: CheckedFile, io: str) -> None:
+    """Reads every page, and raises at the first bad one."""
+    buffer = aligned_bytes(min(file.nbytes, _SCAN_BYTES))
+    for offset in range(0, file.nbytes, _SCAN_BYTES):
+        Job([Range(file, offset, buffer[: file.nbytes - offset])]).run(io)
+
+
+class Rows:
+    """A table's open files. `beside` are other fresh files that must work with the same back end."""
+
+    def __init__(
+        self, folder: Path, name: str, record: TableRecord, io: str, *, may_map: bool = False, beside: Sequence = ()
+    ) -> None:
+        self.record, self.label = record, f"table {name!r}"
+        self.files = [open_blob(folder, part.blob) for part in record.parts]
+        self.backend = backend.choose_backend(io, [*self.files, *beside], may_map=may_map)
+        self._patches = self._read_patches()
+        self.source = self.source_after(0, [])
+        self.source.set_gap(_UNMEASURED_GAP_BYTES)
+        self._measured = self.backend.io == "mmap"
+
+    def _read_patches(self) -> tuple[np.ndarray, np.ndarray]:
+        """The updated ids, ascending, and the row past the table's end that holds each one's newest value."""
+        patches = self.record.patches
+        ids = np.empty(sum(patch.rows for patch in patches), np.int64)
+        if not len(ids):
+            return ids, ids
+        parts = np.split(ids, np.cumsum([patch.rows for patch in patches])[:-1])
+        Job([Range(*pair) for pair in zip(self.files[-len(patches) :], [0] * len(parts), parts, strict=True)]).run(
+            self.backend.io
+        )
+        order = stable_order(ids)
+        newest = order[np.roll(run_starts(ids[order]), -1)]
+        return ids[newest], newest + self.record.rows
+
+    def source_after(self, hot_rows: int, copies: Sequence[Pieces]) -> Source:
+        """A source whose rows are `hot_rows`, then `copies`, then this table's."""
+        record, (ids, rows) = self.record, self._patches
+        first = hot_rows + sum(int(np.sum(piece.row_counts)) for piece in copies)
+        own = [Pieces(file, [part.rows], [part.offset]) for file, part in zip(self.files, record.parts, strict=True)]
+        patches = (ids + first, rows + first) if first else self._patches
+        return Source(
+            self.label, record.row_bytes, first + record.rows, [*copies, *own], patches=patches, hot_rows=hot_rows
+        )
+
+    def device(self) -> backend.Device | None:
+        return backend.device_of(max(self.files, key=lambda file: file.nbytes), self.backend.io)
+
+    def gather(self, ids: np.ndarray, out: np.ndarray, counters: Counters | None = None) -> None:
+        """`ids` is flat int64, and `out` is contiguous."""
+        if not self._measured and len(ids) >= _MEASURE_FROM_ROWS:
+            self._measured = True
+            if device := self.device():
+                self.source.set_gap(device.request_bytes)
+        flat, row_bytes = as_bytes(out), self.source.row_bytes
+        for start in range(0, len(ids), _GATHER_ROWS):
+            end = start + _GATHER_ROWS
+            Job(takes=[Take(self.source, ids[start:end], flat[start * row_bytes : end * row_bytes])]).run(
+                self.backend.io, counters
+            )
+
+    def read(self, start: int, stop: int, out: np.ndarray, counters: Counters | None = None) -> None:
+        """Rows `start` to `stop`, which are in range."""
+        flat, row_bytes, ranges, first = as_bytes(out), self.source.row_bytes, [], 0
+        for file, segment in zip(self.files, self.record.segments, strict=False):
+            low, high = max(start, first), min(stop, first + segment.rows)
+            if low < high:
+                part = flat[(low - start) * row_bytes : (high - start) * row_bytes]
+                ranges.append(Range(file, segment.offset + (low - first) * row_bytes, part))
+            first += segment.rows
+        Job(ranges).run(self.backend.io, counters)
+        updated = self._patches[0][slice(*np.searchsorted(self._patches[0], [start, stop]))]
+        if len(updated):
+            newer = np.empty((len(updated), row_bytes), np.uint8)
+            self.gather(updated, newer)
+            flat.reshape(stop - start, row_bytes)[updated - start] = newer
+        if counters:
+            counters.add(rows=stop - start)
+
+    def scan(self) -> Iterator[np.ndarray]:
+        """The table's bytes in order, in a buffer that the next step reuses."""
+        rows, row_bytes = self.record.rows, self.source.row_bytes
+        step = max(1, _SCAN_BYTES // max(row_bytes, 1))
+        buffer = aligned_bytes(min(step, rows) * row_bytes)
+        for start in range(0, rows, step):
+            stop = min(start + step, rows)
+            self.read(start, stop, buffer[: (stop - start) * row_bytes])
+            yield buffer[: (stop - start) * row_bytes]
+
+    def view(self) -> np.ndarray:
+        record, file = self.record, self.files[0]
+        if len(record.parts) > 1:
+            raise InvalidInputError(
+                f"{self.label} has been appended to or updated, so it is not one array on disk; "
+                "call db.compact() and take the table again, or use gather"
+            )
+        segment, info = record.segments[0], os.fstat(file.data.fd)
+        if info.st_size < file.nbytes or (file.attached and info.st_mtime_ns != segment.blob.modified_ns):
+            check_whole(file, self.backend.io)
+        with fs.errors(f"map {file.path}"):
+            mapping = map_file(file.data.fd, file.nbytes, backend.fits_in_memory(file.nbytes))
+        return mapping[segment.offset : segment.offset + record.nbytes].view(record.numpy_dtype).reshape(record.shape)

@@ -1,0 +1,141 @@
+"""A store's folder: creating it, committing to it and collecting its garbage."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from ..errors import CorruptionError, InvalidInputError, StorageError
+from ..io import fs
+from ..io.files import Descriptor
+from . import blobs, locks
+from .catalog import CATALOG_FILE, Catalog, State, refuse_newer
+from .records import FORMAT
+from .writing import Staging
+
+T = TypeVar("T")
+
+_MARKER, _MARKER_DRAFT, _DATA = "FORMAT", "FORMAT.new", "data"
+_MAX_NAME_BYTES = 255
+
+
+class NoStoreError(StorageError, FileNotFoundError):
+    """Nothing is at the path."""
+
+
+def check_name(name: object) -> str:
+    if not isinstance(name, str) or not name or not name.isprintable() or len(name.encode()) > _MAX_NAME_BYTES:
+        raise InvalidInputError(f"a name must be printable text of 1 to {_MAX_NAME_BYTES} bytes, not {name!r:.300}")
+    return name
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root, self.data = root, root / _DATA
+        self.catalog = Catalog(root)
+
+    def __reduce__(self) -> tuple:
+        return Store, (self.root,)
+
+    def _is_unborn(self) -> bool:
+        """Whether the folder is empty, or holds only what a creation that was cut short leaves."""
+        names = set(os.listdir(self.root))
+        if not names:
+            return True
+        ours = names <= {_DATA, CATALOG_FILE, _MARKER_DRAFT, "commit-0"}
+        return ours and self.data.is_dir() and not os.listdir(self.data)
+
+    def create_if_absent(self) -> None:
+        with fs.errors(f"create a store at {self.root}"):
+            if self.root.exists() and not (self.root.is_dir() and self._is_unborn()):
+                return
+            for folder in reversed([self.root, *(parent for parent in self.root.parents if not parent.exists())]):
+                fs.make_folder(folder)
+                fs.sync_path(folder.parent)
+            fs.make_folder(self.data)
+            with locks.writer(self.data):
+                if not self._is_unborn():  # another process was first
+                    return
+                fs.remove(self.root / CATALOG_FILE)
+                fs.remove(self.root / _MARKER_DRAFT)
+                self.catalog.write(State())
+                draft = Descriptor(fs.create(self.root / _MARKER_DRAFT))
+                fs.write(draft.fd, f"featuredb format {FORMAT}\n".encode(), 0)
+                fs.sync(draft.fd)
+                fs.rename(self.root / _MARKER_DRAFT, self.root / _MARKER)
+                fs.sync_path(self.root)
+
+    def check(self) -> State:
+        """Raises unless the folder is a sound store of a format that we read."""
+        marker = self.root / _MARKER
+        with fs.errors(f"open the store {self.root}"):
+            if not self.root.exists():
+                raise NoStoreError(errno.ENOENT, f'there is no store at {self.root}; mode="a" creates one')
+            text = b""
+            if marker.is_file():
+                with marker.open("rb") as file:
+                    text = file.read(64)
+            if match := re.fullmatch(rb"featuredb format ([1-9][0-9]*)\n", text):
+                refuse_newer(self.root, int(match[1]))
+            elif (self.root / CATALOG_FILE).exists() and not self._is_unborn():
+                cure = f'it should hold the line "featuredb format {FORMAT}"'
+                raise CorruptionError(f"{marker} is damaged or missing; {cure}", str(marker))
+            else:
+                raise NotAStoreError(f"{self.root} is not a featuredb store: it has no {_MARKER} file of ours")
+        return self.catalog.read()
+
+    def open_current(self, opener: Callable[[State], T]) -> T:
+        """Calls `opener` on the newest commit, and again if a later one let gc take its files meanwhile."""
+        state = self.catalog.read()
+        while True:
+            try:
+                return opener(state)
+            except blobs.MissingFileError:
+                tried, state = state, self.catalog.read()
+                if state.version == tried.version:
+                    raise
+
+    @contextlib.contextmanager
+    def reopening(self, what: str) -> Iterator[None]:
+        """Around opening the files of a pickled handle."""
+        try:
+            yield
+        except blobs.MissingFileError as error:
+            raise StorageError(
+                errno.ENOENT,
+                f"the files of {what} are gone ({error}): since the handle was pickled, the store was moved or "
+                "deleted, or gc removed that version",
+            ) from error
+
+    @contextlib.contextmanager
+    def writing(self, timeout: float | None = None) -> Iterator[State]:
+        """Holds the writer's lock, and gives the newest commit."""
+        with locks.writer(self.data, timeout):
+            yield self.catalog.read()
+
+    def commit(self, state: State, staging: Staging | None = None) -> State:
+        """Makes `state` the next commit, durably. The caller is inside `writing`."""
+        state = dataclasses.replace(state, version=state.version + 1)
+        if staging:
+            with fs.errors(f"sync {self.data}"):
+                fs.sync_path(self.data)
+            staging.kept = state.blob_ids()  # from here on, even a failure may leave the commit in place
+        self.catalog.write(state)
+        return state
+
+    def collect(self, state: State, candidates: Iterable[int] | None = None) -> int:
+        """Deletes the blobs, of `candidates` or of all, that neither `state` nor any handle needs."""
+        self.catalog.settle(state)
+        with fs.errors(f"delete from {self.data}"):
+            found = blobs.ids_on_disk(self.data) if candidates is None else set(candidates)
+            return blobs.delete_unpinned(self.data, found - state.blob_ids())
+
+
+class NotAStoreError(StorageError, InvalidInputError):
+    """Something else is at the path."""

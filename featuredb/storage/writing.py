@@ -1,0 +1,158 @@
+"""Writing new blobs. They mean nothing until a commit names them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from .._arrays import as_bytes
+from ..io import fs
+from ..io.buffers import aligned_bytes
+from ..io.files import Descriptor, hash_pages
+from ..io.native import PAGE_BYTES, page_ceil
+from . import blobs
+from .records import Blob, new_id
+
+_BUFFER_BYTES = 4 << 20
+
+
+class BlobFile:
+    """A blob written in whole pages, at any offsets, past the page cache. An attached one has only checksums."""
+
+    def __init__(self, folder: Path, *, attached: bool) -> None:
+        self.id = new_id()
+        self.paths = [blobs.sums_path(folder, self.id)] + ([] if attached else [blobs.data_path(folder, self.id)])
+        self._files: list[Descriptor] = []
+        self._action = f"write {self.paths[-1]}"
+        self._thread: ThreadPoolExecutor | None = None
+        self._pending: Future | None = None
+
+    def create(self) -> None:
+        with fs.errors(self._action):
+            while len(self._files) < len(self.paths):
+                file = Descriptor(fs.create(self.paths[len(self._files)], direct=bool(self._files)))
+                if blobs.hold(file.fd):  # or else gc took it in the instant before the pin
+                    self._files.append(file)
+
+    def allocate(self, nbytes: int) -> None:
+        with fs.errors(self._action):
+            fs.allocate(self._files[1].fd, nbytes)
+
+    def write_sums(self, pages: np.ndarray, offset: int) -> None:
+        page = offset // PAGE_BYTES
+        with fs.errors(self._action):
+            fs.write(self._files[0].fd, hash_pages(pages, self.id + page), 8 * page)
+
+    def write_raw(self, pages: np.ndarray, offset: int) -> None:
+        """With no checksums, for bytes that will be written again."""
+        with fs.errors(self._action):
+            fs.write(self._files[1].fd, pages, offset)
+
+    def read_raw(self, pages: np.ndarray, offset: int) -> None:
+        with fs.errors(self._action):
+            fs.read(self._files[1].fd, pages, offset)
+
+    def write_behind(self, pages: np.ndarray, offset: int) -> None:
+        """Writes in the background. Leave `pages` alone until the next write_behind or wait has returned."""
+        self.write_sums(pages, offset)
+        self.wait()
+        self._thread = self._thread or ThreadPoolExecutor(1, "featuredb-write")
+        self._pending = self._thread.submit(self.write_raw, pages, offset)
+
+    def wait(self) -> None:
+        if self._pending:
+            self._pending.result()
+            self._pending = None
+
+    def finish(self, nbytes: int) -> Blob:
+        """Makes the contents durable. The commit syncs the folder."""
+        self.wait()
+        self._stop_thread()
+        with fs.errors(self._action):
+            for file in self._files:
+                fs.sync(file.fd)
+        while len(self._files) > 1:  # one pin is enough
+            self._files.pop().close()
+        return Blob(self.id, nbytes)
+
+    def _stop_thread(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
+
+    def release(self) -> None:
+        self._stop_thread()  # it must not write to a descriptor that has been reused
+        for file in self._files:
+            file.close()
+
+
+class BlobStream:
+    """A blob written from start to end."""
+
+    def __init__(self, file: BlobFile) -> None:
+        self.file, self.nbytes = file, 0
+        self._buffers = [aligned_bytes(16 * PAGE_BYTES)]  # most blobs are small
+
+    def write(self, array: np.ndarray) -> None:
+        data = as_bytes(array)
+        if len(self._buffers) == 1 and self.nbytes + len(data) >= len(small := self._buffers[0]):
+            self._buffers = [aligned_bytes(_BUFFER_BYTES), aligned_bytes(_BUFFER_BYTES)]
+            self._buffers[0][: len(small)] = small
+        while len(data):
+            at = self.nbytes % _BUFFER_BYTES
+            count = min(len(data), _BUFFER_BYTES - at)
+            self._buffers[0][at : at + count], data = data[:count], data[count:]
+            self.nbytes += count
+            if at + count == _BUFFER_BYTES:
+                self.file.write_behind(self._buffers[0], self.nbytes - _BUFFER_BYTES)
+                self._buffers.reverse()
+
+    def pad_to(self, multiple: int) -> None:
+        self.write(np.zeros(-self.nbytes % multiple, np.uint8))
+
+    def finish(self) -> Blob:
+        self.file.wait()
+        if at := self.nbytes % _BUFFER_BYTES:
+            tail = self._buffers[0][: page_ceil(at)]
+            tail[at:] = 0
+            self.file.write_sums(tail, self.nbytes - at)
+            self.file.write_raw(tail, self.nbytes - at)
+        self._buffers = []
+        return self.file.finish(self.nbytes)
+
+
+class Staging:
+    """The blobs of one change, pinned against gc. On exit it deletes all but those in `kept`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.kept: set[int] = set()
+        self._files: list[BlobFile] = []
+        self._owner = os.getpid()
+
+    def file(self, *, attached: bool = False) -> BlobFile:
+        self._files.append(BlobFile(self.folder, attached=attached))
+        self._files[-1].create()
+        return self._files[-1]
+
+    def stream(self) -> BlobStream:
+        return BlobStream(self.file())
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
+    def __enter__(self) -> Staging:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if os.getpid() != self._owner:
+            return
+        for file in self._files:
+            file.release()
+        for file in self._files:
+            for path in file.paths if file.id not in self.kept else ():
+                with contextlib.suppress(OSError):  # gc gets what is left
+                    fs.remove(path)

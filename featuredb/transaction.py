@@ -1,0 +1,90 @@
+"""Transaction: changes that land together or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .errors import InvalidInputError
+from .storage import graphs, tables
+from .storage.catalog import State
+from .storage.records import Record
+from .storage.store import Store, check_name
+from .storage.writing import Staging
+
+
+class Transaction:
+    """The `tx` of `with db.write() as tx`. Each call sees the ones before it; one that raises changes nothing.
+
+    It belongs to the thread that opened it.
+    """
+
+    def __init__(self, state: State, staging: Staging) -> None:
+        self._state, self._staging, self._owner = state, staging, os.getpid()
+        self._ended = False
+
+    def _open_staging(self) -> Staging:
+        if self._ended or os.getpid() != self._owner:
+            raise InvalidInputError("this transaction has ended, or is another process's; start one with db.write()")
+        return self._staging
+
+    def _set(self, kind: str, name: str, record: Record | None) -> None:
+        """Tables and graphs share one namespace."""
+        self._state = self._state.changed("table", name, None).changed("graph", name, None).changed(kind, name, record)
+
+    def put(self, name: str, rows: Any) -> None:
+        """Create or replace a table, from an array, memmap or tensor, or an iterator of such chunks of rows."""
+        self._set("table", check_name(name), tables.put(self._open_staging(), name, rows))
+
+    def attach(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        dtype: Any = None,
+        shape: tuple[int, ...] | None = None,
+        offset: int | None = None,
+    ) -> None:
+        """Make a table of a .npy file where it lies: it is checksummed, and never copied, changed or deleted.
+
+        A raw file needs `dtype` and `shape`, and `offset` if its rows do not start at byte 0.
+        """
+        self._set("table", check_name(name), tables.attach(self._open_staging(), Path(path), dtype, shape, offset))
+
+    def append(self, name: str, rows: Any) -> None:
+        """Add rows of the table's dtype and row shape to its end. Plans stay valid."""
+        self._set("table", name, tables.append(self._open_staging(), name, self._state.find("table", name), rows))
+
+    def update(self, name: str, ids: Any, rows: Any) -> None:
+        """Do `array[ids] = rows`, writing only those rows. Plans over the table become stale."""
+        self._set("table", name, tables.update(self._open_staging(), name, self._state.find("table", name), ids, rows))
+
+    def put_graph(self, name: str, edge_index: Any, num_nodes: int | tuple[int, int] | None = None) -> None:
+        """Create or replace a directed graph, from (2, E) sources and destinations or an iterator of such.
+
+        `num_nodes` is a count, a pair for a bipartite graph, or None for the largest id plus one.
+        """
+        self._set("graph", check_name(name), graphs.put_graph(self._open_staging(), name, edge_index, num_nodes))
+
+    def drop(self, name: str) -> None:
+        """Remove a table or a graph. `db.gc()` frees its space."""
+        self._open_staging()
+        if check_name(name) not in self._state.graphs:
+            self._state.find("table", name)
+        self._set("table", name, None)
+
+
+@contextlib.contextmanager
+def transaction(store: Store, timeout: float | None) -> Iterator[Transaction]:
+    with store.writing(timeout) as state, Staging(store.data) as staging:
+        changes = Transaction(state, staging)
+        try:
+            yield changes
+            changes._open_staging()  # a forked child must not commit its parent's work
+        finally:
+            changes._ended = True
+        if changes._state != state:
+            store.commit(changes._state, staging)
