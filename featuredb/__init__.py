@@ -14,6 +14,8 @@ from .errors import (
 from .graph import Graph, Sample
 from .io.backend import probe
 from .io.stats import PlanStats, Stats
+from .plan.batch import Batch, Request
+from .plan.handle import Plan
 from .snapshot import Snapshot
 from .table import Table
 from .transaction import Transaction
@@ -21,6 +23,7 @@ from .transaction import Transaction
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
     "CorruptionError",
     "Database",
     "Error",
@@ -29,7 +32,9 @@ __all__ = [
     "LockedError",
     "NotFoundError",
     "OutOfRangeError",
+    "Plan",
     "PlanStats",
+    "Request",
     "Sample",
     "Snapshot",
     "StalePlanError",

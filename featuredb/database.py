@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ._arrays import one_of
+from ._sizes import Size
 from .errors import InvalidInputError
+from .io.backend import check_io
+from .plan import manage
+from .plan.analysis import summary
+from .plan.build import check_options
+from .plan.handle import Plan
 from .snapshot import Names, Snapshot
 from .storage import tables, verify
 from .storage.catalog import State
@@ -94,7 +100,54 @@ class Database(Names):
     def plans(self) -> list[str]:
         return sorted(self._state.plans)
 
-    # PLANS
+    def plan(self, name: str, io: str = "auto") -> Plan:
+        """Open a plan. With "auto" it reads through io_uring, or pread where that is refused."""
+        return Plan(self._store, name, self._state.find("plan", name), io)
+
+    def create_plan(
+        self,
+        name: str,
+        batches: Iterable[Any],
+        table: str | None = None,
+        *,
+        memory: Size = "10%",
+        disk: Size | None = None,
+        replace: bool = False,
+        build_memory: Size | None = None,
+        window: int | None = None,
+        layout: str = "auto",
+        bandwidth: float | None = None,
+        iops: float | None = None,
+        io: str = "auto",
+        progress: bool | None = None,
+    ) -> Plan:
+        """Store `batches`, and lay their rows out so that an epoch reads little but long runs.
+
+        `batches` is read once, and gives id arrays or `Request`s; without `table`, ids are dicts by table name.
+        `memory` caps the rows that a process holds, `disk` the bytes of row copies (None: as much as helps and
+        fits), and `build_memory` this call's own memory. `layout="auto"` takes the cheapest layout and `window`
+        for a device with that `bandwidth` and `iops`, which are measured if not given; "minhash" is DiskGNN's.
+        `progress` shows bars: always, never, or by default on a terminal.
+        """
+        store, io = self._writable_store, check_io(io)
+        options = check_options(memory, disk, build_memory, layout, window, bandwidth, iops)
+        return Plan(store, name, manage.create(store, name, batches, table, options, replace, progress), io)
+
+    def refresh_plan(self, name: str, *, io: str = "auto", progress: bool | None = None, **changes: Any) -> Plan:
+        """Lay a plan out again from its stored batches, after its table has changed or for other budgets.
+
+        `changes` are any of create_plan's memory, disk, build_memory, layout, window, bandwidth and iops.
+        """
+        store, io, earlier = self._writable_store, check_io(io), vars(self._state.find("plan", name).options)
+        if unknown := changes.keys() - earlier.keys():
+            raise InvalidInputError(f"refresh_plan cannot change {min(unknown)!r}; it takes {', '.join(earlier)}")
+        return Plan(
+            store, name, manage.refresh(store, name, check_options(*(earlier | changes).values()), progress), io
+        )
+
+    def drop_plan(self, name: str) -> None:
+        """Remove a plan and free its space. An epoch that is running ends normally; `gc` then frees the rest."""
+        manage.drop(self._writable_store, name)
 
     def info(self) -> dict[str, Any]:
         """What the store holds, from the catalog alone, in types that JSON takes."""
@@ -105,7 +158,7 @@ class Database(Names):
             "version": state.version,
             "tables": {name: _table_info(table) for name, table in sorted(state.tables.items())},
             "graphs": {name: _graph_info(graph) for name, graph in sorted(state.graphs.items())},
-            "plans": {},
+            "plans": {name: summary(state, plan) for name, plan in sorted(state.plans.items())},
         }
 
     def verify(self) -> list[str]:

@@ -1,10 +1,15 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+import featuredb as fdb
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 
@@ -22,3 +27,28 @@ def real_data():
     if not folder.is_dir():
         skip_or_fail(f"no real graphs at {folder}; set FEATUREDB_DATA to a folder that holds them")
     return folder
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def db(tmp_path):
+    return fdb.open(tmp_path / "g.fdb", "a")
+
+
+@pytest.fixture(scope="session")
+def ring(tmp_path_factory):
+    """For tests that need io_uring with O_DIRECT."""
+    found = fdb.probe(tmp_path_factory.mktemp("probe"))
+    if reason := found["io_uring"] or found["o_direct"]:
+        skip_or_fail(reason)
+
+
+@pytest.fixture(params=["io_uring", "pread", "mmap"])
+def io(request):
+    if request.param == "io_uring":
+        request.getfixturevalue("ring")
+    return request.param

@@ -23,7 +23,9 @@ def _adopt(vector: Any) -> np.ndarray:
 class Adjacency:
     """A CSC graph in two mapped files."""
 
-    def __init__(self, label: str, offsets: CheckedFile, edges: CheckedFile, nodes: int, count: int, width: int) -> None:
+    def __init__(
+        self, label: str, offsets: CheckedFile, edges: CheckedFile, nodes: int, count: int, width: int
+    ) -> None:
         self._label, self._files = label, (offsets, edges)
         self._struct = ffi.new("fdb_graph *", (offsets.struct, edges.struct, nodes, count, width))
 

@@ -194,8 +194,14 @@ class PlanOptions:
     bandwidth: float
     iops: float
 
-    def __post_init__(self) -> None:
-        _require(self.bandwidth > 0 and self.iops > 0, "a bad device cost")
+
+@dataclass(frozen=True)
+class Alternative:
+    """The cheapest candidate of one layout, as estimated from a sample."""
+
+    layout: str
+    window: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -204,14 +210,16 @@ class Forecast:
 
     cold_bytes: int
     """The requested rows that are not hot."""
+    uncopied_bytes: int
+    """Those of them that are read from the table itself."""
     bytes_read: int
     requests: int
     packed_bytes: int
     """Copies with one reader; the rest are shared."""
     table_bytes: int
-    """Requested rows that are read from the table itself."""
     unplanned_seconds: float
     build_seconds: float
+    alternatives: tuple[Alternative, ...]
 
 
 @dataclass(frozen=True)
@@ -219,12 +227,17 @@ class PlanRecord:
     trace: TraceRecord
     options: PlanOptions
     layout: str
+    segment: int | None
+    """The readers in each of MinHash's segments."""
     window: int
     gap_bytes: int
     tables: tuple[LayoutTable, ...]
     forecast: Forecast
 
     def __post_init__(self) -> None:
+        _require(
+            self.options.bandwidth > 0 and self.options.iops > 0 and self.gap_bytes <= 1 << 30, "a bad device cost"
+        )
         _require(self.window >= 1 and len(self.tables) == len(self.trace.tables), "a layout does not fit its trace")
         for traced, laid in zip(self.trace.tables, self.tables, strict=True):
             nbytes = traced.count * laid.slot_width + laid.hot_rows * traced.width + laid.piece_count * 8

@@ -56,12 +56,13 @@ class BlobFile:
         with fs.errors(self._action):
             fs.read(self._files[1].fd, pages, offset)
 
-    def write_behind(self, pages: np.ndarray, offset: int) -> None:
-        """Writes in the background. Leave `pages` alone until the next write_behind or wait has returned."""
-        self.write_sums(pages, offset)
+    def write_behind(self, writes: list[tuple[np.ndarray, int]], checksum: bool = True) -> None:
+        """Writes (pages, offset) in the background. Leave them alone until the next write_behind or wait returns."""
+        for pages, offset in writes if checksum else ():
+            self.write_sums(pages, offset)
         self.wait()
         self._thread = self._thread or ThreadPoolExecutor(1, "featuredb-write")
-        self._pending = self._thread.submit(self.write_raw, pages, offset)
+        self._pending = self._thread.submit(lambda: [self.write_raw(*write) for write in writes])
 
     def wait(self) -> None:
         if self._pending:
@@ -107,7 +108,7 @@ class BlobStream:
             self._buffers[0][at : at + count], data = data[:count], data[count:]
             self.nbytes += count
             if at + count == _BUFFER_BYTES:
-                self.file.write_behind(self._buffers[0], self.nbytes - _BUFFER_BYTES)
+                self.file.write_behind([(self._buffers[0], self.nbytes - _BUFFER_BYTES)])
                 self._buffers.reverse()
 
     def pad_to(self, multiple: int) -> None:

@@ -1,0 +1,97 @@
+"""Estimating an epoch's reads from a sample of the rows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..io.backend import Device
+from ..io.native import PAGE_BYTES
+from .accesses import Accesses, Uses
+from .layouts import ChainModel, Layout
+
+
+@dataclass(frozen=True)
+class HotSet:
+    """The rows in more than `threshold` batches, and the first `ties` of those in exactly that many."""
+
+    threshold: int
+    ties: int
+
+
+def choose_hot(tables: list[Accesses], nbytes: int) -> list[HotSet]:
+    """The most requested rows of all the tables that fit in `nbytes`."""
+    if not tables:
+        return []
+    hotter_bytes = np.cumsum(sum(table.histogram * table.record.row_bytes for table in tables)[::-1])  # type: ignore[index]
+    levels = int(np.searchsorted(hotter_bytes, nbytes, "right"))
+    threshold = max(0, len(hotter_bytes) - 1 - levels)
+    left, sets = nbytes - (int(hotter_bytes[levels - 1]) if levels else 0), []
+    for table in tables:
+        row_bytes = table.record.row_bytes
+        ties = min(int(table.histogram[threshold]), left // row_bytes) if row_bytes else 0
+        left -= ties * row_bytes
+        sets.append(HotSet(threshold, ties) if row_bytes else HotSet(0, 0))
+    return sets
+
+
+class Demand:
+    """What one table's readers want from disk, for one hot set and window, as its sample shows."""
+
+    def __init__(self, table: Accesses, hot: HotSet, window: int) -> None:
+        self.table, self.hot, self.row_bytes = table, hot, table.record.row_bytes
+        self.reader_count = max(1, -(-table.trace.record.batches // window))
+        histogram, sample = table.histogram, table.sample
+        self.hot_rows = int(histogram[hot.threshold + 1 :].sum()) + hot.ties
+        tied = np.count_nonzero(sample.batch_counts == hot.threshold)
+        sample_hot = sample.hot(hot.threshold, round(tied * hot.ties / max(int(histogram[hot.threshold]), 1)))
+        self.uses = sample.uses(sample_hot, window)
+        # The histogram is exact, so scaling by it leaves only the error in ratios between the sample's counts.
+        cold = int(histogram[: hot.threshold + 1] @ np.arange(hot.threshold + 1)) - hot.ties * hot.threshold
+        sampled = int(sample.batch_counts[~sample_hot].sum())
+        self.scale = cold / sampled if sampled else 1.0
+        self.use_count = len(self.uses.readers) * self.scale if sampled else cold
+        self.window = window
+
+    @functools.cached_property
+    def chain_model(self) -> ChainModel:
+        return ChainModel(self.reader_count, self.uses, self.scale)
+
+    def window_rows(self) -> int:
+        """Room for the cold rows of the largest window. What overflows is read by each batch for itself."""
+        offsets = self.table.offsets
+        if self.scale == 1:
+            return int(np.bincount(self.uses.readers).max(initial=0))
+        largest = int(np.diff(np.r_[offsets[: -1 : self.window], offsets[-1]]).max())
+        return min(largest, math.ceil(largest * self.use_count / self.table.count * 1.02))
+
+    def seconds(self, layout: Layout | None, device: Device, gap_bytes: float, share: float = 1) -> tuple[float, float]:
+        """(An epoch's time, the rows copied), if the first `share` of the cold rows have copies."""
+        uses, kept = self.uses, 0 if layout is None else round(len(self.uses.rows) * share)
+        copied = Uses(uses.rows[:kept], uses.readers[: uses.starts[kept]], uses.starts[: kept + 1], uses.use_of)
+        seconds = copy_rows = 0.0
+        if layout is not None:
+            copies = layout.assign(copied)
+            runs, spread = layout.census(copied, copies, self.scale)
+            copy_rows = len(copies.keys) * self.scale
+            seconds = self._read_seconds(len(copied.readers) * self.scale, runs, copy_rows * spread, device, gap_bytes)
+        if kept < len(uses.rows):
+            rest, area = (len(uses.readers) - len(copied.readers)) * self.scale, self.table.record.rows
+            seconds += self._read_seconds(rest, rest, area - (uses.rows[kept] if kept else 0), device, gap_bytes)
+        return seconds, copy_rows
+
+    def _read_seconds(self, rows: float, runs: float, area_rows: float, device: Device, gap_bytes: float) -> float:
+        """The readers want `rows` in `runs` between them. Each one's runs lie at random in `area_rows`, so the
+        gaps between them are exponential; a short gap is read through, and a long one costs a request."""
+        if not rows or not runs:
+            return 0.0
+        readers, edge_bytes = min(self.reader_count, runs), PAGE_BYTES - math.gcd(self.row_bytes, PAGE_BYTES)
+        mean_gap = max((area_rows * readers - rows) * self.row_bytes / runs, 1e-9)
+        longest = gap_bytes + PAGE_BYTES  # the pages at its two ends are read anyway
+        split = math.exp(-longest / mean_gap)
+        requests = readers + (runs - readers) * split
+        waste = (runs - readers) * (mean_gap * (1 - split) - longest * split) + requests * edge_bytes
+        return device.seconds(rows * self.row_bytes + waste, requests)

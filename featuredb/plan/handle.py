@@ -1,0 +1,136 @@
+"""Plan: what users replay."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._arrays import whole_number
+from .._sizes import Size, parse_size
+from ..errors import InvalidInputError, NotFoundError, StalePlanError
+from ..io.backend import Backend, check_io
+from ..io.stats import Counters, PlanStats
+from ..storage.catalog import State
+from ..storage.records import PlanRecord
+from ..storage.store import Store
+from . import analysis, order
+from .device import DeviceTier
+from .hot import HotCache
+from .replay import Epoch, Steps
+from .tiers import Tiers
+from .trace import Trace
+
+
+class Plan:
+    """A stored epoch; get one from `db.create_plan` or `db.plan`. It can be pickled.
+
+    Keep the handle: its first epoch loads the hot rows, and later ones reuse them. It follows `refresh_plan`.
+    """
+
+    def __init__(self, store: Store, name: str, record: PlanRecord, io: str) -> None:
+        self._store, self._name, self._record, self._io = store, name, record, check_io(io)
+        self._backend: Backend | None = None
+        self._counters = Counters()
+        self._hot = HotCache(self._counters)
+
+    def __reduce__(self) -> tuple:
+        return Plan, (self._store, self._name, self._record, self._io)
+
+    def __repr__(self) -> str:
+        return f"<featuredb.Plan {self._name!r} batches={len(self)} layout={self._record.layout!r}>"
+
+    def __len__(self) -> int:
+        return self._record.trace.batches
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def tables(self) -> list[str]:
+        return [table.name for table in self._record.trace.tables]
+
+    @property
+    def window(self) -> int:
+        """How many adjacent batches are read together, and stay together in a shuffle."""
+        self._follow(self._store.catalog.read())
+        return self._record.window
+
+    @property
+    def stats(self) -> PlanStats:
+        backend = self._backend or self._store.open_current(self._open)[0]
+        return PlanStats(*backend, **self._counters.read())
+
+    def _follow(self, state: State) -> PlanRecord:
+        record = state.plans.get(self._name)
+        if record is None or record.trace != self._record.trace:
+            raise NotFoundError(f"plan {self._name!r} is gone: it was dropped or replaced after this handle was opened")
+        self._record = record
+        return record
+
+    def _open(self, state: State) -> tuple[Backend, PlanRecord, Trace, list[Tiers]]:
+        record, folder = self._follow(state), self._store.data
+        if stale := analysis.stale_tables(state, record):
+            raise StalePlanError(
+                f"plan {self._name!r} is stale: table {stale[0]!r} was replaced, updated or dropped after it was built; "
+                f"db.refresh_plan({self._name!r}) repacks it without sampling again"
+            )
+        trace = Trace(folder, record.trace, self._io)
+        tables = [
+            Tiers(folder, trace, number, laid, state.tables[name], self._io, record.gap_bytes)
+            for number, (name, laid) in enumerate(zip(self.tables, record.tables, strict=True))
+        ]
+        backends = [*(table.rows.backend for table in tables), trace.backend]
+        self._backend = next((backend for backend in backends if backend.reason), trace.backend)
+        return self._backend, record, trace, tables
+
+    def epoch(
+        self,
+        number: int = 0,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        uneven: str = "pad",
+        start: int = 0,
+        prefetch: int = 4,
+        device: Any = None,
+        device_memory: Size = 0,
+    ) -> Epoch:
+        """Iterate over the batches, as of this moment, reading `prefetch` of them ahead.
+
+        With `shuffle`, the order depends only on `seed`, `number`, the batch count and the window. Each of
+        `world_size` ranks takes a contiguous share; `uneven` ("pad", "drop" or "keep") settles the remainder, and
+        `start` skips what this rank has consumed. With a torch `device`, features are tensors there, and the
+        hottest `device_memory` of the hot rows live there in place of the host.
+        """
+        number, seed = whole_number(number, "the epoch's number"), whole_number(seed, "seed", None)
+        prefetch = min(whole_number(prefetch, "prefetch"), len(self))
+        backend, record, trace, tables = self._store.open_current(self._open)
+        every = order.shuffled(len(self), record.window, seed, number) if shuffle else np.arange(len(self))
+        batches, padding = order.share(every, rank, world_size, uneven, start)
+
+        device_bytes = parse_size(device_memory or 0, "device_memory", record.forecast.table_bytes)
+        if device_bytes and device is None:
+            raise InvalidInputError(f"device_memory={device_memory!r} needs a device")
+        tier, on_device = None if device is None else DeviceTier(device), []
+        hot_bytes = max(1, sum(laid.hot_rows * laid.row_bytes for laid in record.tables))
+        for table in tables:
+            moved = table.record.hot_rows * min(device_bytes, hot_bytes) // hot_bytes
+            table.source.set_hot(self._hot.on_host(table, moved, share=world_size > 1), moved)
+            if tier:
+                on_device.append(self._hot.on_device(table, moved, tier))
+        steps = Steps(trace, tables, record.window, prefetch, tier, on_device)
+        return Epoch(steps, batches, padding, backend.io, prefetch, self._counters)
+
+    def explain(self) -> dict[str, Any]:
+        """The layout, where each byte goes, and what an epoch will read, in types that JSON takes."""
+        state = self._store.catalog.read()
+        return analysis.explanation(state, self._follow(state))
+
+    def analyze(self, progress: bool | None = None) -> dict[str, Any]:
+        """Go over the trace again, for its skew and for what other budgets would give, in types that JSON takes."""
+        store = self._store
+        return store.open_current(lambda state: analysis.analysis(store.data, state, self._follow(state), progress))

@@ -1,0 +1,49 @@
+"""A payload on disk: a 4-byte length, a JSON list of [name, dtype, shape], then the arrays, each 64-byte aligned."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._arrays import DTYPES, as_array, dtype_named, storable_dtype
+from ..errors import InvalidInputError
+from ..storage.writing import BlobStream
+
+_ALIGNMENT = 64
+
+
+def write_payload(stream: BlobStream, payload: Any, what: str) -> None:
+    """An empty payload takes no bytes."""
+    if payload is not None and not (isinstance(payload, Mapping) and all(isinstance(key, str) for key in payload)):
+        raise InvalidInputError(f"the payload of {what} must be a dict from text to arrays, not {payload!r:.60}")
+    if not payload:
+        return
+    arrays = {}
+    for key, value in payload.items():
+        array = as_array(value, label := f"payload {key!r} of {what}")
+        arrays[key] = array.astype(storable_dtype(array.dtype, label), copy=False)
+    header = json.dumps([[key, array.dtype.name, array.shape] for key, array in arrays.items()]).encode()
+    for part in (np.frombuffer(len(header).to_bytes(4, "little") + header, np.uint8), *arrays.values()):
+        stream.write(part)
+        stream.pad_to(_ALIGNMENT)
+
+
+def parse_payload(data: np.ndarray) -> dict[str, np.ndarray]:
+    """Views of `data`. Raises ValueError if it is malformed."""
+    if not len(data):
+        return {}
+    arrays, end = {}, 4 + int.from_bytes(data[:4].tobytes(), "little")
+    try:
+        for key, name, shape in json.loads(data[4:end].tobytes()):
+            if name not in DTYPES or min(shape, default=0) < 0:
+                raise ValueError(f"a bad array {name!r:.20} {shape!r:.40}")
+            dtype, start = dtype_named(name), end + -end % _ALIGNMENT
+            end = start + math.prod(shape) * dtype.itemsize
+            arrays[key] = data[start:end].view(dtype).reshape(shape)
+    except (TypeError, OverflowError, RecursionError, MemoryError) as error:
+        raise ValueError(str(error)) from error
+    return arrays

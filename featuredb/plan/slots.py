@@ -1,0 +1,128 @@
+"""Numbering the copies, and finding the slot that serves each id of the trace, out of core.
+
+Slots number the hot rows, hottest first, then the copies in the order of their keys, then the table's own rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays import stable_order
+from ..io.kernels import partition
+from ..storage.spool import Buckets
+from .accesses import RowRange, Uses, quantiles
+from .costs import Demand
+from .layouts import Copies, Layout, Packed
+
+
+class _Assigned(NamedTuple):
+    rows: RowRange
+    hot: np.ndarray
+    uses: Uses
+    copies: Copies
+    """For the first rows of `uses`; the rest stay in the table."""
+
+
+def marked_ranges(demand: Demand, doing: str) -> Iterator[tuple[RowRange, np.ndarray]]:
+    """Each range, with its hot rows marked."""
+    threshold, ties = demand.hot.threshold, demand.hot.ties
+    for rows in demand.table.ranges(doing):
+        yield rows, rows.hot(threshold, ties)
+        ties = max(0, ties - np.count_nonzero(rows.batch_counts == threshold))
+
+
+class Slots:
+    """Makes at most `capacity` copies. The constructor orders them; then run `copies` to its end, then `of_trace`."""
+
+    def __init__(self, demand: Demand, layout: Layout | None, capacity: int) -> None:
+        self._demand, self._table, self._layout, self._capacity = demand, demand.table, layout, capacity
+        self.copy_count = self.packed_count = 0
+        self.chunk_rows = np.zeros(demand.reader_count, np.int64) if isinstance(layout, Packed) else None
+        picks = layout.assign(demand.uses).keys if layout else np.empty(0, np.int64)
+        self._bounds = quantiles(picks, int(len(picks) * demand.scale) // self._table.step + 1)
+        keys = self._collect()
+        self.first_table_slot = len(self.hot_ids) + self.copy_count
+        self.slot_count = self.first_table_slot + self._table.record.rows
+        self._ranks = self._rank(keys)
+        self._answers = Buckets(self._table.folder, np.min_scalar_type(self.slot_count), len(self._table.chunks))
+
+    def _assigned(self, doing: str) -> Iterator[_Assigned]:
+        """Both passes work the layout out afresh, which costs less than spooling it."""
+        room = self._capacity
+        for rows, hot in marked_ranges(self._demand, doing):
+            uses = rows.uses(hot, self._demand.window)
+            copies = Copies(np.empty(0, np.int32), np.empty(0, np.int64))
+            if self._layout and room:
+                copies = self._layout.assign(uses)
+                copies = Copies(
+                    copies.copy_of[: np.searchsorted(copies.copy_of, min(room, 2**31 - 1))], copies.keys[:room]
+                )
+            room -= len(copies.keys)
+            yield _Assigned(rows, hot, uses, copies)
+
+    def _by_key(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return partition(np.searchsorted(self._bounds, keys, "right"), len(self._bounds) + 1)
+
+    def _collect(self) -> Buckets:
+        keys = Buckets(self._table.folder, np.int64, len(self._bounds) + 1)
+        hot_ids, hot_counts = [], []
+        for rows, hot, _, copies in self._assigned("laying out"):
+            hot_ids.append(rows.rows[hot])
+            hot_counts.append(rows.batch_counts[hot].astype(np.int32))
+            order, cuts = self._by_key(copies.keys)
+            keys.add(copies.keys[order], cuts)
+            self.copy_count += len(order)
+            self.packed_count += int(np.count_nonzero(np.bincount(copies.copy_of) == 1))
+            if self.chunk_rows is not None:
+                self.chunk_rows += np.bincount(copies.keys, minlength=len(self.chunk_rows))
+        order = stable_order(-np.concatenate(hot_counts))
+        self.hot_ids = np.concatenate(hot_ids)[order]
+        self._hot_slots = np.empty_like(order)
+        self._hot_slots[order] = np.arange(len(order))
+        return keys
+
+    def _rank(self, keys: Buckets) -> Buckets:
+        """Each copy's position on disk, dealt back to the range that it came from."""
+        ranks, done = Buckets(self._table.folder, np.min_scalar_type(self.copy_count), self._table.range_count), 0
+        for bucket in range(keys.count):
+            order = stable_order(keys.read(bucket))
+            rank = np.empty_like(order)
+            rank[order] = np.arange(done, done + len(order))
+            ranks.add(rank, keys.cuts_of(bucket))
+            done += len(order)
+        return ranks
+
+    def copies(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields (each copy's row, ascending; its position among the copies), a range at a time."""
+        table, hot_done = self._table, 0
+        chunk_of = np.repeat(
+            np.arange(len(table.chunks), dtype=np.int32), [last - first for first, last in table.chunks]
+        )
+        for number, (rows, hot, uses, copies) in enumerate(self._assigned("packing")):
+            positions = np.empty(len(copies.keys), np.int64)
+            positions[self._by_key(copies.keys)[0]] = self._ranks.read(number)
+            use_rows, served = np.repeat(uses.rows, np.diff(uses.starts)), len(copies.copy_of)
+            copy_rows = np.empty_like(positions)
+            copy_rows[copies.copy_of] = use_rows[:served]
+
+            use_slots = np.append(use_rows + self.first_table_slot, 0)  # hot accesses index the last, and are set below
+            use_slots[:served] = positions[copies.copy_of] + len(self.hot_ids)
+            slots, hot_counts = use_slots[uses.use_of], np.diff(rows.starts)[hot]
+            slots[uses.use_of < 0] = np.repeat(self._hot_slots[hot_done : hot_done + len(hot_counts)], hot_counts)
+            hot_done += len(hot_counts)
+            order, cuts = partition(chunk_of[rows.batches()], len(table.chunks))
+            self._answers.add(slots[order], cuts)
+            del rows, uses, copies, use_rows, use_slots, slots, order
+            yield copy_rows, positions
+
+    def of_trace(self) -> Iterator[np.ndarray]:
+        """Yields the slot of each id, in the trace's order, a chunk of batches at a time."""
+        table = self._table
+        for number, chunk in enumerate(table.chunks):
+            order = stable_order(table.trace.ids(table.table, *chunk))  # the order that the answers came in
+            slots = np.empty_like(order)
+            slots[order] = self._answers.read(number)
+            yield slots

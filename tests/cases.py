@@ -1,0 +1,49 @@
+"""Inputs and checks that several test modules share."""
+
+import ml_dtypes
+import numpy as np
+from hypothesis import strategies as st
+
+DTYPES = [
+    np.dtype(name)
+    for name in ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "f2", "f4", "f8")
+] + [np.dtype(ml_dtypes.bfloat16)]
+SSD = {"bandwidth": 3e9, "iops": 200e3}
+
+dtypes = st.sampled_from(DTYPES)
+row_shapes = st.sampled_from([(), (1,), (3,), (100,), (128,), (5, 7), (1024,), (1433,), (0,)])
+seeds = st.integers(0, 2**32 - 1)
+
+
+def random_rows(rng, count, row_shape=(100,), dtype=np.float32):
+    """Every bit pattern, NaNs included."""
+    shape, dtype = (count, *row_shape), np.dtype(dtype)
+    if dtype.kind == "b":
+        return rng.random(shape) < 0.5
+    return rng.integers(0, 256, int(np.prod(shape)) * dtype.itemsize, np.uint8).view(dtype).reshape(shape)
+
+
+def skewed_batches(rng, rows, count, size):
+    """Some rows are far more popular than others, and a batch may repeat a row."""
+    names = rng.permutation(rows)
+    return [names[(rng.random(size) ** 2 * rows).astype(np.int64)] for _ in range(count)]
+
+
+def assert_same(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    same = actual.tobytes() == expected.tobytes()
+    assert same, "the bytes differ"
+
+
+def assert_replays(plan, array, batches, **options):
+    seen = []
+    for batch in plan.epoch(**options):
+        assert_same(batch.ids, np.asarray(batches[batch.index], np.int64))
+        assert_same(batch.features, array[batch.ids])
+        seen.append(batch.index)
+    assert sorted(seen) == list(range(len(batches)))
+
+
+def files_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
