@@ -132,7 +132,7 @@ def read_bundle(job: Job, origin: str, items: dict[str, Item]) -> Dataset:
         leaves = [k for k, item in plain.items() if _is_edge_feature(k, item, edges)]
         _add_graph(job, dataset, name, {"weight" if leaf == "weights" else leaf: plain.pop(leaf) for leaf in leaves})
     if not dataset.graphs and "graph" in job.db.graphs():
-        plain = {f"graph/{leaf}" if leaf == "edge_attr" else leaf: item for leaf, item in plain.items()}
+        plain = {f"graph/{leaf}" if leaf in ("edge_attr", "weight") else leaf: item for leaf, item in plain.items()}
     _add_node_type(job, dataset, "", plain)
 
     for prefix, group in groups.items():

@@ -14,7 +14,7 @@ from . import download, graphbolt, graphsage, graphsaint, hgb, igb, limits, npy,
 from .assemble import Item
 from .bundle import read_bundle
 from .columns import looks_like_edges
-from .dataset import Dataset
+from .dataset import SPLITS, Dataset
 from .files import File, Folder, open_directory, open_tar, open_zip
 from .job import Job
 from .lines import text_encoding
@@ -90,7 +90,9 @@ def _role_of_file(name: str) -> str | None:
 def _lone_role(job: Job, origin: str, item: Item) -> str:
     if isinstance(item, Sparse):
         return "edge_index" if item.shape[0] == item.shape[1] and _role_of_file(origin) != "x" else "x"
-    if role := _role_of_file(origin):
+    role = _role_of_file(origin)
+    is_one_column = len(item.kinds) == 1 if isinstance(item, Sheet) else len(item.flat().shape) == 1
+    if role and (is_one_column or role not in SPLITS):  # test.csv is more often a trial than a split
         return role
     if isinstance(item, Sheet) and job.features_format is None and looks_like_edges(item):
         return "edge_index"
@@ -144,6 +146,7 @@ def _read_layout(job: Job, folder: Folder, layout: Any, prefix: str) -> Dataset:
 def _loose_items(job: Job, folder: Folder, files: list[re.Match[str]]) -> dict[str, Item]:
     """Arrays are taken under any name. Text files are taken where their name says what they hold."""
     items: dict[str, Item] = {}
+    roles = [_role_of_file(match[0]) for match in files]
     for match in files:
         file, stem = folder.files[match[0]], unquote(match[1])
         if match[3] and stem not in job.keys.values():
@@ -152,6 +155,8 @@ def _loose_items(job: Job, folder: Folder, files: list[re.Match[str]]) -> dict[s
                 job.note(f"skipped {file.origin}: its name does not say what it holds; --key NAME={stem} takes it")
                 continue
             stem = role
+        elif "/" not in stem and stem not in job.keys.values() and roles.count(role := _role_of_file(match[0])) == 1:
+            stem = role if role in ("x", "y", "edge_index") else stem
         content = _open(file)
         if isinstance(content, Folder):
             raise InvalidInputError(f"{file.origin} is an archive of files, not of arrays")

@@ -60,6 +60,8 @@ def read(job: Job, folder: Folder, prefix: str) -> Dataset:
 
     # networkx 1, which GraphSAGE requires, writes a link's ends as positions in the node list.
     ends: dict[str | int, int] = dict([*row_of.items(), *enumerate(listed)])
+    if any(isinstance(name, int) and name != position for position, (name, _) in enumerate(nodes)):
+        job.note(f"{graph.origin}: read the ends of links as positions in the node list, as networkx 1 writes them")
     links = Spill(job)
     with batches(graph, "links.item") as entries:
         for batch in entries:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 
 import featuredb
 
-from ..errors import InvalidInputError, LockedError
+from ..errors import Error, InvalidInputError
 from . import prepare
 from .job import Job
 from .rows import is_storable
@@ -57,14 +57,16 @@ def _opened(db: featuredb.Database | str | os.PathLike[str]) -> Iterator[feature
     if isinstance(db, featuredb.Database):
         yield db
         return
-    is_new = not os.path.lexists(db)
+    is_new = not os.path.lexists(os.path.expanduser(db))
     with featuredb.open(db, mode="a") as store:
         version = store.version
         try:
             yield store
-        except BaseException as error:
-            if is_new and store.version == version and not isinstance(error, LockedError):
-                shutil.rmtree(Path(db), ignore_errors=True)
+        except BaseException:
+            if is_new:
+                with suppress(Error), store.write(timeout=0):  # unless another writer has taken it up
+                    if store.version == version:
+                        shutil.rmtree(store.path, ignore_errors=True)
             raise
 
 

@@ -146,19 +146,22 @@ def distinct(sources: list[Rows], basis: str) -> Numbering:
     return _Sorted(_unique(parts), basis)
 
 
+def stored_counts(job: Job) -> dict[str, int]:
+    """What in the store says which nodes exist, each with its count of them: x and graph, or failing those y."""
+    info = job.db.info()
+    counts = {name: info["tables"][name]["shape"][0] for name in ("x", "y") if name in info["tables"]}
+    if isinstance(count := info["graphs"].get("graph", {}).get("num_nodes"), int):
+        counts["graph"] = count
+    return {name: count for name, count in counts.items() if name != "y"} or counts
+
+
 def stored_numbering(job: Job, written: set[str]) -> Numbering | None:
     """The numbering of what stays in the store, which new tables and edges have to follow."""
-    kept = [name for name in ("x", "graph") if name in job.db and name not in written]
+    kept = [count for name, count in stored_counts(job).items() if name not in written]
     if not kept:
         return None
     basis = f"already in {job.db.path}"
-    if IDS in job.db:
-        return _Stored(IdMap(job.db), basis)
-    shapes = job.db.info()
-    if "x" in kept and "x" in shapes["tables"]:
-        return Numbering(shapes["tables"]["x"]["shape"][0], basis)
-    count = shapes["graphs"].get("graph", {}).get("num_nodes") if "graph" in kept else None
-    return Numbering(count, basis) if isinstance(count, int) else None
+    return _Stored(IdMap(job.db), basis) if IDS in job.db else Numbering(kept[0], basis)
 
 
 def is_renumbered(numbering: Numbering) -> bool:

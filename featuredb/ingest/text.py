@@ -25,7 +25,9 @@ class TextSheet(Sheet):
         self.job, self.origin, self._file = file.job, file.origin, file
         self._dialect = dialect = sniff(file, bare)
         self.names, self.kinds, self.decimal_mark = dialect.names, dialect.kinds, dialect.decimal_mark
-        skipped = [BLANK, COMMENT] + ([re.escape(dialect.header_line)] if dialect.header_line else [])
+        skipped = [BLANK, COMMENT]
+        if dialect.header_line and any(map(str.isalpha, dialect.header_line)):  # files joined end to end repeat it
+            skipped.append(re.escape(dialect.header_line))
         self._skipped = re.compile(rf"(?m)^(?:{'|'.join(skipped)})\n")
 
     def _data_lines(self, first: int, block: str) -> Iterator[tuple[int, str]]:
@@ -49,20 +51,19 @@ class TextSheet(Sheet):
         return self.origin
 
     def batches(self, types: dict[int, np.dtype]) -> Iterator[dict[int, pa.Array]]:
-        quick = {column: pa.int64() if dtype == INT64 else pa.float64() for column, dtype in types.items()}
-        # Blank rows and comments fail as numbers, which is what sends their block down the careful path.
-        try_quick = 0 in types and TEXT not in types.values()
+        numeric = {c: pa.int64() if dtype == INT64 else pa.float64() for c, dtype in types.items() if dtype != TEXT}
         unused = [column for column, kind in enumerate(self.kinds) if kind == "empty" and column not in types]
         if self.kinds[0] == "text":
             self._refuse_doubtful_comments()
         with self.job.bar(self.origin, self._file.known_size) as bar:
             for first, block in self._blocks():
-                table = self._parse(block, quick) if try_quick else None
+                # Blank rows and comments fail as numbers, so a block that parses as it is has none.
+                table = self._parse(block, numeric) if 0 in numeric else None
                 if table is None:
                     clean = tidy(self._skipped.sub("", block), self._dialect.delimiter)
                     if not clean:
                         continue
-                    table = self._parse(clean, {})
+                    table = self._parse(clean, numeric) or self._parse(clean, {})
                     if table is None:
                         self._refuse_block(first, block)
                 for column in unused:
@@ -110,9 +111,10 @@ class TextSheet(Sheet):
         for first, block in blocks(self._file):
             for found in re.finditer(r"(?m)^[#%]\w.*", block) if "#" in block or "%" in block else ():
                 cells = cells_of(found[0], self._dialect.delimiter)
+                if len(cells) != len(self.kinds):
+                    continue
                 number = first + block.count("\n", 0, found.start())
-                is_above_header = self.names is not None and number < self._dialect.first_line
-                if len(cells) == len(self.kinds) and not is_above_header:
+                if self.names is None or number >= self._dialect.first_line:
                     raise InvalidInputError(
                         f"{self.origin}, line {number}: {found[0][:60]!r} could be a comment or data; "
                         f"put the id in quotes, or a space after the {found[0][0]}"

@@ -10,6 +10,7 @@ from ..errors import InvalidInputError
 from .dataset import SPLITS, Dataset
 from .idmap import IDS, ORDER
 from .job import Job
+from .numbering import stored_counts
 from .prepare import is_float_matrix, is_main_features
 from .rows import Rows
 
@@ -42,7 +43,7 @@ def _outdated(job: Job, dataset: Dataset, written: set[str]) -> list[str]:
     """Tables that describe edges or nodes which are about to be replaced, and would be wrong for the new ones."""
     old_graphs = set(job.db.graphs())
     stale = {name for name in job.db.tables() if name.rpartition("/")[0] in old_graphs & dataset.graphs.keys()}
-    anchors = {name for name in ("x", "graph") if name in job.db}
+    anchors = stored_counts(job).keys()
     if anchors and anchors <= written:
         stale |= {IDS, ORDER}
         if (IDS in job.db or IDS in written) and (
@@ -52,6 +53,21 @@ def _outdated(job: Job, dataset: Dataset, written: set[str]) -> list[str]:
     if "y" in written:
         stale.add("class_name")
     return sorted(name for name in stale - written if name in job.db)
+
+
+def _check_against_store(job: Job, dataset: Dataset, written: set[str]) -> None:
+    job.claim(*sorted(written))
+    for name, count in stored_counts(job).items():
+        if name not in written and dataset.counts.get("", count) != count:
+            raise InvalidInputError(
+                f"the source has {dataset.counts['']:,} nodes, but {name} in {job.db.path} has {count:,}; "
+                "import into a new store"
+            )
+    graphs = job.db.info()["graphs"]
+    for name, rows in dataset.tables.items():
+        owner = name.rpartition("/")[0]
+        if owner in graphs and owner not in written and len(rows) != graphs[owner]["num_edges"]:
+            raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {graphs[owner]['num_edges']:,} edges")
 
 
 def write(job: Job, dataset: Dataset, attach: bool) -> None:
@@ -65,7 +81,7 @@ def write(job: Job, dataset: Dataset, attach: bool) -> None:
     job.need_disk(byte_count, "the import")
 
     with job.db.write() as tx:
-        job.claim(*sorted(written))  # again, now that no other writer can come between
+        _check_against_store(job, dataset, written)  # now that no other writer can come between
         for name in _outdated(job, dataset, written) if job.replace else ():
             tx.drop(name)
             job.note(f"dropped {name}, which belonged to what was replaced")

@@ -199,7 +199,7 @@ def test_parquet_with_ragged_or_missing_values(refused, tmp_path):
 
 @pytest.mark.parametrize("kind", ["folder", "zip", "gztar"])
 def test_a_folder_of_files_or_its_archive(load, save, tmp_path, sample, kind):
-    save("in/g/features.npy", sample["x"])
+    save("in/g/git_features.npy", sample["x"])
     save("in/g/git_edges.csv", "".join(f"{a},{b}\n" for a, b in sample["graph"].T))
     save("in/g/train.txt", "".join(f"{node}\n" for node in sample["train_idx"]))
     save("in/g/README.txt", "About this graph")

@@ -159,3 +159,32 @@ def test_a_compressed_npz_is_streamed(tmp_path):
     command = [sys.executable, "-c", PEAK_GROWTH, tmp_path / "g.npz", tmp_path / "g.fdb"]
     assert int(subprocess.run(command, check=True, capture_output=True).stdout) < 130
     assert fdb.open(tmp_path / "g.fdb")["x"][99_999].tolist() == [1] * 1024
+
+
+def test_what_is_added_must_fit_what_stays(load, save, sample):
+    db = load(sample).path
+    with pytest.raises(fdb.InvalidInputError, match="99 rows for 100 edges"):
+        import_data({"edge_features": np.zeros((99, 2))}, db)
+    with pytest.raises(fdb.InvalidInputError, match="29 rows, but there are 30 nodes"):
+        import_data(sample["x"][:29], db, replace=True)
+    save("b/edges.csv", "0,1\n")
+    metadata = save("b/metadata.yaml", "graph: {nodes: [{num: 2}], edges: [{format: csv, path: edges.csv}]}")
+    with pytest.raises(fdb.InvalidInputError, match=r"has 2 nodes, but x in .* has 30"):
+        import_data(metadata.parent, db, replace=True)
+    load({"edge_features": np.ones((100, 2))}, db).holds({**sample, "graph/edge_attr": np.ones((100, 2))})
+
+
+def test_a_failure_never_removes_a_store_that_was_there(contents, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    fdb.open("~/empty.fdb", mode="a").close()
+    with pytest.raises(fdb.NotFoundError):
+        import_data(tmp_path / "absent", "~/empty.fdb")
+    contents(tmp_path / "empty.fdb").holds({})
+
+
+def test_a_lone_file_is_told_by_name_and_shape(load, refused, save, sample):
+    load(save("test.npy", sample["x"])).holds({"x": sample["x"]})
+    load(save("test.csv", "0,1\n1,2\n")).holds({"graph": [[0, 1], [1, 2]]})
+    load(save("my_labels.npy", sample["y"])).holds({"y": sample["y"]})
+    load(save("my_edges.npy", sample["graph"])).holds({"graph": sample["graph"]})
+    refused(save("pairs.npy", sample["graph"]), "could hold edges or features")
