@@ -96,6 +96,8 @@ class Config:
     presample_epochs: int = _setting(1, int, "epochs that are sampled ahead, then repeated", least=1)
     memory: str = _setting("10%", str, "the plan's budget for rows in RAM")
     disk: str = _setting("3x", str, "the plan's budget for row copies on disk")
+    # Left to itself the planner picks a window from the disk's speed, and the order of batches would vary with it.
+    window: int = _setting(1, int, "batches that the plan reads, and shuffles, together", least=1)
     keep_plan: bool = _setting(True, bool, "leave the plan in the store, for the next run with the same batches")
     plan_per_host: bool = _setting(False, bool, "under torchrun, each host plans only its own share of the batches")
 

@@ -24,7 +24,7 @@ from .tasks import SPLITS, Task
 # The settings that decide a plan's batches and layout.
 _PLAN_SETTINGS = (
     *("task", "sampler_name", "layers", "samples", "fanout", "negatives", "batch_size", "batching", "seed"),
-    *("presample_epochs", "memory", "disk"),
+    *("presample_epochs", "memory", "disk", "window"),
 )
 
 
@@ -122,7 +122,7 @@ class OfflineFeed:
         # Hosts may or may not share a store. So each plan's first reader builds it, then any host that still lacks it.
         for my_turn in (self._rank == 0, ranks.local_rank == 0):
             if my_turn and not _is_fresh(db, self.plan_name):
-                budgets = {"memory": config.memory, "disk": config.disk}
+                budgets: dict[str, Any] = {"memory": config.memory, "disk": config.disk, "window": config.window}
                 db.create_plan(self.plan_name, requests, table="x", replace=True, progress=progress, **budgets)
             ranks.gather(None)
         self._plan = db.plan(self.plan_name)

@@ -59,8 +59,8 @@ class Sampler(nn.Module):
         for _ in range(layers):
             num_dst = len(nodes)
             nodes, src, dst, importance = self.choose(graph, nodes, rng)
-            arrays = (src, dst, importance.astype(np.float32), graph.degree[nodes])
-            blocks.append(Block(*map(torch.from_numpy, arrays), num_dst=num_dst))  # type: ignore[misc]
+            edges = torch.from_numpy(src), torch.from_numpy(dst), torch.from_numpy(importance).float()
+            blocks.append(Block(*edges, torch.from_numpy(graph.degree[nodes]), num_dst))
         return Sample(nodes, blocks[::-1])
 
     def choose(self, graph: GraphView, parents: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:

@@ -1,0 +1,300 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import featuredb as fdb
+import gnn
+from gnn.config import MODELS
+from gnn.feeds import OfflineFeed
+from gnn.ranks import Ranks
+from gnn.tasks import LinkTask, NodeTask
+from gnn.training import Trainer
+
+
+def weights(result):
+    return torch.nn.utils.parameters_to_vector(result.model.parameters())
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("layers", [1, 3])
+def test_every_model_learns(db, small, model, layers):
+    result = gnn.train(db, model=model, layers=layers, **{**small, "epochs": 8})
+    assert result.test_score > 0.75
+    assert (result.plan is None) == model.startswith("as-")
+
+
+@pytest.mark.parametrize("settings", [{"sampling": "online"}, {"presample_epochs": 2}, {"model": "as-gan"}])
+def test_a_seed_fixes_the_weights(db, small, settings):
+    state = torch.get_rng_state()
+    first, again, other = (weights(gnn.train(db, seed=seed, **settings, **small)) for seed in (1, 1, 2))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"model": "fastgcn"}, {"model": "as-gcn"}, {"model": "graphsage"}, {"batching": "components"}]
+)
+def test_test_nodes_do_not_affect_the_weights(store, data, small, settings):
+    rng, test = np.random.default_rng(1), data["test_idx"]
+    changed = {name: value.copy() for name, value in data.items()}
+    changed["x"][test] = rng.normal(size=(len(test), 8))
+    changed["y"][test] = 7
+    new = np.stack([rng.choice(test, 200), rng.integers(300, size=200)])
+    changed["graph"] = np.concatenate([new, data["graph"][:, ~np.isin(data["graph"], test).any(0)], new[::-1]], axis=1)
+    first, second = (gnn.train(store(entries), **settings, **small) for entries in (data, changed))
+    assert torch.equal(weights(first), weights(second))
+    assert first.test_score > second.test_score == 0
+
+
+def test_early_stopping_returns_the_best_epoch(db, small):
+    result = gnn.train(db, **{**small, "epochs": 100, "patience": 3})
+    scores = [epoch["val_score"] for epoch in result.history]
+    assert len(scores) == result.best_epoch + 3 and result.val_score == max(scores) == scores[result.best_epoch - 1]
+    assert torch.equal(weights(result), weights(gnn.train(db, **{**small, "epochs": result.best_epoch})))
+
+
+@pytest.mark.parametrize("disk", ["0", "3x"])
+def test_a_plan_replays_the_batches_that_online_sampling_draws(db, data, small, disk):
+    config, ranks = gnn.Config(presample_epochs=2, disk=disk, **small), Ranks(torch.device("cpu"))
+    trainer = Trainer(db, config, ranks)
+
+    def contents(feed, epochs):
+        batches = [batch for epoch in epochs for batch in feed.epoch(epoch)[1]]
+        assert all(np.array_equal(batch.x, data["x"][batch.n_id]) for batch in batches)
+        blocks = [[(b.src, b.dst, b.importance, b.degree, b.num_dst) for b in batch.blocks] for batch in batches]
+        return sorted(repr((batch.n_id, batch.target, parts)) for batch, parts in zip(batches, blocks, strict=True))
+
+    offline = OfflineFeed(db, trainer.task, trainer.sampler, config, ranks, progress=False)
+    assert contents(offline, [0, 1]) == contents(offline, [2, 3]) == contents(trainer.online_feed("train"), [0, 1])
+    assert contents(offline, [0]) != contents(offline, [2])
+
+
+def test_a_plan_is_reused_only_while_its_batches_would_be_the_same(db, data, small):
+    first = gnn.train(db, **small)
+    version = db.version
+    assert gnn.train(db, **{**small, "hidden": 8}).plan == first.plan and db.version == version
+    assert first.io["rows"] > 0 and first.io["bytes_read"] > 0
+
+    with db.write() as tx:
+        tx.put("x", -data["x"])
+    second = gnn.train(db, **small)
+    assert second.plan == first.plan and not torch.equal(weights(first), weights(second))
+
+    with db.write() as tx:
+        tx.put("y", (data["y"] + 1) % 3)
+    third = gnn.train(db, **small)
+    with db.write() as tx:
+        tx.put_graph("graph", data["graph"][:, 100:], num_nodes=300)
+    fourth = gnn.train(db, keep_plan=False, **small)
+    assert len({first.plan, third.plan, fourth.plan}) == 3 and db.plans() == sorted([first.plan, third.plan])
+
+
+@pytest.mark.parametrize("settings", [{"presample_epochs": 2}, {"model": "as-gcn"}, {"task": "link"}])
+def test_a_resumed_run_equals_an_unbroken_one(db, small, tmp_path, settings):
+    path, settings = tmp_path / "run.pt", {**small, **settings}
+    gnn.train(db, checkpoint=path, **{**settings, "epochs": 1})
+    resumed, unbroken = gnn.train(db, checkpoint=path, resume=True, **settings), gnn.train(db, **settings)
+    assert [epoch["loss"] for epoch in resumed.history] == [epoch["loss"] for epoch in unbroken.history]
+    assert torch.equal(weights(resumed), weights(unbroken))
+    torch.testing.assert_close(gnn.load(path).state_dict(), unbroken.model.state_dict(), atol=0, rtol=0)
+
+
+def test_checkpoints_are_not_lost_or_misread(db, small, tmp_path):
+    path = tmp_path / "run.pt"
+    gnn.train(db, checkpoint=path, **small)
+    saved = path.read_bytes()
+    with pytest.raises(fdb.InvalidInputError, match="exists"):
+        gnn.train(db, checkpoint=path, **small)
+    with pytest.raises(fdb.InvalidInputError, match="layers=3"):
+        gnn.train(db, checkpoint=path, resume=True, layers=3, **small)
+    assert path.read_bytes() == saved
+    for damaged in (b"", b"some text", saved[: len(saved) // 2]):
+        path.write_bytes(damaged)
+        with pytest.raises(fdb.InvalidInputError, match="not a checkpoint"):
+            gnn.load(path)
+
+
+def test_multi_label_micro_f1_skips_missing_labels(store, data, small):
+    y = np.concatenate([np.eye(3)[data["y"]], data["x"][:, 5:6] > 0], axis=1)
+    y[::7, 1], y[::11] = np.nan, -1
+    path = store({**data, "y": y})
+    result = gnn.train(path, model="bls-gcn", **{**small, "epochs": 10})
+    gnn.predict(path, result.model)
+    with fdb.open(path) as db:
+        predicted, true = db["predictions"][data["test_idx"]], y[data["test_idx"]]
+    predicted, true = predicted[true >= 0] == 1, true[true >= 0] == 1
+    precision, recall = true[predicted].mean(), predicted[true].mean()
+    assert result.test_score == pytest.approx(2 * precision * recall / (precision + recall))
+    assert result.test_score > 0.75
+
+
+def test_unlabelled_nodes_give_messages_but_no_loss(store, data):
+    y = data["y"].astype(np.float32)[:, None]
+    y[::2], y[1::10] = np.nan, -1
+    with fdb.open(store({**data, "y": y})) as db:
+        task, rng = NodeTask(db, db.graph("graph"), gnn.Config()), np.random.default_rng(0)
+        (batch,) = task.batches("train", rng)
+        assert sorted(batch) == sorted(node for node in data["train_idx"] if y[node, 0] >= 0)
+        assert task.examples("train", batch, rng).graph.degree[::2].any()
+
+
+def test_component_batches_do_not_cut_small_components(store, data):
+    chain = np.arange(299)[np.arange(299) % 20 != 19]
+    entries = {
+        **data,
+        "graph": np.stack([chain, chain + 1]),
+        "train_idx": np.arange(200),
+        "val_idx": np.arange(200, 240),
+    }
+    with fdb.open(store({**entries, "test_idx": None})) as db:
+        task = NodeTask(db, db.graph("graph"), gnn.Config(batching="components", batch_size=50))
+        batches = task.batches("train", np.random.default_rng(0))
+    assert sorted(np.concatenate(batches)) == list(range(200))
+    assert all(len(batch) == 40 and len(set(batch // 20)) == 2 for batch in batches)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, ml_dtypes.bfloat16, np.int8, np.uint16, bool])
+def test_features_of_any_dtype_and_shape(store, data, small, dtype):
+    x = (data["x"] > 0.7).reshape(300, 2, 4)
+    typed, plain = (gnn.train(store({**data, "x": x.astype(t)}), **small) for t in (dtype, np.float32))
+    assert torch.equal(weights(typed), weights(plain))
+
+
+@pytest.mark.parametrize("model", ["bls-gan", "as-gcn", "graphsage"])
+def test_a_graph_without_edges_or_test_nodes_trains(store, data, small, model):
+    path = store({**data, "graph": np.empty((2, 0), np.int64), "test_idx": None})
+    result = gnn.train(path, model=model, precision="bfloat16", **small)
+    assert result.val_score > 0.6 and result.test_score is None
+
+
+@pytest.mark.parametrize("model", ["bls-gan", "as-gcn"])
+@pytest.mark.parametrize("split", ["train_idx", "val_idx", "test_idx"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_feature_that_is_not_finite_is_named(store, data, small, model, split, value):
+    data["x"][data[split][3], 5] = value
+    with pytest.raises(fdb.InvalidInputError, match=f"feature 5 of node {data[split][3]} .* is {value}"):
+        gnn.train(store(data), model=model, sampling="online", **small)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": None}, "no features"),
+        ({"graph": None}, "no edges"),
+        ({"y": None}, "no labels"),
+        ({"train_idx": None}, "no split.*train_idx"),
+        ({"val_idx": None}, "no split.*val_idx"),
+        ({"x": np.ones((299, 2))}, "299 rows.*300 nodes"),
+        ({"y": np.ones(299)}, r"shape \(299,\)"),
+        ({"y": np.full(300, 0.5)}, "label 0.5"),
+        ({"y": np.full((300, 2), 2)}, "not 0 or 1"),
+        ({"y": np.full(300, -1)}, "none of the 180 nodes"),
+        ({"val_idx": np.ones(300, bool)}, "integer node ids"),
+        ({"val_idx": np.array([300])}, "holds node 300"),
+        ({"val_idx": np.arange(300)}, "in both"),
+    ],
+)
+def test_an_unfit_store_gets_a_message_that_names_the_cause(store, data, small, change, message):
+    with pytest.raises(fdb.Error, match=message):
+        gnn.train(store({**data, **change}), **small)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"layers": 0}, "layers must be at least 1"),
+        ({"lr": float("nan")}, "lr must be"),
+        ({"dropout": 1}, "below 1"),
+        ({"layers": "2"}, "type int"),
+        ({"model": "mlp"}, "'mlp'"),
+        ({"preset": "fast"}, "'fast'"),
+        ({"depth": 2}, "unknown setting 'depth'"),
+        ({"heads": 3}, "3 heads"),
+        ({"model": "as-gcn", "sampling": "offline"}, "online"),
+        ({"device": "cuda:99"}, "cuda:99"),
+        ({"device": "abacus"}, "abacus"),
+        ({"disk": "lots"}, "lots"),
+        ({"resume": True}, "needs a checkpoint"),
+        ({"lr": 1e30, "norm": False, "sampling": "online"}, "lower lr"),
+    ],
+)
+def test_bad_settings_are_named(db, small, settings, message):
+    with pytest.raises(fdb.InvalidInputError, match=message):
+        gnn.train(db, **{**small, **settings})
+    assert db.plans() == []
+
+
+def test_a_mistyped_path_creates_no_store(tmp_path):
+    with pytest.raises(fdb.Error):
+        gnn.train(tmp_path / "missing.fdb")
+    assert not list(tmp_path.iterdir())
+
+
+def test_own_sampler_and_aggregator(db, small, tmp_path):
+    class Uniform(gnn.LayerWiseSampler):
+        def scores(self, graph, nodes, src, dst):
+            return np.ones(len(nodes))
+
+    class Sum(torch.nn.Linear):
+        def forward(self, h, block):
+            return super().forward(h[: block.num_dst].index_add(0, block.dst, h[block.src]))
+
+    result = gnn.train(db, sampler=Uniform(50), aggregator=Sum, checkpoint=tmp_path / "c.pt", **small)
+    assert result.test_score > 0.75 and db.plans() == []
+    assert isinstance(gnn.load(tmp_path / "c.pt", aggregator=Sum).layers[0].aggregator, Sum)
+    with pytest.raises(fdb.InvalidInputError, match="another aggregator"):
+        gnn.load(tmp_path / "c.pt")
+
+
+def test_link_prediction_needs_no_labels(store, data, small):
+    path = store({"x": data["x"], "graph": data["graph"]})
+    result = gnn.train(path, task="link", model="graphsage", negatives=2, **{**small, "batch_size": 100, "epochs": 5})
+    assert result.summary()["test_auc"] > 0.7
+
+
+def test_no_split_sees_the_edges_that_it_is_asked_about(db, adjacency):
+    task, rng = LinkTask(db.graph("graph"), gnn.Config(task="link")), np.random.default_rng(0)
+    asked, visible = {}, {}
+    for split in ("train", "val", "test"):
+        examples = task.examples(split, 100, rng)
+        pairs = examples.seeds[examples.target[:, :2]]
+        assert adjacency[pairs[:, 0], pairs[:, 1]].all()
+        asked[split] = set(map(frozenset, pairs.tolist()))
+        visible[split] = set(map(frozenset, zip(*examples.graph.edges(np.arange(300)), strict=True)))
+        assert len(visible[split]) > adjacency.sum() / 4 and not asked[split] & visible[split]
+    assert not (asked["val"] | asked["test"]) & (visible["train"] | asked["train"])
+    assert not asked["test"] & visible["val"]
+
+
+def test_auc_counts_ordered_pairs_and_half_the_ties(db):
+    out = torch.tensor([[1.0], [3.0], [2.0], [2.0], [0.0]])
+    target = torch.tensor([[0, 1, 3], [0, 2, 4]])  # positives score 3 and 2, negatives 2 and 0
+    assert LinkTask(db.graph("graph"), gnn.Config(task="link")).score(out, target) == (3.5, 4)
+
+
+@pytest.mark.parametrize("model", ["bls-gan", "gcn"])
+def test_predict_writes_a_row_for_every_node(db, data, small, model):
+    result = gnn.train(db, model=model, eval_batch_size=64, **small)
+    for output in ("predictions", "probabilities", "embeddings"):
+        assert gnn.predict(db, result.model, output=output) == output
+    logits = result.model.head(torch.tensor(db["embeddings"][:])).detach()
+    np.testing.assert_allclose(db["probabilities"][:], logits.softmax(1), atol=1e-5)
+    assert db["predictions"][:].tolist() == logits.argmax(1).tolist()
+    accuracy = (db["predictions"][:] == data["y"])[data["test_idx"]].mean()
+    assert accuracy == pytest.approx(result.test_score, abs=0.04 if model == "bls-gan" else 1e-9)
+
+
+def test_predict_overwrites_nothing_unasked(db, data, small):
+    model = gnn.train(db, **small).model
+    gnn.predict(db, model)
+    with pytest.raises(fdb.InvalidInputError, match="exists"):
+        gnn.predict(db, model, output="embeddings", table="predictions")
+    with pytest.raises(fdb.InvalidInputError, match="part of the dataset"):
+        gnn.predict(db, model, table="y", replace=True)
+    data["x"][299] = np.nan
+    with db.write() as tx:
+        tx.put("x", data["x"])
+    with pytest.raises(fdb.InvalidInputError, match="node 299"):
+        gnn.predict(db, model, output="embeddings", table="predictions", replace=True)
+    assert db["predictions"].shape == (300,)
