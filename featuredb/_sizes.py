@@ -23,9 +23,8 @@ def parse_size(size: Size, what: str, whole_bytes: int | None = None) -> int:
         match = re.fullmatch(r"\s*([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*([a-z%]*)\s*", size.lower())
         if match and match[2] in units and (match[2] or Fraction(match[1]).denominator == 1):
             return int(Fraction(match[1]) * units[match[2]])
-    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
-        if math.isfinite(size) and size >= 0 and size == int(size):
-            return int(size)
+    elif isinstance(size, numbers.Real) and not isinstance(size, bool) and 0 <= size < math.inf and size == int(size):
+        return int(size)
     shares = "" if whole_bytes is None else ', "10%" or "3x"'
     raise InvalidInputError(f'{what}={size!r} is not a size; give whole bytes, or text such as "8GiB"{shares}')
 

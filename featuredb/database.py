@@ -17,7 +17,7 @@ from .plan.analysis import summary
 from .plan.build import check_options
 from .plan.handle import Plan
 from .snapshot import Names, Snapshot
-from .storage import tables, verify
+from .storage import blobs, tables, verify
 from .storage.catalog import State
 from .storage.records import FORMAT, GraphRecord, TableRecord
 from .storage.store import Store
@@ -32,14 +32,17 @@ def open(path: str | os.PathLike[str], mode: str = "r") -> Database:
     return Database(path, mode)
 
 
-def _table_info(table: TableRecord) -> dict[str, Any]:
+def _table_info(folder: Path, table: TableRecord) -> dict[str, Any]:
+    first, whole = table.segments[0], len(table.parts) == 1
     return {
         "shape": list(table.shape),
         "dtype": table.dtype,
         "bytes": table.nbytes,
         "segments": len(table.segments),
         "patches": len(table.patches),
-        "attached": table.segments[0].blob.path,
+        "attached": first.blob.path,
+        "file": (first.blob.path or str(blobs.data_path(folder, first.blob.id))) if whole else None,
+        "offset": first.offset if whole else None,
     }
 
 
@@ -156,7 +159,7 @@ class Database(Names):
             "path": str(self.path),
             "format": FORMAT,
             "version": state.version,
-            "tables": {name: _table_info(table) for name, table in sorted(state.tables.items())},
+            "tables": {name: _table_info(self._store.data, table) for name, table in sorted(state.tables.items())},
             "graphs": {name: _graph_info(graph) for name, graph in sorted(state.graphs.items())},
             "plans": {name: summary(state, plan) for name, plan in sorted(state.plans.items())},
         }

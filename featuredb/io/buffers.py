@@ -39,7 +39,7 @@ class BufferPool:
     def __init__(self, keep: int, limit_bytes: float = math.inf) -> None:
         # A deque's append and pop are atomic, so finalizers and threads need no lock.
         self._idle: collections.deque[mmap.mmap] = collections.deque(maxlen=keep)
-        self._limit_bytes = limit_bytes
+        self.keep, self._limit_bytes = keep, limit_bytes
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         nbytes = math.prod(shape) * dtype.itemsize

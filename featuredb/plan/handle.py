@@ -10,6 +10,7 @@ from .._arrays import whole_number
 from .._sizes import Size, parse_size
 from ..errors import InvalidInputError, NotFoundError, StalePlanError
 from ..io.backend import Backend, check_io
+from ..io.buffers import BufferPool
 from ..io.stats import Counters, PlanStats
 from ..storage.catalog import State
 from ..storage.records import PlanRecord
@@ -33,6 +34,7 @@ class Plan:
         self._backend: Backend | None = None
         self._counters = Counters()
         self._hot = HotCache(self._counters)
+        self._pools: dict[str, BufferPool] = {}
 
     def __reduce__(self) -> tuple:
         return Plan, (self._store, self._name, self._record, self._io)
@@ -122,7 +124,7 @@ class Plan:
             table.source.set_hot(self._hot.on_host(table, moved, share=world_size > 1), moved)
             if tier:
                 on_device.append(self._hot.on_device(table, moved, tier))
-        steps = Steps(trace, tables, record.window, prefetch, tier, on_device)
+        steps = Steps(trace, tables, record.window, prefetch, tier, on_device, self._pools)
         return Epoch(steps, batches, padding, backend.io, prefetch, self._counters)
 
     def explain(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import CorruptionError, InvalidInputError, OutOfRangeError
 from ..io.backend import cpu_count
-from ..io.buffers import BufferPool, aligned_bytes
+from ..io.buffers import BufferPool
 from ..io.jobs import Job, Pipeline, Range, Take
 from ..io.stats import Counters
 from .batch import Batch
@@ -47,10 +47,17 @@ class _Step(NamedTuple):
 
 
 class Steps:
-    """Turns an order of batches into jobs, and finished jobs into batches."""
+    """Turns an order of batches into jobs, and finished jobs into batches. `pools` outlive the epoch."""
 
     def __init__(
-        self, trace: Trace, tables: list[Tiers], window: int, prefetch: int, device: DeviceTier | None, on_device: list
+        self,
+        trace: Trace,
+        tables: list[Tiers],
+        window: int,
+        prefetch: int,
+        device: DeviceTier | None,
+        on_device: list,
+        pools: dict[str, BufferPool],
     ) -> None:
         self._trace, self._tables, self._window, self._device, self._on_device = (
             trace,
@@ -61,10 +68,20 @@ class Steps:
         )
         self._buffered = any(table.record.window_rows for table in tables)
         self.together = 1 if self._buffered else min(window, DIRECT_WINDOW)
-        self._windows = [aligned_bytes(table.record.window_rows * table.record.row_bytes) for table in tables]
-        keep = prefetch // self.together + 2
-        self._row_pools, self._index_pools = ([BufferPool(keep * n) for _ in tables] for n in (1, 2))
-        self._payload_pool = BufferPool(prefetch + 2)
+        keep = -(-prefetch // self.together) + 2
+
+        def pool(purpose: str, count: int) -> BufferPool:
+            if purpose not in pools or pools[purpose].keep != count:
+                pools[purpose] = BufferPool(count)
+            return pools[purpose]
+
+        self._row_pools = [pool(f"rows of {table.name}", keep) for table in tables]
+        self._index_pools = [pool(f"index of {table.name}", 2 * keep) for table in tables]
+        self._payload_pool = pool("payloads", keep * self.together)
+        self._windows = [
+            pool(f"window of {table.name}", 1).empty((table.record.window_rows * table.record.row_bytes,), _BYTE)
+            for table in tables
+        ]
 
     def of(self, order: np.ndarray, padding: np.ndarray) -> Iterator[_Step]:
         pairs = zip(order.tolist(), padding.tolist(), strict=True)
@@ -193,12 +210,16 @@ def _replay(steps: Steps, todo: Iterator[_Step], io: str, prefetch: int, counter
     try:
         read_ahead(prefetch)
         yield None
-        while read_ahead(1) or pending:  # type: ignore[func-returns-value]
+        while True:
+            read_ahead(1)
+            if not pending:
+                return
             pipeline.pop(counters)
             step = pending.popleft()
-            read_ahead(prefetch)
-            yield from steps.batches(step)
-            del step
+            for batch in steps.batches(step):
+                if batch.index == step.batches[-1][0]:  # by now the caller has let go of the step before
+                    read_ahead(prefetch)
+                yield batch
     except OutOfRangeError as error:
         raise CorruptionError(
             f"the plan's index points outside its rows ({error}); refresh_plan rebuilds it"

@@ -1,0 +1,108 @@
+"""`featuredb bench`. docs/performance.md gives the method."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import featuredb
+
+from ..display import add_command, print_table, size
+
+_CASES = ("epoch", "gather", "build", "train", "update")
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_parser(subparsers: argparse._SubParsersAction) -> None:
+    examples = [
+        "featuredb bench                       # the standard workload: 15 minutes and 16 GB of disk",
+        "featuredb bench --nodes 500000 --batches 96 --cases epoch --disk 3x",
+        "featuredb bench g.fdb train           # your own plan",
+    ]
+    parser = add_command(subparsers, "bench", "time plans and gathers against their baselines", examples, run)
+    add = parser.add_argument
+    add("db", metavar="DB", nargs="?", help="take the graph and the table x from this store, which is only read")
+    add("plan", metavar="PLAN", nargs="?", help="measure this plan of DB, and take the batches from it")
+    add("--suite", choices=("core", "frameworks"), default="core", help="frameworks times the PyG and torch adapters")
+    add("--cases", nargs="+", choices=_CASES, default=_CASES, help="what to measure (default: all)")
+    add("--memory", default="10%", help="each plan's memory budget (default: 10%%)")
+    add("--disk", nargs="+", help="disk budgets (default: unlimited 3x 2x 1x 0, or none beside PLAN)")
+    add("--repeats", type=_positive, default=3, help="rounds in which the contenders take turns (default: 3)")
+    add("--seconds", type=_positive, default=6, help="time a slower epoch on part of its batches (default: 6)")
+    add(
+        "--dir",
+        type=Path,
+        help="work in this folder, and keep the workload for later runs (default: a temporary one here)",
+    )
+    add("--json", action="store_true", help="print one JSON object")
+    add("--output", type=Path, metavar="FILE", help="also write the JSON there")
+    shape = parser.add_argument_group("the generated workload").add_argument
+    shape("--nodes", type=_positive, default=4_000_000)
+    shape("--degree", type=_positive, default=16)
+    shape("--dim", type=_positive, default=128, help="float32 features for each node")
+    shape("--batches", type=_positive, default=768)
+    shape("--batch-size", type=_positive, default=128)
+    shape("--fanout", type=_positive, nargs="+", default=[10, 10, 10])
+    shape("--tiles", type=_positive, default=1, help="copies of the graph, for a table that many times the size")
+    shape("--seed", type=int, default=0)
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    def shown(key: str, form: Any) -> str:
+        return "" if row.get(key) is None else form(row[key])
+
+    ratios = row["ratios"] if "ratios" in row else {row["baseline"]: row["ratio"]}
+    return [
+        row["case"],
+        row.get("contender", ""),
+        f"{row['seconds']:.3g}",
+        shown("cpu_seconds", "{:.3g}".format),
+        shown("peak_rss_bytes", size),
+        shown("bytes_read", size),
+        shown("amplification", "{:.2f}".format),
+        ", ".join(f"{ratio:.3g} x {name}" for name, ratio in ratios.items()),
+    ]
+
+
+def _print(result: dict[str, Any]) -> None:
+    if load := result.get("workload"):
+        print(
+            f"{load['rows']:,} rows of {load['row_bytes']:,} bytes ({size(load['rows'] * load['row_bytes'])}); "
+            f"{load['batches']:,} batches ask for {load['requested_rows']:,}; memory {load['memory']}\n"
+        )
+    header = ["case", "contender", "seconds", "CPU s", "peak RSS", "bytes read", "/ cold", "time over the baseline's"]
+    print_table([header, *map(_cells, result["rows"])], "<<>>>>><")
+    for reason in result["skipped"]:
+        print(f"skipped: {reason}")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not Path("/proc/self/io").exists():
+        raise featuredb.StorageError("bench needs Linux, whose /proc/self/io counts the bytes read")
+    if args.dir:
+        args.dir.mkdir(parents=True, exist_ok=True)
+    # Not the system's temporary folder, which is often in memory.
+    with tempfile.TemporaryDirectory(prefix="featuredb-bench-", dir=args.dir or ".") as scratch:
+        if args.suite == "frameworks":
+            from . import frameworks
+
+            result = frameworks.run(Path(scratch), args.repeats)
+        else:
+            from . import cases
+
+            result = cases.run(args, (args.dir or Path(scratch)).resolve(), Path(scratch).resolve())
+    if args.json:
+        print(json.dumps(result))
+    else:
+        _print(result)
+    if args.output:
+        args.output.write_text(json.dumps(result, indent=1) + "\n")
+    return 0

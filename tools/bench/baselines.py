@@ -1,0 +1,189 @@
+"""What featuredb is measured against. None of these checks a checksum."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import mmap
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from .measure import Meter
+from .workload import Workload
+
+_PAGE = mmap.PAGESIZE
+_MIB = 1 << 20
+_SETTINGS = [(2, 4 * _MIB), (4, _MIB), (4, 4 * _MIB), (16, _MIB // 2)]  # threads, bytes for each request
+
+
+def _huge_pages(nbytes: int) -> np.ndarray:
+    block = mmap.mmap(-1, -(-nbytes // (2 * _MIB)) * 2 * _MIB, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    buffer = np.frombuffer(block, np.uint8)
+    buffer[:] = 1
+    return buffer
+
+
+class _Direct:
+    """A file opened with O_DIRECT, and threads that each have a buffer."""
+
+    def __init__(self, path: str | Path, threads: int, block_bytes: int, flags: int = os.O_RDONLY) -> None:
+        self.fd, self.block_bytes = os.open(path, flags | os.O_DIRECT, 0o600), block_bytes
+        self._buffers = [_huge_pages(block_bytes + 2 * _PAGE) for _ in range(threads)]
+        self._pool = ThreadPoolExecutor(threads)
+
+    def each_block(self, nbytes: int, work: Callable[[int, np.ndarray], object]) -> None:
+        numbers, count = itertools.count(), -(-nbytes // self.block_bytes)
+
+        def drain(buffer: np.ndarray) -> None:
+            while (number := next(numbers)) < count:
+                work(number, buffer)
+
+        list(self._pool.map(drain, self._buffers))
+
+    def read(self, nbytes: int) -> int:
+        """In order, round and round the file. Returns the bytes read, a whole number of blocks."""
+        size = self.block_bytes
+        blocks = max(1, os.fstat(self.fd).st_size // size)
+        self.each_block(nbytes, lambda number, buffer: os.preadv(self.fd, [buffer[:size]], number % blocks * size))
+        return -(-nbytes // size) * size
+
+
+def _fastest_reader(workload: Workload) -> _Direct:
+    def seconds_per_byte(reader: _Direct) -> float:
+        started = time.perf_counter()
+        return 1 / reader.read(min(table["bytes"], 512 * _MIB)) * (time.perf_counter() - started)
+
+    table = workload.info
+    largest = max(_PAGE, table["bytes"] // _PAGE * _PAGE)
+    return min(
+        (_Direct(table["file"], threads, min(size, largest)) for threads, size in _SETTINGS), key=seconds_per_byte
+    )
+
+
+def device(workload: Workload, nbytes: int, seconds: float) -> dict:
+    """Reading `nbytes` in order, with the best of several settings."""
+    reader, meter, done, nbytes = _fastest_reader(workload), Meter(), 0, max(nbytes, 1)
+    while done < nbytes and meter.seconds < seconds:
+        with meter.running():
+            done += reader.read(min(nbytes - done, 2048 * _MIB))
+    return meter.result(done / nbytes)
+
+
+def copy_in_order(workload: Workload, nbytes: int, scratch: Path) -> dict:
+    """Reading the table, and writing and syncing `nbytes`."""
+    reader, meter, path, size = _fastest_reader(workload), Meter(), scratch / "written", 4 * _MIB
+    writer, table_bytes = _Direct(path, 4, size, os.O_WRONLY | os.O_CREAT), workload.info["bytes"]
+    path.unlink()
+    with meter.running():
+        reader.read(table_bytes)
+        os.posix_fallocate(writer.fd, 0, -(-max(nbytes, 1) // size) * size)
+        writer.each_block(nbytes, lambda number, buffer: os.pwrite(writer.fd, buffer[:size].data, number * size))
+        os.fsync(writer.fd)
+    return meter.result()
+
+
+def timed_batches(workload: Workload, meter: Meter, seconds: float, serve: Callable[[np.ndarray], object]) -> dict:
+    """Calls `serve`, which runs the meter, on the batches until the time is up."""
+    rows = 0
+    for ids in workload.batches():
+        serve(ids)
+        rows += len(ids)
+        if rows and meter.seconds > seconds:
+            break
+    return meter.result(rows / int(workload.offsets[-1]))
+
+
+def load_rows(workload: Workload) -> np.ndarray:
+    """The table in anonymous memory, which NumPy backs with huge pages, as the widest words that fit."""
+    table, word = workload.info, math.gcd(workload.row_bytes, 4)
+    data = np.fromfile(table["file"], np.uint8, table["bytes"], offset=table["offset"])
+    return data.view({4: np.float32, 2: np.int16, 1: np.uint8}[word]).reshape(table["shape"][0], -1)
+
+
+def in_ram(workload: Workload, seconds: float, threads: int) -> dict:
+    import torch
+
+    torch.set_num_threads(threads)
+    table, meter = torch.from_numpy(load_rows(workload)), Meter()
+    out = torch.from_numpy(np.ones((np.diff(workload.offsets).max(), table.shape[1]), table.numpy().dtype))
+
+    def serve(ids: np.ndarray) -> None:
+        index, rows = torch.from_numpy(ids), out[: len(ids)]
+        with meter.running():
+            torch.index_select(table, 0, index, out=rows)
+
+    return timed_batches(workload, meter, seconds, serve)
+
+
+def memmap(workload: Workload, seconds: float) -> dict:
+    """MADV_RANDOM, and MADV_WILLNEED on each batch's pages. Evicting them between batches is not timed."""
+    table, row_bytes, meter = workload.info, workload.row_bytes, Meter()
+    fd = os.open(table["file"], os.O_RDONLY)
+    mapping = mmap.mmap(fd, 0, prot=mmap.PROT_READ)
+    mapping.madvise(mmap.MADV_RANDOM)
+    rows = np.frombuffer(mapping, np.uint8, table["bytes"], table["offset"]).reshape(-1, row_bytes)
+    out = np.ones((np.diff(workload.offsets).max(), row_bytes), np.uint8)
+
+    def serve(ids: np.ndarray) -> None:
+        mapping.madvise(mmap.MADV_DONTNEED)
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        with meter.running():
+            starts = table["offset"] + np.sort(ids) * row_bytes
+            firsts, ends = starts // _PAGE, -(-(starts + row_bytes) // _PAGE)
+            opens = firsts > np.r_[-1, ends[:-1]][: len(firsts)]
+            for first, end in zip(firsts[opens].tolist(), ends[np.roll(opens, -1)].tolist(), strict=True):
+                mapping.madvise(mmap.MADV_WILLNEED, first * _PAGE, (end - first) * _PAGE)
+            rows.take(ids, axis=0, out=out[: len(ids)], mode="clip")
+
+    return timed_batches(workload, meter, seconds, serve)
+
+
+def _windows(workload: Workload, most_rows: int) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
+    """As many batches as fit, with their distinct rows."""
+    batches: list[np.ndarray] = []
+    rows = np.empty(0, np.int64)
+    for ids in workload.batches():
+        if len(more := np.union1d(rows, ids)) > most_rows and batches:
+            yield batches, rows
+            batches, more = [], np.unique(ids)
+        batches.append(ids)
+        rows = more
+    yield batches, rows
+
+
+def scan(workload: Workload, memory_bytes: int, seconds: float) -> dict:
+    """One pass over the table for each window of batches. Working out the windows is not timed."""
+    table, row_bytes, meter, done = workload.info, workload.row_bytes, Meter(), 0
+    step, largest = max(1, 4 * _MIB // row_bytes), int(np.diff(workload.offsets).max())
+    reader = _Direct(table["file"], 4, step * row_bytes)
+    held = np.ones((max(memory_bytes // row_bytes, largest), row_bytes), np.uint8)
+    out = np.ones((largest, row_bytes), np.uint8)
+
+    def pick(rows: np.ndarray) -> Callable[[int, np.ndarray], None]:
+        def work(number: int, buffer: np.ndarray) -> None:
+            skew = (start := table["offset"] + number * reader.block_bytes) % _PAGE
+            os.preadv(reader.fd, [buffer[: -(-(skew + reader.block_bytes) // _PAGE) * _PAGE]], start - skew)
+            low, high = np.searchsorted(rows, [number * step, (number + 1) * step])
+            block = buffer[skew : skew + reader.block_bytes].reshape(step, row_bytes)
+            block.take(rows[low:high] - number * step, axis=0, out=held[low:high], mode="clip")
+
+        return work
+
+    for batches, rows in _windows(workload, len(held)):
+        places = [np.searchsorted(rows, ids) for ids in batches]
+        with meter.running():
+            reader.each_block(table["bytes"], pick(rows))
+            for index in places:
+                held.take(index, axis=0, out=out[: len(index)], mode="clip")
+        done += sum(map(len, batches))
+        if done and meter.seconds > seconds:
+            break
+    return meter.result(done / int(workload.offsets[-1]))

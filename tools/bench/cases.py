@@ -1,0 +1,169 @@
+"""The cases of the core suite: who competes in each, and the medians over their rounds."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from tqdm import tqdm
+
+import featuredb
+
+from . import baselines, contenders, training
+from .measure import apart
+from .workload import prepare
+
+_UNLIMITED = "unlimited"
+_UPDATES, _UPDATE_ROWS = 100, 1000
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, home: Path, scratch: Path) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self.skipped: list[str] = []
+        self._args, self._scratch, self._plans = args, scratch, scratch / "plans.fdb"
+        self._seconds, self._threads = args.seconds, min(8, len(os.sched_getaffinity(0)))
+        self._bar = tqdm(desc="preparing the workload", disable=None, leave=False, bar_format="{desc} [{elapsed}]")
+        self.workload = apart(prepare, args, home)
+        self._memory_limit = featuredb.probe(scratch)["memory_limit"]
+        contenders.scratch_store(self.workload, self._plans)
+
+    def _compare(self, case: str, entries: dict[str, tuple], against: list[str], **facts: Any) -> dict[str, dict]:
+        """The contenders take turns. A ratio is the median of those within each round."""
+        runs: dict[str, list[dict]] = {name: [] for name in entries}
+        for number in range(self._args.repeats):
+            for name, (function, *arguments) in entries.items():
+                self._bar.set_description_str(f"{case}: {name}, round {number + 1}")
+                runs[name].append(apart(function, self.workload, *arguments))
+        rows = {}
+        for name, results in runs.items():
+            others = [other for other in against if other in runs and other != name]
+            ratios = {
+                other: median(own["seconds"] / its["seconds"] for own, its in zip(results, runs[other], strict=True))
+                for other in others
+            }
+            medians = {key: median(result[key] for result in results) for key in results[0]}
+            every = [result["seconds"] for result in results]
+            rows[name] = {"case": case, "contender": name, **medians, "ratios": ratios, "all_seconds": every, **facts}
+        self.rows += rows.values()
+        return rows
+
+    def _can_run_in_ram(self, what: str) -> bool:
+        if importlib.util.find_spec("torch") is None:
+            self.skipped.append(f"{what}: torch is not installed")
+        elif self.workload.info["bytes"] > self._memory_limit // 3:
+            self.skipped.append(f"{what}: the table does not fit in memory")
+        else:
+            return True
+        return False
+
+    def _build(self, name: str, disk: str, **options: Any) -> dict[str, Any]:
+        self._bar.set_description_str(f"building a plan, disk {disk}")
+        options |= {"memory": self._args.memory, "disk": None if disk == _UNLIMITED else disk}
+        built = apart(contenders.build, self.workload, self._plans, name, options)
+        return featuredb.open(self._plans).plan(name).explain() | {"build_peak_rss_bytes": built["peak_rss_bytes"]}
+
+    def _drop_plans(self) -> None:
+        db = featuredb.open(self._plans, "a")
+        for name in db.plans():
+            db.drop_plan(name)
+
+    def _epoch(self, case: str, store: Path, name: str, disk: str, told: dict[str, Any]) -> None:
+        # A window takes memory from the hot rows, so the cold bytes are those of a plan with no window.
+        plain = self._build("plain", "0", layout="minhash")
+        cold_bytes, seconds = plain["cold_bytes"], self._seconds
+        entries: dict[str, tuple] = {"featuredb": (contenders.replay, store, name, seconds, self._args.seed)}
+        plans = {"featuredb": told}
+        entries["device"] = (baselines.device, cold_bytes, seconds)
+        if disk != _UNLIMITED and told["copy_bytes"]:
+            plans["minhash"] = self._build("minhash", disk, layout="minhash")
+            entries["minhash"] = (contenders.replay, self._plans, "minhash", seconds, self._args.seed)
+        if disk == _UNLIMITED and self._can_run_in_ram(f"{case}, in RAM"):
+            entries["ram"] = (baselines.in_ram, seconds, self._threads)
+        if not told["copy_bytes"] or store != self._plans:
+            entries["memmap"] = (baselines.memmap, seconds)
+            entries["scan"] = (baselines.scan, plain["hot_bytes"], seconds)
+        rows = self._compare(case, entries, ["device", "minhash", "ram", "memmap", "scan"], cold_bytes=cold_bytes)
+        for contender, row in rows.items():
+            row["amplification"] = row["bytes_read"] / cold_bytes if cold_bytes else None
+            row["plan"] = plans.get(contender)
+            row["ratios"] = {k: v for k, v in row["ratios"].items() if contender == "featuredb" or k == "device"}
+        self._drop_plans()
+
+    def epoch(self) -> None:
+        args = self._args
+        if args.plan:
+            told = featuredb.open(args.db).plan(args.plan).explain()
+            args.memory = told["memory"]
+            self._epoch(f"epoch, plan {args.plan}", Path(args.db), args.plan, told["disk"] or _UNLIMITED, told)
+        for disk in args.disk or ([] if args.plan else [_UNLIMITED, "3x", "2x", "1x", "0"]):
+            self._epoch(f"epoch, disk {disk}", self._plans, "auto", disk, self._build("auto", disk))
+
+    def _gather(self, threads: int | None, store: Path | None = None) -> tuple:
+        place = (store, "x") if store else (self.workload.store, self.workload.table)
+        return (contenders.gather, *place, self._seconds / 2, threads)
+
+    def gather(self) -> None:
+        entries = {"featuredb": self._gather(None), "memmap": (baselines.memmap, self._seconds / 2)}
+        self._compare("gather from disk", entries, ["memmap"])
+        if self._can_run_in_ram("gather in RAM"):
+            entries = {
+                "featuredb": self._gather(self._threads),
+                "ram": (baselines.in_ram, self._seconds, self._threads),
+            }
+            self._compare("gather in RAM", entries, ["ram"])
+
+    def build(self) -> None:
+        told, options = self._build("auto", "3x"), {"memory": self._args.memory, "disk": "3x"}
+        entries = {
+            "featuredb": (contenders.build, self._plans, "auto", options),
+            "in order": (baselines.copy_in_order, told["copy_bytes"] + told["index_bytes"], self._scratch),
+            "by batch": (contenders.pack_by_batch, told["hot_bytes"], self._scratch, self._seconds / 2),
+        }
+        self._compare("create_plan, disk 3x", entries, ["in order", "by batch"])
+        self._drop_plans()
+        copy = (baselines.copy_in_order, self.workload.info["bytes"], self._scratch)
+        self._compare(
+            "put", {"featuredb": (contenders.load, self._scratch / "copy.fdb"), "in order": copy}, ["in order"]
+        )
+        shutil.rmtree(self._scratch / "copy.fdb")
+
+    def train(self) -> None:
+        if self._can_run_in_ram("training"):
+            apart(training.build, self.workload, self._plans, {"memory": self._args.memory, "disk": "3x"})
+            entries = {"featuredb": (training.train, self._plans, True), "ram": (training.train, self._plans, False)}
+            self._compare("GraphSAGE epoch, disk 3x", entries, ["ram"])
+            self._drop_plans()
+
+    def update(self) -> None:
+        plain, updated = self._scratch / "plain.fdb", self._scratch / "updated.fdb"
+        for store in (plain, updated):
+            apart(contenders.load, self.workload, store)
+        written = contenders.update(updated, _UPDATES, _UPDATE_ROWS)
+        for where, threads in (("from disk", None), ("in RAM", self._threads)):
+            if not threads or self._can_run_in_ram("gather in RAM after updates"):
+                entries = {"updated": self._gather(threads, updated), "plain": self._gather(threads, plain)}
+                self._compare(f"gather {where}, {_UPDATES} updates", entries, ["plain"], bytes_per_update=written)
+        for store in (plain, updated):
+            shutil.rmtree(store)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def run(args: argparse.Namespace, home: Path, scratch: Path) -> dict[str, Any]:
+    bench = Bench(args, home, scratch)
+    try:
+        for case in args.cases:
+            getattr(bench, case)()
+    finally:
+        bench.close()
+    workload, offsets = bench.workload, bench.workload.offsets
+    shape = {"rows": workload.info["shape"][0], "row_bytes": workload.row_bytes, "batches": len(offsets) - 1}
+    described = shape | {"requested_rows": int(offsets[-1]), "memory": args.memory, "repeats": args.repeats}
+    return {"workload": described, "rows": bench.rows, "skipped": bench.skipped}

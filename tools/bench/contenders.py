@@ -1,0 +1,113 @@
+"""featuredb's side of each case."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import featuredb
+
+from .baselines import timed_batches
+from .measure import Meter
+from .workload import Workload
+
+BUILD_MEMORY = "256MiB"
+
+
+def scratch_store(workload: Workload, path: Path) -> None:
+    """A store for plans, with the table attached, so that the workload's own store is only read."""
+    table = workload.info
+    with featuredb.open(path, "a").write() as tx:
+        tx.attach("x", table["file"], dtype=table["dtype"], shape=tuple(table["shape"]), offset=table["offset"])
+
+
+def build(workload: Workload, store: Path, name: str, options: dict[str, Any]) -> dict:
+    db, meter = featuredb.open(store, "a"), Meter()
+    if name in db.plans():
+        db.drop_plan(name)
+    with meter.running():
+        db.create_plan(name, workload.batches(), "x", build_memory=BUILD_MEMORY, progress=False, **options)
+    return meter.result()
+
+
+def first_batch(plan: featuredb.Plan, seconds: float) -> int:
+    """Where to start so that the rest takes about `seconds`, in whole windows."""
+    share = min(1.0, seconds / max(plan.explain()["predicted_seconds"], 1e-9))
+    return max(0, len(plan) - plan.window * max(4, round(share * len(plan) / plan.window)))
+
+
+def replay(workload: Workload, store: Path, name: str, seconds: float, seed: int) -> dict:
+    """A shuffled epoch, once the hot rows are loaded and the buffers have been used."""
+    plan, meter = featuredb.open(store).plan(name), Meter()
+    for _ in plan.epoch(0, start=max(0, len(plan) - max(8, plan.window))):
+        pass
+    del _
+    start, before = first_batch(plan, seconds), plan.stats
+    with meter.running():
+        for _ in plan.epoch(1, shuffle=True, seed=seed, start=start):
+            pass
+    share = max(plan.stats.rows - before.rows, 1) / int(workload.offsets[-1])
+    return meter.result(share) | {"requests": (plan.stats.requests - before.requests) / share}
+
+
+def gather(workload: Workload, store: Path, name: str, seconds: float, threads: int | None) -> dict:
+    """From memory with that many `threads`, or from disk if None."""
+    db, meter = featuredb.open(store), Meter()
+    table = db.table(name, "mmap", threads=threads) if threads else db.table(name, cache=0)
+    out = np.ones((np.diff(workload.offsets).max(), *table.shape[1:]), table.dtype)
+    if threads:  # faults every page in, and checks it
+        for ids in np.array_split(np.arange(len(table)), -(-len(table) // len(out))):
+            table.gather(ids, out[: len(ids)])
+    table.gather(next(workload.batches()))
+
+    def serve(ids: np.ndarray) -> None:
+        with meter.running():
+            table.gather(ids, out[: len(ids)])
+
+    return timed_batches(workload, meter, seconds, serve)
+
+
+def pack_by_batch(workload: Workload, memory_bytes: int, scratch: Path, seconds: float) -> dict:
+    """The plain way to pack: gather each batch's cold rows from disk, and write them out. Finding the hot rows,
+    and syncing, are not timed."""
+    table, meter = featuredb.open(workload.store).table(workload.table, cache=0), Meter()
+    counts = np.zeros(len(table), np.int32)
+    for ids in workload.batches():
+        counts[ids] += 1
+    cold = np.ones(len(table), bool)
+    cold[np.argsort(-counts)[: memory_bytes // workload.row_bytes]] = False
+    with (scratch / "chunks").open("wb", buffering=0) as file:
+        os.unlink(file.name)
+
+        def serve(ids: np.ndarray) -> None:
+            with meter.running():
+                file.write(table[ids[cold[ids]]].reshape(-1).view(np.uint8).data)
+
+        return timed_batches(workload, meter, seconds, serve)
+
+
+def load(workload: Workload, store: Path) -> dict:
+    """`put` from a memmap, into a new store."""
+    table, meter = workload.info, Meter()
+    shutil.rmtree(store, ignore_errors=True)
+    dtype = featuredb.open(workload.store)[workload.table].dtype
+    rows = np.memmap(table["file"], dtype, "r", table["offset"], tuple(table["shape"]))
+    with meter.running(), featuredb.open(store, "a").write() as tx:
+        tx.put("x", rows)
+    return meter.result()
+
+
+def update(store: Path, count: int, rows: int) -> int:
+    """Commits `count` updates of `rows` random rows. Returns the most bytes that one of them added to the store."""
+    db, rng, most = featuredb.open(store, "a"), np.random.default_rng(0), 0
+    table = db["x"]
+    for _ in range(count):
+        before = sum(file.stat().st_size for file in store.rglob("*.*"))
+        with db.write() as tx:
+            tx.update("x", rng.integers(0, len(table), rows), np.ones((rows, *table.shape[1:]), table.dtype))
+        most = max(most, sum(file.stat().st_size for file in store.rglob("*.*")) - before)
+    return most

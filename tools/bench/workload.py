@@ -1,0 +1,139 @@
+"""What the benchmark reads: a table, and one epoch of batches. They are generated, or come from a user's store."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+import featuredb
+
+_COMMUNITY_NODES = 4096
+_LOCAL_EDGES = 0.8
+_PARETO_SHAPE, _MAX_WEIGHT = 1.6, 5000
+_CHUNK_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Small and picklable; `folder` holds the trace, and the features unless they are the user's."""
+
+    folder: Path
+    store: Path
+    table: str
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return featuredb.open(self.store).info()["tables"][self.table]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.info["bytes"] // self.info["shape"][0]
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return np.load(self.folder / "offsets.npy")
+
+    def batches(self, first: int = 0, last: int | None = None) -> Iterator[np.ndarray]:
+        """Read one by one, so that the trace adds nothing to a contender's memory."""
+        offsets = self.offsets
+        with (self.folder / "ids.bin").open("rb") as file:
+            file.seek(8 * int(offsets[first]))
+            for count in np.diff(offsets)[first:last]:
+                yield np.fromfile(file, np.int64, count)
+
+
+def _sorted_distinct(values: np.ndarray) -> np.ndarray:
+    values = np.sort(values, axis=None)
+    return values[np.diff(values, prepend=-1) != 0]
+
+
+def _power_law_graph(nodes: int, degree: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """CSR of an undirected graph with Pareto degrees and communities, whose ids say nothing of either."""
+    count = nodes * degree // 2
+    weights = np.minimum((1 - rng.random(nodes)) ** (-1 / _PARETO_SHAPE), _MAX_WEIGHT)
+    mass = np.cumsum(weights)
+    starts = np.searchsorted(mass, np.sort(rng.random(count)) * mass[-1])
+    community = starts - starts % _COMMUNITY_NODES
+    local = rng.random(count) < _LOCAL_EDGES
+    low = np.where(local, mass[community] - weights[community], 0)
+    high = np.where(local, mass[np.minimum(community + _COMMUNITY_NODES, nodes) - 1], mass[-1])
+    ends = np.searchsorted(mass, low + rng.random(count) * (high - low)).clip(max=nodes - 1)
+    names = rng.permutation(nodes)
+    starts, ends = names[starts], names[ends]
+    arcs = _sorted_distinct(np.concatenate([starts * nodes + ends, ends * nodes + starts]))
+    return np.searchsorted(arcs, np.arange(nodes + 1) * nodes), arcs % nodes
+
+
+def _generated_batches(args: argparse.Namespace) -> Iterator[np.ndarray]:
+    """Neighbourhoods drawn with replacement. Successive batches go to successive tiles, whose ids interleave."""
+    rng = np.random.default_rng(args.seed)
+    indptr, neighbors = _power_law_graph(args.nodes, args.degree, rng)
+    repeats = args.batches * args.batch_size > args.nodes
+    for number, seeds in enumerate(rng.choice(args.nodes, (args.batches, args.batch_size), replace=repeats)):
+        hops = [seeds]
+        for fanout in args.fanout:
+            degrees = indptr[hops[-1] + 1] - indptr[hops[-1]]
+            firsts, degrees = indptr[hops[-1]][degrees > 0, None], degrees[degrees > 0, None]
+            found = _sorted_distinct(neighbors[firsts + (rng.random((len(firsts), fanout)) * degrees).astype(np.int64)])
+            hops.append(found[~np.isin(found, np.concatenate(hops))])
+        nodes = np.concatenate(hops)
+        yield nodes * args.tiles + (nodes + number) % args.tiles
+
+
+def _sampled_batches(graph: featuredb.Graph, args: argparse.Namespace) -> Iterator[np.ndarray]:
+    rng, repeats = np.random.default_rng(args.seed), args.batches * args.batch_size > graph.num_dst
+    for number, seeds in enumerate(rng.choice(graph.num_dst, (args.batches, args.batch_size), replace=repeats)):
+        yield graph.sample(seeds, args.fanout, seed=args.seed + number).n_id
+
+
+def _write_features(store: Path, rows: int, dim: int) -> None:
+    rng, step = np.random.default_rng(0), max(1, _CHUNK_BYTES // (4 * dim))
+    with featuredb.open(store, "a").write() as tx:
+        tx.put("x", (rng.random((min(step, rows - at), dim), np.float32) for at in range(0, rows, step)))
+
+
+def _write_trace(folder: Path, batches: Iterable[np.ndarray]) -> None:
+    offsets = [0]
+    with (folder / "ids.bin").open("wb") as file:
+        for ids in batches:
+            ids.tofile(file)
+            offsets.append(offsets[-1] + len(ids))
+    if not offsets[-1]:
+        raise featuredb.InvalidInputError("the batches ask for no rows, so there is nothing to measure")
+    np.save(folder / "offsets.npy", offsets)
+
+
+def prepare(args: argparse.Namespace, home: Path) -> Workload:
+    """Reuses a workload that an earlier run left in `home`."""
+    db = featuredb.open(args.db) if args.db else None
+    shape = [args.nodes, args.degree, args.dim, args.batches, args.batch_size, args.fanout, args.tiles, args.seed]
+    folder = home / f"workload-{xxhash.xxh32_hexdigest(repr([shape, db and db.info(), args.plan]).encode())}"
+    workload, batches, rows = (
+        Workload(folder, folder / "features.fdb", "x"),
+        _generated_batches(args),
+        args.nodes * args.tiles,
+    )
+    if db and args.plan:
+        plan = db.plan(args.plan)
+        if len(plan.tables) != 1:
+            raise featuredb.InvalidInputError(f"bench takes a plan over one table, and this has {len(plan.tables)}")
+        workload = Workload(folder, db.path, plan.tables[0])
+        batches = (b.ids[plan.tables[0]] if isinstance(b.ids, dict) else b.ids for b in plan.epoch(0))
+    elif db:
+        graph = db.graph("graph")
+        workload = Workload(folder, db.path, "x") if "x" in db else workload
+        batches, rows = _sampled_batches(graph, args), graph.num_dst
+    if not (folder / "offsets.npy").exists():
+        folder.mkdir(exist_ok=True)
+        if workload.store.parent == folder:
+            _write_features(workload.store, rows, args.dim)
+        _write_trace(folder, batches)
+    if workload.info["file"] is None or not workload.info["bytes"]:
+        raise featuredb.InvalidInputError(f"the baselines need table {workload.table!r} as one file; compact the store")
+    return workload
