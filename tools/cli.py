@@ -11,10 +11,10 @@ from typing import NoReturn
 
 import featuredb
 
-from . import doctor, export, head, importer, info, upkeep
+from . import doctor, export, head, importer, info, report, upkeep
 from .display import printable
 
-_COMMANDS = (importer, export, info, head, upkeep, doctor)
+_COMMANDS = (importer, export, info, head, upkeep, report, doctor)
 
 
 class _Parser(argparse.ArgumentParser):
