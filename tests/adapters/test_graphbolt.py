@@ -1,0 +1,73 @@
+"""Real GraphBolt pipelines, against DGL's own features in RAM."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from featuredb.adapters.dgl import Feature
+
+gb = pytest.importorskip("dgl.graphbolt", reason="DGL needs an older torch; `make test-dgl` runs these")
+dgl = pytest.importorskip("dgl")
+
+
+def both_stores(db, tensors):
+    with db.write() as tx:
+        for number, rows in enumerate(tensors.values()):
+            tx.put(str(number), rows)
+    ours = gb.BasicFeatureStore({key: Feature(db[str(number)], db=db) for number, key in enumerate(tensors)})
+    return ours, gb.BasicFeatureStore({key: gb.TorchBasedFeature(rows) for key, rows in tensors.items()})
+
+
+def assert_same_batches(graph, items, stores, workers, **keys):
+    def batches(store):
+        pipe = gb.ItemSampler(items, batch_size=16).sample_neighbor(graph, [-1, -1]).fetch_feature(store, **keys)
+        return list(gb.DataLoader(pipe, num_workers=workers, persistent_workers=False))
+
+    ours, theirs = map(batches, stores)
+    assert len(ours) == 4
+    for found, expected in zip(ours, theirs, strict=True):
+        assert expected.node_features and all(expected.edge_features)
+        torch.testing.assert_close(found.node_features, expected.node_features, rtol=0, atol=0)
+        torch.testing.assert_close(found.edge_features, expected.edge_features, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_homogeneous_pipeline(db, workers):
+    edges = dgl.graph(tuple(torch.randint(300, (2, 1200))), num_nodes=300)
+    graph = gb.from_dglgraph(edges, is_homogeneous=True, include_original_edge_id=True)
+    stores = both_stores(db, {("node", None, "x"): torch.randn(300, 8), ("edge", None, "w"): torch.randn(1200, 2)})
+    items = gb.ItemSet(torch.arange(64), names="seeds")
+    assert_same_batches(graph, items, stores, workers, node_feature_keys=["x"], edge_feature_keys=["w"])
+
+
+def test_a_heterogeneous_pipeline(db):
+    writes = torch.randint(50, (300,)), torch.randint(80, (300,))
+    edges = dgl.heterograph({("a", "writes", "p"): writes, ("p", "by", "a"): writes[::-1]}, {"a": 50, "p": 80})
+    graph = gb.from_dglgraph(edges, include_original_edge_id=True)
+    tensors = {
+        ("node", "a", "x"): torch.randn(50, 4).half(),
+        ("node", "p", "x"): torch.randn(80, 6),
+        ("edge", "a:writes:p", "w"): torch.randn(300, 1),
+    }
+    items = gb.ItemSetDict({"p": gb.ItemSet(torch.arange(64), names="seeds")})
+    keys = {"node_feature_keys": {"a": ["x"], "p": ["x"]}, "edge_feature_keys": {"a:writes:p": ["w"]}}
+    assert_same_batches(graph, items, both_stores(db, tensors), 0, **keys)
+
+
+def test_it_behaves_as_the_feature_of_dgl(db):
+    key, ids = ("node", None, "x"), torch.tensor([4, 1])
+    ours, theirs = both_stores(db, {key: torch.randn(9, 3)})
+    assert isinstance(Feature(db["0"]), gb.Feature)
+    for store in (ours, theirs):
+        store.update(*key, torch.ones(2, 3), ids)
+    assert torch.equal(ours.read(*key), theirs.read(*key))
+    assert (ours.size(*key), ours.metadata(*key)) == (theirs.size(*key), theirs.metadata(*key))
+
+
+def test_the_example_learns(tmp_path):
+    script = Path(__file__).parents[2] / "examples" / "dgl_sage.py"
+    output = subprocess.check_output([sys.executable, script], text=True, cwd=tmp_path)
+    assert float(output.split()[-1]) > 0.8
