@@ -11,10 +11,10 @@ from typing import NoReturn
 
 import featuredb
 
-from . import doctor, export, head, importer, info, report, upkeep
+from . import bench, doctor, explain, export, head, importer, info, report, upkeep
 from .display import printable
 
-_COMMANDS = (importer, export, info, head, upkeep, report, doctor)
+_COMMANDS = (importer, export, info, head, upkeep, explain, report, doctor, bench)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bz2
+import errno
 import gzip
 import io
 import lzma
@@ -17,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import InvalidInputError, NotFoundError
+from ..errors import Error, InvalidInputError, NotFoundError
 from . import limits
 from .job import Job
 
@@ -34,7 +35,10 @@ _COPY_BYTES = 4 << 20
 def _naming_damage(origin: str) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except (*_DAMAGE, OSError) as error:
+        # bzip2 reports bad data as an OSError without a number, and a bad offset in a zip ends in a failed seek.
+        if not isinstance(error, _DAMAGE) and (isinstance(error, Error) or error.errno not in (None, errno.EINVAL)):
+            raise
         raise InvalidInputError(f"{origin} is truncated or damaged ({error}); download or copy it again") from None
 
 
@@ -179,7 +183,10 @@ def open_directory(job: Job, root: Path) -> Folder:
 
 def open_zip(file: File) -> Folder:
     with _naming_damage(file.origin):
-        archive = file.job.resources.enter_context(zipfile.ZipFile(file.seekable()))
+        try:
+            archive = file.job.resources.enter_context(zipfile.ZipFile(file.seekable()))
+        except (NotImplementedError, UnicodeError) as error:
+            raise zipfile.BadZipFile(error) from None
     members = archive.infolist()
     _check_count(file.origin, len(members))
     _check_expansion(file.origin, file.size, sum(member.file_size for member in members))
@@ -187,7 +194,7 @@ def open_zip(file: File) -> Folder:
     def open_member(member: zipfile.ZipInfo) -> Any:
         try:
             return archive.open(member)
-        except RuntimeError as error:  # a password, or a method that zipfile lacks
+        except (RuntimeError, UnicodeError) as error:  # a password, or a method that zipfile lacks
             raise InvalidInputError(f"{file.origin}: cannot unpack {member.filename}: {error}") from None
 
     files = {}

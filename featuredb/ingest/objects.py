@@ -112,7 +112,7 @@ def read_pt(file: File) -> dict[str, Rows | Sparse]:
             f"{file.origin} holds {culprit[1] if culprit else 'an object'}, and loading that could run code; "
             "save plain tensors or a dict of them"
         ) from None
-    except (RuntimeError, EOFError, OSError, ValueError, IndexError, KeyError) as error:
+    except Exception as error:  # a damaged pickle can raise nearly anything
         raise InvalidInputError(f"{file.origin} is truncated or damaged ({str(error).split('. ')[0]})") from None
 
     if isinstance(value, tuple) and len(value) in (2, 3) and (isinstance(value[0], Mapping) or is_pyg(value[0])):

@@ -1,6 +1,6 @@
 """Measures `featuredb import` on a large generated file. Usage: measure.py npz|edges|npy FOLDER [GB]
 
-npz and edges print the command's peak resident memory. npy prints its time over that of a synced copy.
+npz and edges print the command's peak resident memory. npy prints its time over the faster of two synced copies.
 """
 
 import os
@@ -50,6 +50,12 @@ def run(*command):
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
+def synced_copy(source, *flags):
+    seconds = run("dd", f"if={source}", f"of={source}.copy", "bs=8M", "conv=fsync", "status=none", *flags)[0]
+    os.unlink(f"{source}.copy")
+    return seconds
+
+
 def main(kind, folder, byte_count):
     source, db = folder / f"source.{kind}", folder / "g.fdb"
     command = [sys.executable, "-m", "featuredb_tools", "import", source, db]
@@ -68,12 +74,11 @@ def main(kind, folder, byte_count):
     if kind == "npy":
         ratios = []
         for _ in range(3):
-            copy = run("dd", f"if={source}", f"of={folder / 'copy'}", "bs=8M", "conv=fsync", "status=none")[0]
-            (folder / "copy").unlink()
+            buffered, direct = synced_copy(source), synced_copy(source, "oflag=direct")
             seconds = run(*command)[0]
             shutil.rmtree(db)
-            ratios.append(seconds / copy)
-            print(f"import {seconds:.2f} s, synced copy {copy:.2f} s")
+            ratios.append(seconds / min(buffered, direct))
+            print(f"import {seconds:.2f} s; synced copy {buffered:.2f} s, or with O_DIRECT {direct:.2f} s")
         print(f"median ratio {statistics.median(ratios):.2f}")
         return
     _, cpu_seconds, peak = run(*command)

@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import json
 import pickle
@@ -232,6 +233,11 @@ def test_a_flipped_bit_in_an_archive(refused, tmp_path):
     data[200_000] ^= 1
     (tmp_path / "g.npz").write_bytes(data)
     refused(tmp_path / "g.npz", "x.npy is truncated or damaged")
+
+
+def test_damaged_bzip2_data(refused, save):
+    packed = bz2.compress(b"0,1\n1,2\n")
+    refused(save("e.csv.bz2", packed[:10] + bytes(4) + packed[14:]), "e.csv.bz2 is truncated or damaged")
 
 
 def test_limits_on_headers(refused, save):

@@ -15,7 +15,7 @@ from featuredb_tools.cli import main
 
 import featuredb as fdb
 
-COMMANDS = ["import", "export", "info", "head", "verify", "compact", "gc", "doctor", "report"]
+COMMANDS = ["import", "export", "info", "head", "verify", "compact", "gc", "doctor", "report", "explain", "bench"]
 X = np.arange(24, dtype=np.float32).reshape(6, 4) / 2
 
 
