@@ -47,7 +47,7 @@ static void accumulate_portable(uint64_t *lanes, const uint8_t *page, const uint
 
 #ifdef __x86_64__
 /* The same steps on vectors of `bytes` bytes. Swapping neighbouring lanes commutes with addition, so it is done
- * once a block. */
+ * once a block. The next page is prefetched, because the hardware stops doing that at a page boundary. */
 #define DEFINE_ACCUMULATE(name, feature, bytes, native, multiply, shuffle)                                     \
     __attribute__((target(feature))) static void name(uint64_t *lanes, const uint8_t *page,                    \
                                                       const uint8_t *secret) {                                 \
@@ -58,6 +58,7 @@ static void accumulate_portable(uint64_t *lanes, const uint8_t *page, const uint
                 _Pragma("GCC unroll 16") for (unsigned stripe = 0; stripe < BLOCK_STRIPES; stripe++) {         \
                     vector data = *(const vector *)(page + stripe * STRIPE_BYTES + part);                      \
                     vector keyed = data ^ *(const vector *)(secret + stripe_key(block, stripe) + part);        \
+                    __builtin_prefetch(page + stripe * STRIPE_BYTES + PAGE);                                   \
                     plain += data;                                                                             \
                     sum += (vector)multiply((native)keyed, (native)(keyed >> 32));                             \
                 }                                                                                              \

@@ -129,7 +129,7 @@ typedef struct {
 typedef struct task {
     bool (*next)(struct task *self, extent *read);
     int (*consume)(struct task *self, const extent *read);
-    void (*meanwhile)(struct task *self); /* optional: runs once, while the first reads are in flight */
+    bool (*meanwhile)(struct task *self); /* optional: does a little other work, and says whether more is left */
     uint64_t longest_bytes;
     fdb_counters *counters;
     fdb_fault *fault;

@@ -5,6 +5,7 @@
 #include <time.h>
 #include <unistd.h>
 
+enum { CONSUME_BYTES = 1 << 20 }; /* between two looks at the queue */
 enum { STAGING_BYTES = 8 << 20, HUGE_PAGE_BYTES = 2 << 20, RETRY_LIMIT = 100, REQUEST_LIMIT_BYTES = 1 << 30 };
 
 int fdb_reader_create(int io, fdb_reader **created) {
@@ -50,7 +51,9 @@ typedef struct {
     fdb_reader *reader;
     task *work;
     uint64_t oldest, newest;
-    uint64_t staging_at, staged_bytes;
+    uint64_t staging_at, staged_bytes, flight_bytes;
+    uint32_t arrived[QUEUE_DEPTH]; /* tags that are read and not yet consumed, a third ring */
+    uint64_t consumed_count, arrived_count;
 } pump;
 
 /* An attached file may end inside its last page. */
@@ -93,7 +96,11 @@ static int complete(pump *state, completion done) {
     int status = done.result;
     if (done.result >= 0) {
         uint64_t filled = read->filled + (uint64_t)done.result;
-        if (filled >= expected_bytes(read)) return finish(state->work, read);
+        if (filled >= expected_bytes(read)) {
+            state->arrived[state->arrived_count++ % QUEUE_DEPTH] = done.tag;
+            state->flight_bytes -= read->nbytes;
+            return 0;
+        }
         filled -= filled % PAGE; /* a direct read can only resume at a page boundary */
         if (filled > read->filled) read->retries = 0;
         read->filled = filled;
@@ -107,33 +114,47 @@ static int complete(pump *state, completion done) {
     return 0;
 }
 
+static int consume_some(pump *state) {
+    extent *extents = state->reader->extents;
+    for (uint64_t nbytes = 0; state->consumed_count < state->arrived_count && nbytes < CONSUME_BYTES;) {
+        extent *read = &extents[state->arrived[state->consumed_count++ % QUEUE_DEPTH]];
+        int status = finish(state->work, read);
+        if (status) return status;
+        nbytes += read->nbytes;
+    }
+    while (state->oldest < state->newest && extents[state->oldest % QUEUE_DEPTH].finished)
+        state->staged_bytes -= extents[state->oldest++ % QUEUE_DEPTH].staged_bytes;
+    return 0;
+}
+
+/* Some devices report nothing until their queue is empty. So only half the staging memory is ever in flight, and
+ * new reads go out before the finished ones are consumed: otherwise the device and the CPU would take turns. */
 static int pump_queue(void *argument) {
     pump *state = argument;
     fdb_reader *reader = state->reader;
     task *work = state->work;
     extent next = {0};
     bool more = work->next(work, &next), overlaps = work->meanwhile;
-    while (more || reader->in_flight || overlaps) {
+    while (more || state->oldest < state->newest || overlaps) {
         if (LOAD(reader->cancelled)) return -ECANCELED;
-        while (more && state->newest - state->oldest < QUEUE_DEPTH && stage(state, &next)) {
+        while (more && state->flight_bytes < STAGING_BYTES / 2 && reader->in_flight < QUEUE_DEPTH / 2 &&
+               state->newest - state->oldest < QUEUE_DEPTH && stage(state, &next)) {
             uint32_t tag = state->newest++ % QUEUE_DEPTH;
             reader->extents[tag] = next;
+            state->flight_bytes += next.nbytes;
             submit(reader, tag);
             next = (extent){0};
             more = work->next(work, &next);
         }
         /* Waiting for a quarter keeps the device busy, and lets each system call submit many requests. */
+        bool has_work = overlaps || state->consumed_count < state->arrived_count;
         completion done[QUEUE_DEPTH];
-        unsigned count = reader->queue->wait(reader->queue, overlaps ? 0 : (reader->in_flight + 3) / 4, done);
+        unsigned count = reader->queue->wait(reader->queue, has_work ? 0 : (reader->in_flight + 3) / 4, done);
         reader->in_flight -= count;
-        if (overlaps) work->meanwhile(work);
-        overlaps = false;
-        for (unsigned i = 0; i < count; i++) {
-            int status = complete(state, done[i]);
-            if (status) return status;
-        }
-        while (state->oldest < state->newest && reader->extents[state->oldest % QUEUE_DEPTH].finished)
-            state->staged_bytes -= reader->extents[state->oldest++ % QUEUE_DEPTH].staged_bytes;
+        int status = 0;
+        for (unsigned i = 0; i < count && !status; i++) status = complete(state, done[i]);
+        if (!status && overlaps) overlaps = work->meanwhile(work);
+        if (status || (has_work && (status = consume_some(state)))) return status;
     }
     return 0;
 }
@@ -142,7 +163,7 @@ static int pump_queue(void *argument) {
 static int pump_maps(void *argument) {
     pump *state = argument;
     task *work = state->work;
-    if (work->meanwhile) work->meanwhile(work);
+    while (work->meanwhile && work->meanwhile(work)) continue;
     for (extent read = {0}; work->next(work, &read); read = (extent){0}) {
         if (LOAD(state->reader->cancelled)) return -ECANCELED;
         if (!read.buffer) read.buffer = state->reader->staging;

@@ -1,7 +1,7 @@
 /* Taking rows from a source: sort the ones on disk, merge them into requests, check pages, scatter. */
 #include "internal.h"
 
-enum { RADIX_BITS = 11, SMALL_SORT = 32 };
+enum { RADIX_BITS = 11, SMALL_SORT = 32, SCAN_BYTES = 2 << 20 };
 
 /* An entry is `row << shift | place`, where place is the row's position in the output. */
 typedef struct {
@@ -11,6 +11,8 @@ typedef struct {
     uint64_t *entries, count, cursor;
     unsigned shift;
     uint8_t *out;
+    uint64_t scanned; /* how far the copying of rows that are in memory has come */
+    uint8_t *scanned_out;
     copier copies;
 } row_task;
 
@@ -89,13 +91,13 @@ static int consume_rows(task *base, const extent *read) {
     return 0;
 }
 
-static void copy_from_memory(task *base) {
+static bool copy_from_memory(task *base) {
     row_task *self = (row_task *)base;
     const fdb_source *source = self->source;
     const fdb_take *take = self->take;
-    uint64_t row_bytes = source->row_bytes;
-    uint8_t *to = take->out;
-    for (uint64_t i = 0; i < take->count; i++) {
+    uint64_t row_bytes = source->row_bytes, end = min_u64(take->count, self->scanned + 1 + SCAN_BYTES / row_bytes);
+    uint8_t *to = self->scanned_out;
+    for (uint64_t i = self->scanned; i < end; i++) {
         int64_t row = take->rows[i];
         if ((uint64_t)row < source->skip_rows) continue;
         if (row < (int64_t)source->hot_rows)
@@ -104,6 +106,9 @@ static void copy_from_memory(task *base) {
         to += row_bytes;
     }
     fdb_copier_flush(&self->copies);
+    self->scanned = end;
+    self->scanned_out = to;
+    return end < take->count;
 }
 
 /* Checks every row, and lists those that are not in memory, sorted. With `closes_up`, a place leaves out the
@@ -123,9 +128,9 @@ static int start(row_task *self, fdb_reader *reader, const fdb_take *take, bool 
     self->source = source;
     self->take = take;
     self->entries = reader->scratch;
-    self->cursor = 0;
+    self->cursor = self->scanned = 0;
     self->shift = bit_length(take->count);
-    self->out = take->out;
+    self->out = self->scanned_out = take->out;
     fdb_copier_start(&self->copies, source->row_bytes, take->count);
     if (bit_length(source->pieces[source->piece_count].first_row) + self->shift > 64) return -EOVERFLOW;
 

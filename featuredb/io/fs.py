@@ -42,9 +42,9 @@ def _open(path: Path, flags: int) -> int:
     return os.open(path, flags, 0o666)
 
 
-def open_read(path: Path, direct: bool = False) -> int:
+def open_read(path: Path) -> int:
     """Never blocks, even if the path has become a FIFO."""
-    fd = _open(path, os.O_RDONLY | os.O_NONBLOCK | (O_DIRECT if direct else 0))
+    fd = _open(path, os.O_RDONLY | os.O_NONBLOCK)
     os.set_blocking(fd, True)
     return fd
 

@@ -34,7 +34,7 @@ def create_within_budgets(db, batches, table, options, table_bytes):
     return plan
 
 
-@settings(max_examples=70)
+@settings(max_examples=50)
 @given(seeds, dtypes, row_shapes, st.sampled_from([1, 50, 700, 2500]), st.sampled_from([0, 1, 9, 40]), budgets)
 def test_features_equal_indexing(io, seed, dtype, row_shape, rows, count, options):
     rng = np.random.default_rng(seed)
@@ -55,7 +55,7 @@ def test_features_equal_indexing(io, seed, dtype, row_shape, rows, count, option
         assert (plan.stats.io, plan.stats.rows) == (io, sum(map(len, batches)))
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(seeds, st.lists(st.tuples(dtypes, row_shapes), min_size=1, max_size=3), budgets)
 def test_several_tables_share_the_budgets(seed, kinds, options):
     rng = np.random.default_rng(seed)

@@ -1,0 +1,62 @@
+"""The packages import only what lies below them."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import featuredb
+
+ROOT = Path(__file__).resolve().parents[2]
+LAYERS = [
+    {"errors", "_arrays", "_sizes", "_progress"},
+    {"io"},
+    {"storage"},
+    {"plan"},
+    {"database", "snapshot", "transaction", "table", "graph", "__init__", *featuredb.__all__} - {"open", "probe"},
+    {"ingest"},
+    {"adapters"},
+]
+
+
+def imports_of(path):
+    package = path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = [*package[: len(package) + 1 - node.level]] if node.level else []
+            yield from ([*base, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names)
+
+
+def layer_of(name):
+    return next((number for number, names in enumerate(LAYERS) if name in names), 4)
+
+
+def test_the_core_imports_only_downwards():
+    paths = sorted((ROOT / "featuredb").rglob("*.py"))
+    assert len(paths) > 30
+    for path in paths:
+        part = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        assert any(part in names for names in LAYERS), path
+        for name in imports_of(path):
+            assert name[0] not in ("gnn", "featuredb_tools"), path
+            if name[0] == "featuredb":
+                assert layer_of([*name, "__init__"][1]) <= layer_of(part), (path, name)
+                assert part == "io" or name[-1] not in ("ffi", "lib", "_native"), (path, name)
+
+
+@pytest.mark.parametrize("package", ["gnn", "tools"])
+def test_the_rest_uses_only_public_names(package):
+    used = [name for path in (ROOT / package).rglob("*.py") for name in imports_of(path) if name[0] == "featuredb"]
+    assert used
+    for name in used:
+        assert name[1:2] in ([], ["ingest"], ["adapters"]) or name[1] in featuredb.__all__, name
+        assert not any(part.startswith("_") for part in name), name
+
+
+def test_importing_featuredb_loads_nothing_heavy():
+    code = "import sys, featuredb; print(sorted({'torch', 'scipy', 'pyarrow', 'datasketch'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
