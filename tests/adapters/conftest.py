@@ -1,5 +1,10 @@
 """Small graphs, each in a store and in RAM. DGL's environment has no PyG, so it is imported only where needed."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -105,3 +110,12 @@ def check_batch():
 @pytest.fixture
 def read_only(db):
     return lambda: fdb.open(db.path)
+
+
+@pytest.fixture
+def run_example(tmp_path):
+    def run(script, *arguments):
+        command = [sys.executable, Path(__file__).parents[2] / "examples" / script, *arguments]
+        return subprocess.check_output(command, text=True, cwd=tmp_path, env=os.environ | {"OMP_NUM_THREADS": "1"})
+
+    return run

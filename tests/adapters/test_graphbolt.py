@@ -1,9 +1,5 @@
 """Real GraphBolt pipelines, against DGL's own features in RAM."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -67,7 +63,5 @@ def test_it_behaves_as_the_feature_of_dgl(db):
     assert (ours.size(*key), ours.metadata(*key)) == (theirs.size(*key), theirs.metadata(*key))
 
 
-def test_the_example_learns(tmp_path):
-    script = Path(__file__).parents[2] / "examples" / "dgl_sage.py"
-    output = subprocess.check_output([sys.executable, script], text=True, cwd=tmp_path)
-    assert float(output.split()[-1]) > 0.8
+def test_the_example_learns(run_example):
+    assert float(run_example("dgl_sage.py").split()[-1]) > 0.8

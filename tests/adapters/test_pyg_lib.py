@@ -10,6 +10,13 @@ from featuredb.adapters.pyg import FeatureStore, GraphStore, NeighborSampler, Pl
 pytest.importorskip("pyg_lib", reason="pyg-lib is not on PyPI; `make test-pyg-lib` runs these")
 
 
+@pytest.fixture
+def either(either):
+    """Without repeated seeds, after which pyg-lib misnumbers a batch's nodes."""
+    db, data, seeds = either
+    return db, data, (seeds[0], seeds[1].unique()) if isinstance(seeds, tuple) else seeds.unique()
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_sampler_of_pyg_runs_over_the_stores(either, check_batch, workers):
     db, data, seeds = either
@@ -44,7 +51,6 @@ def test_its_temporal_sampling_runs_over_the_stores(db):
 @pytest.mark.parametrize("disjoint", [False, True])
 def test_with_all_neighbours_our_sampler_gives_the_same_batches(either, disjoint):
     db, data, seeds = either
-    seeds = (seeds[0], seeds[1].unique()) if isinstance(seeds, tuple) else seeds.unique()
     sampler, stores = NeighborSampler(db, [-1, -1], disjoint=disjoint), (FeatureStore(db), GraphStore(db))
     ours = NeighborLoader(stores, [-1, -1], seeds, batch_size=8, neighbor_sampler=sampler)
     theirs = NeighborLoader(data, [-1, -1], seeds, batch_size=8, disjoint=disjoint)

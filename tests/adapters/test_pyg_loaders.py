@@ -77,7 +77,8 @@ def test_each_hop_draws_its_fanout_for_each_new_node(heterogeneous, check_batch,
 def test_all_neighbours_give_the_k_hop_subgraph(homogeneous):
     db, data = homogeneous
     seeds = torch.tensor([4, 80, 195])
-    nodes, _, _, edges = k_hop_subgraph(seeds, 2, data.edge_index, num_nodes=200, directed=True)
+    inner, nodes = (k_hop_subgraph(seeds, hops, data.edge_index, num_nodes=200)[0] for hops in (1, 2))
+    edges = torch.isin(data.edge_index[1], inner)
     batch = node_loader(db, [-1, -1], seeds)([0, 1, 2])
     assert torch.equal(batch.n_id.sort().values, nodes)
     assert torch.equal(batch.e_id.sort().values, edges.nonzero().view(-1))

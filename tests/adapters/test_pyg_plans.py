@@ -4,11 +4,10 @@ import torch
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 from torch_geometric.loader import LinkLoader, NodeLoader, RandomNodeLoader
-from torch_geometric.nn import GraphSAGE, HeteroConv, SAGEConv
+from torch_geometric.nn import GraphSAGE
 
 import featuredb as fdb
 from featuredb.adapters.pyg import FeatureStore, GraphStore, NeighborSampler, PlanLoader, record_plan
-from featuredb.ingest import import_data
 
 
 def assert_same(found, expected):
@@ -166,40 +165,3 @@ def test_a_stock_model_learns_the_same_weights_as_in_ram(homogeneous, quick):
 
     plan = record_plan(db, "train", batches, disk="3x", **quick)
     torch.testing.assert_close(trained(PlanLoader(plan)), trained(batches))
-
-
-def test_a_heterogeneous_model_learns_dblp_from_a_plan(real_data, db, quick):
-    import_data(real_data / "hgb" / "DBLP.zip", db)
-    stores, sampler = (FeatureStore(db), GraphStore(db)), NeighborSampler(db, [5, 1])
-    train, test = (
-        NodeLoader(
-            stores, sampler, ("author", torch.from_numpy(db[f"author/{split}_idx"][:])), batch_size=128, shuffle=True
-        )
-        for split in ("train", "test")
-    )
-    plan = record_plan(db, "train", train, memory="10%", disk="1x", **quick)
-    assert sorted(plan.tables) == ["author/x", "author/y", "paper/x", "term/x"]
-
-    edge_types = [[("venue", "to", "paper"), ("author", "to", "paper")], [("paper", "to", "author")]]
-    layers = torch.nn.ModuleList(
-        HeteroConv({edge_type: SAGEConv((-1, -1), width) for edge_type in types})
-        for types, width in zip(edge_types, (32, 4), strict=True)
-    )
-
-    def predicted(batch):
-        x = batch.x_dict | {"venue": torch.eye(20)[batch["venue"].n_id]}
-        x |= {key: hidden.relu() for key, hidden in layers[0](x, batch.edge_index_dict).items()}
-        count = batch["author"].batch_size
-        return layers[1](x, batch.edge_index_dict)["author"][:count], batch["author"].y[:count]
-
-    loader = PlanLoader(plan, shuffle=True)
-    predicted(next(iter(loader)))  # sizes the lazy layers
-    optimizer = torch.optim.Adam(layers.parameters(), lr=0.01)
-    for _ in range(3):
-        for batch in loader:
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(*predicted(batch)).backward()
-            optimizer.step()
-    with torch.no_grad():
-        correct = torch.cat([scores.argmax(1) == y for scores, y in map(predicted, test)])
-    assert correct.float().mean() > 0.8  # the largest class has 0.3

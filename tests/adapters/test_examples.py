@@ -1,0 +1,15 @@
+import pytest
+
+from featuredb.ingest import import_data
+
+
+@pytest.mark.parametrize("script", ["pyg_sage.py", "pytorch_plan.py"])
+def test_an_example_learns_its_generated_graph(run_example, tmp_path, script):
+    assert float(run_example(script).split()[-1]) > 0.8  # guessing gives 0.125
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_heterogeneous_model_learns_dblp_from_a_plan(run_example, real_data, db):
+    import_data(real_data / "hgb" / "DBLP.zip", db)
+    assert float(run_example("pyg_hetero.py", db.path).split()[-1]) > 0.85  # an author's own features give 0.78
+    assert sorted(db.plan("hetero-example").tables) == ["author/x", "author/y", "paper/x", "term/x"]
