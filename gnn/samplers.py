@@ -172,17 +172,29 @@ class AdaptiveSampler(LayerWiseSampler):
         self._features = features
         self.weight = nn.Parameter(torch.zeros(int(np.prod(features.shape[1:]))))
         self.bias = nn.Parameter(torch.ones(()))
+        self._forget()
+
+    def _forget(self) -> None:
+        self._known, self._gains = np.empty(0, np.int64), np.empty(0, np.float32)
+
+    def sample(self, graph: GraphView, seeds: np.ndarray, layers: int, rng: np.random.Generator) -> Sample:
+        # Most candidates recur from layer to layer, so each is read and scored once, until the weights next change.
+        self._forget()
+        return super().sample(graph, seeds, layers, rng)
 
     def _gain(self, x: Tensor) -> Tensor:
         # The floor keeps every neighbour possible and its importance bounded.
         return (x.float() @ self.weight + self.bias).abs() + 0.1
 
     def scores(self, graph: GraphView, nodes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        x = to_tensor(self._features.gather(nodes)).to(self.weight.device)
-        with torch.no_grad():
-            gain = self._gain(x)
-        check_finite(gain, x, nodes)
-        return np.bincount(src, minlength=len(nodes)) * gain.cpu().numpy()
+        self._known, position = graph.number(self._known, nodes)
+        if len(new := self._known[len(self._gains) :]):
+            x = to_tensor(self._features.gather(new)).to(self.weight.device)
+            with torch.no_grad():
+                gain = self._gain(x)
+            check_finite(gain, x, new)
+            self._gains = np.concatenate([self._gains, gain.cpu().numpy()])
+        return np.bincount(src, minlength=len(nodes)) * self._gains[position]
 
     def loss(self, block: Block, x: Tensor, hidden: Tensor) -> Tensor:
         """The log of the top layer's second moment, `sum(|message(u)|^2 / q(u))`, estimated from the drawn nodes."""

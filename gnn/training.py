@@ -124,7 +124,7 @@ def train(
 @contextmanager
 def opened(db: fdb.Database | str | Path, mode: Any = "r") -> Iterator[fdb.Database]:
     """The caller's open store, or the existing one at a path."""
-    if not isinstance(db, str | Path):
+    if isinstance(db, fdb.Database):
         yield db
         return
     if mode != "r":

@@ -56,7 +56,10 @@ def test_fastgcn_scores_are_squared_column_norms(view, adjacency):
 
 def test_adaptive_scores_follow_the_learned_function(db, view, data, adjacency):
     sampler = gnn.AdaptiveSampler(db["x"])
+    sampler.samples, rng = 3, np.random.default_rng(0)
+    sampler.sample(view, PARENTS, 2, rng)
     sampler.weight.data = torch.arange(8.0)
+    sampler.sample(view, PARENTS[:3], 1, rng)  # what it remembers from the older weights must go
     scores, _ = scores_by_node(sampler, view, PARENTS)
     expected = adjacency[PARENTS].sum(0) * (np.abs(data["x"] @ np.arange(8) + 1) + 0.1)
     np.testing.assert_allclose(scores, expected, rtol=1e-4)

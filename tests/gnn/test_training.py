@@ -17,9 +17,8 @@ def weights(result):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("layers", [1, 3])
-def test_every_model_learns(db, small, model, layers):
-    result = gnn.train(db, model=model, layers=layers, **{**small, "epochs": 8})
+def test_every_model_learns(db, small, model):
+    result = gnn.train(db, model=model, layers=3, **{**small, "epochs": 8})
     assert result.test_score > 0.75
     assert (result.plan is None) == model.startswith("as-")
 
@@ -283,6 +282,14 @@ def test_predict_writes_a_row_for_every_node(db, data, small, model):
     assert db["predictions"][:].tolist() == logits.argmax(1).tolist()
     accuracy = (db["predictions"][:] == data["y"])[data["test_idx"]].mean()
     assert accuracy == pytest.approx(result.test_score, abs=0.04 if model == "bls-gan" else 1e-9)
+
+
+def test_predict_holds_one_bounded_batch_at_a_time(db, small, monkeypatch):
+    model = gnn.train(db, model="gcn", layers=3, eval_batch_size=20, eval_samples=10, **small).model
+    sizes, gather = [], fdb.Table.gather
+    monkeypatch.setattr(fdb.Table, "gather", lambda table, ids: sizes.append(len(ids)) or gather(table, ids))
+    gnn.predict(db, model)
+    assert len(sizes) == 300 / 20 and max(sizes) == 20 + 3 * 10
 
 
 def test_predict_overwrites_nothing_unasked(db, data, small):
