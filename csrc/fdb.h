@@ -232,6 +232,10 @@ int64_t fdb_chains_cut(const fdb_chains *chains, const uint32_t *readers, const 
  * the uses, the distinct prefixes, and the prefixes seen just once. */
 void fdb_chains_census(const fdb_chains *chains, const uint64_t *keys, uint64_t count, int64_t *census);
 
+/* buckets[i] is the number of the ascending `bounds` that are at most keys[i]. */
+void fdb_find_buckets(const uint64_t *keys, uint64_t count, const uint64_t *bounds, uint64_t bound_count,
+                      int32_t *buckets);
+
 /* A stable counting sort: order lists positions bucket by bucket; cuts gets bucket_count + 1 bounds. */
 void fdb_partition(const int32_t *buckets, uint64_t count, uint64_t bucket_count, int64_t *order, int64_t *cuts);
 

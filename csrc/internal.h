@@ -47,7 +47,7 @@ static inline uint64_t lower_bound(const uint64_t *values, uint64_t count, uint6
     uint64_t low = 0;
     while (count > 1) {
         uint64_t half = count / 2;
-        low += values[low + half - 1] < key ? half : 0;
+        low += half & -(uint64_t)(values[low + half - 1] < key); /* a mask, since a branch would be a coin toss */
         count -= half;
     }
     return low + (count && values[low] < key);

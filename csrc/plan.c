@@ -115,6 +115,11 @@ void fdb_chains_census(const fdb_chains *chains, const uint64_t *keys, uint64_t 
     }
 }
 
+void fdb_find_buckets(const uint64_t *keys, uint64_t count, const uint64_t *bounds, uint64_t bound_count,
+                      int32_t *buckets) {
+    for (uint64_t i = 0; i < count; i++) buckets[i] = (int32_t)lower_bound(bounds, bound_count, keys[i] + 1);
+}
+
 void fdb_partition(const int32_t *buckets, uint64_t count, uint64_t bucket_count, int64_t *order, int64_t *cuts) {
     memset(cuts, 0, (bucket_count + 1) * sizeof *cuts);
     for (uint64_t i = 0; i < count; i++) cuts[buckets[i] + 1]++;

@@ -148,13 +148,16 @@ def _shared_mapping(array: Any) -> mmap.mmap | None:
 
 
 def stable_order(keys: np.ndarray) -> np.ndarray:
-    """A stable argsort of integers. Sorting keys with their positions packed in is several times faster."""
+    """A stable argsort of integers that span less than 2^63. Sorting keys with their positions packed in is several times faster."""
     if not len(keys):
         return np.empty(0, np.int64)
     low, shift = keys.min(), len(keys).bit_length()
-    if (int(keys.max()) - int(low)).bit_length() + shift > 63:
-        return np.argsort(keys, kind="stable")
     packed = (keys - low).astype(np.int64, copy=False)
+    if int(packed.max()).bit_length() + shift > 63:  # sort by the low bits, then by the high ones
+        if shift > 31:
+            return np.argsort(keys, kind="stable")
+        order = stable_order(packed & (1 << 63 - shift) - 1)
+        return order[stable_order(packed[order] >> 63 - shift)]
     packed <<= shift
     packed |= np.arange(len(keys))
     packed.sort()

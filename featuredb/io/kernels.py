@@ -65,6 +65,14 @@ def partition(buckets: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return order, cuts
 
 
+def partition_by(keys: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `partition`, into the buckets that ascending `bounds` separate. A key equal to a bound goes above it."""
+    buckets = np.empty(len(keys), np.int32)
+    inputs = (pointer(keys, "uint64_t"), len(keys), pointer(bounds, "uint64_t"), len(bounds))
+    lib.fdb_find_buckets(*inputs, pointer(buckets, "int32_t"))
+    return partition(buckets, len(bounds) + 1)
+
+
 def move_rows(source: np.ndarray, sources: np.ndarray, out: np.ndarray, targets: np.ndarray, row_bytes: int) -> None:
     """Copies a row from each byte offset in `sources` to the one in `targets`."""
     for buffer, offsets in ((source, sources), (out, targets)):

@@ -89,6 +89,7 @@ class Accesses:
         self.range_count = self._ranges.count
         self.histogram = np.zeros(trace.record.batches + 1, np.int64)
         self.sample = self._survey()
+        self.is_sampled_whole = len(self.sample.accesses) == self.count
 
     def _deal(self) -> Buckets:
         random, picks = np.random.default_rng(0), [np.empty(0, np.int64)]

@@ -52,8 +52,7 @@ def explanation(state: State, plan: PlanRecord) -> dict[str, Any]:
     forecast, options = plan.forecast, plan.options
     pairs = list(zip(plan.trace.tables, plan.tables, strict=True))
     requested_bytes = sum(traced.count * laid.row_bytes for traced, laid in pairs)
-    seconds = Device(options.bandwidth, options.iops).seconds(forecast.bytes_read, forecast.requests)
-    saved = forecast.unplanned_seconds - seconds
+    saved = forecast.unplanned_seconds - forecast.seconds
     return summary(state, plan) | {
         "memory": options.memory,
         "disk": options.disk,
@@ -73,7 +72,7 @@ def explanation(state: State, plan: PlanRecord) -> dict[str, Any]:
         "cold_bytes": forecast.cold_bytes,
         "predicted_bytes": forecast.bytes_read,
         "predicted_requests": forecast.requests,
-        "predicted_seconds": seconds,
+        "predicted_seconds": forecast.seconds,
         "unplanned_seconds": forecast.unplanned_seconds,
         "build_seconds": forecast.build_seconds,
         "payback_epochs": forecast.build_seconds / saved if saved > 0 else None,
@@ -115,7 +114,9 @@ def analysis(folder: Path, state: State, plan: PlanRecord, progress: bool | None
     tables, memory, device = survey.tables, survey.memory_bytes, Device(plan.options.bandwidth, plan.options.iops)
     histogram = sum((table.histogram for table in tables), np.zeros(plan.trace.batches + 1, np.int64))
     histogram[0] = sum(table.record.rows for table in tables) - histogram.sum()
-    most = 1.02 * sum(candidates(tables, memory, np.inf, "minhash", 1, device)[0].copy_bytes) + PAGE_BYTES * len(tables)
+    most = 1.02 * sum(candidates(tables, memory, 1 << 62, "minhash", 1, device)[0].copy_bytes) + PAGE_BYTES * len(
+        tables
+    )
     by_disk = []
     for disk in np.linspace(0, most, _DISK_POINTS).astype(np.int64).tolist():
         auto, minhash = (candidates(tables, memory, disk, layout, None, device)[0] for layout in ("auto", "minhash"))

@@ -8,6 +8,7 @@ import itertools
 import math
 import numbers
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from .accesses import Accesses
 from .costs import Demand
 from .layouts import Layout, MinHash, Packed
 from .packing import Packer, piece_offsets
-from .search import DIRECT_WINDOW, LAYOUTS, Choice, candidates, unplanned_seconds
+from .search import DIRECT_WINDOW, LAYOUTS, assembly_seconds, candidates, unplanned_seconds
 from .slots import Slots, marked_ranges
 from .tiers import Tiers
 from .trace import MAX_BATCHES, Trace
@@ -85,7 +86,7 @@ def _device(folder: Path, rows: list[Rows], options: PlanOptions) -> Device:
     return Device(options.bandwidth or measured.bandwidth, options.iops or measured.iops)
 
 
-def _smallest_segment(demands: list[Demand], packers: list[Packer], disk_bytes: int) -> int:
+def _smallest_segment(demands: Sequence[Demand], packers: list[Packer], disk_bytes: int) -> int:
     """DiskGNN's search, on exact counts. The whole epoch if nothing fits."""
 
     def fits(segment: int) -> bool:
@@ -98,16 +99,6 @@ def _smallest_segment(demands: list[Demand], packers: list[Packer], disk_bytes: 
 
     sizes = range(1, max((demand.reader_count for demand in demands), default=1))
     return 1 if fits(1) else 1 + bisect.bisect_left(sizes, True, key=fits)
-
-
-def _real_layouts(choice: Choice, options: PlanOptions, packers: list[Packer], disk_bytes: int) -> list[Layout | None]:
-    """The search costs MinHash with stand-in hashes, on a sample."""
-    layouts = list(choice.layouts)
-    if layouts and isinstance(layouts[0], MinHash):
-        exact = options.layout == "minhash"
-        size = _smallest_segment(list(choice.demands), packers, disk_bytes) if exact else layouts[0].segment
-        return [MinHash(d.reader_count, size) if size > 1 else Packed(d.reader_count) for d in choice.demands]
-    return layouts
 
 
 def _check_room(folder: Path, nbytes: int) -> None:
@@ -176,7 +167,10 @@ def build_plan(
     ranked = candidates(survey.tables, survey.memory_bytes, disk_bytes, options.layout, options.window, device)
     choice = ranked[0]
     packers = [Packer(rows, survey.build_bytes // 4, progress) for rows in survey.rows]
-    layouts = _real_layouts(choice, options, packers, disk_bytes)
+    layouts, disk_bytes = choice.layouts, int(choice.limit_bytes)
+    if options.layout == "minhash":
+        size = _smallest_segment(choice.demands, packers, disk_bytes)
+        layouts = [MinHash(d.reader_count, size) if size > 1 else Packed(d.reader_count) for d in choice.demands]
 
     # Small tables go first, and each leaves what it does not use to the larger ones.
     written: dict[int, tuple[LayoutTable, int]] = {}
@@ -198,6 +192,7 @@ def build_plan(
         *totals.tolist(),
         packed_bytes=sum(count * table.row_bytes for table, count in written.values()),
         table_bytes=survey.table_bytes,
+        seconds=float(device.seconds(*totals[2:]) + assembly_seconds(survey.tables, choice.window_rows)),
         unplanned_seconds=float(unplanned_seconds(survey.tables, survey.memory_bytes, device)),
         build_seconds=time.perf_counter() - started,
         alternatives=tuple(Alternative(other.name, other.window, float(other.seconds)) for other in ranked),

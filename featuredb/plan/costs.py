@@ -1,4 +1,4 @@
-"""Estimating an epoch's reads from a sample of the rows."""
+"""Estimating an epoch's reads from a sample of the rows; exactly, if the sample is the whole trace."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._arrays import stable_order
 from ..io.backend import Device
+from ..io.jobs import predict
 from ..io.native import PAGE_BYTES
+from ..io.source import Pieces, Source
 from .accesses import Accesses, Uses
-from .layouts import ChainModel, Layout
+from .layouts import NO_COPIES, ChainModel, Copies, Layout, Packed
 
 
 @dataclass(frozen=True)
@@ -63,25 +66,42 @@ class Demand:
     def window_rows(self) -> int:
         """Room for the cold rows of the largest window. What overflows is read by each batch for itself."""
         offsets = self.table.offsets
-        if self.scale == 1:
+        if self.table.is_sampled_whole:
             return int(np.bincount(self.uses.readers).max(initial=0))
         largest = int(np.diff(np.r_[offsets[: -1 : self.window], offsets[-1]]).max())
         return min(largest, math.ceil(largest * self.use_count / self.table.count * 1.02))
 
     def seconds(self, layout: Layout | None, device: Device, gap_bytes: float, share: float = 1) -> tuple[float, float]:
         """(An epoch's time, the rows copied), if the first `share` of the cold rows have copies."""
-        uses, kept = self.uses, 0 if layout is None else round(len(self.uses.rows) * share)
+        uses, kept = self.uses, 0 if layout is None else int(len(self.uses.rows) * share + 1e-6)
         copied = Uses(uses.rows[:kept], uses.readers[: uses.starts[kept]], uses.starts[: kept + 1], uses.use_of)
-        seconds = copy_rows = 0.0
+        copies = layout.assign(copied) if layout else NO_COPIES
+        seconds, copy_rows = 0.0, len(copies.keys) * self.scale
+        if self.table.is_sampled_whole and self.table.record.rows * self.reader_count < 1 << 42:
+            return device.seconds(*self._exact_reads(copies, layout, gap_bytes)), copy_rows
         if layout is not None:
-            copies = layout.assign(copied)
             runs, spread = layout.census(copied, copies, self.scale)
-            copy_rows = len(copies.keys) * self.scale
             seconds = self._read_seconds(len(copied.readers) * self.scale, runs, copy_rows * spread, device, gap_bytes)
         if kept < len(uses.rows):
             rest, area = (len(uses.readers) - len(copied.readers)) * self.scale, self.table.record.rows
             seconds += self._read_seconds(rest, rest, area - (uses.rows[kept] if kept else 0), device, gap_bytes)
         return seconds, copy_rows
+
+    def _exact_reads(self, copies: Copies, layout: Layout | None, gap_bytes: float) -> tuple[int, int]:
+        """(bytes, requests), from the reader itself. Each reader gets its own pieces, so that one call serves all."""
+        uses, count, table_rows = self.uses, len(copies.keys), self.table.record.rows
+        slots = np.repeat(uses.rows + count, np.diff(uses.starts))
+        slots[: len(copies.copy_of)] = stable_order(stable_order(copies.keys))[copies.copy_of]
+        slots += uses.readers.astype(np.int64) * (count + table_rows)
+        if isinstance(layout, Packed):  # its chunks start on pages
+            sizes = np.bincount(uses.readers, minlength=self.reader_count)
+            slots -= (np.cumsum(sizes) - sizes)[uses.readers]
+        pieces = Pieces(
+            None, np.tile([count, table_rows], self.reader_count), np.zeros(2 * self.reader_count, np.int64)
+        )
+        source = Source("the plan", self.row_bytes, (count + table_rows) * self.reader_count, [pieces])
+        source.set_gap(gap_bytes)
+        return predict(source, slots)
 
     def _read_seconds(self, rows: float, runs: float, area_rows: float, device: Device, gap_bytes: float) -> float:
         """The readers want `rows` in `runs` between them. Each one's runs lie at random in `area_rows`, so the

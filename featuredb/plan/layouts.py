@@ -3,7 +3,6 @@ gives each copy a key. Copies lie on disk in the order of their keys."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -19,6 +18,9 @@ class Copies(NamedTuple):
     copy_of: np.ndarray
     """For each use, ascending."""
     keys: np.ndarray
+
+
+NO_COPIES = Copies(np.empty(0, np.int32), np.empty(0, np.int64))
 
 
 class Census(NamedTuple):
@@ -173,9 +175,8 @@ class Chained:
         model, keys = self._model, np.sort(copies.keys)
         wanted, distinct, seen_once = model.chains.census(keys)
         # Two upper bounds: the sample's repeats are real, and no trace is more scattered than a random one.
-        runs = distinct + seen_once * (scale - 1)
-        if not math.isclose(scale, 1):
-            runs = np.minimum(runs, wanted * scale * _occupied(wanted * scale / np.maximum(model.prefixes, 1)))
+        at_random = wanted * scale * _occupied(wanted * scale / np.maximum(model.prefixes, 1))
+        runs = np.minimum(distinct + seen_once * (scale - 1), at_random)
         too_deep = (len(uses.readers) - wanted.sum()) * scale
         # A reader wants nothing from the copies that begin with a later reader.
         leaders = keys >> (model.depth - 1) * model.reader_bits

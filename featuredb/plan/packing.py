@@ -14,7 +14,7 @@ import numpy as np
 from .._arrays import run_starts
 from .._progress import tracked
 from ..io.buffers import aligned_bytes
-from ..io.kernels import move_rows, partition
+from ..io.kernels import move_rows, partition_by
 from ..io.native import PAGE_BYTES, page_ceil
 from ..storage.records import Blob
 from ..storage.rows import Rows
@@ -78,7 +78,7 @@ class Packer:
         for rows, positions in copies:
             for at in range(0, len(rows), self._piece_rows):
                 part = slice(at, at + self._piece_rows)
-                order, cuts = partition(np.searchsorted(region_firsts, positions[part], "right") - 1, arrivals.count)
+                order, cuts = partition_by(positions[part], region_firsts[1:-1])
                 arrivals.add(positions[part][order], cuts)
                 marks = run_starts(rows[part])
                 self._rows.gather(rows[part][marks], incoming[: np.count_nonzero(marks) * row_bytes])

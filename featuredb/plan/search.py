@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +16,7 @@ from ..io.backend import Device
 from ..io.native import PAGE_BYTES
 from .accesses import Accesses
 from .costs import Demand, choose_hot
-from .layouts import Chained, Layout, MinHash, Packed, stand_in_values
+from .layouts import Chained, Layout, MinHash, Packed, minhash_values, stand_in_values
 
 LAYOUTS = ("auto", "minhash")
 DIRECT_WINDOW = 2
@@ -20,8 +24,9 @@ DIRECT_WINDOW = 2
 _INDEX_BYTES = 24  # for each id of a window: its slot, and two words to sort it
 _ASSEMBLY_BYTES_PER_SECOND = 20e9  # the device idles while batches are copied out of a window
 _SAMPLING_MARGIN = 0.01  # about four standard errors of the estimated number of copies
-_PRICES = 2.0 ** np.arange(-24, 12, 1 / 16)  # in requests for each 4 KiB of copies
-_SHARES = np.arange(1, 32) / 32
+_PRICES = [*2.0 ** np.arange(-24, 12, 1 / 16), 1e12]  # in requests for each 4 KiB of copies
+_RUNGS_PER_TABLE = 20
+_CONTENDER = 1.1  # a candidate within this factor of the best is also tried on smaller budgets
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Choice:
     gap_bytes: int
     layouts: Sequence[Layout | None]
     copy_bytes: Sequence[float]
+    limit_bytes: float
+    """The part of the disk budget that it was made for."""
     seconds: float
 
     @property
@@ -46,69 +53,85 @@ class _Window:
 
     def __init__(self, tables: list[Accesses], window: int, memory_bytes: int, device: Device, gap_bytes: int) -> None:
         self.window, self._device, self._gap_bytes = window, device, gap_bytes
-        self.window_rows, held_bytes = [0] * len(tables), 0
-        for _ in range(1 if window <= DIRECT_WINDOW else 4):  # a smaller hot set needs a larger window buffer
-            hot_sets = choose_hot(tables, max(0, memory_bytes - held_bytes))
+        self.window_rows, reserved_bytes, index_bytes = [0] * len(tables), 0, 0
+        while True:  # the buffer comes out of the hot set, and a smaller hot set needs a larger buffer
+            hot_sets = choose_hot(tables, memory_bytes - reserved_bytes)
             self.demands = [Demand(table, hot, window) for table, hot in zip(tables, hot_sets, strict=True)]
-            self._reserved_bytes = min(held_bytes, memory_bytes)
             if window > DIRECT_WINDOW:
                 self.window_rows = [demand.window_rows() for demand in self.demands]
-                held_bytes = self._buffer_bytes() + self._index_bytes()
-        self.fits = held_bytes <= memory_bytes
-        room_bytes = max(0, self._reserved_bytes - self._index_bytes())
-        if self._buffer_bytes() > room_bytes:
-            self.window_rows = [rows * room_bytes // self._buffer_bytes() for rows in self.window_rows]
-        moved_bytes = sum(table.count * table.record.row_bytes for table in tables)
-        self._assembly_seconds = moved_bytes / _ASSEMBLY_BYTES_PER_SECOND if window > DIRECT_WINDOW else 0
+                index_bytes = sum(_INDEX_BYTES * demand.table.count // demand.reader_count for demand in self.demands)
+            buffer_bytes = sum(rows * d.row_bytes for rows, d in zip(self.window_rows, self.demands, strict=True))
+            self.fits = buffer_bytes + index_bytes <= reserved_bytes
+            if self.fits or reserved_bytes == memory_bytes:
+                break
+            reserved_bytes = min(memory_bytes, math.ceil(1.01 * (buffer_bytes + index_bytes)))
+        if not self.fits:
+            room_bytes = max(0, memory_bytes - index_bytes)
+            self.window_rows = [rows * room_bytes // max(buffer_bytes, 1) for rows in self.window_rows]
+        self._assembly_seconds = assembly_seconds(tables, self.window_rows)
+        self._exact = all(table.is_sampled_whole for table in tables)
+        self._counted: dict[tuple[str, float], float] = {}
 
-    def _buffer_bytes(self) -> int:
-        return sum(rows * demand.row_bytes for rows, demand in zip(self.window_rows, self.demands, strict=True))
-
-    def _index_bytes(self) -> int:
-        return sum(_INDEX_BYTES * demand.table.count // demand.reader_count for demand in self.demands)
-
-    def cost(self, make: Callable[[Demand], Layout | None], share: float = 1) -> Choice:
+    def _cost(self, make: Callable[[Demand], Layout | None], limit_bytes: float, share: float = 1) -> Choice:
         layouts = [make(demand) for demand in self.demands]
         seconds, copy_bytes = self._assembly_seconds, []
         for demand, layout in zip(self.demands, layouts, strict=True):
             spent, rows = demand.seconds(layout, self._device, self._gap_bytes, share)
             seconds += spent
             copy_bytes.append(rows * demand.row_bytes)
-        return Choice(self.demands, self.window, self.window_rows, self._gap_bytes, layouts, copy_bytes, seconds)
+        shape = (self.demands, self.window, self.window_rows, self._gap_bytes)
+        return Choice(*shape, layouts, copy_bytes, limit_bytes, seconds)
+
+    def usable_bytes(self, limit_bytes: float, counted: bool = False) -> float:
+        """What to aim for: each table's copies end on a whole page, and a sample may undercount them."""
+        margin = 0 if counted or self._exact else _SAMPLING_MARGIN
+        return max(0, limit_bytes - PAGE_BYTES * (len(self.demands) - 1)) * (1 - margin)
 
     def table(self) -> Choice:
-        return self.cost(lambda demand: None)
+        return self._cost(lambda demand: None, 0)
 
-    def packed(self) -> Choice:
-        return self.cost(lambda demand: Packed(demand.reader_count))
+    def packed(self, limit_bytes: float) -> Choice:
+        return self._cost(lambda demand: Packed(demand.reader_count), limit_bytes)
 
-    def _first_within(self, disk_bytes: float, options: Sequence, count: Callable[[Demand, float], int]) -> int:
-        """The position of the first option whose copies fit; later options make fewer."""
+    def _first_within(
+        self, limit_bytes: float, family: str, options: Sequence, count: Callable[[Demand, Any], int]
+    ) -> tuple[Any, float]:
+        """The first option whose copies fit; later options make fewer, and the last makes one for each row.
 
-        def fits(option: float) -> bool:
-            return sum(count(d, option) * d.scale * d.row_bytes for d in self.demands) <= disk_bytes
+        If even that is too many, the later rows stay in the table, so that only that part of it is scanned. The
+        share of the rows that get a copy is returned too.
+        """
 
-        return bisect.bisect_left(options, True, key=fits)
+        def copy_bytes(option: float) -> float:
+            if (family, option) not in self._counted:
+                self._counted[family, option] = sum(count(d, option) * d.scale * d.row_bytes for d in self.demands)
+            return self._counted[family, option]
 
-    def chained(self, disk_bytes: float) -> Choice:
+        room_bytes = self.usable_bytes(limit_bytes)
+        if copy_bytes(options[-1]) > room_bytes:
+            return options[-1], room_bytes / copy_bytes(options[-1])
+        return options[bisect.bisect_left(options, True, key=lambda option: copy_bytes(option) <= room_bytes)], 1
+
+    def chained(self, limit_bytes: float) -> Choice:
         def at(demand: Demand, price: float) -> Chained:
             return Chained(demand.chain_model, price * demand.row_bytes / PAGE_BYTES)
 
-        prices = [*_PRICES, 1e12]
-        found = self._first_within(disk_bytes, prices, lambda d, price: len(at(d, price).assign(d.uses).keys))
-        if found < len(prices):
-            return self.cost(lambda demand: at(demand, prices[found]))
-        # Not even one copy of each row fits, so the later rows stay in the table, and only that part is scanned.
-        shares = _SHARES[::-1].tolist()
-        found = self._first_within(disk_bytes, shares, lambda demand, share: round(len(demand.uses.rows) * share))
-        return self.cost(lambda demand: at(demand, prices[-1]), shares[found]) if found < len(shares) else self.table()
+        price, share = self._first_within(
+            limit_bytes, "chained", _PRICES, lambda d, p: len(at(d, p).assign(d.uses).keys)
+        )
+        return self._cost(lambda demand: at(demand, price), limit_bytes, share)
 
-    def minhash(self, disk_bytes: float) -> Choice:
+    def minhash(self, limit_bytes: float, hashes: Callable[[int], np.ndarray] = minhash_values) -> Choice:
         sizes = range(1, max((demand.reader_count for demand in self.demands), default=1) + 1)
-        found = self._first_within(disk_bytes, sizes, lambda d, size: int(MinHash.new_copies(d.uses, int(size)).sum()))
-        needed = sum(len(demand.uses.rows) * demand.scale * demand.row_bytes for demand in self.demands)
-        size, share = (sizes[found], 1.0) if found < len(sizes) else (sizes[-1], disk_bytes / needed)
-        return self.cost(lambda demand: MinHash(demand.reader_count, size, stand_in_values), share)
+        size, share = self._first_within(
+            limit_bytes, "minhash", sizes, lambda d, s: int(MinHash.new_copies(d.uses, s).sum())
+        )
+        return self._cost(lambda demand: MinHash(demand.reader_count, size, hashes), limit_bytes, share)
+
+
+def assembly_seconds(tables: list[Accesses], window_rows: Sequence[int]) -> float:
+    moved_bytes = sum(table.count * table.record.row_bytes for table in tables)
+    return moved_bytes / _ASSEMBLY_BYTES_PER_SECOND if any(window_rows) else 0.0
 
 
 def _windows(batches: int) -> Iterator[int]:
@@ -119,30 +142,56 @@ def _windows(batches: int) -> Iterator[int]:
         window += 1 << max(0, window.bit_length() - 3)
 
 
+def _rungs(tables: list[Accesses], packed_bytes: float, disk_bytes: float) -> Iterator[int]:
+    """Budgets from `disk_bytes` down, on a ladder that does not depend on it. Round budgets are rungs."""
+    step = Fraction(max(sum(table.record.nbytes for table in tables), PAGE_BYTES * _RUNGS_PER_TABLE), _RUNGS_PER_TABLE)
+    while step >= 2 * PAGE_BYTES and 2 * _RUNGS_PER_TABLE * step > packed_bytes:
+        step /= 2
+    for rung in range(int((min(disk_bytes, 2 * packed_bytes) + PAGE_BYTES) / step), 0, -1):
+        if (nbytes := int(rung * step) // PAGE_BYTES * PAGE_BYTES) <= disk_bytes:
+            yield nbytes
+
+
 def candidates(
     tables: list[Accesses], memory_bytes: int, disk_bytes: float, layout: str, window: int | None, device: Device
 ) -> list[Choice]:
-    """The cheapest choice of each kind that fits, cheapest first."""
-    usable_bytes = max(0, disk_bytes - PAGE_BYTES * len(tables))  # each table's copies end on a whole page
-    sampled = any(len(table.sample.accesses) < table.count for table in tables)
-    safe_bytes = usable_bytes * (1 - _SAMPLING_MARGIN * sampled)
-    if layout == "minhash":
-        return [_Window(tables, window or 1, memory_bytes, device, 0).minhash(usable_bytes)]
+    """The cheapest choice of each kind that fits, cheapest first.
 
-    best: dict[str, Choice] = {}
+    The candidates are made for fixed rungs of budget, and those for lower rungs compete too. So a larger budget
+    only adds candidates, and never gives a costlier plan.
+    """
+    if layout == "minhash":
+        return [_Window(tables, window or 1, memory_bytes, device, 0).minhash(disk_bytes, stand_in_values)]
+    disk_bytes -= disk_bytes % PAGE_BYTES
+    found: list[Choice] = []
+    contenders: list[tuple[float, Callable[[int], Choice], Iterator[int]]] = []
+
+    def least_seconds() -> float:
+        return min(choice.seconds for choice in found)
+
     for size in [window] if window else _windows(tables[0].trace.record.batches if tables else 0):
         options = _Window(tables, size, memory_bytes, device, int(device.request_bytes))
         if not window and not options.fits:
             break
-        found, packed = [options.table()], options.packed()
-        if sum(packed.copy_bytes) <= (usable_bytes if size == 1 else safe_bytes):
+        found.append(options.table())
+        packed = options.packed(disk_bytes)
+        ladder = functools.partial(_rungs, tables, sum(packed.copy_bytes), disk_bytes)
+        if sum(packed.copy_bytes) <= options.usable_bytes(disk_bytes, counted=size == 1):
             found.append(packed)
-        elif not best or packed.seconds < min(choice.seconds for choice in best.values()):  # nothing beats packing
-            found += [options.chained(safe_bytes), options.minhash(safe_bytes)]
-        for choice in found:
-            if choice.name not in best or choice.seconds < best[choice.name].seconds:
-                best[choice.name] = choice
-    return sorted(best.values(), key=lambda choice: choice.seconds)
+        elif packed.seconds < least_seconds() and (top := next(rungs := ladder(), None)):  # nothing beats packing
+            found.append(options.chained(top))
+            contenders.append((found[-1].seconds, options.chained, rungs))
+            screened = options.minhash(top, stand_in_values)
+            contenders.append((screened.seconds, options.minhash, ladder()))
+            found += [screened] if screened.seconds > _CONTENDER * least_seconds() else []
+    for seconds, make, rungs in sorted(contenders, key=lambda contender: contender[0]):
+        while seconds <= _CONTENDER * least_seconds() and (rung := next(rungs, None)):
+            found.append(make(rung))
+            seconds = found[-1].seconds
+    best: dict[str, Choice] = {}
+    for choice in sorted(found, key=lambda choice: choice.seconds):
+        best.setdefault(choice.name, choice)
+    return list(best.values())
 
 
 def unplanned_seconds(tables: list[Accesses], memory_bytes: int, device: Device) -> float:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import stable_order
-from ..io.kernels import partition
+from ..io.kernels import partition, partition_by
 from ..storage.spool import Buckets
 from .accesses import RowRange, Uses, quantiles
 from .costs import Demand
-from .layouts import Copies, Layout, Packed
+from .layouts import NO_COPIES, Copies, Layout, Packed
 
 
 class _Assigned(NamedTuple):
@@ -54,7 +54,7 @@ class Slots:
         room = self._capacity
         for rows, hot in marked_ranges(self._demand, doing):
             uses = rows.uses(hot, self._demand.window)
-            copies = Copies(np.empty(0, np.int32), np.empty(0, np.int64))
+            copies = NO_COPIES
             if self._layout and room:
                 copies = self._layout.assign(uses)
                 copies = Copies(
@@ -63,16 +63,13 @@ class Slots:
             room -= len(copies.keys)
             yield _Assigned(rows, hot, uses, copies)
 
-    def _by_key(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return partition(np.searchsorted(self._bounds, keys, "right"), len(self._bounds) + 1)
-
     def _collect(self) -> Buckets:
         keys = Buckets(self._table.folder, np.int64, len(self._bounds) + 1)
         hot_ids, hot_counts = [], []
         for rows, hot, _, copies in self._assigned("laying out"):
             hot_ids.append(rows.rows[hot])
             hot_counts.append(rows.batch_counts[hot].astype(np.int32))
-            order, cuts = self._by_key(copies.keys)
+            order, cuts = partition_by(copies.keys, self._bounds)
             keys.add(copies.keys[order], cuts)
             self.copy_count += len(order)
             self.packed_count += int(np.count_nonzero(np.bincount(copies.copy_of) == 1))
@@ -103,7 +100,7 @@ class Slots:
         )
         for number, (rows, hot, uses, copies) in enumerate(self._assigned("packing")):
             positions = np.empty(len(copies.keys), np.int64)
-            positions[self._by_key(copies.keys)[0]] = self._ranks.read(number)
+            positions[partition_by(copies.keys, self._bounds)[0]] = self._ranks.read(number)
             use_rows, served = np.repeat(uses.rows, np.diff(uses.starts)), len(copies.copy_of)
             copy_rows = np.empty_like(positions)
             copy_rows[copies.copy_of] = use_rows[:served]

@@ -217,6 +217,7 @@ class Forecast:
     packed_bytes: int
     """Copies with one reader; the rest are shared."""
     table_bytes: int
+    seconds: float
     unplanned_seconds: float
     build_seconds: float
     alternatives: tuple[Alternative, ...]
