@@ -66,7 +66,7 @@ def looks_like_edges(sheet: Sheet) -> bool:
     columns = _data_columns(sheet)
     if _named(sheet, words.SOURCE, columns) is not None and _named(sheet, words.TARGET, columns) is not None:
         return True
-    if any(_named(sheet, pattern, columns[1:]) is not None for pattern in (words.FEATURE, words.LABEL)):
+    if any(_named(sheet, pattern, columns) is not None for pattern in (words.PLAIN_ID, words.FEATURE, words.LABEL)):
         return False
     return len(columns) in (2, 3) and [sheet.kinds[column] for column in columns[:2]] in (["int"] * 2, ["text"] * 2)
 
@@ -77,13 +77,20 @@ def read_edges(sheet: Sheet) -> Edges:
     if len(columns) < 2:
         raise InvalidInputError(f"{sheet.origin} has one column, but an edge needs two")
     if source is None or target is None:
-        source, target = columns[:2]
+        is_numbered = len(columns) > 2 and _named(sheet, words.EDGE_ID, columns[:1]) is not None
+        source, target = columns[1:3] if is_numbered else columns[:2]
         if len(columns) > 2 and all(sheet.kinds[column] == "text" for column in columns[:3]):
             raise InvalidInputError(
                 f"{sheet.origin}: cannot tell which of its text columns hold the ends of an edge; "
                 "head them `source` and `target`"
             )
-    if sheet.names is None and len(columns) > 3 and sheet.row_count(up_to=3) == 2:
+    if sheet.names is None and len(columns) > 2 and set(sheet.kinds) <= {"int", "empty"} and sheet.row_count(3) == 2:
+        if len(columns) == 3:
+            raise InvalidInputError(
+                f"{sheet.where(0)}: two lines of three numbers could be two weighted edges or (2, E); "
+                "add the header `source,target,weight`, or save one edge a line"
+            )
+        sheet.job.note(f"{sheet.origin} has two lines: read the first as sources and the second as targets")
         return Edges(in_memory(sheet.read(_id_pick(sheet, columns))[0].load().T, sheet.origin))
 
     others = _without_text(sheet, [column for column in columns if column not in (source, target)])
@@ -182,7 +189,7 @@ def _coo_columns(sheet: Sheet, columns: list[int]) -> list[int] | None:
         return columns
     if len(columns) != 3 or sheet.kinds[columns[0]] not in ("int", "text") or sheet.kinds[columns[1]] != "int":
         return None
-    if sheet.names and named[1] != columns[1]:
+    if sheet.names and (named[1] != columns[1] or sheet.names[columns[1]][-1].isdigit()):
         return None
     nodes, features = sheet.read(Pick(columns[:1], TEXT, optional=True), Pick(columns[1:2], FLOAT64, optional=True))
     if distinct([nodes], "").count == len(nodes) or not features.all(lambda chunk: is_whole(chunk) & (chunk >= 0)):

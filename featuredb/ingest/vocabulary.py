@@ -10,8 +10,9 @@ TARGET = re.compile(rf"(dst|dest|destination|target|tgt|to|end|tail|cited){_NODE
 PLAIN_ID = re.compile(r"n?id|(node|vertex)_?(id|idx|index)?")
 NODE_ID = re.compile(rf"{PLAIN_ID.pattern}|.*_id|(node_)?name|idx|index|key")
 LABEL = re.compile(r"(node_|ml_)?(label|class|category|target)(s|_id|_name)?|y")
-FEATURE = re.compile(r"(feat|feature|attr|attribute|word|col|column|dim)(_?(id|idx|index))?")
+FEATURE = re.compile(r"(feat|feature|attr|attribute|word|col|column|dim)(_?(id|idx|index))?|(f|feat|feature)_?\d+")
 VALUE = re.compile(r"value|val|count|weight")
+EDGE_ID = re.compile(r"(e|edge)?_?id")
 WEIGHT = re.compile(r"(edge_)?weights?|w")
 
 # The store's name for an array or file, and the other names that it goes by.

@@ -114,6 +114,7 @@ def test_files_as_people_save_them(load, save, tiny_chunks, way, ids):
         ("#DIV/0!,1\n0,1\n1,2\n2,3\n", "line 1: column 1 holds '#DIV/0!'"),
         ('source,target\n"two\nlines",b\nb,c\nc,b\n', "line 2: a quote is not closed"),
         ("src,dst,weight\n,,kg\n0,1,2\n1,2,3\n", "line 2: column 1 .src. holds nothing"),
+        ("0 1 2\n1 2 0\n", "line 1: .* two weighted edges or"),
         ("0\n1\n", "has one column"),
         ("<!DOCTYPE html>\n<p>Sign in</p>\n", "is a web page"),
         ("%%MatrixMarket matrix coordinate\n3 3 1\n1 2 1\n", "Matrix Market"),
@@ -236,3 +237,12 @@ def test_doubtful_labels(load, refused, save):
     refused({"labels": save("a.csv", "id\n3\n4\n")}, "none of labels")
     refused({"labels": save("b.csv", "0,5\n2,6\n2,7\n1,5\n")}, "line 3: this node already has a row")
     assert "'Cat' and 'cat' became two classes" in load({"labels": save("c.csv", "label\ncat\nCat\n")}).notes
+
+
+def test_headings_tell_edges_from_features(load, save):
+    load(save("a.csv", "id,age,height\n1,30,2\n0,40,1\n")).holds({"x": [[40, 1], [30, 2]]})
+    load(save("b.csv", "f0,f1,f2\n1,0,1\n1,1,0\n")).holds({"x": [[1, 0, 1], [1, 1, 0]]})
+    load({"edges": save("c.csv", "id,user,friend\n7,0,1\n8,1,2\n")}).holds(
+        {"graph": [[0, 1], [1, 2]], "graph/id": [7, 8]}
+    )
+    load(save("edges.csv", "0,1,0.5,2\n1,0,1.5,3\n")).holds({"graph": [[0, 1], [1, 0]]}, only=False)

@@ -3,10 +3,10 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-
-import featuredb as fdb
 from featuredb_tools import charts
 from featuredb_tools.cli import main
+
+import featuredb as fdb
 
 DEVICE = {"bandwidth": 2e9, "iops": 8e4}
 HOSTILE = '"><script>alert(1)</script><img src=x>&amp;'
