@@ -1,7 +1,10 @@
 """Inputs and checks that several test modules share."""
 
+import os
+
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 DTYPES = [
@@ -13,6 +16,13 @@ SSD = {"bandwidth": 3e9, "iops": 200e3}
 dtypes = st.sampled_from(DTYPES)
 row_shapes = st.sampled_from([(), (1,), (3,), (100,), (128,), (5, 7), (1024,), (1433,), (0,)])
 seeds = st.integers(0, 2**32 - 1)
+
+
+def skip_or_fail(reason):
+    """Skip on a user's machine; fail under FEATUREDB_NO_SKIP=1, which CI sets."""
+    if os.environ.get("FEATUREDB_NO_SKIP") == "1":
+        pytest.fail(f"this test must run in CI: {reason}")
+    pytest.skip(reason)
 
 
 def random_rows(rng, count, row_shape=(100,), dtype=np.float32):

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cases import skip_or_fail
 from hypothesis import HealthCheck, settings
 
 import featuredb as fdb
@@ -11,13 +12,6 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-
-
-def skip_or_fail(reason):
-    """Skip on a user's machine; fail under FEATUREDB_NO_SKIP=1, which CI sets."""
-    if os.environ.get("FEATUREDB_NO_SKIP") == "1":
-        pytest.fail(f"this test must run in CI: {reason}")
-    pytest.skip(reason)
 
 
 @pytest.fixture(scope="session")

@@ -59,6 +59,7 @@ class Store:
                 fs.make_folder(folder)
                 fs.sync_path(folder.parent)
             fs.make_folder(self.data)
+            fs.sync_path(self.root)  # an empty data folder is what marks the files below as ours to replace
             with locks.writer(self.data):
                 if not self._is_unborn():  # another process was first
                     return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +20,7 @@ from .workload import _power_law_graph, _write_features
 # An eighth of the standard workload, so that a plan's budgets are as tight as there.
 _NODES, _DEGREE, _DIM, _BATCHES, _BATCH_SIZE, _FANOUT = 500_000, 16, 128, 96, 128, [10, 10, 10]
 _HIDDEN, _CLASSES = 64, 16
-_SHORT_ROUNDS = 3  # for each repeat, of the cases that take well under a second
+_PARTS = 6  # a round of training takes one such part of the epoch, with its start from cold
 
 Row = dict[str, Any]
 
@@ -51,10 +52,10 @@ def _compare(cases: dict[str, Callable[[], Any]], baseline: str, bare: Callable[
 
 
 def _warm_and_compare(
-    cases: dict[str, Callable[[], Any]], baseline: str, bare: Callable[[], Any], repeats: int
+    cases: dict[str, Callable[[], Any]], baseline: str, bare: Callable[[], Any], rounds: int
 ) -> list[Row]:
     _compare(cases, baseline, bare, 1)
-    return _compare(cases, baseline, bare, repeats * _SHORT_ROUNDS)
+    return _compare(cases, baseline, bare, rounds)
 
 
 def _generate(path: Path) -> tuple[featuredb.Database, np.ndarray]:
@@ -87,7 +88,7 @@ def _gathering(db: featuredb.Database, batches: list[Any], repeats: int) -> list
         "PyG FeatureStore": lambda: _drain(map(as_a_loader_does, tensors)),
         "DGL Feature": lambda: _drain(map(feature.read, tensors)),
     }
-    return _warm_and_compare(cases, "Table.gather", lambda: _drain(map(table.gather, arrays)), repeats)
+    return _warm_and_compare(cases, "Table.gather", lambda: _drain(map(table.gather, arrays)), 4 * repeats)
 
 
 def _replaying(plan: featuredb.Plan, repeats: int) -> list[Row]:
@@ -100,7 +101,7 @@ def _replaying(plan: featuredb.Plan, repeats: int) -> list[Row]:
         "PyG PlanLoader": lambda: _drain(PlanLoader(plan)),
         "PlanDataset in a DataLoader": lambda: _drain(DataLoader(PlanDataset(plan), batch_size=None)),
     }
-    return _warm_and_compare(cases, "Plan.epoch", lambda: _drain(plan.epoch()), repeats)
+    return _warm_and_compare(cases, "Plan.epoch", lambda: _drain(plan.epoch()), 2 * repeats)
 
 
 def _sampling(db: featuredb.Database, seeds: np.ndarray, repeats: int) -> list[Row]:
@@ -150,9 +151,11 @@ def _training(db: featuredb.Database, plan: featuredb.Plan, batches: list[Any], 
             optimizer.step()
 
     fit(from_ram(batches[:8]))
-    planned = PlanLoader(plan, shuffle=True)
-    cases = {"PyG GraphSAGE from a plan": lambda: fit(planned)}
-    return _compare(cases, "everything in RAM", lambda: fit(from_ram(batches)), repeats)
+    step = len(batches) // _PARTS
+    planned = itertools.cycle(PlanLoader(plan, rank=part, world_size=_PARTS) for part in range(_PARTS))
+    held = itertools.cycle(batches[first : first + step] for first in range(0, len(batches), step))
+    cases = {f"PyG GraphSAGE from a plan, {step} batches": lambda: fit(next(planned))}
+    return _compare(cases, "everything in RAM", lambda: fit(from_ram(next(held))), repeats)
 
 
 def run(folder: Path, repeats: int) -> dict[str, Any]:

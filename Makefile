@@ -1,0 +1,61 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# A CPU build of torch is a tenth the size of the default one. Set TORCH=torch for a GPU.
+TORCH ?=
+CPU_TORCH := torch==2.13.0+cpu
+CPU_INDEX := https://download.pytorch.org/whl/cpu
+WARNINGS := -std=gnu11 -O2 -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Werror
+
+.PHONY: demo test lint sanitize campaign package-test install clean
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy featuredb gnn tools examples build_native.py
+	for file in csrc/*.c; do $(CC) $(WARNINGS) -c $$file -o /dev/null || exit 1; done
+	$(CC) $(WARNINGS) -DFDB_NO_IO_URING -c csrc/queue_uring.c -o /dev/null
+
+# The core's tests again, on a copy of the package whose C is built with ASan and UBSan.
+SANITIZED_TESTS ?= tests/core/test_table.py tests/core/test_graph.py tests/plan/test_properties.py \
+	tests/reliability/test_damage.py tests/reliability/test_format.py
+sanitize: install
+	rm -rf build/sanitized
+	CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" LDFLAGS="-fsanitize=address,undefined" \
+		$(BIN)/python -c "import setuptools; setuptools.setup()" -q build -b build/sanitized --build-lib build/sanitized/lib
+	cd build/sanitized/lib && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:allocator_may_return_null=1 \
+		$(abspath $(BIN))/python -m pytest -q -s -k "not pread and not mmap or equal_numpy" $(abspath $(SANITIZED_TESTS))
+
+campaign: install
+	FEATUREDB_CAMPAIGN=1 $(BIN)/python -m pytest -q -s tests/reliability tests/native
+
+# Builds the sdist, then a wheel from it, and uses the wheel outside the checkout.
+package-test: install
+	rm -rf build/package && $(BIN)/python -m build --outdir build/package . > /dev/null
+	$(PYTHON) -m venv build/package/venv && build/package/venv/bin/pip install -q build/package/*.whl
+	cd build/package && venv/bin/python $(abspath tests/packaged.py) && venv/bin/featuredb verify g.fdb
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml build_native.py $(wildcard csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+ifeq ($(TORCH),)
+	$(BIN)/python -c "import torch" 2> /dev/null || $(BIN)/pip install -q "$(CPU_TORCH)" 2> /dev/null \
+		|| $(BIN)/pip install -q --retries 1 --index-url $(CPU_INDEX) torch || $(BIN)/pip install -q torch
+else
+	$(BIN)/pip install -q "$(TORCH)"
+endif
+	$(BIN)/pip install -q -e ".[gnn,dev]"
+	touch $@
+
+clean:
+	rm -rf build dist *.egg-info featuredb/io/*.so $(VENV)/installed
+
+include frameworks.mk

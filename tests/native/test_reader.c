@@ -1,0 +1,136 @@
+/* Drives the read loop with a queue that reorders, shortens and fails its completions, and then with the real
+ * queues. Usage: test_reader ROUNDS FOLDER */
+#include "internal.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#define CHECK(condition)                                                                             \
+    do {                                                                                             \
+        if (!(condition)) {                                                                          \
+            fprintf(stderr, "line %d, round %lu: %s\n", __LINE__, (unsigned long)round_number, #condition); \
+            exit(1);                                                                                 \
+        }                                                                                            \
+    } while (0)
+
+enum { FILE_BYTES = (12 << 20) + 1234, FILE_PAGES = FILE_BYTES / FDB_PAGE_BYTES + 1, FILE_ID = 77, MOST_ROWS = 900 };
+typedef enum { NO_FAULT, IO_ERROR, END_OF_FILE, BAD_BYTES, ALWAYS_AGAIN, FAULT_KINDS } fault_kind;
+
+static uint64_t round_number, random_state, sums[FILE_PAGES], checked[FILE_PAGES / 64 + 1];
+static uint8_t *contents;
+static fdb_file file = {.id = FILE_ID, .nbytes = FILE_BYTES, .sums = sums, .checked = checked};
+
+static uint64_t below(uint64_t bound) { return scale_below(next_random(&random_state), bound); }
+
+typedef struct {
+    uint32_t tag, nbytes;
+    uint8_t *buffer;
+    uint64_t offset;
+} request;
+
+typedef struct {
+    queue base;
+    request pending[QUEUE_DEPTH];
+    unsigned count;
+    fault_kind fault;
+    uint64_t bad_page;
+} hostile;
+
+static void push(queue *base, uint32_t tag, int fd, uint8_t *buffer, uint32_t nbytes, uint64_t offset) {
+    hostile *self = (hostile *)base;
+    CHECK(fd == file.fd && self->count < QUEUE_DEPTH && tag < QUEUE_DEPTH && nbytes);
+    CHECK(offset % PAGE == 0 && nbytes % PAGE == 0 && (uintptr_t)buffer % PAGE == 0); /* as O_DIRECT demands */
+    for (unsigned i = 0; i < self->count; i++) {
+        const request *other = &self->pending[i];
+        CHECK(other->tag != tag && (buffer + nbytes <= other->buffer || other->buffer + other->nbytes <= buffer));
+    }
+    self->pending[self->count++] = (request){tag, nbytes, buffer, offset};
+}
+
+static int32_t serve(const hostile *self, request read) {
+    uint64_t nbytes = min_u64(read.nbytes, FILE_BYTES - read.offset), bad = self->bad_page * PAGE;
+    bool is_hit = self->fault && read.offset <= bad && bad < read.offset + nbytes;
+    memset(read.buffer, 0xEE, read.nbytes);
+    if (is_hit && self->fault == IO_ERROR) return -EIO;
+    if (is_hit && self->fault == ALWAYS_AGAIN) return -EAGAIN;
+    if (is_hit && self->fault == END_OF_FILE) nbytes = bad - read.offset + round_number % 2 * 100;
+    uint64_t whim = is_hit && self->fault == END_OF_FILE ? 11 : below(12);
+    if (whim < 2) return whim ? -EINTR : -EAGAIN;
+    if (whim < 5 && nbytes) nbytes = 1 + below(nbytes);
+    memcpy(read.buffer, contents + read.offset, nbytes);
+    if (is_hit && self->fault == BAD_BYTES) read.buffer[bad - read.offset] ^= 1;
+    return (int32_t)nbytes;
+}
+
+static unsigned wait_for(queue *base, unsigned wanted, completion *done) {
+    hostile *self = (hostile *)base;
+    CHECK(wanted <= self->count);
+    unsigned count = (unsigned)below(self->count + (wanted ? 0 : 1)) + (wanted ? 1 : 0);
+    for (unsigned i = 0; i < count; i++) {
+        uint64_t pick = below(self->count);
+        done[i] = (completion){self->pending[pick].tag, serve(self, self->pending[pick])};
+        self->pending[pick] = self->pending[--self->count];
+    }
+    return count;
+}
+
+static void leave(queue *base, bool forked) { (void)base, (void)forked; }
+
+/* One job with a range and a take. With `device`, a page that the job needs suffers its fault. */
+static void check_job(fdb_reader *reader, hostile *device) {
+    static const uint64_t widths[] = {1, 400, 512, 4096, 5000, 1100000};
+    uint64_t row_bytes = widths[below(6)], skew = below(200), row_count = (FILE_BYTES - skew) / row_bytes;
+    uint64_t count = 1 + below(row_bytes > 5000 ? 12 : MOST_ROWS);
+    int64_t rows[MOST_ROWS];
+    for (uint64_t i = 0; i < count; i++) rows[i] = (int64_t)(below(8) ? below(row_count) : row_count - 1);
+    fdb_piece pieces[] = {{0, skew, &file}, {row_count, 0, NULL}};
+    fdb_source source = {.row_bytes = row_bytes, .row_count = row_count, .pieces = pieces, .piece_count = 1,
+                         .gap_pages = below(3) * 4};
+    fdb_take take = {.source = &source, .rows = rows, .count = count, .out = malloc(count * row_bytes)};
+    uint64_t offset = below(2) ? below(FILE_BYTES) : below(FILE_PAGES) * PAGE;
+    fdb_range range = {&file, offset, 1 + below(min_u64(FILE_BYTES - offset, 3 << 20)), 0, NULL};
+    CHECK(!posix_memalign((void **)&range.out, PAGE, range.nbytes));
+    fdb_job job = {.ranges = &range, .range_count = 1, .takes = &take, .take_count = 1};
+
+    fault_kind fault = device && below(2) ? (fault_kind)below(FAULT_KINDS - (round_number % 16 != 0)) : NO_FAULT;
+    if (device) {
+        device->fault = fault;
+        device->bad_page = (below(2) ? offset : skew + (uint64_t)rows[0] * row_bytes) / PAGE;
+    }
+    static const int expected[] = {0, -EIO, FDB_TRUNCATED, FDB_CORRUPT, -EAGAIN};
+    CHECK(fdb_run(reader, &job) == expected[fault]);
+    CHECK(!reader->in_flight && !(device && device->count));
+    CHECK(!fault || job.fault.file == FILE_ID);
+    CHECK((fault != BAD_BYTES && fault != END_OF_FILE) || job.fault.page == device->bad_page);
+    CHECK(fault || !memcmp(range.out, contents + offset, range.nbytes));
+    for (uint64_t i = 0; i < count && !fault; i++)
+        CHECK(!memcmp(take.out + i * row_bytes, contents + skew + (uint64_t)rows[i] * row_bytes, row_bytes));
+    free(range.out);
+    free(take.out);
+}
+
+int main(int argc, char **argv) {
+    CHECK(argc == 3 && !chdir(argv[2]) && (contents = calloc(FILE_PAGES, PAGE)));
+    for (uint64_t at = 0; at < FILE_BYTES; at++) contents[at] = (uint8_t)next_random(&random_state);
+    fdb_hash_pages(contents, FILE_PAGES, FILE_ID, sums);
+    file.map = contents;
+    file.fd = open("rows", O_RDWR | O_CREAT | O_TRUNC, 0600);
+    CHECK(write(file.fd, contents, FILE_BYTES) == FILE_BYTES && !unlink("rows"));
+
+    fdb_reader *reader;
+    static hostile device = {.base = {push, wait_for, leave}};
+    CHECK(!fdb_reader_create(FDB_IO_MMAP, &reader));
+    reader->queue = &device.base;
+    for (uint64_t rounds = strtoul(argv[1], NULL, 10); round_number < rounds; round_number++) check_job(reader, &device);
+    fdb_reader_destroy(reader);
+
+    for (int io = FDB_IO_URING; io <= FDB_IO_MMAP; io++) {
+        int status = fdb_reader_create(io, &reader);
+        printf("%d ", -status);
+        for (int i = 0; i < 20 && !status; i++) check_job(reader, NULL);
+        if (!status) fdb_reader_destroy(reader);
+    }
+    free(contents);
+    return close(file.fd);
+}

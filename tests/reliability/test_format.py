@@ -1,0 +1,153 @@
+"""The format on disk: a stored version 1, newer versions, and parsers fed well-sealed nonsense."""
+
+import contextlib
+import json
+import shutil
+from pathlib import Path
+
+import lmdb
+import numpy as np
+import pytest
+import xxhash
+from cases import assert_replays, assert_same
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scenarios import CAMPAIGN, contents
+
+import featuredb as fdb
+from featuredb.plan.payload import parse_payload
+
+EXAMPLES = 3000 if CAMPAIGN else 120
+
+
+def test_format_1_opens_whole(tmp_path):
+    """tests/data/make_format_1.py wrote this store. It must never be written again."""
+    shutil.copytree(Path(__file__).parents[1] / "data" / "format-1", tmp_path / "copy")
+    db = fdb.open(tmp_path / "copy" / "g.fdb", "a")
+    x = np.arange(3000, dtype=np.float32).reshape(120, 25)
+    x[[3, 110]] = -1
+    batches = [(np.arange(40) * (number + 1) + number) % 120 for number in range(12)]
+    assert db.verify() == []
+    assert_same(db["x"][:], x)
+    assert_same(db["attached"][:], np.arange(10, dtype=np.int16))
+    assert (str(db["paper/half"].dtype), db["paper/half"][:].astype(int).tolist()) == ("bfloat16", [0, 1, 2, 3])
+    assert [part.tolist() for part in db.graph("graph").neighbors([0, 1, 2])] == [[0, 1, 3, 3], [2, 0, 2], [1, 0, 2]]
+    assert_replays(db.plan("train"), x, batches, shuffle=True)
+    assert [batch.payload["number"].tolist() for batch in db.plan("train").epoch(0)] == [[n] for n in range(12)]
+    (both,) = db.plan("both").epoch(0)
+    assert (both.features["attached"].tolist(), both.features["x"].tolist()) == ([9, 0], x[[110]].tolist())
+    assert_replays(db.refresh_plan("train", disk=None), x, batches)
+
+
+def rewrite_catalog(path, change):
+    """Edits the records as JSON and seals them again, by docs/format.md alone."""
+
+    def seal(key, value):
+        body = json.dumps(value).encode()
+        return xxhash.xxh3_64_digest(key + body) + body
+
+    with (
+        lmdb.open(str(path / "catalog.mdb"), subdir=False, lock=False, lib_version=0) as env,
+        env.begin(write=True) as tx,
+    ):
+        records = {key: json.loads(value[8:]) for key, value in tx.cursor()}
+        change(records)
+        sealed = {key: seal(key, value) for key, value in sorted(records.items()) if key != b"head"}
+        records[b"head"]["digest"] = xxhash.xxh3_64_hexdigest(b"".join(value[:8] for value in sealed.values()))
+        for key, value in (sealed | {b"head": seal(b"head", records[b"head"])}).items():
+            tx.put(key, value)
+
+
+def test_a_newer_format_is_refused_by_name(fresh):
+    for change in (
+        lambda path: (path / "FORMAT").write_text("featuredb format 7\n"),
+        lambda path: rewrite_catalog(path, lambda records: records[b"head"].update(format=7)),
+    ):
+        change(path := fresh())
+        with pytest.raises(fdb.StorageError, match=r"format version 7.*upgrade"):
+            fdb.open(path, "a")
+
+
+def test_an_unknown_field_is_refused(fresh):
+    rewrite_catalog(path := fresh(), lambda records: None)
+    assert fdb.open(path).verify() == []
+    rewrite_catalog(path, lambda records: records[b"table/x"].update(compressed=True))
+    with pytest.raises(fdb.CorruptionError, match="wrong fields"):
+        fdb.open(path)
+
+
+def places(value):
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(item)
+
+
+def read_everything(path):
+    with contextlib.suppress(fdb.Error):
+        db = fdb.open(path)
+        json.dumps([db.info(), db.verify()])
+        for read in (
+            lambda: db["x"][[0, 399]],
+            lambda: db.table("x", "pread")[:400],
+            lambda: db["y"].view()[:9].copy(),
+            lambda: db.graph("graph").sample(np.arange(500), [-1, 3], exclude_edges=[1]),
+            lambda: list(db.plan("p").epoch(0, shuffle=True)),
+            lambda: db.plan("p").explain(),
+        ):
+            with contextlib.suppress(fdb.Error):
+                read()
+
+
+nonsense = st.one_of(
+    st.sampled_from([0, 1, 2, 5, 8, 4096, 2**31, 2**40, 2**62, 2**63, 2**64, -1, 1e308, "int64", "object"]),
+    st.recursive(
+        st.none() | st.booleans() | st.floats() | st.text(max_size=4), lambda inner: st.lists(inner, max_size=2)
+    ),
+)
+
+
+@settings(max_examples=EXAMPLES)
+@given(st.randoms(use_true_random=True), st.integers(0, 10**6), nonsense)
+def test_any_record_gives_an_error_of_ours_or_rows(fresh, random, where, value):
+    def change(records):
+        options = [place for key in sorted(records) for place in places(records[key])]
+        holder, key = options[(where + random.randrange(len(options))) % len(options)]
+        nudges = type(holder[key]) is int and random.random() < 0.4
+        holder[key] = holder[key] + random.choice([-1, 1]) if nudges else value
+
+    rewrite_catalog(path := fresh(), change)
+    read_everything(path)
+
+
+@settings(max_examples=EXAMPLES)
+@given(st.randoms(use_true_random=True), st.binary(min_size=1, max_size=8))
+def test_any_index_gives_an_error_of_ours_or_rows(fresh, random, noise):
+    path = fresh()
+    state = fdb.open(path)._state
+    plan, graph = state.plans["p"], state.graphs["graph"]
+    traced = [plan.trace.offsets, plan.trace.payloads, plan.trace.tables[0].ids, plan.tables[0].index]
+    blob = random.choice([*traced, graph.offsets, graph.edges, state.tables["x"].patches[0].blob])
+    file = path / "data" / f"{blob.id:016x}.seg"
+    data = bytearray(file.read_bytes())
+    at = random.choice([random.randrange(64), random.randrange(blob.nbytes - 8), blob.nbytes - 8])
+    data[at : at + len(noise)] = noise
+    file.write_bytes(data)
+    sums = [xxhash.xxh3_64_intdigest(data[at : at + 4096], blob.id + at // 4096) for at in range(0, len(data), 4096)]
+    np.array(sums, "<u8").tofile(file.with_suffix(".sum"))
+    assert fdb.open(path).verify() == []
+    read_everything(path)
+
+
+@settings(max_examples=EXAMPLES)
+@given(st.lists(st.tuples(nonsense, nonsense, st.lists(nonsense, max_size=3) | nonsense), max_size=2) | nonsense)
+def test_any_payload_header_parses_or_is_a_value_error(header):
+    text = json.dumps(header).encode()
+    data = np.frombuffer((len(text).to_bytes(4, "little") + text).ljust(4096, b"\0"), np.uint8)
+    with contextlib.suppress(ValueError):
+        assert sum(array.nbytes for array in parse_payload(data).values()) <= 4096
+
+
+def test_the_scenario_reads_without_errors(fresh):
+    """So that the errors suppressed above come from the nonsense."""
+    found = contents(fdb.open(fresh()))
+    assert [len(found[kind]) for kind in ("tables", "graphs", "plans")] == [2, 1, 1]
