@@ -122,9 +122,8 @@ def _add_labels(
 ) -> None:
     classes: dict[str, dict[int, list[int]]] = defaultdict(dict)
     splits: dict[str, list[int]] = defaultdict(list)
-    # Some releases list only half of the test nodes in label.dat.test.
-    test_file = "label.dat.test_full" if "label.dat.test_full" in folder else "label.dat.test"
-    for name, split in [("label.dat", "train_idx"), (test_file, "test_idx")]:
+    # Never label.dat.test_full: in DBLP's, the classes agree with the real ones no more often than chance.
+    for name, split in [("label.dat", "train_idx"), ("label.dat.test", "test_idx")]:
         for number, line in lines(folder[name]) if name in folder else ():
             if not line:
                 continue

@@ -58,14 +58,14 @@ def test_hgb_dblp(load, real_data):
     assert store.num_nodes["author/to/paper"] == (4_057, 14_328)
     assert store.num_nodes["paper/to/term"][1] + store.num_nodes["paper/to/venue"][1] == 26_128 - 4_057 - 14_328
     assert [store[f"{name}/x"].shape[1] for name in ("author", "paper", "term")] == [334, 4_231, 50]
-    assert (len(store["author/train_idx"]), len(store["author/test_idx"])) == (1_217, 2_840)
+    assert (len(store["author/train_idx"]), len(store["author/test_idx"])) == (1_217, 1_420)
     with zipfile.ZipFile(real_data / "hgb/DBLP.zip") as archive:
         last_term = archive.read("DBLP/node.dat").splitlines()[-21].split(b"\t")[3]
-        labels = [line.split(b"\t") for line in archive.read("DBLP/label.dat").splitlines()]
+        lines = [line for name in ("label.dat", "label.dat.test") for line in archive.read(f"DBLP/{name}").splitlines()]
+    labels = [line.split(b"\t") for line in lines]
+    labelled = [*store["author/train_idx"], *store["author/test_idx"]]
     assert np.array_equal(store["term/x"][-1], np.array(last_term.split(b","), float).astype(np.float32))
-    assert {node: store["author/y"][node] for node in store["author/train_idx"]} == {
-        int(c[0]): int(c[3]) for c in labels
-    }
+    assert {node: store["author/y"][node] for node in labelled} == {int(c[0]): int(c[3]) for c in labels}
 
 
 def test_a_partial_ogb_folder_names_what_it_lacks(refused, real_data):
