@@ -84,7 +84,7 @@ def as_ids(ids: Any, what: str = "ids") -> np.ndarray:
         raise InvalidInputError(f"{what} must be integers, not {array.dtype} values{example}{hint}")
     if array.dtype.kind == "u" and array.itemsize == 8 and array.size and array.max() >= 2**63:
         raise OutOfRangeError(f"id {array.max()} is out of range")
-    return np.require(array, np.int64, "CA")
+    return np.require(array, np.int64, ["C", "A"])
 
 
 def as_flat_ids(ids: Any, what: str = "ids") -> np.ndarray:
@@ -148,7 +148,10 @@ def _shared_mapping(array: Any) -> mmap.mmap | None:
 
 
 def stable_order(keys: np.ndarray) -> np.ndarray:
-    """A stable argsort of integers that span less than 2^63. Sorting keys with their positions packed in is several times faster."""
+    """A stable argsort of integers that span less than 2^63.
+
+    Sorting the keys with their positions packed in is several times as fast as NumPy's argsort.
+    """
     if not len(keys):
         return np.empty(0, np.int64)
     low, shift = keys.min(), len(keys).bit_length()

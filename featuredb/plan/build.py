@@ -105,8 +105,8 @@ def _check_room(folder: Path, nbytes: int) -> None:
     if nbytes > (free := fs.free_bytes(folder)):
         raise StorageError(
             errno.ENOSPC,
-            f"the plan needs {format_size(nbytes)} more on disk, but {folder.parent} has only {format_size(free)} free; "
-            "give it a smaller disk=, or None for as much as fits",
+            f"the plan needs {format_size(nbytes)} more on disk, but {folder.parent} has only {format_size(free)} "
+            "free; give it a smaller disk=, or None for as much as fits",
         )
 
 
@@ -188,11 +188,15 @@ def build_plan(
     for at, (table, rows) in enumerate(zip(tables, survey.rows, strict=True)):
         tiers = Tiers(folder, survey.trace, at, table, rows.record, "auto", choice.gap_bytes)
         totals += _dry_run(tiers, choice.window, buffered)
+    cold_bytes, uncopied_bytes, bytes_read, requests = totals.tolist()
     forecast = Forecast(
-        *totals.tolist(),
+        cold_bytes,
+        uncopied_bytes,
+        bytes_read,
+        requests,
         packed_bytes=sum(count * table.row_bytes for table, count in written.values()),
         table_bytes=survey.table_bytes,
-        seconds=float(device.seconds(*totals[2:]) + assembly_seconds(survey.tables, choice.window_rows)),
+        seconds=device.seconds(bytes_read, requests) + assembly_seconds(survey.tables, choice.window_rows),
         unplanned_seconds=float(unplanned_seconds(survey.tables, survey.memory_bytes, device)),
         build_seconds=time.perf_counter() - started,
         alternatives=tuple(Alternative(other.name, other.window, float(other.seconds)) for other in ranked),

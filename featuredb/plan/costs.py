@@ -80,7 +80,7 @@ class Demand:
         if self.table.is_sampled_whole and self.table.record.rows * self.reader_count < 1 << 42:
             return device.seconds(*self._exact_reads(copies, layout, gap_bytes)), copy_rows
         if layout is not None:
-            runs, spread = layout.census(copied, copies, self.scale)
+            runs, spread = layout.census(copied, copies, self.scale, (gap_bytes + PAGE_BYTES) / max(self.row_bytes, 1))
             seconds = self._read_seconds(len(copied.readers) * self.scale, runs, copy_rows * spread, device, gap_bytes)
         if kept < len(uses.rows):
             rest, area = (len(uses.readers) - len(copied.readers)) * self.scale, self.table.record.rows

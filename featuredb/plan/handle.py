@@ -75,8 +75,8 @@ class Plan:
         record, folder = self._follow(state), self._store.data
         if stale := analysis.stale_tables(state, record):
             raise StalePlanError(
-                f"plan {self._name!r} is stale: table {stale[0]!r} was replaced, updated or dropped after it was built; "
-                f"db.refresh_plan({self._name!r}) repacks it without sampling again"
+                f"plan {self._name!r} is stale: table {stale[0]!r} was replaced, updated or dropped after it was "
+                f"built; db.refresh_plan({self._name!r}) repacks it without sampling again"
             )
         trace = Trace(folder, record.trace, self._io)
         tables = [

@@ -37,8 +37,11 @@ class Layout(Protocol):
 
     def assign(self, uses: Uses) -> Copies: ...
 
-    def census(self, uses: Uses, copies: Copies, scale: float) -> Census:
-        """An estimate for a trace of which these uses are a random sample, one row in `scale`."""
+    def census(self, uses: Uses, copies: Copies, scale: float, gap_rows: float) -> Census:
+        """An estimate for a trace of which these uses are a random sample, one row in `scale`.
+
+        A reader skips a stretch of `gap_rows` or more that it does not want.
+        """
 
 
 class Packed:
@@ -52,7 +55,7 @@ class Packed:
     def assign(self, uses: Uses) -> Copies:
         return Copies(np.arange(len(uses.readers), dtype=np.int32), uses.readers.astype(np.int64))
 
-    def census(self, uses: Uses, copies: Copies, scale: float) -> Census:
+    def census(self, uses: Uses, copies: Copies, scale: float, gap_rows: float) -> Census:
         return Census(min(self.reader_count, len(uses.readers) * scale), 1)
 
 
@@ -100,7 +103,7 @@ class MinHash:
         shared = np.diff(starts, append=len(marks)) > 1
         return Copies(np.cumsum(marks, dtype=np.int32) - 1, np.where(shared, self._SHARED | keys, first))
 
-    def census(self, uses: Uses, copies: Copies, scale: float) -> Census:
+    def census(self, uses: Uses, copies: Copies, scale: float, gap_rows: float) -> Census:
         keys, mask = copies.keys[copies.copy_of], (1 << BATCH_BITS) - 1
         shared = keys >= self._SHARED
         leads = self._ranks[0][uses.readers] == keys >> BATCH_BITS & mask
@@ -171,15 +174,20 @@ class Chained:
     def assign(self, uses: Uses) -> Copies:
         return Copies(*self._model.chains.cut(uses.readers, uses.starts, self.price))
 
-    def census(self, uses: Uses, copies: Copies, scale: float) -> Census:
+    def census(self, uses: Uses, copies: Copies, scale: float, gap_rows: float) -> Census:
         model, keys = self._model, np.sort(copies.keys)
         wanted, distinct, seen_once = model.chains.census(keys)
         # Two upper bounds: the sample's repeats are real, and no trace is more scattered than a random one.
         at_random = wanted * scale * _occupied(wanted * scale / np.maximum(model.prefixes, 1))
         runs = np.minimum(distinct + seen_once * (scale - 1), at_random)
         too_deep = (len(uses.readers) - wanted.sum()) * scale
-        # A reader wants nothing from the copies that begin with a later reader.
-        leaders = keys >> (model.depth - 1) * model.reader_bits
-        passed = np.cumsum(np.bincount(leaders - 1, minlength=len(model.span_bins)))
+        # A reader wants nothing under a prefix that ends in a later reader, and skips it if it is long enough.
+        is_long, mask = wanted * scale >= gap_rows * np.maximum(runs, 1), (1 << model.reader_bits) - 1
+        latest = leaders = keys >> (model.depth - 1) * model.reader_bits
+        for position in range(1, model.depth):
+            if is_long[position].any():
+                readers = keys >> (model.depth - 1 - position) * model.reader_bits & mask
+                latest = np.maximum(latest, readers * is_long[position][model.span_bins[(readers - leaders).clip(0)]])
+        passed = np.cumsum(np.bincount(latest - 1, minlength=len(model.span_bins)))
         spread = passed[uses.readers].mean() / len(keys) if len(keys) else 1
         return Census(float(runs.sum() + too_deep), float(spread))

@@ -136,7 +136,7 @@ class Steps:
                 yield rows[low:high]
                 continue
             slots, hot = part.slots[low:high], self._on_device[table.table]
-            nbytes = np.count_nonzero(slots.view(np.uint64) >= len(hot)) * table.record.row_bytes
+            nbytes = int(np.count_nonzero(slots.view(np.uint64) >= len(hot))) * table.record.row_bytes
             rest = (part.rows if part.pinned is None else part.pinned)[taken_bytes : taken_bytes + nbytes]
             taken_bytes += nbytes
             yield self._device.assemble(rest, slots, hot, rows[low:high])

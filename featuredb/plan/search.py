@@ -135,11 +135,11 @@ def assembly_seconds(tables: list[Accesses], window_rows: Sequence[int]) -> floa
 
 
 def _windows(batches: int) -> Iterator[int]:
-    """About four sizes to each doubling, up to where too few windows would be left to shuffle."""
+    """Eight sizes to each doubling, up to where too few windows would be left to shuffle."""
     window = 1
     while window == 1 or window <= batches // 4:
         yield window
-        window += 1 << max(0, window.bit_length() - 3)
+        window += 1 << max(0, window.bit_length() - 4)
 
 
 def _rungs(tables: list[Accesses], packed_bytes: float, disk_bytes: float) -> Iterator[int]:

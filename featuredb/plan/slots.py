@@ -31,7 +31,7 @@ def marked_ranges(demand: Demand, doing: str) -> Iterator[tuple[RowRange, np.nda
     threshold, ties = demand.hot.threshold, demand.hot.ties
     for rows in demand.table.ranges(doing):
         yield rows, rows.hot(threshold, ties)
-        ties = max(0, ties - np.count_nonzero(rows.batch_counts == threshold))
+        ties = max(0, ties - int(np.count_nonzero(rows.batch_counts == threshold)))
 
 
 class Slots:

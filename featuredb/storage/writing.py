@@ -62,7 +62,11 @@ class BlobFile:
             self.write_sums(pages, offset)
         self.wait()
         self._thread = self._thread or ThreadPoolExecutor(1, "featuredb-write")
-        self._pending = self._thread.submit(lambda: [self.write_raw(*write) for write in writes])
+        self._pending = self._thread.submit(self._write_all, writes)
+
+    def _write_all(self, writes: list[tuple[np.ndarray, int]]) -> None:
+        for pages, offset in writes:
+            self.write_raw(pages, offset)
 
     def wait(self) -> None:
         if self._pending:

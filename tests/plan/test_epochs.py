@@ -113,7 +113,8 @@ def test_leaving_early_frees_threads_and_files(db, job):
 
 def test_ctrl_c_ends_an_epoch(db, job):
     planned(db, job)
-    code = "import featuredb, sys\nplan = featuredb.open(sys.argv[1]).plan('p')\nprint(flush=True)\nwhile 1: list(plan.epoch())"
+    code = "import featuredb, sys\nplan = featuredb.open(sys.argv[1]).plan('p')\nprint(flush=True)\n"
+    code += "while True: list(plan.epoch())"
     child = subprocess.Popen([sys.executable, "-c", code, db.path], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     child.stdout.readline()
     for _ in range(600):  # Python drops an interrupt that lands in a finalizer, so press again as a user would

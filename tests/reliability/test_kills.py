@@ -62,7 +62,8 @@ def test_the_store_survives_kills(db, rng):
         writer.join()
         assert writer.exitcode == -signal.SIGKILL
         reopened = fdb.open(db.path, "a")
-        assert (step := checked_step(reopened)) - acknowledged.value in (0, 1)
+        step = checked_step(reopened)
+        assert step - acknowledged.value in (0, 1)
         if reopened.plans() and not reopened.info()["plans"]["p"]["stale"]:
             assert_replays(reopened.plan("p"), rows_at(step), BATCHES)
         interrupted += reopened.gc() > 0

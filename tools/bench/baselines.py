@@ -52,7 +52,7 @@ class _Direct:
         """In order, round and round the file. Returns the bytes read, a whole number of blocks."""
         size = self.block_bytes
         blocks = max(1, os.fstat(self.fd).st_size // size)
-        self.each_block(nbytes, lambda number, buffer: os.preadv(self.fd, [buffer[:size]], number % blocks * size))
+        self.each_block(nbytes, lambda number, buffer: os.preadv(self.fd, [buffer[:size].data], number % blocks * size))
         return -(-nbytes // size) * size
 
 
@@ -170,7 +170,7 @@ def scan(workload: Workload, memory_bytes: int, seconds: float) -> dict:
     def pick(rows: np.ndarray) -> Callable[[int, np.ndarray], None]:
         def work(number: int, buffer: np.ndarray) -> None:
             skew = (start := table["offset"] + number * reader.block_bytes) % _PAGE
-            os.preadv(reader.fd, [buffer[: -(-(skew + reader.block_bytes) // _PAGE) * _PAGE]], start - skew)
+            os.preadv(reader.fd, [buffer[: -(-(skew + reader.block_bytes) // _PAGE) * _PAGE].data], start - skew)
             low, high = np.searchsorted(rows, [number * step, (number + 1) * step])
             block = buffer[skew : skew + reader.block_bytes].reshape(step, row_bytes)
             block.take(rows[low:high] - number * step, axis=0, out=held[low:high], mode="clip")

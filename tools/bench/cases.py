@@ -38,6 +38,7 @@ class Bench:
         runs: dict[str, list[dict]] = {name: [] for name in entries}
         for number in range(self._args.repeats):
             for name, (function, *arguments) in entries.items():
+                arguments += [number] if function is contenders.replay else []
                 self._bar.set_description_str(f"{case}: {name}, round {number + 1}")
                 runs[name].append(apart(function, self.workload, *arguments))
         rows = {}
@@ -48,6 +49,7 @@ class Bench:
                 for other in others
             }
             medians = {key: median(result[key] for result in results) for key in results[0]}
+            medians["bytes_read"] = max(results, key=lambda result: result["share_measured"])["bytes_read"]
             every = [result["seconds"] for result in results]
             rows[name] = {"case": case, "contender": name, **medians, "ratios": ratios, "all_seconds": every, **facts}
         self.rows += rows.values()
@@ -77,12 +79,12 @@ class Bench:
         # A window takes memory from the hot rows, so the cold bytes are those of a plan with no window.
         plain = self._build("plain", "0", layout="minhash")
         cold_bytes, seconds = plain["cold_bytes"], self._seconds
-        entries: dict[str, tuple] = {"featuredb": (contenders.replay, store, name, seconds, self._args.seed)}
+        entries: dict[str, tuple] = {"featuredb": (contenders.replay, store, name, seconds)}
         plans = {"featuredb": told}
         entries["device"] = (baselines.device, cold_bytes, seconds)
         if disk != _UNLIMITED and told["copy_bytes"]:
             plans["minhash"] = self._build("minhash", disk, layout="minhash")
-            entries["minhash"] = (contenders.replay, self._plans, "minhash", seconds, self._args.seed)
+            entries["minhash"] = (contenders.replay, self._plans, "minhash", seconds)
         if disk == _UNLIMITED and self._can_run_in_ram(f"{case}, in RAM"):
             entries["ram"] = (baselines.in_ram, seconds, self._threads)
         if not told["copy_bytes"] or store != self._plans:

@@ -40,15 +40,19 @@ def first_batch(plan: featuredb.Plan, seconds: float) -> int:
     return max(0, len(plan) - plan.window * max(4, round(share * len(plan) / plan.window)))
 
 
-def replay(workload: Workload, store: Path, name: str, seconds: float, seed: int) -> dict:
-    """A shuffled epoch, once the hot rows are loaded and the buffers have been used."""
+def replay(workload: Workload, store: Path, name: str, seconds: float, number: int) -> dict:
+    """Shuffled epoch `number`, once the hot rows are loaded and the buffers have been used.
+
+    The first may take ten times as long as the rest, so that the bytes are counted over a whole epoch.
+    """
     plan, meter = featuredb.open(store).plan(name), Meter()
     for _ in plan.epoch(0, start=max(0, len(plan) - max(8, plan.window))):
         pass
     del _
-    start, before = first_batch(plan, seconds), plan.stats
+    is_whole = number == 0 and first_batch(plan, 10 * seconds) == 0
+    start, before = 0 if is_whole else first_batch(plan, seconds), plan.stats
     with meter.running():
-        for _ in plan.epoch(1, shuffle=True, seed=seed, start=start):
+        for _ in plan.epoch(number, shuffle=True, start=start):
             pass
     share = max(plan.stats.rows - before.rows, 1) / int(workload.offsets[-1])
     return meter.result(share) | {"requests": (plan.stats.requests - before.requests) / share}
