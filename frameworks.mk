@@ -18,6 +18,7 @@ CONDA_CREATE = $(MICROMAMBA) create --yes --quiet --override-channels --channel 
 	touch $@
 
 # The import makes a broken environment fail, where its tests would only skip. This torch needs NumPy 1.
+# pip's complaint about TensorFlow is harmless: conda-forge's DGL brings it in, and nothing here loads it.
 test-dgl: .venv-dgl/.made
 	.venv-dgl/bin/python -m pip install --quiet . 'numpy<2'
 	DGLBACKEND=pytorch .venv-dgl/bin/python -c 'import dgl.graphbolt'

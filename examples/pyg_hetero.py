@@ -21,8 +21,7 @@ def main(db: fdb.Database) -> None:
         batch["venue"].x = one_hot(batch["venue"].n_id, venue_count).float()  # they have no features
         return batch
 
-    labelled = torch.from_numpy(db["author/train_idx"][:])
-    held_out, train = labelled[torch.randperm(len(labelled))].tensor_split([len(labelled) // 5])
+    train, test = (torch.from_numpy(db[f"author/{split}_idx"][:]) for split in ("train", "test"))
     sampled = NodeLoader(stores, sampler, ("author", train), batch_size=128, shuffle=True)
     plan = record_plan(db, "hetero-example", sampled, memory="10%", disk="1x", replace=True)
     loader = PlanLoader(plan, shuffle=True, transform=with_venues)
@@ -46,9 +45,9 @@ def main(db: fdb.Database) -> None:
         print(f"epoch {epoch}: last loss {loss:.3f}")
 
     with torch.no_grad():
-        batches = NodeLoader(stores, sampler, ("author", held_out), batch_size=128, transform=with_venues)
+        batches = NodeLoader(stores, sampler, ("author", test), batch_size=128, transform=with_venues)
         correct = [scores.argmax(1) == labels for scores, labels in map(scores_and_labels, batches)]
-    print(f"held-out accuracy {torch.cat(correct).float().mean():.3f}")
+    print(f"test accuracy {torch.cat(correct).float().mean():.3f}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ _UNSET = pyg.TensorAttr().index
 
 
 class _TensorAttr(pyg.TensorAttr):
-    """PyG's own compares the index with `!=`, which fails for an ndarray."""
+    """PyG's own compares the index with `!=`, which fails for an ndarray and is slow for a tensor."""
 
     def is_set(self, key: str) -> bool:
         return getattr(self, key) is not _UNSET
@@ -68,6 +68,8 @@ class FeatureStore(pyg.FeatureStore):
         known = {*names, *(name.rpartition("/")[2] for name in names)}
         if self._attrs and (unknown := self._attrs - known):
             raise NotFoundError(f"attrs names {min(unknown)!r}, which is not a node or edge feature of this store")
+        for name in self._node_features.values():  # a bad `io` or `cache` fails here, not in a worker
+            self._table(name)
 
     def _follow(self, schema: Schema) -> None:
         self._schema, self._names = schema, frozenset(schema.snapshot.tables())
@@ -130,7 +132,7 @@ class FeatureStore(pyg.FeatureStore):
     def get_all_tensor_attrs(self) -> list[pyg.TensorAttr]:
         """The node features. They are new objects each time, since loaders set their `index`."""
         keys = [*self._node_features, *((node_type, "n_id") for node_type in self._bare_types)]
-        return [pyg.TensorAttr(*key) for key in keys]
+        return [_TensorAttr(*key) for key in keys]
 
     def _is_own_ids(self, attr: pyg.TensorAttr) -> bool:
         return attr.attr_name == "n_id" and attr.group_name in self._bare_types

@@ -43,7 +43,8 @@ def _without_fetching(loader: Any, db: Database, graph: str) -> tuple[Any, Featu
     if not is_stock or loader.transform not in (None, store.add_edge_features):
         return None
     sampling = copy.copy(loader)
-    vars(sampling).update(data=(FeatureStore(db, [], graph=graph), graph_store), transform=None, _iterator=None)
+    stores = FeatureStore(db, [], graph=graph), graph_store
+    vars(sampling).update(data=stores, transform=None, persistent_workers=False, _iterator=None)
     vars(sampling)["collate_fn"] = kind.collate_fn.__get__(sampling)  # the copied one is bound to the original
     return sampling, store, loader.transform is not None
 

@@ -38,12 +38,13 @@ def _count(value: Any, what: str, minimum: int = 0) -> int:
 class TensorBatch(Batch):
     """A `Batch` whose ids, features and payload are tensors."""
 
+    epoch: int
     position: int
     """How many batches come before it in this rank's epoch."""
 
     def _changed(self, change: Callable[[Any], Any]) -> TensorBatch:
         ids, features, payload = (_each(part, change) for part in (self.ids, self.features, self.payload))
-        return TensorBatch(self.index, ids, features, payload, self.is_padding, self.position)
+        return dataclasses.replace(self, ids=ids, features=features, payload=payload)
 
     def to(self, device: Any, non_blocking: bool = False) -> TensorBatch:
         return self._changed(lambda tensor: tensor.to(device, non_blocking=non_blocking))
@@ -179,7 +180,7 @@ class PlanDataset(IterableDataset):
             for position, batch in zip(positions, batches, strict=False):
                 ids, features, payload = (_each(part, _tensor) for part in (batch.ids, batch.features, batch.payload))
                 self._position = position + workers
-                yield TensorBatch(batch.index, ids, features, payload, batch.is_padding, position)
+                yield TensorBatch(batch.index, ids, features, payload, batch.is_padding, epoch, position)
 
     def _settings(self) -> dict[str, Any]:
         """All that a position depends on."""
@@ -192,17 +193,16 @@ class PlanDataset(IterableDataset):
 
         A plain DataLoader's workers run ahead of the training loop, so under them pass the last batch it has used.
         """
-        position, workers = self._position, self._workers
-        if get_worker_info() is None and self._progress.workers_began:
-            if after is None:
-                raise InvalidInputError(
-                    "only the training loop knows how far a DataLoader's workers have been read: "
-                    "call state_dict(after=batch), or between epochs call set_epoch first"
-                )
-            workers = self._progress.workers
         if after is not None:
-            position = after.position + 1
-        return {"epoch": self.epoch, "position": position, "workers": workers, "settings": self._settings()}
+            epoch, position, workers = after.epoch, after.position + 1, self._progress.workers
+        elif get_worker_info() is None and self._progress.workers_began:
+            raise InvalidInputError(
+                "only the training loop knows how far a DataLoader's workers have been read: "
+                "call state_dict(after=batch), or between epochs call set_epoch first"
+            )
+        else:
+            epoch, position, workers = self.epoch, self._position, self._workers
+        return {"epoch": epoch, "position": position, "workers": workers, "settings": self._settings()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from where `state` was taken. One rank's state serves every rank."""

@@ -11,5 +11,5 @@ def test_an_example_learns_its_generated_graph(run_example, tmp_path, script):
 
 def test_a_heterogeneous_model_learns_dblp_from_a_plan(run_example, real_data, db):
     import_data(real_data / "hgb" / "DBLP.zip", db)
-    assert float(run_example("pyg_hetero.py", db.path).split()[-1]) > 0.85  # an author's own features give 0.78
+    assert float(run_example("pyg_hetero.py", db.path).split()[-1]) > 0.85  # an author's own features give 0.80
     assert sorted(db.plan("hetero-example").tables) == ["author/x", "author/y", "paper/x", "term/x"]

@@ -17,12 +17,12 @@ def either(either):
     return db, data, (seeds[0], seeds[1].unique()) if isinstance(seeds, tuple) else seeds.unique()
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_the_sampler_of_pyg_runs_over_the_stores(either, check_batch, workers):
+@pytest.mark.parametrize(("workers", "replace"), [(0, False), (2, True)])
+def test_the_sampler_of_pyg_runs_over_the_stores(either, check_batch, workers, replace):
     db, data, seeds = either
     features = FeatureStore(db)
     options = {"batch_size": 8, "num_workers": workers, "transform": features.add_edge_features}
-    batches = list(NeighborLoader((features, GraphStore(db)), [3, 2], seeds, **options))
+    batches = list(NeighborLoader((features, GraphStore(db)), [3, 2], seeds, replace=replace, **options))
     assert len(batches) == 5
     for batch in batches:
         check_batch(batch, data)

@@ -1,3 +1,5 @@
+import multiprocessing
+
 import numpy as np
 import pytest
 import torch
@@ -30,14 +32,16 @@ def seeded(loader):
 @pytest.mark.parametrize("budget", [{"disk": 0, "memory": 0}, {"disk": "3x", "memory": "10%"}], ids=["none", "some"])
 def test_a_replay_equals_the_loader(either, quick, check_batch, options, budget):
     db, data, seeds = either
-    features = FeatureStore(db)
+    features, others = FeatureStore(db), set(multiprocessing.active_children())
     loader = loader_over(db, seeds, features, shuffle=True, transform=features.add_edge_features, **options)
     plan = record_plan(db, "train", seeded(loader), **budget, **quick)
     assert any(name.endswith("edge_attr") for name in plan.tables)
     assert all(table.stats.rows == 0 for table in features._tables.values())  # recording only sampled
 
     replayed = list(PlanLoader(db.plan("train")))
+    assert set(multiprocessing.active_children()) <= others
     expected = list(seeded(loader))
+    loader._iterator = None  # ends persistent workers now; the garbage collector takes 5 s for each
     for batch in replayed:
         check_batch(batch, data)
         for store in (*batch.node_stores, *expected[0].node_stores):

@@ -159,6 +159,16 @@ def test_it_holds_its_commit_until_refreshed(homogeneous):
     assert torch.equal(store[None, "x", None], data.x + 1)
 
 
+def test_only_x_gets_the_cache_unless_told(homogeneous):
+    for cache, cached in [("100%", "x"), ({"y": "1MiB"}, "y")]:
+        store = FeatureStore(homogeneous[0], cache=cache)
+        for attr in "xyxy":
+            store.get_tensor(None, attr, [1, 2])
+        assert {name for name, table in store._tables.items() if table.stats.cache_hits} == {cached}
+    with pytest.raises(fdb.InvalidInputError, match="cache"):
+        FeatureStore(homogeneous[0], cache="plenty")
+
+
 def test_edge_features_of_another_graph_are_refused(homogeneous):
     db, data = homogeneous
     GraphStore(db).put_edge_index(data.edge_index[:, 5:], None, "coo")

@@ -126,6 +126,7 @@ def test_a_position_is_never_guessed(plan):
     assert len(indexes(loader(dataset, 2))) == 10
 
     dataset.set_epoch(1)  # between epochs, anything may change
+    assert dataset.state_dict(after=batch) == state
     other = PlanDataset(plan, shuffle=True, rank=0, world_size=2)
     other.load_state_dict(dataset.state_dict())
     assert indexes(other) == indexes(plan.epoch(1, shuffle=True, world_size=2))
