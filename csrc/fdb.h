@@ -85,6 +85,8 @@ typedef struct {
     uint64_t patch_count;
     const uint64_t *patch_filter; /* bit `key & patch_mask` is set for each key */
     uint64_t patch_mask;
+    const uint64_t *patch_starts; /* keys with `key >> patch_shift == i` start at position patch_starts[i] */
+    uint64_t patch_shift;
     fdb_cache *cache;   /* or NULL */
     uint64_t gap_pages; /* a request reads through gaps of up to this many pages */
     int in_place;       /* copy straight from the maps, checking each page once; no hot rows or cache */
@@ -141,7 +143,7 @@ typedef struct {
 /* Returns job->status. No read is in flight when it returns, whatever went wrong. */
 int fdb_run(fdb_reader *reader, fdb_job *job);
 
-/* Adds the bytes and requests that a take of these rows would need, reading nothing. */
+/* Adds the bytes and requests that a take of these rows would need, reading nothing. -1 needs no read. */
 int fdb_predict(fdb_reader *reader, const fdb_source *source, const int64_t *rows, uint64_t count,
                 fdb_counters *counters);
 

@@ -158,8 +158,9 @@ int fdb_take_mapped(const fdb_take *take, fdb_job *job);
 static inline uint64_t patched_row(const fdb_source *source, uint64_t row) {
     uint64_t bit = row & source->patch_mask;
     if (!source->patch_count || !(source->patch_filter[bit / 64] >> bit % 64 & 1)) return row;
-    uint64_t at = lower_bound(source->patch_keys, source->patch_count, row);
-    return at < source->patch_count && source->patch_keys[at] == row ? source->patch_rows[at] : row;
+    const uint64_t *starts = source->patch_starts + (row >> source->patch_shift);
+    uint64_t at = starts[0] + lower_bound(source->patch_keys + starts[0], starts[1] - starts[0], row);
+    return at < starts[1] && source->patch_keys[at] == row ? source->patch_rows[at] : row;
 }
 
 static inline const fdb_piece *find_piece(const fdb_source *source, uint64_t row) {
@@ -167,7 +168,7 @@ static inline const fdb_piece *find_piece(const fdb_source *source, uint64_t row
     if (row < piece[1].first_row) return piece;
     for (uint64_t count = source->piece_count; count > 1;) {
         uint64_t half = count / 2;
-        piece += piece[half].first_row <= row ? half : 0;
+        piece += half & -(uint64_t)(piece[half].first_row <= row);
         count -= half;
     }
     return piece;

@@ -212,7 +212,7 @@ int fdb_predict(fdb_reader *reader, const fdb_source *source, const int64_t *row
                 fdb_counters *counters) {
     row_task work;
     fdb_job job = {0};
-    fdb_take take = {.source = source, .rows = (int64_t *)rows, .count = count};
+    fdb_take take = {.source = source, .rows = (int64_t *)rows, .count = count, .window_rows = 1};
     int status = start(&work, reader, &take, false, &job);
     if (status) return status;
     sort_entries(&work);

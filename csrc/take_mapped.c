@@ -4,7 +4,7 @@
 #include <pthread.h>
 
 /* Starting a thread costs about as much as copying a tenth of THREAD_BYTES. */
-enum { SHARE_ROWS = 1024, THREAD_BYTES = 4 << 20, THREAD_LIMIT = 64 };
+enum { SHARE_ROWS = 1024, THREAD_BYTES = 4 << 20, THREAD_LIMIT = 64, AHEAD = 16 };
 
 typedef struct {
     const fdb_take *take;
@@ -29,6 +29,8 @@ static int copy_shares(void *argument) {
                 return FDB_BAD_ID;
             }
             if (!row_bytes) continue;
+            if (source->patch_count && i + AHEAD < take->count)
+                __builtin_prefetch(&source->patch_filter[((uint64_t)take->rows[i + AHEAD] & source->patch_mask) / 64]);
             row = patched_row(source, row);
             const fdb_piece *piece = find_piece(source, row);
             uint64_t offset = row_offset(piece, row, row_bytes);

@@ -72,14 +72,16 @@ def set_direct(fd: int, direct: bool) -> bool:
 
 
 def _transfer(move: Callable[[memoryview, int], int], fd: int, data: Any, offset: int) -> None:
-    rest = memoryview(data).cast("B")
+    rest, is_buffered = memoryview(data).cast("B"), False
     while rest:
         try:
             moved = move(rest, offset)
         except OSError as error:
-            if error.errno == errno.EINVAL and set_direct(fd, False):  # O_DIRECT was refused only on use
-                continue
-            raise
+            if error.errno != errno.EINVAL or is_buffered:
+                raise
+            set_direct(fd, False)  # O_DIRECT was refused only on use
+            is_buffered = True
+            continue
         if not moved:
             raise OSError(errno.EIO, "the file ended early")
         rest, offset = rest[moved:], offset + moved

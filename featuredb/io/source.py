@@ -10,7 +10,7 @@ import numpy as np
 from .files import CheckedFile
 from .native import PAGE_BYTES, ffi, lib, pointer
 
-_FILTER_BITS_PER_KEY = 64
+_FILTER_BITS_PER_KEY = 32
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,9 @@ class Source:
         self._set("patch_keys", keys, "uint64_t")
         self._set("patch_rows", rows, "uint64_t")
         self._set("patch_filter", words, "uint64_t")
-        self.struct.patch_count, self.struct.patch_mask = len(keys), mask
+        shift = (4 * self.row_count // len(keys)).bit_length()  # a few keys for each start
+        self._set("patch_starts", np.searchsorted(keys, np.arange((self.row_count >> shift) + 2) << shift), "uint64_t")
+        self.struct.patch_count, self.struct.patch_mask, self.struct.patch_shift = len(keys), mask, shift
 
     def set_hot(self, rows: np.ndarray, skip_rows: int = 0) -> None:
         """`rows` holds the hot rows from `skip_rows` on. A take leaves the rows below that out."""

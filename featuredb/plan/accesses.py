@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from ..io.kernels import BATCH_BITS
 from ..storage.records import TableRecord
 from ..storage.spool import Buckets
 from .order import mix
+from .overlap import mapped
 from .trace import Trace
 
 SAMPLE_ACCESSES = 200_000
@@ -98,14 +99,19 @@ class Accesses:
             picks.append(random.choice(ids, -(-len(ids) * _PICKS_PER_RANGE // self.step)))
         bounds = quantiles(np.concatenate(picks), -(-self.count // self.step)) << BATCH_BITS
         ranges = Buckets(self.folder, np.int64, len(bounds) + 1)
-        for first, last in tracked(self.chunks, f"sorting the ids of {self.name}", self.progress):
-            accesses = self.trace.ids(self.table, first, last)
-            check_range(accesses, self.record.rows, f"table {self.name!r}, which the plan's batches read")
-            accesses <<= BATCH_BITS
-            accesses |= np.repeat(np.arange(first, last), np.diff(self.offsets[first : last + 1]))
-            accesses.sort()
+        for accesses in tracked(
+            mapped(self._sorted_chunk, self.chunks), f"sorting the ids of {self.name}", self.progress, len(self.chunks)
+        ):
             ranges.add(accesses, np.r_[0, np.searchsorted(accesses, bounds), len(accesses)])
         return ranges
+
+    def _sorted_chunk(self, chunk: tuple[int, int]) -> np.ndarray:
+        (first, last), accesses = chunk, self.trace.ids(self.table, *chunk)
+        check_range(accesses, self.record.rows, f"table {self.name!r}, which the plan's batches read")
+        accesses <<= BATCH_BITS
+        accesses |= np.repeat(np.arange(first, last), np.diff(self.offsets[first : last + 1]))
+        accesses.sort()
+        return accesses
 
     def _survey(self) -> RowRange:
         share = max(SAMPLE_ACCESSES, _PICKS_PER_RANGE * 8 * self.range_count) / max(self.count, 1)
@@ -116,8 +122,11 @@ class Accesses:
             parts.append(rows.accesses[np.repeat(chosen, np.diff(rows.starts))])
         return RowRange(np.concatenate(parts))
 
-    def ranges(self, doing: str) -> Iterator[RowRange]:
-        for number in tracked(range(self.range_count), f"{doing} the rows of {self.name}", self.progress):
-            accesses = self._ranges.read(number)
-            accesses.sort()
-            yield RowRange(accesses)
+    def _range(self, number: int) -> RowRange:
+        accesses = self._ranges.read(number)
+        accesses.sort()
+        return RowRange(accesses)
+
+    def ranges(self, doing: str) -> Iterable[RowRange]:
+        label, count = f"{doing} the rows of {self.name}", self.range_count
+        return tracked(mapped(self._range, range(count)), label, self.progress, count)

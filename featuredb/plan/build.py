@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import one_of, whole_number
+from .._arrays import one_of, run_starts, whole_number
 from .._sizes import Size, format_size, parse_size
 from ..errors import InvalidInputError, StorageError
 from ..io import backend, fs
@@ -29,13 +29,14 @@ from ..storage.writing import Staging
 from .accesses import Accesses
 from .costs import Demand
 from .layouts import Layout, MinHash, Packed
+from .overlap import ahead, mapped
 from .packing import Packer, piece_offsets
 from .search import DIRECT_WINDOW, LAYOUTS, assembly_seconds, candidates, unplanned_seconds
 from .slots import Slots, marked_ranges
 from .tiers import Tiers
 from .trace import MAX_BATCHES, Trace
 
-_BYTES_PER_ACCESS = 400  # of build_memory: a range's arrays take about a quarter of it, and packing the rest
+_BYTES_PER_ACCESS = 500  # of build_memory: the ranges in hand take two fifths of it, and packing the rest
 _TEMPORARY_BYTES_PER_ID = 48  # on disk, at most: the spools and the index
 
 
@@ -119,7 +120,7 @@ def _write_table(
     pieces = packer.pieces(slots.copy_count, slots.chunk_rows, disk_bytes)
     width = width_of(slots.slot_count)
     _check_room(staging.folder, int(piece_offsets(pieces, demand.row_bytes)[-1]) + table.count * width)
-    copies, index = packer.pack(staging.file(), pieces, slots.copies()), staging.stream()
+    copies, index = packer.pack(staging.file(), pieces, ahead(slots.copies())), staging.stream()
     for part in slots.of_trace():
         index.write(narrow(part, width))
     index.write(narrow(slots.hot_ids, table.trace.record.tables[table.table].width))
@@ -131,25 +132,25 @@ def _write_table(
 
 def _dry_run(tiers: Tiers, window: int, buffered: bool) -> np.ndarray:
     """(cold bytes, bytes from the table, bytes read, requests) for an epoch in order, as replay would read it."""
-    laid, totals = tiers.record, np.zeros(4, np.int64)
-    batches, together = tiers.trace.record.batches, 1 if buffered else min(window, DIRECT_WINDOW)
-    for first in range(0, batches, window):
-        last = min(first + window, batches)
+    laid, batches = tiers.record, tiers.trace.record.batches
+    together = 1 if buffered else min(window, DIRECT_WINDOW)
+
+    def of_window(first: int) -> np.ndarray:
+        last, totals = min(first + window, batches), np.zeros(4, np.int64)
         slots = tiers.slots(first, last)
-        totals[0] += np.count_nonzero(slots >= laid.hot_rows) * laid.row_bytes
-        totals[1] += np.count_nonzero(slots >= laid.hot_rows + laid.copy_rows) * laid.row_bytes
-        if laid.window_rows and len(cold := np.sort(slots[slots >= laid.hot_rows])):
-            held = cold[np.r_[True, cold[1:] != cold[:-1]]][: laid.window_rows]
+        totals[0] = np.count_nonzero(slots >= laid.hot_rows) * laid.row_bytes
+        totals[1] = np.count_nonzero(slots >= laid.hot_rows + laid.copy_rows) * laid.row_bytes
+        if laid.window_rows and totals[0]:
+            cold = np.sort(slots[slots >= laid.hot_rows])
+            held = cold[run_starts(cold)][: laid.window_rows]
             totals[2:] += predict(tiers.source, held)
-            if held[-1] == cold[-1]:
-                continue
-            served = slots <= held[-1]
-        else:
-            served = slots < laid.hot_rows
+            slots[slots <= held[-1]] = -1
         bounds = [tiers.trace.size(tiers.table, first, at) for at in (*range(first, last, together), last)]
         for low, high in itertools.pairwise(bounds):
-            totals[2:] += predict(tiers.source, slots[low:high][~served[low:high]])
-    return totals
+            totals[2:] += predict(tiers.source, slots[low:high])
+        return totals
+
+    return sum(mapped(of_window, range(0, batches, window)), np.zeros(4, np.int64))
 
 
 def build_plan(
@@ -166,7 +167,7 @@ def build_plan(
         disk_bytes = min(parse_size(options.disk, "disk", survey.table_bytes), 1 << 62)
     ranked = candidates(survey.tables, survey.memory_bytes, disk_bytes, options.layout, options.window, device)
     choice = ranked[0]
-    packers = [Packer(rows, survey.build_bytes // 4, progress) for rows in survey.rows]
+    packers = [Packer(rows, survey.build_bytes // 5, progress) for rows in survey.rows]
     layouts, disk_bytes = choice.layouts, int(choice.limit_bytes)
     if options.layout == "minhash":
         size = _smallest_segment(choice.demands, packers, disk_bytes)

@@ -61,7 +61,7 @@ class Plan:
 
     @property
     def stats(self) -> PlanStats:
-        backend = self._backend or self._store.open_current(self._open)[0]
+        backend = self._backend or Trace(self._store.data, self._record.trace, self._io).backend
         return PlanStats(*backend, **self._counters.read())
 
     def _follow(self, state: State) -> PlanRecord:

@@ -16,6 +16,7 @@ from ..storage.spool import Buckets
 from .accesses import RowRange, Uses, quantiles
 from .costs import Demand
 from .layouts import NO_COPIES, Copies, Layout, Packed
+from .overlap import mapped
 
 
 class _Assigned(NamedTuple):
@@ -84,8 +85,7 @@ class Slots:
     def _rank(self, keys: Buckets) -> Buckets:
         """Each copy's position on disk, dealt back to the range that it came from."""
         ranks, done = Buckets(self._table.folder, np.min_scalar_type(self.copy_count), self._table.range_count), 0
-        for bucket in range(keys.count):
-            order = stable_order(keys.read(bucket))
+        for bucket, order in enumerate(mapped(lambda bucket: stable_order(keys.read(bucket)), range(keys.count))):
             rank = np.empty_like(order)
             rank[order] = np.arange(done, done + len(order))
             ranks.add(rank, keys.cuts_of(bucket))
@@ -116,10 +116,12 @@ class Slots:
             yield copy_rows, positions
 
     def of_trace(self) -> Iterator[np.ndarray]:
-        """Yields the slot of each id, in the trace's order, a chunk of batches at a time."""
+        """The slot of each id, in the trace's order, a chunk of batches at a time."""
+        return mapped(self._of_chunk, range(len(self._table.chunks)))
+
+    def _of_chunk(self, number: int) -> np.ndarray:
         table = self._table
-        for number, chunk in enumerate(table.chunks):
-            order = stable_order(table.trace.ids(table.table, *chunk))  # the order that the answers came in
-            slots = np.empty_like(order)
-            slots[order] = self._answers.read(number)
-            yield slots
+        order = stable_order(table.trace.ids(table.table, *table.chunks[number]))  # as the answers came
+        slots = np.empty_like(order)
+        slots[order] = self._answers.read(number)
+        return slots

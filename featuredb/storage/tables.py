@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -82,9 +82,18 @@ def _write_rows(
     return Segment(stream.finish(), count)
 
 
+def _row_chunks(rows: Any, what: str) -> Iterator[np.ndarray]:
+    """An array that lives elsewhere (another table, HDF5, Zarr) is read a slice at a time, not converted whole."""
+    is_lazy = not isinstance(rows, np.ndarray) and hasattr(rows, "__array__") and hasattr(rows, "__getitem__")
+    if is_lazy and isinstance(getattr(rows, "dtype", None), np.dtype) and getattr(rows, "shape", ()):
+        step = max(1, _STEP_BYTES // max(1, math.prod(rows.shape[1:]) * rows.dtype.itemsize))
+        return (as_array(rows[at : at + step], what) for at in range(0, max(rows.shape[0], 1), step))
+    return chunks_of(rows, what)
+
+
 def put(staging: Staging, name: str, rows: Any) -> TableRecord:
     what = f"the data for table {name!r}"
-    chunks = chunks_of(rows, what)
+    chunks = _row_chunks(rows, what)
     first = next(chunks, None)
     if first is None:
         raise InvalidInputError(f"{what} has no chunks, so its shape is unknown; pass an empty array instead")
@@ -97,7 +106,7 @@ def put(staging: Staging, name: str, rows: Any) -> TableRecord:
 
 def append(staging: Staging, name: str, table: TableRecord, rows: Any) -> TableRecord:
     what = f"the data for table {name!r}"
-    chunks = chunks_of(_typed_like(rows, table.numpy_dtype, what), what)
+    chunks = _row_chunks(_typed_like(rows, table.numpy_dtype, what), what)
     segment = _write_rows(staging, name, chunks, table.numpy_dtype, table.row_shape)
     if not segment.rows:
         return table

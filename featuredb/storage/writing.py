@@ -18,6 +18,7 @@ from . import blobs
 from .records import Blob, new_id
 
 _BUFFER_BYTES = 4 << 20
+_WRITERS = 4  # short writes, one at a time, would leave the device waiting
 
 
 class BlobFile:
@@ -28,8 +29,8 @@ class BlobFile:
         self.paths = [blobs.sums_path(folder, self.id)] + ([] if attached else [blobs.data_path(folder, self.id)])
         self._files: list[Descriptor] = []
         self._action = f"write {self.paths[-1]}"
-        self._thread: ThreadPoolExecutor | None = None
-        self._pending: Future | None = None
+        self._threads: ThreadPoolExecutor | None = None
+        self._pending: list[Future] = []
 
     def create(self) -> None:
         with fs.errors(self._action):
@@ -61,22 +62,22 @@ class BlobFile:
         for pages, offset in writes if checksum else ():
             self.write_sums(pages, offset)
         self.wait()
-        self._thread = self._thread or ThreadPoolExecutor(1, "featuredb-write")
-        self._pending = self._thread.submit(self._write_all, writes)
+        self._threads = self._threads or ThreadPoolExecutor(_WRITERS, "featuredb-write")
+        shares = (writes[first::_WRITERS] for first in range(min(_WRITERS, len(writes))))
+        self._pending = [self._threads.submit(self._write_all, share) for share in shares]
 
     def _write_all(self, writes: list[tuple[np.ndarray, int]]) -> None:
         for pages, offset in writes:
             self.write_raw(pages, offset)
 
     def wait(self) -> None:
-        if self._pending:
-            self._pending.result()
-            self._pending = None
+        while self._pending:
+            self._pending.pop().result()
 
     def finish(self, nbytes: int) -> Blob:
         """Makes the contents durable. The commit syncs the folder."""
         self.wait()
-        self._stop_thread()
+        self._stop_threads()
         with fs.errors(self._action):
             for file in self._files:
                 fs.sync(file.fd)
@@ -84,12 +85,12 @@ class BlobFile:
             self._files.pop().close()
         return Blob(self.id, nbytes)
 
-    def _stop_thread(self) -> None:
-        if self._thread:
-            self._thread.shutdown()
+    def _stop_threads(self) -> None:
+        if self._threads:
+            self._threads.shutdown()
 
     def release(self) -> None:
-        self._stop_thread()  # it must not write to a descriptor that has been reused
+        self._stop_threads()  # it must not write to a descriptor that has been reused
         for file in self._files:
             file.close()
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import featuredb as fdb
 from featuredb.io.files import hash_pages
 from featuredb.io.native import lib
+from featuredb.storage import tables
 
 
 @pytest.fixture
@@ -100,6 +101,14 @@ def test_any_byte_order_strides_and_memmap(db, tmp_path):
             tx.put("x", form)
         assert_same(db["x"][:], expected)
     assert private[0, 0] == -1
+
+
+def test_a_table_is_copied_a_slice_at_a_time(db, array, monkeypatch):
+    monkeypatch.setattr(tables, "_STEP_BYTES", 100_000)
+    monkeypatch.setattr(fdb.Table, "__array__", lambda *_: pytest.fail("it was read whole"))
+    with db.write() as tx:
+        tx.put("copy", db["x"])
+    assert_same(db["copy"][:], array)
 
 
 def test_results_stay_valid_while_referred_to(db, array, rng):

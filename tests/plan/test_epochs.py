@@ -86,6 +86,13 @@ def test_payloads_come_back(db, job, rng):
     assert_same(third["表 \n"], np.ones(3, ml_dtypes.bfloat16))
 
 
+def test_plans_that_read_nothing(db, job):
+    assert list(db.create_plan("none", [], **SSD).epoch(0, shuffle=True, world_size=2)) == []
+    plan = db.create_plan("payloads", [fdb.Request({}, {"a": [1]})], **SSD)
+    assert [(batch.features, batch.payload["a"].tolist()) for batch in plan.epoch(0)] == [({}, [1])]
+    assert plan.analyze()["pages"] is None
+
+
 def test_kept_batches_are_never_overwritten(db, job):
     plan = planned(db, job, window=4, memory="60%")
     kept = [(batch.index, torch.from_numpy(batch.features[1:])) for number in (0, 1) for batch in plan.epoch(number)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,10 +16,9 @@ import featuredb
 
 from .workload import _power_law_graph, _write_features
 
-# An eighth of the standard workload, so that a plan's budgets are as tight as there.
-_NODES, _DEGREE, _DIM, _BATCHES, _BATCH_SIZE, _FANOUT = 500_000, 16, 128, 96, 128, [10, 10, 10]
+# The standard workload's shape, small enough to train on for whole epochs. Packing would need far more than 3x.
+_NODES, _DEGREE, _DIM, _BATCHES, _BATCH_SIZE, _FANOUT = 250_000, 16, 128, 96, 64, [10, 10, 10]
 _HIDDEN, _CLASSES = 64, 16
-_PARTS = 6  # a round of training takes one such part of the epoch, with its start from cold
 
 Row = dict[str, Any]
 
@@ -31,10 +29,10 @@ def _drain(items: Iterable[Any]) -> None:
 
 
 def _compare(cases: dict[str, Callable[[], Any]], baseline: str, bare: Callable[[], Any], rounds: int) -> list[Row]:
-    """Each round runs the baseline and every case, in the opposite order to the round before."""
+    """Each round runs all of them, in the opposite order to the round before. The first only warms."""
     contenders = [(baseline, bare), *cases.items()]
     seconds: dict[str, list[float]] = {name: [] for name, _ in contenders}
-    for _ in range(rounds):
+    for _ in range(1 + rounds):
         for name, work in contenders:
             started = time.perf_counter()
             work()
@@ -43,19 +41,12 @@ def _compare(cases: dict[str, Callable[[], Any]], baseline: str, bare: Callable[
     return [
         {
             "case": name,
-            "seconds": statistics.median(seconds[name]),
+            "seconds": statistics.median(seconds[name][1:]),
             "baseline": baseline,
-            "ratio": statistics.median(np.divide(seconds[name], seconds[baseline]).tolist()),
+            "ratio": statistics.median(np.divide(seconds[name], seconds[baseline])[1:].tolist()),
         }
         for name in cases
     ]
-
-
-def _warm_and_compare(
-    cases: dict[str, Callable[[], Any]], baseline: str, bare: Callable[[], Any], rounds: int
-) -> list[Row]:
-    _compare(cases, baseline, bare, 1)
-    return _compare(cases, baseline, bare, rounds)
 
 
 def _generate(path: Path) -> tuple[featuredb.Database, np.ndarray]:
@@ -88,7 +79,7 @@ def _gathering(db: featuredb.Database, batches: list[Any], repeats: int) -> list
         "PyG FeatureStore": lambda: _drain(map(as_a_loader_does, tensors)),
         "DGL Feature": lambda: _drain(map(feature.read, tensors)),
     }
-    return _warm_and_compare(cases, "Table.gather", lambda: _drain(map(table.gather, arrays)), 4 * repeats)
+    return _compare(cases, "Table.gather", lambda: _drain(map(table.gather, arrays)), 3 * repeats)
 
 
 def _replaying(plan: featuredb.Plan, repeats: int) -> list[Row]:
@@ -101,7 +92,7 @@ def _replaying(plan: featuredb.Plan, repeats: int) -> list[Row]:
         "PyG PlanLoader": lambda: _drain(PlanLoader(plan)),
         "PlanDataset in a DataLoader": lambda: _drain(DataLoader(PlanDataset(plan), batch_size=None)),
     }
-    return _warm_and_compare(cases, "Plan.epoch", lambda: _drain(plan.epoch()), 2 * repeats)
+    return _compare(cases, "Plan.epoch", lambda: _drain(plan.epoch()), 2 * repeats)
 
 
 def _sampling(db: featuredb.Database, seeds: np.ndarray, repeats: int) -> list[Row]:
@@ -116,7 +107,7 @@ def _sampling(db: featuredb.Database, seeds: np.ndarray, repeats: int) -> list[R
     def against(dtype: torch.dtype) -> Row:
         colptr, row, batches = (torch.from_numpy(array).to(dtype) for array in (indptr, sources, seeds))
         sample = functools.partial(pyg_lib.sampler.neighbor_sample, colptr, row, num_neighbors=_FANOUT, csc=True)
-        return _warm_and_compare(cases, "pyg-lib", lambda: _drain(map(sample, batches)), repeats)[0]
+        return _compare(cases, "pyg-lib", lambda: _drain(map(sample, batches)), repeats)[0]
 
     torch.set_num_threads(1)
     try:
@@ -137,8 +128,8 @@ def _training(db: featuredb.Database, plan: featuredb.Plan, batches: list[Any], 
     x, y = (torch.from_numpy(db[name][:]) for name in ("x", "y"))
     out = x.new_ones((max(len(batch.n_id) for batch in batches), _DIM))
 
-    def from_ram(chosen: list[Any]) -> Iterator[Any]:
-        for batch in chosen:
+    def from_ram() -> Iterator[Any]:
+        for batch in batches:
             batch.x, batch.y = torch.index_select(x, 0, batch.n_id, out=out[: len(batch.n_id)]), y[batch.n_id]
             yield batch
 
@@ -150,16 +141,13 @@ def _training(db: featuredb.Database, plan: featuredb.Plan, batches: list[Any], 
             torch.nn.functional.cross_entropy(scores[: batch.batch_size], batch.y[: batch.batch_size]).backward()
             optimizer.step()
 
-    fit(from_ram(batches[:8]))
-    step = len(batches) // _PARTS
-    planned = itertools.cycle(PlanLoader(plan, rank=part, world_size=_PARTS) for part in range(_PARTS))
-    held = itertools.cycle(batches[first : first + step] for first in range(0, len(batches), step))
-    cases = {f"PyG GraphSAGE from a plan, {step} batches": lambda: fit(next(planned))}
-    return _compare(cases, "everything in RAM", lambda: fit(from_ram(next(held))), repeats)
+    planned = PlanLoader(plan, shuffle=True)
+    cases = {"PyG GraphSAGE from a plan": lambda: fit(planned)}
+    return _compare(cases, "everything in RAM", lambda: fit(from_ram()), repeats + 2)
 
 
 def run(folder: Path, repeats: int) -> dict[str, Any]:
-    """Works in `folder`, where it needs about 1.3 GB."""
+    """Works in `folder`, where it needs about 1 GB."""
     if not all(map(importlib.util.find_spec, ("torch", "torch_geometric"))):
         return {"rows": [], "skipped": ["the whole suite, which needs: pip install torch torch_geometric"]}
     import torch
