@@ -67,7 +67,7 @@ def _gathering(db: featuredb.Database, batches: list[Any], repeats: int) -> list
     from featuredb.adapters.pyg import FeatureStore
 
     table, store = db.table("x", io="mmap"), FeatureStore(db, ["x"], io="mmap")
-    feature, tensors = Feature(db.table("x", io="mmap")), [batch.n_id for batch in batches]
+    feature, tensors = Feature(table), [batch.n_id for batch in batches]
     arrays = [ids.numpy() for ids in tensors]
 
     def as_a_loader_does(ids: Any) -> Any:
@@ -79,7 +79,7 @@ def _gathering(db: featuredb.Database, batches: list[Any], repeats: int) -> list
         "PyG FeatureStore": lambda: _drain(map(as_a_loader_does, tensors)),
         "DGL Feature": lambda: _drain(map(feature.read, tensors)),
     }
-    return _compare(cases, "Table.gather", lambda: _drain(map(table.gather, arrays)), 3 * repeats)
+    return _compare(cases, "Table.gather", lambda: _drain(map(table.gather, arrays)), 7 * repeats)
 
 
 def _replaying(plan: featuredb.Plan, repeats: int) -> list[Row]:
@@ -143,7 +143,7 @@ def _training(db: featuredb.Database, plan: featuredb.Plan, batches: list[Any], 
 
     planned = PlanLoader(plan, shuffle=True)
     cases = {"PyG GraphSAGE from a plan": lambda: fit(planned)}
-    return _compare(cases, "everything in RAM", lambda: fit(from_ram()), repeats + 2)
+    return _compare(cases, "everything in RAM", lambda: fit(from_ram()), repeats + 1)
 
 
 def run(folder: Path, repeats: int) -> dict[str, Any]:
