@@ -12,6 +12,7 @@ import torch_geometric.data as pyg
 from .. import Database, InvalidInputError, NotFoundError, OutOfRangeError, Snapshot, Table
 from .._arrays import as_array, as_tensor
 from ._pyg_schema import EdgeType, NodeType, Schema, table_name
+from ._rows import are_host_ids, host_rows
 
 # What an import writes beside the features. They are not indexed by node, or mean nothing to a model.
 _NOT_FEATURES = frozenset({"train_idx", "val_idx", "test_idx", "class_name", "original_id", "original_id_order"})
@@ -142,6 +143,8 @@ class FeatureStore(pyg.FeatureStore):
         if self._is_own_ids(attr):
             return as_tensor(_ids(index, self._schema.num_nodes[attr.group_name]))
         table = self._table(table_name(attr.group_name, attr.attr_name))
+        if are_host_ids(index):
+            return host_rows(table, index)
         if index is None or isinstance(index, slice):
             return as_tensor(table[index or slice(None)])
         return as_tensor(table.gather(_ids(index, len(table))))

@@ -14,6 +14,7 @@ import torch
 
 from .. import Database, InvalidInputError, Table
 from .._arrays import as_array, as_tensor
+from ._rows import are_host_ids, host_rows
 
 if TYPE_CHECKING or importlib.util.find_spec("dgl"):
     from dgl.graphbolt import Feature as _Base
@@ -55,6 +56,8 @@ class Feature(_Base):
 
     def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:
         """The rows at `ids`, on their device; or all of them."""
+        if ids is not None and are_host_ids(ids):
+            return host_rows(self._table, ids)
         rows = self._table[:] if ids is None else self._table.gather(ids)
         return rows if isinstance(rows, torch.Tensor) else as_tensor(rows)
 

@@ -1,0 +1,22 @@
+"""The usual gather of a loader, by the shortest way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .. import Table
+from .._arrays import as_tensor
+
+_ID_TYPES = (torch.int64, torch.int32)
+
+
+def are_host_ids(index: Any) -> bool:
+    return type(index) is torch.Tensor and index.dtype in _ID_TYPES and index.is_cpu and not index.is_sparse
+
+
+def host_rows(table: Table, ids: torch.Tensor) -> torch.Tensor:
+    """`table.gather(ids)`. A gather empties the CPU's caches, which makes the general conversions dear."""
+    rows = table.gather(ids.numpy())
+    return as_tensor(rows) if rows.dtype.kind == "V" else torch.from_numpy(rows)  # bfloat16 is of that kind
