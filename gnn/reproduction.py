@@ -6,12 +6,13 @@ import hashlib
 import json
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from itertools import chain, count, islice, product
+from itertools import count, islice, product
 from pathlib import Path
-from statistics import median
 from typing import Any
+
+import numpy as np
 
 import featuredb as fdb
 
@@ -22,7 +23,7 @@ from .ranks import Ranks, open_device
 from .report import render
 from .training import Trainer, opened, private_torch_state, train
 
-_TIMED_STEPS = 24
+_TIMED_ROUNDS, _ROUND_STEPS = 6, 4
 
 
 def reproduce(
@@ -76,10 +77,12 @@ def reproduce(
             )
             checkpoint.unlink()
     if only in (None, "speed"):
-        for (name, store), layers, model in product(stores.items(), depths, models):
-            cell = {"dataset": name, "model": model, "layers": layers, "seed": None}
-            if cell not in log:
-                log.add({**cell, **_time_steps(store, Config.of(model=model, layers=layers, **settings))})
+        for (name, store), layers in product(stores.items(), depths):
+            cells = {m: {"dataset": name, "model": m, "layers": layers, "seed": None} for m in ("gcn", *models)}
+            if not all(cell in log for cell in cells.values()):
+                configs = [Config.of(model=model, layers=layers, **settings) for model in cells]
+                for cell, timing in zip(cells.values(), _time_steps(store, configs), strict=True):
+                    log.add({**cell, **timing})
     return render(log.runs, list(stores), folder)
 
 
@@ -125,18 +128,26 @@ def _pin_settings(folder: Path, dataset: str, config: Config) -> None:
     path.write_text(json.dumps(pinned, indent=1) + "\n")
 
 
-def _time_steps(db: fdb.Database | str | Path, config: Config) -> dict[str, float]:
-    """The median seconds of an online training step, sampling and reading included, and of its sampling alone."""
-    ranks = Ranks(open_device(config.device))
+def _time_steps(db: fdb.Database | str | Path, configs: Sequence[Config]) -> list[dict[str, float]]:
+    """Each model's median seconds for an online training step, reading included, and for its sampling alone.
+
+    The models take turns, so that a drift in the machine's speed cancels in their ratios.
+    The first round and each turn's first step only warm up.
+    """
+    ranks = Ranks(open_device(configs[0].device))
     with opened(db) as store, private_torch_state(ranks.device):
-        trainer = Trainer(store, config, ranks)
-        x, steps, sampling = store.table("x"), [], []
-        epochs = (draw(trainer.task, trainer.sampler, config, "train", epoch)[1] for epoch in count())
-        start = time.perf_counter()
-        for drawn in islice(chain.from_iterable(epochs), _TIMED_STEPS):
-            sampling.append(time.perf_counter() - start)
-            trainer.step(Batch.gather(x, *drawn), epoch=0)
-            steps.append(time.perf_counter() - start)
+        runs = [_timed_steps(Trainer(store, config, ranks), store.table("x")) for config in configs]
+        rounds = [[list(islice(run, _ROUND_STEPS)) for run in runs] for _ in range(_TIMED_ROUNDS)]
+    medians = np.median(np.array(rounds)[1:, :, 1:], axis=(0, 2)).round(6).tolist()
+    return [{"step_seconds": step, "sampling_seconds": sampling} for step, sampling in medians]
+
+
+def _timed_steps(trainer: Trainer, x: fdb.Table) -> Iterator[tuple[float, float]]:
+    for epoch in count():
+        steps, batches = draw(trainer.task, trainer.sampler, trainer.config, "train", epoch)
+        for _ in range(steps):
             start = time.perf_counter()
-    warm = _TIMED_STEPS // 3
-    return {"step_seconds": round(median(steps[warm:]), 6), "sampling_seconds": round(median(sampling[warm:]), 6)}
+            drawn = next(batches)
+            sampled = time.perf_counter()
+            trainer.step(Batch.gather(x, *drawn), epoch)
+            yield time.perf_counter() - start, sampled - start
