@@ -18,7 +18,7 @@ test: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy featuredb gnn tools examples build_native.py
+	$(BIN)/mypy featuredb gnn tools examples docs build_native.py
 	for file in csrc/*.c; do $(CC) $(WARNINGS) -c $$file -o /dev/null || exit 1; done
 	$(CC) $(WARNINGS) -DFDB_NO_IO_URING -c csrc/queue_uring.c -o /dev/null
 
@@ -30,8 +30,9 @@ sanitize: install
 	CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" LDFLAGS="-fsanitize=address,undefined" \
 		$(BIN)/python -c "import setuptools; setuptools.setup()" -q build -b build/sanitized --build-lib build/sanitized/lib
 	cd build/sanitized/lib && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:allocator_may_return_null=1 \
-		$(abspath $(BIN))/python -m pytest -q -s -k "not pread and not mmap or equal_numpy" $(abspath $(SANITIZED_TESTS))
+		ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:allocator_may_return_null=1 $(abspath $(BIN))/python -c \
+		"import featuredb, pytest, sys; assert 'sanitized' in featuredb.__file__; sys.exit(pytest.main())" \
+		-q -s $(abspath $(SANITIZED_TESTS))
 
 campaign: install
 	FEATUREDB_CAMPAIGN=1 $(BIN)/python -m pytest -q -s tests/reliability tests/native

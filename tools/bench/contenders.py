@@ -43,13 +43,13 @@ def first_batch(plan: featuredb.Plan, seconds: float) -> int:
 def replay(workload: Workload, store: Path, name: str, seconds: float, number: int) -> dict:
     """Shuffled epoch `number`, once the hot rows are loaded and the buffers have been used.
 
-    The first may take ten times as long as the rest, so that the bytes are counted over a whole epoch.
+    The first may take twenty times as long as the rest, so that the bytes are counted over a whole epoch.
     """
     plan, meter = featuredb.open(store).plan(name), Meter()
     for _ in plan.epoch(0, start=max(0, len(plan) - max(8, plan.window))):
         pass
     del _
-    is_whole = number == 0 and first_batch(plan, 10 * seconds) == 0
+    is_whole = number == 0 and first_batch(plan, 20 * seconds) == 0
     start, before = 0 if is_whole else first_batch(plan, seconds), plan.stats
     with meter.running():
         for _ in plan.epoch(number, shuffle=True, start=start):
@@ -63,7 +63,10 @@ def gather(workload: Workload, store: Path, name: str, seconds: float, threads: 
     db, meter = featuredb.open(store), Meter()
     table = db.table(name, "mmap", threads=threads) if threads else db.table(name, cache=0)
     out = np.ones((np.diff(workload.offsets).max(), *table.shape[1:]), table.dtype)
-    if threads:  # faults every page in, and checks it
+    if threads:  # faults every page in, and checks it, after evicting the small pages that the memmap left
+        for path in store.glob("data/*.seg"):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         for ids in np.array_split(np.arange(len(table)), -(-len(table) // len(out))):
             table.gather(ids, out[: len(ids)])
     table.gather(next(workload.batches()))

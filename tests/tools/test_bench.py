@@ -1,0 +1,54 @@
+import argparse
+import json
+
+import numpy as np
+import pytest
+from cases import SSD, files_of, random_rows, skewed_batches
+from featuredb_tools.bench import workload
+from featuredb_tools.cli import main
+
+QUICK = ["--repeats", "1", "--seconds", "1"]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    yield
+    assert not list((tmp_path / "work").iterdir())
+
+
+def test_every_case_on_a_generated_workload(ring, capsys):
+    shape = ["--nodes", "6000", "--batches", "8", "--fanout", "4", "4", "--dim", "100"]
+    assert main(["bench", *shape, *QUICK, "--disk", "1x", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["workload"]["row_bytes"], result["skipped"]) == (400, [])
+    rows = {(row["case"], row["contender"]): row for row in result["rows"]}
+    assert len({case for case, _ in rows}) == 8
+    for contender in ("featuredb", "minhash"):  # the kernel's count agrees with the plan's
+        row = rows["epoch, disk 1x", contender]
+        assert 0 < row["bytes_read"] - row["plan"]["predicted_bytes"] < 500_000
+    ours, device = rows["epoch, disk 1x", "featuredb"], rows["epoch, disk 1x", "device"]
+    assert ours["ratios"]["device"] == pytest.approx(ours["seconds"] / device["seconds"])
+
+
+def test_a_users_plan_is_measured_and_their_store_untouched(db, rng, ring, capsys):
+    with db.write() as tx:
+        tx.put("feat", random_rows(rng, 3000))
+    db.create_plan("p", skewed_batches(rng, 3000, 6, 200), "feat", **SSD)
+    before = files_of(db.path)
+    assert main(["bench", str(db.path), "p", "--cases", "epoch", *QUICK]) == 0
+    printed = capsys.readouterr().out
+    assert "6 batches ask for 1,200" in printed
+    assert all(f"x {baseline}" in printed for baseline in ("device", "ram", "memmap", "scan"))
+    assert files_of(db.path) == before
+    assert main(["bench", str(db.path), "nope"]) == 1
+    assert "no plan 'nope'" in capsys.readouterr().err
+
+
+def test_generated_batches_are_distinct_nodes_of_one_tile():
+    shape = {"nodes": 5000, "degree": 8, "batches": 4, "batch_size": 16, "fanout": [5, 5], "seed": 0}
+    plain, tiled = (list(workload._generated_batches(argparse.Namespace(**shape, tiles=tiles))) for tiles in (1, 4))
+    assert all(16 < len(ids) == len(set(ids)) <= 16 * 31 for ids in plain)
+    assert [(ids // 4).tolist() for ids in tiled] == [ids.tolist() for ids in plain]
+    assert len(np.unique(np.concatenate(tiled))) == sum(map(len, tiled))
