@@ -54,6 +54,7 @@ def main(db: fdb.Database) -> None:
 
     x, correct = db["x"], []
     for request in requests(db, "test_idx"):
+        assert request.payload is not None
         starts, labels = (torch.from_numpy(request.payload[key]) for key in ("starts", "y"))
         correct.append(model(with_neighbor_means(x[torch.from_numpy(request.ids)], starts)).argmax(1) == labels)
     print(f"test accuracy {torch.cat(correct).float().mean():.3f}")

@@ -78,7 +78,8 @@ def reproduce(
             checkpoint.unlink()
     if only in (None, "speed"):
         for (name, store), layers in product(stores.items(), depths):
-            cells = {m: {"dataset": name, "model": m, "layers": layers, "seed": None} for m in ("gcn", *models)}
+            shared: dict[str, object] = {"layers": layers, "seed": None}
+            cells = {m: {"dataset": name, "model": m, **shared} for m in ("gcn", *models)}
             if not all(cell in log for cell in cells.values()):
                 configs = [Config.of(model=model, layers=layers, **settings) for model in cells]
                 for cell, timing in zip(cells.values(), _time_steps(store, configs), strict=True):

@@ -85,7 +85,7 @@ def _write_rows(
 def _row_chunks(rows: Any, what: str) -> Iterator[np.ndarray]:
     """An array that lives elsewhere (another table, HDF5, Zarr) is read a slice at a time, not converted whole."""
     is_lazy = not isinstance(rows, np.ndarray) and hasattr(rows, "__array__") and hasattr(rows, "__getitem__")
-    if is_lazy and isinstance(getattr(rows, "dtype", None), np.dtype) and getattr(rows, "shape", ()):
+    if is_lazy and isinstance(getattr(rows, "dtype", None), np.dtype) and len(getattr(rows, "shape", ())) > 0:
         step = max(1, _STEP_BYTES // max(1, math.prod(rows.shape[1:]) * rows.dtype.itemsize))
         return (as_array(rows[at : at + step], what) for at in range(0, max(rows.shape[0], 1), step))
     return chunks_of(rows, what)
