@@ -23,7 +23,7 @@ def _positive(text: str) -> int:
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     examples = [
-        "featuredb bench                       # the standard workload: 15 minutes and 16 GB of disk",
+        "featuredb bench                       # the standard workload: over 15 minutes, and 16 GB of disk",
         "featuredb bench --nodes 500000 --batches 96 --cases epoch --disk 3x",
         "featuredb bench g.fdb train           # your own plan",
     ]
