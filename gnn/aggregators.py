@@ -10,6 +10,7 @@ import featuredb as fdb
 
 from .ops import Linear, propagate
 from .samplers import Block
+from .sparse import SparseRows
 
 
 def _with_loops(block: Block) -> tuple[Tensor, Tensor, Tensor]:
@@ -27,10 +28,10 @@ class GCNAggregator(nn.Module):
         super().__init__()
         self.linear = Linear(in_dim, out_dim)
 
-    def forward(self, h: Tensor, block: Block) -> Tensor:
+    def forward(self, h: Tensor | SparseRows, block: Block) -> Tensor:
         src, dst, moved = _with_loops(block)
         weight = (1 / (block.degree + 1.0))[dst].index_copy(0, moved, block.gcn_weight * block.importance)
-        return self.linear(propagate(h, src, dst, weight, block.num_dst))
+        return self.linear.of_sums(h, src, dst, weight, block.num_dst)
 
 
 class MeanAggregator(nn.Module):
@@ -41,10 +42,10 @@ class MeanAggregator(nn.Module):
         self.linear = Linear(in_dim, out_dim)
         self.root = Linear(in_dim, out_dim, bias=False)
 
-    def forward(self, h: Tensor, block: Block) -> Tensor:
+    def forward(self, h: Tensor | SparseRows, block: Block) -> Tensor:
         total = block.importance.new_zeros(block.num_dst).index_add_(0, block.dst, block.importance)
-        mean = propagate(h, block.src, block.dst, block.importance / total[block.dst], block.num_dst)
-        return self.linear(mean) + self.root(h[: block.num_dst])
+        mean = self.linear.of_sums(h, block.src, block.dst, block.importance / total[block.dst], block.num_dst)
+        return mean + self.root(h[: block.num_dst])
 
 
 class AttentionAggregator(nn.Module):
@@ -73,13 +74,13 @@ class AttentionAggregator(nn.Module):
             # Self, neighbour, stranger. Strangers are many, so they start with little weight each.
             self.kind_bias = nn.Parameter(torch.tensor([0.0, 0.0, -6.0]).repeat(heads, 1))
 
-    def forward(self, h: Tensor, block: Block) -> Tensor:
+    def forward(self, h: Tensor | SparseRows, block: Block) -> Tensor:
         heads, parents = self.heads, block.num_dst
         values = self.linear(h).view(len(h), heads, -1)
         as_dst, as_src = self.score(h).float().T.contiguous().split(heads)  # each (heads, nodes)
 
         if self.mode == "paper":
-            src = dst = torch.arange(parents, device=h.device)
+            src = dst = torch.arange(parents, device=values.device)
         else:
             src, dst, _ = _with_loops(block)
         by_dst = dst.expand(heads, -1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from .aggregators import AttentionAggregator, GCNAggregator, MeanAggregator
 from .config import Config
 from .ops import Linear, dropout
 from .samplers import Block
+from .sparse import SparseRows, worth_compressing
 
 AggregatorFactory = Callable[[int, int], nn.Module]
 
@@ -29,7 +31,7 @@ class _Layer(nn.Module):
         self.norm = config.norm
         self.dropout = config.dropout
 
-    def forward(self, h: Tensor, block: Block) -> Tensor:
+    def forward(self, h: Tensor | SparseRows, block: Block) -> Tensor:
         out = dropout(self.aggregator(h, block).relu(), self.dropout if self.training else 0)
         if self.skip is not None:
             out = out + self.skip(h[: block.num_dst])
@@ -57,12 +59,19 @@ class Model(nn.Module):
             ),
         }
         widths = [in_dim] + [config.hidden] * (config.layers - 1)
+        # A user's aggregator is promised tensors. So are an identity skip and, in a model of one layer, the sampler.
+        self._takes_sparse = (
+            aggregator is None and config.precision == "float32" and in_dim != config.hidden and config.layers > 1
+        )
         self.layers = nn.ModuleList(_Layer(aggregator or named[config.aggregator_name], n, config) for n in widths)
         self.head = Linear(config.hidden, out_dim)
 
     def states(self, x: Tensor, blocks: Sequence[Block]) -> tuple[Tensor, Tensor]:
         """The input and the output of the top layer. The output is the seeds' embeddings."""
-        h = x.to(getattr(torch, self.config.precision))
+        # Attention maps every row. The others sum first, and map only the parents'.
+        dense_rows = len(x) if self.config.aggregator_name == "attention" else blocks[0].num_dst
+        sparse = self._takes_sparse and worth_compressing(x, dense_rows)
+        h: Any = SparseRows.of(x) if sparse else x.to(getattr(torch, self.config.precision))
         for layer, block in zip(self.layers, blocks, strict=True):
             below, h = h, layer(h, block)
         return below, h

@@ -9,15 +9,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .sparse import SparseRows
+
 
 class Linear(nn.Linear):
     """A linear map with float32 weights that computes in its input's dtype."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | SparseRows) -> Tensor:
+        if isinstance(x, SparseRows):
+            out = x @ self.weight.T
+            return out if self.bias is None else out.add_(self.bias)
         weight, bias = self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype)
         if x.dtype == torch.bfloat16 and x.is_cpu and len(x) > 1024:
             return _SplitLinear.apply(x, weight, bias)
         return functional.linear(x, weight, bias)
+
+    def of_sums(self, x: Tensor | SparseRows, src: Tensor, dst: Tensor, weight: Tensor, num_dst: int) -> Tensor:
+        """The map of `propagate`'s sums. Sparse rows are mapped first, because their sums would be dense."""
+        if isinstance(x, SparseRows):
+            return propagate(x @ self.weight.T, src, dst, weight, num_dst) + self.bias
+        return self(propagate(x, src, dst, weight, num_dst))
 
 
 class _SplitLinear(torch.autograd.Function):
