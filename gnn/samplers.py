@@ -14,6 +14,8 @@ import featuredb as fdb
 from .features import check_finite, to_tensor
 from .graphs import GraphView
 
+_SCORED_BYTES = 4 << 20  # of candidates' features, which the adaptive sampler holds at a time
+
 
 @dataclass(frozen=True)
 class Block:
@@ -121,8 +123,9 @@ class LayerWiseSampler(Sampler):
         if len(drawn) > self.samples:
             chance[first:] = _inclusion(self.scores(graph, nodes, src, dst)[first:], self.samples)
             # Systematic sampling: lay the chances end to end, and take those under a comb with teeth 1 apart.
-            teeth_passed = np.floor(np.cumsum(chance[drawn]) + rng.random())
-            drawn = drawn[np.flatnonzero(np.diff(teeth_passed, prepend=0))]
+            teeth_passed = np.zeros(len(drawn) + 1, np.int64)
+            teeth_passed[1:] = chance[drawn].cumsum() + rng.random()
+            drawn = drawn[teeth_passed[1:] != teeth_passed[:-1]]
         layer = np.concatenate([np.arange(first), drawn])
         position = np.full(len(nodes), -1)
         position[layer] = np.arange(len(layer))
@@ -172,29 +175,39 @@ class AdaptiveSampler(LayerWiseSampler):
         self._features = features
         self.weight = nn.Parameter(torch.zeros(int(np.prod(features.shape[1:]))))
         self.bias = nn.Parameter(torch.ones(()))
-        self._forget()
-
-    def _forget(self) -> None:
-        self._known, self._gains = np.empty(0, np.int64), np.empty(0, np.float32)
+        rows = max(1, _SCORED_BYTES // max(1, len(self.weight) * features.dtype.itemsize))
+        self._rows = np.empty((rows, *features.shape[1:]), features.dtype)
+        self._scored: tuple[np.ndarray, np.ndarray] | None = None  # within `sample`: nodes, and their gains
 
     def sample(self, graph: GraphView, seeds: np.ndarray, layers: int, rng: np.random.Generator) -> Sample:
-        # Most candidates recur from layer to layer, so each is read and scored once, until the weights next change.
-        self._forget()
-        return super().sample(graph, seeds, layers, rng)
+        # Most candidates recur from layer to layer, so each is read and scored once in a sample.
+        # Seeds are parents in every layer, so their scores are never used.
+        self._scored = np.asarray(seeds, np.int64), np.ones(len(seeds), np.float32)
+        try:
+            return super().sample(graph, seeds, layers, rng)
+        finally:
+            self._scored = None
 
     def _gain(self, x: Tensor) -> Tensor:
         # The floor keeps every neighbour possible and its importance bounded.
-        return (x.float() @ self.weight + self.bias).abs() + 0.1
+        return torch.addmv(self.bias, x.float(), self.weight).abs() + 0.1
 
     def scores(self, graph: GraphView, nodes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        self._known, position = graph.number(self._known, nodes)
-        if len(new := self._known[len(self._gains) :]):
-            x = to_tensor(self._features.gather(new)).to(self.weight.device)
-            with torch.no_grad():
-                gain = self._gain(x)
-            check_finite(gain, x, new)
-            self._gains = np.concatenate([self._gains, gain.cpu().numpy()])
-        return np.bincount(src, minlength=len(nodes)) * self._gains[position]
+        known, gains = self._scored or (np.empty(0, np.int64), np.empty(0, np.float32))
+        known, position = graph.number(known, nodes)
+        starts = range(len(gains), len(known), len(self._rows))
+        gains = np.concatenate([gains, *(self._read_gains(known[start : start + starts.step]) for start in starts)])
+        if self._scored:
+            self._scored = known, gains
+        return np.bincount(src, minlength=len(nodes)) * gains[position]
+
+    @torch.no_grad()
+    def _read_gains(self, nodes: np.ndarray) -> np.ndarray:
+        x = to_tensor(self._features.gather(nodes, out=self._rows[: len(nodes)])).to(self.weight.device)
+        gains = self._gain(x).cpu().numpy()
+        if not np.isfinite(gains).all():  # several times quicker than torch's test
+            check_finite(torch.from_numpy(gains), x, nodes)
+        return gains
 
     def loss(self, block: Block, x: Tensor, hidden: Tensor) -> Tensor:
         """The log of the top layer's second moment, `sum(|message(u)|^2 / q(u))`, estimated from the drawn nodes."""

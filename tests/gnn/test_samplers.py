@@ -54,15 +54,28 @@ def test_fastgcn_scores_are_squared_column_norms(view, adjacency):
     np.testing.assert_allclose(scores[nodes], (normalised**2).sum(0)[nodes], rtol=1e-5)
 
 
-def test_adaptive_scores_follow_the_learned_function(db, view, data, adjacency):
+@pytest.mark.parametrize("held_bytes", [1, 100, 1 << 20])
+def test_adaptive_scores_follow_the_learned_function(db, view, data, adjacency, held_bytes, monkeypatch):
+    monkeypatch.setattr(gnn.samplers, "_SCORED_BYTES", held_bytes)
     sampler = gnn.AdaptiveSampler(db["x"])
     sampler.samples, rng = 3, np.random.default_rng(0)
     sampler.sample(view, PARENTS, 2, rng)
-    sampler.weight.data = torch.arange(8.0)
-    sampler.sample(view, PARENTS[:3], 1, rng)  # what it remembers from the older weights must go
+    scores_by_node(sampler, view, PARENTS)
+    sampler.weight.data = torch.arange(8.0)  # nothing from the older weights may be remembered
     scores, _ = scores_by_node(sampler, view, PARENTS)
     expected = adjacency[PARENTS].sum(0) * (np.abs(data["x"] @ np.arange(8) + 1) + 0.1)
     np.testing.assert_allclose(scores, expected, rtol=1e-4)
+
+
+def test_an_adaptive_sample_equals_its_layers_chosen_one_by_one(db, view):
+    sampler = gnn.AdaptiveSampler(db["x"], 5)
+    sampler.weight.data = torch.arange(8.0)
+    sample = sampler.sample(view, PARENTS, 3, np.random.default_rng(0))
+    nodes, rng = PARENTS, np.random.default_rng(0)
+    for block in reversed(sample.blocks):
+        nodes, _, _, importance = sampler.choose(view, nodes, rng)
+        np.testing.assert_allclose(block.importance, importance, rtol=1e-4)
+    np.testing.assert_array_equal(sample.n_id, nodes)
 
 
 def test_adaptive_loss_is_least_where_scores_follow_the_messages(db):
