@@ -1,14 +1,29 @@
 """Progress bars for long steps."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
 
+_shown: ContextVar[bool | None] = ContextVar("shown", default=None)
+
+
+@contextmanager
+def bars(show: bool | None) -> Iterator[None]:
+    """Sets the default of `tracked` in this thread, to reach steps behind calls that take no `progress`."""
+    token = _shown.set(show)
+    try:
+        yield
+    finally:
+        _shown.reset(token)
+
 
 def tracked(items: Iterable[T], label: str, show: bool | None = None, total: int | None = None) -> Iterable[T]:
     """`items`, with a bar on stderr. With `show=None` it appears only on a terminal, and after a second."""
+    show = _shown.get() if show is None else show
     if show is False or (show is None and not (sys.stderr and sys.stderr.isatty())):
         return items
     from tqdm import tqdm

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .._progress import bars
 from ..errors import InvalidInputError
 from .dataset import SPLITS, Dataset
 from .idmap import IDS, ORDER
@@ -80,7 +81,7 @@ def write(job: Job, dataset: Dataset, attach: bool) -> None:
     byte_count += sum(8 * (len(edges.pairs) + dataset.counts[edges.dst_type]) for edges in dataset.graphs.values())
     job.need_disk(byte_count, "the import")
 
-    with job.db.write() as tx:
+    with bars(job.progress), job.db.write() as tx:
         _check_against_store(job, dataset, written)  # now that no other writer can come between
         for name in _outdated(job, dataset, written) if job.replace else ():
             tx.drop(name)

@@ -188,3 +188,18 @@ def test_a_lone_file_is_told_by_name_and_shape(load, refused, save, sample):
     load(save("my_labels.npy", sample["y"])).holds({"y": sample["y"]})
     load(save("my_edges.npy", sample["graph"])).holds({"graph": sample["graph"]})
     refused(save("pairs.npy", sample["graph"]), "could hold edges or features")
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_progress_rules_every_bar_of_an_import(tmp_path, monkeypatch, progress):
+    labels = []
+
+    def bar(items, desc, **options):
+        labels.append(desc)
+        return items
+
+    monkeypatch.setattr("tqdm.tqdm", bar)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: not progress)
+    source = {"features": np.ones((3, 2), np.float32), "edges": np.array([[0, 1, 2], [1, 2, 0]])}
+    import_data(source, tmp_path / "g.fdb", progress=progress)
+    assert set(labels) == ({"sorting graph", "writing graph", "writing x"} if progress else set())
