@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if find_spec("torch") is None:
-    raise ModuleNotFoundError("gnn needs PyTorch: pip install 'featuredb[gnn]'", name="torch")
+    raise ModuleNotFoundError("gnn needs PyTorch: in featuredb's source folder, pip install '.[gnn]'", name="torch")
 
 from .aggregators import AttentionAggregator, GCNAggregator, MeanAggregator
 from .checkpoints import load
