@@ -168,6 +168,12 @@ def stable_order(keys: np.ndarray) -> np.ndarray:
     return packed
 
 
+def last_occurrences(keys: np.ndarray) -> np.ndarray:
+    """The position of each distinct key's last occurrence, by ascending key."""
+    order = stable_order(keys)
+    return order[np.roll(run_starts(keys[order]), -1)]
+
+
 def run_starts(values: np.ndarray) -> np.ndarray:
     """True where a value differs from the one before it."""
     marks = np.ones(len(values), bool)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import Batch, InvalidInputError, Plan
-from .._arrays import as_tensor
+from .._arrays import as_tensor, whole_number
+from ..plan import order
 
 __all__ = ["PlanDataset", "TensorBatch"]
 
@@ -29,9 +30,10 @@ def _tensor(value: Any) -> torch.Tensor:
 
 
 def _count(value: Any, what: str, minimum: int = 0) -> int:
-    if not isinstance(value, numbers.Integral) or not minimum <= int(value) < 2**63:
-        raise InvalidInputError(f"{what} must be a whole number of at least {minimum}, not {value!r}")
-    return int(value)
+    """A whole number that fits a cell of `_Progress`."""
+    if (number := whole_number(value, what, minimum)) >= 2**63:
+        raise InvalidInputError(f"{what} must be below 2^63, not {value!r}")
+    return number
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -131,14 +133,9 @@ class PlanDataset(IterableDataset):
                 raise InvalidInputError(f"world_size={world_size!r} needs a rank, as torch.distributed is not set up")
             rank = torch.distributed.get_rank() if world_size != 1 else 0
         self._rank, self._world_size = _count(rank, "rank"), _count(world_size, "world_size", 1)
-        if rank >= world_size:
-            raise InvalidInputError(f"rank {rank} is out of range for world_size={world_size}")
-        each, extra = divmod(len(plan), world_size)
-        lengths = {"pad": each + (extra > 0), "drop": each, "keep": each + (rank < extra)}
-        if uneven not in lengths:
-            raise InvalidInputError(f"uneven must be one of {', '.join(map(repr, lengths))}, not {uneven!r}")
-        self._plan, self._length, self._uneven = plan, lengths[uneven], uneven
-        self._order = {"shuffle": bool(shuffle), "seed": _count(seed, "seed", -(2**63))}
+        self._plan, self._uneven = plan, uneven
+        self._length = len(order.share(np.arange(len(plan)), rank, world_size, uneven, 0)[0])
+        self._order = {"shuffle": bool(shuffle), "seed": whole_number(seed, "seed", None)}
         self._reading = {"prefetch": prefetch, "device": device, "device_memory": device_memory}
         self._progress, self._position, self._workers = _Progress(), 0, 1
 

@@ -31,7 +31,7 @@ from .costs import Demand
 from .layouts import Layout, MinHash, Packed
 from .overlap import ahead, mapped
 from .packing import Packer, piece_offsets
-from .search import DIRECT_WINDOW, LAYOUTS, assembly_seconds, candidates, unplanned_seconds
+from .search import LAYOUTS, assembly_seconds, batches_per_read, candidates, unplanned_seconds
 from .slots import Slots, marked_ranges
 from .tiers import Tiers
 from .trace import MAX_BATCHES, Trace
@@ -133,7 +133,7 @@ def _write_table(
 def _dry_run(tiers: Tiers, window: int, buffered: bool) -> np.ndarray:
     """(cold bytes, bytes from the table, bytes read, requests) for an epoch in order, as replay would read it."""
     laid, batches = tiers.record, tiers.trace.record.batches
-    together = 1 if buffered else min(window, DIRECT_WINDOW)
+    together = batches_per_read(window, buffered)
 
     def of_window(first: int) -> np.ndarray:
         last, totals = min(first + window, batches), np.zeros(4, np.int64)

@@ -19,7 +19,7 @@ from ..io.stats import Counters
 from .batch import Batch
 from .device import DeviceTier
 from .payload import parse_payload
-from .search import DIRECT_WINDOW
+from .search import batches_per_read
 from .tiers import Tiers
 from .trace import Trace
 
@@ -59,15 +59,10 @@ class Steps:
         on_device: list,
         pools: dict[str, BufferPool],
     ) -> None:
-        self._trace, self._tables, self._window, self._device, self._on_device = (
-            trace,
-            tables,
-            window,
-            device,
-            on_device,
-        )
+        self._trace, self._tables, self._window = trace, tables, window
+        self._device, self._on_device = device, on_device
         self._buffered = any(table.record.window_rows for table in tables)
-        self.together = 1 if self._buffered else min(window, DIRECT_WINDOW)
+        self.together = batches_per_read(window, self._buffered)
         keep = -(-prefetch // self.together) + 2
 
         def pool(purpose: str, count: int) -> BufferPool:

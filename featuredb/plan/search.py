@@ -29,6 +29,11 @@ _RUNGS_PER_TABLE = 20
 _CONTENDER = 1.1  # a candidate within this factor of the best is also tried on smaller budgets
 
 
+def batches_per_read(window: int, buffered: bool) -> int:
+    """How many batches one job of a replay reads. Out of a window's buffer they are taken singly."""
+    return 1 if buffered else min(window, DIRECT_WINDOW)
+
+
 @dataclass(frozen=True)
 class Choice:
     """A layout for each table, or None to read the table itself, with the estimates that ranked it."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .._arrays import as_bytes, run_starts, stable_order
+from .._arrays import as_bytes, last_occurrences
 from ..errors import InvalidInputError
 from ..io import backend, fs
 from ..io.buffers import aligned_bytes
@@ -56,8 +56,7 @@ class Rows:
         Job([Range(*pair) for pair in zip(self.files[-len(patches) :], [0] * len(parts), parts, strict=True)]).run(
             self.backend.io
         )
-        order = stable_order(ids)
-        newest = order[np.roll(run_starts(ids[order]), -1)]
+        newest = last_occurrences(ids)
         return ids[newest], newest + self.record.rows
 
     def source_after(self, hot_rows: int, copies: Sequence[Pieces]) -> Source:

@@ -18,9 +18,8 @@ from .._arrays import (
     check_range,
     chunks_of,
     dtype_named,
-    run_starts,
+    last_occurrences,
     slices_of,
-    stable_order,
     storable_dtype,
     whole_number,
 )
@@ -124,8 +123,7 @@ def update(staging: Staging, name: str, table: TableRecord, ids: Any, rows: Any)
     check_range(ids, table.rows, f"table {name!r}")
     if not len(ids):
         return table
-    order = stable_order(ids)
-    order = order[np.roll(run_starts(ids[order]), -1)]  # the last of a repeated id wins, as in NumPy
+    order = last_occurrences(ids)  # the last of a repeated id wins, as in NumPy
     stream = staging.stream()
     stream.write(ids[order])
     stream.pad_to(PAGE_BYTES)
