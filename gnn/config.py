@@ -98,7 +98,7 @@ class Config:
     disk: str = _setting("3x", str, "the plan's budget for row copies on disk")
     # Left to itself the planner picks a window from the disk's speed, and the order of batches would vary with it.
     window: int = _setting(1, int, "batches that the plan reads, and shuffles, together", least=1)
-    keep_plan: bool = _setting(True, bool, "leave the plan in the store, for the next run with the same batches")
+    keep_plan: bool = _setting(True, bool, "share the plan with other runs of the same batches, and leave it")
     plan_per_host: bool = _setting(False, bool, "under torchrun, each host plans only its own share of the batches")
 
     def __post_init__(self) -> None:

@@ -121,9 +121,8 @@ class OfflineFeed:
 
         # Hosts may or may not share a store. So each plan's first reader builds it, then any host that still lacks it.
         for my_turn in (self._rank == 0, ranks.local_rank == 0):
-            if my_turn and not _is_fresh(db, self.plan_name):
-                budgets: dict[str, Any] = {"memory": config.memory, "disk": config.disk, "window": config.window}
-                db.create_plan(self.plan_name, requests, table="x", replace=True, progress=progress, **budgets)
+            if my_turn:
+                _ensure_plan(db, self.plan_name, requests, config, progress)
             ranks.gather(None)
         self._plan = db.plan(self.plan_name)
 
@@ -159,9 +158,19 @@ class OfflineFeed:
         return stop - start, batches()
 
 
-def _is_fresh(db: fdb.Database, name: str) -> bool:
-    plan = db.info()["plans"].get(name)
-    return plan is not None and not plan["stale"]
+def _ensure_plan(
+    db: fdb.Database, name: str, requests: Iterator[fdb.Request], config: Config, progress: bool | None
+) -> None:
+    """Never replaces a plan, since another run may be training from it."""
+    if name not in db.plans():
+        budgets: dict[str, Any] = {"memory": config.memory, "disk": config.disk, "window": config.window}
+        try:
+            db.create_plan(name, requests, table="x", progress=progress, **budgets)
+        except fdb.InvalidInputError:
+            if name not in db.plans():  # otherwise another run has built the same plan meanwhile
+                raise
+    if db.info()["plans"][name]["stale"]:
+        db.refresh_plan(name, progress=progress)
 
 
 def _payload(sample: Sample, target: np.ndarray) -> dict[str, np.ndarray]:

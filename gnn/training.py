@@ -110,15 +110,24 @@ def train(
         if not trainer.offline:
             return trainer.fit(trainer.online_feed("train"), path, progress)
         with opened(db, "a") as writable:
-            # A user's sampler may change between runs in ways that no digest shows, so its plan serves one run.
-            salt = "" if own_sampler is None else ranks.gather(secrets.token_hex())[0]
+            salt = ranks.gather(_plan_owner(config, own_sampler, path))[0]
             feed = OfflineFeed(writable, trainer.task, trainer.sampler, config, ranks, progress, salt)
             try:
                 return trainer.fit(feed, path, progress)
             finally:
-                if (salt or not config.keep_plan) and ranks.local_rank == 0:
+                if salt and ranks.local_rank == 0:
                     with suppress(fdb.NotFoundError):  # a host that shares the store came first
                         writable.drop_plan(feed.plan_name)
+
+
+def _plan_owner(config: Config, own_sampler: Sampler | None, checkpoint: Path | None) -> str:
+    """Empty for a plan that runs share. One that will be dropped is this run's alone, so no other run loses it."""
+    if own_sampler is not None:  # it may change between runs in ways that no digest shows
+        return secrets.token_hex()
+    if config.keep_plan:
+        return ""
+    # By its checkpoint, a run that was killed finds its plan again, and drops it in the end.
+    return secrets.token_hex() if checkpoint is None else str(checkpoint.resolve())
 
 
 @contextmanager

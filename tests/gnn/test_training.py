@@ -89,6 +89,44 @@ def test_a_plan_is_reused_only_while_its_batches_would_be_the_same(db, data, sma
     assert len({first.plan, third.plan, fourth.plan}) == 3 and db.plans() == sorted([first.plan, third.plan])
 
 
+@pytest.mark.parametrize("keep_plan", [True, False])
+@pytest.mark.parametrize("other_keeps", [True, False])
+def test_a_run_survives_another_that_starts_and_ends_meanwhile(db, small, monkeypatch, keep_plan, other_keeps):
+    expected = gnn.train(db, keep_plan=False, **small)
+    evaluate = Trainer.evaluate
+
+    def interrupted(trainer, feed):
+        monkeypatch.undo()
+        gnn.train(db, keep_plan=other_keeps, **small)
+        return evaluate(trainer, feed)
+
+    monkeypatch.setattr(Trainer, "evaluate", interrupted)
+    assert torch.equal(weights(gnn.train(db, keep_plan=keep_plan, **small)), weights(expected))
+    assert len(db.plans()) == (keep_plan or other_keeps)
+
+
+def test_of_two_runs_that_build_one_plan_the_slower_takes_the_first(db, small, monkeypatch):
+    sample, handles = gnn.Sampler.sample, []
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        handles.append(db.plan(gnn.train(db, **small).plan))
+        return sample(*arguments)
+
+    monkeypatch.setattr(gnn.Sampler, "sample", overtaken)
+    assert [gnn.train(db, **small).plan] == db.plans() == [handles[0].name]
+    assert len(list(handles[0].epoch(0))) == 5
+
+
+def test_a_resumed_run_drops_the_plan_that_its_kill_left(db, small, tmp_path, monkeypatch):
+    settings = {**small, "checkpoint": tmp_path / "run.pt", "keep_plan": False, "resume": True}
+    with monkeypatch.context() as killed:
+        killed.setattr(fdb.Database, "drop_plan", lambda *_: None)
+        left = gnn.train(db, **{**settings, "epochs": 1}).plan
+    assert db.plans() == [left]
+    assert gnn.train(db, **settings).plan == left and db.plans() == []
+
+
 @pytest.mark.parametrize("settings", [{"presample_epochs": 2}, {"model": "as-gcn"}, {"task": "link"}])
 def test_a_resumed_run_equals_an_unbroken_one(db, small, tmp_path, settings):
     path, settings = tmp_path / "run.pt", {**small, **settings}
