@@ -13,6 +13,7 @@ import featuredb as fdb
 
 from .features import check_finite, to_tensor
 from .graphs import GraphView
+from .tasks import chunks
 
 _SCORED_BYTES = 4 << 20  # of candidates' features, which the adaptive sampler holds at a time
 
@@ -195,8 +196,7 @@ class AdaptiveSampler(LayerWiseSampler):
     def scores(self, graph: GraphView, nodes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         known, gains = self._scored or (np.empty(0, np.int64), np.empty(0, np.float32))
         known, position = graph.number(known, nodes)
-        starts = range(len(gains), len(known), len(self._rows))
-        gains = np.concatenate([gains, *(self._read_gains(known[start : start + starts.step]) for start in starts)])
+        gains = np.concatenate([gains, *map(self._read_gains, chunks(known[len(gains) :], len(self._rows)))])
         if self._scored:
             self._scored = known, gains
         return np.bincount(src, minlength=len(nodes)) * gains[position]
