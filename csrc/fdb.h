@@ -1,4 +1,4 @@
-/* featuredb's native core: checked reads, row copies, graph sampling and the planner's hot loops.
+/* featuredb's native core: checked reads and writes, row copies, packing, graph sampling and planning.
  *
  * This header is the whole interface, and cffi reads it too, so it holds plain declarations only.
  *
@@ -40,13 +40,13 @@ void fdb_hash_pages(const uint8_t *pages, uint64_t page_count, uint64_t seed, ui
 /* Limits later calls to SIMD level 0 (portable), 1 (AVX2) or 2 (AVX-512); returns the level now in use. */
 int fdb_simd_limit(int level);
 
-/* An immutable file whose page p, padded with zeros, hashes to sums[p] under the seed `id + p`. */
+/* A file whose page p, padded with zeros, hashes to sums[p] under the seed `id + p`. Only scratch is ever written. */
 typedef struct {
     int fd;
     uint64_t id;
     uint64_t nbytes;
     const uint8_t *map;
-    const uint64_t *sums;
+    uint64_t *sums;
     uint64_t *checked; /* a bit a page, zero at first: set once the mapped page has matched */
     int64_t stamp;     /* the modification time that `checked` holds for */
 } fdb_file;
@@ -93,6 +93,50 @@ typedef struct {
     int threads;        /* for in_place copies */
 } fdb_source;
 
+/* ---- Lanes: one table of a stream ------------------------------------------------------------------- */
+
+/* Says which of 64 adjacent rows are in one hot tier, and the slot of the first that is. */
+typedef struct {
+    uint64_t bits;
+    uint64_t first_slot;
+} fdb_hot_word;
+
+/* Slots number the hot rows tier by tier, then the rows of the blocks in `scratch`, then the table's own rows.
+ * Row k of the blocks in `pool` has the slot ~k. The caller has checked every id against the table. */
+typedef struct {
+    const fdb_hot_word *hot; /* row r's word for tier t is hot[r / 64 * tier_count + t] */
+    uint64_t tier_count;
+    uint64_t block_slot, table_slot;
+    const fdb_source *table;
+    uint64_t range_rows, range_count;
+    uint64_t width; /* the bytes of a row's offset in its range */
+    uint64_t block_rows, block_bytes;
+    uint32_t *next_block; /* a range's rows fill a chain of blocks */
+    fdb_file *scratch;    /* the blocks are in this file, */
+    uint8_t *pool;        /* or else here, with no padding */
+    uint64_t group_rows;  /* the most that are packed at once: whole blocks */
+    int64_t *workspace;   /* 3 * group_rows */
+    uint8_t *buffer;
+    uint64_t buffer_rows; /* at least the lesser of range_rows and group_rows */
+} fdb_lane;
+
+/* Lists the ids that are not hot, and returns how many. `first_tier` gets the number that are in that tier. */
+uint64_t fdb_lane_cold(const fdb_lane *lane, const int64_t *ids, uint64_t count, int64_t *cold, uint64_t *first_tier);
+
+/* Deals ids by range, keeping their order: range r gets offsets bounds[r] to bounds[r + 1]. */
+void fdb_lane_deal(const fdb_lane *lane, const int64_t *cold, uint64_t count, int64_t *bounds, uint8_t *offsets);
+
+/* Adds to the counts, which stop at their limit, for ids of 4 or 8 bytes that lie `stride` bytes apart. */
+int fdb_count_rows(const uint8_t *ids, uint64_t count, uint64_t width, uint64_t stride, uint16_t *counts,
+                   uint64_t row_count);
+
+/* Puts ids in `tier`, except those that it or an earlier one holds, until `*room` is used up. */
+void fdb_mark_rows(const int64_t *ids, uint64_t count, fdb_hot_word *hot, uint64_t tier, uint64_t tier_count,
+                   uint64_t *room);
+
+/* Sets each word's first_slot. */
+void fdb_number_rows(fdb_hot_word *hot, uint64_t word_count, uint64_t tier_count);
+
 /* ---- Readers and jobs ------------------------------------------------------------------------------- */
 
 enum { FDB_IO_URING = 0, FDB_IO_PREAD = 1, FDB_IO_MMAP = 2 };
@@ -101,14 +145,23 @@ typedef struct fdb_reader fdb_reader;
 int fdb_reader_create(int io, fdb_reader **reader);
 void fdb_reader_destroy(fdb_reader *reader);
 
-/* Bytes of a file. With a `width`, they are little-endian integers that wide, and `out` gets them as int64. */
+/* Bytes of a file, and their place in memory. A write starts on a page, and pads its last one with zeros.
+ * With a `width`, what is read is little-endian integers that wide, and `memory` gets them as int64. */
 typedef struct {
     fdb_file *file;
     uint64_t offset;
     uint64_t nbytes;
     uint64_t width;
-    uint8_t *out;
+    uint8_t *memory;
 } fdb_range;
+
+/* Integers of `width` bytes to int64. They may lie at the end of `out`. */
+typedef struct {
+    const uint8_t *narrow;
+    uint64_t count;
+    uint64_t width;
+    uint8_t *out;
+} fdb_widen;
 
 /* out[i] = row rows[i] of the source. With a `window`, a negative entry ~k means row k of the window. */
 typedef struct {
@@ -120,24 +173,66 @@ typedef struct {
     uint64_t window_rows;
 } fdb_take;
 
+/* Copies the rows that each piece lists in one range, piece after piece, into `blocks`, and chains those. */
+typedef struct {
+    const fdb_lane *lane;
+    uint64_t range;
+    const uint64_t *pieces; /* the address of each one's offsets, which need 8 bytes to spare after them */
+    const int64_t *counts;
+    uint64_t piece_count;
+    const uint32_t *blocks;
+    uint64_t block_count;
+} fdb_pack;
+
+typedef struct {
+    uint32_t block, row;
+} fdb_cursor;
+
+/* The slot of each id. A cold one's is the next from its range's cursor; with no cursors, the table's own. */
+typedef struct {
+    const fdb_lane *lane;
+    const int64_t *ids;
+    uint64_t count;
+    fdb_cursor *cursors;
+    int64_t *slots;
+} fdb_locate;
+
+enum {
+    FDB_OP_READ,  /* fdb_range, checked */
+    FDB_OP_WRITE, /* fdb_range, hashed first */
+    FDB_OP_WIDEN,
+    FDB_OP_TAKE,
+    FDB_OP_FILL, /* fdb_take: reads its distinct cold rows into its window, as many as fit, and points `rows` at them */
+    FDB_OP_PACK,
+    FDB_OP_LOCATE
+};
+
+/* An array of operations of one kind. */
+typedef struct {
+    int kind;
+    const void *items;
+    uint64_t count;
+} fdb_ops;
+
 typedef struct {
     uint64_t rows;
     uint64_t cache_hits;
     uint64_t bytes_read;
+    uint64_t bytes_written;
     uint64_t requests;
 } fdb_counters;
 
-/* Reads the ranges, then does the takes, which may use what the ranges read. With `fills_window`, a take
- * instead reads its distinct cold rows into its window, as many as fit, and points `rows` at them. */
-typedef struct {
-    const fdb_range *ranges;
-    uint64_t range_count;
-    const fdb_take *takes;
-    uint64_t take_count;
-    int fills_window;
+/* Operations that run in order, so that each may use what the earlier ones made. */
+typedef struct fdb_job {
+    const fdb_ops *ops;
+    uint64_t op_count;
+    uint64_t after; /* in a pipeline, it starts once all the jobs up to this number have ended */
     int status;
     fdb_fault fault;
     fdb_counters counters;
+    uint64_t number; /* from 1; this and the rest are the pipeline's */
+    int state;
+    struct fdb_job *next;
 } fdb_job;
 
 /* Returns job->status. No read is in flight when it returns, whatever went wrong. */
@@ -150,14 +245,15 @@ int fdb_predict(fdb_reader *reader, const fdb_source *source, const int64_t *row
 /* Reads `count` blocks at scattered offsets below `nbytes`, unchecked, to probe or time a device. */
 int fdb_read_scattered(fdb_reader *reader, int fd, uint64_t nbytes, uint64_t block_bytes, uint64_t count);
 
-/* Runs jobs on threads of its own, starting them in order. A job that fills a window runs alone. */
+/* Runs jobs on a thread for each reader, or on as many as can start. A job that is `after` a failed one ends with
+ * -ECANCELED, and does not run. */
 typedef struct fdb_pipeline fdb_pipeline;
-int fdb_pipeline_create(int io, uint32_t threads, uint32_t capacity, fdb_pipeline **pipeline);
-/* -ENOBUFS when `capacity` jobs are waiting to be popped. */
-int fdb_pipeline_push(fdb_pipeline *pipeline, fdb_job *job);
-/* 0 once the oldest job has ended, which removes it; -ETIMEDOUT before that; -ENOENT if there is none. */
-int fdb_pipeline_pop(fdb_pipeline *pipeline, uint32_t timeout_ms);
-/* Cancels what is left, and waits for the reads in flight. */
+int fdb_pipeline_create(fdb_reader **readers, uint32_t count, fdb_pipeline **pipeline);
+void fdb_pipeline_push(fdb_pipeline *pipeline, fdb_job *job);
+/* 0 once the job has ended; -ETIMEDOUT before that; -ECANCELED if the pipeline was stopped first. */
+int fdb_pipeline_wait(fdb_pipeline *pipeline, const fdb_job *job, uint32_t timeout_ms);
+/* Cancels what is left, and waits for what is in flight. The jobs and readers are then the caller's again. */
+void fdb_pipeline_stop(fdb_pipeline *pipeline);
 void fdb_pipeline_destroy(fdb_pipeline *pipeline);
 
 /* ---- Graphs ----------------------------------------------------------------------------------------- */

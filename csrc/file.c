@@ -15,20 +15,35 @@ typedef struct {
 static pthread_key_t guard_key;
 static pthread_once_t guard_once = PTHREAD_ONCE_INIT;
 static struct sigaction displaced;
+static void *passed_address;
+static bool is_passing;
 
 static void make_guard_key(void) { pthread_key_create(&guard_key, NULL); }
 
+/* Calls the displaced handler, and stays installed. That one may have been switched off, so that it does nothing and
+ * the fault repeats, or may chain back to this one. Either way the signal then takes its default course. */
+static void pass_on(int number, siginfo_t *info, void *context) {
+    bool is_fault = info->si_code > 0, is_repeat = is_fault && LOAD(passed_address) == info->si_addr;
+    bool is_callable = displaced.sa_handler != SIG_DFL && displaced.sa_handler != SIG_IGN;
+    if (!is_fault && displaced.sa_handler == SIG_IGN) return;
+    if (is_repeat || !is_callable || __atomic_exchange_n(&is_passing, true, __ATOMIC_RELAXED)) {
+        sigaction(number, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
+        if (!is_fault) raise(number); /* a real fault repeats by itself */
+        return;
+    }
+    if (is_fault) STORE(passed_address, info->si_addr);
+    if (displaced.sa_flags & SA_SIGINFO) displaced.sa_sigaction(number, info, context);
+    else displaced.sa_handler(number);
+    STORE(is_passing, false);
+}
+
 static void on_bus_error(int number, siginfo_t *info, void *context) {
-    (void)context;
     guard *active = pthread_getspecific(guard_key);
     if (active && info->si_code > 0) {
         active->address = info->si_addr;
         siglongjmp(active->resume, 1);
     }
-    /* Not ours. Hand over once only, since the displaced handler may chain back to this one. */
-    sigaction(number, &displaced, NULL);
-    displaced = (struct sigaction){.sa_handler = SIG_DFL};
-    if (info->si_code <= 0) raise(number); /* a real fault repeats by itself */
+    pass_on(number, info, context);
 }
 
 static bool is_ours(const struct sigaction *action) {

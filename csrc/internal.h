@@ -94,15 +94,23 @@ static inline void copy_row(copier *copies, uint8_t *to, const uint8_t *from) {
     if (++copies->count == COPY_BLOCK) fdb_copier_flush(copies);
 }
 
-/* queue_*.c: asynchronous reads. At most QUEUE_DEPTH are pending, and their tags are distinct and below it. */
+/* queue_*.c: asynchronous reads and writes. At most QUEUE_DEPTH are pending, and their tags are distinct and below it. */
 enum { QUEUE_DEPTH = 256 };
 typedef struct {
+    uint32_t tag, nbytes;
+    int fd;
+    bool writes;
+    uint8_t *buffer;
+    uint64_t offset;
+} request;
+
+typedef struct {
     uint32_t tag;
-    int32_t result; /* bytes read, or -errno */
+    int32_t result; /* bytes moved, or -errno */
 } completion;
 
 typedef struct queue {
-    void (*push)(struct queue *self, uint32_t tag, int fd, uint8_t *buffer, uint32_t nbytes, uint64_t offset);
+    void (*push)(struct queue *self, request transfer);
     /* Starts what was pushed and returns completions: `wanted` if it can, and none only if none are wanted. */
     unsigned (*wait)(struct queue *self, unsigned wanted, completion *done);
     void (*destroy)(struct queue *self, bool forked);
@@ -117,7 +125,7 @@ enum { EXTENT_BYTES = 1 << 20 }; /* the longest request, unless one row is longe
 typedef struct {
     const fdb_file *file;
     uint64_t offset, nbytes; /* whole pages */
-    uint8_t *buffer;         /* NULL asks for staging memory */
+    uint8_t *buffer;         /* staging memory: a direct read into any other could be diverted by a fork */
     const void *context;     /* these three are the task's */
     uint64_t first, last;
     uint64_t filled, staged_bytes;
@@ -125,10 +133,12 @@ typedef struct {
     bool finished;
 } extent;
 
-/* A stream of reads: `next` describes one, and `consume` checks and uses it once it has arrived. */
+/* A series of reads or of writes; `next` describes one. `consume` checks and uses a read once it has arrived.
+ * A task that writes has `fill` instead, which makes the bytes and returns how many; the loop pads and hashes them. */
 typedef struct task {
     bool (*next)(struct task *self, extent *read);
     int (*consume)(struct task *self, const extent *read);
+    uint64_t (*fill)(struct task *self, const extent *write);
     bool (*meanwhile)(struct task *self); /* optional: does a little other work, and says whether more is left */
     uint64_t longest_bytes;
     fdb_counters *counters;
@@ -142,18 +152,27 @@ struct fdb_reader {
     unsigned in_flight;
     uint8_t *staging;
     uint64_t staging_bytes;
-    uint64_t *scratch;
-    uint64_t scratch_count;
+    uint64_t *workspace;
+    uint64_t workspace_bytes;
     extent extents[QUEUE_DEPTH];
 };
 
 int fdb_pump(fdb_reader *reader, task *work);
+/* Room for `count` words until the job ends, or NULL. */
+uint64_t *fdb_workspace(fdb_reader *reader, uint64_t count);
+/* Gives a large one back, so that an idle reader holds little. */
+void fdb_trim_workspace(fdb_reader *reader);
 
-/* range.c, take.c, take_mapped.c */
-int fdb_read_ranges(fdb_reader *reader, fdb_job *job);
+/* The operations: range.c, take.c, take_mapped.c, lane.c */
+int fdb_read_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job);
+int fdb_write_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job);
+void fdb_widen_integers(const fdb_widen *widen);
 int fdb_take_rows(fdb_reader *reader, const fdb_take *take, fdb_job *job);
-int fdb_fill_window(fdb_reader *reader, const fdb_take *take, fdb_job *job);
-int fdb_take_mapped(const fdb_take *take, fdb_job *job);
+/* `workspace` is two words for each row, or NULL for the reader's own. */
+int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspace, fdb_job *job);
+int fdb_take_mapped(const fdb_reader *reader, const fdb_take *take, fdb_job *job);
+int fdb_pack_range(fdb_reader *reader, const fdb_pack *pack, fdb_job *job);
+void fdb_locate_rows(const fdb_locate *locate);
 
 static inline uint64_t patched_row(const fdb_source *source, uint64_t row) {
     uint64_t bit = row & source->patch_mask;

@@ -1,17 +1,10 @@
-/* Reads by pread on a few threads, for where io_uring is refused. */
+/* Reads and writes by pread and pwrite on a few threads, for where io_uring is refused. */
 #include "internal.h"
 
 #include <pthread.h>
 #include <unistd.h>
 
 enum { THREAD_LIMIT = 16 };
-
-typedef struct {
-    uint32_t tag, nbytes;
-    int fd;
-    uint8_t *buffer;
-    uint64_t offset;
-} request;
 
 typedef struct {
     queue base;
@@ -25,12 +18,13 @@ typedef struct {
     pthread_t threads[THREAD_LIMIT];
 } pool;
 
-/* Serves the oldest request. The lock is held before and after, but not during the read. */
+/* Serves the oldest request. The lock is held before and after, but not during the transfer. */
 static void serve_one(pool *self) {
-    request read = self->requests[self->taken++ % QUEUE_DEPTH];
+    request next = self->requests[self->taken++ % QUEUE_DEPTH];
     pthread_mutex_unlock(&self->lock);
-    ssize_t got = pread(read.fd, read.buffer, read.nbytes, (off_t)read.offset);
-    completion result = {read.tag, got < 0 ? -errno : (int32_t)got};
+    ssize_t got = next.writes ? pwrite(next.fd, next.buffer, next.nbytes, (off_t)next.offset)
+                              : pread(next.fd, next.buffer, next.nbytes, (off_t)next.offset);
+    completion result = {next.tag, got < 0 ? -errno : (int32_t)got};
     pthread_mutex_lock(&self->lock);
     self->results[self->result_count++] = result;
     if (self->result_count == self->wanted) pthread_cond_signal(&self->has_results);
@@ -47,9 +41,9 @@ static void *work(void *argument) {
     return NULL;
 }
 
-static void push(queue *base, uint32_t tag, int fd, uint8_t *buffer, uint32_t nbytes, uint64_t offset) {
+static void push(queue *base, request transfer) {
     pool *self = (pool *)base;
-    self->requests[self->pushed++ % QUEUE_DEPTH] = (request){tag, nbytes, fd, buffer, offset};
+    self->requests[self->pushed++ % QUEUE_DEPTH] = transfer;
 }
 
 static unsigned wait_for(queue *base, unsigned wanted, completion *done) {

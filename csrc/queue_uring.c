@@ -1,4 +1,4 @@
-/* Reads through io_uring, by raw system calls so that the build needs no liburing. */
+/* Reads and writes through io_uring, by raw system calls so that the build needs no liburing. */
 #include "internal.h"
 
 #if defined(__linux__) && !defined(FDB_NO_IO_URING) && __has_include(<linux/io_uring.h>)
@@ -24,11 +24,12 @@ typedef struct {
     unsigned result_mask;
 } uring;
 
-static void push(queue *self, uint32_t tag, int fd, uint8_t *buffer, uint32_t nbytes, uint64_t offset) {
+static void push(queue *self, request transfer) {
     uring *ring = (uring *)self;
     unsigned tail = *ring->submit_tail;
     ring->entries[tail % QUEUE_DEPTH] = (struct io_uring_sqe){
-        .opcode = IORING_OP_READ, .fd = fd, .addr = (uintptr_t)buffer, .len = nbytes, .off = offset, .user_data = tag};
+        .opcode = transfer.writes ? IORING_OP_WRITE : IORING_OP_READ, .fd = transfer.fd,
+        .addr = (uintptr_t)transfer.buffer, .len = transfer.nbytes, .off = transfer.offset, .user_data = transfer.tag};
     /* Release: the kernel must see the entry before the tail that covers it. */
     __atomic_store_n(ring->submit_tail, tail + 1, __ATOMIC_RELEASE);
 }

@@ -1,4 +1,4 @@
-/* Reading byte ranges: checked ones for jobs, and unchecked ones to time a device. */
+/* Byte ranges: checked reads and hashed writes for jobs, and unchecked reads to time a device. */
 #include "internal.h"
 
 typedef struct {
@@ -9,7 +9,7 @@ typedef struct {
 
 /* Narrow integers land at the end of their output, so that they can be widened in place. */
 static uint8_t *landing(const fdb_range *range) {
-    return range->width ? range->out + range->nbytes / range->width * 8 - range->nbytes : range->out;
+    return range->width ? range->memory + range->nbytes / range->width * 8 - range->nbytes : range->memory;
 }
 
 static bool next_of_range(task *base, extent *read) {
@@ -18,12 +18,7 @@ static bool next_of_range(task *base, extent *read) {
     if (self->range == self->end) return false;
     const fdb_range *range = self->range;
     uint64_t start = range->offset + self->done_bytes, left = range->nbytes - self->done_bytes;
-    uint8_t *to = landing(range) + self->done_bytes;
     uint64_t skew = start % PAGE, nbytes = min_u64(left, EXTENT_BYTES - skew);
-    if (!skew && (uintptr_t)to % PAGE == 0 && nbytes >= PAGE) { /* whole pages need no staging */
-        nbytes -= nbytes % PAGE;
-        read->buffer = to;
-    }
     read->file = range->file;
     read->offset = start - skew;
     read->nbytes = page_ceil(skew + nbytes);
@@ -39,34 +34,51 @@ static int consume_range(task *base, const extent *read) {
         int status = fdb_check_page(read->file, (read->offset + at) / PAGE, read->buffer + at, base->fault);
         if (status) return status;
     }
-    uint8_t *to = landing(range) + read->first;
-    if (to != read->buffer) memcpy(to, read->buffer + (range->offset + read->first) % PAGE, read->last - read->first);
+    const uint8_t *from = read->buffer + (range->offset + read->first) % PAGE;
+    memcpy(landing(range) + read->first, from, read->last - read->first);
     return 0;
 }
 
-static void widen(const fdb_range *range) {
-    uint64_t width = range->width, count = range->nbytes / width, mask = UINT64_MAX >> (64 - 8 * width);
-    const uint8_t *from = landing(range);
+static uint64_t fill_range(task *base, const extent *write) {
+    (void)base;
+    const fdb_range *range = write->context;
+    memcpy(write->buffer, range->memory + write->first, write->last - write->first);
+    return write->last - write->first;
+}
+
+void fdb_widen_integers(const fdb_widen *widen) {
+    uint64_t width = widen->width, count = widen->count, mask = UINT64_MAX >> (64 - 8 * width);
+    const uint8_t *from = widen->narrow;
+    uint8_t *out = widen->out;
     for (uint64_t i = 0; i < count; i++) {
         uint64_t value = 0;
         if (i + 8 <= count) memcpy(&value, from + i * width, 8);
         else memcpy(&value, from + i * width, width);
         value &= mask;
-        memcpy(range->out + i * 8, &value, 8);
+        memcpy(out + i * 8, &value, 8);
     }
 }
 
-int fdb_read_ranges(fdb_reader *reader, fdb_job *job) {
-    const fdb_range *end = job->ranges + job->range_count;
-    for (const fdb_range *range = job->ranges; range < end; range++)
+static int move_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, bool writes, fdb_job *job) {
+    for (const fdb_range *range = ranges; range < ranges + count; range++)
         if (range->offset > range->file->nbytes || range->nbytes > range->file->nbytes - range->offset)
             return fdb_fail(FDB_TRUNCATED, range->file, range->file->nbytes / PAGE, &job->fault);
-    range_task work = {{next_of_range, consume_range, NULL, EXTENT_BYTES, &job->counters, &job->fault},
-                       job->ranges, end, 0};
-    int status = fdb_pump(reader, &work.base);
-    for (const fdb_range *range = job->ranges; range < end && !status; range++)
-        if (range->width) widen(range);
+    range_task work = {{.next = next_of_range, .consume = consume_range, .fill = writes ? fill_range : NULL,
+                        .longest_bytes = EXTENT_BYTES, .counters = &job->counters, .fault = &job->fault},
+                       ranges, ranges + count, 0};
+    return fdb_pump(reader, &work.base);
+}
+
+int fdb_read_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job) {
+    int status = move_ranges(reader, ranges, count, false, job);
+    for (const fdb_range *range = ranges; range < ranges + count && !status; range++)
+        if (range->width)
+            fdb_widen_integers(&(fdb_widen){landing(range), range->nbytes / range->width, range->width, range->memory});
     return status;
+}
+
+int fdb_write_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job) {
+    return move_ranges(reader, ranges, count, true, job);
 }
 
 void fdb_narrow(const int64_t *values, uint64_t count, uint64_t width, uint8_t *out) {
@@ -98,7 +110,8 @@ int fdb_read_scattered(fdb_reader *reader, int fd, uint64_t nbytes, uint64_t blo
     if (!reader->queue || !block_bytes || block_bytes % PAGE) return -EINVAL;
     fdb_counters counters = {0};
     fdb_fault fault;
-    scatter_task work = {{next_scattered, discard, NULL, block_bytes, &counters, &fault},
+    scatter_task work = {{.next = next_scattered, .consume = discard, .longest_bytes = block_bytes,
+                          .counters = &counters, .fault = &fault},
                          {.fd = fd, .nbytes = nbytes}, count, count};
     return fdb_pump(reader, &work.base);
 }

@@ -1,4 +1,4 @@
-/* The read loop: keeps a queue full, retries what may be retried, and hands finished reads to a task. */
+/* The I/O loop: keeps a queue full of a task's reads or writes, and retries what may be retried. */
 #include "internal.h"
 
 #include <sys/mman.h>
@@ -7,6 +7,7 @@
 
 enum { CONSUME_BYTES = 1 << 20 }; /* between two looks at the queue */
 enum { STAGING_BYTES = 8 << 20, HUGE_PAGE_BYTES = 2 << 20, RETRY_LIMIT = 100, REQUEST_LIMIT_BYTES = 1 << 30 };
+enum { KEPT_WORKSPACE_BYTES = 4 << 20 };
 
 int fdb_reader_create(int io, fdb_reader **created) {
     fdb_reader *reader = calloc(1, sizeof *reader);
@@ -20,26 +21,52 @@ int fdb_reader_create(int io, fdb_reader **created) {
     return status;
 }
 
+/* Memory that goes back to the system when it is freed, and that a child does not inherit: copy-on-write would divert
+ * a direct read in flight. Huge pages let the kernel pin and describe a long request in one piece. */
+static void *map_private(uint64_t nbytes) {
+    void *memory = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return NULL;
+#ifdef __linux__
+    madvise(memory, nbytes, MADV_HUGEPAGE);
+    madvise(memory, nbytes, MADV_DONTFORK);
+#endif
+    return memory;
+}
+
+static void drop_workspace(fdb_reader *reader) {
+    if (reader->workspace) munmap(reader->workspace, reader->workspace_bytes);
+    reader->workspace = NULL;
+    reader->workspace_bytes = 0;
+}
+
+uint64_t *fdb_workspace(fdb_reader *reader, uint64_t count) {
+    if (8 * count >= reader->workspace_bytes) {
+        drop_workspace(reader);
+        uint64_t nbytes = page_ceil(9 * count + 1);
+        if ((reader->workspace = map_private(nbytes))) reader->workspace_bytes = nbytes;
+    }
+    return reader->workspace;
+}
+
+void fdb_trim_workspace(fdb_reader *reader) {
+    if (reader->workspace_bytes > KEPT_WORKSPACE_BYTES) drop_workspace(reader);
+}
+
 void fdb_reader_destroy(fdb_reader *reader) {
     bool forked = reader->owner != getpid();
     if (reader->queue) reader->queue->destroy(reader->queue, forked);
-    if (!forked) { /* a child has no staging memory, and may have caught the scratch half replaced */
+    if (!forked) { /* a child has neither */
         if (reader->staging) munmap(reader->staging, reader->staging_bytes);
-        free(reader->scratch);
+        drop_workspace(reader);
     }
     free(reader);
 }
 
-/* Huge pages let the kernel pin and describe a long request in one piece. */
 static int reserve_staging(fdb_reader *reader, uint64_t longest_bytes) {
     uint64_t nbytes = (max_u64(STAGING_BYTES, longest_bytes) + HUGE_PAGE_BYTES - 1) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
     if (nbytes <= reader->staging_bytes) return 0;
-    uint8_t *staging = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (staging == MAP_FAILED) return -errno;
-#ifdef __linux__
-    madvise(staging, nbytes, MADV_HUGEPAGE);
-    madvise(staging, nbytes, MADV_DONTFORK); /* copy-on-write would divert a direct read in flight */
-#endif
+    uint8_t *staging = map_private(nbytes);
+    if (!staging) return -ENOMEM;
     if (reader->staging) munmap(reader->staging, reader->staging_bytes);
     reader->staging = staging;
     reader->staging_bytes = nbytes;
@@ -61,23 +88,30 @@ static uint64_t expected_bytes(const extent *read) { return min_u64(read->nbytes
 
 static int finish(task *work, extent *read) {
     uint64_t nbytes = expected_bytes(read);
-    memset(read->buffer + nbytes, 0, read->nbytes - nbytes);
     read->finished = true;
-    work->counters->bytes_read += nbytes;
     work->counters->requests++;
+    *(work->fill ? &work->counters->bytes_written : &work->counters->bytes_read) += nbytes;
+    if (work->fill) return 0;
+    memset(read->buffer + nbytes, 0, read->nbytes - nbytes);
     return work->consume(work, read);
 }
 
-static void submit(fdb_reader *reader, uint32_t tag) {
+static void fill_and_hash(task *work, const extent *write) {
+    uint64_t nbytes = work->fill(work, write), page = write->offset / PAGE;
+    memset(write->buffer + nbytes, 0, write->nbytes - nbytes);
+    fdb_hash_pages(write->buffer, write->nbytes / PAGE, write->file->id + page, write->file->sums + page);
+}
+
+static void submit(pump *state, uint32_t tag) {
+    fdb_reader *reader = state->reader;
     const extent *read = &reader->extents[tag];
-    reader->queue->push(reader->queue, tag, read->file->fd, read->buffer + read->filled,
-                        (uint32_t)min_u64(read->nbytes - read->filled, REQUEST_LIMIT_BYTES),
-                        read->offset + read->filled);
+    uint32_t nbytes = (uint32_t)min_u64(read->nbytes - read->filled, REQUEST_LIMIT_BYTES);
+    reader->queue->push(reader->queue, (request){tag, nbytes, read->file->fd, state->work->fill != NULL,
+                                                 read->buffer + read->filled, read->offset + read->filled});
     reader->in_flight++;
 }
 
 static bool stage(pump *state, extent *read) {
-    if (read->buffer) return true;
     uint64_t capacity = state->reader->staging_bytes;
     if (!state->staged_bytes) state->staging_at = 0;
     bool wraps = state->staging_at + read->nbytes > capacity;
@@ -110,7 +144,7 @@ static int complete(pump *state, completion done) {
     if (!transient || ++read->retries > RETRY_LIMIT)
         return fdb_fail(status, read->file, (read->offset + read->filled) / PAGE, state->work->fault);
     if (done.result == -EAGAIN) nanosleep(&(struct timespec){.tv_nsec = 10000 * read->retries}, NULL);
-    submit(state->reader, done.tag);
+    submit(state, done.tag);
     return 0;
 }
 
@@ -142,7 +176,8 @@ static int pump_queue(void *argument) {
             uint32_t tag = state->newest++ % QUEUE_DEPTH;
             reader->extents[tag] = next;
             state->flight_bytes += next.nbytes;
-            submit(reader, tag);
+            if (work->fill) fill_and_hash(work, &next);
+            submit(state, tag);
             next = (extent){0};
             more = work->next(work, &next);
         }
@@ -166,7 +201,7 @@ static int pump_maps(void *argument) {
     while (work->meanwhile && work->meanwhile(work)) continue;
     for (extent read = {0}; work->next(work, &read); read = (extent){0}) {
         if (LOAD(state->reader->cancelled)) return -ECANCELED;
-        if (!read.buffer) read.buffer = state->reader->staging;
+        read.buffer = state->reader->staging;
         memcpy(read.buffer, read.file->map + read.offset, expected_bytes(&read));
         int status = finish(work, &read);
         if (status) return status;
@@ -175,6 +210,7 @@ static int pump_maps(void *argument) {
 }
 
 int fdb_pump(fdb_reader *reader, task *work) {
+    if (work->fill && !reader->queue) return -EINVAL;
     int status = reserve_staging(reader, work->longest_bytes);
     if (status) return status;
     pump state = {.reader = reader, .work = work};
@@ -182,15 +218,4 @@ int fdb_pump(fdb_reader *reader, task *work) {
     completion ignored[QUEUE_DEPTH];
     while (reader->in_flight) reader->in_flight -= reader->queue->wait(reader->queue, reader->in_flight, ignored);
     return status;
-}
-
-int fdb_run(fdb_reader *reader, fdb_job *job) {
-    int status = job->range_count ? fdb_read_ranges(reader, job) : 0;
-    for (uint64_t i = 0; i < job->take_count && !status; i++) {
-        const fdb_take *take = &job->takes[i];
-        status = job->fills_window        ? fdb_fill_window(reader, take, job)
-                 : take->source->in_place ? fdb_take_mapped(take, job)
-                                          : fdb_take_rows(reader, take, job);
-    }
-    return job->status = status;
 }

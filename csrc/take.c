@@ -21,7 +21,7 @@ static inline uint64_t place_of(const row_task *self, uint64_t at) {
     return self->entries[at] & (((uint64_t)1 << self->shift) - 1);
 }
 
-/* Sorts the entries by row, using the scratch after them. */
+/* Sorts the entries by row, using the workspace after them. */
 static void sort_entries(row_task *self) {
     uint64_t *from = self->entries, *to = from + self->count, count = self->count, any = 0;
     if (count <= SMALL_SORT) {
@@ -113,21 +113,14 @@ static bool copy_from_memory(task *base) {
 
 /* Checks every row, and lists those that are not in memory, sorted. With `closes_up`, a place leaves out the
  * skipped rows before it. Counts the hot rows as cache hits. */
-static int start(row_task *self, fdb_reader *reader, const fdb_take *take, bool closes_up, fdb_job *job) {
+static int start(row_task *self, uint64_t *workspace, const fdb_take *take, bool closes_up, fdb_job *job) {
     const fdb_source *source = take->source;
-    if (2 * take->count > reader->scratch_count) {
-        free(reader->scratch);
-        reader->scratch_count = 2 * take->count + take->count / 8;
-        if (!(reader->scratch = malloc(reader->scratch_count * sizeof *reader->scratch))) {
-            reader->scratch_count = 0;
-            return -ENOMEM;
-        }
-    }
-    uint64_t longest_bytes = max_u64(EXTENT_BYTES, page_ceil(source->row_bytes) + PAGE);
-    self->base = (task){next_of_rows, consume_rows, NULL, longest_bytes, &job->counters, &job->fault};
+    if (!workspace) return -ENOMEM;
+    self->base = (task){.next = next_of_rows, .consume = consume_rows, .counters = &job->counters, .fault = &job->fault,
+                        .longest_bytes = max_u64(EXTENT_BYTES, page_ceil(source->row_bytes) + PAGE)};
     self->source = source;
     self->take = take;
-    self->entries = reader->scratch;
+    self->entries = workspace;
     self->cursor = self->scanned = 0;
     self->shift = bit_length(take->count);
     self->out = self->scanned_out = take->out;
@@ -177,7 +170,7 @@ static void add_to_cache(row_task *self) {
 int fdb_take_rows(fdb_reader *reader, const fdb_take *take, fdb_job *job) {
     row_task work;
     const fdb_source *source = take->source;
-    int status = start(&work, reader, take, true, job);
+    int status = start(&work, fdb_workspace(reader, 2 * take->count), take, true, job);
     if (status) return status;
     if (source->cache) serve_from_cache(&work);
     if (source->row_bytes && (source->hot_rows || take->window_rows)) work.base.meanwhile = copy_from_memory;
@@ -188,9 +181,9 @@ int fdb_take_rows(fdb_reader *reader, const fdb_take *take, fdb_job *job) {
     return 0;
 }
 
-int fdb_fill_window(fdb_reader *reader, const fdb_take *take, fdb_job *job) {
+int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspace, fdb_job *job) {
     row_task work;
-    int status = start(&work, reader, take, false, job);
+    int status = start(&work, workspace ? workspace : fdb_workspace(reader, 2 * take->count), take, false, job);
     if (status) return status;
     sort_entries(&work);
     uint64_t distinct = 0;
@@ -213,9 +206,10 @@ int fdb_predict(fdb_reader *reader, const fdb_source *source, const int64_t *row
     row_task work;
     fdb_job job = {0};
     fdb_take take = {.source = source, .rows = (int64_t *)rows, .count = count, .window_rows = 1};
-    int status = start(&work, reader, &take, false, &job);
+    int status = start(&work, fdb_workspace(reader, 2 * count), &take, false, &job);
     if (status) return status;
     sort_entries(&work);
     for (extent read; next_of_rows(&work.base, &read); counters->requests++) counters->bytes_read += read.nbytes;
+    fdb_trim_workspace(reader);
     return 0;
 }

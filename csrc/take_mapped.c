@@ -7,6 +7,7 @@
 enum { SHARE_ROWS = 1024, THREAD_BYTES = 4 << 20, THREAD_LIMIT = 64, AHEAD = 16 };
 
 typedef struct {
+    const fdb_reader *reader;
     const fdb_take *take;
     uint64_t *claimed_rows; /* shared: threads claim rows as they go, so a late one delays nobody */
     pthread_t thread;
@@ -22,6 +23,7 @@ static int copy_shares(void *argument) {
     copier copies;
     fdb_copier_start(&copies, row_bytes, take->count);
     while ((first = __atomic_fetch_add(self->claimed_rows, SHARE_ROWS, __ATOMIC_RELAXED)) < take->count) {
+        if (LOAD(self->reader->cancelled)) return -ECANCELED;
         for (uint64_t i = first; i < min_u64(first + SHARE_ROWS, take->count); i++) {
             uint64_t row = (uint64_t)take->rows[i];
             if (row >= source->row_count) {
@@ -49,7 +51,7 @@ static void *work(void *argument) {
     return NULL;
 }
 
-int fdb_take_mapped(const fdb_take *take, fdb_job *job) {
+int fdb_take_mapped(const fdb_reader *reader, const fdb_take *take, fdb_job *job) {
     const fdb_source *source = take->source;
     int status = 0;
     for (uint64_t i = 0; i < source->piece_count; i++)
@@ -58,7 +60,7 @@ int fdb_take_mapped(const fdb_take *take, fdb_job *job) {
     uint64_t nbytes = take->count * source->row_bytes, claimed_rows = 0, started = 1;
     uint64_t wanted = min_u64(min_u64((uint64_t)source->threads, THREAD_LIMIT), 1 + nbytes / THREAD_BYTES);
     worker workers[THREAD_LIMIT];
-    workers[0] = (worker){.take = take, .claimed_rows = &claimed_rows};
+    workers[0] = (worker){.reader = reader, .take = take, .claimed_rows = &claimed_rows};
     for (; started < wanted; started++) {
         workers[started] = workers[0];
         if (pthread_create(&workers[started].thread, NULL, work, &workers[started])) break;

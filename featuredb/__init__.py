@@ -1,6 +1,7 @@
 """An embedded feature database that feeds graph neural network training from disk."""
 
 from .database import Database, open
+from .delivery.batch import Batch, Request
 from .errors import (
     CorruptionError,
     Error,
@@ -14,7 +15,6 @@ from .errors import (
 from .graph import Graph, Sample
 from .io.backend import probe
 from .io.stats import PlanStats, Stats
-from .plan.batch import Batch, Request
 from .plan.handle import Plan
 from .snapshot import Snapshot
 from .table import Table

@@ -61,9 +61,10 @@ class Names(abc.ABC):
     def table(self, name: str, io: str = "auto", cache: Size | None = None, *, threads: int | None = None) -> Table:
         """Open a table. Keep the handle: it remembers its maps, checked pages, cache and buffers.
 
-        `io` is "io_uring", "pread", "mmap", or "auto": mmap if the table takes at most half the memory that the
-        process may use and no `cache` is given, or else io_uring, or pread where that is refused. `cache` is the
-        size of a scan-resistant row cache. `threads` copy the rows of a large gather from a mapped table.
+        `io` is "io_uring", "pread", "mmap", or "auto": mmap if no `cache` is given and the table, with all that is
+        mapped already, takes at most half the memory that the process may use; or else io_uring, or pread where that
+        is refused. `cache` is the size of a scan-resistant row cache. `threads` copy the rows of a large gather
+        from a mapped table.
         """
         return self._with_state(lambda state: Table(self._store, name, state.find("table", name), io, cache, threads))
 

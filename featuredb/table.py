@@ -42,9 +42,8 @@ class Table:
         self._rows = Rows(store.data, name, record, check_io(io), may_map=cache is None)
         self._has_cache = cache_bytes > 0
         self._rows.source.add_cache(cache_bytes)
-        # Others may write to an attached file, so its pages are checked on every read, not once.
-        if self._rows.backend.io == "mmap" and not cache_bytes and not any(file.attached for file in self._rows.files):
-            self._rows.source.copy_in_place(thread_count)
+        if not cache_bytes:
+            self._rows.copy_in_place(thread_count)
         self._buffers, self._counters = BufferPool(2, _POOLED_BYTES), Counters()
 
     def __reduce__(self) -> tuple:
@@ -74,7 +73,7 @@ class Table:
 
     @property
     def stats(self) -> Stats:
-        return Stats(*self._rows.backend, **self._counters.read())
+        return Stats(self._rows.backend.io, self._rows.backend.reason, **self._counters.read())
 
     def gather(self, ids: Any, out: Any = None) -> Any:
         """The rows `array[ids]`, checked against their checksums; a tensor if `ids` is one.

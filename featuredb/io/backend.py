@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import resource
 import time
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,18 +19,13 @@ from .._arrays import one_of
 from ..errors import StorageError
 from . import fs
 from .buffers import aligned_bytes
-from .files import CheckedFile, Descriptor
-from .jobs import borrowed_reader
+from .files import CheckedFile, Descriptor, native_error
 from .native import PAGE_BYTES, lib
+from .readers import Backend, ring_refusal
 
+_SMALL_BYTES = 1 << 20
 _SAMPLE_BYTES = 32 << 20
 _LONG_REQUEST_BYTES = 1 << 20
-
-
-class Backend(NamedTuple):
-    io: str
-    reason: str | None = None
-    """Why io_uring or O_DIRECT was refused."""
 
 
 class Device(NamedTuple):
@@ -44,6 +41,21 @@ class Device(NamedTuple):
 
     def seconds(self, nbytes: float, requests: float) -> float:
         return nbytes / self.bandwidth + requests / self.iops
+
+
+def scattered_reads(rows: Any, runs: Any, readers: Any, area_rows: Any, row_bytes: int, gap_bytes: float) -> tuple:
+    """The (bytes, requests) for `readers` that want `rows` in `runs` between them, as numbers or arrays above zero.
+
+    Each one's runs lie at random in `area_rows`, so the gaps between them are exponential; a short gap is read
+    through, and a long one costs a request.
+    """
+    readers, edge_bytes = np.minimum(readers, runs), PAGE_BYTES - math.gcd(row_bytes, PAGE_BYTES)
+    mean_gap = np.maximum((area_rows * readers - rows) * row_bytes / runs, 1e-9)
+    longest = gap_bytes + PAGE_BYTES  # the pages at its two ends are read anyway
+    split = np.exp(-longest / mean_gap)
+    requests = readers + (runs - readers) * split
+    waste = (runs - readers) * (mean_gap * (1 - split) - longest * split) + requests * edge_bytes
+    return rows * row_bytes + waste, requests
 
 
 def check_io(io: str) -> str:
@@ -67,7 +79,16 @@ def memory_limit(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/s
 
 def fits_in_memory(nbytes: int) -> bool:
     """Comfortably: the model, and everything else, keep the other half."""
-    return nbytes <= 1 << 20 or nbytes <= memory_limit() // 2
+    return nbytes <= _SMALL_BYTES or nbytes <= memory_limit() // 2
+
+
+_mapped: weakref.WeakValueDictionary[int, CheckedFile] = weakref.WeakValueDictionary()
+
+
+def mapped_bytes(files: Sequence[CheckedFile] = ()) -> int:
+    """What this process's handles have mapped, with these files. Handles on one file share its pages."""
+    held = filter(None, (reference() for reference in _mapped.valuerefs()))
+    return sum({file.id: file.nbytes for file in (*held, *files)}.values())
 
 
 def cpu_count() -> int:
@@ -75,8 +96,10 @@ def cpu_count() -> int:
 
 
 def _read_scattered(io: str, fd: int, nbytes: int, block_bytes: int, count: int) -> None:
-    with borrowed_reader(io) as reader:
+    with Backend(io).reader() as reader:
         status = lib.fdb_read_scattered(reader, fd, nbytes, block_bytes, count)
+    if status == -errno.ENOMEM:  # which says nothing of what the kernel or the file system allows
+        raise native_error(status, None, ())
     if status and status != lib.FDB_TRUNCATED:
         raise OSError(-status, os.strerror(-status))
 
@@ -85,8 +108,7 @@ def _ring_refusal(fd: int | None, nbytes: int) -> str | None:
     try:
         _read_scattered("io_uring", -1 if fd is None else fd, nbytes, PAGE_BYTES, 0 if fd is None else 1)
     except OSError as error:
-        code = error.errno or errno.EIO
-        return f"io_uring is refused: {os.strerror(code)} ({errno.errorcode.get(code, code)})"
+        return ring_refusal(error.errno or errno.EIO)
     return None
 
 
@@ -106,11 +128,12 @@ def _direct_refusal(fd: int, nbytes: int) -> str | None:
 def choose_backend(io: str, files: Sequence[CheckedFile], *, may_map: bool) -> Backend:
     """Settles what `io` means for these freshly opened files, and prepares them for it."""
     if io == "mmap" or (io == "auto" and may_map):
-        resident = fits_in_memory(sum(file.nbytes for file in files))
-        if resident or io == "mmap":
+        own_bytes = sum(file.nbytes for file in files)
+        if io == "mmap" or own_bytes <= _SMALL_BYTES or fits_in_memory(mapped_bytes(files)):
             for file in files:
                 with fs.errors(f"map {file.path}"):
-                    file.map(resident)
+                    file.map(fits_in_memory(own_bytes))
+                _mapped[id(file)] = file
             return Backend("mmap")
     filled, reason = [file for file in files if file.nbytes], None
     for file in filled:
@@ -122,7 +145,7 @@ def choose_backend(io: str, files: Sequence[CheckedFile], *, may_map: bool) -> B
         reason = _ring_refusal(filled[0].data.fd, filled[0].nbytes) if filled else _ring_refusal(None, 0)
     if io == "io_uring" and reason:
         raise StorageError(f'{reason}; io="auto" falls back to pread')
-    return Backend("pread" if reason or io == "pread" else "io_uring", reason)
+    return Backend("pread" if reason or io == "pread" else "io_uring", reason, may_fall_back=io == "auto")
 
 
 def _time_device(io: str, fd: int, nbytes: int) -> Device:

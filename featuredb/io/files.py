@@ -22,6 +22,14 @@ def hash_pages(pages: np.ndarray, seed: int) -> np.ndarray:
     return sums
 
 
+def first_mismatch(pages: np.ndarray, file_id: int, offset: int, sums: np.ndarray) -> int | None:
+    """The number of the first bad page of those read from `offset`, whose checksums begin `sums`."""
+    found = hash_pages(pages, file_id + offset // PAGE_BYTES)
+    if found.tobytes() == sums[: len(found)].tobytes():
+        return None
+    return offset // PAGE_BYTES + int(np.argmax(found != sums[: len(found)]))
+
+
 def map_file(fd: int, nbytes: int, resident: bool) -> np.ndarray:
     """The file's bytes, read-only, mapped for as long as any view lives. It holds no descriptor."""
     if not nbytes:
@@ -51,12 +59,15 @@ class CheckedFile:
         assert len(sums) == page_ceil(nbytes) // PAGE_BYTES * 8
         self.id, self.nbytes, self.path, self.data, self.sums_path = file_id, nbytes, path, data, sums_path
         self.attached = path.parent != sums_path.parent
-        self._sums, self._pin = sums, pin
+        self._pin = pin
         self._checked = np.zeros(len(sums) // 8 // 64 + 1, np.uint64)
         self.mapping: np.ndarray | None = None
         self.struct = ffi.new("fdb_file *", {"fd": data.fd, "id": file_id, "nbytes": nbytes})
-        self.struct.sums = ffi.cast("uint64_t *", pointer(sums))
         self.struct.checked = pointer(self._checked, "uint64_t")
+        self.set_sums(sums.view(np.uint64))
+
+    def set_sums(self, sums: np.ndarray) -> None:
+        self.sums, self.struct.sums = sums, ffi.cast("uint64_t *", pointer(sums))
 
     def map(self, resident: bool) -> None:
         """Call before the file is shared between threads."""
@@ -67,9 +78,15 @@ class CheckedFile:
         cause = "; the file has changed since it was attached" if self.attached else ""
         return CorruptionError(f"page {page} of {self.path} {symptom}{cause}", str(self.path), page)
 
+    def mismatch(self, page: int) -> CorruptionError:
+        return self.damage(page, f"does not match its checksum in {self.sums_path.name}")
+
+    def failure(self, page: int, code: int) -> StorageError:
+        return StorageError(code, f"cannot read page {page} of {self.path}: {os.strerror(code)}")
+
     def damage_at(self, address: int) -> CorruptionError | None:
         """The error for a fault at `address`, if that lies in one of this file's maps."""
-        for path, mapping in ((self.path, self.mapping), (self.sums_path, self._sums)):
+        for path, mapping in ((self.path, self.mapping), (self.sums_path, self.sums)):
             if mapping is not None and 0 <= (offset := address - mapping.ctypes.data) < page_ceil(mapping.nbytes):
                 page = offset // PAGE_BYTES
                 message = f"page {page} of {path} cannot be read: the file was cut short, or the disk failed"
@@ -87,10 +104,10 @@ def native_error(status: int, fault: Any, files: Iterable[CheckedFile]) -> Excep
                 return error
         elif file.id == fault.file:
             if status == lib.FDB_CORRUPT:
-                return file.damage(fault.page, f"does not match its checksum in {file.sums_path.name}")
+                return file.mismatch(fault.page)
             if status == lib.FDB_TRUNCATED:
                 return file.damage(fault.page, "is missing: the file was cut short")
-            return StorageError(-status, f"cannot read page {fault.page} of {file.path}: {os.strerror(-status)}")
+            return file.failure(fault.page, -status)
     if status == lib.FDB_UNMAPPED:
         return StorageError(errno.EFAULT, "the memory of `ids` or `out` is mapped from a file that cannot be used")
     return StorageError(-status, f"cannot read: {os.strerror(-status)}")

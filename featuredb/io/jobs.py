@@ -1,159 +1,118 @@
-"""Reads, described in Python and done in one native call: at once, or ahead of time by a pipeline."""
+"""Work that is described in Python and done in one native call: at once, or ahead of time by a pipeline."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import errno
-import os
+import itertools
+import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from .._arrays import out_of_range
-from ..errors import StorageError
-from .files import CheckedFile, native_error
+from ..errors import InvalidInputError
+from .files import native_error
 from .native import ffi, lib, pointer
+from .ops import Op, Take
+from .readers import Backend, Reader
 from .source import Source
 from .stats import Counters
 
-_KINDS = {"io_uring": lib.FDB_IO_URING, "pread": lib.FDB_IO_PREAD, "mmap": lib.FDB_IO_MMAP}
 _POLL_MS = 50  # how long Ctrl-C may go unnoticed
-
-
-class Range(NamedTuple):
-    """Fill `out` from `offset`. With a `width`, the file holds integers that wide, and `out` is int64."""
-
-    file: CheckedFile
-    offset: int
-    out: np.ndarray
-    width: int = 0
-
-
-class Take(NamedTuple):
-    """Copy `rows` of the source to `out`, as fdb_take in csrc/fdb.h."""
-
-    source: Source
-    rows: np.ndarray
-    out: np.ndarray | None
-    window: np.ndarray | None = None
+_COUNTERS = ("rows", "cache_hits", "bytes_read", "requests")
 
 
 class Job:
-    """Keeps alive everything that the native job points at."""
+    """Operations that run in order. Adjacent reads are in flight together."""
 
-    def __init__(self, ranges: Sequence[Range] = (), takes: Sequence[Take] = (), fills_window: bool = False) -> None:
-        self._ranges, self._takes = ranges, takes
-        self._arrays = (
-            ffi.new("fdb_range[]", [self._range_fields(*item) for item in ranges]),
-            ffi.new("fdb_take[]", [self._take_fields(*item) for item in takes]),
-        )
-        self.struct = ffi.new("fdb_job *", (self._arrays[0], len(ranges), self._arrays[1], len(takes), fills_window))
+    def __init__(self, ops: Iterable[Op]) -> None:
+        self._ops = list(ops)
+        runs = (list(run) for _, run in itertools.groupby(self._ops, type))
+        self._arrays = [(run[0].KIND, ffi.new(run[0].CTYPE, [op.fields() for op in run]), len(run)) for run in runs]
+        self._runs = ffi.new("fdb_ops[]", self._arrays)
+        self.struct = ffi.new("fdb_job *", (self._runs, len(self._arrays)))
 
-    @staticmethod
-    def _range_fields(file: CheckedFile, offset: int, out: np.ndarray, width: int) -> tuple:
-        assert not width or out.dtype == np.int64
-        return file.struct, offset, out.size * width if width else out.nbytes, width, pointer(out)
+    def count(self, counters: Counters) -> None:
+        done = self.struct.counters
+        written = {"bytes_written": done.bytes_written} if done.bytes_written else {}
+        counters.add(**{name: getattr(done, name) for name in _COUNTERS}, **written)
 
-    @staticmethod
-    def _take_fields(source: Source, rows: np.ndarray, out: np.ndarray | None, window: np.ndarray | None) -> tuple:
-        assert out is None or out.nbytes == rows.size * source.row_bytes
-        held = (ffi.NULL, 0) if window is None else (pointer(window), window.nbytes // max(source.row_bytes, 1))
-        return source.struct, pointer(rows, "int64_t"), rows.size, ffi.NULL if out is None else pointer(out), *held
-
-    def finish(self, counters: Counters | None) -> None:
-        """Adds what the job did to `counters`, and raises if it failed."""
-        status, fault, done = self.struct.status, self.struct.fault, self.struct.counters
-        if counters is not None:
-            counters.add(rows=done.rows, cache_hits=done.cache_hits, bytes_read=done.bytes_read, requests=done.requests)
+    def check(self) -> None:
+        """Raises if the job failed."""
+        status, fault = self.struct.status, self.struct.fault
         if status == lib.FDB_BAD_ID:
-            source = next(take.source for take in self._takes if not 0 <= fault.value < take.source.row_count)
+            sources = (op.source for op in self._ops if isinstance(op, Take))
+            source = next(source for source in sources if not 0 <= fault.value < source.row_count)
             raise out_of_range(fault.value, source.row_count, source.label)
         if status:
-            files = [item.file for item in self._ranges] + [file for take in self._takes for file in take.source.files]
-            raise native_error(status, fault, files)
+            raise native_error(status, fault, (file for op in self._ops for file in op.files()))
 
-    def run(self, io: str, counters: Counters | None = None) -> None:
-        with borrowed_reader(io) as reader:
-            lib.fdb_run(reader, self.struct)
-        self.finish(counters)
-
-
-_idle_readers: dict[str, collections.deque] = {io: collections.deque(maxlen=8) for io in _KINDS}
-
-
-def drop_readers() -> None:
-    for idle in _idle_readers.values():
-        idle.clear()
-
-
-# A ring that two processes share gives one of them the other's completions.
-os.register_at_fork(after_in_child=drop_readers)
-
-
-def _refused(io: str, status: int) -> StorageError:
-    return StorageError(-status, f"cannot start the {io} reader: {os.strerror(-status)}")
-
-
-def _create(io: str, call: Any, *arguments: Any) -> None:
-    status = call(_KINDS[io], *arguments)
-    if io == "io_uring" and status in (-errno.ENOMEM, -errno.EMFILE) and _idle_readers[io]:
-        drop_readers()  # rings count against the locked-memory limit
-        status = call(_KINDS[io], *arguments)
-    if status:
-        raise _refused(io, status)
-
-
-@contextlib.contextmanager
-def borrowed_reader(io: str) -> Iterator[Any]:
-    """A native reader for this thread alone."""
-    try:
-        reader = _idle_readers[io].pop()
-    except IndexError:
-        created = ffi.new("fdb_reader **")
-        _create(io, lib.fdb_reader_create, created)
-        reader = ffi.gc(created[0], lib.fdb_reader_destroy)
-    yield reader
-    _idle_readers[io].append(reader)
+    def run(self, backend: Backend, counters: Counters | None = None) -> None:
+        if threading.current_thread() is threading.main_thread() and any(op.is_long() for op in self._ops):
+            pipeline = Pipeline(backend, 1)  # Python handles a signal only between native calls
+            try:
+                pipeline.push(self)
+                pipeline.wait(self)
+            finally:
+                pipeline.close()
+        else:
+            with backend.reader() as reader:
+                lib.fdb_run(reader, self.struct)
+        if counters is not None:
+            self.count(counters)
+        self.check()
 
 
 def predict(source: Source, rows: np.ndarray) -> tuple[int, int]:
     """The (bytes, requests) that taking `rows` would read."""
     counters = ffi.new("fdb_counters *")
-    with borrowed_reader("mmap") as reader:
+    with Backend("mmap").reader() as reader:
         status = lib.fdb_predict(reader, source.struct, pointer(rows, "int64_t"), len(rows), counters)
     if status:
         raise native_error(status, None, ())
     return counters.bytes_read, counters.requests
 
 
-def _stop(pipeline: Any, jobs: collections.deque[Job]) -> None:
-    lib.fdb_pipeline_destroy(pipeline)
+def _stop(pipeline: Any, readers: list[Reader], jobs: set[Job]) -> None:
+    lib.fdb_pipeline_stop(pipeline)
     jobs.clear()  # only now is nothing writing to their memory
+    while readers:
+        readers.pop().give_back()
 
 
 class Pipeline:
-    """Runs up to `capacity` jobs in the background. Dropping it stops them."""
+    """Runs jobs in the background. They stop when it is closed or dropped, and before the interpreter, on its way
+    out, frees the memory that they write to."""
 
-    def __init__(self, io: str, threads: int, capacity: int) -> None:
-        created = ffi.new("fdb_pipeline **")
-        _create(io, lib.fdb_pipeline_create, threads, capacity, created)
-        self._native = created[0]
-        self._jobs: collections.deque[Job] = collections.deque()
-        self.close = weakref.finalize(self, _stop, self._native, self._jobs)
-        self.close.atexit = False  # a daemon thread may still be waiting on it
+    def __init__(self, backend: Backend, threads: int) -> None:
+        readers, created = backend.readers(threads), ffi.new("fdb_pipeline **")
+        if status := lib.fdb_pipeline_create([reader.native for reader in readers], len(readers), created):
+            raise native_error(status, None, ())
+        self._native = ffi.gc(created[0], lib.fdb_pipeline_destroy)
+        self._jobs: set[Job] = set()
+        self._parts = (self._native, readers, self._jobs)
+        self._finalizer = weakref.finalize(self, _stop, *self._parts)
 
-    def push(self, job: Job) -> None:
-        assert self.close.alive
-        self._jobs.append(job)
-        status = lib.fdb_pipeline_push(self._native, job.struct)
-        assert not status
+    def close(self) -> None:
+        _stop(*self._parts)  # directly, since a finalizer does nothing once the interpreter is shutting down
+        self._finalizer.detach()
 
-    def pop(self, counters: Counters) -> None:
-        """Waits for the oldest job, and raises if it failed."""
-        assert self.close.alive
-        while lib.fdb_pipeline_pop(self._native, _POLL_MS) == -errno.ETIMEDOUT:
+    def push(self, job: Job, after: int = 0) -> None:
+        """Jobs are numbered from 1 as they are pushed. This one waits for all of those up to `after`."""
+        self._jobs.add(job)
+        job.struct.after = after
+        lib.fdb_pipeline_push(self._native, job.struct)
+
+    def has_ended(self, job: Job, timeout_ms: int = 0) -> bool:
+        status = lib.fdb_pipeline_wait(self._native, job.struct, timeout_ms)
+        if status == -errno.ECANCELED:
+            raise InvalidInputError("reading has stopped, because the interpreter is shutting down")
+        if not status:
+            self._jobs.discard(job)
+        return not status
+
+    def wait(self, job: Job) -> None:
+        while not self.has_ended(job, _POLL_MS):
             pass
-        self._jobs.popleft().finish(counters)

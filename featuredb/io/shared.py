@@ -1,7 +1,8 @@
 """Read-only memory that the processes of one user on one host share by name.
 
-It is a sealed memfd: unlike a file in /dev/shm it has no size limit of its own, and it cannot outlive its users.
-A small locked file lists the descriptors that hold it, and the next process opens one of those through /proc.
+It is a sealed memfd: unlike a file in /dev/shm it has no size limit of its own, and it cannot outlive its users. A
+process looks for one among the descriptors in /proc. A lock file, which exists only while it is held, makes the
+others wait for the one that fills it.
 """
 
 from __future__ import annotations
@@ -12,14 +13,12 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from .files import Descriptor, map_file
-
-_MAX_HOLDERS = 256
 
 
 def _folder() -> Path:
@@ -28,6 +27,29 @@ def _folder() -> Path:
     if (info := folder.lstat()).st_uid != os.getuid() or info.st_mode & 0o077:
         raise PermissionError(f"{folder} is not this user's alone")
     return folder
+
+
+@contextlib.contextmanager
+def _locked(name: str) -> Iterator[None]:
+    while True:
+        path = _folder() / name
+        with path.open("a") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)  # unlike flock, a forked child does not inherit it
+            if not os.fstat(file.fileno()).st_nlink:  # its last holder removed it while we waited
+                continue
+            try:
+                yield
+                return
+            finally:
+                path.unlink(missing_ok=True)
+
+
+def _descriptors() -> Iterator[str]:
+    """Those of this user's processes."""
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):  # it has ended
+            if os.stat(folder := f"/proc/{process}/fd").st_uid == os.getuid():
+                yield from [f"{folder}/{fd}" for fd in os.listdir(folder)]
 
 
 def _join(holder: str, name: str, nbytes: int) -> Descriptor | None:
@@ -51,21 +73,15 @@ def _create(name: str, nbytes: int, fill: Callable[[np.ndarray], None]) -> Descr
 
 def shared_bytes(name: str, nbytes: int, fill: Callable[[np.ndarray], None]) -> np.ndarray | None:
     """The memory called `name`; the first process to ask fills it. None where memory cannot be shared."""
-    if not nbytes or not hasattr(os, "memfd_create"):
+    if not nbytes or not hasattr(os, "memfd_create") or not os.path.isdir("/proc/self/fd"):
         return None
-    try:
-        listing = (_folder() / name).open("a+")
-    except OSError:
-        return None
-    with listing:
-        fcntl.lockf(listing, fcntl.LOCK_EX)  # unlike flock, a forked child does not inherit it
-        listing.seek(0)
-        holders = listing.read().split()[-_MAX_HOLDERS:]
-        joined = (_join(holder, name, nbytes) for holder in reversed(holders))
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_locked(name))
+        except OSError:
+            return None
+        joined = (_join(holder, name, nbytes) for holder in _descriptors())
         memory = next(filter(None, joined), None) or _create(name, nbytes, fill)
-        with contextlib.suppress(OSError):  # a full temporary folder only stops the sharing
-            os.ftruncate(listing.fileno(), 0)
-            os.write(listing.fileno(), " ".join([*holders, f"/proc/{os.getpid()}/fd/{memory.fd}"]).encode())
     mapping = map_file(memory.fd, nbytes, resident=True)
     weakref.finalize(mapping, lambda: memory.close()).atexit = False
     return mapping

@@ -31,6 +31,14 @@ class PlanStats(Stats):
     """Bytes read to fill the hot cache, which `bytes_read` leaves out."""
 
 
+@dataclass(frozen=True)
+class StreamStats(PlanStats):
+    bytes_written: int = 0
+    """Bytes written to scratch."""
+    scratch_bytes: int = 0
+    """The most scratch that was held at once."""
+
+
 _lock = threading.Lock()
 
 

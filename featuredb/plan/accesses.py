@@ -14,7 +14,7 @@ from .._progress import tracked
 from ..io import kernels
 from ..io.kernels import BATCH_BITS
 from ..storage.records import TableRecord
-from ..storage.spool import Buckets
+from ..storage.scratch import Buckets
 from .order import mix
 from .overlap import mapped
 from .trace import Trace

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._arrays import stable_order
-from ..io.backend import Device
+from ..io.backend import Device, scattered_reads
 from ..io.jobs import predict
 from ..io.native import PAGE_BYTES
 from ..io.source import Pieces, Source
@@ -104,14 +104,8 @@ class Demand:
         return predict(source, slots)
 
     def _read_seconds(self, rows: float, runs: float, area_rows: float, device: Device, gap_bytes: float) -> float:
-        """The readers want `rows` in `runs` between them. Each one's runs lie at random in `area_rows`, so the
-        gaps between them are exponential; a short gap is read through, and a long one costs a request."""
         if not rows or not runs:
             return 0.0
-        readers, edge_bytes = min(self.reader_count, runs), PAGE_BYTES - math.gcd(self.row_bytes, PAGE_BYTES)
-        mean_gap = max((area_rows * readers - rows) * self.row_bytes / runs, 1e-9)
-        longest = gap_bytes + PAGE_BYTES  # the pages at its two ends are read anyway
-        split = math.exp(-longest / mean_gap)
-        requests = readers + (runs - readers) * split
-        waste = (runs - readers) * (mean_gap * (1 - split) - longest * split) + requests * edge_bytes
-        return device.seconds(rows * self.row_bytes + waste, requests)
+        return float(
+            device.seconds(*scattered_reads(rows, runs, self.reader_count, area_rows, self.row_bytes, gap_bytes))
+        )

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 
 from .._arrays import whole_number
-from .._sizes import Size, parse_size
-from ..errors import InvalidInputError, NotFoundError, StalePlanError
-from ..io.backend import Backend, check_io
+from .._sizes import Size
+from ..delivery.device import DeviceTier
+from ..delivery.hot import HotChoice, HotRows, device_bytes_of, rows_on_device
+from ..errors import NotFoundError, StalePlanError
+from ..io.backend import check_io
 from ..io.buffers import BufferPool
+from ..io.readers import Backend
 from ..io.stats import Counters, PlanStats
 from ..storage.catalog import State
 from ..storage.records import PlanRecord
 from ..storage.store import Store
 from . import analysis, order
-from .device import DeviceTier
-from .hot import HotCache
 from .replay import Epoch, Steps
 from .tiers import Tiers
 from .trace import Trace
@@ -33,7 +34,7 @@ class Plan:
         self._store, self._name, self._record, self._io = store, name, record, check_io(io)
         self._backend: Backend | None = None
         self._counters = Counters()
-        self._hot = HotCache(self._counters)
+        self._hot = HotRows(self._counters)
         self._pools: dict[str, BufferPool] = {}
 
     def __reduce__(self) -> tuple:
@@ -62,7 +63,7 @@ class Plan:
     @property
     def stats(self) -> PlanStats:
         backend = self._backend or Trace(self._store.data, self._record.trace, self._io).backend
-        return PlanStats(*backend, **self._counters.read())
+        return PlanStats(backend.io, backend.reason, **self._counters.read())
 
     def _follow(self, state: State) -> PlanRecord:
         record = state.plans.get(self._name)
@@ -114,18 +115,17 @@ class Plan:
         every = order.shuffled(len(self), record.window, seed, number) if shuffle else np.arange(len(self))
         batches, padding = order.share(every, rank, world_size, uneven, start)
 
-        device_bytes = parse_size(device_memory or 0, "device_memory", record.forecast.table_bytes)
-        if device_bytes and device is None:
-            raise InvalidInputError(f"device_memory={device_memory!r} needs a device")
+        device_bytes = device_bytes_of(device, device_memory, record.forecast.table_bytes)
         tier, on_device = None if device is None else DeviceTier(device), []
-        hot_bytes = max(1, sum(laid.hot_rows * laid.row_bytes for laid in record.tables))
-        for table in tables:
-            moved = table.record.hot_rows * min(device_bytes, hot_bytes) // hot_bytes
-            table.source.set_hot(self._hot.on_host(table, moved, share=world_size > 1), moved)
-            if tier:
-                on_device.append(self._hot.on_device(table, moved, tier))
+        hot_bytes = sum(laid.hot_rows * laid.row_bytes for laid in record.tables)
+        for table, laid in zip(tables, record.tables, strict=True):
+            moved = rows_on_device(laid.hot_rows, device_bytes, hot_bytes)
+            choice = HotChoice(f"{laid.index.id:016x}", laid.hot_rows, moved, table.hot_ids)
+            on_host, held = self._hot.load(table.rows, choice, tier, share=world_size > 1)
+            table.source.set_hot(on_host, moved)
+            on_device.append(held)
         steps = Steps(trace, tables, record.window, prefetch, tier, on_device, self._pools)
-        return Epoch(steps, batches, padding, backend.io, prefetch, self._counters)
+        return Epoch(steps, batches, padding, backend, prefetch, self._counters)
 
     def explain(self) -> dict[str, Any]:
         """The layout, where each byte goes, and what an epoch will read, in types that JSON takes."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from .._progress import tracked
+from ..delivery.batch import check_batches
 from ..errors import InvalidInputError, NotFoundError
 from ..storage import locks
 from ..storage.catalog import State
@@ -34,8 +34,7 @@ def create(
 ) -> PlanRecord:
     _refuse_existing(store.catalog.read(), check_name(name), replace)
     locks.refuse_nested_writer(store.data)
-    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-        raise InvalidInputError(f"batches must be an iterable of id arrays or Requests, not {batches!r:.60}")
+    check_batches(batches)
     with Staging(store.data) as staging:
         trace = write_trace(store, staging, tracked(batches, "recording batches", progress), table)
         record = store.open_current(lambda state: build_plan(staging, state, trace, options, progress))

@@ -18,7 +18,7 @@ from ..io.kernels import move_rows, partition_by
 from ..io.native import PAGE_BYTES, page_ceil
 from ..storage.records import Blob
 from ..storage.rows import Rows
-from ..storage.spool import Buckets
+from ..storage.scratch import Buckets
 from ..storage.writing import BlobFile
 from .accesses import cut_evenly
 

@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from .._arrays import DTYPES, as_array, dtype_named, storable_dtype
-from ..errors import InvalidInputError
+from .._arrays import DTYPES, dtype_named
 from ..storage.writing import BlobStream
 
 _ALIGNMENT = 64
 
 
-def write_payload(stream: BlobStream, payload: Any, what: str) -> None:
+def write_payload(stream: BlobStream, arrays: dict[str, np.ndarray]) -> None:
     """An empty payload takes no bytes."""
-    if payload is not None and not (isinstance(payload, Mapping) and all(isinstance(key, str) for key in payload)):
-        raise InvalidInputError(f"the payload of {what} must be a dict from text to arrays, not {payload!r:.60}")
-    if not payload:
+    if not arrays:
         return
-    arrays = {}
-    for key, value in payload.items():
-        array = as_array(value, label := f"payload {key!r} of {what}")
-        arrays[key] = array.astype(storable_dtype(array.dtype, label), copy=False)
     header = json.dumps([[key, array.dtype.name, array.shape] for key, array in arrays.items()]).encode()
     for part in (np.frombuffer(len(header).to_bytes(4, "little") + header, np.uint8), *arrays.values()):
         stream.write(part)

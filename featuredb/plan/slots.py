@@ -12,7 +12,7 @@ import numpy as np
 
 from .._arrays import stable_order
 from ..io.kernels import partition, partition_by
-from ..storage.spool import Buckets
+from ..storage.scratch import Buckets
 from .accesses import RowRange, Uses, quantiles
 from .costs import Demand
 from .layouts import NO_COPIES, Copies, Layout, Packed

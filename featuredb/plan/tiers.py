@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..io.jobs import Job, Range
+from ..io.jobs import Job
+from ..io.ops import Read
 from ..io.source import Pieces
 from ..storage.blobs import open_blob
 from ..storage.records import LayoutTable, TableRecord
@@ -21,12 +22,12 @@ class Tiers:
     ) -> None:
         self.trace, self.table, self.record = trace, table, record
         self._traced = trace.record.tables[table]
-        self.name, self.row_shape, self.dtype = self._traced.name, rows.row_shape, rows.numpy_dtype
+        self.name = self._traced.name
         self.index, copies = open_blob(folder, record.index), open_blob(folder, record.copies)
         self.rows = Rows(folder, self.name, rows, io, beside=[self.index, copies])
 
         pieces = np.empty(record.piece_count, np.int64)
-        Job([Range(self.index, record.index.nbytes - pieces.nbytes, pieces)]).run(self.rows.backend.io)
+        Job([Read(self.index, record.index.nbytes - pieces.nbytes, pieces)]).run(self.rows.backend)
         sound = record.row_bytes == rows.row_bytes and pieces.min(initial=1) > 0
         if not sound or sum(pieces.tolist()) != record.copy_rows:
             raise self.index.damage(record.index.nbytes >> 12, "lists pieces that do not fit the plan")
@@ -36,19 +37,19 @@ class Tiers:
         self.source = self.rows.source_after(record.hot_rows, [Pieces(copies, pieces, offsets[:-1])])
         self.source.set_gap(gap_bytes)
 
-    def slot_range(self, batch: int, out: np.ndarray) -> Range:
+    def slot_read(self, batch: int, out: np.ndarray) -> Read:
         """The read of `len(out)` slots from the start of `batch`."""
         width = self.record.slot_width
-        return Range(self.index, int(self.trace.id_offsets[self.table][batch]) * width, out, width)
+        return Read(self.index, int(self.trace.id_offsets[self.table][batch]) * width, out, width)
 
     def slots(self, first: int, last: int) -> np.ndarray:
         slots = np.empty(self.trace.size(self.table, first, last), np.int64)
-        Job([self.slot_range(first, slots)]).run(self.rows.backend.io)
+        Job([self.slot_read(first, slots)]).run(self.rows.backend)
         return slots
 
     def hot_ids(self, first: int, last: int) -> np.ndarray:
         """Those ranked `first` to `last`, hottest first."""
         ids, width = np.empty(last - first, np.int64), self._traced.width
         offset = self._traced.count * self.record.slot_width + first * width
-        Job([Range(self.index, offset, ids, width)]).run(self.rows.backend.io)
+        Job([Read(self.index, offset, ids, width)]).run(self.rows.backend)
         return ids

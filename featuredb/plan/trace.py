@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .._arrays import as_flat_ids, check_range
+from ..delivery.batch import checked_ids, parse_request
 from ..errors import InvalidInputError
 from ..io.backend import choose_backend
 from ..io.files import CheckedFile
-from ..io.jobs import Job, Range
+from ..io.jobs import Job
 from ..io.kernels import BATCH_BITS, narrow, width_of
+from ..io.ops import Read
 from ..storage.blobs import open_blob
 from ..storage.records import TraceRecord, TraceTable
 from ..storage.store import Store
 from ..storage.writing import Staging
-from .batch import Request
 from .payload import write_payload
 
 MAX_BATCHES = (1 << BATCH_BITS) - 1
@@ -32,21 +32,12 @@ class _IdWriter:
         self.offsets = array.array("q", [0] * (earlier_batches + 1))
 
     def add(self, ids: Any, what: str) -> None:
-        ids = as_flat_ids(ids, f"the ids of {what}")
-        check_range(ids, self._rows, f"table {self._name!r}, in {what}")
+        ids = checked_ids(ids, self._name, self._rows, what)
         self._stream.write(narrow(ids, self._width))
         self.offsets.append(self.offsets[-1] + len(ids))
 
     def finish(self) -> TraceTable:
         return TraceTable(self._name, self._stream.finish(), self._width)
-
-
-def _ids_by_table(ids: Any, table: str | None, what: str) -> Mapping[str, Any]:
-    if table is None and not isinstance(ids, Mapping):
-        raise InvalidInputError(f"{what} does not say which table it reads; pass table=, or ids as a dict by table")
-    if table is not None and isinstance(ids, Mapping):
-        raise InvalidInputError(f"{what} has a dict of ids, which needs a plan made without table={table!r}")
-    return ids if table is None else {table: ids}
 
 
 def write_trace(store: Store, staging: Staging, batches: Iterable[Any], table: str | None) -> TraceRecord:
@@ -55,12 +46,11 @@ def write_trace(store: Store, staging: Staging, batches: Iterable[Any], table: s
     for number, batch in enumerate(batches):
         if number == MAX_BATCHES:
             raise InvalidInputError(f"a plan holds at most {MAX_BATCHES:,} batches")
-        request, what = batch if isinstance(batch, Request) else Request(batch), f"batch {number}"
-        wanted = _ids_by_table(request.ids, table, what)
+        wanted, payload = parse_request(batch, table, what := f"batch {number}")
         writers |= {name: _IdWriter(store, staging, name, number) for name in wanted if name not in writers}
         for name, writer in writers.items():
             writer.add(wanted.get(name, []), what)
-        write_payload(payloads, request.payload, what)
+        write_payload(payloads, payload)
         payload_offsets.append(payloads.nbytes)
     offsets = staging.stream()
     offsets.write(np.array([*(writer.offsets for writer in writers.values()), payload_offsets], np.int64).T)
@@ -77,16 +67,16 @@ class Trace:
         self.payloads, offsets = open_blob(folder, record.payloads), open_blob(folder, record.offsets)
         self.backend = choose_backend(io, [*beside, *self.id_files, self.payloads, offsets], may_map=False)
         matrix = np.empty((record.batches + 1, len(record.tables) + 1), np.int64)
-        Job([Range(offsets, 0, matrix)]).run(self.backend.io)
+        Job([Read(offsets, 0, matrix)]).run(self.backend)
         ends = [*(table.count for table in record.tables), record.payloads.nbytes]
         if matrix[0].any() or (matrix[1:] < matrix[:-1]).any() or matrix[-1].tolist() != ends:
             raise offsets.damage(0, "holds batch offsets that do not fit the plan")
         *self.id_offsets, self.payload_offsets = np.ascontiguousarray(matrix.T)
 
-    def id_range(self, table: int, batch: int, out: np.ndarray) -> Range:
+    def id_read(self, table: int, batch: int, out: np.ndarray) -> Read:
         """The read of `len(out)` ids from the start of `batch`."""
         width = self.record.tables[table].width
-        return Range(self.id_files[table], int(self.id_offsets[table][batch]) * width, out, width)
+        return Read(self.id_files[table], int(self.id_offsets[table][batch]) * width, out, width)
 
     def size(self, table: int, first: int, last: int) -> int:
         return int(self.id_offsets[table][last] - self.id_offsets[table][first])
@@ -94,5 +84,5 @@ class Trace:
     def ids(self, table: int, first: int, last: int) -> np.ndarray:
         """The ids of batches `first` to `last`, back to back."""
         ids = np.empty(self.size(table, first, last), np.int64)
-        Job([self.id_range(table, first, ids)]).run(self.backend.io)
+        Job([self.id_read(table, first, ids)]).run(self.backend)
         return ids

@@ -12,7 +12,7 @@ from .._arrays import as_ids, chunks_of, slices_of, stable_order, whole_number
 from .._progress import tracked
 from ..errors import InvalidInputError, OutOfRangeError
 from .records import MAX_ROWS, Blob, GraphRecord
-from .spool import Spool
+from .scratch import Spool
 from .writing import Staging
 
 RUN_EDGES = 1 << 21

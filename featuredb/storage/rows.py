@@ -13,23 +13,25 @@ from ..errors import InvalidInputError
 from ..io import backend, fs
 from ..io.buffers import aligned_bytes
 from ..io.files import CheckedFile, map_file
-from ..io.jobs import Job, Range, Take
+from ..io.jobs import Job
+from ..io.ops import Read, Take
+from ..io.readers import Backend
 from ..io.source import Pieces, Source
 from ..io.stats import Counters
 from .blobs import open_blob
 from .records import TableRecord
 
 _SCAN_BYTES = 16 << 20
-_GATHER_ROWS = 1 << 22  # bounds the sort's memory, and how long Ctrl-C waits
+_GATHER_ROWS = 1 << 22  # bounds the sort's memory
 _MEASURE_FROM_ROWS = 4096  # a gather this long dwarfs the time to measure the device
 _UNMEASURED_GAP_BYTES = 8 << 10
 
 
-def check_whole(file: CheckedFile, io: str) -> None:
+def check_whole(file: CheckedFile, reading: Backend) -> None:
     """Reads every page, and raises at the first bad one."""
     buffer = aligned_bytes(min(file.nbytes, _SCAN_BYTES))
     for offset in range(0, file.nbytes, _SCAN_BYTES):
-        Job([Range(file, offset, buffer[: file.nbytes - offset])]).run(io)
+        Job([Read(file, offset, buffer[: file.nbytes - offset])]).run(reading)
 
 
 class Rows:
@@ -53,8 +55,8 @@ class Rows:
         if not len(ids):
             return ids, ids
         parts = np.split(ids, np.cumsum([patch.rows for patch in patches])[:-1])
-        Job([Range(*pair) for pair in zip(self.files[-len(patches) :], [0] * len(parts), parts, strict=True)]).run(
-            self.backend.io
+        Job(Read(file, 0, part) for file, part in zip(self.files[-len(patches) :], parts, strict=True)).run(
+            self.backend
         )
         newest = last_occurrences(ids)
         return ids[newest], newest + self.record.rows
@@ -69,6 +71,12 @@ class Rows:
             self.label, record.row_bytes, first + record.rows, [*copies, *own], patches=patches, hot_rows=hot_rows
         )
 
+    def copy_in_place(self, threads: int) -> None:
+        """Copies straight from the maps, if there are any. Others may write to an attached file, so its pages are
+        checked on every read instead."""
+        if self.backend.io == "mmap" and not any(file.attached for file in self.files):
+            self.source.copy_in_place(threads)
+
     def device(self) -> backend.Device | None:
         return backend.device_of(max(self.files, key=lambda file: file.nbytes), self.backend.io)
 
@@ -81,8 +89,8 @@ class Rows:
         flat, row_bytes = as_bytes(out), self.source.row_bytes
         for start in range(0, len(ids), _GATHER_ROWS):
             end = start + _GATHER_ROWS
-            Job(takes=[Take(self.source, ids[start:end], flat[start * row_bytes : end * row_bytes])]).run(
-                self.backend.io, counters
+            Job([Take(self.source, ids[start:end], flat[start * row_bytes : end * row_bytes])]).run(
+                self.backend, counters
             )
 
     def read(self, start: int, stop: int, out: np.ndarray, counters: Counters | None = None) -> None:
@@ -92,9 +100,9 @@ class Rows:
             low, high = max(start, first), min(stop, first + segment.rows)
             if low < high:
                 part = flat[(low - start) * row_bytes : (high - start) * row_bytes]
-                ranges.append(Range(file, segment.offset + (low - first) * row_bytes, part))
+                ranges.append(Read(file, segment.offset + (low - first) * row_bytes, part))
             first += segment.rows
-        Job(ranges).run(self.backend.io, counters)
+        Job(ranges).run(self.backend, counters)
         updated = self._patches[0][slice(*np.searchsorted(self._patches[0], [start, stop]))]
         if len(updated):
             newer = np.empty((len(updated), row_bytes), np.uint8)
@@ -122,7 +130,7 @@ class Rows:
             )
         segment, info = record.segments[0], os.fstat(file.data.fd)
         if info.st_size < file.nbytes or (file.attached and info.st_mtime_ns != segment.blob.modified_ns):
-            check_whole(file, self.backend.io)
+            check_whole(file, self.backend)
         with fs.errors(f"map {file.path}"):
             mapping = map_file(file.data.fd, file.nbytes, backend.fits_in_memory(file.nbytes))
         return mapping[segment.offset : segment.offset + record.nbytes].view(record.numpy_dtype).reshape(record.shape)

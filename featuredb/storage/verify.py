@@ -33,7 +33,7 @@ def verify(store: Store) -> list[str]:
     for kind, name, record, blob in tracked(work, "verifying"):
         try:
             file = open_blob(store.data, blob)
-            check_whole(file, choose_backend("auto", [file], may_map=False).io)
+            check_whole(file, choose_backend("auto", [file], may_map=False))
         except StorageError as error:
             if not isinstance(error, MissingFileError) or blob.id in store.catalog.read().blob_ids():
                 problems.append(f"{kind} {name!r}: {error}; {_cure(name, record, blob)}")

@@ -14,7 +14,8 @@ LAYERS = [
     {"errors", "_arrays", "_sizes", "_progress"},
     {"io"},
     {"storage"},
-    {"plan"},
+    {"delivery"},
+    {"plan", "stream"},
     {"database", "snapshot", "transaction", "table", "graph", "__init__", *featuredb.__all__} - {"open", "probe"},
     {"ingest"},
     {"adapters"},
@@ -32,7 +33,7 @@ def imports_of(path):
 
 
 def layer_of(name):
-    return next((number for number, names in enumerate(LAYERS) if name in names), 4)
+    return next((number for number, names in enumerate(LAYERS) if name in names), 5)
 
 
 def test_the_core_imports_only_downwards():
@@ -45,6 +46,7 @@ def test_the_core_imports_only_downwards():
             assert name[0] not in ("gnn", "featuredb_tools"), path
             if name[0] == "featuredb":
                 assert layer_of([*name, "__init__"][1]) <= layer_of(part), (path, name)
+                assert {part, *name[1:2]} != {"plan", "stream"}, (path, name)
                 assert part == "io" or name[-1] not in ("ffi", "lib", "_native"), (path, name)
 
 

@@ -1,4 +1,4 @@
-/* Drives the read loop with a queue that reorders, shortens and fails its completions, and then with the real
+/* Drives the I/O loop with a queue that reorders, shortens and fails its completions, and then with the real
  * queues. Usage: test_reader ROUNDS FOLDER */
 #include "internal.h"
 
@@ -21,13 +21,12 @@ static uint64_t round_number, random_state, sums[FILE_PAGES], checked[FILE_PAGES
 static uint8_t *contents;
 static fdb_file file = {.id = FILE_ID, .nbytes = FILE_BYTES, .sums = sums, .checked = checked};
 
-static uint64_t below(uint64_t bound) { return scale_below(next_random(&random_state), bound); }
+enum { SCRATCH_PAGES = 3000 };
+static uint64_t scratch_sums[SCRATCH_PAGES];
+static uint8_t written[SCRATCH_PAGES * FDB_PAGE_BYTES];
+static fdb_file scratch = {.id = FILE_ID + 1, .nbytes = sizeof written, .sums = scratch_sums};
 
-typedef struct {
-    uint32_t tag, nbytes;
-    uint8_t *buffer;
-    uint64_t offset;
-} request;
+static uint64_t below(uint64_t bound) { return scale_below(next_random(&random_state), bound); }
 
 typedef struct {
     queue base;
@@ -37,18 +36,29 @@ typedef struct {
     uint64_t bad_page;
 } hostile;
 
-static void push(queue *base, uint32_t tag, int fd, uint8_t *buffer, uint32_t nbytes, uint64_t offset) {
+static void push(queue *base, request next) {
     hostile *self = (hostile *)base;
-    CHECK(fd == file.fd && self->count < QUEUE_DEPTH && tag < QUEUE_DEPTH && nbytes);
-    CHECK(offset % PAGE == 0 && nbytes % PAGE == 0 && (uintptr_t)buffer % PAGE == 0); /* as O_DIRECT demands */
+    uint32_t tag = next.tag, nbytes = next.nbytes;
+    const uint8_t *buffer = next.buffer;
+    CHECK(next.fd == (next.writes ? scratch.fd : file.fd) && self->count < QUEUE_DEPTH && tag < QUEUE_DEPTH && nbytes);
+    CHECK(next.offset % PAGE == 0 && nbytes % PAGE == 0 && (uintptr_t)buffer % PAGE == 0); /* as O_DIRECT demands */
     for (unsigned i = 0; i < self->count; i++) {
         const request *other = &self->pending[i];
         CHECK(other->tag != tag && (buffer + nbytes <= other->buffer || other->buffer + other->nbytes <= buffer));
     }
-    self->pending[self->count++] = (request){tag, nbytes, buffer, offset};
+    self->pending[self->count++] = next;
+}
+
+static int32_t serve_write(const hostile *self, request write) {
+    uint64_t bad = self->bad_page * PAGE, whim = below(12), nbytes = whim < 5 ? 1 + below(write.nbytes) : write.nbytes;
+    if (self->fault && write.offset <= bad && bad < write.offset + write.nbytes) return -ENOSPC;
+    if (whim < 2) return whim ? -EINTR : -EAGAIN;
+    memcpy(written + write.offset, write.buffer, nbytes);
+    return (int32_t)nbytes;
 }
 
 static int32_t serve(const hostile *self, request read) {
+    if (read.writes) return serve_write(self, read);
     uint64_t nbytes = min_u64(read.nbytes, FILE_BYTES - read.offset), bad = self->bad_page * PAGE;
     bool is_hit = self->fault && read.offset <= bad && bad < read.offset + nbytes;
     memset(read.buffer, 0xEE, read.nbytes);
@@ -90,8 +100,8 @@ static void check_job(fdb_reader *reader, hostile *device) {
     fdb_take take = {.source = &source, .rows = rows, .count = count, .out = malloc(count * row_bytes)};
     uint64_t offset = below(2) ? below(FILE_BYTES) : below(FILE_PAGES) * PAGE;
     fdb_range range = {&file, offset, 1 + below(min_u64(FILE_BYTES - offset, 3 << 20)), 0, NULL};
-    CHECK(!posix_memalign((void **)&range.out, PAGE, range.nbytes));
-    fdb_job job = {.ranges = &range, .range_count = 1, .takes = &take, .take_count = 1};
+    CHECK(!posix_memalign((void **)&range.memory, PAGE, range.nbytes));
+    fdb_job job = {.ops = (fdb_ops[]){{FDB_OP_READ, &range, 1}, {FDB_OP_TAKE, &take, 1}}, .op_count = 2};
 
     fault_kind fault = device && below(2) ? (fault_kind)below(FAULT_KINDS - (round_number % 16 != 0)) : NO_FAULT;
     if (device) {
@@ -103,11 +113,28 @@ static void check_job(fdb_reader *reader, hostile *device) {
     CHECK(!reader->in_flight && !(device && device->count));
     CHECK(!fault || job.fault.file == FILE_ID);
     CHECK((fault != BAD_BYTES && fault != END_OF_FILE) || job.fault.page == device->bad_page);
-    CHECK(fault || !memcmp(range.out, contents + offset, range.nbytes));
+    CHECK(fault || !memcmp(range.memory, contents + offset, range.nbytes));
     for (uint64_t i = 0; i < count && !fault; i++)
         CHECK(!memcmp(take.out + i * row_bytes, contents + skew + (uint64_t)rows[i] * row_bytes, row_bytes));
-    free(range.out);
+    free(range.memory);
     free(take.out);
+}
+
+/* One write. It lands whole, padded and hashed, or fails with what the device said. */
+static void check_write(fdb_reader *reader, hostile *device) {
+    uint64_t page = below(SCRATCH_PAGES), nbytes = 1 + below((SCRATCH_PAGES - page) * PAGE);
+    fdb_range range = {&scratch, page * PAGE, nbytes, 0, contents + below(100)};
+    fdb_job job = {.ops = &(fdb_ops){FDB_OP_WRITE, &range, 1}, .op_count = 1};
+    bool fails = device && !below(3);
+    if (device) *device = (hostile){device->base, .fault = fails, .bad_page = page + below(nbytes) / PAGE};
+    CHECK(fdb_run(reader, &job) == (fails ? -ENOSPC : 0) && !reader->in_flight);
+    if (fails) return;
+    uint8_t *landed = written + range.offset;
+    CHECK(device || pread(scratch.fd, landed, page_ceil(nbytes), (off_t)range.offset) == (ssize_t)page_ceil(nbytes));
+    CHECK(!memcmp(landed, range.memory, nbytes) && job.counters.bytes_written == page_ceil(nbytes));
+    for (uint64_t at = nbytes; at % PAGE; at++) CHECK(!landed[at]);
+    for (uint64_t at = 0; at < nbytes; at += PAGE)
+        CHECK(!fdb_check_page(&scratch, page + at / PAGE, landed + at, &job.fault));
 }
 
 int main(int argc, char **argv) {
@@ -117,18 +144,23 @@ int main(int argc, char **argv) {
     file.map = contents;
     file.fd = open("rows", O_RDWR | O_CREAT | O_TRUNC, 0600);
     CHECK(write(file.fd, contents, FILE_BYTES) == FILE_BYTES && !unlink("rows"));
+    CHECK((scratch.fd = open("scratch", O_RDWR | O_CREAT | O_TRUNC, 0600)) >= 0 && !unlink("scratch"));
 
     fdb_reader *reader;
     static hostile device = {.base = {push, wait_for, leave}};
     CHECK(!fdb_reader_create(FDB_IO_MMAP, &reader));
     reader->queue = &device.base;
-    for (uint64_t rounds = strtoul(argv[1], NULL, 10); round_number < rounds; round_number++) check_job(reader, &device);
+    for (uint64_t rounds = strtoul(argv[1], NULL, 10); round_number < rounds; round_number++) {
+        check_job(reader, &device);
+        if (round_number % 4 == 0) check_write(reader, &device);
+    }
     fdb_reader_destroy(reader);
 
     for (int io = FDB_IO_URING; io <= FDB_IO_MMAP; io++) {
         int status = fdb_reader_create(io, &reader);
         printf("%d ", -status);
         for (int i = 0; i < 20 && !status; i++) check_job(reader, NULL);
+        for (int i = 0; i < 5 && !status && io != FDB_IO_MMAP; i++) check_write(reader, NULL);
         if (!status) fdb_reader_destroy(reader);
     }
     free(contents);

@@ -11,7 +11,7 @@ from scenarios import BATCHES, CAMPAIGN, CHANGES, assert_clean_after_gc, content
 
 import featuredb as fdb
 from featuredb.io import fs
-from featuredb.storage import spool, writing
+from featuredb.storage import scratch, writing
 
 CHANGING = ["create", "create_temporary", "write", "allocate", "sync", "sync_path", "make_folder", "rename", "remove"]
 OPERATIONS = [*CHANGING, "commit", "read", "open_read"]
@@ -39,7 +39,7 @@ def run_failing(action, nth, fault):
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spool, "_IN_MEMORY_BYTES", 0)  # so that temporary files are used
+        patch.setattr(scratch, "_IN_MEMORY_BYTES", 0)  # so that temporary files are used
         for name in OPERATIONS:
             patch.setattr(fs, name, failing(getattr(fs, name)))
         try:

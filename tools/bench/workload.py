@@ -17,6 +17,8 @@ _COMMUNITY_NODES = 4096
 _LOCAL_EDGES = 0.8
 _PARETO_SHAPE, _MAX_WEIGHT = 1.6, 5000
 _CHUNK_BYTES = 32 << 20
+_LAYOUT = 2  # of a workload's folder, so that one which lacks a file is not reused
+CLASSES = 64
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,16 @@ class Workload:
     @property
     def row_bytes(self) -> int:
         return self.info["bytes"] // self.info["shape"][0]
+
+    @property
+    def seeds(self) -> np.ndarray | None:
+        """A row for each batch; None for the batches of a user's plan."""
+        return np.load(path) if (path := self.folder / "seeds.npy").exists() else None
+
+    @property
+    def hot(self) -> np.ndarray | None:
+        """The rows by falling degree, for a table of several tiles, whose store has no graph."""
+        return np.load(path, "r") if (path := self.folder / "hot.npy").exists() else None
 
     @property
     def offsets(self) -> np.ndarray:
@@ -70,12 +82,30 @@ def _power_law_graph(nodes: int, degree: int, rng: np.random.Generator) -> tuple
     return np.searchsorted(arcs, np.arange(nodes + 1) * nodes), arcs % nodes
 
 
-def _generated_batches(args: argparse.Namespace) -> Iterator[np.ndarray]:
+def _write_graph(store: Path, indptr: np.ndarray, sources: np.ndarray) -> None:
+    """With a random label for each node."""
+    nodes = len(indptr) - 1
+    with featuredb.open(store, "a").write() as tx:
+        tx.put("y", np.random.default_rng(0).integers(CLASSES, size=nodes))
+        tx.put_graph("graph", np.stack([sources, np.repeat(np.arange(nodes), np.diff(indptr))]), nodes)
+
+
+def _draw_seeds(workload: Workload, nodes: int, args: argparse.Namespace, rng: np.random.Generator) -> np.ndarray:
+    seeds = rng.choice(nodes, (args.batches, args.batch_size), replace=args.batches * args.batch_size > nodes)
+    np.save(workload.folder / "seeds.npy", seeds)
+    return seeds
+
+
+def _generated_batches(workload: Workload, args: argparse.Namespace) -> Iterator[np.ndarray]:
     """Neighbourhoods drawn with replacement. Successive batches go to successive tiles, whose ids interleave."""
     rng = np.random.default_rng(args.seed)
     indptr, neighbors = _power_law_graph(args.nodes, args.degree, rng)
-    repeats = args.batches * args.batch_size > args.nodes
-    for number, seeds in enumerate(rng.choice(args.nodes, (args.batches, args.batch_size), replace=repeats)):
+    if args.tiles == 1:
+        _write_graph(workload.store, indptr, neighbors)
+    else:
+        hottest = np.argsort(-np.diff(indptr), kind="stable")
+        np.save(workload.folder / "hot.npy", (hottest[:, None] * args.tiles + np.arange(args.tiles)).ravel())
+    for number, seeds in enumerate(_draw_seeds(workload, args.nodes, args, rng)):
         hops = [seeds]
         for fanout in args.fanout:
             degrees = indptr[hops[-1] + 1] - indptr[hops[-1]]
@@ -86,9 +116,10 @@ def _generated_batches(args: argparse.Namespace) -> Iterator[np.ndarray]:
         yield nodes * args.tiles + (nodes + number) % args.tiles
 
 
-def _sampled_batches(graph: featuredb.Graph, args: argparse.Namespace) -> Iterator[np.ndarray]:
-    rng, repeats = np.random.default_rng(args.seed), args.batches * args.batch_size > graph.num_dst
-    for number, seeds in enumerate(rng.choice(graph.num_dst, (args.batches, args.batch_size), replace=repeats)):
+def _sampled_batches(workload: Workload, graph: featuredb.Graph, args: argparse.Namespace) -> Iterator[np.ndarray]:
+    if workload.store.parent == workload.folder:  # generated rows, which need the graph beside them
+        _write_graph(workload.store, *graph.neighbors(np.arange(graph.num_dst))[:2])
+    for number, seeds in enumerate(_draw_seeds(workload, graph.num_dst, args, np.random.default_rng(args.seed))):
         yield graph.sample(seeds, args.fanout, seed=args.seed + number).n_id
 
 
@@ -113,12 +144,10 @@ def prepare(args: argparse.Namespace, home: Path) -> Workload:
     """Reuses a workload that an earlier run left in `home`."""
     db = featuredb.open(args.db) if args.db else None
     shape = [args.nodes, args.degree, args.dim, args.batches, args.batch_size, args.fanout, args.tiles, args.seed]
-    folder = home / f"workload-{xxhash.xxh32_hexdigest(repr([shape, db and db.info(), args.plan]).encode())}"
-    workload, batches, rows = (
-        Workload(folder, folder / "features.fdb", "x"),
-        _generated_batches(args),
-        args.nodes * args.tiles,
-    )
+    digest = xxhash.xxh32_hexdigest(repr([_LAYOUT, shape, db and db.info(), args.plan]).encode())
+    folder = home / f"workload-{digest}"
+    workload = Workload(folder, folder / "features.fdb", "x")
+    batches, rows = _generated_batches(workload, args), args.nodes * args.tiles
     if db and args.plan:
         plan = db.plan(args.plan)
         if len(plan.tables) != 1:
@@ -128,7 +157,7 @@ def prepare(args: argparse.Namespace, home: Path) -> Workload:
     elif db:
         graph = db.graph("graph")
         workload = Workload(folder, db.path, "x") if "x" in db else workload
-        batches, rows = _sampled_batches(graph, args), graph.num_dst
+        batches, rows = _sampled_batches(workload, graph, args), graph.num_dst
     if not (folder / "offsets.npy").exists():
         folder.mkdir(exist_ok=True)
         if workload.store.parent == folder:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,14 @@ import numpy as np
 
 from .._arrays import as_tensor
 from ..errors import InvalidInputError
+
+
+@functools.cache
+def _side_stream(device: Any) -> Any:
+    """One for each device: torch's allocator reuses a block only on the stream that it was made for."""
+    import torch
+
+    return torch.cuda.Stream(device)
 
 
 class DeviceTier:
@@ -24,7 +33,7 @@ class DeviceTier:
         except (RuntimeError, AssertionError, TypeError, ImportError) as error:
             raise InvalidInputError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from error
         self.name = str(self._device)
-        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._stream = _side_stream(self._device) if self._device.type == "cuda" else None
 
     def _words(self, row_bytes: int) -> tuple[Any, int]:
         word_bytes = math.gcd(row_bytes, 8)
@@ -43,17 +52,19 @@ class DeviceTier:
         copies from it have finished."""
         return self._torch.empty(nbytes, dtype=self._torch.uint8, pin_memory=True) if self._stream else None
 
-    def assemble(self, rest: Any, slots: np.ndarray, hot: Any, like: np.ndarray) -> Any:
-        """A batch with the shape and dtype of `like`, ready on the current stream.
+    def assemble(self, rest: Any, slots: np.ndarray, hot: Any, shape: tuple[int, ...], like: np.dtype) -> Any:
+        """A batch of that shape and dtype, ready on the current stream.
 
-        `rest` is the bytes of the rows that are not in `hot`, in order, as an array or a pinned tensor.
+        `rest` is the bytes of the rows that are not in `hot`, in order, as an array or a pinned tensor. `hot` may be
+        None.
         """
-        torch, dtype = self._torch, as_tensor(np.empty(0, like.dtype)).dtype
-        if not like.size:
-            return torch.empty(like.shape, dtype=dtype, device=self._device)
+        torch, dtype = self._torch, as_tensor(np.empty(0, like)).dtype
+        if not math.prod(shape):
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        word, words = self._words(math.prod(shape[1:]) * like.itemsize)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            rows = self._moved(rest).view(hot.dtype).view(-1, hot.shape[1]) if len(rest) else None
-            if len(hot):
+            rows = self._moved(rest).view(word).view(-1, words) if len(rest) else None
+            if hot is not None:
                 here = slots.view(np.uint64) < len(hot)
                 rest, rows = rows, hot.index_select(0, self._moved(slots * here))
                 if rest is not None:
@@ -63,7 +74,7 @@ class DeviceTier:
             current = torch.cuda.current_stream(self._device)
             current.wait_stream(self._stream)
             rows.record_stream(current)  # so that its memory is not reused while the model still reads it
-        return rows.view(dtype).view(like.shape)
+        return rows.view(dtype).view(shape)
 
     def _moved(self, data: Any) -> Any:
         tensor = as_tensor(data) if isinstance(data, np.ndarray) else data

@@ -1,0 +1,178 @@
+/* Rolling packing for one table of a stream: dealing a batch's cold ids into ranges, packing a range's rows for all
+ * the batches that wait, and finding where a batch's rows then lie. */
+#include "internal.h"
+
+enum { AHEAD = 16 };
+
+/* The slot of a hot row, or -1. */
+static inline int64_t hot_slot(const fdb_lane *lane, uint64_t row) {
+    uint64_t bit = (uint64_t)1 << row % 64;
+    for (uint64_t tier = 0; tier < lane->tier_count; tier++) {
+        const fdb_hot_word *word = &lane->hot[row / 64 * lane->tier_count + tier];
+        if (word->bits & bit) return (int64_t)word->first_slot + __builtin_popcountll(word->bits & (bit - 1));
+    }
+    return -1;
+}
+
+static inline void prefetch_hot(const fdb_lane *lane, const int64_t *ids, uint64_t at, uint64_t count) {
+    if (lane->tier_count && at + AHEAD < count)
+        __builtin_prefetch(&lane->hot[(uint64_t)ids[at + AHEAD] / 64 * lane->tier_count]);
+}
+
+uint64_t fdb_lane_cold(const fdb_lane *lane, const int64_t *ids, uint64_t count, int64_t *cold, uint64_t *first_tier) {
+    uint64_t found = 0, in_first = 0;
+    for (uint64_t i = 0; i < count; i++) { /* no branch on hot or cold, which is a coin toss */
+        prefetch_hot(lane, ids, i, count);
+        uint64_t row = (uint64_t)ids[i], hot = 0;
+        for (uint64_t tier = 0; tier < lane->tier_count; tier++) {
+            hot |= lane->hot[row / 64 * lane->tier_count + tier].bits >> row % 64 & 1;
+            in_first += tier ? 0 : hot;
+        }
+        cold[found] = ids[i];
+        found += !hot;
+    }
+    *first_tier = in_first;
+    return found;
+}
+
+static inline void deal_as(const fdb_lane *lane, const int64_t *cold, uint64_t count, int64_t *cursors, uint8_t *offsets,
+                           size_t width) {
+    for (uint64_t i = 0; i < count; i++) {
+        uint64_t range = (uint64_t)cold[i] / lane->range_rows, offset = (uint64_t)cold[i] % lane->range_rows;
+        memcpy(offsets + (uint64_t)cursors[range]++ * width, &offset, width);
+    }
+}
+
+void fdb_lane_deal(const fdb_lane *lane, const int64_t *cold, uint64_t count, int64_t *bounds, uint8_t *offsets) {
+    int64_t *cursors = bounds + 1, total = 0; /* each ends as the next range's start */
+    memset(bounds, 0, (lane->range_count + 1) * sizeof *bounds);
+    for (uint64_t i = 0; i < count; i++) cursors[(uint64_t)cold[i] / lane->range_rows]++;
+    for (uint64_t range = 0; range < lane->range_count; range++) {
+        total += cursors[range];
+        cursors[range] = total - cursors[range];
+    }
+    switch (lane->width) {
+    case 2: deal_as(lane, cold, count, cursors, offsets, 2); break;
+    case 3: deal_as(lane, cold, count, cursors, offsets, 3); break;
+    default: deal_as(lane, cold, count, cursors, offsets, lane->width);
+    }
+}
+
+void fdb_locate_rows(const fdb_locate *locate) {
+    const fdb_lane *lane = locate->lane;
+    for (uint64_t i = 0; i < locate->count; i++) {
+        prefetch_hot(lane, locate->ids, i, locate->count);
+        uint64_t row = (uint64_t)locate->ids[i];
+        int64_t slot = hot_slot(lane, row);
+        if (slot < 0 && !locate->cursors) slot = (int64_t)(lane->table_slot + row);
+        if (slot < 0) {
+            fdb_cursor *cursor = &locate->cursors[row / lane->range_rows];
+            if (cursor->row == lane->block_rows) *cursor = (fdb_cursor){lane->next_block[cursor->block], 0};
+            uint64_t place = cursor->block * lane->block_rows + cursor->row++;
+            slot = (int64_t)(lane->pool ? ~place : lane->block_slot + place);
+        }
+        locate->slots[i] = slot;
+    }
+}
+
+/* Rows of the lane's buffer on their way into a chain of blocks. */
+typedef struct {
+    task base;
+    const fdb_lane *lane;
+    const int64_t *rows; /* as a filled window leaves them */
+    uint64_t count, done, block;
+} block_task;
+
+static bool next_block(task *base, extent *write) {
+    block_task *self = (block_task *)base;
+    const fdb_lane *lane = self->lane;
+    if (self->done == self->count) return false;
+    write->file = lane->scratch;
+    write->offset = self->block * lane->block_bytes;
+    write->first = self->done;
+    write->last = self->done = min_u64(self->count, self->done + lane->block_rows);
+    write->nbytes = page_ceil((write->last - write->first) * lane->table->row_bytes);
+    self->block = lane->next_block[self->block];
+    return true;
+}
+
+static uint64_t fill_block(task *base, const extent *write) {
+    block_task *self = (block_task *)base;
+    uint64_t row_bytes = self->lane->table->row_bytes;
+    copier copies; /* what will be hashed next should stay in the cache */
+    fdb_copier_start(&copies, row_bytes, self->lane->pool ? self->count : 0);
+    uint8_t *to = write->buffer;
+    for (uint64_t i = write->first; i < write->last; i++, to += row_bytes)
+        copy_row(&copies, to, self->lane->buffer + (uint64_t)~self->rows[i] * row_bytes);
+    fdb_copier_flush(&copies);
+    return (uint64_t)(to - write->buffer);
+}
+
+/* Packs the first `count` rows that the lane's workspace lists, from `*block` on. */
+static int pack_group(fdb_reader *reader, const fdb_lane *lane, uint64_t count, uint64_t *block, fdb_job *job) {
+    fdb_take take = {.source = lane->table, .rows = lane->workspace, .count = count, .window = lane->buffer,
+                     .window_rows = lane->buffer_rows};
+    int status = fdb_fill_window(reader, &take, (uint64_t *)lane->workspace + lane->group_rows, job);
+    if (status) return status;
+    block_task work = {{.next = next_block, .fill = fill_block, .longest_bytes = lane->block_bytes,
+                        .counters = &job->counters, .fault = &job->fault},
+                       lane, lane->workspace, count, 0, *block};
+    if (!lane->pool) status = fdb_pump(reader, &work.base);
+    for (extent block_in_pool; lane->pool && next_block(&work.base, &block_in_pool);) {
+        block_in_pool.buffer = lane->pool + block_in_pool.offset;
+        fill_block(&work.base, &block_in_pool);
+    }
+    *block = work.block;
+    return status;
+}
+
+int fdb_pack_range(fdb_reader *reader, const fdb_pack *pack, fdb_job *job) {
+    const fdb_lane *lane = pack->lane;
+    uint64_t width = lane->width, mask = UINT64_MAX >> (64 - 8 * width), first_row = pack->range * lane->range_rows;
+    uint64_t block = pack->block_count ? pack->blocks[0] : 0, count = 0;
+    for (uint64_t i = 1; i < pack->block_count; i++) lane->next_block[pack->blocks[i - 1]] = pack->blocks[i];
+    for (uint64_t piece = 0; piece < pack->piece_count; piece++) {
+        const uint8_t *offsets = (const uint8_t *)pack->pieces[piece];
+        for (int64_t i = 0; i < pack->counts[piece]; i++, offsets += width) {
+            uint64_t offset;
+            memcpy(&offset, offsets, 8);
+            lane->workspace[count] = (int64_t)(first_row + (offset & mask));
+            if (++count < lane->group_rows) continue;
+            int status = pack_group(reader, lane, count, &block, job);
+            if (status) return status;
+            count = 0;
+        }
+    }
+    return count ? pack_group(reader, lane, count, &block, job) : 0;
+}
+
+int fdb_count_rows(const uint8_t *ids, uint64_t count, uint64_t width, uint64_t stride, uint16_t *counts,
+                   uint64_t row_count) {
+    for (uint64_t i = 0; i < count; i++, ids += stride) {
+        uint64_t row = width == 4 ? *(const uint32_t *)ids : *(const uint64_t *)ids;
+        if (row >= row_count) return FDB_BAD_ID;
+        counts[row] = (uint16_t)(counts[row] + (counts[row] < UINT16_MAX));
+    }
+    return 0;
+}
+
+void fdb_mark_rows(const int64_t *ids, uint64_t count, fdb_hot_word *hot, uint64_t tier, uint64_t tier_count,
+                   uint64_t *room) {
+    for (uint64_t i = 0; i < count && *room; i++) {
+        fdb_hot_word *words = &hot[(uint64_t)ids[i] / 64 * tier_count];
+        uint64_t bit = (uint64_t)1 << ids[i] % 64;
+        for (uint64_t earlier = 0; earlier <= tier; earlier++) bit &= ~words[earlier].bits;
+        words[tier].bits |= bit;
+        *room -= bit != 0;
+    }
+}
+
+void fdb_number_rows(fdb_hot_word *hot, uint64_t word_count, uint64_t tier_count) {
+    uint64_t slot = 0;
+    for (uint64_t tier = 0; tier < tier_count; tier++) {
+        for (uint64_t word = 0; word < word_count; word++) {
+            hot[word * tier_count + tier].first_slot = slot;
+            slot += (uint64_t)__builtin_popcountll(hot[word * tier_count + tier].bits);
+        }
+    }
+}

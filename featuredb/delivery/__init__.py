@@ -1,0 +1,1 @@
+"""What plans and streams share: batches, hot rows, prefetching and the device tier."""

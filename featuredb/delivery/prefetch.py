@@ -1,0 +1,163 @@
+"""Reading ahead. Native threads do the work; the caller's thread only describes it and collects the batches."""
+
+from __future__ import annotations
+
+import collections
+import errno
+import os
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ..errors import InvalidInputError
+from ..io.backend import cpu_count
+from ..io.jobs import Job, Pipeline
+from ..io.readers import Backend
+from ..io.stats import Counters
+from .batch import Batch
+
+MAX_CHORES = 8
+"""The most steps without batches that are unfinished at once."""
+_MAX_THREADS = 4
+
+Self = TypeVar("Self", bound="Batches")
+
+
+@dataclass
+class Step:
+    """A job that reads `count` batches, or a chore that only prepares for later ones."""
+
+    job: Job
+    after: int = 0
+    """It starts once every step up to this number has ended."""
+    count: int = 0
+    batches: Callable[[], Iterable[Batch]] = tuple
+    """Called once the job has ended."""
+
+    @property
+    def number(self) -> int:
+        """From 1. It is known once the next step has been asked for."""
+        return self.job.struct.number
+
+
+def thread_count(steps_ahead: int) -> int:
+    return max(1, min(steps_ahead, cpu_count(), _MAX_THREADS))
+
+
+class _Prefetcher:
+    def __init__(self, steps: Iterator[Step | threading.Event], pipeline: Pipeline, counters: Counters) -> None:
+        self._steps, self._pipeline, self._counters = steps, pipeline, counters
+        self.pending: collections.deque[Step] = collections.deque()
+        self._chores: collections.deque[Step] = collections.deque()
+        self.failure: Exception | None = None
+        """It is raised after the batches that came before it."""
+
+    def _retire_chores(self) -> None:
+        while self._chores and self._pipeline.has_ended(self._chores[0].job):
+            job = self._chores.popleft().job
+            job.count(self._counters)
+            try:
+                if job.struct.status != -errno.ECANCELED:
+                    job.check()
+            except Exception as error:
+                self._chores.clear()
+                self.failure = error
+
+    def read_ahead(self, count: int, may_wait: bool) -> None:
+        """Starts steps until `count` batches are on their way. Unless it `may_wait`, it does only what is quick."""
+        ahead, chores = sum(step.count for step in self.pending), 0
+        while ahead < count and (may_wait or chores < 2 * MAX_CHORES):
+            self._retire_chores()
+            if self.failure:
+                return
+            if len(self._chores) == MAX_CHORES:
+                if not may_wait:
+                    return
+                self._pipeline.wait(self._chores[0].job)
+                continue
+            try:
+                step = next(self._steps)
+            except StopIteration:
+                return
+            except Exception as error:
+                self.failure = error
+                return
+            if isinstance(step, threading.Event):
+                if not may_wait:
+                    return
+                step.wait()
+                continue
+            (self.pending if step.count else self._chores).append(step)
+            self._pipeline.push(step.job, step.after)
+            ahead, chores = ahead + step.count, chores + (not step.count)
+
+    def collect(self) -> Step:
+        step = self.pending.popleft()
+        self._pipeline.wait(step.job)
+        self._retire_chores()
+        step.job.count(self._counters)
+        if step.job.struct.status == -errno.ECANCELED and self.failure:
+            raise self.failure
+        step.job.check()
+        return step
+
+
+def prefetched(
+    steps: Iterator[Step | threading.Event], backend: Backend, threads: int, prefetch: int, counters: Counters
+) -> Generator[Batch | None, None, None]:
+    """Yields None once the reads have started, then the batches. `steps` gives an event when it has nothing to start
+    until that is set."""
+    pipeline = Pipeline(backend, threads)
+    prefetcher = _Prefetcher(steps, pipeline, counters)
+    try:
+        prefetcher.read_ahead(prefetch, may_wait=False)
+        yield None
+        while True:
+            prefetcher.read_ahead(1, may_wait=True)
+            if not prefetcher.pending:
+                break
+            step = prefetcher.collect()
+            for left, batch in zip(range(step.count, 0, -1), step.batches(), strict=True):
+                if left == 1:  # by now the caller has let go of the step before
+                    prefetcher.read_ahead(prefetch, may_wait=False)
+                yield batch
+        if prefetcher.failure:
+            raise prefetcher.failure
+    finally:
+        pipeline.close()
+
+
+class Batches:
+    """An iterator that reads ahead. Reading stops when it ends, or is closed or dropped.
+
+    It belongs to one thread at a time, in the process that made it.
+    """
+
+    def __init__(self, batches: Generator, counters: Counters) -> None:
+        self._batches, self._counters, self._owner = batches, counters, os.getpid()
+
+    def __iter__(self: Self) -> Self:
+        return self
+
+    def _check_owner(self) -> None:
+        if os.getpid() != self._owner:
+            kind = type(self).__name__.lower()
+            raise InvalidInputError(f"this {kind} was started in another process; start a new one in this one")
+
+    def __next__(self) -> Batch:
+        self._check_owner()
+        started = time.perf_counter()
+        batch = next(self._batches)
+        self._counters.add(stall_seconds=time.perf_counter() - started)
+        return batch
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

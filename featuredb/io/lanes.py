@@ -1,0 +1,107 @@
+"""A stream's native loops, on arrays. csrc/fdb.h has their contracts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .buffers import aligned_bytes
+from .files import CheckedFile
+from .kernels import width_of
+from .native import ffi, lib, pointer
+from .source import Source
+
+WORKSPACE_BYTES_PER_ROW = 24
+
+
+def count_rows(ids: np.ndarray, counts: np.ndarray) -> bool:
+    """Adds one to the uint16 count of each id, which may be a column of a matrix. False if one is out of range."""
+    assert ids.itemsize in (4, 8) and ids.ndim == 1
+    start = ffi.cast("uint8_t *", ids.ctypes.data)
+    return not lib.fdb_count_rows(
+        start, len(ids), ids.itemsize, ids.strides[0], pointer(counts, "uint16_t"), len(counts)
+    )
+
+
+class HotIndex:
+    """The slots of a table's hot rows: tier by tier, and in row order within each. It lies in `memory`."""
+
+    def __init__(self, rows: int, tiers: int, memory: np.ndarray | None = None) -> None:
+        self.tiers = tiers
+        self.memory = aligned_bytes(self.bytes_for(rows, tiers)) if memory is None else memory
+        self._words = self.memory.view(np.uint64).reshape(-(-rows // 64), tiers, 2)
+        self.native = ffi.cast("fdb_hot_word *", pointer(self.memory))
+
+    @staticmethod
+    def bytes_for(rows: int, tiers: int) -> int:
+        return -(-rows // 64) * 16 * tiers
+
+    def mark(self, tier: int, chunks: Iterable[np.ndarray], most: int) -> None:
+        """Adds up to `most` of these ids, which are in range, and then numbers all the rows again."""
+        room = ffi.new("uint64_t *", most)
+        for ids in chunks if most else ():
+            lib.fdb_mark_rows(pointer(ids, "int64_t"), len(ids), self.native, tier, self.tiers, room)
+            if not room[0]:
+                break
+        lib.fdb_number_rows(self.native, len(self._words), self.tiers)
+
+    def slots_of(self, tier: int) -> range:
+        if tier >= self.tiers or not len(self._words):
+            return range(0)
+        bits, last_word_slot = self._words[-1, tier].tolist()
+        return range(int(self._words[0, tier, 1]), last_word_slot + bits.bit_count())
+
+    def rows_of(self, tier: int, first_word: int, last_word: int) -> np.ndarray:
+        """The tier's rows from 64 * first_word up to 64 * last_word."""
+        bits = np.ascontiguousarray(self._words[first_word:last_word, tier, 0]).view(np.uint8)
+        return np.flatnonzero(np.unpackbits(bits, bitorder="little").view(bool)) + 64 * first_word
+
+
+class NativeLane:
+    """fdb_lane. Until `add_blocks`, it can only sort hot from cold, and locate rows in the table."""
+
+    def __init__(self, table: Source, hot: HotIndex) -> None:
+        self.files, self._table = list(table.files), table
+        hot_rows = hot.slots_of(hot.tiers - 1).stop if hot.tiers else 0
+        self.struct = ffi.new("fdb_lane *", (hot.native, hot.tiers, hot_rows, hot_rows, table.struct))
+        self._owned: list[Any] = [hot]
+
+    def _owned_pointer(self, nbytes: int, ctype: str) -> Any:
+        self._owned.append(aligned_bytes(nbytes))
+        return ffi.cast(f"{ctype} *", pointer(self._owned[-1]))
+
+    def add_blocks(
+        self, place: CheckedFile | np.ndarray, count: int, block_rows: int, ranges: int, group_rows: int
+    ) -> None:
+        """`place` is a scratch file or memory, of `count` equal blocks."""
+        lane = self.struct
+        assert group_rows % block_rows == 0 and place.nbytes // count >= block_rows * self._table.row_bytes
+        lane.range_count, lane.range_rows = ranges, -(-self._table.row_count // ranges)
+        lane.width, lane.block_rows, lane.block_bytes = width_of(lane.range_rows), block_rows, place.nbytes // count
+        lane.group_rows, lane.buffer_rows = group_rows, min(group_rows, lane.range_rows)
+        lane.next_block = self._owned_pointer(4 * count, "uint32_t")
+        lane.workspace = self._owned_pointer(WORKSPACE_BYTES_PER_ROW * group_rows, "int64_t")
+        lane.buffer = self._owned_pointer(lane.buffer_rows * self._table.row_bytes, "uint8_t")
+        self._owned.append(place)
+        if isinstance(place, CheckedFile):
+            lane.scratch, lane.table_slot = place.struct, lane.block_slot + count * block_rows
+            self.files.append(place)
+        else:
+            lane.pool = pointer(place)
+
+    def cold(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
+        """The ids that are not hot, and how many are in the first tier."""
+        cold, first_tier = np.empty(len(ids), np.int64), ffi.new("uint64_t *")
+        count = lib.fdb_lane_cold(self.struct, pointer(ids, "int64_t"), len(ids), pointer(cold, "int64_t"), first_tier)
+        return cold[:count], first_tier[0]
+
+    def deal(self, cold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(bounds, offsets)."""
+        bounds = np.empty(self.struct.range_count + 1, np.int64)
+        offsets = np.empty(len(cold) * self.struct.width + 8, np.uint8)
+        lib.fdb_lane_deal(
+            self.struct, pointer(cold, "int64_t"), len(cold), pointer(bounds, "int64_t"), pointer(offsets)
+        )
+        return bounds, offsets

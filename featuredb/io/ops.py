@@ -1,0 +1,154 @@
+"""The operations that a job is made of. csrc/fdb.h has their contracts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from .files import CheckedFile
+from .lanes import NativeLane
+from .native import PAGE_BYTES, ffi, lib, pointer
+from .source import Source
+
+_LONG_BYTES = 64 << 20
+_LONG_SCATTERED_ROWS = 1024
+
+
+class Op:
+    """It keeps alive whatever its native form points at."""
+
+    KIND: ClassVar[int]
+    CTYPE: ClassVar[str]
+
+    def fields(self) -> tuple:
+        raise NotImplementedError
+
+    def files(self) -> Sequence[CheckedFile]:
+        """Those that an error may name."""
+        return ()
+
+    def is_long(self) -> bool:
+        """Whether it may take long enough for Ctrl-C to matter."""
+        return False
+
+
+@dataclass
+class Read(Op):
+    """Fill `out` from `offset`. With a `width`, the file holds integers that wide, and `out` is int64."""
+
+    KIND, CTYPE = lib.FDB_OP_READ, "fdb_range[]"
+    file: CheckedFile
+    offset: int
+    out: np.ndarray
+    width: int = 0
+
+    def fields(self) -> tuple:
+        assert not self.width or self.out.dtype == np.int64
+        nbytes = self.out.size * self.width if self.width else self.out.nbytes
+        return self.file.struct, self.offset, nbytes, self.width, pointer(self.out)
+
+    def files(self) -> Sequence[CheckedFile]:
+        return (self.file,)
+
+    def is_long(self) -> bool:
+        return self.out.nbytes >= _LONG_BYTES
+
+
+@dataclass
+class Write(Op):
+    """Only to scratch, from the start of a page."""
+
+    KIND, CTYPE = lib.FDB_OP_WRITE, "fdb_range[]"
+    file: CheckedFile
+    offset: int
+    data: np.ndarray
+
+    def fields(self) -> tuple:
+        assert self.offset % PAGE_BYTES == 0 and self.file.sums.flags.writeable
+        return self.file.struct, self.offset, self.data.nbytes, 0, pointer(self.data)
+
+    def files(self) -> Sequence[CheckedFile]:
+        return (self.file,)
+
+
+@dataclass
+class Widen(Op):
+    KIND, CTYPE = lib.FDB_OP_WIDEN, "fdb_widen[]"
+    narrow: np.ndarray
+    width: int
+    out: np.ndarray
+
+    def fields(self) -> tuple:
+        assert self.out.itemsize == 8 and self.narrow.nbytes == self.out.size * self.width
+        return pointer(self.narrow), self.out.size, self.width, pointer(self.out)
+
+
+@dataclass
+class Take(Op):
+    """Copy `rows` of the source to `out`, which needs no room for the rows that the source skips."""
+
+    KIND, CTYPE = lib.FDB_OP_TAKE, "fdb_take[]"
+    source: Source
+    rows: np.ndarray
+    out: np.ndarray | None
+    window: np.ndarray | None = None
+
+    def fields(self) -> tuple:
+        source, out, window = self.source, self.out, self.window
+        assert out is None or source.struct.skip_rows or out.nbytes == self.rows.size * source.row_bytes
+        held = (ffi.NULL, 0) if window is None else (pointer(window), window.nbytes // max(source.row_bytes, 1))
+        target = ffi.NULL if out is None else pointer(out)
+        return source.struct, pointer(self.rows, "int64_t"), self.rows.size, target, *held
+
+    def files(self) -> Sequence[CheckedFile]:
+        return self.source.files
+
+    def is_long(self) -> bool:
+        is_scattered = not self.source.struct.in_place and self.rows.size >= _LONG_SCATTERED_ROWS
+        return is_scattered or self.rows.size * self.source.row_bytes >= _LONG_BYTES
+
+
+class Fill(Take):
+    """Read the distinct cold `rows` into `window`, and point `rows` at them."""
+
+    KIND = lib.FDB_OP_FILL
+
+
+@dataclass
+class Pack(Op):
+    """`pieces` are addresses within the arrays that `owners` keeps alive."""
+
+    KIND, CTYPE = lib.FDB_OP_PACK, "fdb_pack[]"
+    lane: NativeLane
+    range: int
+    pieces: np.ndarray
+    counts: np.ndarray
+    blocks: np.ndarray
+    owners: object
+
+    def fields(self) -> tuple:
+        assert len(self.blocks) == -(-int(self.counts.sum()) // self.lane.struct.block_rows)
+        pieces = pointer(self.pieces, "uint64_t"), pointer(self.counts, "int64_t"), len(self.counts)
+        return self.lane.struct, self.range, *pieces, pointer(self.blocks, "uint32_t"), len(self.blocks)
+
+    def files(self) -> Sequence[CheckedFile]:
+        return self.lane.files
+
+
+@dataclass
+class Locate(Op):
+    """`cursors` is a uint32 (block, row) for each range, and is used up."""
+
+    KIND, CTYPE = lib.FDB_OP_LOCATE, "fdb_locate[]"
+    lane: NativeLane
+    ids: np.ndarray
+    cursors: np.ndarray | None
+    slots: np.ndarray
+
+    def fields(self) -> tuple:
+        assert len(self.slots) == len(self.ids)
+        cursors = ffi.NULL if self.cursors is None else ffi.cast("fdb_cursor *", pointer(self.cursors))
+        return self.lane.struct, pointer(self.ids, "int64_t"), len(self.ids), cursors, pointer(self.slots, "int64_t")

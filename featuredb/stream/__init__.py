@@ -1,0 +1,1 @@
+"""Look-ahead for batches that are read once."""
