@@ -89,6 +89,7 @@ typedef struct {
     uint64_t patch_shift;
     fdb_cache *cache;   /* or NULL */
     uint64_t gap_pages; /* a request reads through gaps of up to this many pages */
+    int mapped;         /* every file with rows is */
     int in_place;       /* copy straight from the maps, checking each page once; no hot rows or cache */
     int threads;        /* for in_place copies */
 } fdb_source;

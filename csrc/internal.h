@@ -141,6 +141,7 @@ typedef struct task {
     uint64_t (*fill)(struct task *self, const extent *write);
     bool (*meanwhile)(struct task *self); /* optional: does a little other work, and says whether more is left */
     uint64_t longest_bytes;
+    bool mapped; /* its files are copied from their maps, whatever the reader */
     fdb_counters *counters;
     fdb_fault *fault;
 } task;

@@ -214,7 +214,7 @@ int fdb_pump(fdb_reader *reader, task *work) {
     int status = reserve_staging(reader, work->longest_bytes);
     if (status) return status;
     pump state = {.reader = reader, .work = work};
-    status = fdb_guarded(reader->queue ? pump_queue : pump_maps, &state, work->fault);
+    status = fdb_guarded(reader->queue && !work->mapped ? pump_queue : pump_maps, &state, work->fault);
     completion ignored[QUEUE_DEPTH];
     while (reader->in_flight) reader->in_flight -= reader->queue->wait(reader->queue, reader->in_flight, ignored);
     return status;

@@ -117,7 +117,8 @@ static int start(row_task *self, uint64_t *workspace, const fdb_take *take, bool
     const fdb_source *source = take->source;
     if (!workspace) return -ENOMEM;
     self->base = (task){.next = next_of_rows, .consume = consume_rows, .counters = &job->counters, .fault = &job->fault,
-                        .longest_bytes = max_u64(EXTENT_BYTES, page_ceil(source->row_bytes) + PAGE)};
+                        .longest_bytes = max_u64(EXTENT_BYTES, page_ceil(source->row_bytes) + PAGE),
+                        .mapped = source->mapped};
     self->source = source;
     self->take = take;
     self->entries = workspace;

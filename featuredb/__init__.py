@@ -14,9 +14,11 @@ from .errors import (
 )
 from .graph import Graph, Sample
 from .io.backend import probe
-from .io.stats import PlanStats, Stats
+from .io.stats import PlanStats, Stats, StreamStats
 from .plan.handle import Plan
 from .snapshot import Snapshot
+from .stream.explain import Explanation
+from .stream.handle import Stream
 from .table import Table
 from .transaction import Transaction
 
@@ -27,6 +29,7 @@ __all__ = [
     "CorruptionError",
     "Database",
     "Error",
+    "Explanation",
     "Graph",
     "InvalidInputError",
     "LockedError",
@@ -40,6 +43,8 @@ __all__ = [
     "StalePlanError",
     "Stats",
     "StorageError",
+    "Stream",
+    "StreamStats",
     "Table",
     "Transaction",
     "open",

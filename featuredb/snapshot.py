@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from ._sizes import Size
@@ -13,6 +14,8 @@ from .storage import blobs
 from .storage.catalog import State
 from .storage.records import blobs_in
 from .storage.store import Store
+from .stream.handle import Stream
+from .stream.options import check_options
 from .table import Table
 
 T = TypeVar("T")
@@ -71,8 +74,50 @@ class Names(abc.ABC):
     def graph(self, name: str = "graph") -> Graph:
         return self._with_state(lambda state: Graph(self._store, name, state.find("graph", name)))
 
+    def stream(
+        self,
+        batches: Iterable[Any],
+        table: str | None = None,
+        *,
+        memory: Size | None = None,
+        disk: Size | None = None,
+        hot: Any = None,
+        scratch: str | os.PathLike[str] | None = None,
+        prefetch: int = 4,
+        device: Any = None,
+        device_memory: Size = 0,
+        io: str = "auto",
+        share: bool | None = None,
+    ) -> Stream:
+        """Read the rows of fresh `batches`, which may be endless, and yield them as `Batch`es in the same order.
+
+        `batches` gives id arrays or `Request`s; without `table`, ids are dicts by table name. It is pulled on the
+        thread that iterates, and may be pulled thousands of batches ahead. A bad id, or an exception from it, is
+        raised after the batches before it.
+
+        `memory` caps all that the stream holds but for `prefetch + 2` batches, and `disk` its nameless files in
+        `scratch`. None takes a safe share of each. `hot` is the ids to keep in memory, hottest first, or a dict of
+        them by table; by default they are those of highest degree. With a torch `device`, features are tensors there,
+        and `device_memory` more of hot rows live there. With `share`, the processes on this host hold one copy of the
+        hot rows, as the ranks of torch.distributed do by default.
+
+            with db.stream(batches, table="x", memory="10%", disk="1x") as stream:
+                for batch in stream:
+                    step(batch.features)
+        """
+        budgets: dict[str, Any] = {"memory": memory, "disk": disk, "device_memory": device_memory}
+        reading: dict[str, Any] = {"hot": hot, "scratch": scratch, "prefetch": prefetch, "io": io, "share": share}
+
+        def start(state: State) -> Stream:
+            options = check_options(self._store.root, state, table, device=device, **budgets, **reading)
+            if table is not None:
+                state = State(state.version, {table: state.tables[table]}, state.graphs)
+            return Stream(self._store.data, state, Snapshot(self._store, state), batches, options)
+
+        return self._with_state(start)
+
     def close(self) -> None:
-        """Tables, graphs and plans that were opened from it go on working."""
+        """Tables, graphs, streams and plans that were opened from it go on working."""
         self._closed = True
 
     def __enter__(self: Self) -> Self:

@@ -1,11 +1,15 @@
 """Inputs and checks that several test modules share."""
 
 import os
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import strategies as st
+
+from featuredb.stream import costs
 
 DTYPES = [
     np.dtype(name)
@@ -53,6 +57,23 @@ def assert_replays(plan, array, batches, **options):
         assert_same(batch.features, array[batch.ids])
         seen.append(batch.index)
     assert sorted(seen) == list(range(len(batches)))
+
+
+def force_method(patch, method):
+    """Makes streams take that method wherever it fits their budgets. "spill" is packing with parcels in scratch."""
+    sweeps = {"direct": [], "spill": [("packing", True)]}.get(method, [(method, False)])
+    patch.setattr(costs, "_SWEEPS", sweeps)
+    patch.setattr(costs, "_GAIN", {"direct": 1e9, "scan": 1, "packing": 1})
+    patch.setattr(costs, "WRITE_BYTES", 1 << 12)
+    return method.replace("spill", "packing")
+
+
+def run_python(code, *arguments, **environment):
+    """Its output. It may import the tests' own modules."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), *sys.path])} | environment
+    done = subprocess.run([sys.executable, "-c", code, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, (done.returncode, done.stderr)
+    return done.stdout
 
 
 def files_of(folder):

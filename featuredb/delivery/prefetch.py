@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import errno
 import os
-import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -47,10 +46,11 @@ def thread_count(steps_ahead: int) -> int:
 
 
 class _Prefetcher:
-    def __init__(self, steps: Iterator[Step | threading.Event], pipeline: Pipeline, counters: Counters) -> None:
+    def __init__(self, steps: Iterator[Step | None], pipeline: Pipeline, counters: Counters) -> None:
         self._steps, self._pipeline, self._counters = steps, pipeline, counters
         self.pending: collections.deque[Step] = collections.deque()
         self._chores: collections.deque[Step] = collections.deque()
+        self._is_paused = False
         self.failure: Exception | None = None
         """It is raised after the batches that came before it."""
 
@@ -68,7 +68,7 @@ class _Prefetcher:
     def read_ahead(self, count: int, may_wait: bool) -> None:
         """Starts steps until `count` batches are on their way. Unless it `may_wait`, it does only what is quick."""
         ahead, chores = sum(step.count for step in self.pending), 0
-        while ahead < count and (may_wait or chores < 2 * MAX_CHORES):
+        while ahead < count and (may_wait or (chores < 2 * MAX_CHORES and not self._is_paused)):
             self._retire_chores()
             if self.failure:
                 return
@@ -84,10 +84,8 @@ class _Prefetcher:
             except Exception as error:
                 self.failure = error
                 return
-            if isinstance(step, threading.Event):
-                if not may_wait:
-                    return
-                step.wait()
+            self._is_paused = step is None
+            if step is None:
                 continue
             (self.pending if step.count else self._chores).append(step)
             self._pipeline.push(step.job, step.after)
@@ -105,10 +103,10 @@ class _Prefetcher:
 
 
 def prefetched(
-    steps: Iterator[Step | threading.Event], backend: Backend, threads: int, prefetch: int, counters: Counters
+    steps: Iterator[Step | None], backend: Backend, threads: int, prefetch: int, counters: Counters
 ) -> Generator[Batch | None, None, None]:
-    """Yields None once the reads have started, then the batches. `steps` gives an event when it has nothing to start
-    until that is set."""
+    """Yields None once the reads have started, then the batches. `steps` gives None before something slow, which
+    then waits until the batches so far have been handed out."""
     pipeline = Pipeline(backend, threads)
     prefetcher = _Prefetcher(steps, pipeline, counters)
     try:

@@ -9,7 +9,7 @@ import os
 import resource
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,10 +85,10 @@ def fits_in_memory(nbytes: int) -> bool:
 _mapped: weakref.WeakValueDictionary[int, CheckedFile] = weakref.WeakValueDictionary()
 
 
-def mapped_bytes(files: Sequence[CheckedFile] = ()) -> int:
-    """What this process's handles have mapped, with these files. Handles on one file share its pages."""
+def mapped_bytes(without: Container[int]) -> int:
+    """What this process's handles have mapped, but for the files with those ids. Handles on a file share its pages."""
     held = filter(None, (reference() for reference in _mapped.valuerefs()))
-    return sum({file.id: file.nbytes for file in (*held, *files)}.values())
+    return sum({file.id: file.nbytes for file in held if file.id not in without}.values())
 
 
 def cpu_count() -> int:
@@ -129,7 +129,11 @@ def choose_backend(io: str, files: Sequence[CheckedFile], *, may_map: bool) -> B
     """Settles what `io` means for these freshly opened files, and prepares them for it."""
     if io == "mmap" or (io == "auto" and may_map):
         own_bytes = sum(file.nbytes for file in files)
-        if io == "mmap" or own_bytes <= _SMALL_BYTES or fits_in_memory(mapped_bytes(files)):
+        if (
+            io == "mmap"
+            or own_bytes <= _SMALL_BYTES
+            or fits_in_memory(own_bytes + mapped_bytes({file.id for file in files}))
+        ):
             for file in files:
                 with fs.errors(f"map {file.path}"):
                     file.map(fits_in_memory(own_bytes))

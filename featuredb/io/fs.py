@@ -143,6 +143,14 @@ def commit(path: Path, transaction: Any) -> None:
     transaction.commit()
 
 
+def is_in_memory(folder: Path) -> bool:
+    """Whether its files take RAM, as far as Linux tells."""
+    device, mounts = os.stat(folder).st_dev, Path("/proc/self/mountinfo")
+    own = f"{os.major(device)}:{os.minor(device)}".encode()
+    lines = (line.split() for line in mounts.read_bytes().splitlines()) if mounts.exists() else ()
+    return any(line[2] == own and line[line.index(b"-") + 1] in (b"tmpfs", b"ramfs") for line in lines)
+
+
 def free_bytes(folder: Path) -> int:
     info = os.statvfs(folder)
     return info.f_bavail * info.f_frsize

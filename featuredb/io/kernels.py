@@ -87,8 +87,9 @@ def width_of(count: int) -> int:
     return max(1, -(-(count - 1).bit_length() // 8))
 
 
-def narrow(values: np.ndarray, width: int) -> np.ndarray:
-    """The low `width` bytes of each int64."""
-    out = np.empty(len(values) * width + 8, np.uint8)
+def narrow(values: np.ndarray, width: int, out: np.ndarray | None = None) -> np.ndarray:
+    """The low `width` bytes of each int64. The 8 bytes after them in `out` may change too."""
+    out = np.empty(len(values) * width + 8, np.uint8) if out is None else out[: len(values) * width + 8]
+    assert len(out) == len(values) * width + 8
     lib.fdb_narrow(pointer(values, "int64_t"), len(values), width, pointer(out))
     return out[:-8]

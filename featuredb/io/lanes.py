@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from .native import ffi, lib, pointer
 from .source import Source
 
 WORKSPACE_BYTES_PER_ROW = 24
+_STEP_WORDS = 1 << 16
 
 
 def count_rows(ids: np.ndarray, counts: np.ndarray) -> bool:
@@ -53,10 +55,18 @@ class HotIndex:
         bits, last_word_slot = self._words[-1, tier].tolist()
         return range(int(self._words[0, tier, 1]), last_word_slot + bits.bit_count())
 
-    def rows_of(self, tier: int, first_word: int, last_word: int) -> np.ndarray:
-        """The tier's rows from 64 * first_word up to 64 * last_word."""
-        bits = np.ascontiguousarray(self._words[first_word:last_word, tier, 0]).view(np.uint8)
-        return np.flatnonzero(np.unpackbits(bits, bitorder="little").view(bool)) + 64 * first_word
+    @property
+    def count(self) -> int:
+        return self.slots_of(self.tiers - 1).stop if self.tiers else 0
+
+    def rows_at(self, first: int, last: int) -> np.ndarray:
+        """The rows in those slots, or at least the first of them."""
+        tier = next(tier for tier in range(self.tiers) if first in self.slots_of(tier))
+        words = self._words[:, tier]
+        start = bisect.bisect_right(words, first, key=lambda word: int(word[1])) - 1
+        stop = min(bisect.bisect_left(words, last, key=lambda word: int(word[1])), start + _STEP_WORDS)
+        bits = np.unpackbits(words[start:stop, 0].copy().view(np.uint8), bitorder="little").view(bool)
+        return (np.flatnonzero(bits) + 64 * start)[first - int(words[start, 1]) :][: last - first]
 
 
 class NativeLane:
@@ -64,8 +74,7 @@ class NativeLane:
 
     def __init__(self, table: Source, hot: HotIndex) -> None:
         self.files, self._table = list(table.files), table
-        hot_rows = hot.slots_of(hot.tiers - 1).stop if hot.tiers else 0
-        self.struct = ffi.new("fdb_lane *", (hot.native, hot.tiers, hot_rows, hot_rows, table.struct))
+        self.struct = ffi.new("fdb_lane *", (hot.native, hot.tiers, hot.count, hot.count, table.struct))
         self._owned: list[Any] = [hot]
 
     def _owned_pointer(self, nbytes: int, ctype: str) -> Any:

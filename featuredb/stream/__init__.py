@@ -1,1 +1,1 @@
-"""Look-ahead for batches that are read once."""
+"""Look-ahead for fresh batches."""

@@ -6,7 +6,6 @@ import os
 import pickle
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,23 +13,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import SSD, assert_replays, assert_same, random_rows
+from cases import SSD, assert_replays, assert_same, random_rows, run_python
 from scenarios import contents, replayed
 
 import featuredb as fdb
 from featuredb.storage import graphs
 from featuredb.storage.records import GraphRecord
 from featuredb.storage.writing import Staging
-
-
-def run_python(code, *arguments, **environment):
-    environment = (
-        os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])} | environment
-    )
-    done = subprocess.run([sys.executable, "-c", code, *arguments], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
 
 WORKERS = """
 import multiprocessing, sys, numpy as np, featuredb, scenarios

@@ -1,0 +1,100 @@
+"""Stream: what users iterate over."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Generator, Iterable
+from pathlib import Path
+from typing import Any
+
+from ..delivery.batch import check_batches
+from ..delivery.prefetch import Batches, prefetched, thread_count
+from ..errors import InvalidInputError
+from ..io.readers import Backend
+from ..io.stats import Counters, StreamStats
+from ..storage.catalog import State
+from .explain import Explanation, explanation
+from .options import Options
+from .parcels import Intake
+from .supply import Decision, Supply
+
+
+def _read(supply: Supply, intake: Intake, prefetch: int, counters: Counters) -> Generator:
+    intake.peek()
+    supply.open(intake)
+    backend = supply.lanes.backend(for_later_tables=True)
+    batches = prefetched(supply.steps(intake), backend, thread_count(prefetch), prefetch, counters)
+    next(batches)
+    yield from batches
+
+
+class Stream(Batches):
+    """Fresh batches with their rows, in the order given; get one from `db.stream`.
+
+    It reads the commit at which it was made. Its memory and scratch are freed when it ends, fails, or is closed or
+    dropped. It belongs to one thread at a time, in the process that made it.
+    """
+
+    def __init__(self, folder: Path, state: State, pin: object, batches: Iterable[Any], options: Options) -> None:
+        """`pin` keeps the files of `state` from gc."""
+        check_batches(batches)
+        self._state, self._options, counters = state, options, Counters()
+        supply, intake = Supply(folder, state, options, counters), Intake(batches, options.table, state)
+        supply.batches = operator.length_hint(batches) or None
+        supply.open(intake)
+        self._parts: tuple[Supply, Intake, object] | None = supply, intake, pin
+        self._is_kept = False
+        self._last: tuple[Backend, Decision | None] | None = None
+        super().__init__(_read(supply, intake, options.prefetch, counters), counters)
+
+    def __repr__(self) -> str:
+        return f"<featuredb.Stream of {'tables by name' if self._options.table is None else repr(self._options.table)}>"
+
+    def __reduce__(self) -> tuple:
+        raise InvalidInputError("a stream cannot be pickled; pickle the database, and start a stream in each process")
+
+    def __next__(self) -> Any:
+        self._check_owner()
+        try:
+            return super().__next__()
+        except BaseException:
+            if not self._is_kept and not self._batches.gi_running:  # type: ignore[attr-defined]
+                self.close()
+            raise
+
+    def _restart(self, batches: Iterable[Any], epoch: int | None) -> None:
+        """For loaders: goes on with other batches, in epochs of that many, and keeps what has been set up. From now
+        on only `close` frees it."""
+        self._check_owner()
+        assert self._parts is not None
+        self._batches.close()
+        supply, _, pin = self._parts
+        intake = Intake(batches, self._options.table, self._state)
+        supply.batches, supply.epoch, self._is_kept = None, epoch, True
+        self._parts, self._batches = (
+            (supply, intake, pin),
+            _read(supply, intake, self._options.prefetch, self._counters),
+        )
+
+    def close(self) -> None:
+        super().close()
+        if self._parts:
+            supply = self._parts[0]
+            self._last, self._parts = (supply.lanes.backend(), supply.decision), None
+            supply.close()
+
+    @property
+    def stats(self) -> StreamStats:
+        backend = self._last[0] if self._last else self._parts[0].lanes.backend()  # type: ignore[index]
+        return StreamStats(backend.io, backend.reason, **self._counters.read())
+
+    def explain(self) -> Explanation:
+        """How it reads, what that costs, and what other budgets would give. Print it, or use it as a dict.
+
+        The choice rests on the first few batches, which this pulls if the stream has not come so far.
+        """
+        self._check_owner()
+        decision = self._parts[0].decide(self._parts[1]) if self._parts else self._last and self._last[1]
+        if decision is None:
+            raise InvalidInputError("this stream was closed before it chose how to read; call explain() earlier")
+        return explanation(decision, self._options)

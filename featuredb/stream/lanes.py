@@ -1,0 +1,163 @@
+"""A stream's tables, and the job that reads one batch from them."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..delivery.batch import Batch
+from ..delivery.hot import HotChoice, HotRows
+from ..delivery.outputs import Outputs
+from ..delivery.prefetch import Step
+from ..io.backend import Device, choose_backend, mapped_bytes
+from ..io.buffers import BufferPool
+from ..io.jobs import Job
+from ..io.lanes import HotIndex, NativeLane
+from ..io.ops import Locate, Op, Take
+from ..io.readers import Backend
+from ..io.source import Pieces
+from ..storage.catalog import State
+from ..storage.records import TableRecord, blobs_in
+from ..storage.rows import Rows
+from ..storage.scratch import Scratch
+from .costs import Blocks
+from .options import ID_STEP, Options
+from .parcels import Parcel
+
+NOMINAL_DEVICE = Device(2e9, 2e5)
+"""For tables that are too small to measure on."""
+_SMALL_BYTES = 2048
+
+
+class Lane:
+    """One table. Its rows come from the table itself until it is given hot rows, and then blocks."""
+
+    def __init__(self, folder: Path, name: str, record: TableRecord, options: Options, is_mapped: bool) -> None:
+        self.rows = Rows(folder, name, record, "mmap" if is_mapped else options.io)
+        self.rows.copy_in_place(1)
+        self.device = self.rows.device()
+        self.rows.source.set_gap(self._gap_bytes)
+        self.native = NativeLane(self.rows.source, HotIndex(0, 0))
+        self._options, self._source, self._slots = options, self.rows.source, BufferPool(options.prefetch + 2)
+        self._outputs = Outputs(record, BufferPool(options.prefetch + 2), options.device)
+        self._on_host = np.empty(0, np.uint8)
+        self._pool: np.ndarray | None = None
+        self._on_device: Any = None
+
+    @property
+    def _gap_bytes(self) -> float:
+        return (self.device or NOMINAL_DEVICE).request_bytes
+
+    def _set_source(self, hot_rows: int, copies: Sequence[Pieces]) -> None:
+        self._source = self.rows.source_after(hot_rows, copies)
+        self._source.set_hot(self._on_host, 0 if self._on_device is None else len(self._on_device))
+        self._source.set_gap(self._gap_bytes)
+
+    def load_hot(self, index: HotIndex, name: str, hot: HotRows) -> None:
+        """With two tiers, the first goes to the device."""
+        on_device = len(index.slots_of(0)) if index.tiers == 2 else 0
+        choice = HotChoice(
+            name, index.count, on_device, lambda first, last: index.rows_at(first, min(last, first + ID_STEP))
+        )
+        self._on_host, self._on_device = hot.load(self.rows, choice, self._options.device, self._options.share)
+        self.native = NativeLane(self.rows.source, index)
+        self._set_source(index.count, [])
+
+    def add_blocks(self, place: Scratch | np.ndarray, blocks: Blocks, ranges: int) -> None:
+        self.native.add_blocks(place, blocks.total, blocks.rows, ranges, blocks.group_rows)
+        if isinstance(place, Scratch):
+            pieces = Pieces(place, np.full(blocks.total, blocks.rows), np.arange(blocks.total) * blocks.nbytes)
+            self._set_source(self._source.struct.hot_rows, [pieces])
+        else:
+            self._pool = place
+
+    def sort(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
+        """The cold ids, and how many of the others are on the device."""
+        cold, first_tier = self.native.cold(ids)
+        return cold, 0 if self._on_device is None else first_tier
+
+    def count_on_device(self, ids: np.ndarray) -> int:
+        return 0 if self._on_device is None else self.sort(ids)[1]
+
+    def reading(
+        self, ids: np.ndarray, on_device: int, cursors: np.ndarray | None
+    ) -> tuple[list[Op], Callable[[], Any]]:
+        """The operations that read these rows, and what then gives their features."""
+        ops: list[Op] = []
+        slots = ids
+        if self._source is not self.rows.source or cursors is not None:
+            ops.append(Locate(self.native, ids, cursors, slots := self._slots.empty(ids.shape, ids.dtype)))
+        out, filled = self._outputs.allocate(len(ids) - on_device)
+        ops.append(Take(self._source, slots, out, self._pool))
+        return ops, functools.partial(self._outputs.features, filled, slots, self._on_device)
+
+
+class Lanes(collections.UserDict[str, Lane]):
+    """By table name."""
+
+    def __init__(self, folder: Path, state: State, options: Options) -> None:
+        super().__init__()
+        self._folder, self._records, self._options = folder, state.tables, options
+        self.are_mapped = False
+
+    def _fit(self, names: list[str]) -> bool:
+        records = tuple(self._records[name] for name in names)
+        others = mapped_bytes(without={blob.id for blob in blobs_in(records)})
+        return self._options.maps(sum(record.nbytes for record in records), others)
+
+    def open(self, names: list[str]) -> None:
+        """Just these tables: all mapped, or none."""
+        if names != list(self):
+            self.data, self.are_mapped = {}, self._fit(names)
+            self.data = {
+                name: Lane(self._folder, name, self._records[name], self._options, self.are_mapped) for name in names
+            }
+
+    def __missing__(self, name: str) -> Lane:
+        """A table that the first batches did not name. There is no memory left for it, unless all are mapped."""
+        is_mapped = self.are_mapped and self._fit([*self, name])
+        self[name] = Lane(self._folder, name, self._records[name], self._options, is_mapped)
+        return self[name]
+
+    def backend(self, for_later_tables: bool = False) -> Backend:
+        """That of the tables which are not mapped, if there are or may be any."""
+        if read := [lane.rows.backend for lane in self.values() if lane.rows.backend.io != "mmap"]:
+            return next((backend for backend in read if backend.reason), read[0])
+        may_grow = not self or (for_later_tables and self._options.table is None)
+        return choose_backend(self._options.io, [], may_map=False) if may_grow else Backend("mmap")
+
+    def count_on_device(self, parcel: Parcel) -> dict[str, int]:
+        return {name: self[name].count_on_device(ids) for name, ids in parcel.ids.items()}
+
+    def step(
+        self,
+        parcel: Parcel,
+        on_device: Mapping[str, int],
+        cursors: Mapping[str, np.ndarray],
+        first_ops: Sequence[Op] = (),
+        after: int = 0,
+    ) -> Step:
+        """Reads a batch, from its blocks where there are `cursors`. `first_ops` may be what fills the parcel."""
+        ops, finishes = list(first_ops), {}
+        for name, ids in parcel.ids.items():
+            own, finishes[name] = self[name].reading(ids, on_device[name], cursors.get(name))
+            ops += own
+
+        def batches() -> list[Batch]:
+            ids: Any = parcel.ids
+            features: Any = {name: finish() for name, finish in finishes.items()}
+            if self._options.table is not None:
+                (ids,), (features,) = ids.values(), features.values()
+            # A small array that is kept should not keep the whole parcel.
+            payload = {key: a.copy() if a.nbytes <= _SMALL_BYTES else a for key, a in parcel.payload.items()}
+            return [Batch(parcel.index, ids, features, payload, False)]
+
+        return Step(Job(ops), after, 1, batches)
+
+    def direct_step(self, parcel: Parcel) -> Step:
+        return self.step(parcel, self.count_on_device(parcel), {})

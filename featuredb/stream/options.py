@@ -1,0 +1,153 @@
+"""What a stream was asked for, and what that allows for its tables on this machine."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays import as_array, as_flat_ids, check_range, slices_of, whole_number
+from .._sizes import Size, format_size, parse_size
+from ..delivery.device import DeviceTier
+from ..delivery.hot import device_bytes_of
+from ..errors import InvalidInputError, StorageError
+from ..io import backend, fs
+from ..storage.catalog import State
+
+ID_STEP = 1 << 18
+"""How many ids of a long list are handled at once."""
+_MAX_PREFETCH = 1024
+
+
+class Budget(NamedTuple):
+    """In bytes."""
+
+    memory: int
+    disk: int
+    device: int
+
+
+def _local_ranks() -> int:
+    """How many processes of one job may be on this host."""
+    distributed = sys.modules.get("torch.distributed")
+    known = (
+        distributed.get_world_size()
+        if distributed and distributed.is_available() and distributed.is_initialized()
+        else 1
+    )
+    told = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(told) if told.isdecimal() and int(told) else known
+
+
+def _checked_hot(hot: Any, table: str | None, state: State) -> dict[str, np.ndarray]:
+    if hot is None:
+        return {}
+    if not isinstance(hot, Mapping) and table is None:
+        raise InvalidInputError("without table=, hot must be a dict of ids by table name")
+    lists: dict[Any, Any] = dict(hot) if isinstance(hot, Mapping) else {table: hot}
+    for name, given in lists.items():
+        rows = state.find("table", name).rows
+        if table not in (None, name):
+            raise InvalidInputError(f"hot names table {name!r}, but the stream reads only {table!r}")
+        ids = given if isinstance(given, np.ndarray) else as_array(given, "hot")  # a memmap stays one
+        lists[name] = ids = ids if ids.ndim == 1 and ids.dtype.kind in "iu" else as_flat_ids(given, "hot")
+        for part in slices_of(ids, ID_STEP):
+            check_range(as_flat_ids(part, "hot"), rows, f"table {name!r}, in hot")
+    return lists
+
+
+def _checked_folder(scratch: Any) -> Path:
+    if not isinstance(scratch, str | os.PathLike) or not os.fspath(scratch) or "\0" in os.fspath(scratch):
+        raise InvalidInputError(f"scratch must name a folder, and {scratch!r} does not")
+    folder = Path(os.path.realpath(os.path.expanduser(scratch)))
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        code = errno.EACCES if folder.is_dir() else errno.ENOENT
+        raise StorageError(code, f"scratch must be a folder that this user can write to, and {folder} is not")
+    return folder
+
+
+@dataclass(frozen=True)
+class Options:
+    table: str | None
+    memory: Size | None
+    disk: Size | None
+    hot: dict[str, np.ndarray]
+    scratch: Path | None
+    """None if it was not given, and no folder will do."""
+    prefetch: int
+    device: DeviceTier | None
+    device_memory: Size
+    io: str
+    share: bool
+
+    def maps(self, table_bytes: int, beside_bytes: int = 0) -> bool:
+        """Whether to map tables of that size, in a process that has mapped `beside_bytes` of others."""
+        if self.budget(table_bytes).device:
+            return False
+        if self.memory is None:
+            return self.io == "mmap" or (self.io == "auto" and backend.fits_in_memory(table_bytes + beside_bytes))
+        fits = table_bytes <= self.budget(table_bytes).memory
+        if self.io == "mmap" and not fits:
+            raise InvalidInputError(
+                f'io="mmap" would hold {format_size(table_bytes)} of tables, which is more than '
+                f"memory={self.memory!r}; leave one of the two out"
+            )
+        return fits and self.io in ("auto", "mmap")
+
+    def budget(self, table_bytes: int) -> Budget:
+        if self.memory is None:
+            memory = backend.memory_limit() // 4 // _local_ranks()
+        else:
+            memory = parse_size(self.memory, "memory", table_bytes)
+        if self.disk is not None:
+            disk = parse_size(self.disk, "disk", table_bytes)
+        else:
+            disk = min(table_bytes, fs.free_bytes(self.scratch) // 2 // _local_ranks()) if self.scratch else 0
+        return Budget(memory, disk, device_bytes_of(self.device, self.device_memory, table_bytes))
+
+
+def check_options(
+    root: Path,
+    state: State,
+    table: str | None,
+    *,
+    memory: Size | None,
+    disk: Size | None,
+    hot: Any,
+    scratch: str | os.PathLike[str] | None,
+    prefetch: int,
+    device: Any,
+    device_memory: Size,
+    io: str,
+    share: bool | None,
+) -> Options:
+    if scratch is None:
+        folders = (root, Path(os.environ.get("TMPDIR") or "/var/tmp"))
+        folder = next((f for f in folders if os.access(f, os.W_OK | os.X_OK) and not fs.is_in_memory(f)), None)
+    else:
+        folder = _checked_folder(scratch)
+    if share not in (None, True, False):
+        raise InvalidInputError(f"share must be True, False or None, not {share!r}")
+    options = Options(
+        table,
+        memory,
+        disk,
+        _checked_hot(hot, table, state),
+        folder,
+        min(whole_number(prefetch, "prefetch"), _MAX_PREFETCH),
+        None if device is None else DeviceTier(device),
+        device_memory,
+        backend.check_io(io),
+        _local_ranks() > 1 if share is None else share,
+    )
+    if options.budget(1 << 40).device and io == "mmap":
+        raise InvalidInputError('device_memory holds hot rows, and io="mmap" has none; leave one of the two out')
+    if table is not None:
+        options.maps(state.find("table", table).nbytes)
+    return options

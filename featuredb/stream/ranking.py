@@ -1,0 +1,131 @@
+"""Guessing which rows a stream will ask for most: from the caller's list, a graph's degrees, or its first batches."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from .._arrays import as_flat_ids, slices_of
+from ..io.backend import choose_backend
+from ..io.buffers import aligned_bytes
+from ..io.jobs import Job
+from ..io.lanes import count_rows
+from ..io.ops import Read
+from ..io.stats import Counters
+from ..storage.blobs import open_blob
+from ..storage.catalog import State
+from ..storage.records import GraphRecord
+from .options import ID_STEP
+
+_SAMPLE_IDS = 1 << 16
+_LEVELS = 1 << 16
+_SCAN_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Curve:
+    """With the first rows[i] of a ranking hot, hits[i] of the requests are served from them."""
+
+    rows: np.ndarray
+    hits: np.ndarray
+
+    def __call__(self, rows: float) -> float:
+        return float(np.interp(rows, self.rows, self.hits))
+
+
+@dataclass(frozen=True)
+class Ranking:
+    source: str
+    curve: Curve
+    first: Callable[[int], Iterable[np.ndarray]]
+    """Chunks of ids whose first so many distinct ones are the hottest."""
+
+
+def _in_order(rows: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + ID_STEP, rows)) for start in range(0, rows, ID_STEP))
+
+
+def _curve(sizes: np.ndarray, requests: np.ndarray, rows: int) -> Curve:
+    """From the rows and the requests of each group, hottest first. The last group is all other rows."""
+    ends = np.minimum(np.cumsum(sizes), rows)
+    ends[-1] = rows
+    return Curve(np.r_[0, ends], np.r_[0, np.cumsum(requests) / max(requests.sum(), 1)])
+
+
+def sample_of(asked: np.ndarray) -> np.ndarray:
+    return asked[:: len(asked) // _SAMPLE_IDS + 1]
+
+
+def in_order(rows: int) -> Ranking:
+    return Ranking("row order", _curve(np.array([rows]), np.ones(1), rows), lambda count: _in_order(rows))
+
+
+def listed(hot: np.ndarray, rows: int, asked: np.ndarray, most: int) -> Ranking:
+    """`asked` is the ids of the first batches. No more than `most` rows can be hot."""
+    wanted, repeats = np.unique(sample_of(asked), return_counts=True)
+    sizes, requests = [], []
+    for part in slices_of(hot[:most], min(ID_STEP, min(len(hot), most) // 64 + 1)):
+        ids = np.sort(as_flat_ids(part))
+        found = np.flatnonzero(ids[np.minimum(np.searchsorted(ids, wanted), len(ids) - 1)] == wanted)
+        sizes.append(len(ids))
+        requests.append(repeats[found].sum())
+        repeats[found] = 0
+    curve = _curve(np.array([*sizes, 0]), np.array([*requests, repeats.sum()]), rows)
+    return Ranking(
+        "hot=", curve, lambda count: itertools.chain(map(as_flat_ids, slices_of(hot, ID_STEP)), _in_order(rows))
+    )
+
+
+def by_requests(rows: int, asked: np.ndarray, is_all: bool) -> Ranking:
+    """Unless these are all the requests, each is judged by the others alone: a row is no hit for being seen once."""
+    ids, counts = np.unique(asked, return_counts=True)
+    sizes, requests = np.bincount(counts, minlength=2), np.bincount(counts, counts, 2)
+    curve = _curve(sizes[::-1], (requests if is_all else np.r_[requests[1:], 0])[::-1], rows)
+    hottest = ids[np.argsort(-counts, kind="stable")]
+    return Ranking("the first batches", curve, lambda count: itertools.chain([hottest], _in_order(rows)))
+
+
+def graphs_from(table: str, state: State) -> dict[str, GraphRecord]:
+    """Those whose sources may be the table's rows, by the names that importers give: `x` and `graph`, or `author/x`
+    and `author/writes/paper`."""
+    rows, node_type = state.tables[table].rows, table.rpartition("/")[0]
+    types = {name: name.split("/")[0] if name.count("/") == 2 else "" for name in state.graphs}
+    return {name: graph for name, graph in state.graphs.items() if types[name] == node_type and graph.num_src <= rows}
+
+
+def out_degrees(folder: Path, graphs: Iterable[GraphRecord], io: str, counters: Counters) -> np.ndarray:
+    """As uint16, which stops at its limit. A sampler follows edges backwards, so it finds a node as their source."""
+    graphs, own = list(graphs), Counters()
+    counts = aligned_bytes(2 * max(graph.num_src for graph in graphs)).view(np.uint16)
+    for graph in graphs:
+        file, nbytes = open_blob(folder, graph.edges), graph.edges.nbytes
+        reading, buffer = choose_backend(io, [file], may_map=False), aligned_bytes(min(nbytes, _SCAN_BYTES))
+        for offset in range(0, nbytes, _SCAN_BYTES):
+            Job([Read(file, offset, part := buffer[: nbytes - offset])]).run(reading, own)
+            if not count_rows(part.view(f"u{graph.width}")[::2], counts[: graph.num_src]):
+                raise file.damage(offset >> 12, "or one soon after holds a node that the graph does not have")
+    counters.add(warmup_bytes=own.read().get("bytes_read", 0))
+    return counts
+
+
+def by_degree(degrees: np.ndarray, rows: int, asked: np.ndarray) -> Ranking:
+    sizes = np.zeros(_LEVELS, np.uint64)
+    for part in slices_of(degrees, ID_STEP):
+        sizes += np.bincount(part, minlength=_LEVELS).astype(np.uint64)
+    sizes, asked = sizes[::-1].astype(np.int64), sample_of(asked)
+    levels = np.zeros(len(asked), np.int64)
+    levels[asked < len(degrees)] = degrees[asked[asked < len(degrees)]]
+    occurs = (sizes > 0) | (np.arange(_LEVELS) == _LEVELS - 1)
+
+    def first(count: int) -> Iterator[np.ndarray]:
+        least = _LEVELS - 1 - min(int(np.searchsorted(np.cumsum(sizes), count)), _LEVELS - 1)
+        for compare in (np.greater, np.equal):
+            for start in range(0, len(degrees), ID_STEP):
+                yield start + np.flatnonzero(compare(degrees[start : start + ID_STEP], least))
+        yield from _in_order(rows)
+
+    return Ranking("degree", _curve(sizes[occurs], np.bincount(levels, minlength=_LEVELS)[::-1][occurs], rows), first)

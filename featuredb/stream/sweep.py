@@ -1,0 +1,236 @@
+"""Rolling packing: a sweep that goes round and round the tables, packing each range's rows for all that wait.
+
+A batch may join at any step, and is whole one turn later. Batches join evenly, so they are half packed on average, and
+the window is twice as long as the room could hold whole. This file only schedules; csrc/lane.c moves the rows.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..delivery.prefetch import Step
+from ..io.buffers import BufferPool
+from ..io.jobs import Job
+from ..io.lanes import NativeLane
+from ..io.native import page_ceil
+from ..io.ops import Op, Pack, Read, Write
+from ..storage.scratch import Scratch
+from . import costs
+from .lanes import Lanes
+from .parcels import Intake, Wrapping
+
+
+class _Room:
+    """One table's blocks, and where the waiting batches' rows lie in them. Batch number n has place n % places."""
+
+    def __init__(self, native: NativeLane, blocks: costs.Blocks, ranges: int, places: int) -> None:
+        self._native, self._block_rows, self._ranges, self._places = native, blocks.rows, ranges, places
+        self.rows = (blocks.total - costs.reserved_blocks(ranges)) * blocks.rows
+        self._held = np.zeros(ranges + 1, np.int64)  # the rows in blocks at each of the next steps
+        self._last_user = np.full(blocks.total, -1, np.int64)
+        self._bounds, self._cursors = (
+            np.zeros((places, ranges + 1), np.uint32),
+            np.zeros((places, ranges, 2), np.uint32),
+        )
+        self._offsets, self._addresses = np.empty(places, object), np.zeros(places, np.uint64)
+
+    def growth(self, bounds: np.ndarray, step: int) -> np.ndarray | None:
+        """The rows held at each step, were this batch to join now; None if they would not fit. It stays for one step
+        after its turn, while it is read."""
+        counts, first = np.diff(bounds), step % self._ranges
+        held = self._held + np.cumsum(np.concatenate([counts[first:], counts[:first], [0]]))
+        return held if held.max() <= self.rows and bounds[-1] < 2**32 else None
+
+    def admit(self, number: int, bounds: np.ndarray, offsets: np.ndarray, held: np.ndarray) -> None:
+        place, self._held = number % self._places, held
+        self._bounds[place], self._offsets[place], self._addresses[place] = bounds, offsets, offsets.ctypes.data
+
+    def pack(self, step: int, waiting: range, gone: int) -> list[Pack]:
+        """Takes the step. Batches before number `gone` need their blocks no more."""
+        self._held = np.r_[self._held[1:], 0]
+        at, places = step % self._ranges, np.arange(waiting.start, waiting.stop) % self._places
+        firsts = self._bounds[places, at].astype(np.int64)
+        counts = self._bounds[places, at + 1] - firsts
+        if not (total := int(counts.sum())):
+            return []
+        ends, block_rows = np.cumsum(counts), self._block_rows
+        last_rows = np.minimum(np.arange(block_rows, total + block_rows, block_rows), total) - 1
+        blocks = np.flatnonzero(self._last_user < gone)[: len(last_rows)].astype(np.uint32)
+        self._last_user[blocks] = waiting.start + np.searchsorted(ends, last_rows, "right")
+        block, row = np.divmod(np.minimum(ends - counts, total - 1), block_rows)
+        self._cursors[places, at, 0], self._cursors[places, at, 1] = blocks[block], row
+        pieces = self._addresses[places] + (firsts * self._native.struct.width).astype(np.uint64)
+        return [Pack(self._native, at, pieces, counts, blocks, self._offsets[places])]
+
+    def release(self, number: int) -> np.ndarray:
+        """The batch's cursors."""
+        self._offsets[number % self._places] = None
+        return self._cursors[number % self._places].copy()
+
+
+class _Ring:
+    """Scratch for parcels, which leave it in the order that they came. Positions count on as it wraps."""
+
+    def __init__(self, file: Scratch) -> None:
+        self.file, self._end = file, 0
+        self._held: collections.deque[int] = collections.deque()
+        self._left: collections.deque[tuple[int, int]] = collections.deque()  # position, and the step that read it
+
+    def place_for(self, nbytes: int) -> int | None:
+        size = self.file.nbytes
+        start = self._end if self._end % size + nbytes <= size else self._end + -self._end % size
+        return start if start + nbytes - (self._held[0] if self._held else start) <= size else None
+
+    def take(self, start: int, nbytes: int) -> int:
+        """Returns the step that must end before these bytes are written."""
+        self._held.append(start)
+        self._end, after = start + page_ceil(nbytes), 0
+        while self._left and self._left[0][0] < self._end - self.file.nbytes:
+            after = self._left.popleft()[1]
+        return after
+
+    def release(self, step_number: int) -> None:
+        self._left.append((self._held.popleft(), step_number))
+
+
+@dataclass
+class _Member:
+    wrapping: Wrapping
+    on_device: dict[str, int]
+    dealt: dict[str, tuple[np.ndarray, np.ndarray]]
+    """Each swept table's bounds and offsets, until it joins."""
+    memory_bytes: int
+    data: np.ndarray | int = 0
+    """The parcel's bytes, or their offset in scratch."""
+    last_step: int = 0
+    after: int = 0
+
+
+class Sweep:
+    def __init__(self, lanes: Lanes, names: list[str], shape: costs.Sweep, spill: Scratch | None, keep: int) -> None:
+        """`names` are the tables of `shape.blocks`, whose lanes have those blocks. `keep` batches are out at once."""
+        self._lanes, self._shape, self._ring = lanes, shape, _Ring(spill) if spill else None
+        self._rooms = {
+            name: _Room(lanes[name].native, blocks, shape.ranges, shape.places)
+            for name, blocks in zip(names, shape.blocks, strict=True)
+            if blocks
+        }
+        self._pools: dict[int, BufferPool] = collections.defaultdict(lambda: BufferPool(keep))
+        self._members: collections.deque[_Member] = collections.deque()
+        self._next: _Member | None = None
+        self._step = self._gone = self._whole = self._memory_bytes = 0
+        self._last_write = self._last_delivery = 0
+        self._writes: list[Write] = []
+        self._writes_after = 0
+        # What may join at each step, of each resource, for the room to be full when the first batch leaves.
+        sizes = [2 * room.rows / (shape.ranges + 3) for room in self._rooms.values()]
+        sizes += [
+            size / (shape.ranges + 2) for size in (shape.places, shape.waiting_bytes, shape.spill_bytes or np.inf)
+        ]
+        self._quota = np.array(sizes) * (np.inf if shape.at_once else 1)
+        self._credit = self._quota.copy()
+
+    def _candidate(self, intake: Intake) -> _Member | None:
+        if self._next is None and (parcel := intake.peek()):
+            wrapping, on_device, dealt = Wrapping(parcel), {}, {}
+            for name in self._rooms:
+                cold, on_device[name] = self._lanes[name].sort(parcel.ids.get(name, np.empty(0, np.int64)))
+                dealt[name] = self._lanes[name].native.deal(cold)
+            on_device |= {n: self._lanes[n].count_on_device(ids) for n, ids in parcel.ids.items() if n not in dealt}
+            nbytes = sum(offsets.nbytes for _, offsets in dealt.values()) + (0 if self._ring else wrapping.nbytes)
+            self._next = _Member(wrapping, on_device, dealt, nbytes + wrapping.own_bytes)
+        return self._next
+
+    def _admit(self, intake: Intake) -> bool:
+        """Lets the next batch join, if it is its turn and there will be room for it at every step."""
+        if (
+            self._credit.min() <= 0
+            or len(self._members) == self._shape.places
+            or not (member := self._candidate(intake))
+        ):
+            return False
+        nbytes, ring = member.wrapping.nbytes, self._ring
+        start = ring.place_for(nbytes) if ring else 0
+        if start is None or self._memory_bytes + member.memory_bytes > self._shape.waiting_bytes:
+            return False
+        held = []
+        for name, room in self._rooms.items():
+            if (growth := room.growth(member.dealt[name][0], self._step)) is None:
+                return False
+            held.append(growth)
+        for (name, room), growth in zip(self._rooms.items(), held, strict=True):
+            room.admit(self._gone + len(self._members), *member.dealt[name], growth)
+        member.data = member.wrapping.wrap(intake.pop())
+        if ring:
+            self._writes_after = max(self._writes_after, ring.take(start, nbytes))
+            self._writes.append(Write(ring.file, start % ring.file.nbytes, member.data))
+            member.data = start % ring.file.nbytes
+        self._credit -= [
+            *(bounds[-1] for bounds, _ in member.dealt.values()),
+            1,
+            member.memory_bytes,
+            page_ceil(nbytes),
+        ]
+        self._memory_bytes += member.memory_bytes
+        member.dealt, member.last_step, self._next = {}, self._step + self._shape.ranges - 1, None
+        self._members.append(member)
+        return True
+
+    def _pending_writes(self) -> list[Op]:
+        writes, self._writes = self._writes, []
+        return [*writes]
+
+    def _deliver(self) -> Iterator[Step]:
+        member, writes, ops = self._members.popleft(), self._pending_writes(), []
+        after, data = max(member.after, self._writes_after if writes else 0), member.data
+        if isinstance(data, int):
+            assert self._ring is not None
+            offset, data = data, self._pools[-1].empty((member.wrapping.nbytes,), np.dtype(np.uint8))
+            ops.append(Read(self._ring.file, offset, data))
+        parcel, widening = member.wrapping.unwrap(data, self._pools)
+        cursors = {name: room.release(self._gone) for name, room in self._rooms.items()}
+        yield (step := self._lanes.step(parcel, member.on_device, cursors, [*writes, *ops, *widening], after))
+        self._gone, self._last_delivery = self._gone + 1, step.number
+        self._last_write = step.number if writes else self._last_write
+        self._memory_bytes -= member.memory_bytes
+        if self._ring:
+            self._ring.release(step.number)
+
+    def _turn_one_step(self) -> Iterator[Step]:
+        waiting = range(self._whole, self._gone + len(self._members))
+        ops = self._pending_writes()
+        ops += [op for room in self._rooms.values() for op in room.pack(self._step, waiting, self._gone)]
+        if ops:
+            yield (step := Step(Job(ops), max(self._last_write, self._last_delivery)))
+            self._last_write = step.number
+        while (
+            self._whole < waiting.stop and (member := self._members[self._whole - self._gone]).last_step == self._step
+        ):
+            member.after, self._whole = self._last_write, self._whole + 1
+        self._step += 1
+        self._credit = np.minimum(self._credit + self._quota, 2 * self._quota)
+
+    def steps(self, intake: Intake) -> Iterator[Step]:
+        """Each step is packed while the batches that the step before made whole are read."""
+        while True:
+            if not self._members:
+                self._credit = self._quota.copy()
+            while self._admit(intake):
+                if sum(write.data.nbytes for write in self._writes) >= costs.WRITE_BYTES:
+                    yield (step := Step(Job(self._pending_writes()), self._writes_after))
+                    self._last_write = step.number
+            if not self._members:
+                if not intake.peek():
+                    return
+                self._next = None
+                yield self._lanes.direct_step(intake.pop())  # it is too large for the room
+                continue
+            due = self._whole
+            yield from self._turn_one_step()
+            while self._gone < due:
+                self._admit(intake)  # one for one, so that the caller's sampling is spread evenly
+                yield from self._deliver()
