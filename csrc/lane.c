@@ -4,6 +4,12 @@
 
 enum { AHEAD = 16 };
 
+/* A row's range, by a multiplication with `inverse`, which is UINT64_MAX / range_rows. */
+static inline uint64_t range_of(uint64_t row, uint64_t range_rows, uint64_t inverse) {
+    uint64_t range = scale_below(row, inverse);
+    return range + (row - range * range_rows >= range_rows);
+}
+
 /* The slot of a hot row, or -1. */
 static inline int64_t hot_slot(const fdb_lane *lane, uint64_t row) {
     uint64_t bit = (uint64_t)1 << row % 64;
@@ -37,8 +43,9 @@ uint64_t fdb_lane_cold(const fdb_lane *lane, const int64_t *ids, uint64_t count,
 
 static inline void deal_as(const fdb_lane *lane, const int64_t *cold, uint64_t count, int64_t *cursors, uint8_t *offsets,
                            size_t width) {
+    uint64_t range_rows = lane->range_rows, inverse = UINT64_MAX / range_rows;
     for (uint64_t i = 0; i < count; i++) {
-        uint64_t range = (uint64_t)cold[i] / lane->range_rows, offset = (uint64_t)cold[i] % lane->range_rows;
+        uint64_t range = range_of((uint64_t)cold[i], range_rows, inverse), offset = (uint64_t)cold[i] - range * range_rows;
         memcpy(offsets + (uint64_t)cursors[range]++ * width, &offset, width);
     }
 }
@@ -46,7 +53,8 @@ static inline void deal_as(const fdb_lane *lane, const int64_t *cold, uint64_t c
 void fdb_lane_deal(const fdb_lane *lane, const int64_t *cold, uint64_t count, int64_t *bounds, uint8_t *offsets) {
     int64_t *cursors = bounds + 1, total = 0; /* each ends as the next range's start */
     memset(bounds, 0, (lane->range_count + 1) * sizeof *bounds);
-    for (uint64_t i = 0; i < count; i++) cursors[(uint64_t)cold[i] / lane->range_rows]++;
+    uint64_t range_rows = lane->range_rows, inverse = UINT64_MAX / range_rows;
+    for (uint64_t i = 0; i < count; i++) cursors[range_of((uint64_t)cold[i], range_rows, inverse)]++;
     for (uint64_t range = 0; range < lane->range_count; range++) {
         total += cursors[range];
         cursors[range] = total - cursors[range];
@@ -60,13 +68,14 @@ void fdb_lane_deal(const fdb_lane *lane, const int64_t *cold, uint64_t count, in
 
 void fdb_locate_rows(const fdb_locate *locate) {
     const fdb_lane *lane = locate->lane;
+    uint64_t inverse = locate->cursors ? UINT64_MAX / lane->range_rows : 0;
     for (uint64_t i = 0; i < locate->count; i++) {
         prefetch_hot(lane, locate->ids, i, locate->count);
         uint64_t row = (uint64_t)locate->ids[i];
         int64_t slot = hot_slot(lane, row);
         if (slot < 0 && !locate->cursors) slot = (int64_t)(lane->table_slot + row);
         if (slot < 0) {
-            fdb_cursor *cursor = &locate->cursors[row / lane->range_rows];
+            fdb_cursor *cursor = &locate->cursors[range_of(row, lane->range_rows, inverse)];
             if (cursor->row == lane->block_rows) *cursor = (fdb_cursor){lane->next_block[cursor->block], 0};
             uint64_t place = cursor->block * lane->block_rows + cursor->row++;
             slot = (int64_t)(lane->pool ? ~place : lane->block_slot + place);
@@ -150,6 +159,7 @@ int fdb_count_rows(const uint8_t *ids, uint64_t count, uint64_t width, uint64_t 
                    uint64_t row_count) {
     for (uint64_t i = 0; i < count; i++, ids += stride) {
         uint64_t row = width == 4 ? *(const uint32_t *)ids : *(const uint64_t *)ids;
+        if (i + 4 * AHEAD < count) __builtin_prefetch(counts + *(const uint32_t *)(ids + 4 * AHEAD * stride), 1);
         if (row >= row_count) return FDB_BAD_ID;
         counts[row] = (uint16_t)(counts[row] + (counts[row] < UINT16_MAX));
     }

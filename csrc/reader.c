@@ -5,7 +5,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { CONSUME_BYTES = 1 << 20 }; /* between two looks at the queue */
+enum { CONSUME_BYTES = 1 << 20, FILL_BYTES = 512 << 10 }; /* between two looks at the queue */
 enum { STAGING_BYTES = 8 << 20, HUGE_PAGE_BYTES = 2 << 20, RETRY_LIMIT = 100, REQUEST_LIMIT_BYTES = 1 << 30 };
 enum { KEPT_WORKSPACE_BYTES = 4 << 20 };
 
@@ -162,7 +162,8 @@ static int consume_some(pump *state) {
 }
 
 /* Some devices report nothing until their queue is empty. So only half the staging memory is ever in flight, and
- * new reads go out before the finished ones are consumed: otherwise the device and the CPU would take turns. */
+ * new reads go out before the finished ones are consumed: otherwise the device and the CPU would take turns. For the
+ * same reason, writes go out as they are made. */
 static int pump_queue(void *argument) {
     pump *state = argument;
     fdb_reader *reader = state->reader;
@@ -171,7 +172,8 @@ static int pump_queue(void *argument) {
     bool more = work->next(work, &next), overlaps = work->meanwhile;
     while (more || state->oldest < state->newest || overlaps) {
         if (LOAD(reader->cancelled)) return -ECANCELED;
-        while (more && state->flight_bytes < STAGING_BYTES / 2 && reader->in_flight < QUEUE_DEPTH / 2 &&
+        uint64_t limit = work->fill ? state->flight_bytes + FILL_BYTES : STAGING_BYTES / 2;
+        while (more && state->flight_bytes < limit && reader->in_flight < QUEUE_DEPTH / 2 &&
                state->newest - state->oldest < QUEUE_DEPTH && stage(state, &next)) {
             uint32_t tag = state->newest++ % QUEUE_DEPTH;
             reader->extents[tag] = next;
@@ -182,7 +184,8 @@ static int pump_queue(void *argument) {
             more = work->next(work, &next);
         }
         /* Waiting for a quarter keeps the device busy, and lets each system call submit many requests. */
-        bool has_work = overlaps || state->consumed_count < state->arrived_count;
+        bool has_work = overlaps || state->consumed_count < state->arrived_count ||
+                        (work->fill && more && state->flight_bytes >= limit);
         completion done[QUEUE_DEPTH];
         unsigned count = reader->queue->wait(reader->queue, has_work ? 0 : (reader->in_flight + 3) / 4, done);
         reader->in_flight -= count;

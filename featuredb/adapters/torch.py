@@ -29,6 +29,10 @@ def _tensor(value: Any) -> torch.Tensor:
     return value if isinstance(value, torch.Tensor) else as_tensor(value)
 
 
+def _is_host(device: Any) -> bool:
+    return device is None or torch.device(device).type == "cpu"
+
+
 def _count(value: Any, what: str, minimum: int = 0) -> int:
     """A whole number that fits a cell of `_Progress`."""
     if (number := whole_number(value, what, minimum)) >= 2**63:
@@ -157,6 +161,11 @@ class PlanDataset(IterableDataset):
         worker, self._workers = (info.id, info.num_workers) if info else (0, 1)
         if self._workers > _MAX_WORKERS:
             raise InvalidInputError(f"an epoch can be split over at most {_MAX_WORKERS} workers")
+        if info and not _is_host(self._reading["device"]):
+            raise InvalidInputError(
+                f"device={self._reading['device']!r} cannot be used in a DataLoader's workers: pass num_workers=0, "
+                "since native threads already read ahead, or move the batches in the training loop"
+            )
         self._position = self._progress.begin(worker, self._workers, is_worker=info is not None)
         return self._batches(self.epoch, range(self._position, self._length, self._workers))
 

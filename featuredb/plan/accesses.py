@@ -20,7 +20,7 @@ from .overlap import mapped
 from .trace import Trace
 
 SAMPLE_ACCESSES = 200_000
-_PICKS_PER_RANGE = 64
+PICKS_PER_RANGE = 64
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Accesses:
         random, picks = np.random.default_rng(0), [np.empty(0, np.int64)]
         for chunk in self.chunks if self.count > self.step else ():
             ids = self.trace.ids(self.table, *chunk)
-            picks.append(random.choice(ids, -(-len(ids) * _PICKS_PER_RANGE // self.step)))
+            picks.append(random.choice(ids, -(-len(ids) * PICKS_PER_RANGE // self.step)))
         bounds = quantiles(np.concatenate(picks), -(-self.count // self.step)) << BATCH_BITS
         ranges = Buckets(self.folder, np.int64, len(bounds) + 1)
         for accesses in tracked(
@@ -114,7 +114,7 @@ class Accesses:
         return accesses
 
     def _survey(self) -> RowRange:
-        share = max(SAMPLE_ACCESSES, _PICKS_PER_RANGE * 8 * self.range_count) / max(self.count, 1)
+        share = max(SAMPLE_ACCESSES, PICKS_PER_RANGE * 8 * self.range_count) / max(self.count, 1)
         parts = []
         for rows in self.ranges("counting"):
             self.histogram += np.bincount(rows.batch_counts, minlength=len(self.histogram))

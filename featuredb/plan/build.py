@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import errno
-import itertools
 import math
 import numbers
 import time
@@ -14,12 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import one_of, run_starts, whole_number
+from .._arrays import one_of, whole_number
 from .._sizes import Size, format_size, parse_size
 from ..errors import InvalidInputError, StorageError
 from ..io import backend, fs
 from ..io.backend import Device
-from ..io.jobs import predict
 from ..io.kernels import narrow, width_of
 from ..io.native import PAGE_BYTES
 from ..storage.catalog import State
@@ -28,10 +26,11 @@ from ..storage.rows import Rows
 from ..storage.writing import Staging
 from .accesses import Accesses
 from .costs import Demand
+from .forecast import dry_run
 from .layouts import Layout, MinHash, Packed
-from .overlap import ahead, mapped
+from .overlap import ahead
 from .packing import Packer, piece_offsets
-from .search import LAYOUTS, assembly_seconds, batches_per_read, candidates, unplanned_seconds
+from .search import LAYOUTS, assembly_seconds, candidates, unplanned_seconds
 from .slots import Slots, marked_ranges
 from .tiers import Tiers
 from .trace import MAX_BATCHES, Trace
@@ -123,34 +122,12 @@ def _write_table(
     copies, index = packer.pack(staging.file(), pieces, ahead(slots.copies())), staging.stream()
     for part in slots.of_trace():
         index.write(narrow(part, width))
-    index.write(narrow(slots.hot_ids, table.trace.record.tables[table.table].width))
+    for part in slots.hot_ids():
+        index.write(narrow(part, table.trace.record.tables[table.table].width))
     index.write(pieces.astype(np.int64))
-    counts = (len(slots.hot_ids), window_rows, slots.copy_count, len(pieces))
+    counts = (demand.hot_rows, window_rows, slots.copy_count, len(pieces))
     record = LayoutTable(table.record.lineage, demand.row_bytes, *counts, width, index.finish(), copies)
     return record, slots.packed_count
-
-
-def _dry_run(tiers: Tiers, window: int, buffered: bool) -> np.ndarray:
-    """(cold bytes, bytes from the table, bytes read, requests) for an epoch in order, as replay would read it."""
-    laid, batches = tiers.record, tiers.trace.record.batches
-    together = batches_per_read(window, buffered)
-
-    def of_window(first: int) -> np.ndarray:
-        last, totals = min(first + window, batches), np.zeros(4, np.int64)
-        slots = tiers.slots(first, last)
-        totals[0] = np.count_nonzero(slots >= laid.hot_rows) * laid.row_bytes
-        totals[1] = np.count_nonzero(slots >= laid.hot_rows + laid.copy_rows) * laid.row_bytes
-        if laid.window_rows and totals[0]:
-            cold = np.sort(slots[slots >= laid.hot_rows])
-            held = cold[run_starts(cold)][: laid.window_rows]
-            totals[2:] += predict(tiers.source, held)
-            slots[slots <= held[-1]] = -1
-        bounds = [tiers.trace.size(tiers.table, first, at) for at in (*range(first, last, together), last)]
-        for low, high in itertools.pairwise(bounds):
-            totals[2:] += predict(tiers.source, slots[low:high])
-        return totals
-
-    return sum(mapped(of_window, range(0, batches, window)), np.zeros(4, np.int64))
 
 
 def build_plan(
@@ -188,7 +165,7 @@ def build_plan(
     totals, buffered = np.zeros(4, np.int64), any(table.window_rows for table in tables)
     for at, (table, rows) in enumerate(zip(tables, survey.rows, strict=True)):
         tiers = Tiers(folder, survey.trace, at, table, rows.record, "auto", choice.gap_bytes)
-        totals += _dry_run(tiers, choice.window, buffered)
+        totals += dry_run(tiers, choice.window, buffered, survey.tables[at].step, folder)
     cold_bytes, uncopied_bytes, bytes_read, requests = totals.tolist()
     forecast = Forecast(
         cold_bytes,

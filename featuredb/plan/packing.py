@@ -83,13 +83,13 @@ class Packer:
                 marks = run_starts(rows[part])
                 self._rows.gather(rows[part][marks], incoming[: np.count_nonzero(marks) * row_bytes])
                 sources = (np.cumsum(marks)[order] - 1) * row_bytes
-                file.write_behind(self._deal(incoming, sources, cuts, outgoing[0], ends, tails), checksum=False)
+                file.write_behind(self._deal(incoming, sources, cuts, outgoing[0], ends, tails))
                 outgoing.reverse()
         file.wait()
 
         for region in tracked(range(arrivals.count), f"ordering the copies of {self._rows.label}", self._progress):
             positions, start = arrivals.read(region).astype(np.int64), int(starts[region])
-            file.read_raw(incoming[: page_ceil(len(positions) * row_bytes)], start)
+            file.read_back(incoming[: page_ceil(len(positions) * row_bytes)], start)
             out, own = outgoing[0][: starts[region + 1] - start], slice(bounds[region], bounds[region + 1])
             out.reshape(-1, PAGE_BYTES)[(offsets[1:][own] - start) // PAGE_BYTES - 1] = 0  # the padding
             shifts = np.repeat(offsets[own] - start - firsts[own] * row_bytes, pieces[own])

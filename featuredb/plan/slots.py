@@ -13,7 +13,7 @@ import numpy as np
 from .._arrays import stable_order
 from ..io.kernels import partition, partition_by
 from ..storage.scratch import Buckets
-from .accesses import RowRange, Uses, quantiles
+from .accesses import RowRange, Uses
 from .costs import Demand
 from .layouts import NO_COPIES, Copies, Layout, Packed
 from .overlap import mapped
@@ -25,6 +25,8 @@ class _Assigned(NamedTuple):
     uses: Uses
     copies: Copies
     """For the first rows of `uses`; the rest stay in the table."""
+    bounds: np.ndarray
+    """The keys at which this range's copies are cut into buckets."""
 
 
 def marked_ranges(demand: Demand, doing: str) -> Iterator[tuple[RowRange, np.ndarray]]:
@@ -36,19 +38,25 @@ def marked_ranges(demand: Demand, doing: str) -> Iterator[tuple[RowRange, np.nda
 
 
 class Slots:
-    """Makes at most `capacity` copies. The constructor orders them; then run `copies` to its end, then `of_trace`."""
+    """Makes at most `capacity` copies. The constructor orders them; then run `copies` to its end, then the rest."""
 
     def __init__(self, demand: Demand, layout: Layout | None, capacity: int) -> None:
         self._demand, self._table, self._layout, self._capacity = demand, demand.table, layout, capacity
         self.copy_count = self.packed_count = 0
         self.chunk_rows = np.zeros(demand.reader_count, np.int64) if isinstance(layout, Packed) else None
         picks = layout.assign(demand.uses).keys if layout else np.empty(0, np.int64)
-        self._bounds = quantiles(picks, int(len(picks) * demand.scale) // self._table.step + 1)
+        count = int(len(picks) * demand.scale) // self._table.step + 1
+        chosen = stable_order(picks)[np.arange(1, count) * len(picks) // count]
+        self._bound_keys, self._bound_places = picks[chosen], chosen * demand.scale
         keys = self._collect()
-        self.first_table_slot = len(self.hot_ids) + self.copy_count
+        self.first_table_slot = demand.hot_rows + self.copy_count
         self.slot_count = self.first_table_slot + self._table.record.rows
         self._ranks = self._rank(keys)
         self._answers = Buckets(self._table.folder, np.min_scalar_type(self.slot_count), len(self._table.chunks))
+        # For each count of batches, the slot of the next hot row that is in so many.
+        self._next_hot = np.cumsum(self._table.histogram[::-1])[::-1] - self._table.histogram
+        self._hot_bounds = np.arange(self._table.step, demand.hot_rows, self._table.step)
+        self._hot = Buckets(self._table.folder, [("slot", np.int64), ("id", np.int64)], len(self._hot_bounds) + 1)
 
     def _assigned(self, doing: str) -> Iterator[_Assigned]:
         """Both passes work the layout out afresh, which costs less than spooling it."""
@@ -61,25 +69,20 @@ class Slots:
                 copies = Copies(
                     copies.copy_of[: np.searchsorted(copies.copy_of, min(room, 2**31 - 1))], copies.keys[:room]
                 )
+            # Any number of copies may share a key. The earlier ranges' go below its bound, and the later ones' above.
+            bounds = self._bound_keys + (self._capacity - room < self._bound_places)
             room -= len(copies.keys)
-            yield _Assigned(rows, hot, uses, copies)
+            yield _Assigned(rows, hot, uses, copies, bounds)
 
     def _collect(self) -> Buckets:
-        keys = Buckets(self._table.folder, np.int64, len(self._bounds) + 1)
-        hot_ids, hot_counts = [], []
-        for rows, hot, _, copies in self._assigned("laying out"):
-            hot_ids.append(rows.rows[hot])
-            hot_counts.append(rows.batch_counts[hot].astype(np.int32))
-            order, cuts = partition_by(copies.keys, self._bounds)
+        keys = Buckets(self._table.folder, np.int64, len(self._bound_keys) + 1)
+        for *_, copies, bounds in self._assigned("laying out"):
+            order, cuts = partition_by(copies.keys, bounds)
             keys.add(copies.keys[order], cuts)
             self.copy_count += len(order)
             self.packed_count += int(np.count_nonzero(np.bincount(copies.copy_of) == 1))
             if self.chunk_rows is not None:
                 self.chunk_rows += np.bincount(copies.keys, minlength=len(self.chunk_rows))
-        order = stable_order(-np.concatenate(hot_counts))
-        self.hot_ids = np.concatenate(hot_ids)[order]
-        self._hot_slots = np.empty_like(order)
-        self._hot_slots[order] = np.arange(len(order))
         return keys
 
     def _rank(self, keys: Buckets) -> Buckets:
@@ -92,24 +95,41 @@ class Slots:
             done += len(order)
         return ranks
 
+    def _number_hot(self, ids: np.ndarray, batch_counts: np.ndarray) -> np.ndarray:
+        """The slots of the next hot rows."""
+        order, sizes = stable_order(batch_counts), np.bincount(batch_counts, minlength=len(self._next_hot))
+        slots = np.empty_like(order)
+        slots[order] = np.arange(len(order)) + np.repeat(self._next_hot - np.cumsum(sizes) + sizes, sizes)
+        self._next_hot += sizes
+        order, cuts = partition_by(slots, self._hot_bounds)
+        self._hot.add(np.rec.fromarrays([slots[order], ids[order]], names="slot,id"), cuts)
+        return slots
+
+    def hot_ids(self) -> Iterator[np.ndarray]:
+        """Hottest first, a step at a time."""
+        for bucket in range(self._hot.count):
+            pairs = self._hot.read(bucket)
+            ids = np.empty(len(pairs), np.int64)
+            ids[pairs["slot"] - bucket * self._table.step] = pairs["id"]
+            yield ids
+
     def copies(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields (each copy's row, ascending; its position among the copies), a range at a time."""
-        table, hot_done = self._table, 0
+        table = self._table
         chunk_of = np.repeat(
             np.arange(len(table.chunks), dtype=np.int32), [last - first for first, last in table.chunks]
         )
-        for number, (rows, hot, uses, copies) in enumerate(self._assigned("packing")):
+        for number, (rows, hot, uses, copies, bounds) in enumerate(self._assigned("packing")):
             positions = np.empty(len(copies.keys), np.int64)
-            positions[partition_by(copies.keys, self._bounds)[0]] = self._ranks.read(number)
+            positions[partition_by(copies.keys, bounds)[0]] = self._ranks.read(number)
             use_rows, served = np.repeat(uses.rows, np.diff(uses.starts)), len(copies.copy_of)
             copy_rows = np.empty_like(positions)
             copy_rows[copies.copy_of] = use_rows[:served]
 
             use_slots = np.append(use_rows + self.first_table_slot, 0)  # hot accesses index the last, and are set below
-            use_slots[:served] = positions[copies.copy_of] + len(self.hot_ids)
-            slots, hot_counts = use_slots[uses.use_of], np.diff(rows.starts)[hot]
-            slots[uses.use_of < 0] = np.repeat(self._hot_slots[hot_done : hot_done + len(hot_counts)], hot_counts)
-            hot_done += len(hot_counts)
+            use_slots[:served] = positions[copies.copy_of] + self._demand.hot_rows
+            slots, hot_slots = use_slots[uses.use_of], self._number_hot(rows.rows[hot], rows.batch_counts[hot])
+            slots[uses.use_of < 0] = np.repeat(hot_slots, np.diff(rows.starts)[hot])
             order, cuts = partition(chunk_of[rows.batches()], len(table.chunks))
             self._answers.add(slots[order], cuts)
             del rows, uses, copies, use_rows, use_slots, slots, order

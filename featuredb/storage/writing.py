@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from .._arrays import as_bytes
+from ..errors import CorruptionError
 from ..io import fs
 from ..io.buffers import aligned_bytes
-from ..io.files import Descriptor, hash_pages
+from ..io.files import Descriptor, first_mismatch, hash_pages
 from ..io.native import PAGE_BYTES, page_ceil
 from . import blobs
 from .records import Blob, new_id
@@ -48,18 +49,22 @@ class BlobFile:
         with fs.errors(self._action):
             fs.write(self._files[0].fd, hash_pages(pages, self.id + page), 8 * page)
 
-    def write_raw(self, pages: np.ndarray, offset: int) -> None:
-        """With no checksums, for bytes that will be written again."""
+    def read_back(self, pages: np.ndarray, offset: int) -> None:
+        sums = np.empty(pages.nbytes // PAGE_BYTES, np.uint64)
         with fs.errors(self._action):
-            fs.write(self._files[1].fd, pages, offset)
-
-    def read_raw(self, pages: np.ndarray, offset: int) -> None:
-        with fs.errors(self._action):
+            fs.read(self._files[0].fd, sums.view(np.uint8), offset // PAGE_BYTES * 8)
             fs.read(self._files[1].fd, pages, offset)
+        if (page := first_mismatch(pages, self.id, offset, sums)) is not None:
+            path = str(self.paths[1])
+            raise CorruptionError(f"page {page} of {path} does not hold what was written to it", path, page)
 
-    def write_behind(self, writes: list[tuple[np.ndarray, int]], checksum: bool = True) -> None:
+    def write(self, pages: np.ndarray, offset: int) -> None:
+        self.write_sums(pages, offset)
+        self._write_all([(pages, offset)])
+
+    def write_behind(self, writes: list[tuple[np.ndarray, int]]) -> None:
         """Writes (pages, offset) in the background. Leave them alone until the next write_behind or wait returns."""
-        for pages, offset in writes if checksum else ():
+        for pages, offset in writes:
             self.write_sums(pages, offset)
         self.wait()
         self._threads = self._threads or ThreadPoolExecutor(_WRITERS, "featuredb-write")
@@ -67,8 +72,9 @@ class BlobFile:
         self._pending = [self._threads.submit(self._write_all, share) for share in shares]
 
     def _write_all(self, writes: list[tuple[np.ndarray, int]]) -> None:
-        for pages, offset in writes:
-            self.write_raw(pages, offset)
+        with fs.errors(self._action):
+            for pages, offset in writes:
+                fs.write(self._files[1].fd, pages, offset)
 
     def wait(self) -> None:
         while self._pending:
@@ -124,8 +130,7 @@ class BlobStream:
         if at := self.nbytes % _BUFFER_BYTES:
             tail = self._buffers[0][: page_ceil(at)]
             tail[at:] = 0
-            self.file.write_sums(tail, self.nbytes - at)
-            self.file.write_raw(tail, self.nbytes - at)
+            self.file.write(tail, self.nbytes - at)
         self._buffers = []
         return self.file.finish(self.nbytes)
 

@@ -20,7 +20,7 @@ from .options import Budget
 from .ranking import Curve
 
 MAX_WINDOW = 16384
-WRITE_BYTES = 1 << 20
+WRITE_BYTES = 256 << 10
 """Parcels that are spilled go out together, once there are this many bytes of them."""
 
 _UNKNOWN_BATCHES, _UNKNOWN_WINDOW, _EPOCHS = 10_000, 4096, 10
@@ -28,8 +28,8 @@ _COPY_BANDWIDTH = 8e9
 _PYTHON_SECONDS = 1e-4  # for each table: to read a batch, to let it join a sweep, or to take a step
 _GAIN = {"direct": 1.0, "scan": 1.1, "packing": 1.35}  # what each must win by: writes wear an SSD
 _SWEEPS = (("scan", False), ("packing", False), ("packing", True))  # and whether parcels wait in scratch
-_CLOSE_ENOUGH = 1.03
-_HOT_SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.96, 1)
+_CLOSE_ENOUGH = 1.005
+_HOT_SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.96, 1)
 _SMALL_SHARES = (0, 0.06, 0.25, 0.5, 0.9)
 _BLOCKS_PER_RANGE, _BLOCK_BYTES = 32, 1 << 20
 _RANGES = np.geomspace(4, 4096, 21).round()[None, :]
