@@ -24,7 +24,7 @@ lint: install
 
 # The core's tests again, on a copy of the package whose C is built with ASan and UBSan.
 SANITIZED_TESTS ?= tests/core/test_table.py tests/core/test_graph.py tests/plan/test_properties.py \
-	tests/reliability/test_damage.py tests/reliability/test_format.py
+	tests/stream/test_sweeps.py tests/reliability/test_damage.py tests/reliability/test_format.py
 sanitize: install
 	rm -rf build/sanitized
 	CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" LDFLAGS="-fsanitize=address,undefined" \

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -78,3 +79,9 @@ def run_python(code, *arguments, **environment):
 
 def files_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def nameless_files(folder):
+    """This process's open files that are in `folder` and have no name there."""
+    links = {path: os.readlink(path) for path in Path("/proc/self/fd").iterdir() if path.exists()}
+    return [path for path, link in links.items() if link.startswith(str(folder)) and link.endswith("(deleted)")]

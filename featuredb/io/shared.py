@@ -21,19 +21,13 @@ import numpy as np
 from .files import Descriptor, map_file
 
 
-def _folder() -> Path:
-    folder = Path(tempfile.gettempdir()) / f"featuredb-{os.getuid()}"
-    folder.mkdir(0o700, exist_ok=True)
-    if (info := folder.lstat()).st_uid != os.getuid() or info.st_mode & 0o077:
-        raise PermissionError(f"{folder} is not this user's alone")
-    return folder
-
-
 @contextlib.contextmanager
 def _locked(name: str) -> Iterator[None]:
+    path = Path(tempfile.gettempdir()) / f"{name}-{os.getuid()}"
     while True:
-        path = _folder() / name
-        with path.open("a") as file:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as file:
+            if os.fstat(file.fileno()).st_uid != os.getuid():
+                raise PermissionError(f"{path} is another user's")
             fcntl.lockf(file, fcntl.LOCK_EX)  # unlike flock, a forked child does not inherit it
             if not os.fstat(file.fileno()).st_nlink:  # its last holder removed it while we waited
                 continue

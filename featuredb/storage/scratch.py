@@ -29,7 +29,11 @@ class Scratch(CheckedFile):
         self._label = f"the scratch file in {folder}"
         with fs.errors(f"create a scratch file of {format_size(nbytes)} in {folder}"):
             data = Descriptor(fs.create_temporary(folder))
-            fs.allocate(data.fd, nbytes)
+            try:
+                fs.allocate(data.fd, nbytes)
+            except OSError:
+                data.close()  # a traceback would keep what was allocated
+                raise
         super().__init__(new_id(), nbytes, folder, data, folder, np.zeros(nbytes // PAGE_BYTES * 8, np.uint8), None)
 
     def append(self, pages: np.ndarray) -> None:

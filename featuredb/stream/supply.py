@@ -65,10 +65,13 @@ class Supply:
 
     def close(self) -> None:
         """Once nothing reads. The traceback of an error may still refer to the scratch, which must go regardless."""
-        while self._files:
-            self._files.pop().data.close()
+        self._close_scratch()
         self.lanes.clear()
         self._indexes.clear()
+
+    def _close_scratch(self) -> None:
+        while self._files:
+            self._files.pop().data.close()
 
     def _scratch(self, nbytes: int) -> Scratch:
         assert self._options.scratch is not None
@@ -196,6 +199,7 @@ class Supply:
 
     def _prepare(self, decision: Decision) -> None:
         choice, hot = decision.choice, HotRows(self._counters)
+        self._close_scratch()  # that of an attempt which failed
         for name, index in self._indexes.items():
             if index.count:
                 shared_name = xxhash.xxh3_128(repr(self._state.tables[name]).encode())

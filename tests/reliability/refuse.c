@@ -1,4 +1,5 @@
-/* Preloaded to play a kernel or file system that refuses something. REFUSE is "ring ERRNO", "flag" or "use". */
+/* Preloaded to play a kernel or file system that refuses something. REFUSE is "ring ERRNO", "more rings", "flag"
+ * or "use". */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -21,7 +22,10 @@ static long next(const char *name, long a, long b, long c, long d, long e, long 
     }
 #define IS_DIRECT_USE (refuses("use") && next("fcntl", a, F_GETFL, 0, 0, 0, 0, 0) & O_DIRECT)
 
-WRAP(syscall, refuses("ring") && a == __NR_io_uring_setup, atoi(getenv("REFUSE") + 5))
+static int rings;
+
+WRAP(syscall, a == __NR_io_uring_setup && (refuses("ring") || (refuses("more") && ++rings > 2)),
+     refuses("more") ? ENOMEM : atoi(getenv("REFUSE") + 5))
 WRAP(fcntl64, refuses("flag") && (int)b == F_SETFL && c & O_DIRECT, EINVAL)
 WRAP(pread64, IS_DIRECT_USE, EINVAL)
 WRAP(pwrite64, IS_DIRECT_USE, EINVAL)

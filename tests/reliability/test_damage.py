@@ -150,13 +150,14 @@ def test_a_lost_stamp_is_reported_and_rebuilt(fresh):
     assert (db.verify(), contents(db)) == ([], expected)
 
 
-def test_a_bus_error_elsewhere_still_ends_the_process(fresh, tmp_path):
-    code = """
+@pytest.mark.parametrize(("then", "reports"), [("", 1), ("faulthandler.disable(); table[[1]]", 0)])
+def test_a_bus_error_elsewhere_still_ends_the_process(fresh, tmp_path, then, reports):
+    code = f"""
 import faulthandler, mmap, sys, featuredb
 table = featuredb.open(sys.argv[1])["x"]
-table[[1]]; faulthandler.enable(); table[[1]]
+table[[1]]; faulthandler.enable(); table[[1]]; {then}
 file = open(sys.argv[2], "w+b"); file.truncate(4096); own = mmap.mmap(file.fileno(), 0); file.truncate(0); own[0]
 """
     ended = subprocess.run([sys.executable, "-c", code, fresh(), tmp_path / "own"], capture_output=True, timeout=900)
     assert ended.returncode == -signal.SIGBUS
-    assert ended.stderr.count(b"Fatal Python error: Bus error") == 1
+    assert ended.stderr.count(b"Fatal Python error: Bus error") == reports

@@ -127,6 +127,7 @@ def test_a_store_that_the_user_cannot_write_to(template):
         db = fdb.open(path)
         assert (contents(db), db.verify()) == (expected, [])
         assert replayed(db.plan("p"), world_size=2) == expected["plans"]["p"][:6]
+        assert_same(list(db.stream([[1], [7, 2]], "x", memory="10%"))[1].features, db["x"][[7, 2]])
         with pytest.raises(fdb.StorageError, match="Permission denied"), fdb.open(path, "a").write() as tx:
             tx.put("z", [1])
 
@@ -177,6 +178,43 @@ def test_refusals_fall_back_and_say_why(fresh, tmp_path, ring, refuser, refuse, 
     ).splitlines()
     assert lines[0].startswith("pread pread True")
     assert [reason in line for line in lines] == [True] * 3
+
+
+AHEAD = """
+import sys, numpy as np, cases, featuredb, pytest, scenarios
+cases.force_method(pytest.MonkeyPatch(), "packing")
+db, ids = featuredb.open(sys.argv[1], "a"), np.random.default_rng(0).integers(0, 20_000, (100, 300))
+with db.write() as tx:
+    tx.put("big", array := np.arange(2_000_000).reshape(20_000, -1))
+plan, stream = db.plan("p"), db.stream(ids, "big", memory="30%", disk="1x")
+epochs = [plan.epoch(0) for _ in range(3)]
+assert all(np.array_equal(batch.features, array[batch.ids]) for batch in stream) and stream.stats.bytes_written
+assert len({b"".join(batch.features.tobytes() for batch in epoch) for epoch in epochs}) == 1
+print(plan.stats.io_reason, stream.stats.io_reason, sep="\\n")
+"""
+
+
+@pytest.mark.parametrize(
+    ("refuse", "reason"),
+    [(f"ring {errno.EPERM}", "(EPERM)"), ("more rings", "(ENOMEM)"), ("flag", "O_DIRECT"), ("use", "O_DIRECT")],
+)
+def test_streams_and_epochs_fall_back_too(fresh, ring, refuser, refuse, reason):
+    lines = run_python(AHEAD, fresh(), LD_PRELOAD=refuser, REFUSE=refuse).splitlines()
+    assert [reason in line for line in lines] == [True] * 2
+
+
+def test_a_lack_of_memory_is_called_that(fresh, ring):
+    code = """
+import re, resource, sys, featuredb
+db = featuredb.open(sys.argv[1])
+size = int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+resource.setrlimit(resource.RLIMIT_AS, (size + (4 << 20),) * 2)
+try:
+    db.table("x", "io_uring")[[1]]
+except MemoryError as error:
+    print(error)
+"""
+    assert "could not allocate memory" in run_python(code, fresh())
 
 
 def test_more_segments_than_the_soft_limit_on_open_files(tmp_path):

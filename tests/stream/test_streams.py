@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from cases import assert_same, files_of, force_method, random_rows, skewed_batches
+from cases import assert_same, files_of, force_method, nameless_files, random_rows, skewed_batches
 
 import featuredb as fdb
 from featuredb.io import fs
@@ -24,11 +24,6 @@ def assert_streams(stream, array, batches):
         assert (batch.index, batch.is_padding) == (index, False)
         assert_same(batch.ids, np.asarray(ids, np.int64))
         assert_same(batch.features, array[batch.ids])
-
-
-def nameless_files(folder):
-    links = (os.readlink(path) for path in Path("/proc/self/fd").iterdir() if path.exists())
-    return [link for link in links if link.startswith(str(folder)) and link.endswith("(deleted)")]
 
 
 @pytest.mark.parametrize("io", ["io_uring", "pread"], indirect=True)
