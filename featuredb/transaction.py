@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from .errors import InvalidInputError
 from .storage import graphs, tables
 from .storage.catalog import State
-from .storage.records import Record
+from .storage.records import IMPORTED, Record, TableRecord
 from .storage.store import Store, check_name
 from .storage.writing import Staging
 
@@ -24,7 +25,7 @@ class Transaction:
 
     def __init__(self, state: State, staging: Staging) -> None:
         self._state, self._staging, self._owner = state, staging, os.getpid()
-        self._ended = False
+        self._ended = self._is_import = False
 
     def _open_staging(self) -> Staging:
         if self._ended or os.getpid() != self._owner:
@@ -32,7 +33,10 @@ class Transaction:
         return self._staging
 
     def _set(self, kind: str, name: str, record: Record | None) -> None:
-        """Tables and graphs share one namespace."""
+        """Tables and graphs share one namespace. A table that an import wrote stays marked until it is dropped."""
+        if isinstance(record, TableRecord):
+            mark = IMPORTED if self._is_import else self._state.tables.get(name, record).lineage & IMPORTED
+            record = dataclasses.replace(record, lineage=record.lineage | mark)
         self._state = self._state.changed("table", name, None).changed("graph", name, None).changed(kind, name, record)
 
     def put(self, name: str, rows: Any) -> None:

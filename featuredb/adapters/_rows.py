@@ -1,4 +1,4 @@
-"""The usual gather of a loader, by the shortest way."""
+"""Rows as tensors, by the shortest way."""
 
 from __future__ import annotations
 
@@ -10,6 +10,10 @@ from .. import Table
 from .._arrays import as_tensor
 
 _ID_TYPES = (torch.int64, torch.int32)
+
+
+def tensor_of(value: Any) -> torch.Tensor:
+    return value if isinstance(value, torch.Tensor) else as_tensor(value)
 
 
 def are_host_ids(index: Any) -> bool:

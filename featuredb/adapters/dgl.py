@@ -1,4 +1,4 @@
-"""A table as a feature of DGL's GraphBolt. See docs/dgl.md."""
+"""DGL's GraphBolt: minibatches whose features are streamed, and a table as a feature. See docs/dgl.md."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import torch
 
 from .. import Database, InvalidInputError, Table
 from .._arrays import as_array, as_tensor
+from ._graphbolt import StreamLoader
 from ._rows import are_host_ids, host_rows
 
 if TYPE_CHECKING or importlib.util.find_spec("dgl"):
@@ -21,7 +22,7 @@ if TYPE_CHECKING or importlib.util.find_spec("dgl"):
 else:  # the class needs nothing of DGL's, though GraphBolt's caches check the base of what they wrap
     _Base = object
 
-__all__ = ["Feature"]
+__all__ = ["Feature", "StreamLoader"]
 
 _READ_THREADS = 4
 

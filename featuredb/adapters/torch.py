@@ -1,21 +1,22 @@
-"""A plan as a PyTorch dataset. See docs/pytorch.md."""
+"""Streams and plans as PyTorch datasets. See docs/pytorch.md."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import Batch, InvalidInputError, Plan
-from .._arrays import as_tensor, whole_number
+from .._arrays import whole_number
 from ..plan import order
+from ._epochs import Epochs, GivenFeed, Place, Source, ranks, snapshot_of
+from ._rows import tensor_of
 
-__all__ = ["PlanDataset", "TensorBatch"]
+__all__ = ["PlanDataset", "StreamDataset", "TensorBatch"]
 
 _MAX_WORKERS = 256
 _NOWHERE = -1
@@ -23,10 +24,6 @@ _NOWHERE = -1
 
 def _each(value: Any, change: Callable[[Any], Any]) -> Any:
     return {key: change(item) for key, item in value.items()} if isinstance(value, dict) else change(value)
-
-
-def _tensor(value: Any) -> torch.Tensor:
-    return value if isinstance(value, torch.Tensor) else as_tensor(value)
 
 
 def _is_host(device: Any) -> bool:
@@ -58,6 +55,48 @@ class TensorBatch(Batch):
     def pin_memory(self) -> TensorBatch:
         """What `DataLoader(pin_memory=True)` calls."""
         return self._changed(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
+
+
+def _as_tensors(batch: Batch, index: int, epoch: int, position: int) -> TensorBatch:
+    ids, features, payload = (_each(part, tensor_of) for part in (batch.ids, batch.features, batch.payload))
+    return TensorBatch(index, ids, features, payload, batch.is_padding, epoch, position)
+
+
+def _with_no_note(batch: Any) -> tuple[Any, None]:
+    return batch, None
+
+
+class StreamDataset(Epochs, IterableDataset):
+    """Fresh batches with their rows, as `TensorBatch`es. Each pass is the next epoch.
+
+    `batches` gives this process's id arrays or `Request`s. It is an iterable, which each pass goes through again, or a
+    function from an epoch's number to one, which lets the dataset read ahead into the next epoch. `table` and
+    `options` are those of `db.stream`.
+
+        dataset = StreamDataset(db, sample_epoch, "x", memory="10%", disk="1x")
+        for batch in dataset:
+            step(batch.features)
+    """
+
+    def __init__(
+        self,
+        db: Source,
+        batches: Iterable[Any] | Callable[[int], Iterable[Any]],
+        table: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(snapshot_of(db), GivenFeed(batches, _with_no_note), table, options)
+
+    def __iter__(self) -> Iterator[TensorBatch]:
+        if get_worker_info():
+            raise InvalidInputError(
+                "a StreamDataset reads ahead on its own threads, so its DataLoader needs num_workers=0; "
+                "to sample in workers, give a DataLoader that does so as its batches"
+            )
+        return super().__iter__()
+
+    def _finish(self, batch: Batch, note: Any, place: Place) -> TensorBatch:
+        return _as_tensors(batch, place.position, *place)
 
 
 class _Progress:
@@ -129,13 +168,7 @@ class PlanDataset(IterableDataset):
     ) -> None:
         if not isinstance(plan, Plan):
             raise InvalidInputError(f"expected a plan from db.plan(name), not {plan!r:.60}")
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if world_size is None:
-            world_size = torch.distributed.get_world_size() if is_distributed else 1
-        if rank is None:
-            if not is_distributed and world_size != 1:
-                raise InvalidInputError(f"world_size={world_size!r} needs a rank, as torch.distributed is not set up")
-            rank = torch.distributed.get_rank() if world_size != 1 else 0
+        rank, world_size = ranks(rank, world_size)
         self._rank, self._world_size = _count(rank, "rank"), _count(world_size, "world_size", 1)
         self._plan, self._uneven = plan, uneven
         self._length = len(order.share(np.arange(len(plan)), rank, world_size, uneven, 0)[0])
@@ -184,9 +217,8 @@ class PlanDataset(IterableDataset):
         options: dict[str, Any] = {**share, **self._order, **self._reading}
         with self._plan.epoch(epoch, **options) as batches:
             for position, batch in zip(positions, batches, strict=False):
-                ids, features, payload = (_each(part, _tensor) for part in (batch.ids, batch.features, batch.payload))
                 self._position = position + workers
-                yield TensorBatch(batch.index, ids, features, payload, batch.is_padding, epoch, position)
+                yield _as_tensors(batch, batch.index, epoch, position)
 
     def _settings(self) -> dict[str, Any]:
         """All that a position depends on."""

@@ -82,6 +82,7 @@ def write(job: Job, dataset: Dataset, attach: bool) -> None:
     job.need_disk(byte_count, "the import")
 
     with bars(job.progress), job.db.write() as tx:
+        tx._is_import = True
         _check_against_store(job, dataset, written)  # now that no other writer can come between
         for name in _outdated(job, dataset, written) if job.replace else ():
             tx.drop(name)

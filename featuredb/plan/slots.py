@@ -102,7 +102,7 @@ class Slots:
         slots[order] = np.arange(len(order)) + np.repeat(self._next_hot - np.cumsum(sizes) + sizes, sizes)
         self._next_hot += sizes
         order, cuts = partition_by(slots, self._hot_bounds)
-        self._hot.add(np.rec.fromarrays([slots[order], ids[order]], names="slot,id"), cuts)
+        self._hot.add(np.rec.fromarrays([slots[order], ids[order]], [("slot", "i8"), ("id", "i8")]), cuts)
         return slots
 
     def hot_ids(self) -> Iterator[np.ndarray]:

@@ -23,11 +23,13 @@ from ..io.native import page_ceil
 FORMAT = 1
 MAX_ROWS = 1 << 40
 MAX_DIMENSIONS = 31
+IMPORTED = 1 << 62
+"""In a lineage: the table is part of the dataset, where others hold what was made from it."""
 
 
 def new_id() -> int:
     """Random, so that a page from another file or store never passes for this one's."""
-    return secrets.randbits(62) + 1
+    return secrets.randbelow(IMPORTED - 1) + 1
 
 
 def _require(condition: object, what: str) -> None:
@@ -69,7 +71,7 @@ class TableRecord:
     dtype: str
     row_shape: tuple[int, ...]
     lineage: int
-    """Changes whenever an existing row may have, which makes plans stale."""
+    """Changes whenever an existing row may have, which makes plans stale. It may hold the IMPORTED bit."""
     segments: tuple[Segment, ...]
     patches: tuple[Segment, ...] = ()
 

@@ -43,7 +43,6 @@ class Stream(Batches):
         supply.batches = operator.length_hint(batches) or None
         supply.open(intake)
         self._parts: tuple[Supply, Intake, object] | None = supply, intake, pin
-        self._is_kept = False
         self._last: tuple[Backend, Decision | None] | None = None
         super().__init__(_read(supply, intake, options.prefetch, counters), counters)
 
@@ -58,7 +57,7 @@ class Stream(Batches):
         try:
             return super().__next__()
         except BaseException:
-            if not self._is_kept and not self._batches.gi_running:  # type: ignore[attr-defined]
+            if self._parts and not self._parts[0].is_kept and not self._batches.gi_running:  # type: ignore[attr-defined]
                 self.close()
             raise
 
@@ -70,11 +69,13 @@ class Stream(Batches):
         self._batches.close()
         supply, _, pin = self._parts
         intake = Intake(batches, self._options.table, self._state)
-        supply.batches, supply.epoch, self._is_kept = None, epoch, True
-        self._parts, self._batches = (
-            (supply, intake, pin),
-            _read(supply, intake, self._options.prefetch, self._counters),
-        )
+        supply.batches, supply.epoch, supply.is_kept = None, epoch, True
+        self._parts = supply, intake, pin
+        self._batches = _read(supply, intake, self._options.prefetch, self._counters)
+
+    @property
+    def _has_chosen(self) -> bool:
+        return bool(self._parts and self._parts[0].decision)
 
     def close(self) -> None:
         super().close()

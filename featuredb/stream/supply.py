@@ -51,6 +51,8 @@ class Supply:
         self._folder, self._state, self._options, self._counters = folder, state, options, counters
         self.batches: int | None = None
         self.epoch: int | None = None
+        self.is_kept = False
+        """Whether another run of batches may follow this one."""
         self.lanes = Lanes(folder, state, options)
         self.decision: Decision | None = None
         self._indexes: dict[str, HotIndex] = {}
@@ -172,14 +174,14 @@ class Supply:
             return self.decision
         probe = intake.probe()
         self.open(intake)
-        names, options = list(self.lanes), self._options
+        names, options, is_all = list(self.lanes), self._options, intake.has_ended and not self.is_kept
         devices = [lane.device for lane in self.lanes.values() if lane.device]
         wrappings = [Wrapping(parcel) for parcel in probe]
         load = costs.Load(
             [self._demand(name, probe) for name in names],
             sum(each.nbytes for each in wrappings) / max(len(probe), 1),
             max((each.own_bytes for each in wrappings), default=0),
-            max(intake.count, 1) if intake.has_ended else self.batches and max(self.batches, intake.count),
+            max(intake.count, 1) if is_all else self.batches and max(self.batches, intake.count),
             self.epoch,
             min(devices, default=NOMINAL_DEVICE),
         )
@@ -187,7 +189,7 @@ class Supply:
         decision = Decision(names, load, budget, costs.mapped(load), {}, len(probe), bool(devices))
         if not self.lanes.are_mapped:
             usable = budget if options.scratch else budget._replace(disk=0)
-            decision = self._choose_hot(dataclasses.replace(decision, budget=usable), probe, intake.has_ended)
+            decision = self._choose_hot(dataclasses.replace(decision, budget=usable), probe, is_all)
             if usable != budget and costs.choose(decision.load, budget).method == "packing":
                 warnings.warn(
                     f"disk={options.disk!r} would make this stream faster, but neither the store's folder nor the "

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from featuredb.adapters.dgl import Feature
+from featuredb.adapters.dgl import Feature, StreamLoader
 
 gb = pytest.importorskip("dgl.graphbolt", reason="DGL needs an older torch; `make test-dgl` runs these")
 dgl = pytest.importorskip("dgl")
@@ -17,14 +17,20 @@ def both_stores(db, tensors):
     return ours, gb.BasicFeatureStore({key: gb.TorchBasedFeature(rows) for key, rows in tensors.items()})
 
 
-def assert_same_batches(graph, items, stores, workers, **keys):
+def assert_same_batches(graph, items, stores, workers, streamed, **keys):
+    def sampled():
+        return gb.ItemSampler(items, batch_size=16).sample_neighbor(graph, [-1, -1])
+
     def batches(store):
-        pipe = gb.ItemSampler(items, batch_size=16).sample_neighbor(graph, [-1, -1]).fetch_feature(store, **keys)
-        return list(gb.DataLoader(pipe, num_workers=workers, persistent_workers=False))
+        return list(gb.DataLoader(sampled().fetch_feature(store, **keys), workers, persistent_workers=False))
 
     ours, theirs = map(batches, stores)
+    db, *features = streamed
+    loader = StreamLoader(db, gb.DataLoader(sampled(), workers) if workers else sampled(), *features, memory="50%")
     assert len(ours) == 4
-    for found, expected in zip(ours, theirs, strict=True):
+    for found, expected in zip([*ours, *loader, *loader], theirs * 3, strict=True):
+        torch.testing.assert_close((found.seeds, found.input_nodes), (expected.seeds, expected.input_nodes))
+        assert [block.num_edges() for block in found.blocks] == [block.num_edges() for block in expected.blocks]
         assert expected.node_features and all(expected.edge_features)
         torch.testing.assert_close(found.node_features, expected.node_features, rtol=0, atol=0)
         torch.testing.assert_close(found.edge_features, expected.edge_features, rtol=0, atol=0)
@@ -36,7 +42,9 @@ def test_a_homogeneous_pipeline(db, workers):
     graph = gb.from_dglgraph(edges, is_homogeneous=True, include_original_edge_id=True)
     stores = both_stores(db, {("node", None, "x"): torch.randn(300, 8), ("edge", None, "w"): torch.randn(1200, 2)})
     items = gb.ItemSet(torch.arange(64), names="seeds")
-    assert_same_batches(graph, items, stores, workers, node_feature_keys=["x"], edge_feature_keys=["w"])
+    assert_same_batches(
+        graph, items, stores, workers, (db, {"x": "0"}, {"w": "1"}), node_feature_keys=["x"], edge_feature_keys=["w"]
+    )
 
 
 def test_a_heterogeneous_pipeline(db):
@@ -50,7 +58,8 @@ def test_a_heterogeneous_pipeline(db):
     }
     items = gb.ItemSetDict({"p": gb.ItemSet(torch.arange(64), names="seeds")})
     keys = {"node_feature_keys": {"a": ["x"], "p": ["x"]}, "edge_feature_keys": {"a:writes:p": ["w"]}}
-    assert_same_batches(graph, items, both_stores(db, tensors), 0, **keys)
+    streamed = db, {("a", "x"): "0", ("p", "x"): "1"}, {("a:writes:p", "w"): "2"}
+    assert_same_batches(graph, items, both_stores(db, tensors), 0, streamed, **keys)
 
 
 def test_it_behaves_as_the_feature_of_dgl(db):

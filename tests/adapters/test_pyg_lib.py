@@ -5,6 +5,7 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
+from featuredb.adapters import pyg as ours
 from featuredb.adapters.pyg import FeatureStore, GraphStore, NeighborSampler, PlanLoader, record_plan
 
 pytest.importorskip("pyg_lib", reason="pyg-lib is not on PyPI; `make test-pyg-lib` runs these")
@@ -52,9 +53,11 @@ def test_its_temporal_sampling_runs_over_the_stores(db):
 def test_with_all_neighbours_our_sampler_gives_the_same_batches(either, disjoint):
     db, data, seeds = either
     sampler, stores = NeighborSampler(db, [-1, -1], disjoint=disjoint), (FeatureStore(db), GraphStore(db))
-    ours = NeighborLoader(stores, [-1, -1], seeds, batch_size=8, neighbor_sampler=sampler)
-    theirs = NeighborLoader(data, [-1, -1], seeds, batch_size=8, disjoint=disjoint)
-    for found, expected in zip(ours, theirs, strict=True):
+    remote = NeighborLoader(stores, [-1, -1], seeds, batch_size=8, neighbor_sampler=sampler)
+    streamed = list(ours.NeighborLoader(db, [-1, -1], seeds, batch_size=8, disjoint=disjoint))
+    theirs = list(NeighborLoader(data, [-1, -1], seeds, batch_size=8, disjoint=disjoint))
+    assert {"num_nodes", *streamed[0].keys()} == {"num_nodes", *theirs[0].keys()}
+    for found, expected in zip([*remote, *streamed], theirs * 2, strict=True):
         for store in expected.stores:
             own = found[store._key] if store._key else found.stores[0]
             for key in {"num_sampled_nodes", "num_sampled_edges", "batch_size"} & set(store.keys()):

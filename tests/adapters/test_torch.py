@@ -179,3 +179,8 @@ def test_bad_options(plan, options):
 def test_the_core_imports_no_framework():
     code = "import sys, featuredb.adapters; print(sorted({'dgl', 'torch', 'torch_geometric'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_device_is_refused_in_workers(plan):
+    with pytest.raises(fdb.InvalidInputError, match="num_workers=0"):
+        list(loader(PlanDataset(plan, device="meta"), 1))

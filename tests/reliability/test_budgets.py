@@ -70,5 +70,5 @@ def test_tables_are_mapped_only_while_they_fit_together(db, monkeypatch, ring):
     tables = [db[name] for name in "abcdef"]
     assert [table.stats.io for table in tables] == ["mmap"] * 2 + ["io_uring"] * 4
     del tables
-    assert db.stream([dict.fromkeys("abcdef", [0])]).explain()["method"] != "mapped"
-    assert db.stream([dict.fromkeys("ab", [0])]).explain()["method"] == "mapped"
+    assert db.stream([dict.fromkeys("abcdef", (0,))]).explain()["method"] != "mapped"
+    assert db.stream([dict.fromkeys("ab", (0,))]).explain()["method"] == "mapped"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,17 @@ import torch
 from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NumNeighbors, SamplerOutput
 from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
-from .. import Database, Graph, InvalidInputError, NotFoundError, OutOfRangeError, Snapshot
-from .._arrays import as_array, as_tensor
-from ._pyg_schema import EdgeType, NodeType, Schema, ends
+from ... import Database, Graph, InvalidInputError, NotFoundError, OutOfRangeError, Snapshot
+from ..._arrays import as_array, as_tensor
+from .schema import EdgeType, NodeType, Schema, ends
 
 _SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
 _NO_IDS = np.empty(0, np.int64)
 
 
-def _random_seed() -> int:
-    """From torch's generator, which `torch.manual_seed` sets and which a DataLoader seeds apart in each worker."""
-    return int(torch.empty((), dtype=torch.int64).random_())
+def random_seed(generator: torch.Generator | None) -> int:
+    """None is torch's own, which `torch.manual_seed` sets and which a DataLoader seeds apart in each worker."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
 def _first_positions(keys: np.ndarray) -> np.ndarray:
@@ -50,16 +51,16 @@ class _Nodes:
         return (np.cumsum(kept) - 1)[first[known:]]
 
 
-def _edges_into(graph: Graph, nodes: _Nodes, first: int, last: int, fanout: int) -> tuple[np.ndarray, ...]:
+def _edges_into(graph: Graph, nodes: _Nodes, first: int, last: int, fanout: int, seed: int) -> tuple[np.ndarray, ...]:
     """A draw of the edges into `nodes.ids[first:last]`: their sources' ids, destinations' positions and own ids."""
     positions = first + np.flatnonzero(nodes.ids[first:last] < graph.num_dst)  # a relation may omit the last nodes
-    indptr, src, e_id = graph.neighbors(nodes.ids[positions], fanout, _random_seed())
+    indptr, src, e_id = graph.neighbors(nodes.ids[positions], fanout, seed)
     return src, np.repeat(positions, np.diff(indptr)), e_id
 
 
 def _induced(graph: Graph, sources: _Nodes, destinations: _Nodes) -> np.ndarray:
     """Every edge between sampled nodes, as rows of source position, destination position and id."""
-    src, col, e_id = _edges_into(graph, destinations, 0, len(destinations.ids), -1)
+    src, col, e_id = _edges_into(graph, destinations, 0, len(destinations.ids), -1, 0)
     if not len(src):
         return np.empty((3, 0), np.int64)
     row = _first_positions(np.concatenate([sources.ids, src]))[len(sources.ids) :]
@@ -95,6 +96,15 @@ class NeighborSampler(BaseSampler):
         if disjoint and self._subgraph_type == "induced":
             raise InvalidInputError("a sample cannot be both disjoint and induced")
         self._fanouts = self._checked_fanouts(num_neighbors)
+        self._generator: torch.Generator | None = None
+
+    def _drawing_from(self, generator: torch.Generator) -> NeighborSampler:
+        own = copy.copy(self)
+        own._generator = generator
+        return own
+
+    def _seed(self) -> int:
+        return random_seed(self._generator)
 
     def _checked_fanouts(self, given: Any) -> dict[EdgeType, list[int]]:
         try:
@@ -132,10 +142,13 @@ class NeighborSampler(BaseSampler):
     def _sample(self, seeds: Any, seed_time: None = None) -> SamplerOutput | HeteroSamplerOutput:
         if isinstance(seeds, dict):
             return HeteroSamplerOutput(**self._hop_by_hop(seeds))
-        if self._disjoint or self._subgraph_type == "induced":
+        is_past_graph = (
+            self._num_nodes[None] > self._graphs[None].num_dst and (seeds >= self._graphs[None].num_dst).any()
+        )
+        if self._disjoint or self._subgraph_type == "induced" or is_past_graph:
             fields = self._hop_by_hop({None: seeds})
             return SamplerOutput(**{name: by_type[None] for name, by_type in fields.items()})
-        sample = self._graphs[None].sample(seeds, self._fanouts[None], _random_seed())
+        sample = self._graphs[None].sample(seeds, self._fanouts[None], self._seed())
         return SamplerOutput(
             *map(as_tensor, (sample.n_id, *sample.edge_index, sample.e_id)),
             num_sampled_nodes=sample.num_sampled_nodes,
@@ -164,7 +177,7 @@ class NeighborSampler(BaseSampler):
             for edge_type, fanout in zip(self._fanouts, fanouts, strict=True):
                 sources, destinations = (nodes[node_type] for node_type in ends(edge_type))
                 first, last = destinations.hop_ends[-2:]
-                src, col, e_id = _edges_into(self._graphs[edge_type], destinations, first, last, fanout)
+                src, col, e_id = _edges_into(self._graphs[edge_type], destinations, first, last, fanout, self._seed())
                 hops[edge_type].append(np.stack([sources.add(src, destinations.trees[col]), col, e_id]))
             for found in nodes.values():
                 found.hop_ends.append(len(found.ids))

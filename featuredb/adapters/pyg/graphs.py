@@ -9,16 +9,16 @@ import torch
 import torch_geometric.data as pyg
 from torch_geometric.data.graph_store import EdgeLayout
 
-from .. import Database, Graph, InvalidInputError, Snapshot
-from .._arrays import as_array, as_tensor
-from ._pyg_schema import Schema, table_name
+from ... import Database, Graph, InvalidInputError, Snapshot
+from ..._arrays import as_array, as_tensor
+from .schema import Schema, table_name
 
 
 def _expanded(pointers: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(pointers) - 1), np.diff(pointers))
 
 
-def _in_layout(graph: Graph, layout: EdgeLayout) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+def in_layout(graph: Graph, layout: EdgeLayout) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """All edges as (row, col, perm), where `perm` holds their ids. COO is in id order, and has none."""
     colptr, src, e_id = graph.neighbors(np.arange(graph.num_dst))
     if layout == EdgeLayout.CSC:
@@ -62,9 +62,9 @@ class GraphStore(pyg.GraphStore):
             return None
         graph = self._schema.snapshot.graph(name)
         if edge_attr.layout == EdgeLayout.COO and edge_attr.is_sorted:
-            row, colptr, _ = _in_layout(graph, EdgeLayout.CSC)
+            row, colptr, _ = in_layout(graph, EdgeLayout.CSC)
             return as_tensor(row), as_tensor(_expanded(colptr))
-        row, col, _ = _in_layout(graph, edge_attr.layout)
+        row, col, _ = in_layout(graph, edge_attr.layout)
         return as_tensor(row), as_tensor(col)
 
     def _put_edge_index(self, edge_index: Any, edge_attr: pyg.EdgeAttr) -> bool:
@@ -123,7 +123,7 @@ class GraphStore(pyg.GraphStore):
         for edge_type in graphs if edge_types is None else edge_types:
             if edge_type not in graphs:
                 raise InvalidInputError(f"the store has no edges of type {edge_type!r}, only {list(graphs)}")
-            row, col, perm = _in_layout(graphs[edge_type], layout)
+            row, col, perm = in_layout(graphs[edge_type], layout)
             rows[edge_type], cols[edge_type] = as_tensor(row), as_tensor(col)
             perms[edge_type] = None if perm is None else as_tensor(perm)
         return (rows[None], cols[None], perms[None]) if None in rows else (rows, cols, perms)
@@ -137,5 +137,5 @@ def _holds(graph: Graph, layout: EdgeLayout, given: list[np.ndarray], size: tupl
     """Whether these are the graph's own edges in another layout. Storing them would part them from their features."""
     if (graph.num_src, graph.num_dst) != tuple(size):
         return False
-    row, col, _ = _in_layout(graph, layout)
+    row, col, _ = in_layout(graph, layout)
     return np.array_equal(row, given[0]) and np.array_equal(col, given[1])

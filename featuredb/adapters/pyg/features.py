@@ -9,13 +9,11 @@ import numpy as np
 import torch
 import torch_geometric.data as pyg
 
-from .. import Database, InvalidInputError, NotFoundError, OutOfRangeError, Snapshot, Table
-from .._arrays import as_array, as_tensor
-from ._pyg_schema import EdgeType, NodeType, Schema, table_name
-from ._rows import are_host_ids, host_rows
+from ... import Database, InvalidInputError, NotFoundError, OutOfRangeError, Snapshot, Table
+from ..._arrays import as_array, as_tensor
+from .._rows import are_host_ids, host_rows
+from .schema import NOT_FEATURES, EdgeType, NodeType, Schema, table_name
 
-# What an import writes beside the features. They are not indexed by node, or mean nothing to a model.
-_NOT_FEATURES = frozenset({"train_idx", "val_idx", "test_idx", "class_name", "original_id", "original_id_order"})
 _UNSET = pyg.TensorAttr().index
 
 
@@ -89,9 +87,12 @@ class FeatureStore(pyg.FeatureStore):
         return self._attrs is None or name in self._attrs or attr in self._attrs
 
     def _is_node_feature(self, name: str, node_type: NodeType, attr: str) -> bool:
-        if self._attrs is not None or attr == "x":  # if these are too short, an error is better than their absence
+        if self._attrs is not None or attr in (
+            "x",
+            "y",
+        ):  # if these are too short, an error is better than their absence
             return self._wanted(name, attr)
-        return attr not in _NOT_FEATURES and len(self._table(name)) >= self._schema.num_nodes.get(node_type, 0)
+        return attr not in NOT_FEATURES and len(self._table(name)) >= self._schema.num_nodes.get(node_type, 0)
 
     def _table(self, name: str) -> Table:
         if name not in self._tables:

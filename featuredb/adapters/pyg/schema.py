@@ -5,11 +5,13 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-from .. import Database, Graph, InvalidInputError, Snapshot
+from ... import Database, Graph, InvalidInputError, Snapshot
 
 NodeType = str | None
 EdgeType = tuple[str, str, str] | None
 """None is the one type of a homogeneous graph."""
+NOT_FEATURES = frozenset({"train_idx", "val_idx", "test_idx", "class_name", "original_id", "original_id_order"})
+"""What an import writes beside the features. They are not indexed by node, or mean nothing to a model."""
 
 
 def _part(text: Any) -> str:

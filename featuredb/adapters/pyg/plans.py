@@ -1,28 +1,21 @@
-"""Recording a PyG loader's epoch as a plan, and replaying it.
-
-A batch's payload has the key "pyg": UTF-8 JSON, `[is_hetero, [[type, {attribute: [kind, value]}], ...]]`, where the
-type is null, a node type or an edge type. The kinds: "rows" and "ids" name a planned table, "tensor" and "array"
-name another key of the payload, and "json" gives the value itself.
-"""
+"""Recording a PyG loader's epoch as a plan, and replaying it."""
 
 from __future__ import annotations
 
 import copy
-import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, NodeLoader
 
-from .. import Database, InvalidInputError, Plan, Request, Table
-from .._arrays import as_array
-from ._pyg_features import FeatureStore
-from .torch import PlanDataset, TensorBatch
+from ... import Database, InvalidInputError, Plan, Request, Table
+from ..._arrays import as_array
+from ..torch import PlanDataset
+from .features import FeatureStore
+from .manifest import as_data, as_request
 
-_MANIFEST = "pyg"
 _HOOKS = ("collate_fn", "filter_fn", "__iter__")  # where a loader's subclass could change its batches
 
 
@@ -71,29 +64,20 @@ class _Recorder:
     def request(self, number: int, batch: Any) -> Request:
         if not isinstance(batch, Data | HeteroData):
             raise InvalidInputError(f"batch {number} is a {type(batch).__name__}, not PyG's Data or HeteroData")
-        is_hetero, manifest = isinstance(batch, HeteroData), []
-        ids: dict[str, np.ndarray] = {}
-        payload: dict[str, np.ndarray] = {}
-        for store in batch.stores:
-            fields = {}
-            for attr, index, table in self._tables(store._key, store, is_hetero):
-                ids[table.name] = as_array(store[index], index)
+
+        def checked(store: Any) -> Iterator[tuple[str, str, str]]:
+            for attr, index, table in self._tables(store._key, store, isinstance(batch, HeteroData)):
                 if attr in store:
-                    _check_rows(store[attr], table, ids[table.name], f"{attr!r} of batch {number}")
-                fields[attr] = ("rows", table.name)
-                if isinstance(store[index], torch.Tensor) and store[index].dtype == torch.int64:
-                    fields[index] = ("ids", table.name)
-            for attr, value in store.items():
-                if attr not in fields:
-                    fields[attr] = _kept(value, payload, f"{attr!r} of batch {number}")
-            manifest.append((store._key, fields))
-        if not ids:
+                    _check_rows(store[attr], table, as_array(store[index], index), f"{attr!r} of batch {number}")
+                yield attr, index, table.name
+
+        request = as_request(batch, checked, f"batch {number}")
+        if not request.ids:
             raise InvalidInputError(
                 f"batch {number} reads nothing from the store: it needs an n_id, and a table such as 'x' or 'paper/x' "
                 "for its nodes; if the loader gives no n_id, set data.n_id = torch.arange(data.num_nodes) first"
             )
-        payload[_MANIFEST] = np.frombuffer(json.dumps([is_hetero, manifest]).encode(), np.uint8)
-        return Request(ids, payload)
+        return request
 
 
 def _check_rows(value: Any, table: Table, ids: np.ndarray, what: str) -> None:
@@ -104,22 +88,6 @@ def _check_rows(value: Any, table: Table, ids: np.ndarray, what: str) -> None:
             "so a replay would differ. Give a transform that changes it to PlanLoader instead, "
             "or leave it out of attrs= to store it whole with each batch"
         )
-
-
-def _kept(value: Any, payload: dict[str, np.ndarray], what: str) -> tuple[str, Any]:
-    """A field of the manifest. An array goes into `payload`."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        key = str(len(payload))
-        payload[key] = as_array(value.as_tensor() if hasattr(value, "as_tensor") else value, what)  # an EdgeIndex
-        return "tensor" if isinstance(value, torch.Tensor) else "array", key
-    try:
-        json.dumps(value := value.item() if isinstance(value, np.generic) else value)
-    except (TypeError, ValueError) as error:
-        raise InvalidInputError(
-            f"{what} is a {type(value).__name__}, but a plan holds only dense tensors, numbers, text and lists; "
-            "make it in PlanLoader's transform instead"
-        ) from error
-    return "json", value
 
 
 def record_plan(
@@ -151,23 +119,6 @@ def record_plan(
     return db.create_plan(name, requests(), **options)
 
 
-def _as_data(batch: TensorBatch) -> Data | HeteroData:
-    if _MANIFEST not in batch.payload:
-        raise InvalidInputError("this plan was not made by record_plan; read it with plan.epoch or PlanDataset")
-    is_hetero, manifest = json.loads(batch.payload[_MANIFEST].numpy().tobytes())
-    sources = {"rows": batch.features, "ids": batch.ids, "tensor": batch.payload, "array": batch.payload}
-    data = HeteroData() if is_hetero else Data()
-    for key, fields in manifest:
-        if key is None:
-            store = data.stores[0]
-        else:
-            store = data.get_node_store(key) if isinstance(key, str) else data.get_edge_store(*key)
-        for attr, (kind, value) in fields.items():
-            found = value if kind == "json" else sources[kind][value]
-            store[attr] = as_array(found, attr) if kind == "array" else found
-    return data
-
-
 class PlanLoader:
     """Replays a plan from `record_plan` as `Data` or `HeteroData`, in place of the loader that it recorded.
 
@@ -189,7 +140,7 @@ class PlanLoader:
             self.set_epoch(self.epoch + 1)
         self._was_cut_short, epoch = True, self.epoch
         for batch in self._dataset:
-            data = _as_data(batch)
+            data = as_data(batch)
             data = data if self._device is None else data.to(self._device)
             yield data if self._transform is None else self._transform(data)
         self.set_epoch(epoch + 1)

@@ -1,0 +1,85 @@
+"""Which tables a loader's batches hold, and under what names."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ... import InvalidInputError, NotFoundError
+from ...storage.records import IMPORTED
+from .schema import NOT_FEATURES, NodeType, Schema
+
+_NODE_NAMES = frozenset({"x", "y", "pos", "time", "train_mask", "val_mask", "test_mask"})
+_EDGE_NAMES = frozenset({"edge_attr", "edge_weight", "edge_type", "edge_time", "time"})
+
+
+class Attributes:
+    """By default, the tables that an import wrote and those that have one of PyG's own names."""
+
+    def __init__(self, schema: Schema, attrs: Iterable[str] | None) -> None:
+        self._schema, self._records = schema, schema.snapshot._state.tables
+        self._attrs = None if attrs is None else frozenset([attrs] if isinstance(attrs, str) else attrs)
+        self._named: set[str] = set()
+        self.left_out: list[str] = []
+        tables = {key: name for key, name in schema.node_tables().items() if schema.is_homogeneous == (key[0] is None)}
+        self.num_nodes: dict[NodeType, int] = dict(schema.num_nodes)
+        """As in PyG, a row of `x` is a node, whether or not the graph reaches so far."""
+        for node_type, name in ((key[0], name) for key, name in tables.items() if key[1] == "x"):
+            self.num_nodes[node_type] = max(self.num_nodes.get(node_type, 0), self._records[name].rows)
+        self._nodes: dict[Any, dict[str, str]] = {node_type: {} for node_type in self.num_nodes}
+        self._edges: dict[Any, dict[str, str]] = {edge_type: {} for edge_type in schema.graphs}
+        for (node_type, attr), name in tables.items():
+            if node_type in self._nodes and self._is_wanted(name, attr, _NODE_NAMES):
+                self._add_node_table(node_type, attr, name)
+        for edge_type in schema.graphs:
+            self._add_edge_tables(edge_type)
+        if self._attrs and (unknown := self._attrs - self._named):
+            raise NotFoundError(f"attrs names {min(unknown)!r}, which is not a node or edge feature of this store")
+
+    def _is_wanted(self, name: str, attr: str, usual: frozenset[str]) -> bool:
+        if self._attrs is not None:
+            self._named |= (found := self._attrs & {name, name.rpartition("/")[2], attr})
+            return bool(found)
+        if attr in NOT_FEATURES:
+            return False
+        is_wanted = attr in usual or bool(self._records[name].lineage & IMPORTED)
+        self.left_out += [] if is_wanted else [name]
+        return is_wanted
+
+    def _add_node_table(self, node_type: NodeType, attr: str, name: str) -> None:
+        rows, count = self._records[name].rows, self.num_nodes[node_type]
+        sizes = f"{name!r} has {rows:,} rows, but there are {count:,} nodes"
+        if self._attrs is None and attr not in ("x", "y") and rows != count:
+            self.left_out.append(name)
+            warnings.warn(f"{sizes}, so the batches will not hold it; attrs= says what they hold", stacklevel=6)
+        elif rows < count:
+            raise InvalidInputError(f"{sizes}; give it a row for each, or leave it out with attrs=")
+        else:
+            self._nodes[node_type][attr] = name
+
+    def _add_edge_tables(self, edge_type: Any) -> None:
+        tables, count = self._schema.edge_tables(edge_type), self._schema.graphs[edge_type].num_edges
+        for leaf, name in tables.items():
+            is_taken = edge_type is None and leaf in self._nodes[None]  # a Data has one namespace
+            is_renamed = is_taken or (leaf == "weight" and "edge_weight" not in tables)
+            if not self._is_wanted(name, attr := f"edge_{leaf}" if is_renamed else leaf, _EDGE_NAMES):
+                continue
+            if (rows := self._records[name].rows) != count:
+                sizes = f"{name!r} has {rows:,} rows, but its graph has {count:,} edges"
+                raise InvalidInputError(f"{sizes}; give it a row for each, or leave it out with attrs=")
+            if other := self._edges[edge_type].get(attr):
+                raise InvalidInputError(f"{name!r} and {other!r} would both be batch.{attr}; choose one with attrs=")
+            self._edges[edge_type][attr] = name
+
+    def tables(self, store: Any) -> Iterator[tuple[str, str, str]]:
+        """As `as_request` takes them. What the loader itself has set, such as `edge_label`, stays."""
+        for index, tables in (("n_id", self._nodes), ("e_id", self._edges)):
+            for attr, name in tables.get(store._key, {}).items():
+                if index in store and attr not in store:
+                    yield attr, index, name
+                elif index == "e_id" and "edge_index" in store and attr not in store:
+                    raise InvalidInputError(
+                        f"these samples have no e_id by which to read {name!r}, as PyG drops it from bidirectional "
+                        "edges between two types; leave the table out with attrs="
+                    )

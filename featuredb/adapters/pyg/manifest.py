@@ -1,0 +1,76 @@
+"""A PyG batch as a request, and back.
+
+The payload has the key "pyg": UTF-8 JSON, `[is_hetero, [[type, {attribute: [kind, value]}], ...]]`, where the type is
+null, a node type or an edge type. The kinds: "rows" and "ids" name a table that was read, "tensor" and "array" name
+another key of the payload, and "json" gives the value itself.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.data import Data, HeteroData
+
+from ... import Batch, InvalidInputError, Request
+from ..._arrays import as_array
+from .._rows import tensor_of
+
+_MANIFEST = "pyg"
+
+
+def as_request(batch: Data | HeteroData, tables: Callable[[Any], Iterable[tuple[str, str, str]]], what: str) -> Request:
+    """`tables(store)` gives the attribute, the attribute that indexes it, and the table's name, for each that this
+    part of the batch takes from a table. All else goes into the payload."""
+    manifest = []
+    ids: dict[str, np.ndarray] = {}
+    payload: dict[str, np.ndarray] = {}
+    for store in batch.stores:
+        fields, indexes = {}, dict[str, np.ndarray]()
+        for attr, index, name in tables(store):
+            ids[name] = indexes.setdefault(index, as_array(store[index], index))  # a stream holds one array once
+            fields[attr] = ("rows", name)
+            if isinstance(store[index], torch.Tensor) and store[index].dtype == torch.int64:
+                fields[index] = ("ids", name)
+        for attr, value in store.items():
+            if attr not in fields:
+                fields[attr] = _kept(value, payload, f"{attr!r} of {what}")
+        manifest.append((store._key, fields))
+    payload[_MANIFEST] = np.frombuffer(json.dumps([isinstance(batch, HeteroData), manifest]).encode(), np.uint8)
+    return Request(ids, payload)
+
+
+def _kept(value: Any, payload: dict[str, np.ndarray], what: str) -> tuple[str, Any]:
+    """A field of the manifest. An array goes into `payload`."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        key = str(len(payload))
+        payload[key] = as_array(value.as_tensor() if hasattr(value, "as_tensor") else value, what)  # an EdgeIndex
+        return "tensor" if isinstance(value, torch.Tensor) else "array", key
+    try:
+        json.dumps(value := value.item() if isinstance(value, np.generic) else value)
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(
+            f"{what} is a {type(value).__name__}, but a plan holds only dense tensors, numbers, text and lists; "
+            "make it in PlanLoader's transform instead"
+        ) from error
+    return "json", value
+
+
+def as_data(batch: Batch) -> Data | HeteroData:
+    if _MANIFEST not in batch.payload:
+        raise InvalidInputError("this plan was not made by record_plan; read it with plan.epoch or PlanDataset")
+    is_hetero, manifest = json.loads(as_array(batch.payload[_MANIFEST], _MANIFEST).tobytes())
+    sources = {"rows": batch.features, "ids": batch.ids, "tensor": batch.payload, "array": batch.payload}
+    data = HeteroData() if is_hetero else Data()
+    for key, fields in manifest:
+        if key is None:
+            store = data.stores[0]
+        else:
+            store = data.get_node_store(key) if isinstance(key, str) else data.get_edge_store(*key)
+        for attr, (kind, value) in fields.items():
+            found = value if kind == "json" else tensor_of(sources[kind][value])
+            store[attr] = as_array(found, attr) if kind == "array" else found
+    return data
