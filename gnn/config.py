@@ -21,6 +21,9 @@ MODELS = {
 }
 SAMPLERS = ("bi-diffusion", "full", "node-wise", "fastgcn", "adaptive")
 AGGREGATORS = ("attention", "gcn", "mean")
+BUDGETS = ("memory", "disk", "device_memory")
+"""They change how rows are read, and never a result."""
+PLAN_ONLY = ("presample_epochs", "window", "keep_plan", "plan_per_host")
 
 PRESETS: dict[str, dict[str, Any]] = {
     # Nothing that the paper does not mention.
@@ -90,12 +93,13 @@ class Config:
     sampling: str | None = _setting(
         None,
         str,
-        "offline samples ahead and trains from a plan (the default, except for the adaptive sampler)",
+        "online samples every epoch anew; offline replays a plan (default: online, unless a plan's setting is given)",
         choices=("offline", "online"),
     )
-    presample_epochs: int = _setting(1, int, "epochs that are sampled ahead, then repeated", least=1)
-    memory: str = _setting("10%", str, "the plan's budget for rows in RAM")
-    disk: str = _setting("3x", str, "the plan's budget for row copies on disk")
+    memory: str | None = _setting(None, str, "for rows in RAM (default: a safe share; 10% for a plan)")
+    disk: str | None = _setting(None, str, "for row copies on disk (default: up to 1x; 3x for a plan)")
+    device_memory: str | None = _setting(None, str, "for the hottest rows, on the device (default: none)")
+    presample_epochs: int = _setting(1, int, "epochs that a plan samples ahead, then repeats", least=1)
     # Left to itself the planner picks a window from the disk's speed, and the order of batches would vary with it.
     window: int = _setting(1, int, "batches that the plan reads, and shuffles, together", least=1)
     keep_plan: bool = _setting(True, bool, "share the plan with other runs of the same batches, and leave it")
@@ -142,4 +146,4 @@ class Config:
 
 
 def _takes_int(name: str, kind: type) -> bool:
-    return kind is float or name in ("memory", "disk")
+    return kind is float or name in BUDGETS

@@ -1,19 +1,20 @@
-"""Where batches come from: sampled as they are needed, or sampled ahead and replayed from a plan."""
+"""Where batches come from: sampled anew and streamed, sampled and gathered one by one, or replayed from a plan."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import featuredb as fdb
+from featuredb.adapters.torch import StreamDataset
 
 from .config import Config
 from .features import to_tensor
@@ -66,8 +67,55 @@ def draw(
     return len(keys), batches()
 
 
-class OnlineFeed:
-    """Samples each batch, then gathers its rows from the table."""
+class Feed(Protocol):
+    @property
+    def plan_name(self) -> str | None: ...
+
+    @property
+    def stats(self) -> Any: ...
+
+    def epoch(self, number: int) -> tuple[int, Generator[Batch]]:
+        """How many batches fall to this rank, and those batches."""
+
+
+def _device_options(config: Config, ranks: Ranks) -> dict[str, Any]:
+    if ranks.device.type == "cpu" and config.device_memory is None:
+        return {}
+    return {"device": ranks.device, "device_memory": config.device_memory or 0}
+
+
+class StreamFeed:
+    """Samples every epoch anew, ahead of training, and reads all their rows through one stream."""
+
+    plan_name = None
+
+    def __init__(self, db: fdb.Database, task: Task, sampler: Sampler, config: Config, ranks: Ranks) -> None:
+        def drawn(number: int) -> tuple[int, Iterator[tuple[int, Sample, np.ndarray]]]:
+            return draw(task, sampler, config, "train", number, ranks.rank, ranks.size)
+
+        def requests(number: int) -> Iterator[fdb.Request]:
+            for index, sample, target in drawn(number)[1] if number < config.epochs else ():
+                yield fdb.Request(sample.n_id, {"index": np.array([index]), **_payload(sample, target)})
+
+        self._drawn, self._layers = drawn, config.layers
+        options = {"memory": config.memory, "disk": config.disk, **_device_options(config, ranks)}
+        self._dataset = StreamDataset(db, requests, "x", **options)
+
+    @property
+    def stats(self) -> Any:
+        return self._dataset.stats
+
+    def epoch(self, number: int) -> tuple[int, Generator[Batch]]:
+        self._dataset.set_epoch(number)
+        batches = (_unpacked(int(batch.payload["index"]), batch, self._layers) for batch in self._dataset)
+        return self._drawn(number)[0], batches
+
+    def close(self) -> None:
+        self._dataset.close()
+
+
+class GatherFeed:
+    """Samples a batch only when it is needed, then gathers its rows: for evaluation, and for a learned sampler."""
 
     plan_name = None
 
@@ -80,7 +128,6 @@ class OnlineFeed:
         return self._x.stats
 
     def epoch(self, number: int) -> tuple[int, Generator[Batch]]:
-        """This rank's batches, and how many there are."""
         ranks = self._ranks
         count, drawn = draw(self._task, self._sampler, self._config, self._split, number, ranks.rank, ranks.size)
         return count, (Batch.gather(self._x, *batch) for batch in drawn)
@@ -91,7 +138,7 @@ def evaluation_sampler(config: Config) -> Sampler:
     return BiDiffusionSampler(config.eval_samples)
 
 
-class OfflineFeed:
+class PlanFeed:
     """Samples `presample_epochs` epochs into a plan, with the subgraphs and targets as payloads, and replays them.
 
     The plan's name is a digest of all that decides its batches, so only an equivalent run finds it again.
@@ -107,7 +154,9 @@ class OfflineFeed:
         progress: bool | None,
         salt: str = "",
     ) -> None:
-        self._config = config
+        memory, disk = "10%" if config.memory is None else config.memory, "3x" if config.disk is None else config.disk
+        self._config = config = replace(config, memory=memory, disk=disk)
+        self._device_options = _device_options(config, ranks)
         share, shares = (ranks.host, ranks.hosts) if config.plan_per_host else (0, 1)
         self._rank, self._size = (ranks.local_rank, ranks.local_size) if shares > 1 else (ranks.rank, ranks.size)
         settings = [getattr(config, name) for name in _PLAN_SETTINGS]
@@ -131,7 +180,7 @@ class OfflineFeed:
         return self._plan.stats
 
     def epoch(self, number: int) -> tuple[int, Generator[Batch]]:
-        """This rank's batches, and how many there are. A shuffled pass over the plan lasts `presample_epochs`."""
+        """A shuffled pass over the plan lasts `presample_epochs`."""
         config = self._config
         passes, part = divmod(number, config.presample_epochs)
 
@@ -144,6 +193,7 @@ class OfflineFeed:
                 world_size=self._size,
                 uneven="keep",
                 start=start,
+                **self._device_options,
             )
 
         with closing(replay(0)) as whole:
@@ -152,8 +202,7 @@ class OfflineFeed:
         def batches() -> Generator[Batch]:
             with closing(replay(start)) as stored:
                 for batch in islice(stored, stop - start):
-                    blocks, target = _blocks(batch.payload, config.layers), torch.tensor(batch.payload["target"])
-                    yield Batch(batch.index, batch.ids, to_tensor(batch.features), blocks, target)
+                    yield _unpacked(batch.index, batch, config.layers)
 
         return stop - start, batches()
 
@@ -184,9 +233,11 @@ def _payload(sample: Sample, target: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def _blocks(payload: Mapping[str, np.ndarray], layers: int) -> list[Block]:
+def _unpacked(index: int, stored: fdb.Batch, layers: int) -> Batch:
+    payload = {key: np.asarray(value) for key, value in stored.payload.items()}
     num_dst, num_src, num_edges = payload["sizes"].T.tolist()
     edges = torch.from_numpy(payload["edges"].astype(np.int64)).split(num_edges, dim=1)
     importance = torch.tensor(payload["importance"]).split(num_edges)
     degree = torch.tensor(payload["degree"])
-    return [Block(edges[i][0], edges[i][1], importance[i], degree[: num_src[i]], num_dst[i]) for i in range(layers)]
+    blocks = [Block(edges[i][0], edges[i][1], importance[i], degree[: num_src[i]], num_dst[i]) for i in range(layers)]
+    return Batch(index, np.asarray(stored.ids), to_tensor(stored.features), blocks, torch.tensor(payload["target"]))

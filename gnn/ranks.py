@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,6 +38,12 @@ class Ranks:
     def sum(self, values: Sequence[float]) -> list[float]:
         return [sum(column) for column in zip(*self.gather(values), strict=True)]
 
+    def check_devices(self) -> None:
+        """A launcher may give each rank a GPU of its own as cuda:0, so the name alone proves nothing."""
+        place = self.host, socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), self.device
+        if self.device.type == "cuda" and len(set(self.gather(place))) < self.size:
+            raise fdb.InvalidInputError(f"several ranks are on {self.device}; device 'cuda' gives each its own GPU")
+
 
 def open_device(name: str, local_rank: int = 0) -> torch.device:
     try:
@@ -65,14 +72,17 @@ def join(device_name: str) -> Iterator[Ranks]:
     ours = env("WORLD_SIZE", 1) > 1 and not distributed.is_initialized()
     if ours:
         # The other ranks wait while one builds the plan, which can take hours.
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=1))
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, timeout=timedelta(days=1))
     if not distributed.is_initialized():
         yield Ranks(device)
         return
     try:
         rank, size = distributed.get_rank(), distributed.get_world_size()
         local = env("LOCAL_RANK", rank), env("LOCAL_WORLD_SIZE", size)
-        yield Ranks(device, rank, size, *local, env("GROUP_RANK", 0), env("GROUP_WORLD_SIZE", 1))
+        ranks = Ranks(device, rank, size, *local, env("GROUP_RANK", 0), env("GROUP_WORLD_SIZE", 1))
+        ranks.check_devices()
+        yield ranks
     finally:
         if ours:
             distributed.destroy_process_group()

@@ -16,7 +16,7 @@ import numpy as np
 
 import featuredb as fdb
 
-from .config import MODELS, Config
+from .config import BUDGETS, MODELS, PLAN_ONLY, Config
 from .feeds import Batch, draw
 from .paper import DEPTHS
 from .ranks import Ranks, open_device
@@ -24,6 +24,7 @@ from .report import render
 from .training import Trainer, opened, private_torch_state, train
 
 _TIMED_ROUNDS, _ROUND_STEPS = 6, 4
+_UNPINNED = ("model", "layers", "seed", "device", "keep_plan", *BUDGETS)
 
 
 def reproduce(
@@ -47,7 +48,9 @@ def reproduce(
         raise fdb.InvalidInputError(f"only must be scores, speed or report, not {only!r}")
     if fixed := settings.keys() & {"model", "layers", "seed", "task"}:
         raise fdb.InvalidInputError(f"reproduce sets {min(fixed)!r} itself")
-    settings = {"sampling": "online", "keep_plan": False, **settings}
+    sampling = Config.of(**settings).sampling
+    sampling = sampling or ("offline" if settings.keys() & set(PLAN_ONLY) else "online")
+    settings = {**({"keep_plan": False} if sampling == "offline" else {}), **settings, "sampling": sampling}
     for model, layers, seed in product(models, depths, seeds):
         Config.of(model=model, layers=layers, seed=seed, **settings)  # a mistake should not cost hours
     if only != "report":
@@ -70,7 +73,7 @@ def reproduce(
             checkpoint = folder / f"{hashlib.sha256(repr(cell).encode()).hexdigest()[:10]}.pt"
             run = {**settings, "model": model, "layers": layers, "seed": seed}
             if Config.of(**run).sampler_name == "adaptive":
-                run["sampling"] = "online"
+                run = {name: value for name, value in run.items() if name != "keep_plan"} | {"sampling": "online"}
             summary = train(store, checkpoint=checkpoint, resume=True, progress=progress, **run).summary()
             log.add(
                 {**cell, **{key: summary[key] for key in ("test_micro_f1", "val_micro_f1", "epochs", "best_epoch")}}
@@ -117,11 +120,9 @@ def _pin_settings(folder: Path, dataset: str, config: Config) -> None:
     """Record a dataset's settings, and refuse to mix runs with other ones into its tables."""
     path = folder / "settings.json"
     pinned = json.loads(path.read_text()) if path.exists() else {}
-    settings = {
-        name: value for name, value in asdict(config).items() if name not in ("model", "layers", "seed", "device")
-    }
+    settings = {name: value for name, value in asdict(config).items() if name not in _UNPINNED}
     for name, earlier in pinned.setdefault(dataset, settings).items():
-        if settings.get(name) != earlier:
+        if name not in _UNPINNED and settings.get(name) != earlier:
             raise fdb.InvalidInputError(
                 f"{folder} holds runs of {dataset} with {name}={earlier!r}, not {settings.get(name)!r}; "
                 "repeat those settings, or choose another folder"

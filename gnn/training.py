@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import secrets
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +22,17 @@ import featuredb as fdb
 
 from . import samplers
 from .checkpoints import read_checkpoint, write_checkpoint
-from .config import Config
+from .config import BUDGETS, PLAN_ONLY, Config
 from .features import check_finite
-from .feeds import Batch, OfflineFeed, OnlineFeed, draw, evaluation_sampler
+from .feeds import Batch, Feed, GatherFeed, PlanFeed, StreamFeed, draw, evaluation_sampler
 from .model import AggregatorFactory, Model
 from .ranks import Ranks, join
 from .samplers import Sampler
 from .tasks import LinkTask, NodeTask, Task, open_inputs
 
 # A resumed run may differ from the first in these settings only.
-_FREE_SETTINGS = {"epochs", "patience", "device", "memory", "disk", "keep_plan", "plan_per_host"}
-_COUNTERS = ("rows", "cache_hits", "bytes_read", "requests", "stall_seconds")
+_FREE_SETTINGS = {"epochs", "patience", "device", "keep_plan", "plan_per_host", *BUDGETS}
+_COUNTERS = ("rows", "cache_hits", "bytes_read", "bytes_written", "requests", "stall_seconds")
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Result:
             f"{test}, validation {self.val_score:.4f} (epoch {self.best_epoch} of {len(self.history)})\n"
             f"{source} through {io['io']}: {io['rows']:,} rows, {io['cache_hits']:,} from cache, "
             f"{io['bytes_read'] / 2**20:,.1f} MiB read in {io['requests']:,} requests, "
-            f"{io['stall_seconds']:.2f} s stalled"
+            f"{io['bytes_written'] / 2**20:,.1f} MiB written, {io['stall_seconds']:.2f} s stalled"
         )
 
 
@@ -102,16 +103,22 @@ def train(
 
     with join(config.device) as ranks, opened(db) as store, private_torch_state(ranks.device):
         progress = progress if ranks.rank == 0 else False
-        state = _earlier_state(path, resume, config, ranks)
         own_sampler = None if isinstance(sampler, str) else sampler
+        state = _earlier_state(path, resume, ranks)
+        is_learned = config.sampler_name == "adaptive" if own_sampler is None else own_sampler.learned
+        config = _settled(config, [name for name in PLAN_ONLY if name in settings], is_learned, state, path)
         trainer = Trainer(store, config, ranks, own_sampler, None if isinstance(aggregator, str) else aggregator)
         if state:
             trainer.restore(state)
-        if not trainer.offline:
-            return trainer.fit(trainer.online_feed("train"), path, progress)
+        # Only what `choose` gives is known to survive the trip through a payload.
+        if config.sampling == "online" and type(trainer.sampler).sample is Sampler.sample and not is_learned:
+            with closing(StreamFeed(store, trainer.task, trainer.sampler, config, ranks)) as stream:
+                return trainer.fit(stream, path, progress)
+        if config.sampling == "online":
+            return trainer.fit(trainer.gather_feed("train", trainer.x), path, progress)
         with opened(db, "a") as writable:
             salt = ranks.gather(_plan_owner(config, own_sampler, path))[0]
-            feed = OfflineFeed(writable, trainer.task, trainer.sampler, config, ranks, progress, salt)
+            feed = PlanFeed(writable, trainer.task, trainer.sampler, config, ranks, progress, salt)
             try:
                 return trainer.fit(feed, path, progress)
             finally:
@@ -154,7 +161,7 @@ def private_torch_state(device: torch.device) -> Iterator[None]:
         torch.set_flush_denormal(was_flushing)
 
 
-def _earlier_state(path: Path | None, resume: bool, config: Config, ranks: Ranks) -> dict[str, Any] | None:
+def _earlier_state(path: Path | None, resume: bool, ranks: Ranks) -> dict[str, Any] | None:
     """Only rank 0 touches the checkpoint, so hosts need no shared folder."""
     state = None
     if path is not None and ranks.rank == 0:
@@ -163,12 +170,27 @@ def _earlier_state(path: Path | None, resume: bool, config: Config, ranks: Ranks
         if path.exists() and not resume:
             raise fdb.InvalidInputError(f"the checkpoint {path} exists; resume from it, or remove it")
         state = read_checkpoint(path) if path.exists() else None
-    if state := ranks.gather(state)[0]:
-        earlier = asdict(Config(**state["config"]))
-        for name, value in asdict(config).items():
-            if name not in _FREE_SETTINGS and earlier[name] != value:
-                raise fdb.InvalidInputError(f"cannot resume with {name}={value!r}: {path} has {earlier[name]!r}")
-    return state
+    return ranks.gather(state)[0]
+
+
+def _settled(
+    config: Config, for_plans: list[str], is_learned: bool, state: dict[str, Any] | None, path: Path | None
+) -> Config:
+    """With `sampling` decided. `for_plans` names the settings that were given, and that only a plan uses."""
+    if config.sampling == "offline" and is_learned:
+        raise fdb.InvalidInputError("a learned sampler depends on the weights, so it needs sampling 'online'")
+    earlier = state and asdict(Config(**state["config"]))
+    if earlier and earlier["sampling"] is None:  # such checkpoints are from when offline was the default
+        earlier["sampling"] = "online" if is_learned else "offline"
+    if config.sampling is None:
+        usual = "offline" if for_plans and not is_learned else "online"
+        config = replace(config, sampling=earlier["sampling"] if earlier else usual)
+    if for_plans and config.sampling == "online":
+        warnings.warn(f"{for_plans[0]} has no effect: this run samples online, and makes no plan", stacklevel=3)
+    for name, value in asdict(config).items():
+        if earlier and name not in _FREE_SETTINGS and earlier[name] != value:
+            raise fdb.InvalidInputError(f"cannot resume with {name}={value!r}: {path} has {earlier[name]!r}")
+    return config
 
 
 def _named_sampler(config: Config, x: fdb.Table) -> Sampler:
@@ -212,10 +234,8 @@ class Trainer:
     ) -> None:
         self.config, self.ranks, self._db = config, ranks, db
         x, graph = open_inputs(db)
-        self.sampler = _named_sampler(config, x) if sampler is None else sampler
-        if config.sampling == "offline" and self.sampler.learned:
-            raise fdb.InvalidInputError("a learned sampler depends on the weights, so it needs sampling 'online'")
-        self.offline = config.sampling != "online" and not self.sampler.learned
+        self.x = x if config.memory is None else db.table("x", cache=config.memory)
+        self.sampler = _named_sampler(config, self.x) if sampler is None else sampler
         self.task: Task = NodeTask(db, graph, config) if config.task == "node" else LinkTask(graph, config)
 
         torch.manual_seed(config.seed)
@@ -234,12 +254,15 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] = {}
 
-    def online_feed(self, split: str) -> OnlineFeed:
+    def gather_feed(self, split: str, x: fdb.Table) -> GatherFeed:
         sampler = self.sampler if split == "train" else evaluation_sampler(self.config)
-        return OnlineFeed(self._db.table("x"), self.task, sampler, self.config, self.ranks, split)
+        return GatherFeed(x, self.task, sampler, self.config, self.ranks, split)
 
-    def fit(self, feed: OnlineFeed | OfflineFeed, checkpoint: Path | None, progress: bool | None) -> Result:
-        config, validation = self.config, self.online_feed("val")
+    def fit(self, feed: Feed, checkpoint: Path | None, progress: bool | None) -> Result:
+        config = self.config
+        is_memory_spent = config.memory is not None and feed.stats.io != "mmap"
+        x = self._db.table("x", cache=0 if is_memory_spent else None)
+        validation = self.gather_feed("val", x)
         with tqdm(unit="batch", leave=False, disable=None if progress is None else not progress) as bar:
             while len(self.history) < min(config.epochs, self._best_epoch() + config.patience):
                 start = time.perf_counter()
@@ -259,7 +282,7 @@ class Trainer:
             model=self.averaged,
             metric=self.task.metric,
             val_score=self.history[self._best_epoch() - 1]["val_score"],
-            test_score=self.evaluate(self.online_feed("test")),
+            test_score=self.evaluate(self.gather_feed("test", x)),
             best_epoch=self._best_epoch(),
             history=self.history,
             plan=feed.plan_name,
@@ -270,7 +293,7 @@ class Trainer:
         """Counted from 1; 0 before any."""
         return int(np.argmax([-1] + [epoch["val_score"] for epoch in self.history]))
 
-    def train_epoch(self, feed: OnlineFeed | OfflineFeed, number: int, bar: tqdm | None = None) -> float:
+    def train_epoch(self, feed: Feed, number: int, bar: tqdm | None = None) -> float:
         """The mean loss. All ranks take as many steps as the one with most batches, so that none waits for ever."""
         count, batches = feed.epoch(number)
         steps, total = max(self.ranks.gather(count)), 0.0
@@ -311,11 +334,11 @@ class Trainer:
     def _any_batch(self) -> Batch:
         if self._filler is None:
             _, drawn = draw(self.task, self.sampler, self.config, "train", 0)
-            self._filler = Batch.gather(self._db.table("x"), *next(drawn))
+            self._filler = Batch.gather(self._db.table("x", cache=0), *next(drawn))
         return self._filler
 
     @torch.no_grad()
-    def evaluate(self, feed: OnlineFeed) -> float | None:
+    def evaluate(self, feed: Feed) -> float | None:
         """The score over a split. Its batches are the same at every call."""
         counts = np.zeros(2)
         for stored in feed.epoch(0)[1]:

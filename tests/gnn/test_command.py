@@ -59,10 +59,10 @@ def test_reproduce_continues_and_marks_what_was_not_run(store, data, tmp_path, c
     assert "lr=0.005" in capsys.readouterr().err
 
 
-def test_bls_gan_learns_pubmed_from_a_plan(real_data, ring, tmp_path, capsys):
+def test_bls_gan_learns_pubmed_from_disk(real_data, ring, tmp_path, capsys):
     path = str(tmp_path / "p.fdb")
     assert not featuredb_main(["import", str(real_data / "pubmed"), path])
-    assert main(["train", path, "--model", "bls-gan", "--layers", "2", "--epochs", "4", "--json"]) == 0
+    assert main(["train", path, "--model", "bls-gan", "--epochs", "4", "--memory", "10%", "--json"]) == 0
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert result["test_micro_f1"] >= 0.88 and result["bytes_read"] > 0
     assert result["io"] == "io_uring"

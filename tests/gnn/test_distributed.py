@@ -17,7 +17,7 @@ import torch
 import featuredb as fdb
 import gnn
 from gnn.checkpoints import read_checkpoint
-from gnn.feeds import OfflineFeed, OnlineFeed
+from gnn.feeds import GatherFeed, PlanFeed
 from gnn.ranks import Ranks
 from gnn.training import Trainer
 
@@ -76,16 +76,15 @@ def accumulate(path, config, places):
     with fdb.open(path, mode="a") as db:
         trainer = Trainer(db, config, Ranks(CPU))
         parts = trainer.task, trainer.sampler, config
+        is_offline = config.sampling == "offline"
         feeds = [
-            OfflineFeed(db, *parts, place, False) if trainer.offline else OnlineFeed(db["x"], *parts, place, "train")
+            PlanFeed(db, *parts, place, False) if is_offline else GatherFeed(db["x"], *parts, place, "train")
             for place in places
         ]
         rows = 0
         for epoch in range(config.epochs):
             shares = (
-                [list(feed.epoch(epoch)[1]) for feed in feeds]
-                if trainer.offline
-                else [f.epoch(epoch)[1] for f in feeds]
+                [list(feed.epoch(epoch)[1]) for feed in feeds] if is_offline else [f.epoch(epoch)[1] for f in feeds]
             )
             seen = []
             for step in zip_longest(*shares):
@@ -110,9 +109,15 @@ ONE_HOST = [Alone(CPU, rank, 2, local_rank=0, local_size=2) for rank in (0, 1)]
 TWO_HOSTS = [Alone(CPU, rank, 2, host=rank, hosts=2) for rank in (0, 1)]
 
 
-def test_a_killed_run_resumes_and_matches_one_process(torchrun, store, data, tmp_path):
+def test_ranks_on_one_gpu_are_refused():
+    with pytest.raises(fdb.InvalidInputError, match="several ranks are on cuda:0"):
+        Alone(torch.device("cuda:0"), 0, 2).check_devices()
+
+
+@pytest.mark.parametrize("sampling", ["online", "offline"])
+def test_a_killed_run_resumes_and_matches_one_process(torchrun, store, data, tmp_path, sampling):
     path, checkpoint = store(data), tmp_path / "run.pt"
-    (launcher,) = torchrun([path], "--checkpoint", checkpoint, "--epochs", 1000)
+    (launcher,) = torchrun([path], "--checkpoint", checkpoint, "--epochs", 1000, "--sampling", sampling)
     deadline = time.monotonic() + TIMEOUT
     while not checkpoint.exists():
         assert launcher.poll() is None and time.monotonic() < deadline
@@ -121,10 +126,10 @@ def test_a_killed_run_resumes_and_matches_one_process(torchrun, store, data, tmp
 
     before = read_checkpoint(checkpoint)["history"]
     epochs = len(before) + 2
-    result = finish(torchrun([path], "--checkpoint", checkpoint, "--resume", "--epochs", epochs))
+    result = finish(torchrun([path], "--checkpoint", checkpoint, "--resume", "--epochs", epochs, "--memory", "50%"))
     state = read_checkpoint(checkpoint)
     assert result["epochs"] == epochs and state["history"][: len(before)] == before
-    weights, rows = accumulate(path, gnn.Config(epochs=epochs, **SETTINGS), ONE_HOST)
+    weights, rows = accumulate(path, gnn.Config(epochs=epochs, sampling=sampling, **SETTINGS), ONE_HOST)
     torch.testing.assert_close(state["objective"], weights, atol=1e-4, rtol=0)
     assert result["rows"] == rows // epochs * 2  # in two epochs, the ranks together read each batch twice
 
@@ -135,7 +140,9 @@ def test_each_host_plans_its_own_share(torchrun, store, data, tmp_path):
     for path, batches in zip(paths, (3, 2), strict=True):
         with fdb.open(path) as db:
             assert [len(db.plan(name)) for name in db.plans()] == [batches]
-    weights, _ = accumulate(store(data), gnn.Config(epochs=2, plan_per_host=True, **SETTINGS), TWO_HOSTS)
+    weights, _ = accumulate(
+        store(data), gnn.Config(epochs=2, sampling="offline", plan_per_host=True, **SETTINGS), TWO_HOSTS
+    )
     torch.testing.assert_close(read_checkpoint(checkpoint)["objective"], weights, atol=1e-4, rtol=0)
 
 

@@ -2,11 +2,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from cases import force_method
 
 import featuredb as fdb
 import gnn
 from gnn.config import MODELS
-from gnn.feeds import OfflineFeed
+from gnn.feeds import PlanFeed, StreamFeed
 from gnn.ranks import Ranks
 from gnn.tasks import LinkTask, NodeTask
 from gnn.training import Trainer
@@ -20,7 +21,40 @@ def weights(result):
 def test_every_model_learns(db, small, model):
     result = gnn.train(db, model=model, layers=3, **{**small, "epochs": 8})
     assert result.test_score > 0.75
-    assert (result.plan is None) == model.startswith("as-")
+    assert result.plan is None and db.plans() == []
+
+
+@pytest.mark.parametrize("method", ["direct", "scan", "packing"])
+@pytest.mark.parametrize("task", ["node", "link"])
+def test_budgets_change_how_a_stream_reads_and_not_the_weights(store, data, small, monkeypatch, method, task):
+    class Gathering(gnn.BiDiffusionSampler):
+        def sample(self, *arguments):
+            return super().sample(*arguments)
+
+    path, settings = store({**data, "x": np.tile(data["x"], 512)}), {**small, "task": task, "batch_size": 20}
+    expected = gnn.train(path, sampler=Gathering(small["samples"]), **settings)
+    force_method(monkeypatch, method)
+    result = gnn.train(path, memory="45%", disk="4x", device_memory="5%", **settings)
+    assert torch.equal(weights(result), weights(expected)) and result.io["rows"] == expected.io["rows"]
+    assert result.io["io"] != "mmap" and (result.io["bytes_written"] > 0) == (method == "packing")
+
+
+@pytest.mark.parametrize("setting", [{"presample_epochs": 1}, {"window": 2}, {"keep_plan": True}])
+def test_a_setting_that_only_plans_use_selects_one(db, small, setting):
+    assert gnn.train(db, **setting, **small).plan in db.plans()
+    for online in ({"sampling": "online"}, {"model": "as-gcn"}):
+        with pytest.warns(UserWarning, match=f"{next(iter(setting))} has no effect"):
+            assert gnn.train(db, **setting, **online, **small).plan is None
+
+
+def test_a_checkpoint_that_names_no_sampling_resumes_offline(db, small, tmp_path):
+    gnn.train(db, checkpoint=(path := tmp_path / "run.pt"), sampling="offline", **{**small, "epochs": 1})
+    state = torch.load(path)
+    state["config"] |= {"sampling": None, "memory": "10%", "disk": "3x"}
+    del state["config"]["device_memory"]
+    torch.save(state, path)
+    resumed = gnn.train(db, checkpoint=path, resume=True, **small)
+    assert torch.equal(weights(resumed), weights(gnn.train(db, sampling="offline", **small)))
 
 
 @pytest.mark.parametrize("settings", [{"sampling": "online"}, {"presample_epochs": 2}, {"model": "as-gan"}])
@@ -55,7 +89,7 @@ def test_early_stopping_returns_the_best_epoch(db, small):
 
 @pytest.mark.parametrize("disk", ["0", "3x"])
 def test_a_plan_replays_the_batches_that_online_sampling_draws(db, data, small, disk):
-    config, ranks = gnn.Config(presample_epochs=2, disk=disk, **small), Ranks(torch.device("cpu"))
+    config, ranks = gnn.Config(presample_epochs=2, disk=disk, device_memory="5%", **small), Ranks(torch.device("cpu"))
     trainer = Trainer(db, config, ranks)
 
     def contents(feed, epochs):
@@ -64,12 +98,14 @@ def test_a_plan_replays_the_batches_that_online_sampling_draws(db, data, small, 
         blocks = [[(b.src, b.dst, b.importance, b.degree, b.num_dst) for b in batch.blocks] for batch in batches]
         return sorted(repr((batch.n_id, batch.target, parts)) for batch, parts in zip(batches, blocks, strict=True))
 
-    offline = OfflineFeed(db, trainer.task, trainer.sampler, config, ranks, progress=False)
-    assert contents(offline, [0, 1]) == contents(offline, [2, 3]) == contents(trainer.online_feed("train"), [0, 1])
+    parts = db, trainer.task, trainer.sampler, config, ranks
+    offline = PlanFeed(*parts, progress=False)
+    assert contents(offline, [0, 1]) == contents(offline, [2, 3]) == contents(StreamFeed(*parts), [0, 1])
     assert contents(offline, [0]) != contents(offline, [2])
 
 
 def test_a_plan_is_reused_only_while_its_batches_would_be_the_same(db, data, small):
+    small["sampling"] = "offline"
     first = gnn.train(db, **small)
     version = db.version
     assert gnn.train(db, **{**small, "hidden": 8}).plan == first.plan and db.version == version
@@ -106,7 +142,7 @@ def test_a_run_survives_another_that_starts_and_ends_meanwhile(db, small, monkey
 
 
 def test_of_two_runs_that_build_one_plan_the_slower_takes_the_first(db, small, monkeypatch):
-    sample, handles = gnn.Sampler.sample, []
+    sample, handles, small["sampling"] = gnn.Sampler.sample, [], "offline"
 
     def overtaken(*arguments):
         monkeypatch.undo()
@@ -268,7 +304,10 @@ def test_a_mistyped_path_creates_no_store(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_own_sampler_and_aggregator(db, small, tmp_path):
+@pytest.mark.parametrize("sampling", ["online", "offline"])
+def test_own_sampler_and_aggregator(db, small, tmp_path, sampling):
+    small["sampling"] = sampling
+
     class Uniform(gnn.LayerWiseSampler):
         def scores(self, graph, nodes, src, dst):
             return np.ones(len(nodes))
