@@ -1,7 +1,10 @@
 """PyG's own sampler over our stores, and ours against it."""
 
+import json
+
 import pytest
 import torch
+from featuredb_tools.cli import main
 from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
@@ -71,3 +74,11 @@ def test_a_stock_loader_in_ram_replays_exactly(either, quick):
     batches = list(NeighborLoader(data, [3, 2], seeds, batch_size=8, shuffle=True))
     for found, expected in zip(PlanLoader(record_plan(db, "train", batches, **quick)), batches, strict=True):
         torch.testing.assert_close(found.to_dict(), expected.to_dict(), rtol=0, atol=0)
+
+
+def test_the_benchmark_runs_both_loaders(tmp_path, capsys):
+    shape = ["--nodes", "3000", "--batches", "4", "--batch-size", "8", "--repeats", "1"]
+    assert main(["bench", *shape, "--cases", "sage", "--dir", str(tmp_path), "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [(row["contender"], row["bytes_read"] > 0) for row in rows][::2] == [("featuredb", True)] * 2
+    assert all(row["ratios"]["PyG in RAM"] > 0 for row in rows[::2])

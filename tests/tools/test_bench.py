@@ -22,9 +22,12 @@ def test_every_case_on_a_generated_workload(ring, capsys):
     shape = ["--nodes", "6000", "--batches", "8", "--fanout", "4", "4", "--dim", "100"]
     assert main(["bench", *shape, *QUICK, "--disk", "1x", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert (result["workload"]["row_bytes"], result["skipped"]) == (400, [])
+    assert result["workload"]["row_bytes"] == 400 and all("pyg-lib" in reason for reason in result["skipped"])
     rows = {(row["case"], row["contender"]): row for row in result["rows"]}
-    assert len({case for case, _ in rows}) == 8
+    assert len({case for case, _ in rows}) == 13 - 2 * len(result["skipped"])
+    stream = rows["stream", "disk 1x"]
+    assert stream["bytes_read"] > 0 and 0 < stream["first_batch_seconds"] < stream["seconds"]
+    assert 1 <= stream["cold_bytes"] / rows["epoch, disk 1x", "device"]["cold_bytes"] * 1.02 < 1.04
     for contender in ("featuredb", "minhash"):  # the kernel's count agrees with the plan's
         row = rows["epoch, disk 1x", contender]
         assert 0 < row["bytes_read"] - row["plan"]["predicted_bytes"] < 500_000
@@ -46,9 +49,10 @@ def test_a_users_plan_is_measured_and_their_store_untouched(db, rng, ring, capsy
     assert "no plan 'nope'" in capsys.readouterr().err
 
 
-def test_generated_batches_are_distinct_nodes_of_one_tile():
+def test_generated_batches_are_distinct_nodes_of_one_tile(tmp_path):
     shape = {"nodes": 5000, "degree": 8, "batches": 4, "batch_size": 16, "fanout": [5, 5], "seed": 0}
-    plain, tiled = (list(workload._generated_batches(argparse.Namespace(**shape, tiles=tiles))) for tiles in (1, 4))
+    given = (argparse.Namespace(**shape, db=None, plan=None, dim=1, tiles=tiles) for tiles in (1, 4))
+    plain, tiled = (list(workload.prepare(args, tmp_path).batches()) for args in given)
     assert all(16 < len(ids) == len(set(ids)) <= 16 * 31 for ids in plain)
     assert [(ids // 4).tolist() for ids in tiled] == [ids.tolist() for ids in plain]
     assert len(np.unique(np.concatenate(tiled))) == sum(map(len, tiled))

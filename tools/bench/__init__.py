@@ -12,7 +12,7 @@ import featuredb
 
 from ..display import add_command, print_table, size
 
-_CASES = ("epoch", "gather", "build", "train", "update")
+_CASES = ("stream", "loader", "sage", "epoch", "gather", "build", "train", "update")
 
 
 def _positive(text: str) -> int:
@@ -23,20 +23,20 @@ def _positive(text: str) -> int:
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     examples = [
-        "featuredb bench                       # the standard workload: over 15 minutes, and 16 GB of disk",
-        "featuredb bench --nodes 500000 --batches 96 --cases epoch --disk 3x",
+        "featuredb bench                       # the standard workload: over 30 minutes, and 16 GB of disk",
+        "featuredb bench --nodes 500000 --batches 96 --cases stream --disk 1x",
         "featuredb bench g.fdb train           # your own plan",
     ]
-    parser = add_command(subparsers, "bench", "time plans and gathers against their baselines", examples, run)
+    parser = add_command(subparsers, "bench", "time streams, plans and gathers against their baselines", examples, run)
     add = parser.add_argument
     add("db", metavar="DB", nargs="?", help="take the graph and the table x from this store, which is only read")
     add("plan", metavar="PLAN", nargs="?", help="measure this plan of DB, and take the batches from it")
     add("--suite", choices=("core", "frameworks"), default="core", help="frameworks times the PyG and torch adapters")
     add("--cases", nargs="+", choices=_CASES, default=_CASES, help="what to measure (default: all)")
-    add("--memory", default="10%", help="each plan's memory budget (default: 10%%)")
-    add("--disk", nargs="+", help="disk budgets (default: unlimited 3x 2x 1x 0, or none beside PLAN)")
+    add("--memory", default="10%", help="the memory budget (default: 10%%)")
+    add("--disk", nargs="+", help="disk budgets (default: 1x 0.5x 0 to stream; unlimited 3x 2x 1x 0 to plan)")
     add("--repeats", type=_positive, default=3, help="rounds in which the contenders take turns (default: 3)")
-    add("--seconds", type=_positive, default=6, help="time a slower epoch on part of its batches (default: 6)")
+    add("--seconds", type=_positive, default=6, help="time a slower plan or baseline on part of it (default: 6)")
     add(
         "--dir",
         type=Path,
@@ -67,6 +67,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
         shown("cpu_seconds", "{:.3g}".format),
         shown("peak_rss_bytes", size),
         shown("bytes_read", size),
+        shown("bytes_written", size),
         shown("amplification", "{:.2f}".format),
         ", ".join(f"{ratio:.3g} x {name}" for name, ratio in ratios.items()),
     ]
@@ -78,8 +79,8 @@ def _print(result: dict[str, Any]) -> None:
             f"{load['rows']:,} rows of {load['row_bytes']:,} bytes ({size(load['rows'] * load['row_bytes'])}); "
             f"{load['batches']:,} batches ask for {load['requested_rows']:,}; memory {load['memory']}\n"
         )
-    header = ["case", "contender", "seconds", "CPU s", "peak RSS", "bytes read", "/ cold", "time over the baseline's"]
-    print_table([header, *map(_cells, result["rows"])], "<<>>>>><")
+    header = ["case", "contender", "seconds", "CPU s", "peak RSS", "read", "written", "read / cold", "time over theirs"]
+    print_table([header, *map(_cells, result["rows"])], "<<>>>>>><")
     for reason in result["skipped"]:
         print(f"skipped: {reason}")
 

@@ -68,6 +68,19 @@ def _fastest_reader(workload: Workload) -> _Direct:
     )
 
 
+def cold_bytes(workload: Workload, memory_bytes: int) -> int:
+    """What the batches ask for of rows that miss the best cache of that size."""
+    counts = np.sort(request_counts(workload))
+    return int(counts[: max(len(counts) - memory_bytes // workload.row_bytes, 0)].sum()) * workload.row_bytes
+
+
+def request_counts(workload: Workload) -> np.ndarray:
+    counts = np.zeros(workload.info["shape"][0], np.int32)
+    for ids in workload.batches():
+        counts[ids] += 1
+    return counts
+
+
 def device(workload: Workload, nbytes: int, seconds: float) -> dict:
     """Reading `nbytes` in order, with the best of several settings."""
     reader, meter, done, nbytes = _fastest_reader(workload), Meter(), 0, max(nbytes, 1)

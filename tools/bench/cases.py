@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -14,7 +15,7 @@ from tqdm import tqdm
 
 import featuredb
 
-from . import baselines, contenders, training
+from . import baselines, contenders, streams, training
 from .measure import apart
 from .workload import prepare
 
@@ -105,6 +106,39 @@ class Bench:
             self._epoch(f"epoch, plan {args.plan}", Path(args.db), args.plan, told["disk"] or _UNLIMITED, told)
         for disk in args.disk or ([] if args.plan else [_UNLIMITED, "3x", "2x", "1x", "0"]):
             self._epoch(f"epoch, disk {disk}", self._plans, "auto", disk, self._build("auto", disk))
+
+    def _budgets(self, disk: str) -> dict[str, Any]:
+        room = shutil.disk_usage(self._scratch).free // 2 if disk == _UNLIMITED else disk
+        return {"memory": self._args.memory, "disk": room, "scratch": self._scratch}
+
+    def stream(self) -> None:
+        options = {f"disk {disk}": self._budgets(disk) for disk in self._args.disk or ("1x", "0.5x", "0")}
+        told = {name: apart(streams.explain, self.workload, each) for name, each in options.items()}
+        memory_bytes = next(iter(told.values()))["memory_budget"]
+        cold_bytes = apart(baselines.cold_bytes, self.workload, memory_bytes)
+        entries: dict[str, tuple] = {name: (streams.stream, each) for name, each in options.items()}
+        entries["device"] = (baselines.device, cold_bytes, self._seconds)
+        entries["scan"] = (baselines.scan, memory_bytes, self._seconds)
+        for name, row in self._compare("stream", entries, ["device", "scan"], cold_bytes=cold_bytes).items():
+            row["amplification"] = row["bytes_read"] / cold_bytes if cold_bytes else None
+            row["stream"] = told.get(name)
+
+    def loader(self) -> None:
+        self._loaders("NeighborLoader", False)
+
+    def sage(self) -> None:
+        self._loaders("GraphSAGE", True)
+
+    def _loaders(self, case: str, trains: bool) -> None:
+        if self.workload.seeds is None or "graph" not in featuredb.open(self.workload.store):
+            self.skipped.append(f"{case}: the workload has no graph to sample")
+        elif not all(map(importlib.util.find_spec, ("torch_geometric", "pyg_lib"))):
+            self.skipped.append(f"{case}: PyG's own loader needs torch_geometric and pyg-lib")
+        elif self._can_run_in_ram(case):
+            for disk, is_tuned in itertools.product(self._args.disk or ["1x"], (False, True)):
+                sides = {"featuredb": self._budgets(disk), "PyG in RAM": None}
+                entries = {name: (streams.loader, self._args.fanout, o, trains, is_tuned) for name, o in sides.items()}
+                self._compare(f"{case}, disk {disk}{', malloc tuned' * is_tuned}", entries, ["PyG in RAM"])
 
     def _gather(self, threads: int | None, store: Path | None = None) -> tuple:
         place = (store, "x") if store else (self.workload.store, self.workload.table)

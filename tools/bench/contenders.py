@@ -1,4 +1,4 @@
-"""featuredb's side of each case."""
+"""featuredb's side of the cases on plans, gathers and writes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 import featuredb
 
-from .baselines import timed_batches
+from .baselines import request_counts, timed_batches
 from .measure import Meter
 from .workload import Workload
 
@@ -82,11 +82,8 @@ def pack_by_batch(workload: Workload, memory_bytes: int, scratch: Path, seconds:
     """The plain way to pack: gather each batch's cold rows from disk, and write them out. Finding the hot rows,
     and syncing, are not timed."""
     table, meter = featuredb.open(workload.store).table(workload.table, cache=0), Meter()
-    counts = np.zeros(len(table), np.int32)
-    for ids in workload.batches():
-        counts[ids] += 1
     cold = np.ones(len(table), bool)
-    cold[np.argsort(-counts)[: memory_bytes // workload.row_bytes]] = False
+    cold[np.argsort(-request_counts(workload))[: memory_bytes // workload.row_bytes]] = False
     with (scratch / "chunks").open("wb", buffering=0) as file:
         os.unlink(file.name)
 

@@ -14,11 +14,11 @@ import numpy as np
 
 import featuredb
 
-from .workload import _power_law_graph, _write_features
+from .streams import stock_sage
+from .workload import _power_law_graph, _write_features, _write_graph
 
 # The standard workload's shape, small enough to train on for whole epochs. Packing would need far more than 3x.
 _NODES, _DEGREE, _DIM, _BATCHES, _BATCH_SIZE, _FANOUT = 250_000, 16, 128, 96, 64, [10, 10, 10]
-_HIDDEN, _CLASSES = 64, 16
 
 Row = dict[str, Any]
 
@@ -54,10 +54,8 @@ def _generate(path: Path) -> tuple[featuredb.Database, np.ndarray]:
     rng = np.random.default_rng(0)
     indptr, sources = _power_law_graph(_NODES, _DEGREE, rng)
     _write_features(path, _NODES, _DIM)
+    _write_graph(path, indptr, sources)
     db = featuredb.open(path, "a")
-    with db.write() as tx:
-        tx.put("y", rng.integers(_CLASSES, size=_NODES))
-        tx.put_graph("graph", np.stack([sources, np.repeat(np.arange(_NODES), np.diff(indptr))]), _NODES)
     return db, rng.choice(_NODES, (_BATCHES, _BATCH_SIZE), replace=False)
 
 
@@ -117,14 +115,11 @@ def _sampling(db: featuredb.Database, seeds: np.ndarray, repeats: int) -> list[R
 
 
 def _training(db: featuredb.Database, plan: featuredb.Plan, batches: list[Any], repeats: int) -> list[Row]:
-    """The model is small and skips the nodes that a layer no longer needs, which leaves least time to hide reads in."""
     import torch
-    from torch_geometric.nn import GraphSAGE
 
     from featuredb.adapters.pyg import PlanLoader
 
-    model = GraphSAGE(_DIM, _HIDDEN, len(_FANOUT), _CLASSES)
-    optimizer = torch.optim.Adam(model.parameters())
+    step = stock_sage(_DIM, len(_FANOUT))
     x, y = (torch.from_numpy(db[name][:]) for name in ("x", "y"))
     out = x.new_ones((max(len(batch.n_id) for batch in batches), _DIM))
 
@@ -133,17 +128,9 @@ def _training(db: featuredb.Database, plan: featuredb.Plan, batches: list[Any], 
             batch.x, batch.y = torch.index_select(x, 0, batch.n_id, out=out[: len(batch.n_id)]), y[batch.n_id]
             yield batch
 
-    def fit(loader: Iterable[Any]) -> None:
-        for batch in loader:
-            optimizer.zero_grad()
-            hops = {"num_sampled_nodes_per_hop": batch.num_sampled_nodes}
-            scores = model(batch.x, batch.edge_index, num_sampled_edges_per_hop=batch.num_sampled_edges, **hops)
-            torch.nn.functional.cross_entropy(scores[: batch.batch_size], batch.y[: batch.batch_size]).backward()
-            optimizer.step()
-
     planned = PlanLoader(plan, shuffle=True)
-    cases = {"PyG GraphSAGE from a plan": lambda: fit(planned)}
-    return _compare(cases, "everything in RAM", lambda: fit(from_ram()), repeats + 1)
+    cases = {"PyG GraphSAGE from a plan": lambda: _drain(map(step, planned))}
+    return _compare(cases, "everything in RAM", lambda: _drain(map(step, from_ram())), repeats + 1)
 
 
 def run(folder: Path, repeats: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import multiprocessing
 import re
 import time
@@ -13,33 +14,43 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
 
 def _counter(file: str, name: str) -> int:
     found = re.search(rf"^{name}:\s*(\d+)", Path("/proc/self", file).read_text(), re.MULTILINE)
     return int(found[1]) if found else 0
 
 
+def _readings() -> dict[str, float]:
+    moved = {"bytes_read": _counter("io", "read_bytes"), "bytes_written": _counter("io", "write_bytes")}
+    return moved | {"cpu_seconds": time.process_time()}
+
+
 class Meter:
     """Sums what happens inside `running`."""
 
     def __init__(self) -> None:
-        self._totals = [0.0, 0.0, 0.0]
+        self.seconds, self._totals = 0.0, dict.fromkeys(_readings(), 0.0)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        read, cpu, wall = _counter("io", "read_bytes"), time.process_time(), time.perf_counter()
+        before, started = _readings(), time.perf_counter()
         yield
-        spent = (time.perf_counter() - wall, time.process_time() - cpu, _counter("io", "read_bytes") - read)
-        self._totals = [total + more for total, more in zip(self._totals, spent, strict=True)]
-
-    @property
-    def seconds(self) -> float:
-        return self._totals[0]
+        self.seconds += time.perf_counter() - started
+        self._totals = {key: self._totals[key] + now - before[key] for key, now in _readings().items()}
 
     def result(self, share: float = 1.0) -> dict[str, float]:
         """Scaled to the whole, if only that `share` of the work was done."""
-        totals = dict(zip(("seconds", "cpu_seconds", "bytes_read"), (t / share for t in self._totals), strict=True))
+        totals = {key: total / share for key, total in {"seconds": self.seconds, **self._totals}.items()}
         return totals | {"peak_rss_bytes": 1024 * _counter("status", "VmHWM"), "share_measured": share}
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back to the kernel, by thresholds that move with what was freed before. So, untuned,
+    each batch and each of a model's temporaries may be faulted in anew."""
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
 
 
 def apart(function: Callable[..., T], *arguments: Any) -> T:

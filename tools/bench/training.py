@@ -6,7 +6,6 @@ model what real edges would. The wiring travels in the plan as its payload.
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,12 +16,11 @@ import numpy as np
 import featuredb
 
 from .contenders import BUILD_MEMORY
-from .measure import Meter
+from .measure import Meter, keep_freed_memory
 from .workload import Workload
 
 _HOPS, _FANOUT, _SEEDS, _HIDDEN, _CLASSES = 3, 10, 128, 256, 64
 _WARM_UP, _STEPS = 16, 192
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _wiring(number: int, nodes: int) -> dict[str, np.ndarray]:
@@ -42,10 +40,7 @@ def train(workload: Workload, store: Path, from_plan: bool) -> dict:
     import torch
     from torch.nn import functional
 
-    # glibc moves these thresholds by what was freed before, which decides whether the model faults in its
-    # temporaries at every step. Fixed, they are the same for both feeds.
-    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    keep_freed_memory()
     plan, meter = featuredb.open(store).plan("train"), Meter()
     widths = [int(np.prod(workload.info["shape"][1:])), *[_HIDDEN] * (_HOPS - 1), _CLASSES]
     layers = torch.nn.ModuleList(torch.nn.Linear(2 * narrow, wide) for narrow, wide in itertools.pairwise(widths))

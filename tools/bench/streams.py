@@ -1,0 +1,118 @@
+"""Fresh batches: a bare stream, and a loader that samples too, beside PyG's own with everything in RAM."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import featuredb
+
+from .measure import Meter, keep_freed_memory
+from .workload import CLASSES, Workload
+
+_HIDDEN = 64
+_TRIAL_BATCHES = 24
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """The workload's batches, with their number, as a loader would give it."""
+
+    workload: Workload
+
+    def __len__(self) -> int:
+        return len(self.workload.offsets) - 1
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return self.workload.batches()
+
+
+def _timed(begin: Callable[[], Iterable[Any]], use: Callable[[Any], Any]) -> dict[str, float]:
+    """One whole epoch, with all that it takes to begin."""
+    meter, waits = Meter(), []
+    with meter.running():
+        asked = time.perf_counter()
+        for batch in begin():
+            waits.append(time.perf_counter() - asked)
+            use(batch)
+            asked = time.perf_counter()
+    return meter.result() | {"first_batch_seconds": waits[0], "longest_wait_seconds": max(waits)}
+
+
+def _opened(workload: Workload, options: dict[str, Any]) -> featuredb.Stream:
+    return featuredb.open(workload.store).stream(_Trace(workload), workload.table, hot=workload.hot, **options)
+
+
+def explain(workload: Workload, options: dict[str, Any]) -> dict[str, Any]:
+    with _opened(workload, options) as batches:
+        return dict(batches.explain())
+
+
+def stream(workload: Workload, options: dict[str, Any]) -> dict:
+    return _timed(lambda: _opened(workload, options), id)
+
+
+def stock_sage(width: int, layers: int) -> Callable[[Any], None]:
+    """A training step. The model is small and skips the nodes that a layer no longer needs, which leaves least time to
+    hide reads in."""
+    import torch
+    from torch_geometric.nn import GraphSAGE
+
+    model = GraphSAGE(width, _HIDDEN, layers, CLASSES)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(batch: Any) -> None:
+        optimizer.zero_grad()
+        hops = {"num_sampled_nodes_per_hop": batch.num_sampled_nodes}
+        x = batch.x.reshape(len(batch.x), -1).float()
+        scores = model(x, batch.edge_index, num_sampled_edges_per_hop=batch.num_sampled_edges, **hops)
+        seeds = batch.n_id[: batch.batch_size]
+        torch.nn.functional.cross_entropy(scores[: batch.batch_size], seeds % CLASSES).backward()
+        optimizer.step()
+
+    return step
+
+
+def _in_ram(db: featuredb.Database, attrs: list[str], use: Callable[[Any], Any], **sampling: Any) -> Iterable[Any]:
+    """PyG's loader, with worker processes if a trial finds them faster."""
+    import torch
+    from torch_geometric.data import Data
+    from torch_geometric.loader import NeighborLoader
+
+    graph = db.graph()
+    indptr, sources, _ = graph.neighbors(nodes := np.arange(graph.num_dst))
+    tables = {name: db.table(name, cache=0).gather(torch.from_numpy(nodes)) for name in attrs}
+    data = Data(edge_index=torch.from_numpy(np.stack([sources, np.repeat(nodes, np.diff(indptr))])), **tables)
+
+    def trial_seconds(loader: Iterable[Any]) -> float:
+        ends = [(use(batch), time.perf_counter())[1] for batch in itertools.islice(loader, _TRIAL_BATCHES)]
+        return ends[-1] - ends[len(ends) // 3]
+
+    counts = sorted({0, 1, min(8, len(os.sched_getaffinity(0)))})
+    options = [{"num_workers": count, "multiprocessing_context": "fork" if count else None} for count in counts]
+    return min((NeighborLoader(data, is_sorted=True, **sampling, **each) for each in options), key=trial_seconds)
+
+
+def loader(workload: Workload, fanout: list[int], options: dict | None, trains: bool, is_tuned: bool) -> dict:
+    """Ours under those `options`, or PyG's if there are none. Loading PyG's data into RAM is not timed."""
+    import torch
+
+    from featuredb.adapters.pyg import NeighborLoader
+
+    if is_tuned:
+        keep_freed_memory()
+    db, seeds = featuredb.open(workload.store), workload.seeds
+    use: Any = stock_sage(int(np.prod(workload.info["shape"][1:])), len(fanout)) if trains else id
+    assert seeds is not None
+    attrs = [name for name in ("x", "y") if name in db]
+    sampling = {"num_neighbors": fanout, "input_nodes": torch.from_numpy(seeds).view(-1), "batch_size": seeds.shape[1]}
+    if options is not None:
+        return _timed(lambda: NeighborLoader(db, attrs=attrs, **sampling, **options), use)
+    theirs = _in_ram(db, attrs, use, **sampling)
+    return _timed(lambda: theirs, use) | {"workers": theirs.num_workers}  # type: ignore[attr-defined]
