@@ -117,7 +117,7 @@ typedef struct {
     uint8_t *pool;        /* or else here, with no padding */
     uint64_t group_rows;  /* the most that are packed at once: whole blocks */
     int64_t *workspace;   /* 3 * group_rows */
-    uint8_t *buffer;
+    uint8_t *buffer;      /* from fdb_map_private, with two pages to spare */
     uint64_t buffer_rows; /* at least the lesser of range_rows and group_rows */
 } fdb_lane;
 
@@ -141,6 +141,10 @@ void fdb_number_rows(fdb_hot_word *hot, uint64_t word_count, uint64_t tier_count
 /* ---- Readers and jobs ------------------------------------------------------------------------------- */
 
 enum { FDB_IO_URING = 0, FDB_IO_PREAD = 1, FDB_IO_MMAP = 2 };
+
+/* Memory that goes back to the system when it is freed, and that a child does not inherit: copy-on-write would divert
+ * a direct read in flight. fdb_unmap frees it, but must not in a child. NULL if there is none. */
+void *fdb_map_private(uint64_t nbytes);
 
 typedef struct fdb_reader fdb_reader;
 int fdb_reader_create(int io, fdb_reader **reader);

@@ -125,7 +125,7 @@ enum { EXTENT_BYTES = 1 << 20 }; /* the longest request, unless one row is longe
 typedef struct {
     const fdb_file *file;
     uint64_t offset, nbytes; /* whole pages */
-    uint8_t *buffer;         /* staging memory: a direct read into any other could be diverted by a fork */
+    uint8_t *buffer;         /* from fdb_map_private; staging memory, unless `next` sets it */
     const void *context;     /* these three are the task's */
     uint64_t first, last;
     uint64_t filled, staged_bytes;
@@ -166,6 +166,8 @@ void fdb_trim_workspace(fdb_reader *reader);
 
 /* The operations: range.c, take.c, take_mapped.c, lane.c */
 int fdb_read_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job);
+/* Whole pages, checked where they land: in memory from fdb_map_private. */
+int fdb_read_pages(fdb_reader *reader, const fdb_range *pages, fdb_job *job);
 int fdb_write_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job);
 void fdb_widen_integers(const fdb_widen *widen);
 int fdb_take_rows(fdb_reader *reader, const fdb_take *take, fdb_job *job);

@@ -88,7 +88,8 @@ void fdb_locate_rows(const fdb_locate *locate) {
 typedef struct {
     task base;
     const fdb_lane *lane;
-    const int64_t *rows; /* as a filled window leaves them */
+    const uint8_t *from;
+    const int64_t *rows; /* ~k for row k of `from`, as a filled window leaves them */
     uint64_t count, done, block;
 } block_task;
 
@@ -112,20 +113,39 @@ static uint64_t fill_block(task *base, const extent *write) {
     fdb_copier_start(&copies, row_bytes, self->lane->pool ? self->count : 0);
     uint8_t *to = write->buffer;
     for (uint64_t i = write->first; i < write->last; i++, to += row_bytes)
-        copy_row(&copies, to, self->lane->buffer + (uint64_t)~self->rows[i] * row_bytes);
+        copy_row(&copies, to, self->from + (uint64_t)~self->rows[i] * row_bytes);
     fdb_copier_flush(&copies);
     return (uint64_t)(to - write->buffer);
 }
 
-/* Packs the first `count` rows that the lane's workspace lists, from `*block` on. */
-static int pack_group(fdb_reader *reader, const fdb_lane *lane, uint64_t count, uint64_t *block, fdb_job *job) {
+/* Where most of a range's pages are wanted, it is read into the buffer as it lies, which spares a sort and a copy.
+ * `*rows` is then its first row, and otherwise NULL. */
+static int read_if_dense(fdb_reader *reader, const fdb_pack *pack, const uint8_t **rows, fdb_job *job) {
+    const fdb_lane *lane = pack->lane;
+    const fdb_source *table = lane->table;
+    uint64_t first_row = pack->range * lane->range_rows, wanted = 0;
+    uint64_t count = min_u64(lane->range_rows, table->row_count - first_row), nbytes = count * table->row_bytes;
+    for (uint64_t piece = 0; piece < pack->piece_count; piece++) wanted += (uint64_t)pack->counts[piece];
+    const fdb_piece *piece = find_piece(table, first_row);
+    *rows = NULL;
+    if (wanted < 2 * min_u64(count, nbytes / PAGE) || count > lane->buffer_rows || table->patch_count || table->mapped ||
+        first_row + count > piece[1].first_row)
+        return 0;
+    uint64_t offset = row_offset(piece, first_row, table->row_bytes), skew = offset % PAGE;
+    *rows = lane->buffer + skew;
+    return fdb_read_pages(reader, &(fdb_range){piece->file, offset - skew, page_ceil(skew + nbytes), 0, lane->buffer}, job);
+}
+
+/* Packs the first `count` rows that the lane's workspace lists, from `*block` on. `whole` is their range, or NULL. */
+static int pack_group(fdb_reader *reader, const fdb_lane *lane, const uint8_t *whole, uint64_t count, uint64_t *block,
+                      fdb_job *job) {
     fdb_take take = {.source = lane->table, .rows = lane->workspace, .count = count, .window = lane->buffer,
                      .window_rows = lane->buffer_rows};
-    int status = fdb_fill_window(reader, &take, (uint64_t *)lane->workspace + lane->group_rows, job);
+    int status = whole ? 0 : fdb_fill_window(reader, &take, (uint64_t *)lane->workspace + lane->group_rows, job);
     if (status) return status;
     block_task work = {{.next = next_block, .fill = fill_block, .longest_bytes = lane->block_bytes,
                         .counters = &job->counters, .fault = &job->fault},
-                       lane, lane->workspace, count, 0, *block};
+                       lane, whole ? whole : lane->buffer, lane->workspace, count, 0, *block};
     if (!lane->pool) status = fdb_pump(reader, &work.base);
     for (extent block_in_pool; lane->pool && next_block(&work.base, &block_in_pool);) {
         block_in_pool.buffer = lane->pool + block_in_pool.offset;
@@ -139,20 +159,22 @@ int fdb_pack_range(fdb_reader *reader, const fdb_pack *pack, fdb_job *job) {
     const fdb_lane *lane = pack->lane;
     uint64_t width = lane->width, mask = UINT64_MAX >> (64 - 8 * width), first_row = pack->range * lane->range_rows;
     uint64_t block = pack->block_count ? pack->blocks[0] : 0, count = 0;
+    const uint8_t *whole;
+    int status = read_if_dense(reader, pack, &whole, job);
+    if (status) return status;
     for (uint64_t i = 1; i < pack->block_count; i++) lane->next_block[pack->blocks[i - 1]] = pack->blocks[i];
     for (uint64_t piece = 0; piece < pack->piece_count; piece++) {
         const uint8_t *offsets = (const uint8_t *)pack->pieces[piece];
         for (int64_t i = 0; i < pack->counts[piece]; i++, offsets += width) {
             uint64_t offset;
             memcpy(&offset, offsets, 8);
-            lane->workspace[count] = (int64_t)(first_row + (offset & mask));
+            lane->workspace[count] = (int64_t)(whole ? ~(offset & mask) : first_row + (offset & mask));
             if (++count < lane->group_rows) continue;
-            int status = pack_group(reader, lane, count, &block, job);
-            if (status) return status;
+            if ((status = pack_group(reader, lane, whole, count, &block, job))) return status;
             count = 0;
         }
     }
-    return count ? pack_group(reader, lane, count, &block, job) : 0;
+    return count ? pack_group(reader, lane, whole, count, &block, job) : 0;
 }
 
 int fdb_count_rows(const uint8_t *ids, uint64_t count, uint64_t width, uint64_t stride, uint16_t *counts,

@@ -28,12 +28,24 @@ static bool next_of_range(task *base, extent *read) {
     return true;
 }
 
-static int consume_range(task *base, const extent *read) {
-    const fdb_range *range = read->context;
+static bool next_in_place(task *base, extent *read) {
+    if (!next_of_range(base, read)) return false;
+    read->buffer = ((const fdb_range *)read->context)->memory + read->first;
+    return true;
+}
+
+static int check_pages(task *base, const extent *read) {
     for (uint64_t at = 0; at < read->nbytes; at += PAGE) {
         int status = fdb_check_page(read->file, (read->offset + at) / PAGE, read->buffer + at, base->fault);
         if (status) return status;
     }
+    return 0;
+}
+
+static int consume_range(task *base, const extent *read) {
+    const fdb_range *range = read->context;
+    int status = check_pages(base, read);
+    if (status) return status;
     const uint8_t *from = read->buffer + (range->offset + read->first) % PAGE;
     memcpy(landing(range) + read->first, from, read->last - read->first);
     return 0;
@@ -75,6 +87,13 @@ int fdb_read_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count,
         if (range->width)
             fdb_widen_integers(&(fdb_widen){landing(range), range->nbytes / range->width, range->width, range->memory});
     return status;
+}
+
+int fdb_read_pages(fdb_reader *reader, const fdb_range *pages, fdb_job *job) {
+    range_task work = {{.next = next_in_place, .consume = check_pages, .longest_bytes = EXTENT_BYTES,
+                        .counters = &job->counters, .fault = &job->fault},
+                       pages, pages + 1, 0};
+    return fdb_pump(reader, &work.base);
 }
 
 int fdb_write_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job) {

@@ -21,9 +21,8 @@ int fdb_reader_create(int io, fdb_reader **created) {
     return status;
 }
 
-/* Memory that goes back to the system when it is freed, and that a child does not inherit: copy-on-write would divert
- * a direct read in flight. Huge pages let the kernel pin and describe a long request in one piece. */
-static void *map_private(uint64_t nbytes) {
+/* Huge pages let the kernel pin and describe a long request in one piece. */
+void *fdb_map_private(uint64_t nbytes) {
     void *memory = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return NULL;
 #ifdef __linux__
@@ -43,7 +42,7 @@ uint64_t *fdb_workspace(fdb_reader *reader, uint64_t count) {
     if (8 * count >= reader->workspace_bytes) {
         drop_workspace(reader);
         uint64_t nbytes = page_ceil(9 * count + 1);
-        if ((reader->workspace = map_private(nbytes))) reader->workspace_bytes = nbytes;
+        if ((reader->workspace = fdb_map_private(nbytes))) reader->workspace_bytes = nbytes;
     }
     return reader->workspace;
 }
@@ -65,7 +64,7 @@ void fdb_reader_destroy(fdb_reader *reader) {
 static int reserve_staging(fdb_reader *reader, uint64_t longest_bytes) {
     uint64_t nbytes = (max_u64(STAGING_BYTES, longest_bytes) + HUGE_PAGE_BYTES - 1) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
     if (nbytes <= reader->staging_bytes) return 0;
-    uint8_t *staging = map_private(nbytes);
+    uint8_t *staging = fdb_map_private(nbytes);
     if (!staging) return -ENOMEM;
     if (reader->staging) munmap(reader->staging, reader->staging_bytes);
     reader->staging = staging;
@@ -112,6 +111,7 @@ static void submit(pump *state, uint32_t tag) {
 }
 
 static bool stage(pump *state, extent *read) {
+    if (read->buffer) return true;
     uint64_t capacity = state->reader->staging_bytes;
     if (!state->staged_bytes) state->staging_at = 0;
     bool wraps = state->staging_at + read->nbytes > capacity;
@@ -204,7 +204,7 @@ static int pump_maps(void *argument) {
     while (work->meanwhile && work->meanwhile(work)) continue;
     for (extent read = {0}; work->next(work, &read); read = (extent){0}) {
         if (LOAD(state->reader->cancelled)) return -ECANCELED;
-        read.buffer = state->reader->staging;
+        if (!read.buffer) read.buffer = state->reader->staging;
         memcpy(read.buffer, read.file->map + read.offset, expected_bytes(&read));
         int status = finish(work, &read);
         if (status) return status;

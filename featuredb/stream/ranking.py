@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 from .._arrays import as_flat_ids, slices_of
 from ..io.backend import choose_backend
 from ..io.buffers import aligned_bytes
-from ..io.jobs import Job
+from ..io.jobs import Job, Pipeline
 from ..io.lanes import count_rows
 from ..io.ops import Read
 from ..io.stats import Counters
@@ -23,7 +24,7 @@ from .options import ID_STEP
 
 _SAMPLE_IDS = 1 << 16
 _LEVELS = 1 << 16
-_SCAN_BYTES = 8 << 20
+_SCAN_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,18 @@ def out_degrees(folder: Path, graphs: Iterable[GraphRecord], io: str, counters: 
     counts = aligned_bytes(2 * max(graph.num_src for graph in graphs)).view(np.uint16)
     for graph in graphs:
         file, nbytes = open_blob(folder, graph.edges), graph.edges.nbytes
-        reading, buffer = choose_backend(io, [file], may_map=False), aligned_bytes(min(nbytes, _SCAN_BYTES))
-        for offset in range(0, nbytes, _SCAN_BYTES):
-            Job([Read(file, offset, part := buffer[: nbytes - offset])]).run(reading, own)
-            if not count_rows(part.view(f"u{graph.width}")[::2], counts[: graph.num_src]):
-                raise file.damage(offset >> 12, "or one soon after holds a node that the graph does not have")
+        pipeline = Pipeline(choose_backend(io, [file], may_map=False), 1)
+        buffers, earlier = [aligned_bytes(min(nbytes, _SCAN_BYTES)) for _ in range(2)], None
+        with contextlib.closing(pipeline):
+            for offset in range(0, nbytes + _SCAN_BYTES, _SCAN_BYTES):  # each part is counted while the next is read
+                part = buffers[offset // _SCAN_BYTES % 2][: max(nbytes - offset, 0)]
+                pipeline.push(job := Job([Read(file, min(offset, nbytes), part)]))
+                if earlier is not None and not count_rows(earlier, counts[: graph.num_src]):
+                    raise file.damage((offset - _SCAN_BYTES) >> 12, "or one soon after holds a node out of range")
+                pipeline.wait(job)
+                job.count(own)
+                job.check()
+                earlier = part.view(f"u{graph.width}")[::2]
     counters.add(warmup_bytes=own.read().get("bytes_read", 0))
     return counts
 

@@ -21,7 +21,7 @@ def arbitrary_choice(rng, on_disk, spills, at_once):
             nbytes = -(-rows * table.row_bytes // 4096) * 4096 if on_disk else rows * table.row_bytes
             total = costs.reserved_blocks(ranges) + int(rng.integers(1, 600 // rows + 2))
             is_swept = table.row_bytes and rng.random() < 0.9
-            every.append(costs.Blocks(total, rows, nbytes, rows * int(rng.integers(1, 5))) if is_swept else None)
+            every.append(costs.Blocks(total, rows, nbytes, rows * int(rng.integers(1, 30))) if is_swept else None)
         sizes = int(rng.integers(1, 20)), int(rng.integers(3000, 80_000)), 4096 * int(rng.integers(1, 12)) * spills
         hot_rows = hot_rows or [int(table.rows * hot_share) for table in load.tables]
         sweep = costs.Sweep(1, ranges, at_once, every, *sizes)
@@ -36,8 +36,9 @@ def write_in_parts(db, name, array, rng):
     with db.write() as tx:
         tx.put(name, array[:cut])
         tx.append(name, array[cut:])
-        array[ids] = rows = random_rows(rng, 5, array.shape[1:], array.dtype)
-        tx.update(name, ids, rows)
+        if rng.random() < 0.5:  # only a table with no patches has whole ranges read at once
+            array[ids] = rows = random_rows(rng, 5, array.shape[1:], array.dtype)
+            tx.update(name, ids, rows)
 
 
 @settings(max_examples=120)

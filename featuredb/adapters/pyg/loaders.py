@@ -86,7 +86,7 @@ class _Loader(Epochs):
         sampler._num_nodes = attributes.num_nodes
         stores = FeatureStore(snapshot, [], graph=graph), GraphStore(snapshot, graph=graph)
         template = make_template(schema, attributes.num_nodes, stores, sampler)
-        template.transform_sampler_output, count = transform_sampler_output, len(template.dataset)
+        count = len(template.dataset)
         if input_id is not None:
             template.input_data.input_id = as_tensor(_one_each(schema, input_id, "input_id", count))
         self._batching = Batching(count, **{name: options[name] for name in _BATCHING if name in options})
@@ -95,7 +95,9 @@ class _Loader(Epochs):
         if pin_memory and not torch.cuda.is_available():
             warnings.warn("pin_memory is set, but there is no GPU to pin memory for", stacklevel=3)
         self._fanouts = [list(map(int, hops)) for hops in sampler._fanouts.values()]
-        feed = Sampling(template, sampler, attributes, self._batching, num_workers, prefetch_factor)
+        feed = Sampling(
+            template, sampler, attributes, self._batching, transform_sampler_output, num_workers, prefetch_factor
+        )
         reading = {name: options[name] for name in _READING if name in options}
         if reading.get("share") is None and self._batching.world_size > 1:
             reading["share"] = True

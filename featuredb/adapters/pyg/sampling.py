@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -135,11 +135,12 @@ class Sampling(Feed):
         sampler: NeighborSampler,
         attributes: Attributes,
         batching: Batching,
+        transform: Callable[[Any], Any] | None,
         num_workers: int,
         prefetch_factor: int | None,
     ) -> None:
         self._template, self._sampler, self._attributes, self._batching = template, sampler, attributes, batching
-        self.length, self.looks_across = batching.length, batching.given is None
+        self._transform, self.length, self.looks_across = transform, batching.length, batching.given is None
         self._threads = whole_number(num_workers, "num_workers") or max(1, min(cpu_count() // 2, _MAX_THREADS))
         self._ahead = self._threads * whole_number(
             2 if prefetch_factor is None else prefetch_factor, "prefetch_factor", 1
@@ -160,7 +161,17 @@ class Sampling(Feed):
         return sampler.sample_from_edges(seeds, negatives)
 
     def _request(self, sample: Future, is_padding: bool) -> tuple[Request, bool]:
-        return as_request(self._template.filter_fn(sample.result()), self._attributes.tables, "a batch"), is_padding
+        """PyG shapes the batch, but for its edges: torch would stack them on threads that then spin for a while, on the
+        cores that should be reading."""
+        out = sample.result() if self._transform is None else self._transform(sample.result())
+        is_typed = isinstance(out.row, dict)
+        rows, cols = (out.row, out.col) if is_typed else ({None: out.row}, {None: out.col})
+        none = {key: row[:0] for key, row in rows.items()}
+        out.row = out.col = none if is_typed else none[None]
+        batch = self._template.filter_fn(out)
+        for key, row in rows.items():
+            (batch[key] if is_typed else batch).edge_index = as_tensor(np.stack([row.numpy(), cols[key].numpy()]))
+        return as_request(batch, self._attributes.tables, "a batch"), is_padding
 
     def requests(self, place: Place) -> Iterator[tuple[Request, bool]]:
         pool, pending = ThreadPoolExecutor(self._threads, "featuredb-sample"), collections.deque[Any]()
