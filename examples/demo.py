@@ -1,4 +1,4 @@
-"""Generate a graph with learnable labels in a temporary store, and train BLS-GAN on it from a plan."""
+"""Generate a graph with learnable labels in a temporary store, and train BLS-GAN on it through a stream."""
 
 import tempfile
 from pathlib import Path
@@ -34,7 +34,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="demo-", dir=".") as folder, fdb.open(Path(folder) / "g.fdb", "a") as db:
         generate(db)
         print(f"Stored {NODES:,} nodes in {CLASSES} classes. Training BLS-GAN with 10% of their features in memory.")
-        print(gnn.train(db, model="bls-gan", hidden=64, samples=500, epochs=5, memory="10%", disk="3x"))
+        print(gnn.train(db, model="bls-gan", hidden=64, samples=500, epochs=5, memory="10%", disk="1x"))
 
 
 if __name__ == "__main__":

@@ -8,19 +8,18 @@ from example_store import example_store
 from torch.nn.functional import cross_entropy
 
 import featuredb as fdb
-from featuredb.adapters.dgl import Feature
+from featuredb.adapters.dgl import StreamLoader
 
 
 def main(db: fdb.Database) -> None:
     torch.manual_seed(0)
     indptr, sources, _ = db.graph().neighbors(np.arange(db.graph().num_nodes))
     graph = gb.fused_csc_sampling_graph(torch.from_numpy(indptr), torch.from_numpy(sources))
-    features = gb.BasicFeatureStore({("node", None, "feat"): Feature(db["x"])})
 
-    def loader(split: str) -> gb.DataLoader:
+    def loader(split: str) -> StreamLoader:
         seeds = torch.from_numpy(db[split][:])
         items = gb.ItemSampler(gb.ItemSet((seeds, db["y"][seeds]), names=("seeds", "labels")), 256, shuffle=True)
-        return gb.DataLoader(items.sample_neighbor(graph, [10, 5]).fetch_feature(features, node_feature_keys=["feat"]))
+        return StreamLoader(db, items.sample_neighbor(graph, [10, 5]), {"feat": "x"}, memory="10%", disk="1x")
 
     first, last = SAGEConv(db["x"].shape[1], 32, "mean"), SAGEConv(32, int(db["y"][:].max()) + 1, "mean")
 
@@ -29,8 +28,9 @@ def main(db: fdb.Database) -> None:
         return last(inner, first(outer, batch.node_features["feat"]).relu())
 
     optimizer = torch.optim.Adam([*first.parameters(), *last.parameters()], lr=0.01)
+    train = loader("train_idx")
     for epoch in range(2):
-        for batch in loader("train_idx"):
+        for batch in train:
             optimizer.zero_grad()
             loss = cross_entropy(scores(batch), batch.labels)
             loss.backward()

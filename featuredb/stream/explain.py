@@ -48,7 +48,8 @@ class Explanation(dict[str, Any]):
 
 def _cost(figures: dict[str, Any]) -> str:
     read, written = (format_size(figures[key]) for key in ("bytes_read", "bytes_written"))
-    return f"{read} read, {written} written, about {figures['predicted_seconds']:.2g} s"
+    seconds = float(f"{figures['predicted_seconds']:.2g}")
+    return f"{read} read, {written} written, about {seconds:,g} s"
 
 
 def _figures(choice: costs.Choice, budget: Budget, batches: int) -> dict[str, Any]:

@@ -87,10 +87,7 @@ class FeatureStore(pyg.FeatureStore):
         return self._attrs is None or name in self._attrs or attr in self._attrs
 
     def _is_node_feature(self, name: str, node_type: NodeType, attr: str) -> bool:
-        if self._attrs is not None or attr in (
-            "x",
-            "y",
-        ):  # if these are too short, an error is better than their absence
+        if self._attrs is not None or attr in ("x", "y"):  # if too short, an error is better than their absence
             return self._wanted(name, attr)
         return attr not in NOT_FEATURES and len(self._table(name)) >= self._schema.num_nodes.get(node_type, 0)
 
