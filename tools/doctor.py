@@ -40,7 +40,7 @@ def findings(probe: dict[str, Any], machine_bytes: int) -> list[tuple[str, str, 
         (
             "O_DIRECT",
             f"refused: {direct}" if direct else "works",
-            "Reads go through the page cache, which takes memory beyond a plan's budget and may flatter the speeds "
+            "Reads go through the page cache, which takes memory beyond the budget and may flatter the speeds "
             "below. Keep the store on a local ext4 or XFS file system."
             if direct
             else "",
@@ -48,7 +48,7 @@ def findings(probe: dict[str, Any], machine_bytes: int) -> list[tuple[str, str, 
         (
             "memory",
             size(memory) + (f", this cgroup's limit, of {size(machine_bytes)}" if is_confined else ""),
-            "A table well under this size needs no plan. For a larger one, give the plan's memory= what training "
+            "A table well under this size is simply mapped. For a larger one, give memory= what training "
             "leaves free" + (", or raise the limit." if is_confined else "."),
         ),
         (
@@ -67,9 +67,9 @@ def findings(probe: dict[str, Any], machine_bytes: int) -> list[tuple[str, str, 
             f"{probe['iops']:,.0f} requests/s, at random",
             f"One request costs as much as {size(probe['bandwidth'] / probe['iops'])} read in order."
             + (
-                " Scattered reads are slow here, so train from a plan and give it as much disk= as you can."
+                " Scattered reads are slow here, so give a stream or a plan as much disk= as you can."
                 if probe["iops"] < _SLOW_REQUESTS_PER_SECOND
-                else " A plan pays off most for rows smaller than that."
+                else " Packing pays off most for rows smaller than that."
             ),
         ),
     ]
