@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import multiprocessing
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -24,7 +25,8 @@ def _counter(file: str, name: str) -> int:
 
 def _readings() -> dict[str, float]:
     moved = {"bytes_read": _counter("io", "read_bytes"), "bytes_written": _counter("io", "write_bytes")}
-    return moved | {"cpu_seconds": time.process_time()}
+    workers = os.times()  # they count once they have ended
+    return moved | {"cpu_seconds": time.process_time() + workers.children_user + workers.children_system}
 
 
 class Meter:
