@@ -18,8 +18,8 @@ from .plan.build import check_options
 from .plan.handle import Plan
 from .snapshot import Names, Snapshot
 from .storage import blobs, tables, verify
-from .storage.catalog import State
-from .storage.records import FORMAT, GraphRecord, TableRecord
+from .storage.records import GraphRecord, TableRecord
+from .storage.state import State
 from .storage.store import Store
 from .storage.writing import Staging
 from .transaction import Transaction, transaction
@@ -157,7 +157,8 @@ class Database(Names):
         state = self._state
         return {
             "path": str(self.path),
-            "format": FORMAT,
+            "format": state.format,
+            "requires": list(state.requires),
             "version": state.version,
             "tables": {name: _table_info(self._store.data, table) for name, table in sorted(state.tables.items())},
             "graphs": {name: _graph_info(graph) for name, graph in sorted(state.graphs.items())},

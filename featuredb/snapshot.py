@@ -11,8 +11,8 @@ from ._sizes import Size
 from .errors import CorruptionError, InvalidInputError
 from .graph import Graph
 from .storage import blobs
-from .storage.catalog import State
 from .storage.records import blobs_in
+from .storage.state import State
 from .storage.store import Store
 from .stream.handle import Stream
 from .stream.options import check_options

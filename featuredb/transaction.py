@@ -11,8 +11,8 @@ from typing import Any
 
 from .errors import InvalidInputError
 from .storage import graphs, tables
-from .storage.catalog import State
 from .storage.records import IMPORTED, Record, TableRecord
+from .storage.state import State
 from .storage.store import Store, check_name
 from .storage.writing import Staging
 

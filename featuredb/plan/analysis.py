@@ -12,8 +12,8 @@ from .._arrays import stable_order
 from ..io.backend import Device
 from ..io.kernels import BATCH_BITS
 from ..io.native import PAGE_BYTES
-from ..storage.catalog import State
 from ..storage.records import PlanRecord
+from ..storage.state import State
 from .accesses import Accesses, RowRange
 from .build import Survey
 from .costs import Demand, choose_hot

@@ -20,9 +20,9 @@ from ..io import backend, fs
 from ..io.backend import Device
 from ..io.kernels import narrow, width_of
 from ..io.native import PAGE_BYTES
-from ..storage.catalog import State
 from ..storage.records import Alternative, Forecast, LayoutTable, PlanOptions, PlanRecord, TraceRecord
 from ..storage.rows import Rows
+from ..storage.state import State
 from ..storage.writing import Staging
 from .accesses import Accesses
 from .costs import Demand

@@ -15,8 +15,8 @@ from ..io.backend import check_io
 from ..io.buffers import BufferPool
 from ..io.readers import Backend
 from ..io.stats import Counters, PlanStats
-from ..storage.catalog import State
 from ..storage.records import PlanRecord
+from ..storage.state import State
 from ..storage.store import Store
 from . import analysis, order
 from .replay import Epoch, Steps

@@ -8,8 +8,8 @@ from .._progress import tracked
 from ..delivery.batch import check_batches
 from ..errors import InvalidInputError, NotFoundError
 from ..storage import locks
-from ..storage.catalog import State
 from ..storage.records import PlanOptions, PlanRecord, blobs_in
+from ..storage.state import State
 from ..storage.store import Store, check_name
 from ..storage.writing import Staging
 from .build import build_plan

@@ -14,56 +14,25 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lmdb
 import lmdb.verify
 import xxhash
 
-from ..errors import CorruptionError, NotFoundError, StorageError
+from ..errors import CorruptionError, StorageError
 from ..io import fs
 from . import locks
-from .records import FORMAT, GraphRecord, PlanRecord, Record, TableRecord, blobs_in, decode
+from .encoding import decode, encode
+from .state import KINDS, State
 
 CATALOG_FILE = "catalog.mdb"
 STAMP = re.compile(r"commit-([0-9]{1,19})")
 _HEAD_KEY = b"head"
-_KINDS: dict[str, Any] = {"table": TableRecord, "graph": GraphRecord, "plan": PlanRecord}
-
-
-@dataclass(frozen=True)
-class State:
-    """The store as of one commit."""
-
-    version: int = 0
-    tables: Mapping[str, TableRecord] = field(default_factory=dict)
-    graphs: Mapping[str, GraphRecord] = field(default_factory=dict)
-    plans: Mapping[str, PlanRecord] = field(default_factory=dict)
-
-    def records(self) -> Iterator[tuple[str, str, Record]]:
-        for kind in _KINDS:
-            for name, record in sorted(getattr(self, f"{kind}s").items()):
-                yield kind, name, record
-
-    def blob_ids(self) -> set[int]:
-        return {blob.id for _, _, record in self.records() for blob in blobs_in(record)}
-
-    def find(self, kind: str, name: str) -> Any:
-        known = getattr(self, f"{kind}s")
-        if isinstance(name, str) and name in known:
-            return known[name]
-        others = [other for other, found, _ in self.records() if found == name]
-        listed = ", ".join(map(repr, sorted(known)[:20])) + (", ..." if len(known) > 20 else "")
-        hint = f"that is a {others[0]}" if others else f"its {kind}s are {listed}" if known else f"it has no {kind}s"
-        raise NotFoundError(f"the store has no {kind} {name!r}; {hint}")
-
-    def changed(self, kind: str, name: str, record: Record | None) -> State:
-        """With that record set, or removed if it is None."""
-        records = {**getattr(self, f"{kind}s"), name: record}
-        changes: Any = {f"{kind}s": {key: value for key, value in records.items() if value is not None}}
-        return dataclasses.replace(self, **changes)
+FORMAT = 2
+FEATURES: frozenset[str] = frozenset()
+"""Those that this release knows. docs/format.md says what each means."""
 
 
 def refuse_newer(root: Path, version: int) -> None:
@@ -84,30 +53,42 @@ def _unseal(key: bytes, sealed: bytes) -> Any:
     return json.loads(sealed[8:])
 
 
-def _digest(items: Mapping[bytes, bytes]) -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join(items[key][:8] for key in sorted(items)))
+class _Entry(NamedTuple):
+    sealed: bytes
+    record: Any
+    """None for a kind that this release does not know, which is kept as it is."""
+    features: set[str]
 
 
-def encode_state(state: State) -> dict[bytes, bytes]:
-    items = {}
-    for kind, name, record in state.records():
-        key = f"{kind}/{name}".encode()
-        items[key] = _seal(key, dataclasses.asdict(record))
-    return items | {_HEAD_KEY: _seal(_HEAD_KEY, {"format": FORMAT, "version": state.version, "digest": _digest(items)})}
+def _digest(entries: Mapping[bytes, _Entry]) -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join([entries[key].sealed[:8] for key in sorted(entries)]))
 
 
-def decode_state(root: Path, items: Mapping[bytes, bytes]) -> State:
+def _entry(key: bytes, record: Any) -> _Entry:
+    features: set[str] = set()
+    return _Entry(_seal(key, encode(record, features)), record, features)
+
+
+def _decoded(root: Path, items: dict[bytes, bytes], known: Mapping[bytes, _Entry]) -> tuple[State, dict[bytes, _Entry]]:
     """Raises ValueError, KeyError or TypeError on anything malformed."""
-    head = _unseal(_HEAD_KEY, items[_HEAD_KEY])
-    refuse_newer(root, decode(int, head["format"]))
-    items = {key: value for key, value in items.items() if key != _HEAD_KEY}
-    records: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
+    head = _unseal(_HEAD_KEY, items.pop(_HEAD_KEY))
+    refuse_newer(root, decode(int, head["format"], set()))
+    requires = decode(tuple[str, ...], head.get("requires", []), set())
+    if unknown := sorted(set(requires) - FEATURES):
+        names = ", ".join(map(repr, unknown))
+        raise StorageError(f"{root} uses {names}, which this featuredb does not know; upgrade featuredb")
+    entries, records = {}, {kind: dict[str, Any]() for kind in KINDS}
     for key, sealed in items.items():
         kind, _, name = key.decode().partition("/")
-        records[kind][name] = decode(_KINDS[kind], _unseal(key, sealed))
-    if head["digest"] != _digest(items):
+        if (entry := known.get(key)) is None or entry.sealed != sealed:
+            value, features = _unseal(key, sealed), set[str]()
+            entry = _Entry(sealed, decode(KINDS[kind], value, features) if kind in KINDS else None, features)
+        entries[key] = entry
+        records.get(kind, {})[name] = entry.record
+    if head["digest"] != _digest(entries):
         raise ValueError("a record is missing or out of date")
-    return State(decode(int, head["version"]), records["table"], records["graph"], records["plan"])
+    by_kind: Any = {f"{kind}s": found for kind, found in records.items()}
+    return State(decode(int, head["version"], set()), requires=requires, **by_kind), entries
 
 
 class Catalog:
@@ -116,7 +97,8 @@ class Catalog:
 
     def __init__(self, root: Path) -> None:
         self._root, self._path = root, root / CATALOG_FILE
-        self._cached: tuple[bytes, State] = (b"", State())
+        self._cached: tuple[bytes, State, dict[bytes, _Entry]] = (b"", State(), {})
+        """The file's hash, and what it held."""
 
     @contextlib.contextmanager
     def _environment(self, **options: Any) -> Iterator[Any]:
@@ -132,20 +114,26 @@ class Catalog:
 
     def read(self) -> State:
         with locks.locked(self._root, exclusive=False), fs.errors(f"read {self._path}"):
-            try:
-                digest = xxhash.xxh3_128_digest(self._path.read_bytes())
-            except FileNotFoundError:
-                raise self._damage("the file is missing") from None
-            known, state = self._cached
+            digest, (known, state, entries) = self._file_hash(), self._cached
             if digest != known:
-                state = self._load()
-                self._cached = digest, state
+                state, entries = self._load(entries)
+                self._cached = digest, state, entries
             reached = max(self.stamps(), default=0)
         if state.version < reached:
             raise self._damage(f"it shows commit {state.version}, but the store has reached commit {reached}")
         return state
 
-    def _load(self) -> State:
+    @property
+    def last_read(self) -> State:
+        return self._cached[1]
+
+    def _file_hash(self) -> bytes:
+        try:
+            return xxhash.xxh3_128_digest(self._path.read_bytes())
+        except FileNotFoundError:
+            raise self._damage("the file is missing") from None
+
+    def _load(self, known: Mapping[bytes, _Entry]) -> tuple[State, dict[bytes, _Entry]]:
         try:
             problems = lmdb.verify.verify(str(self._path), subdir=False)
         except PermissionError:
@@ -157,28 +145,46 @@ class Catalog:
         try:
             with self._environment(readonly=True, map_size=self._path.stat().st_size) as env, env.begin() as reading:
                 items = dict(reading.cursor())
-            return decode_state(self._root, items)
-        except (lmdb.Error, ValueError, KeyError, TypeError, RecursionError) as error:
+            return _decoded(self._root, items, known)
+        except (lmdb.Error, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise self._damage(f"{type(error).__name__}: {error}") from error
 
-    def write(self, state: State) -> None:
-        """The commit point. The caller holds the writer's lock, and has read the catalog under it."""
-        items = encode_state(state)
+    def write(self, state: State) -> State:
+        """The commit point, which writes only what differs. The caller holds the writer's lock, and has read the
+        catalog under it, unless there is none yet."""
+        _, earlier, entries = self._cached
+        entries, changes = dict(entries), dict[bytes, bytes | None]()
+        for kind, name, record in state.since(earlier):
+            key = f"{kind}/{name}".encode()
+            if record is None:
+                del entries[key]
+            else:
+                entries[key] = _entry(key, record)
+            changes[key] = record and entries[key].sealed
+        requires = sorted({feature for entry in entries.values() if entry.features for feature in entry.features})
+        state = dataclasses.replace(state, requires=tuple(requires))
+        head = {"format": state.format, "version": state.version, "digest": _digest(entries)}
+        changes[_HEAD_KEY] = _seal(_HEAD_KEY, head | ({"requires": requires} if requires else {}))
         with locks.locked(self._root, exclusive=True), fs.errors(f"commit to {self._path}"):
-            used_bytes = self._path.stat().st_size if self._path.exists() else 0
-            room_bytes = used_bytes + sum(4 * len(value) + (64 << 10) for value in items.values()) + (1 << 20)
-            try:
-                with self._environment(map_size=room_bytes) as env:
-                    writing = env.begin(write=True)
-                    old = dict(writing.cursor())
-                    for key in old.keys() - items.keys():
-                        writing.delete(key)
-                    for key, value in items.items() - old.items():
-                        writing.put(key, value)
-                    fs.commit(self._path, writing)
-            except lmdb.Error as error:
-                raise OSError(errno.ENOSPC if isinstance(error, lmdb.DiskError) else errno.EIO, str(error)) from error
+            self._apply(changes)
             self._stamp(state.version)
+            self._cached = self._file_hash(), state, entries
+        return state
+
+    def _apply(self, changes: Mapping[bytes, bytes | None]) -> None:
+        used_bytes = self._path.stat().st_size if self._path.exists() else 0
+        room_bytes = used_bytes + sum(4 * len(value or b"") + (64 << 10) for value in changes.values()) + (1 << 20)
+        try:
+            with self._environment(map_size=room_bytes) as env:
+                writing = env.begin(write=True)
+                for key, value in changes.items():
+                    if value is None:
+                        writing.delete(key)
+                    else:
+                        writing.put(key, value)
+                fs.commit(self._path, writing)
+        except lmdb.Error as error:
+            raise OSError(errno.ENOSPC if isinstance(error, lmdb.DiskError) else errno.EIO, str(error)) from error
 
     def settle(self, state: State) -> None:
         """Finishes a commit whose writer died part-way. Call before deleting what earlier commits needed."""

@@ -1,16 +1,13 @@
 """What the catalog says about each table, graph and plan.
 
-`decode` checks types, and each record checks its own sizes, so that native code can trust them.
+Decoding checks types, and each record checks its own sizes, so that native code can trust them.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import secrets
-import types
-import typing
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +16,8 @@ import numpy as np
 
 from .._arrays import DTYPES, dtype_named
 from ..io.native import page_ceil
+from .encoding import require
 
-FORMAT = 1
 MAX_ROWS = 1 << 40
 MAX_DIMENSIONS = 31
 IMPORTED = 1 << 62
@@ -30,11 +27,6 @@ IMPORTED = 1 << 62
 def new_id() -> int:
     """Random, so that a page from another file or store never passes for this one's."""
     return secrets.randbelow(IMPORTED - 1) + 1
-
-
-def _require(condition: object, what: str) -> None:
-    if not condition:
-        raise ValueError(what)
 
 
 @dataclass(frozen=True)
@@ -49,7 +41,7 @@ class Blob:
     modified_ns: int | None = None
 
     def __post_init__(self) -> None:
-        _require("\0" not in f"{self.path}{self.relative_path}", "a path holds a NUL")
+        require("\0" not in f"{self.path}{self.relative_path}", "a path holds a NUL")
 
     @property
     def file_bytes(self) -> int:
@@ -76,13 +68,13 @@ class TableRecord:
     patches: tuple[Segment, ...] = ()
 
     def __post_init__(self) -> None:
-        _require(self.dtype in DTYPES, f"unknown dtype {self.dtype!r}")
-        _require(len(self.row_shape) <= MAX_DIMENSIONS, "too many dimensions")
-        _require(math.prod(filter(None, self.shape)) < 1 << 59, "the shape is too large")
-        _require(self.segments and sum(part.rows for part in self.parts) < MAX_ROWS, "a bad row count")
+        require(self.dtype in DTYPES, f"unknown dtype {self.dtype!r}")
+        require(len(self.row_shape) <= MAX_DIMENSIONS, "too many dimensions")
+        require(math.prod(filter(None, self.shape)) < 1 << 59, "the shape is too large")
+        require(self.segments and sum(part.rows for part in self.parts) < MAX_ROWS, "a bad row count")
         for part in self.parts:
-            _require(part.offset + part.rows * self.row_bytes <= part.blob.nbytes, "a segment outgrows its file")
-        _require(all(patch.offset >= 8 * patch.rows for patch in self.patches), "a patch has no room for its ids")
+            require(part.offset + part.rows * self.row_bytes <= part.blob.nbytes, "a segment outgrows its file")
+        require(all(patch.offset >= 8 * patch.rows for patch in self.patches), "a patch has no room for its ids")
 
     @property
     def parts(self) -> tuple[Segment, ...]:
@@ -121,10 +113,10 @@ class GraphRecord:
     edges: Blob
 
     def __post_init__(self) -> None:
-        _require(self.width in (4, 8), "a bad edge width")
-        _require(self.bipartite or self.num_src == self.num_dst, "a graph has two node counts")
-        _require(self.offsets.nbytes == 8 * (self.num_dst + 1), "the offsets do not match the node count")
-        _require(self.edges.nbytes == 2 * self.width * self.num_edges, "the edges do not match their count")
+        require(self.width in (4, 8), "a bad edge width")
+        require(self.bipartite or self.num_src == self.num_dst, "a graph has two node counts")
+        require(self.offsets.nbytes == 8 * (self.num_dst + 1), "the offsets do not match the node count")
+        require(self.edges.nbytes == 2 * self.width * self.num_edges, "the edges do not match their count")
 
     @property
     def num_nodes(self) -> int | tuple[int, int]:
@@ -140,7 +132,7 @@ class TraceTable:
     width: int
 
     def __post_init__(self) -> None:
-        _require(1 <= self.width <= 5 and self.ids.nbytes % self.width == 0, "a bad id width")
+        require(1 <= self.width <= 5 and self.ids.nbytes % self.width == 0, "a bad id width")
 
     @property
     def count(self) -> int:
@@ -160,8 +152,8 @@ class TraceRecord:
     """An int64 matrix: where each batch starts in each table's ids and in the payloads, then where they end."""
 
     def __post_init__(self) -> None:
-        _require(self.keyed or len(self.tables) == 1, "a plain trace needs one table")
-        _require(self.offsets.nbytes == 8 * (self.batches + 1) * (len(self.tables) + 1), "bad batch offsets")
+        require(self.keyed or len(self.tables) == 1, "a plain trace needs one table")
+        require(self.offsets.nbytes == 8 * (self.batches + 1) * (len(self.tables) + 1), "bad batch offsets")
 
 
 @dataclass(frozen=True)
@@ -180,8 +172,8 @@ class LayoutTable:
     copies: Blob
 
     def __post_init__(self) -> None:
-        _require(1 <= self.slot_width <= 6, "a bad slot width")
-        _require(self.copy_rows * self.row_bytes <= self.copies.nbytes, "the copies outgrow their file")
+        require(1 <= self.slot_width <= 6, "a bad slot width")
+        require(self.copy_rows * self.row_bytes <= self.copies.nbytes, "the copies outgrow their file")
 
 
 @dataclass(frozen=True)
@@ -238,14 +230,12 @@ class PlanRecord:
     forecast: Forecast
 
     def __post_init__(self) -> None:
-        _require(
-            self.options.bandwidth > 0 and self.options.iops > 0 and self.gap_bytes <= 1 << 30, "a bad device cost"
-        )
-        _require(self.window >= 1 and len(self.tables) == len(self.trace.tables), "a layout does not fit its trace")
+        require(self.options.bandwidth > 0 and self.options.iops > 0 and self.gap_bytes <= 1 << 30, "a bad device cost")
+        require(self.window >= 1 and len(self.tables) == len(self.trace.tables), "a layout does not fit its trace")
         for traced, laid in zip(self.trace.tables, self.tables, strict=True):
             nbytes = traced.count * laid.slot_width + laid.hot_rows * traced.width + laid.piece_count * 8
-            _require(laid.index.nbytes == nbytes, "an index does not fit its trace")
-            _require(max(laid.window_rows, laid.copy_rows, laid.hot_rows) <= traced.count, "more rows than requests")
+            require(laid.index.nbytes == nbytes, "an index does not fit its trace")
+            require(max(laid.window_rows, laid.copy_rows, laid.hot_rows) <= traced.count, "more rows than requests")
 
 
 Record = TableRecord | GraphRecord | PlanRecord
@@ -260,23 +250,3 @@ def blobs_in(value: Any) -> Iterator[Blob]:
             yield from blobs_in(item)
     elif dataclasses.is_dataclass(value):
         yield from blobs_in(tuple(vars(value).values()))
-
-
-_fields_of = functools.cache(typing.get_type_hints)
-
-
-def decode(kind: Any, value: Any) -> Any:
-    """Builds `kind` from parsed JSON. Raises ValueError if it does not fit, unknown fields included."""
-    if isinstance(kind, types.UnionType):
-        return None if value is None else decode(kind.__args__[0], value)
-    if typing.get_origin(kind) is tuple:
-        _require(isinstance(value, list), "expected a list")
-        return tuple(decode(kind.__args__[0], item) for item in value)
-    if dataclasses.is_dataclass(kind):
-        build: Any = kind
-        fields = _fields_of(build)
-        _require(isinstance(value, dict) and value.keys() == fields.keys(), f"wrong fields for {build.__name__}")
-        return build(**{name: decode(field, value[name]) for name, field in fields.items()})
-    _require(type(value) is kind, f"expected {kind.__name__}, found {value!r:.40}")
-    _require(kind not in (int, float) or 0 <= value < 2**63, f"{value!r:.40} is out of range")
-    return value

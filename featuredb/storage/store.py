@@ -15,13 +15,15 @@ from ..errors import CorruptionError, InvalidInputError, StorageError
 from ..io import fs
 from ..io.files import Descriptor
 from . import blobs, locks
-from .catalog import CATALOG_FILE, Catalog, State, refuse_newer
-from .records import FORMAT
+from .catalog import CATALOG_FILE, Catalog, refuse_newer
+from .records import blobs_in
+from .state import State
 from .writing import Staging
 
 T = TypeVar("T")
 
 _MARKER, _MARKER_DRAFT, _DATA = "FORMAT", "FORMAT.new", "data"
+_MARKER_LINE = "featuredb format 1"  # the folder's layout; the catalog's head may ask for a later format
 _MAX_NAME_BYTES = 255
 
 
@@ -67,7 +69,7 @@ class Store:
                 fs.remove(self.root / _MARKER_DRAFT)
                 self.catalog.write(State())
                 draft = Descriptor(fs.create(self.root / _MARKER_DRAFT))
-                fs.write(draft.fd, f"featuredb format {FORMAT}\n".encode(), 0)
+                fs.write(draft.fd, f"{_MARKER_LINE}\n".encode(), 0)
                 fs.sync(draft.fd)
                 fs.rename(self.root / _MARKER_DRAFT, self.root / _MARKER)
                 fs.sync_path(self.root)
@@ -85,7 +87,7 @@ class Store:
             if match := re.fullmatch(rb"featuredb format ([1-9][0-9]*)\n", text):
                 refuse_newer(self.root, int(match[1]))
             elif (self.root / CATALOG_FILE).exists() and not self._is_unborn():
-                cure = f'it should hold the line "featuredb format {FORMAT}"'
+                cure = f'it should hold the line "{_MARKER_LINE}"'
                 raise CorruptionError(f"{marker} is damaged or missing; {cure}", str(marker))
             else:
                 raise NotAStoreError(f"{self.root} is not a featuredb store: it has no {_MARKER} file of ours")
@@ -126,9 +128,9 @@ class Store:
         if staging:
             with fs.errors(f"sync {self.data}"):
                 fs.sync_path(self.data)
-            staging.kept = state.blob_ids()  # from here on, even a failure may leave the commit in place
-        self.catalog.write(state)
-        return state
+            changed = tuple(record for _, _, record in state.since(self.catalog.last_read))
+            staging.kept = {blob.id for blob in blobs_in(changed)}  # even a failure may now leave the commit in place
+        return self.catalog.write(state)
 
     def collect(self, state: State, candidates: Iterable[int] | None = None) -> int:
         """Deletes the blobs, of `candidates` or of all, that neither `state` nor any handle needs."""

@@ -12,7 +12,7 @@ from ..delivery.prefetch import Batches, prefetched, thread_count
 from ..errors import InvalidInputError
 from ..io.readers import Backend
 from ..io.stats import Counters, StreamStats
-from ..storage.catalog import State
+from ..storage.state import State
 from .explain import Explanation, explanation
 from .options import Options
 from .parcels import Intake

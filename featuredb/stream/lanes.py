@@ -21,10 +21,10 @@ from ..io.lanes import HotIndex, NativeLane
 from ..io.ops import Locate, Op, Take
 from ..io.readers import Backend
 from ..io.source import Pieces
-from ..storage.catalog import State
 from ..storage.records import TableRecord, blobs_in
 from ..storage.rows import Rows
 from ..storage.scratch import Scratch
+from ..storage.state import State
 from .costs import Blocks
 from .options import ID_STEP, Options
 from .parcels import Parcel

@@ -18,7 +18,7 @@ from ..delivery.device import DeviceTier
 from ..delivery.hot import device_bytes_of
 from ..errors import InvalidInputError, StorageError
 from ..io import backend, fs
-from ..storage.catalog import State
+from ..storage.state import State
 
 ID_STEP = 1 << 18
 """How many ids of a long list are handled at once."""

@@ -14,8 +14,8 @@ from ..delivery.batch import checked_ids, parse_request
 from ..io.buffers import BufferPool
 from ..io.kernels import narrow, width_of
 from ..io.ops import Widen
-from ..storage.catalog import State
 from ..storage.records import TableRecord
+from ..storage.state import State
 
 _ALIGNMENT = 64
 _SMALL_BYTES = 2048

@@ -18,8 +18,8 @@ from ..io.lanes import count_rows
 from ..io.ops import Read
 from ..io.stats import Counters
 from ..storage.blobs import open_blob
-from ..storage.catalog import State
 from ..storage.records import GraphRecord
+from ..storage.state import State
 from .options import ID_STEP
 
 _SAMPLE_IDS = 1 << 16

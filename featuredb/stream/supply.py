@@ -20,8 +20,8 @@ from ..io.lanes import HotIndex, NativeLane
 from ..io.native import PAGE_BYTES, page_ceil
 from ..io.shared import shared_bytes
 from ..io.stats import Counters
-from ..storage.catalog import State
 from ..storage.scratch import Scratch
+from ..storage.state import State
 from . import costs, ranking
 from .lanes import NOMINAL_DEVICE, Lanes
 from .options import ID_STEP, Budget, Options

@@ -68,11 +68,31 @@ def test_a_newer_format_is_refused_by_name(fresh):
             fdb.open(path, "a")
 
 
-def test_an_unknown_field_is_refused(fresh):
-    rewrite_catalog(path := fresh(), lambda records: None)
+def test_an_unknown_feature_is_refused_by_name(fresh):
+    rewrite_catalog(path := fresh(), lambda records: records[b"head"].update(format=2, requires=["holograms"]))
+    with pytest.raises(fdb.StorageError, match=r"uses 'holograms'.*upgrade") as raised:
+        fdb.open(path)
+    assert not isinstance(raised.value, fdb.CorruptionError)
+
+
+def test_unknown_fields_and_kinds_are_ignored_and_kept(fresh):
+    def add(records):
+        records[b"table/x"]["comment"] = records[b"head"]["comment"] = records[b"note/first"] = {"by": "later"}
+
+    expected, seen = contents(fdb.open(path := fresh())), {}
+    rewrite_catalog(path, add)
+    db = fdb.open(path, "a")
+    assert contents(db) == expected
+    with db.write() as tx:
+        tx.put("z", [1])
     assert fdb.open(path).verify() == []
-    rewrite_catalog(path, lambda records: records[b"table/x"].update(compressed=True))
-    with pytest.raises(fdb.CorruptionError, match="wrong fields"):
+    rewrite_catalog(path, seen.update)
+    assert seen[b"table/x"]["comment"] == seen[b"note/first"] == {"by": "later"}
+
+
+def test_a_missing_field_is_damage(fresh):
+    rewrite_catalog(path := fresh(), lambda records: records[b"table/x"].pop("patches"))
+    with pytest.raises(fdb.CorruptionError, match="lacks patches"):
         fdb.open(path)
 
 

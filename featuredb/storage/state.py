@@ -1,0 +1,62 @@
+"""What a store holds as of one commit."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import NotFoundError
+from .records import GraphRecord, PlanRecord, Record, TableRecord, blobs_in
+
+KINDS: dict[str, Any] = {"table": TableRecord, "graph": GraphRecord, "plan": PlanRecord}
+
+
+@dataclass(frozen=True)
+class State:
+    version: int = 0
+    tables: Mapping[str, TableRecord] = field(default_factory=dict)
+    graphs: Mapping[str, GraphRecord] = field(default_factory=dict)
+    plans: Mapping[str, PlanRecord] = field(default_factory=dict)
+    requires: tuple[str, ...] = ()
+    """The features that a reader must know. The catalog sets them."""
+
+    @property
+    def format(self) -> int:
+        return 2 if self.requires else 1
+
+    def records(self) -> Iterator[tuple[str, str, Record]]:
+        for kind in KINDS:
+            for name, record in sorted(getattr(self, f"{kind}s").items()):
+                yield kind, name, record
+
+    def blob_ids(self) -> set[int]:
+        return {blob.id for _, _, record in self.records() for blob in blobs_in(record)}
+
+    def find(self, kind: str, name: str) -> Any:
+        known = getattr(self, f"{kind}s")
+        if isinstance(name, str) and name in known:
+            return known[name]
+        others = [other for other, found, _ in self.records() if found == name]
+        listed = ", ".join(map(repr, sorted(known)[:20])) + (", ..." if len(known) > 20 else "")
+        hint = f"that is a {others[0]}" if others else f"its {kind}s are {listed}" if known else f"it has no {kind}s"
+        raise NotFoundError(f"the store has no {kind} {name!r}; {hint}")
+
+    def changed(self, kind: str, name: str, record: Record | None) -> State:
+        """With that record set, or removed if it is None."""
+        records = dict(known := getattr(self, f"{kind}s"))
+        if record is not None:
+            records[name] = record
+        elif name in known:
+            del records[name]
+        changes: Any = {f"{kind}s": records}
+        return dataclasses.replace(self, **changes)
+
+    def since(self, earlier: State) -> Iterator[tuple[str, str, Record | None]]:
+        """The records that were set or removed."""
+        for kind in KINDS:
+            old, new = getattr(earlier, f"{kind}s"), getattr(self, f"{kind}s")
+            if old is not new:
+                yield from [(kind, name, record) for name, record in new.items() if old.get(name) is not record]
+                yield from [(kind, name, None) for name in old if name not in new]
