@@ -23,7 +23,7 @@ lint: install
 	$(CC) $(WARNINGS) -DFDB_NO_IO_URING -c csrc/queue_uring.c -o /dev/null
 
 # The core's tests again, on a copy of the package whose C is built with ASan and UBSan.
-SANITIZED_TESTS ?= tests/core/test_table.py tests/core/test_graph.py tests/plan/test_properties.py \
+SANITIZED_TESTS ?= tests/core/test_table.py tests/core/test_graph.py tests/core/test_sampling.py tests/plan/test_properties.py \
 	tests/stream/test_sweeps.py tests/reliability/test_damage.py tests/reliability/test_format.py
 sanitize: install
 	rm -rf build/sanitized

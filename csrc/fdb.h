@@ -209,7 +209,8 @@ enum {
     FDB_OP_TAKE,
     FDB_OP_FILL, /* fdb_take: reads its distinct cold rows into its window, as many as fit, and points `rows` at them */
     FDB_OP_PACK,
-    FDB_OP_LOCATE
+    FDB_OP_LOCATE,
+    FDB_OP_HOP
 };
 
 /* An array of operations of one kind. */
@@ -261,44 +262,90 @@ int fdb_pipeline_wait(fdb_pipeline *pipeline, const fdb_job *job, uint32_t timeo
 void fdb_pipeline_stop(fdb_pipeline *pipeline);
 void fdb_pipeline_destroy(fdb_pipeline *pipeline);
 
-/* ---- Graphs ----------------------------------------------------------------------------------------- */
+/* ---- Sampling --------------------------------------------------------------------------------------- */
 
-/* CSC: `offsets` holds node_count + 1 int64, and `edges` holds (source, edge id), each `width` bytes. */
+enum { FDB_MAX_LEVELS = 64 };
+
+/* A file, or none, whose page p is row `first_page + p` of its graph's `pages`. */
 typedef struct {
-    fdb_file *offsets;
-    fdb_file *edges;
-    uint64_t node_count;
-    uint64_t edge_count;
-    uint64_t width;
+    fdb_file *file;
+    uint64_t first_page;
+} fdb_column;
+
+/* Edges by destination, as docs/format.md has them. With `times`, each node's are in time order. */
+typedef struct {
+    uint64_t shift, bucket_count, edge_count;
+    fdb_column offsets, nodes, edges, times, weights;
+} fdb_level;
+
+typedef struct {
+    const fdb_level *levels; /* those that hold edges, then those that list the removed ones */
+    uint64_t level_count, removed_count;
+    uint64_t width, source_count, id_count;
+    const fdb_source *pages; /* every file, a page a row */
+    uint64_t pool_pages;     /* how many of them are held at once, unless they are mapped */
 } fdb_graph;
 
-/* Starts zeroed. The caller passes `data` to fdb_free, after an error too. */
+/* A fanout of -1 takes every edge once, and goes with neither `replace` nor `takes_last`. With `replace`, a node that
+ * has any edge draws exactly the fanout. With `takes_last`, it draws only from its latest `fanout` edges. */
 typedef struct {
-    int64_t *data;
-    uint64_t count;
-    uint64_t capacity;
-} fdb_vector;
-void fdb_free(void *data);
+    int64_t fanout;
+    int replace, is_weighted, is_temporal, takes_last;
+} fdb_rules;
 
+/* Without `pairs`, `counts` gets the nodes' degrees. With them, the node at place p draws counts[p] edges, as
+ * (source, e_id) from pairs[indptr[p]]. Every array from `counts` to `bans` is by place. */
 typedef struct {
-    const int64_t *nodes;
-    uint64_t node_count;
-    const int64_t *fanout; /* for each hop; -1 takes every edge */
-    uint64_t hop_count;
-    uint64_t seed;
+    const fdb_graph *graph;
+    const int64_t *nodes; /* from disk, best ascending */
+    const int64_t *places; /* of each node; NULL for its own position */
+    uint64_t count;
+    int64_t *counts;
+    const int64_t *indptr; /* these two are from fdb_plan_draws */
+    const uint64_t *states;
+    const int64_t *earliest, *latest; /* either may be NULL; both ends are included */
+    const int64_t *bans;              /* or NULL: the first and end of the ascending `banned` sources that it skips */
+    const int64_t *banned;
     const int64_t *excluded; /* edge ids, ascending */
     uint64_t excluded_count;
-    fdb_vector n_id, src, dst, e_id;
-    int64_t *counts; /* what it holds depends on the call */
-    fdb_fault fault;
-} fdb_sample;
+    fdb_rules rules;
+    uint8_t *pairs;
+} fdb_hop;
 
-/* counts[i] is the in-degree of nodes[i]. */
-int fdb_graph_degree(const fdb_graph *graph, fdb_sample *sample);
-/* One hop into src and e_id; counts gets node_count + 1 offsets into them. */
-int fdb_graph_neighbors(const fdb_graph *graph, fdb_sample *sample);
-/* Every hop, with src and dst as positions in n_id; counts gets (new nodes, edges) for each hop. */
-int fdb_graph_sample(const fdb_graph *graph, fdb_sample *sample);
+/* Mixes the seed, so that no simple pattern of seeds gives overlapping streams. */
+uint64_t fdb_random_state(uint64_t seed);
+
+/* Sets aside room and random numbers for each node, so that they can then draw in any order. The nodes up to ends[s]
+ * belong to sample s, whose randoms[s] moves on. */
+int fdb_plan_draws(const int64_t *degrees, const int64_t *ends, uint64_t sample_count, const fdb_rules *rules,
+                   uint64_t *randoms, int64_t *indptr, uint64_t *states);
+
+typedef struct {
+    int64_t src, e_id, time;
+    double weight;
+} fdb_edge;
+
+/* Draws as a hop does, from edges that the caller has read: the i-th node has indptr[i] to indptr[i + 1] of them, of
+ * which those with a weight above zero are allowed. */
+int fdb_draw_among(const fdb_hop *hop, fdb_edge *edges, const int64_t *indptr);
+
+/* For each run of equal `nodes`: sorts its edges by time, and writes each one's weight and the sum of those before it
+ * to `shares`, if that is not NULL. */
+void fdb_order_edges(fdb_edge *edges, const int64_t *nodes, uint64_t count, int sorts, double *shares);
+
+/* Lists what the places `first` to `end` drew, with destinations numbered from `first_dst`. `dst` may be NULL. */
+int fdb_collect(const fdb_hop *hop, uint64_t first, uint64_t end, int64_t first_dst, int64_t *src, int64_t *dst,
+                int64_t *e_id);
+
+typedef struct {
+    int64_t *keys;
+    uint64_t count;
+} fdb_keys;
+
+/* Replaces each key by its first position in `known`, to which it is added while there is capacity; or else by -1.
+ * `known` needs one place to spare, and the capacity must be below 2^32 - 1. Returns the new count, or -errno. */
+int64_t fdb_number_keys(int64_t *known, uint64_t known_count, uint64_t capacity, const fdb_keys *lists,
+                        uint64_t list_count);
 
 /* ---- Planning --------------------------------------------------------------------------------------- */
 

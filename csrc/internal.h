@@ -29,9 +29,10 @@ static inline uint64_t max_u64(uint64_t a, uint64_t b) { return a > b ? a : b; }
 static inline uint64_t page_ceil(uint64_t nbytes) { return (nbytes + PAGE - 1) / PAGE * PAGE; }
 static inline unsigned bit_length(uint64_t value) { return value ? 64 - (unsigned)__builtin_clzll(value) : 0; }
 
-/* SplitMix64. */
+/* SplitMix64. Its state moves on by this for each number. */
+#define GOLDEN_GAMMA 0x9E3779B97F4A7C15u
 static inline uint64_t next_random(uint64_t *state) {
-    uint64_t z = *state += 0x9E3779B97F4A7C15u;
+    uint64_t z = *state += GOLDEN_GAMMA;
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9u;
     z = (z ^ (z >> 27)) * 0x94D049BB133111EBu;
     return z ^ (z >> 31);
@@ -164,7 +165,7 @@ uint64_t *fdb_workspace(fdb_reader *reader, uint64_t count);
 /* Gives a large one back, so that an idle reader holds little. */
 void fdb_trim_workspace(fdb_reader *reader);
 
-/* The operations: range.c, take.c, take_mapped.c, lane.c */
+/* The operations: range.c, take.c, take_mapped.c, lane.c, hop.c */
 int fdb_read_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job);
 /* Whole pages, checked where they land: in memory from fdb_map_private. */
 int fdb_read_pages(fdb_reader *reader, const fdb_range *pages, fdb_job *job);
@@ -176,6 +177,7 @@ int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspac
 int fdb_take_mapped(const fdb_reader *reader, const fdb_take *take, fdb_job *job);
 int fdb_pack_range(fdb_reader *reader, const fdb_pack *pack, fdb_job *job);
 void fdb_locate_rows(const fdb_locate *locate);
+int fdb_run_hop(fdb_reader *reader, const fdb_hop *hop, fdb_job *job);
 
 static inline uint64_t patched_row(const fdb_source *source, uint64_t row) {
     uint64_t bit = row & source->patch_mask;

@@ -179,3 +179,17 @@ def run_starts(values: np.ndarray) -> np.ndarray:
     marks = np.ones(len(values), bool)
     np.not_equal(values[1:], values[:-1], out=marks[1:])
     return marks
+
+
+def among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """`np.isin` for integers, where `known` ascends. Its time follows `values`, and is least where few are known."""
+    if not len(known):
+        return np.zeros(len(values), bool)
+    mask = (1 << min(20, len(values).bit_length())) - 1
+    if len(known) > mask // 2:
+        return known[np.searchsorted(known[:-1], values)] == values
+    low_bits = np.zeros(mask + 1, bool)
+    low_bits[known & mask] = True
+    maybe = np.flatnonzero(found := low_bits[values & mask])
+    found[maybe] = known[np.searchsorted(known[:-1], values[maybe])] == values[maybe]
+    return found

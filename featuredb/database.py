@@ -17,8 +17,8 @@ from .plan.analysis import summary
 from .plan.build import check_options
 from .plan.handle import Plan
 from .snapshot import Names, Snapshot
-from .storage import blobs, tables, verify
-from .storage.records import GraphRecord, TableRecord
+from .storage import blobs, indexes, tables, verify
+from .storage.records import GraphRecord, TableRecord, blobs_in
 from .storage.state import State
 from .storage.store import Store
 from .storage.writing import Staging
@@ -46,12 +46,19 @@ def _table_info(folder: Path, table: TableRecord) -> dict[str, Any]:
     }
 
 
-def _graph_info(graph: GraphRecord) -> dict[str, Any]:
+def _graph_info(graph: GraphRecord, state: State) -> dict[str, Any]:
+    told, index_bytes = None, sum(blob.nbytes for blob in blobs_in(graph.index))
+    if index := graph.index:
+        told = {"time": index.time and index.time.name, "weight": index.weight and index.weight.name}
+        told |= {"bytes": index_bytes, "current": indexes.is_current(graph, state.tables)}  # type: ignore[dict-item]
     return {
         "num_nodes": [graph.num_src, graph.num_dst] if graph.bipartite else graph.num_dst,
         "num_edges": graph.num_edges,
+        "num_edge_ids": graph.num_edge_ids,
         "max_degree": graph.max_degree,
-        "bytes": graph.offsets.nbytes + graph.edges.nbytes,
+        "bytes": sum(blob.nbytes for blob in blobs_in(graph)) - index_bytes,
+        "levels": len(graph.levels) + len(graph.removed),
+        "index": told,
     }
 
 
@@ -161,7 +168,7 @@ class Database(Names):
             "requires": list(state.requires),
             "version": state.version,
             "tables": {name: _table_info(self._store.data, table) for name, table in sorted(state.tables.items())},
-            "graphs": {name: _graph_info(graph) for name, graph in sorted(state.graphs.items())},
+            "graphs": {name: _graph_info(graph, state) for name, graph in sorted(state.graphs.items())},
             "plans": {name: summary(state, plan) for name, plan in sorted(state.plans.items())},
         }
 
@@ -176,7 +183,9 @@ class Database(Names):
             for name, table in state.tables.items():
                 if len(table.parts) > 1:
                     state = state.changed("table", name, tables.compact(staging, name, table))
-            if staging:
+            for name, graph in state.graphs.items():
+                state = state.changed("graph", name, indexes.rebuilt(staging, name, graph, state.tables))
+            if state != store.catalog.last_read:
                 store.commit(state, staging)
 
     def gc(self) -> int:

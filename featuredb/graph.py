@@ -1,21 +1,28 @@
-"""Graph: degrees, neighbours and multi-hop samples from CSC on disk."""
+"""Graph: degrees, neighbours and multi-hop samples from edges on disk."""
 
 from __future__ import annotations
 
+import itertools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ._arrays import as_flat_ids, as_ids, check_range, whole_number
+from ._sizes import Size, parse_size
 from .errors import InvalidInputError
-from .io.backend import choose_backend
-from .io.sampling import Adjacency
-from .storage.blobs import open_blob
-from .storage.records import GraphRecord
+from .io.backend import check_io, fits_in_memory
+from .io.sampling import random_states
+from .sampling.relation import Column, Frontier, Relation, Timing, takes_last
+from .sampling.walk import Route, Start, Subgraph, Walk
+from .storage import indexes, values
+from .storage.adjacency import Adjacency
+from .storage.records import GraphRecord, IndexedTable, TableRecord, blobs_in
 from .storage.store import Store
+
+_END = object()
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,28 +34,47 @@ class Sample:
     edge_index: np.ndarray
     """(2, E): source and destination, as positions in `n_id`; hop by hop, and ascending in destination."""
     e_id: np.ndarray
-    """Each edge's position in the input of `put_graph`."""
+    """Each edge's id: its position in the input of `put_graph`, or what `add_edges` gave it."""
     num_sampled_nodes: list[int]
     """The seeds, then the new nodes of each hop."""
     num_sampled_edges: list[int]
+    batch: np.ndarray | None = None
+    """In a disjoint sample, the position of each node's seed."""
 
 
-def _reopen(store: Store, name: str, record: GraphRecord) -> Graph:
+def _reopen(store: Store, name: str, *arguments: Any) -> Graph:
     with store.reopening(f"graph {name!r}"):
-        return Graph(store, name, record)
+        return Graph(store, name, *arguments)
+
+
+def _seed(seed: int | None) -> int:
+    return secrets.randbits(64) if seed is None else whole_number(seed, "seed", None)
+
+
+def _hops(fanout: Any) -> list[int]:
+    hops = as_flat_ids(fanout, "fanout").tolist()
+    if min(hops, default=0) < -1:
+        raise InvalidInputError(f"a fanout must be a count, or -1 for all, not {min(hops)}")
+    return hops
 
 
 class Graph:
     """A graph as of one commit; get one from `db.graph(name)`. Threads may share it, and it can be pickled."""
 
-    def __init__(self, store: Store, name: str, record: GraphRecord) -> None:
-        self._store, self._name, self._record = store, name, record
-        offsets, edges = open_blob(store.data, record.offsets), open_blob(store.data, record.edges)
-        choose_backend("mmap", [offsets, edges], may_map=True)
-        self._adjacency = Adjacency(f"graph {name!r}", offsets, edges, record.num_dst, record.num_edges, record.width)
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        record: GraphRecord,
+        tables: Mapping[str, TableRecord] | None = None,
+        io: str = "auto",
+    ) -> None:
+        self._store, self._name, self._record, self._io = store, name, record, check_io(io)
+        self._tables, self._columns = tables or {}, dict[IndexedTable, Column]()
+        self._adjacency = Adjacency(store.data, name, record, "mmap" if io == "auto" else io)
 
     def __reduce__(self) -> tuple:
-        return _reopen, (self._store, self._name, self._record)
+        return _reopen, (self._store, self._name, self._record, self._tables, self._io)
 
     def __repr__(self) -> str:
         return f"<featuredb.Graph {self._name!r} nodes={self.num_nodes} edges={self.num_edges}>"
@@ -72,14 +98,30 @@ class Graph:
 
     @property
     def num_edges(self) -> int:
+        """Without those that were removed."""
         return self._record.num_edges
+
+    @property
+    def num_edge_ids(self) -> int:
+        """How many ids were ever given to edges. A table of the edges has a row for each."""
+        return self._record.num_edge_ids
+
+    @property
+    def _nbytes(self) -> int:
+        return sum(blob.nbytes for blob in blobs_in(self._record))
+
+    def _on_disk(self) -> Adjacency:
+        if not self._adjacency.is_mapped:
+            return self._adjacency
+        return Adjacency(self._store.data, self._name, self._record, "auto")
+
+    def _nodes(self, ids: Any, what: str = "ids") -> np.ndarray:
+        check_range(nodes := as_flat_ids(ids, what), self.num_dst, f"graph {self._name!r}")
+        return nodes
 
     def degree(self, ids: Any) -> np.ndarray:
         """The number of edges into each node."""
-        nodes = as_ids(ids)
-        degrees = np.empty(nodes.size, np.int64)
-        self._adjacency.call("degree", nodes.reshape(-1), degrees)
-        return degrees.reshape(nodes.shape)
+        return self._adjacency.degrees(self._nodes((given := as_ids(ids)).reshape(-1))).reshape(given.shape)
 
     def neighbors(
         self, ids: Any, fanout: int = -1, seed: int | None = None, exclude_edges: Any = None
@@ -88,27 +130,129 @@ class Graph:
 
         All of them, in input order, or up to `fanout` drawn as in `sample`.
         """
-        nodes = as_flat_ids(ids)
-        indptr = np.empty(len(nodes) + 1, np.int64)
-        _, src, _, e_id = self._adjacency.call("neighbors", nodes, indptr, *self._draw([fanout], seed, exclude_edges))
-        return indptr, src, e_id
+        relation = Relation(self._adjacency, excluded=self._excluded(exclude_edges))
+        drawn = relation.draw([Frontier(self._nodes(ids))], _hops([fanout])[0], random_states([_seed(seed)]))
+        src, _, e_id = drawn.edges(with_dst=False)
+        return np.concatenate([[0], np.cumsum(drawn.counts(0))]), src, e_id
 
-    def sample(self, seeds: Any, fanout: Sequence[int], seed: int | None = None, exclude_edges: Any = None) -> Sample:
-        """Draw up to `fanout[h]` incoming edges, uniformly and without replacement, for each node new at hop h.
+    def sample(
+        self,
+        seeds: Any,
+        fanout: Sequence[int],
+        seed: int | None = None,
+        exclude_edges: Any = None,
+        *,
+        replace: bool = False,
+        weight: str | None = None,
+        disjoint: bool = False,
+        time: str | None = None,
+        seed_time: Any = None,
+        temporal_strategy: str = "uniform",
+        time_window: float | None = None,
+    ) -> Sample:
+        """Draw up to `fanout[h]` incoming edges for each node that is new at hop h; -1 takes all.
 
-        A fanout of -1 takes all. The same `seed` gives the same sample. `exclude_edges` lists edge ids to leave out.
+        The same `seed` gives the same sample. `exclude_edges` lists edge ids to leave out. With `replace`, a node that
+        has any edge draws exactly the fanout. `weight` names a table of the edges' weights; zero is never drawn.
+        With `disjoint`, each seed has its own copies of the nodes that it finds.
+
+        `time` names a table of the edges' times, such as "graph/time", or of the nodes'. The sample is then disjoint,
+        and at every hop holds nothing later than its `seed_time`, or over `time_window` earlier. Node times serve as
+        the seeds' own by default. `temporal_strategy="last"` takes the latest.
+
+            g.sample([3, 5], [10, 10], time="graph/time", seed_time=[1700, 1850], temporal_strategy="last")
         """
+        rules = replace, weight, disjoint, time, temporal_strategy, time_window
+        walk = self._walk(self._adjacency, fanout, exclude_edges, *rules)
+        return _as_sample(walk.one(self._start(walk, seeds, _seed(seed), seed_time)))
+
+    def sample_many(
+        self,
+        seed_batches: Iterable[Any],
+        fanout: Sequence[int],
+        seed: int | None = None,
+        exclude_edges: Any = None,
+        *,
+        memory: Size = "256MiB",
+        replace: bool = False,
+        weight: str | None = None,
+        disjoint: bool = False,
+        time: str | None = None,
+        seed_time: Iterable[Any] | None = None,
+        temporal_strategy: str = "uniform",
+        time_window: float | None = None,
+    ) -> Iterator[Sample]:
+        """The i-th is `sample(seed_batches[i], fanout, seed + i, ...)`; `seed_time` has an item for each batch.
+
+        From disk, as many batches as `memory` holds go hop by hop together, and share their reads. With
+        `io="auto"` it reads from disk if the graph is over half of the memory that the process may use.
+        """
+        first, memory_bytes = _seed(seed), parse_size(memory, "memory", self._nbytes)
+        adjacency = self._on_disk() if self._io == "auto" and not fits_in_memory(self._nbytes) else self._adjacency
+        rules = replace, weight, disjoint, time, temporal_strategy, time_window
+        walk = self._walk(adjacency, fanout, exclude_edges, *rules)
+        if not isinstance(seed_batches, Iterable) or not isinstance(seed_time, Iterable | None):
+            raise InvalidInputError("seed_batches, and seed_time if it is given, must have an item for each batch")
+
+        def starts() -> Iterator[Start]:
+            times = itertools.repeat(None) if seed_time is None else iter(seed_time)
+            for at, seeds in enumerate(seed_batches):
+                if (own := next(times, _END)) is _END:
+                    raise InvalidInputError(f"seed_time has no item for batch {at}")
+                yield self._start(walk, seeds, first + at, own)
+
+        return map(_as_sample, walk.many(starts(), memory_bytes))
+
+    def _excluded(self, exclude_edges: Any) -> np.ndarray | None:
+        if exclude_edges is None:
+            return None
+        excluded = as_flat_ids(exclude_edges, "exclude_edges")
+        check_range(excluded, self.num_edge_ids, f"the edges of graph {self._name!r}")
+        return np.sort(excluded)
+
+    def _column(self, name: Any, what: str) -> Column:
+        """A table of times or of weights."""
+        key = indexes.column_of(self._name, self._record, self._tables, name, what)
+        if key not in self._columns:
+            with self._store.reopening(f"table {name!r}"):
+                self._columns[key] = Column(self._store.data, key, self._tables[name], self._io)
+        return self._columns[key]
+
+    def _walk(
+        self,
+        adjacency: Adjacency,
+        fanout: Any,
+        exclude_edges: Any,
+        replace: bool,
+        weight: str | None,
+        disjoint: bool,
+        time: str | None,
+        strategy: str,
+        window: float | None,
+    ) -> Walk:
         if self._record.bipartite and self.num_src != self.num_dst:
             raise InvalidInputError(f"graph {self._name!r} is bipartite; draw one hop with neighbors(ids, fanout=...)")
-        nodes, (hops, *draw) = as_flat_ids(seeds, "seeds"), self._draw(fanout, seed, exclude_edges)
-        counts = np.empty(2 * len(hops), np.int64)
-        n_id, src, dst, e_id = self._adjacency.call("sample", nodes, counts, hops, *draw)
-        return Sample(n_id, np.stack([src, dst]), e_id, [len(nodes), *counts[::2].tolist()], counts[1::2].tolist())
+        last, timing = takes_last(strategy, window, time is not None, "time"), None
+        if time is not None:
+            timing = Timing(self._column(time, "time"), last, values.checked_window(window))
+        weights = None if weight is None else self._column(weight, "weight")
+        route = Route(Relation(adjacency, weights, timing, self._excluded(exclude_edges)), None, None, _hops(fanout))
+        return Walk({None: self.num_dst}, {None: route}, bool(replace), bool(disjoint or timing))
 
-    def _draw(self, fanout: Any, seed: int | None, exclude_edges: Any) -> tuple[Any, ...]:
-        hops = as_flat_ids(fanout, "fanout")
-        if len(hops) and hops.min() < -1:
-            raise InvalidInputError(f"a fanout must be a count, or -1 for all, not {hops.min()}")
-        excluded = np.sort(as_flat_ids([] if exclude_edges is None else exclude_edges, "exclude_edges"))
-        check_range(excluded, self.num_edges, f"the edges of graph {self._name!r}")
-        return hops, secrets.randbits(64) if seed is None else whole_number(seed, "seed", None), excluded
+    def _start(self, walk: Walk, seeds: Any, seed: int, seed_time: Any) -> Start:
+        ids, timing, times = self._nodes(seeds, "seeds"), walk.routes[None].relation.timing, None
+        if seed_time is not None:
+            if timing is None:
+                raise InvalidInputError("seed_time needs time, the name of a table of times")
+            times = values.seed_times(seed_time, len(ids), "seed_time").copy()
+        elif timing is not None:
+            if not (key := timing.column.key).of_nodes:
+                raise InvalidInputError(f"time={key.name!r} has the edges' times, so it needs seed_time")
+            times = timing.column.times(ids)
+        return Start({None: ids.copy()}, seed, times)
+
+
+def _as_sample(subgraph: Subgraph) -> Sample:
+    nodes, links = subgraph.nodes[None], subgraph.links[None]
+    node_counts = np.diff(nodes.hop_ends).tolist()
+    return Sample(nodes.ids, links.edge_index, links.e_id, node_counts, links.hop_counts, nodes.trees)

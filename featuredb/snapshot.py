@@ -71,8 +71,10 @@ class Names(abc.ABC):
         """
         return self._with_state(lambda state: Table(self._store, name, state.find("table", name), io, cache, threads))
 
-    def graph(self, name: str = "graph") -> Graph:
-        return self._with_state(lambda state: Graph(self._store, name, state.find("graph", name)))
+    def graph(self, name: str = "graph", io: str = "auto") -> Graph:
+        """Open a graph. `io` is as for a table, but "auto" always maps it, except in `sample_many` if it is too large.
+        "io_uring" and "pread" leave the page cache alone."""
+        return self._with_state(lambda state: Graph(self._store, name, state.find("graph", name), state.tables, io))
 
     def stream(
         self,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InvalidInputError
-from .storage import graphs, tables
+from .storage import graphs, indexes, tables
 from .storage.records import IMPORTED, Record, TableRecord
 from .storage.state import State
 from .storage.store import Store, check_name
@@ -73,6 +73,20 @@ class Transaction:
         """
         self._set("graph", check_name(name), graphs.put_graph(self._open_staging(), name, edge_index, num_nodes))
 
+    def index_graph(self, name: str = "graph", time: str | None = None, weight: str | None = None) -> None:
+        """Index a graph by these tables, so that a temporal or weighted draw does not read whole neighbourhoods.
+
+        It replaces the graph's earlier index; with neither table, it only drops that. Edges that are added later are
+        indexed as they commit. Once a table's rows are changed, draws are slow again until this or `compact` is called.
+        """
+        graph = self._state.find("graph", name)
+        self._set("graph", name, indexes.build(self._open_staging(), name, graph, self._state.tables, time, weight))
+
+    def _keep_indexes_up(self) -> None:
+        for name, graph in self._state.graphs.items():
+            if (newer := indexes.kept_up(self._staging, graph, self._state.tables)) is not graph:
+                self._set("graph", name, newer)
+
     def drop(self, name: str) -> None:
         """Remove a table or a graph. `db.gc()` frees its space."""
         self._open_staging()
@@ -91,4 +105,5 @@ def transaction(store: Store, timeout: float | None) -> Iterator[Transaction]:
         finally:
             changes._ended = True
         if changes._state != state:
+            changes._keep_indexes_up()
             store.commit(changes._state, staging)

@@ -51,13 +51,23 @@ class GraphView:
 
     def edges(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The edges into `nodes`: each one's source id, and its target's position in `nodes`, ascending."""
-        indptr, src, _ = self._graph.neighbors(nodes)
+        src, dst, _, kept = self._stored(nodes)
+        return src[kept], dst[kept]
+
+    def _stored(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        indptr, src, e_id = self._graph.neighbors(nodes)
         dst = np.repeat(np.arange(len(nodes)), np.diff(indptr))
         targets = nodes[dst]
         kept = src != targets
         for keep in self._filters:
             kept &= keep(src, targets)
-        return src[kept], dst[kept]
+        return src, dst, e_id, kept
+
+    def draw(self, nodes: np.ndarray, fanout: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Up to `fanout` of each node's `edges`, uniformly; and how many it had to choose from."""
+        _, dst, e_id, kept = self._stored(nodes)
+        indptr, src, _ = self._graph.neighbors(nodes, fanout, seed, exclude_edges=e_id[~kept])
+        return src, np.repeat(np.arange(len(nodes)), np.diff(indptr)), np.bincount(dst[kept], minlength=len(nodes))
 
     def scan(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Every edge, in pieces of bounded size: `(nodes, *edges(nodes))`."""

@@ -91,12 +91,7 @@ class NodeWiseSampler(Sampler):
         self.fanout = fanout
 
     def choose(self, graph: GraphView, parents: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        src, dst = graph.edges(parents)
-        count = np.bincount(dst, minlength=len(parents))
-        rank = np.arange(len(dst)) - (np.cumsum(count) - count)[dst]
-        crowded = np.flatnonzero(count[dst] > self.fanout)
-        src[crowded] = src[crowded[np.argsort(2 * dst[crowded] + rng.random(len(crowded)))]]
-        src, dst = src[rank < self.fanout], dst[rank < self.fanout]
+        src, dst, count = graph.draw(parents, self.fanout, int(rng.integers(2**63)))
         return *graph.number(parents, src), dst, np.maximum(count / self.fanout, 1)[dst]
 
 

@@ -90,4 +90,5 @@ class Feature(_Base):
                 tx.put(name, value)
             else:
                 tx.update(name, ids, value)
-        self._table = self._db.table(name, self._table.stats.io)
+        *_, cache, threads = self._table._arguments
+        self._table = self._db.table(name, self._table.stats.io, cache, threads=threads)

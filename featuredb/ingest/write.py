@@ -8,7 +8,8 @@ import numpy as np
 
 from .._progress import bars
 from ..errors import InvalidInputError
-from .dataset import SPLITS, Dataset
+from ..transaction import Transaction
+from .dataset import SPLITS, Dataset, table_name
 from .idmap import IDS, ORDER
 from .job import Job
 from .numbering import stored_counts
@@ -67,8 +68,26 @@ def _check_against_store(job: Job, dataset: Dataset, written: set[str]) -> None:
     graphs = job.db.info()["graphs"]
     for name, rows in dataset.tables.items():
         owner = name.rpartition("/")[0]
-        if owner in graphs and owner not in written and len(rows) != graphs[owner]["num_edges"]:
-            raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {graphs[owner]['num_edges']:,} edges")
+        if owner in graphs and owner not in written and len(rows) != (count := graphs[owner]["num_edge_ids"]):
+            raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {count:,} edges")
+
+
+def _index(job: Job, tx: Transaction, graph: str, written: set[str]) -> None:
+    """By the times and weights that the loaders' usual `time_attr` and `weight_attr` mean."""
+    of_nodes = table_name(graph.partition("/")[0] if graph.count("/") == 2 else "", "time")
+    usual = {
+        "time": [f"{graph}/time", f"{graph}/edge_time", of_nodes],
+        "weight": [f"{graph}/weight", f"{graph}/edge_weight"],
+    }
+    found = {what: next(filter(tx._state.tables.__contains__, names), None) for what, names in usual.items()}
+    if written.isdisjoint([graph, *found.values()]):
+        return
+    given = {what: name for what, name in found.items() if name}
+    for attempt in [given, *({what: name} for what, name in given.items() if len(given) > 1)] if given else ():
+        try:
+            return tx.index_graph(graph, **attempt)
+        except InvalidInputError as error:
+            job.note(f"{graph} cannot be sampled by every table of times and weights: {error}")
 
 
 def write(job: Job, dataset: Dataset, attach: bool) -> None:
@@ -96,3 +115,5 @@ def write(job: Job, dataset: Dataset, attach: bool) -> None:
                 tx.attach(name, **rows.attachment)
             else:
                 tx.put(name, _streamed(job, name, rows))
+        for name in tx._state.graphs:
+            _index(job, tx, name, set(written))

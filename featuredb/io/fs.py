@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .._sizes import format_size
 from ..errors import Error, StorageError
 
 O_DIRECT: int = getattr(os, "O_DIRECT", 0)
@@ -154,3 +155,12 @@ def is_in_memory(folder: Path) -> bool:
 def free_bytes(folder: Path) -> int:
     info = os.statvfs(folder)
     return info.f_bavail * info.f_frsize
+
+
+def require_room(folder: Path, nbytes: int, what: str, cure: str = "") -> None:
+    with errors(f"measure the free space in {folder}"):
+        is_told = os.statvfs(folder).f_blocks > 0  # some FUSE file systems report no size
+        free = free_bytes(folder)
+    if is_told and nbytes > free:
+        sizes = f"{what} needs {format_size(nbytes)} on disk, but {folder} has only {format_size(free)} free"
+        raise StorageError(errno.ENOSPC, f"{sizes}; {cure}" if cure else sizes)

@@ -31,7 +31,7 @@ CATALOG_FILE = "catalog.mdb"
 STAMP = re.compile(r"commit-([0-9]{1,19})")
 _HEAD_KEY = b"head"
 FORMAT = 2
-FEATURES: frozenset[str] = frozenset()
+FEATURES: frozenset[str] = frozenset({"graph-changes", "graph-index"})
 """Those that this release knows. docs/format.md says what each means."""
 
 
@@ -160,7 +160,7 @@ class Catalog:
                 del entries[key]
             else:
                 entries[key] = _entry(key, record)
-            changes[key] = record and entries[key].sealed
+            changes[key] = entries[key].sealed if record else None
         requires = sorted({feature for entry in entries.values() if entry.features for feature in entry.features})
         state = dataclasses.replace(state, requires=tuple(requires))
         head = {"format": state.format, "version": state.version, "digest": _digest(entries)}

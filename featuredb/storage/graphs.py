@@ -1,4 +1,4 @@
-"""Writing a graph as CSC, by an external sort of its edges on their destination."""
+"""Writing a graph, by an external sort of its edges on their destination."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import numpy as np
 from .._arrays import as_ids, chunks_of, slices_of, stable_order, whole_number
 from .._progress import tracked
 from ..errors import InvalidInputError, OutOfRangeError
-from .records import MAX_ROWS, Blob, GraphRecord
+from .levels import Chunk, id_dtype, write_level
+from .records import MAX_ROWS, GraphRecord
 from .scratch import Spool
 from .writing import Staging
 
@@ -19,26 +20,26 @@ RUN_EDGES = 1 << 21
 FENCE_EDGES = 1 << 10
 NARROW_LIMIT = 1 << 32
 """Ids below this take four bytes."""
-_NODE_STEP = 1 << 20
 
 
-def _id_dtype(largest: int) -> np.dtype:
-    return np.dtype(np.uint32 if largest < NARROW_LIMIT else np.int64)
+def width_for(largest: int) -> int:
+    return 4 if largest < NARROW_LIMIT else 8
 
 
-class _Runs:
+class Runs:
     """Sorted runs of (src, e_id, dst) in a spool. Every FENCE_EDGES-th dst of a run is its fence, kept in memory."""
 
-    def __init__(self, folder: Path) -> None:
-        self.edge_count = 0
+    def __init__(self, folder: Path, first_id: int) -> None:
+        self.edge_count, self.largest_node, self._first_id = 0, -1, first_id
         self._spool = Spool(folder)
         self._runs: list[tuple[int, int, np.dtype]] = []
         self._fences: list[np.ndarray] = []
 
     def add(self, src: np.ndarray, dst: np.ndarray) -> None:
-        order = stable_order(dst)
-        edges = np.empty((len(order), 3), _id_dtype(max(src.max(), dst.max(), self.edge_count + len(order))))
-        edges[:, 0], edges[:, 1], edges[:, 2] = src[order], order + self.edge_count, dst[order]
+        order, first_id = stable_order(dst), self._first_id + self.edge_count
+        self.largest_node = max(self.largest_node, int(src.max()), int(dst.max()))
+        edges = np.empty((len(order), 3), id_dtype(width_for(max(self.largest_node, first_id + len(order)))))
+        edges[:, 0], edges[:, 1], edges[:, 2] = src[order], order + first_id, dst[order]
         self._runs.append((self._spool.append(edges), len(edges), edges.dtype))
         self._fences.append(edges[::FENCE_EDGES, 2].astype(np.int64))
         self.edge_count += len(edges)
@@ -47,7 +48,7 @@ class _Runs:
         offset, _, dtype = self._runs[run]
         return self._spool.read_into(np.empty((stop - start, 3), dtype), offset + start * 3 * dtype.itemsize)
 
-    def merged(self) -> Iterator[np.ndarray]:
+    def merged(self) -> Iterator[Chunk]:
         """All edges by (dst, e_id), about RUN_EDGES at a time, however many of them one node has."""
         if not self._runs:
             return
@@ -68,29 +69,8 @@ class _Runs:
                 parts.append(edges)
             edges = np.concatenate(parts)
             del parts
-            yield edges.take(stable_order(edges[:, 2]), axis=0)
-
-
-class _Offsets:
-    """Writes each node's first edge position, from destinations that arrive in order."""
-
-    def __init__(self, staging: Staging) -> None:
-        self.max_degree = 0
-        self._stream = staging.stream()
-        self._next_node = self._edge_count = self._last_offset = 0
-
-    def add(self, dst: np.ndarray, last_node: int) -> None:
-        for node in range(self._next_node, last_node + 1, _NODE_STEP):
-            offsets = self._edge_count + np.searchsorted(dst, np.arange(node, min(node + _NODE_STEP, last_node + 1)))
-            self.max_degree = max(self.max_degree, int(np.diff(offsets, prepend=self._last_offset).max()))
-            self._last_offset = int(offsets[-1])
-            self._stream.write(offsets)
-        self._next_node = last_node + 1
-        self._edge_count += len(dst)
-
-    def finish(self, node_count: int) -> Blob:
-        self.add(np.empty(0, np.int64), node_count)
-        return self._stream.finish()
+            for part in slices_of(edges.take(stable_order(edges[:, 2]), axis=0), RUN_EDGES // 4 + 1):
+                yield Chunk(*(part[:, at].astype(np.int64) for at in (2, 0, 1)))
 
 
 def _edge_runs(edge_index: Any, what: str) -> Iterator[np.ndarray]:
@@ -112,7 +92,7 @@ def _edge_runs(edge_index: Any, what: str) -> Iterator[np.ndarray]:
         yield buffer[:, :filled]
 
 
-def _node_counts(num_nodes: Any) -> tuple[int, int]:
+def node_counts(num_nodes: Any) -> tuple[int, int]:
     pair = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
     counts = [whole_number(count, "num_nodes") for count in pair]
     if len(counts) != 2 or max(counts) >= MAX_ROWS:
@@ -120,29 +100,35 @@ def _node_counts(num_nodes: Any) -> tuple[int, int]:
     return counts[0], counts[1]
 
 
-def put_graph(staging: Staging, name: str, edge_index: Any, num_nodes: Any) -> GraphRecord:
-    limits = (MAX_ROWS - 1, MAX_ROWS - 1) if num_nodes is None else _node_counts(num_nodes)
-    runs, largest = _Runs(staging.folder), -1
-    for edges in tracked(_edge_runs(edge_index, f"the edges of graph {name!r}"), f"sorting {name}"):
+def sorted_runs(staging: Staging, name: str, edge_index: Any, limits: tuple[int, int], first_id: int = 0) -> Runs:
+    """`limits` bound the sources and the destinations."""
+    runs, what = Runs(staging.folder, first_id), f"the edges of graph {name!r}"
+    shape: Any = getattr(edge_index, "shape", ())
+    if len(shape) == 2 and shape[0] == 2:
+        staging.require(20 * shape[1], f"sorting and writing {what}")
+    for edges in tracked(_edge_runs(edge_index, what), f"sorting {name}"):
         for end, nodes, limit in zip(("starts", "ends"), edges, limits, strict=True):
-            highest = int(nodes.view(np.uint64).max())
-            if highest >= limit:
+            if int(nodes.view(np.uint64).max()) >= limit:
                 at = int(np.argmax((nodes < 0) | (nodes >= limit)))
                 raise OutOfRangeError(
                     f"edge {runs.edge_count + at} of graph {name!r} {end} at node {nodes[at]}, "
                     f"but node ids must be at least 0 and below {limit}"
                 )
-            largest = max(largest, highest)
         runs.add(edges[0], edges[1])
-    num_src, num_dst = (largest + 1, largest + 1) if num_nodes is None else limits
+    return runs
 
-    dtype = _id_dtype(max(num_src, runs.edge_count))
-    offsets, stream = _Offsets(staging), staging.stream()
-    for edges in tracked(runs.merged(), f"writing {name}", total=-(-runs.edge_count // RUN_EDGES)):
-        if len(edges):
-            stream.write(np.ascontiguousarray(edges[:, :2], dtype))
-            offsets.add(edges[:, 2].astype(np.int64), int(edges[-1, 2]))
-    bipartite, offsets_blob = isinstance(num_nodes, tuple | list), offsets.finish(num_dst)
-    return GraphRecord(
-        num_src, num_dst, bipartite, runs.edge_count, offsets.max_degree, dtype.itemsize, offsets_blob, stream.finish()
-    )
+
+def require_room(staging: Staging, name: str, node_count: int, edge_count: int, width: int) -> None:
+    what = f"graph {name!r}, of {node_count:,} nodes and {edge_count:,} edges,"
+    staging.require(8 * node_count + 2 * width * edge_count, what)
+
+
+def put_graph(staging: Staging, name: str, edge_index: Any, num_nodes: Any) -> GraphRecord:
+    limits = (MAX_ROWS - 1, MAX_ROWS - 1) if num_nodes is None else node_counts(num_nodes)
+    require_room(staging, name, 0 if num_nodes is None else limits[1], 0, 4)
+    runs = sorted_runs(staging, name, edge_index, limits)
+    num_src, num_dst = (runs.largest_node + 1,) * 2 if num_nodes is None else limits
+    require_room(staging, name, num_dst, runs.edge_count, width := width_for(max(num_src, runs.edge_count)))
+    level, max_degree = write_level(staging, tracked(runs.merged(), f"writing {name}"), num_dst, width)
+    bipartite = isinstance(num_nodes, tuple | list)
+    return GraphRecord(num_src, num_dst, bipartite, runs.edge_count, max_degree, width, level.offsets, level.edges)

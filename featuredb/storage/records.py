@@ -16,7 +16,8 @@ import numpy as np
 
 from .._arrays import DTYPES, dtype_named
 from ..io.native import page_ceil
-from .encoding import require
+from ..io.sampling import MAX_LEVELS
+from .encoding import needing, require
 
 MAX_ROWS = 1 << 40
 MAX_DIMENSIONS = 31
@@ -102,7 +103,50 @@ class TableRecord:
 
 
 @dataclass(frozen=True)
+class Level:
+    """Edges by destination and then by id. Those into the nodes with `node >> shift == b` start at `offsets[b]`."""
+
+    shift: int
+    offsets: Blob
+    edges: Blob
+    nodes: Blob | None
+    """Each edge's destination, unless the shift is 0."""
+
+    @property
+    def bucket_count(self) -> int:
+        return self.offsets.nbytes // 8 - 1
+
+
+@dataclass(frozen=True)
+class IndexedTable:
+    name: str
+    lineage: int
+    of_nodes: bool
+    """Whether it has a row for each source node, and not for each edge."""
+
+
+@dataclass(frozen=True)
+class Ordered:
+    """The index of the level whose edges are the blob with the id `level`."""
+
+    level: int
+    edges: Blob | None
+    times: Blob | None
+    weights: Blob | None
+
+
+@dataclass(frozen=True)
+class GraphIndex:
+    time: IndexedTable | None
+    weight: IndexedTable | None
+    levels: tuple[Ordered, ...]
+    """It is of use only once each of the graph's levels has one."""
+
+
+@dataclass(frozen=True)
 class GraphRecord:
+    """`offsets` and `edges` are its first level. The counts are of the graph as it is now, without removed edges."""
+
     num_src: int
     num_dst: int
     bipartite: bool
@@ -111,16 +155,51 @@ class GraphRecord:
     width: int
     offsets: Blob
     edges: Blob
+    added: tuple[Level, ...] = needing("graph-changes", ())
+    removed: tuple[Level, ...] = needing("graph-changes", ())
+    """Edges that the levels hold, and the graph does not."""
+    added_nodes: int = needing("graph-changes", 0)
+    """Those that `offsets` does not reach."""
+    removed_ids: int = needing("graph-changes", 0)
+    """How many edges were ever removed. Their ids are never given again."""
+    index: GraphIndex | None = needing("graph-index", None)
 
     def __post_init__(self) -> None:
         require(self.width in (4, 8), "a bad edge width")
         require(self.bipartite or self.num_src == self.num_dst, "a graph has two node counts")
-        require(self.offsets.nbytes == 8 * (self.num_dst + 1), "the offsets do not match the node count")
-        require(self.edges.nbytes == 2 * self.width * self.num_edges, "the edges do not match their count")
+        require(self.offsets.nbytes == 8 * (self.num_dst - self.added_nodes + 1), "the offsets do not fit the nodes")
+        require(len(self.levels) + len(self.removed) <= MAX_LEVELS, "too many levels")
+        for level in self.levels + self.removed:
+            require(level.shift < 63 and level.bucket_count >= 0, "a level has no offsets")
+            require(level.edges.nbytes % (2 * self.width) == 0, "a level ends within an edge")
+            nodes = level.nodes and level.nodes.nbytes
+            require(nodes == (level.edges.nbytes // 2 if level.shift else None), "a level's nodes do not fit its edges")
+        stored, removed = (sum(map(self.edges_in, levels)) for levels in (self.levels, self.removed))
+        require(
+            stored - removed == self.num_edges and removed <= self.removed_ids, "the edges do not match their count"
+        )
+        if index := self.index:
+            counts = {level.edges.id: self.edges_in(level) for level in self.levels}
+            for ordered in index.levels:
+                count = counts.pop(ordered.level)
+                sizes = [blob and blob.nbytes for blob in (ordered.edges, ordered.times, ordered.weights)]
+                fitting = [index.time and 2 * self.width * count, index.time and 8 * count, index.weight and 16 * count]
+                require(sizes == fitting, "an index does not fit its edges")
 
     @property
     def num_nodes(self) -> int | tuple[int, int]:
         return (self.num_src, self.num_dst) if self.bipartite else self.num_dst
+
+    @property
+    def num_edge_ids(self) -> int:
+        return self.num_edges + self.removed_ids
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return (Level(0, self.offsets, self.edges, None), *self.added)
+
+    def edges_in(self, level: Level) -> int:
+        return level.edges.nbytes // (2 * self.width)
 
 
 @dataclass(frozen=True)

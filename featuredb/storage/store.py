@@ -106,13 +106,13 @@ class Store:
 
     @contextlib.contextmanager
     def reopening(self, what: str) -> Iterator[None]:
-        """Around opening the files of a pickled handle."""
+        """Around opening the files of a pickled handle, or those that a handle opens late."""
         try:
             yield
         except blobs.MissingFileError as error:
             raise StorageError(
                 errno.ENOENT,
-                f"the files of {what} are gone ({error}): since the handle was pickled, the store was moved or "
+                f"the files of {what} are gone ({error}): since the handle was made, the store was moved or "
                 "deleted, or gc removed that version",
             ) from error
 

@@ -149,6 +149,10 @@ class Staging:
         self._files[-1].create()
         return self._files[-1]
 
+    def require(self, nbytes: int, what: str) -> None:
+        """Refuses at once what cannot fit."""
+        fs.require_room(self.folder, nbytes, what)
+
     def stream(self) -> BlobStream:
         return BlobStream(self.file())
 

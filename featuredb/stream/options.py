@@ -45,6 +45,10 @@ def _local_ranks() -> int:
     return int(told) if told.isdecimal() and int(told) else known
 
 
+def default_memory() -> int:
+    return backend.memory_limit() // 4 // _local_ranks()
+
+
 def _checked_hot(hot: Any, table: str | None, state: State) -> dict[str, np.ndarray]:
     if hot is None:
         return {}
@@ -101,10 +105,7 @@ class Options:
         return fits and self.io in ("auto", "mmap")
 
     def budget(self, table_bytes: int) -> Budget:
-        if self.memory is None:
-            memory = backend.memory_limit() // 4 // _local_ranks()
-        else:
-            memory = parse_size(self.memory, "memory", table_bytes)
+        memory = default_memory() if self.memory is None else parse_size(self.memory, "memory", table_bytes)
         if self.disk is not None:
             disk = parse_size(self.disk, "disk", table_bytes)
         else:

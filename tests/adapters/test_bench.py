@@ -8,6 +8,5 @@ def test_the_suite_runs_at_a_small_size(tmp_path, monkeypatch):
         monkeypatch.setattr(frameworks, name, value)
     result = json.loads(json.dumps(frameworks.run(tmp_path, 1)))
     baselines = {row["baseline"] for row in result["rows"]}
-    assert baselines >= {"Table.gather", "Plan.epoch", "everything in RAM"}
-    assert ("pyg-lib" in baselines) != bool(result["skipped"])
+    assert baselines == {"Table.gather", "Plan.epoch", "everything in RAM"}
     assert all(row["seconds"] > 0 and row["ratio"] > 0 for row in result["rows"])

@@ -76,3 +76,11 @@ def test_bad_use(db, x):
         Feature(db["x"]).update(x)
     with pytest.raises(fdb.InvalidInputError, match="expected a table"):
         Feature(db)
+
+
+def test_an_update_keeps_the_cache(db):
+    with db.write() as tx:
+        tx.put("cached", torch.zeros(100, 4))
+    feature, ids = Feature(db.table("cached", cache="1MiB"), db=db), torch.tensor([3])
+    feature.update(torch.ones(1, 4), ids)
+    assert feature.read(ids).sum() == feature.read(ids).sum() == 4 and feature._table.stats.cache_hits == 1

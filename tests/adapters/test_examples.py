@@ -9,6 +9,11 @@ def test_an_example_learns_its_generated_graph(run_example, tmp_path, script):
     assert not any(tmp_path.iterdir())
 
 
+def test_temporal_link_prediction_beats_edge_bank(run_example, real_data):
+    *_, ours, _, theirs = run_example("temporal_links.py", real_data / "uci" / "ml_uci.csv.gz").split()
+    assert 0.7 < float(theirs) < float(ours.rstrip(",")) - 0.05
+
+
 def test_a_heterogeneous_model_learns_dblp_from_a_plan(run_example, real_data, db):
     import_data(real_data / "hgb" / "DBLP.zip", db)
     assert float(run_example("pyg_hetero.py", db.path).split()[-1]) > 0.85  # an author's own features give 0.80

@@ -4,12 +4,15 @@ import json
 
 import pytest
 import torch
+from cases import force_method
 from featuredb_tools.cli import main
 from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
+from torch_geometric.nn import GraphSAGE
 
 from featuredb.adapters import pyg as ours
 from featuredb.adapters.pyg import FeatureStore, GraphStore, NeighborSampler, PlanLoader, record_plan
+from featuredb.ingest import import_data
 
 pytest.importorskip("pyg_lib", reason="pyg-lib is not on PyPI; `make test-pyg-lib` runs these")
 
@@ -43,10 +46,14 @@ def test_its_link_loader_runs_over_the_stores(either, check_batch):
 
 
 def test_its_temporal_sampling_runs_over_the_stores(db):
-    time, edge_index = torch.arange(50), torch.randint(50, (2, 400))
+    time, edge_index = torch.arange(50), torch.randint(50, (2, 2000))
+    with db.write() as tx:
+        tx.put("year", time)
+        tx.put_graph("graph", edge_index, num_nodes=50)
+    with pytest.raises(ValueError, match="sorted"):
+        NeighborLoader((FeatureStore(db), GraphStore(db)), [-1], torch.tensor([25]), time_attr="year")
     with db.write() as tx:
         tx.put("time", time)
-        tx.put_graph("graph", edge_index[:, edge_index[0].argsort()], num_nodes=50)
     loader = NeighborLoader((FeatureStore(db), GraphStore(db)), [-1], torch.tensor([25]), time_attr="time")
     (batch,) = loader
     assert set(batch.n_id.tolist()) == {25, *edge_index[0, (edge_index[1] == 25) & (edge_index[0] <= 25)].tolist()}
@@ -69,6 +76,26 @@ def test_with_all_neighbours_our_sampler_gives_the_same_batches(either, disjoint
                 assert torch.equal(own[key].sort().values, store[key].sort().values)
 
 
+@pytest.mark.parametrize("of_nodes", [False, True])
+def test_whole_temporal_neighbourhoods_are_those_of_pyg_lib(either, of_nodes):
+    db, data, seeds = either
+    with db.write() as tx:
+        for store in data.node_stores if of_nodes else data.edge_stores:
+            key, count = store._key, store.num_nodes if of_nodes else store.num_edges
+            store["time" if of_nodes else "edge_time"] = torch.randint(10, (count,))
+            owner = ([key] if key else []) if of_nodes else key or ["graph"]
+            tx.put("/".join([*owner, "time"]), store["time" if of_nodes else "edge_time"])
+    count = len(seeds[1] if isinstance(seeds, tuple) else seeds)
+    options = {"time_attr": "time" if of_nodes else "edge_time", "input_time": torch.randint(10, (count,))}
+    (found,), (expected,) = (
+        kind(source, [-1, -1], seeds, batch_size=count, **options)
+        for kind, source in ((ours.NeighborLoader, db), (NeighborLoader, data))
+    )
+    for store in expected.edge_stores:
+        own = found[store._key] if store._key else found
+        assert len(store.e_id) and torch.equal(own.e_id.sort().values, store.e_id.sort().values)
+
+
 def test_a_stock_loader_in_ram_replays_exactly(either, quick):
     db, data, seeds = either
     batches = list(NeighborLoader(data, [3, 2], seeds, batch_size=8, shuffle=True))
@@ -82,3 +109,27 @@ def test_the_benchmark_runs_both_loaders(tmp_path, capsys):
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert [(row["contender"], row["bytes_read"] > 0) for row in rows][::2] == [("featuredb", True)] * 2
     assert all(row["ratios"]["PyG in RAM"] > 0 for row in rows[::2])
+
+
+def test_pubmed_trains_from_disk_through_packing_as_well_as_in_ram(db, real_data, monkeypatch):
+    import_data(real_data / "pubmed", db)
+    method, tables = force_method(monkeypatch, "packing"), {name: torch.from_numpy(db[name][:]) for name in db.tables()}
+    data = Data(x=tables["x"], y=tables["y"], edge_index=torch.stack(GraphStore(db).coo()[:2]))
+
+    def accuracy(loader):
+        torch.manual_seed(0)
+        model = GraphSAGE(500, 32, 2, 3)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        for batch in (batch for _ in range(3) for batch in loader):
+            optimizer.zero_grad()
+            scores = model(batch.x, batch.edge_index)[: batch.batch_size]
+            torch.nn.functional.cross_entropy(scores, batch.y[: batch.batch_size]).backward()
+            optimizer.step()
+        return float((model(data.x, data.edge_index).argmax(1) == data.y)[tables["test_idx"]].float().mean())
+
+    options = {"num_neighbors": [10, 5], "input_nodes": tables["train_idx"], "batch_size": 256, "shuffle": True}
+    from_disk = ours.NeighborLoader(db, memory="10%", disk="1x", **options)
+    found, expected = accuracy(from_disk), accuracy(NeighborLoader(data, **options))
+    print(found, expected)
+    assert from_disk.explain()["method"] == method and from_disk.stats.bytes_written
+    assert expected > 0.85 and abs(found - expected) < 0.02

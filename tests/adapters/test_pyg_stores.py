@@ -172,7 +172,7 @@ def test_only_x_gets_the_cache_unless_told(homogeneous):
 def test_edge_features_of_another_graph_are_refused(homogeneous):
     db, data = homogeneous
     GraphStore(db).put_edge_index(data.edge_index[:, 5:], None, "coo")
-    with pytest.raises(fdb.InvalidInputError, match=r"900 rows.*895 edges"):
+    with pytest.raises(fdb.InvalidInputError, match=r"900 rows.*895 edge ids"):
         FeatureStore(db).add_edge_features(Data(edge_index=data.edge_index[:, :1], e_id=torch.tensor([0])))
 
 

@@ -65,7 +65,7 @@ def test_a_sample_follows_its_definition(db, rng, fanout, excludes):
 @pytest.mark.parametrize(("degree", "fanout", "excluded"), [(6, 3, []), (7, 2, [1, 4]), (67, 66, [])])
 def test_every_subset_is_equally_likely(db, degree, fanout, excluded):
     graph = stored(db, np.stack([np.arange(degree), np.zeros(degree, int)]))
-    drawn = graph.neighbors(np.zeros(8000, int), fanout, seed=1, exclude_edges=excluded)[2]
+    drawn = graph.neighbors(np.zeros(40_000 if fanout < 9 else 8000, int), fanout, seed=1, exclude_edges=excluded)[2]
     counts = collections.Counter(map(tuple, np.sort(drawn.reshape(-1, fanout)).tolist()))
     assert set(counts) == set(itertools.combinations(sorted(set(range(degree)) - set(excluded)), fanout))
     assert chisquare(list(counts.values())).pvalue > 0.001

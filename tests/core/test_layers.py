@@ -15,7 +15,7 @@ LAYERS = [
     {"io"},
     {"storage"},
     {"delivery"},
-    {"plan", "stream"},
+    {"plan", "stream", "sampling"},
     {"database", "snapshot", "transaction", "table", "graph", "__init__", *featuredb.__all__} - {"open", "probe"},
     {"ingest"},
     {"adapters"},

@@ -12,7 +12,7 @@ import featuredb
 
 from ..display import add_command, print_table, size
 
-_CASES = ("stream", "loader", "sage", "epoch", "gather", "build", "train", "update")
+_CASES = ("stream", "loader", "sage", "topology", "sample", "epoch", "gather", "build", "train", "update")
 
 
 def _positive(text: str) -> int:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import featuredb
 
-from . import baselines, contenders, streams, training
+from . import baselines, contenders, sampling, streams, training
 from .measure import apart
 from .workload import prepare
 
@@ -31,7 +31,9 @@ class Bench:
         self._seconds, self._threads = args.seconds, min(8, len(os.sched_getaffinity(0)))
         self._bar = tqdm(desc="preparing the workload", disable=None, leave=False, bar_format="{desc} [{elapsed}]")
         self.workload = apart(prepare, args, home)
-        self._memory_limit = featuredb.probe(scratch)["memory_limit"]
+        found = featuredb.probe(scratch)
+        self._memory_limit = found["memory_limit"]
+        self._direct_io = "pread" if found["io_uring"] or found["o_direct"] else "io_uring"
         contenders.scratch_store(self.workload, self._plans)
 
     def _compare(self, case: str, entries: dict[str, tuple], against: list[str], **facts: Any) -> dict[str, dict]:
@@ -129,12 +131,35 @@ class Bench:
     def sage(self) -> None:
         self._loaders("GraphSAGE", True)
 
-    def _loaders(self, case: str, trains: bool) -> None:
+    def _can_sample(self, case: str, *modules: str) -> bool:
         if self.workload.seeds is None or "graph" not in featuredb.open(self.workload.store):
             self.skipped.append(f"{case}: the workload has no graph to sample")
-        elif not all(map(importlib.util.find_spec, ("torch_geometric", "pyg_lib"))):
-            self.skipped.append(f"{case}: PyG's own loader needs torch_geometric and pyg-lib")
-        elif self._can_run_in_ram(case):
+        elif not all(map(importlib.util.find_spec, modules)):
+            self.skipped.append(f"{case}: it needs {' and '.join(modules)}")
+        else:
+            return True
+        return False
+
+    def topology(self) -> None:
+        if self._can_sample(case := "NeighborLoader, graph on disk", "torch_geometric"):
+            cached = self._budgets((self._args.disk or ["1x"])[0])
+            sides = {"on disk": cached | {"io": self._direct_io}, "cached": cached}
+            entries = {name: (streams.loader, self._args.fanout, each, False, False) for name, each in sides.items()}
+            self._compare(case, entries, ["cached"])
+
+    def sample(self) -> None:
+        fanout, store = self._args.fanout, self.workload.store
+        if not self._can_sample(case := f"sample_many, memory {sampling.WINDOW_MEMORY}"):
+            return
+        sides = {"on disk": self._direct_io, "cached": "mmap"}
+        self._compare(case, {name: (sampling.epoch, store, fanout, io) for name, io in sides.items()}, ["cached"])
+        if self._can_sample("the sampler against pyg-lib", "torch_geometric", "pyg_lib"):
+            self._bar.set_description_str("the sampler against pyg-lib")
+            self.rows += apart(sampling.against_pyg_lib, self.workload, fanout, self._scratch / "s", self._args.repeats)
+            shutil.rmtree(self._scratch / "s")
+
+    def _loaders(self, case: str, trains: bool) -> None:
+        if self._can_sample(case, "torch_geometric", "pyg_lib") and self._can_run_in_ram(case):
             for disk, is_tuned in itertools.product(self._args.disk or ["1x"], (False, True)):
                 sides = {"featuredb": self._budgets(disk), "PyG in RAM": None}
                 entries = {name: (streams.loader, self._args.fanout, o, trains, is_tuned) for name, o in sides.items()}

@@ -7,13 +7,17 @@ import ctypes
 import multiprocessing
 import os
 import re
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
+Row = dict[str, Any]
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -58,3 +62,29 @@ def keep_freed_memory() -> None:
 def apart(function: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def drain(items: Iterable[Any]) -> None:
+    for _ in items:
+        pass
+
+
+def in_turn(cases: dict[str, Callable[[], Any]], baseline: str, bare: Callable[[], Any], rounds: int) -> list[Row]:
+    """Each round runs all of them, in the opposite order to the round before. The first only warms."""
+    contenders = [(baseline, bare), *cases.items()]
+    seconds: dict[str, list[float]] = {name: [] for name, _ in contenders}
+    for _ in range(1 + rounds):
+        for name, work in contenders:
+            started = time.perf_counter()
+            work()
+            seconds[name].append(time.perf_counter() - started)
+        contenders.reverse()
+    return [
+        {
+            "case": name,
+            "seconds": statistics.median(seconds[name][1:]),
+            "baseline": baseline,
+            "ratio": statistics.median(np.divide(seconds[name], seconds[baseline])[1:].tolist()),
+        }
+        for name in cases
+    ]

@@ -14,6 +14,7 @@ import numpy as np
 import featuredb
 
 from .measure import Meter, keep_freed_memory
+from .sampling import edges_of
 from .workload import CLASSES, Workload
 
 _HIDDEN = 64
@@ -79,16 +80,15 @@ def stock_sage(width: int, layers: int) -> Callable[[Any], None]:
     return step
 
 
-def _in_ram(db: featuredb.Database, attrs: list[str], use: Callable[[Any], Any], **sampling: Any) -> Iterable[Any]:
+def _in_ram(workload: Workload, attrs: list[str], use: Callable[[Any], Any], **sampling: Any) -> Iterable[Any]:
     """PyG's loader, with worker processes if a trial finds them faster."""
     import torch
     from torch_geometric.data import Data
     from torch_geometric.loader import NeighborLoader
 
-    graph = db.graph()
-    indptr, sources, _ = graph.neighbors(nodes := np.arange(graph.num_dst))
-    tables = {name: db.table(name, cache=0).gather(torch.from_numpy(nodes)) for name in attrs}
-    data = Data(edge_index=torch.from_numpy(np.stack([sources, np.repeat(nodes, np.diff(indptr))])), **tables)
+    db = featuredb.open(workload.store)
+    tables = {name: db.table(name, cache=0).gather(torch.arange(db.graph().num_dst)) for name in attrs}
+    data = Data(edge_index=torch.from_numpy(edges_of(workload)), **tables)
 
     def trial_seconds(loader: Iterable[Any]) -> float:
         ends = [(use(batch), time.perf_counter())[1] for batch in itertools.islice(loader, _TRIAL_BATCHES)]
@@ -114,5 +114,5 @@ def loader(workload: Workload, fanout: list[int], options: dict | None, trains: 
     sampling = {"num_neighbors": fanout, "input_nodes": torch.from_numpy(seeds).view(-1), "batch_size": seeds.shape[1]}
     if options is not None:
         return _timed(lambda: NeighborLoader(db, attrs=attrs, **sampling, **options), use)
-    theirs = _in_ram(db, attrs, use, **sampling)
+    theirs = _in_ram(workload, attrs, use, **sampling)
     return _timed(lambda: theirs, use) | {"workers": theirs.num_workers}  # type: ignore[attr-defined]

@@ -23,10 +23,7 @@ class Attributes:
         self._named: set[str] = set()
         self.left_out: list[str] = []
         tables = {key: name for key, name in schema.node_tables().items() if schema.is_homogeneous == (key[0] is None)}
-        self.num_nodes: dict[NodeType, int] = dict(schema.num_nodes)
-        """As in PyG, a row of `x` is a node, whether or not the graph reaches so far."""
-        for node_type, name in ((key[0], name) for key, name in tables.items() if key[1] == "x"):
-            self.num_nodes[node_type] = max(self.num_nodes.get(node_type, 0), self._records[name].rows)
+        self.num_nodes = schema.num_nodes
         self._nodes: dict[Any, dict[str, str]] = {node_type: {} for node_type in self.num_nodes}
         self._edges: dict[Any, dict[str, str]] = {edge_type: {} for edge_type in schema.graphs}
         for (node_type, attr), name in tables.items():
@@ -36,6 +33,11 @@ class Attributes:
             self._add_edge_tables(edge_type)
         if self._attrs and (unknown := self._attrs - self._named):
             raise NotFoundError(f"attrs names {min(unknown)!r}, which is not a node or edge feature of this store")
+
+    @property
+    def nbytes(self) -> int:
+        names = {name for tables in (*self._nodes.values(), *self._edges.values()) for name in tables.values()}
+        return sum(self._records[name].nbytes for name in names)
 
     def _is_wanted(self, name: str, attr: str, usual: frozenset[str]) -> bool:
         if self._attrs is not None:
@@ -59,14 +61,14 @@ class Attributes:
             self._nodes[node_type][attr] = name
 
     def _add_edge_tables(self, edge_type: Any) -> None:
-        tables, count = self._schema.edge_tables(edge_type), self._schema.graphs[edge_type].num_edges
+        tables, count = self._schema.edge_tables(edge_type), self._schema.graphs[edge_type].num_edge_ids
         for leaf, name in tables.items():
             is_taken = edge_type is None and leaf in self._nodes[None]  # a Data has one namespace
             is_renamed = is_taken or (leaf == "weight" and "edge_weight" not in tables)
             if not self._is_wanted(name, attr := f"edge_{leaf}" if is_renamed else leaf, _EDGE_NAMES):
                 continue
             if (rows := self._records[name].rows) != count:
-                sizes = f"{name!r} has {rows:,} rows, but its graph has {count:,} edges"
+                sizes = f"{name!r} has {rows:,} rows, but its graph has {count:,} edge ids"
                 raise InvalidInputError(f"{sizes}; give it a row for each, or leave it out with attrs=")
             if other := self._edges[edge_type].get(attr):
                 raise InvalidInputError(f"{name!r} and {other!r} would both be batch.{attr}; choose one with attrs=")
@@ -80,6 +82,6 @@ class Attributes:
                     yield attr, index, name
                 elif index == "e_id" and "edge_index" in store and attr not in store:
                     raise InvalidInputError(
-                        f"these samples have no e_id by which to read {name!r}, as PyG drops it from bidirectional "
-                        "edges between two types; leave the table out with attrs="
+                        f"{name!r} has no rows for the edges that a bidirectional sample adds, as they are not known "
+                        "to be in its graph; leave the table out with attrs="
                     )

@@ -81,7 +81,7 @@ class FeatureStore(pyg.FeatureStore):
         }
         # PyG's sampler learns the node types from the attributes, so a type without any lists its own ids.
         featured = {node_type for node_type, _ in self._node_features}
-        self._bare_types = [node_type for node_type in schema.num_nodes if node_type not in featured]
+        self._bare_types = [node_type for node_type in schema.linked_nodes if node_type not in featured]
 
     def _wanted(self, name: str, attr: str) -> bool:
         return self._attrs is None or name in self._attrs or attr in self._attrs
@@ -89,7 +89,7 @@ class FeatureStore(pyg.FeatureStore):
     def _is_node_feature(self, name: str, node_type: NodeType, attr: str) -> bool:
         if self._attrs is not None or attr in ("x", "y"):  # if too short, an error is better than their absence
             return self._wanted(name, attr)
-        return attr not in NOT_FEATURES and len(self._table(name)) >= self._schema.num_nodes.get(node_type, 0)
+        return attr not in NOT_FEATURES and len(self._table(name)) >= self._schema.linked_nodes.get(node_type, 0)
 
     def _table(self, name: str) -> Table:
         if name not in self._tables:
@@ -118,14 +118,18 @@ class FeatureStore(pyg.FeatureStore):
                 if "edge_index" not in store:
                     continue  # it only carries the labels of a link loader
                 if "e_id" not in store:
-                    raise InvalidInputError(f"the batch has no e_id by which to read {name!r}")
+                    raise InvalidInputError(
+                        f"the batch has no e_id by which to read {name!r}; a bidirectional one has none if it adds "
+                        "edges that are not known to be in the graph"
+                    )
                 store[attr] = self._edge_table(edge_type, name).gather(store.e_id)
         return batch
 
     def _edge_table(self, edge_type: EdgeType, name: str) -> Table:
         table, graph = self._table(name), self._schema.graphs.get(edge_type)
-        if graph is not None and len(table) != graph.num_edges:
-            raise InvalidInputError(f"{name!r} has {len(table):,} rows, but its graph has {graph.num_edges:,} edges")
+        if graph is not None and len(table) != graph.num_edge_ids:
+            sizes = f"{len(table):,} rows, but its graph has {graph.num_edge_ids:,} edge ids"
+            raise InvalidInputError(f"{name!r} has {sizes}")
         return table
 
     def get_all_tensor_attrs(self) -> list[pyg.TensorAttr]:

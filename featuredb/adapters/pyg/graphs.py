@@ -18,11 +18,15 @@ def _expanded(pointers: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(pointers) - 1), np.diff(pointers))
 
 
-def in_layout(graph: Graph, layout: EdgeLayout) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """All edges as (row, col, perm), where `perm` holds their ids. COO is in id order, and has none."""
+def in_layout(
+    graph: Graph, layout: EdgeLayout, times: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """All edges as (row, col, perm), where `perm` holds their ids. COO is in id order, and has none. In CSC, a node's
+    neighbours are in the order of their `times`."""
     colptr, src, e_id = graph.neighbors(np.arange(graph.num_dst))
     if layout == EdgeLayout.CSC:
-        return src, colptr, e_id
+        order = slice(None) if times is None else np.lexsort((times[src], _expanded(colptr)))
+        return src[order], colptr, e_id[order]
     row, col = np.empty_like(src), np.empty_like(src)
     row[e_id], col[e_id] = src, _expanded(colptr)
     if layout == EdgeLayout.COO:
@@ -47,14 +51,31 @@ class GraphStore(pyg.GraphStore):
     def __init__(self, db: Database | Snapshot, *, graph: str = "graph") -> None:
         super().__init__()
         self._schema = Schema(db, graph)
+        self._views: set[tuple[str, EdgeLayout]] = set()
+        """The layouts that the caller believes are stored beside a graph."""
+        self._put_as: dict[str, EdgeLayout] = {}
 
     def refresh(self) -> None:
         """Move to the newest commit, to see what others have written."""
         self._schema = self._schema.newest()
 
     def get_all_edge_attrs(self) -> list[pyg.EdgeAttr]:
+        """PyG's temporal sampler takes `is_sorted` to mean sorted by time, and refuses to run without it."""
         graphs = self._schema.graphs.items()
-        return [pyg.EdgeAttr(edge_type, "csc", size=(graph.num_src, graph.num_dst)) for edge_type, graph in graphs]
+        attrs = [pyg.EdgeAttr(edge_type, "csc", size=(graph.num_src, graph.num_dst)) for edge_type, graph in graphs]
+        for attr in attrs:
+            attr.is_sorted = bool(self._time_tables())
+        return attrs
+
+    def _time_tables(self) -> dict[Any, str]:
+        schema, records = self._schema, self._schema.snapshot._state.tables
+        named = schema.nodes_with("time").items()
+        return {key: name for key, name in named if records[name].shape == (schema.num_nodes[key],)}
+
+    def _in_layout(self, edge_type: Any, graph: Graph, layout: EdgeLayout) -> tuple[np.ndarray, np.ndarray, Any]:
+        name = self._time_tables().get(edge_type and edge_type[0]) if layout == EdgeLayout.CSC else None
+        times = None if name is None else self._schema.snapshot[name][:]
+        return in_layout(graph, layout, times if times is not None and len(times) >= graph.num_src else None)
 
     def _get_edge_index(self, edge_attr: pyg.EdgeAttr) -> tuple[torch.Tensor, torch.Tensor] | None:
         name = self._schema.graph_name(edge_attr.edge_type)
@@ -62,9 +83,9 @@ class GraphStore(pyg.GraphStore):
             return None
         graph = self._schema.snapshot.graph(name)
         if edge_attr.layout == EdgeLayout.COO and edge_attr.is_sorted:
-            row, colptr, _ = in_layout(graph, EdgeLayout.CSC)
+            row, colptr, _ = self._in_layout(edge_attr.edge_type, graph, EdgeLayout.CSC)
             return as_tensor(row), as_tensor(_expanded(colptr))
-        row, col, _ = in_layout(graph, edge_attr.layout)
+        row, col, _ = self._in_layout(edge_attr.edge_type, graph, edge_attr.layout)
         return as_tensor(row), as_tensor(col)
 
     def _put_edge_index(self, edge_index: Any, edge_attr: pyg.EdgeAttr) -> bool:
@@ -80,11 +101,25 @@ class GraphStore(pyg.GraphStore):
             raise InvalidInputError(f"edge_index has {len(src):,} sources but {len(dst):,} destinations")
         with db.write() as tx:
             size = edge_attr.size or self._inferred_size(db, edge_attr, row, col)
-            if not (layout != EdgeLayout.COO and name in db.graphs() and _holds(db.graph(name), layout, given, size)):
+            if layout != EdgeLayout.COO and name in db.graphs() and self._holds(edge_attr, db.graph(name), given, size):
+                self._note_view(name, layout)
+            else:
+                self._put_as[name], self._views = layout, {view for view in self._views if view[0] != name}
                 is_square = size[0] == size[1] and not _is_bipartite(edge_attr.edge_type)
                 tx.put_graph(name, np.stack([src, dst]), int(size[0]) if is_square else (int(size[0]), int(size[1])))
         self.refresh()
         return True
+
+    def _holds(self, edge_attr: pyg.EdgeAttr, graph: Graph, given: list[np.ndarray], size: tuple[int, int]) -> bool:
+        """Whether these are the graph's own edges in another layout. Storing them would renumber them."""
+        if (graph.num_src, graph.num_dst) != tuple(size):
+            return False
+        row, col, _ = self._in_layout(edge_attr.edge_type, graph, edge_attr.layout)
+        return np.array_equal(row, given[0]) and np.array_equal(col, given[1])
+
+    def _note_view(self, name: str, layout: EdgeLayout) -> None:
+        if layout != self._put_as.get(name, EdgeLayout.CSC):
+            self._views.add((name, layout))
 
     @staticmethod
     def _inferred_size(db: Database, edge_attr: pyg.EdgeAttr, row: np.ndarray, col: np.ndarray) -> tuple[int, int]:
@@ -99,31 +134,38 @@ class GraphStore(pyg.GraphStore):
         return (counts[0], counts[1]) if _is_bipartite(edge_type) else (max(counts), max(counts))
 
     def _remove_edge_index(self, edge_attr: pyg.EdgeAttr) -> bool:
-        db, name = self._schema.writable, self._schema.graph_name(edge_attr.edge_type)
+        """Drops the graph, unless that layout is only a view of it."""
+        name, layout = self._schema.graph_name(edge_attr.edge_type), edge_attr.layout
+        if (name, layout) in self._views:
+            self._views.remove((name, layout))
+            return True
+        db = self._schema.writable
         with db.write() as tx:
-            if name not in db.graphs():
+            if name not in db.graphs() or (layout == EdgeLayout.CSR and self._put_as.get(name) != layout):
                 return False
             tx.drop(name)
         self.refresh()
         return True
 
-    # PyG's conversions would take the stored order for the edges' ids. `store` has nothing to add here.
+    # PyG's conversions would take the stored order for the edges' ids. `store` writes nothing.
 
     def coo(self, edge_types: list[Any] | None = None, store: bool = False) -> Any:
-        return self._converted(EdgeLayout.COO, edge_types)
+        return self._converted(EdgeLayout.COO, edge_types, store)
 
     def csr(self, edge_types: list[Any] | None = None, store: bool = False) -> Any:
-        return self._converted(EdgeLayout.CSR, edge_types)
+        return self._converted(EdgeLayout.CSR, edge_types, store)
 
     def csc(self, edge_types: list[Any] | None = None, store: bool = False) -> Any:
-        return self._converted(EdgeLayout.CSC, edge_types)
+        return self._converted(EdgeLayout.CSC, edge_types, store)
 
-    def _converted(self, layout: EdgeLayout, edge_types: list[Any] | None) -> Any:
+    def _converted(self, layout: EdgeLayout, edge_types: list[Any] | None, store: bool) -> Any:
         graphs, (rows, cols, perms) = self._schema.graphs, (dict[Any, Any]() for _ in range(3))
         for edge_type in graphs if edge_types is None else edge_types:
             if edge_type not in graphs:
                 raise InvalidInputError(f"the store has no edges of type {edge_type!r}, only {list(graphs)}")
-            row, col, perm = in_layout(graphs[edge_type], layout)
+            row, col, perm = self._in_layout(edge_type, graphs[edge_type], layout)
+            if store:
+                self._note_view(self._schema.graph_name(edge_type), layout)
             rows[edge_type], cols[edge_type] = as_tensor(row), as_tensor(col)
             perms[edge_type] = None if perm is None else as_tensor(perm)
         return (rows[None], cols[None], perms[None]) if None in rows else (rows, cols, perms)
@@ -131,11 +173,3 @@ class GraphStore(pyg.GraphStore):
 
 def _is_bipartite(edge_type: Any) -> bool:
     return isinstance(edge_type, tuple | list) and edge_type[0] != edge_type[2]
-
-
-def _holds(graph: Graph, layout: EdgeLayout, given: list[np.ndarray], size: tuple[int, int]) -> bool:
-    """Whether these are the graph's own edges in another layout. Storing them would part them from their features."""
-    if (graph.num_src, graph.num_dst) != tuple(size):
-        return False
-    row, col, _ = in_layout(graph, layout)
-    return np.array_equal(row, given[0]) and np.array_equal(col, given[1])

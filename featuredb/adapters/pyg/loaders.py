@@ -12,7 +12,9 @@ from torch_geometric.loader import LinkLoader, NodeLoader
 
 from ... import Batch, Explanation, InvalidInputError
 from ..._arrays import as_tensor, whole_number
+from ...storage.values import seed_times
 from .._epochs import Epochs, Place, Source, snapshot_of
+from . import topology
 from .attributes import Attributes
 from .features import FeatureStore
 from .graphs import GraphStore
@@ -22,16 +24,9 @@ from .sampler import NeighborSampler
 from .sampling import Batching, Sampling
 from .schema import Schema
 
-_NO_TIME = "the sampler does not follow time"
 _NO_PROCESSES = "there are no worker processes: num_workers counts sampling threads"
 # Each with the values that ask for nothing, and why others are refused.
 _REFUSED: dict[str, tuple[tuple, str]] = {
-    "replace": ((False,), "the sampler draws without replacement"),
-    "weight_attr": ((None,), "the sampler draws uniformly"),
-    "time_attr": ((None,), _NO_TIME),
-    "input_time": ((None,), _NO_TIME),
-    "edge_label_time": ((None,), _NO_TIME),
-    "temporal_strategy": (("uniform",), _NO_TIME),
     "neighbor_sampler": ((None,), "this loader has its own; give another to PyG's loader, over a FeatureStore"),
     "custom_cls": ((None,), "make another class of each batch in transform"),
     "collate_fn": ((None,), "change each batch in transform"),
@@ -44,6 +39,7 @@ _REFUSED: dict[str, tuple[tuple, str]] = {
 # Either value holds already: stored edges are sorted, nothing is set up again for an epoch, and the order is kept.
 _ALWAYS_MET = ("is_sorted", "persistent_workers", "in_order")
 _BATCHING = tuple(inspect.signature(Batching).parameters)[1:]
+_SAMPLING = ("disjoint", "replace", "weight_attr", "time_attr", "temporal_strategy", "time_window", "exclude_targets")
 _READING = ("memory", "disk", "hot", "scratch", "io", "prefetch", "device", "device_memory", "share")
 
 
@@ -53,7 +49,7 @@ def _check_rest(options: dict[str, Any]) -> None:
             allowed, reason = _REFUSED[name]
             if not (isinstance(value, str | int | float | None) and value in allowed):
                 raise InvalidInputError(f"{name} is not supported: {reason}")
-        elif name not in (*_ALWAYS_MET, *_BATCHING, *_READING):
+        elif name not in (*_ALWAYS_MET, *_SAMPLING, *_BATCHING, *_READING):
             raise InvalidInputError(f"{name} is not an argument of this loader")
 
 
@@ -65,7 +61,6 @@ class _Loader(Epochs):
         make_template: Callable[..., NodeLoader | LinkLoader],
         *,
         subgraph_type: Any,
-        disjoint: bool,
         directed: bool,
         transform: Callable[[Any], Any] | None,
         transform_sampler_output: Callable[[Any], Any] | None,
@@ -80,10 +75,11 @@ class _Loader(Epochs):
         _check_rest(options)
         snapshot = snapshot_of(db)
         subgraph_type = subgraph_type if directed else "induced"
-        sampler = NeighborSampler(snapshot, num_neighbors, subgraph_type=subgraph_type, disjoint=disjoint, graph=graph)
+        self._rules = {name: options[name] for name in _SAMPLING if name in options}
+        self._rules["subgraph_type"] = getattr(subgraph_type, "value", subgraph_type)
+        sampler = NeighborSampler(snapshot, num_neighbors, graph=graph, **self._rules)
         schema = Schema(snapshot, graph)
         attributes = Attributes(schema, attrs)
-        sampler._num_nodes = attributes.num_nodes
         stores = FeatureStore(snapshot, [], graph=graph), GraphStore(snapshot, graph=graph)
         template = make_template(schema, attributes.num_nodes, stores, sampler)
         count = len(template.dataset)
@@ -94,11 +90,11 @@ class _Loader(Epochs):
         self._pins = bool(pin_memory) and self._device is None and torch.cuda.is_available()
         if pin_memory and not torch.cuda.is_available():
             warnings.warn("pin_memory is set, but there is no GPU to pin memory for", stacklevel=3)
-        self._fanouts = [list(map(int, hops)) for hops in sampler._fanouts.values()]
-        feed = Sampling(
-            template, sampler, attributes, self._batching, transform_sampler_output, num_workers, prefetch_factor
-        )
+        self._fanouts = list(sampler._fanouts.values())
         reading = {name: options[name] for name in _READING if name in options}
+        window_bytes, self._notes_on_graph = topology.settle(sampler, attributes.nbytes, reading)
+        threads = num_workers, prefetch_factor
+        feed = Sampling(template, sampler, attributes, self._batching, transform_sampler_output, *threads, window_bytes)
         if reading.get("share") is None and self._batching.world_size > 1:
             reading["share"] = True
         super().__init__(snapshot, feed, None, reading)
@@ -122,7 +118,7 @@ class _Loader(Epochs):
     def _settings(self) -> dict[str, Any]:
         names = ("seed", "batch_size", "shuffle", "drop_last", "world_size", "uneven")
         own = {name: getattr(self._batching, name) for name in names}
-        return super()._settings() | own | {"num_neighbors": self._fanouts}
+        return super()._settings() | own | self._rules | {"num_neighbors": self._fanouts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from where `state` was taken. One rank's state serves every rank. Unless this
@@ -135,6 +131,7 @@ class _Loader(Epochs):
     def explain(self) -> Explanation:
         """How it reads, what an epoch costs, and what other budgets would give. Print it, or use it as a dict."""
         told = super().explain()
+        told["notes"] += self._notes_on_graph
         if self._left_out:
             told["notes"].append(f"the batches do not hold {', '.join(self._left_out)}; attrs= says what they hold")
         return told
@@ -147,6 +144,14 @@ def _one_each(schema: Schema, given: Any, what: str, count: int, owner: str | No
     return values
 
 
+def _times(schema: Schema, given: Any, what: str, count: int, owner: str | None, time_attr: str | None) -> Any:
+    if given is None:
+        return None
+    if time_attr is None:
+        raise InvalidInputError(f"{what} needs time_attr")
+    return as_tensor(seed_times(array_of(schema, given, what, owner), count, what))
+
+
 class NeighborLoader(_Loader):
     """PyG's `NeighborLoader` over a store: fresh samples each epoch, with their rows read from disk.
 
@@ -156,8 +161,10 @@ class NeighborLoader(_Loader):
     there. One that cannot be honoured raises `InvalidInputError`.
 
     `memory`, `disk`, `scratch`, `io`, `hot`, `prefetch`, `device`, `device_memory` and `share` are those of
-    `db.stream`. `attrs` names the tables that batches hold, and `graph` the homogeneous graph. The batches depend only
-    on `seed` and the epoch. `rank`, `world_size` and `uneven` follow torch.distributed. See docs/pyg.md.
+    `db.stream`. A graph that is too large to map, or any with io="io_uring" or "pread", is read from disk within the
+    same `memory`. `time_window` limits how far back a seed sees. `attrs` names the tables that batches hold, and
+    `graph` the homogeneous graph. The batches depend only on `seed` and the epoch. `rank`, `world_size` and `uneven`
+    follow torch.distributed. See docs/pyg.md.
 
         loader = NeighborLoader("g.fdb", [10, 10], input_nodes="train_idx", batch_size=256, shuffle=True, memory="8GiB")
         for batch in loader:
@@ -185,14 +192,19 @@ class NeighborLoader(_Loader):
         **options: Any,
     ) -> None:
         def template(schema: Schema, counts: dict, stores: tuple, sampler: NeighborSampler) -> NodeLoader:
+            if "exclude_targets" in options:
+                raise InvalidInputError("exclude_targets is for LinkNeighborLoader")
             node_type, seeds = seed_nodes(schema, counts, input_nodes)
-            return NodeLoader(stores, sampler, seeds if node_type is None else (node_type, seeds))
+            count = int(seeds.sum()) if seeds.dtype == torch.bool else len(seeds)
+            times = _times(schema, input_time, "input_time", count, node_type, time_attr)
+            if time_attr is not None and times is None and node_type not in sampler._times:
+                raise InvalidInputError(f"time_attr={time_attr!r} gives the seeds no times, so it needs input_time")
+            return NodeLoader(stores, sampler, seeds if node_type is None else (node_type, seeds), times)
 
         super().__init__(
             data,
             num_neighbors,
             template,
-            input_time=input_time,
             replace=replace,
             subgraph_type=subgraph_type,
             disjoint=disjoint,
@@ -213,8 +225,8 @@ class LinkNeighborLoader(_Loader):
     """PyG's `LinkNeighborLoader` over a store. All that is not about links is as in this package's `NeighborLoader`.
 
     `edge_label_index` is (2, E) ends, the name of a table of pairs, or None for every edge; with edge types it is
-    `(type, edges)`, or a type. `edge_label` may be a table's name too. As in PyG, a batch's own edges may be among
-    those sampled.
+    `(type, edges)`, or a type. `edge_label` and `edge_label_time` may be tables' names too. As in PyG, a batch's own
+    edges may be among those sampled, unless `exclude_targets=True` leaves them and their reverses out.
 
         loader = LinkNeighborLoader("g.fdb", [10, 10], batch_size=256, shuffle=True, neg_sampling="binary")
     """
@@ -246,12 +258,14 @@ class LinkNeighborLoader(_Loader):
             if neg_sampling is not None and neg_sampling_ratio:
                 raise InvalidInputError("neg_sampling_ratio would replace neg_sampling; give one of them")
             edge_type, edges = seed_edges(schema, counts, edge_label_index)
-            labels = edge_label
+            labels, owner = edge_label, schema.graph_name(edge_type)
+            times = _times(schema, edge_label_time, "edge_label_time", edges.shape[1], owner, time_attr)
+            if time_attr is not None and times is None:
+                raise InvalidInputError("time_attr needs edge_label_time")
             if labels is not None:
-                owner = schema.graph_name(edge_type)
                 labels = as_tensor(_one_each(schema, labels, "edge_label", edges.shape[1], owner))
             try:
-                return LinkLoader(stores, sampler, (edge_type, edges), labels, None, neg_sampling, neg_sampling_ratio)
+                return LinkLoader(stores, sampler, (edge_type, edges), labels, times, neg_sampling, neg_sampling_ratio)
             except (ValueError, TypeError) as error:
                 raise InvalidInputError(f"neg_sampling={neg_sampling!r} cannot be used: {error}") from error
 
@@ -259,7 +273,6 @@ class LinkNeighborLoader(_Loader):
             data,
             num_neighbors,
             template,
-            edge_label_time=edge_label_time,
             replace=replace,
             subgraph_type=subgraph_type,
             disjoint=disjoint,

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import copy
-from typing import Any
+import functools
+import warnings
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NumNeighbors, SamplerOutput
 from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
-from ... import Database, Graph, InvalidInputError, NotFoundError, OutOfRangeError, Snapshot
+from ... import Database, InvalidInputError, NotFoundError, OutOfRangeError, Snapshot
 from ..._arrays import as_array, as_tensor
+from ...sampling.relation import Column, Relation, Timing, takes_last
+from ...sampling.walk import Route, Start, Subgraph, Walk
+from ...storage import values
+from ...storage.records import IndexedTable
+from . import pairs
 from .schema import EdgeType, NodeType, Schema, ends
 
 _SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
-_NO_IDS = np.empty(0, np.int64)
+_UNSAID: Any = type("Unsaid", (), {"__repr__": lambda self: "None"})()
+_SCAN_ROWS = 1 << 20
 
 
 def random_seed(generator: torch.Generator | None) -> int:
@@ -23,55 +30,47 @@ def random_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
-def _first_positions(keys: np.ndarray) -> np.ndarray:
-    """For each key, the position at which it first occurs."""
-    order = np.argsort(keys)
-    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    first = np.empty_like(order)
-    first[order] = np.repeat(np.minimum.reduceat(order, starts), np.diff(starts, append=len(keys)))
-    return first
+class _NodeTimes:
+    """What PyG's negative sampling asks of a tensor of times, without loading them all."""
+
+    def __init__(self, column: Column) -> None:
+        self.column, self.of, self._earliest = column, column.times, -1
+
+    def __getitem__(self, ids: torch.Tensor) -> torch.Tensor:
+        return as_tensor(self.of(ids.reshape(-1).numpy().copy())).view(ids.shape)
+
+    def argmin(self) -> int:
+        if self._earliest < 0:
+            count = self.column.count
+            parts = (np.arange(at, min(at + _SCAN_ROWS, count)) for at in range(0, count, _SCAN_ROWS))
+            firsts = np.array([ids[self.of(ids).argmin()] for ids in parts])
+            self._earliest = int(firsts[self.of(firsts).argmin()])
+        return self._earliest
 
 
-class _Nodes:
-    """The sampled nodes of one type, in the order found. Each tree of a disjoint sample has its own copy of a node."""
+class _Pending(NamedTuple):
+    """A sample that is yet to be drawn. `blank` is what PyG made of its seeds: it has no nodes, and its `batch` lists
+    the trees."""
 
-    def __init__(self, count: int, seeds: np.ndarray, trees: np.ndarray) -> None:
-        self._count, self.ids, self.trees = count, seeds, trees
-        self.hop_ends = [0, len(seeds)]
-
-    def add(self, ids: np.ndarray, trees: np.ndarray) -> np.ndarray:
-        """Returns the position of each node, after adding those that are new."""
-        if not len(ids):
-            return _NO_IDS
-        known, ids, trees = len(self.ids), np.concatenate([self.ids, ids]), np.concatenate([self.trees, trees])
-        first = _first_positions(trees * self._count + ids)
-        kept = first == np.arange(len(ids))
-        kept[:known] = True  # repeated seeds stay
-        self.ids, self.trees = ids[kept], trees[kept]
-        return (np.cumsum(kept) - 1)[first[known:]]
+    start: Start
+    blank: Any
 
 
-def _edges_into(graph: Graph, nodes: _Nodes, first: int, last: int, fanout: int, seed: int) -> tuple[np.ndarray, ...]:
-    """A draw of the edges into `nodes.ids[first:last]`: their sources' ids, destinations' positions and own ids."""
-    positions = first + np.flatnonzero(nodes.ids[first:last] < graph.num_dst)  # a relation may omit the last nodes
-    indptr, src, e_id = graph.neighbors(nodes.ids[positions], fanout, seed)
-    return src, np.repeat(positions, np.diff(indptr)), e_id
-
-
-def _induced(graph: Graph, sources: _Nodes, destinations: _Nodes) -> np.ndarray:
-    """Every edge between sampled nodes, as rows of source position, destination position and id."""
-    src, col, e_id = _edges_into(graph, destinations, 0, len(destinations.ids), -1, 0)
-    if not len(src):
-        return np.empty((3, 0), np.int64)
-    row = _first_positions(np.concatenate([sources.ids, src]))[len(sources.ids) :]
-    return np.stack([row, col, e_id])[:, row < len(sources.ids)]
+def _restored(cls: type, state: dict[str, Any]) -> NeighborSampler:
+    sampler: Any = object.__new__(cls)
+    vars(sampler).update(state)
+    sampler._open()
+    return sampler
 
 
 class NeighborSampler(BaseSampler):
-    """Draws incoming edges uniformly, without replacement, for `NodeLoader`, `LinkLoader` and their subclasses.
+    """Draws incoming edges, for `NodeLoader`, `LinkLoader` and their subclasses.
 
-    `num_neighbors` is a count for each hop (-1 takes all), or a dict of such lists by edge type. `subgraph_type` and
-    `disjoint` are PyG's. `graph` names the homogeneous graph. It samples the commit at which it was made.
+    `num_neighbors` is a count for each hop (-1 takes all), or a dict of such lists by edge type. `subgraph_type`,
+    `disjoint`, `replace`, `weight_attr`, `time_attr` and `temporal_strategy` are PyG's, and must be given here: a
+    loader does not pass its own on. `time_window` limits how far back a seed sees. With `exclude_targets`, a link
+    batch's edges and their reverses are not sampled. `graph` names the homogeneous graph. It samples the commit at
+    which it was made.
     """
 
     def __init__(
@@ -82,29 +81,69 @@ class NeighborSampler(BaseSampler):
         subgraph_type: Any = "directional",
         disjoint: bool = False,
         graph: str = "graph",
+        replace: bool = False,
+        weight_attr: str | None = _UNSAID,
+        time_attr: str | None = _UNSAID,
+        temporal_strategy: str = "uniform",
+        time_window: float | None = None,
+        exclude_targets: bool = False,
     ) -> None:
         schema = Schema(db, graph)
-        if not schema.graphs:
+        if not schema.graphs and not (schema.num_nodes and graph == "graph"):
             raise NotFoundError(
                 f"the store has no graph called {graph!r}, and none named like 'author/writes/paper'; "
                 f"its graphs are {schema.graph_names}"
             )
-        self._graphs, self._num_nodes, self._disjoint = schema.graphs, schema.num_nodes, disjoint
+        self._snapshot, self._graphs, self._num_nodes = schema.snapshot, schema.graphs, schema.num_nodes
+        self._weights = _tables(schema, weight_attr, "weight_attr", "weight")[1]
+        self._node_times, self._edge_times = _tables(schema, time_attr, "time_attr", "time")
+        self._is_temporal = bool(self._node_times or self._edge_times)
+        last = takes_last(temporal_strategy, time_window, self._is_temporal, "time_attr")
+        self._timing = last, values.checked_window(time_window)
+        self._disjoint, self._replace = bool(disjoint) or self._is_temporal, bool(replace)
         self._subgraph_type = getattr(subgraph_type, "value", subgraph_type)
         if self._subgraph_type not in _SUBGRAPH_TYPES:
             raise InvalidInputError(f"subgraph_type must be one of {_SUBGRAPH_TYPES}, not {subgraph_type!r}")
-        if disjoint and self._subgraph_type == "induced":
-            raise InvalidInputError("a sample cannot be both disjoint and induced")
-        self._fanouts = self._checked_fanouts(num_neighbors)
-        self._generator: torch.Generator | None = None
+        if self._disjoint and self._subgraph_type == "induced":
+            raise InvalidInputError("a sample cannot be both disjoint and induced, and a time_attr makes it disjoint")
+        if exclude_targets and self._edge_times:
+            raise InvalidInputError(
+                "exclude_targets would hide a pair's earlier edges too; give an edge_label_time before each target"
+            )
+        self._excludes, self._fanouts = bool(exclude_targets), self._checked_fanouts(num_neighbors)
+        self._featured = {edge_type for edge_type in schema.graphs if schema.edge_tables(edge_type)}
+        self._disk_io: str | None = None
+        self._open()
 
-    def _drawing_from(self, generator: torch.Generator) -> NeighborSampler:
-        own = copy.copy(self)
-        own._generator = generator
-        return own
+    def _open(self) -> None:
+        self._times = {key: _NodeTimes(self._node_column(name, key)) for key, name in self._node_times.items()}
+        routes = {}
+        for key, graph in self._graphs.items():
+            if self._disk_io:
+                graph = self._snapshot.graph(graph.name, self._disk_io)
+            weight, timing = graph._column(self._weights[key], "weight_attr") if key in self._weights else None, None
+            if key in self._edge_times:
+                timing = Timing(graph._column(self._edge_times[key], "time_attr"), *self._timing)
+            elif (source := ends(key)[0]) in self._times:
+                timing = Timing(self._times[source].column, *self._timing)
+            relation = Relation(graph._on_disk() if self._disk_io else graph._adjacency, weight, timing)
+            routes[key] = Route(relation, *ends(key), self._fanouts[key])
+        self._walk = Walk(self._num_nodes, routes, self._replace, self._disjoint, self._subgraph_type == "induced")
 
-    def _seed(self) -> int:
-        return random_seed(self._generator)
+    def _read_from_disk(self, io: str) -> None:
+        self._disk_io = io
+        self._open()
+
+    def _node_column(self, name: str, node_type: NodeType) -> Column:
+        record, count = self._snapshot._state.tables[name], self._num_nodes[node_type]
+        if record.shape not in ((count,), (count, 1)):
+            raise InvalidInputError(f"time_attr's table {name!r} has the shape {record.shape}, for {count:,} nodes")
+        key = IndexedTable(name, record.lineage, of_nodes=True)
+        return Column(self._snapshot._store.data, key, record, self._disk_io or "auto")
+
+    def __reduce__(self) -> tuple:
+        state = {name: value for name, value in vars(self).items() if name not in ("_walk", "_times")}
+        return _restored, (type(self), state)
 
     def _checked_fanouts(self, given: Any) -> dict[EdgeType, list[int]]:
         try:
@@ -118,79 +157,116 @@ class NeighborSampler(BaseSampler):
             raise InvalidInputError(
                 f"num_neighbors={given!r:.80} does not suit the edge types {list(self._graphs)}: {error}"
             ) from error
-        return fanouts
+        return {key: [int(count) for count in hops] for key, hops in fanouts.items()}
 
     def sample_from_nodes(self, index: Any, **kwargs: Any) -> SamplerOutput | HeteroSamplerOutput:
-        self._check_input(index, [index.input_type])
-        return self._directed_as_asked(node_sample(index, self._sample))
+        return self._drawn(self._pending_nodes(index, None))
 
     def sample_from_edges(self, index: Any, neg_sampling: Any = None) -> SamplerOutput | HeteroSamplerOutput:
+        return self._drawn(self._pending_edges(index, None, neg_sampling))
+
+    def _drawn(self, pending: _Pending) -> Any:
+        return self._output(pending.blank, self._walk.one(pending.start))
+
+    def _pending_nodes(self, index: Any, generator: torch.Generator | None) -> _Pending:
+        self._check_input(index, [index.input_type])
+        starts: list[Start] = []
+        blank = node_sample(index, functools.partial(self._begin, starts, generator))
+        return _Pending(starts[0], blank)
+
+    def _pending_edges(self, index: Any, generator: torch.Generator | None, neg_sampling: Any) -> _Pending:
         self._check_input(index, list(ends(index.input_type)))
-        num_nodes = self._num_nodes.get(None, self._num_nodes)
-        return self._directed_as_asked(edge_sample(index, self._sample, num_nodes, self._disjoint, None, neg_sampling))
+        if self._is_temporal and index.time is None:
+            raise InvalidInputError("time_attr needs edge_label_time")
+        starts: list[Start] = []
+        counts, times = (by_type.get(None, by_type or None) for by_type in (self._num_nodes, self._times))
+        begin = functools.partial(self._begin, starts, generator)
+        blank = edge_sample(index, begin, counts, self._disjoint, times, neg_sampling)
+        if not self._excludes:
+            return _Pending(starts[0], blank)
+        targets = np.stack([index.row.numpy(), index.col.numpy()]).astype(np.int64)
+        return _Pending(starts[0]._replace(banned=pairs.banned(self._graphs, index.input_type, targets)), blank)
 
     def _check_input(self, index: Any, node_types: list[NodeType]) -> None:
-        if index.time is not None:
-            raise InvalidInputError("this sampler ignores time; for temporal sampling use PyG's own, with pyg-lib")
+        if index.time is not None and not self._is_temporal:
+            raise InvalidInputError("the seeds have times, but for temporal sampling this sampler needs a time_attr")
         if not all(node_type in self._num_nodes for node_type in node_types):
             types = "no node types" if None in self._num_nodes else f"the node types {list(self._num_nodes)}"
             raise InvalidInputError(f"the seeds have the type {index.input_type!r}, but the graph has {types}")
 
     def _directed_as_asked(self, output: Any) -> Any:
-        return output.to_bidirectional() if self._subgraph_type == "bidirectional" else output
+        if self._subgraph_type != "bidirectional":
+            return output
+        both = output.to_bidirectional()
+        for key in self._featured if isinstance(both, HeteroSamplerOutput) else ():
+            if both.edge[key] is None:  # a stored edge with the same ends may lie in a seed's future
+                pairs.restore_ids(both, output, key, None if self._edge_times else self._graphs[key])
+        return both
 
-    def _sample(self, seeds: Any, seed_time: None = None) -> SamplerOutput | HeteroSamplerOutput:
-        if isinstance(seeds, dict):
-            return HeteroSamplerOutput(**self._hop_by_hop(seeds))
-        is_past_graph = (
-            self._num_nodes[None] > self._graphs[None].num_dst and (seeds >= self._graphs[None].num_dst).any()
-        )
-        if self._disjoint or self._subgraph_type == "induced" or is_past_graph:
-            fields = self._hop_by_hop({None: seeds})
-            return SamplerOutput(**{name: by_type[None] for name, by_type in fields.items()})
-        sample = self._graphs[None].sample(seeds, self._fanouts[None], self._seed())
-        return SamplerOutput(
-            *map(as_tensor, (sample.n_id, *sample.edge_index, sample.e_id)),
-            num_sampled_nodes=sample.num_sampled_nodes,
-            num_sampled_edges=sample.num_sampled_edges,
-        )
+    def _checked_seeds(self, node_type: NodeType, given: Any) -> np.ndarray:
+        ids, count = as_array(given, "the seeds"), self._num_nodes[node_type]
+        if ids.dtype.kind not in "iu" or ids.ndim != 1:
+            raise InvalidInputError(f"the seeds must be a list of integers, not {ids.dtype} of shape {ids.shape}")
+        if len(wrong := ids[(ids < 0) | (ids >= count)]):
+            raise OutOfRangeError(f"seed {wrong[0]} is out of range for the {count} nodes of type {node_type!r}")
+        return ids.astype(np.int64)
 
-    def _seeded(self, seeds: dict[Any, Any]) -> dict[NodeType, _Nodes]:
-        nodes = {node_type: _Nodes(count, _NO_IDS, _NO_IDS) for node_type, count in self._num_nodes.items()}
-        tree_count = 0
-        for node_type, given in seeds.items():
-            ids, count = as_array(given, "the seeds"), self._num_nodes[node_type]
-            if ids.dtype.kind not in "iu" or ids.ndim != 1:
-                raise InvalidInputError(f"the seeds must be a list of integers, not {ids.dtype} of shape {ids.shape}")
-            if len(wrong := ids[(ids < 0) | (ids >= count)]):
-                raise OutOfRangeError(f"seed {wrong[0]} is out of range for the {count} nodes of type {node_type!r}")
-            trees = (tree_count + np.arange(len(ids))) * self._disjoint
-            nodes[node_type] = _Nodes(count, ids.astype(np.int64), trees)
-            tree_count += len(ids)
-        return nodes
+    def _seed_times(self, node_type: NodeType, ids: np.ndarray, given: Any) -> np.ndarray:
+        if given is not None:
+            return values.seed_times(given, len(ids), "the seeds' times")
+        if node_type not in self._times:
+            raise InvalidInputError("time_attr gives the seeds no times of their own, so it needs input_time")
+        return self._times[node_type].of(ids)
 
-    def _hop_by_hop(self, seeds: dict[Any, Any]) -> dict[str, dict[Any, Any]]:
-        """The fields of a HeteroSamplerOutput."""
-        nodes = self._seeded(seeds)
-        hops: dict[EdgeType, list[np.ndarray]] = {edge_type: [] for edge_type in self._graphs}
-        for fanouts in zip(*self._fanouts.values(), strict=True):
-            for edge_type, fanout in zip(self._fanouts, fanouts, strict=True):
-                sources, destinations = (nodes[node_type] for node_type in ends(edge_type))
-                first, last = destinations.hop_ends[-2:]
-                src, col, e_id = _edges_into(self._graphs[edge_type], destinations, first, last, fanout, self._seed())
-                hops[edge_type].append(np.stack([sources.add(src, destinations.trees[col]), col, e_id]))
-            for found in nodes.values():
-                found.hop_ends.append(len(found.ids))
+    def _begin(self, starts: list[Start], generator: torch.Generator | None, given: Any, seed_time: Any = None) -> Any:
+        """Stands in for the sampling function that PyG calls. It only notes the seeds, so that many batches can then be
+        drawn together."""
+        is_typed, times = isinstance(given, dict), None
+        given, seed_time = (given, seed_time or {}) if is_typed else ({None: given}, {None: seed_time})
+        seeds = {node_type: self._checked_seeds(node_type, ids) for node_type, ids in given.items()}
+        if self._is_temporal:
+            times = np.concatenate([self._seed_times(key, ids, seed_time.get(key)) for key, ids in seeds.items()])
+        starts.append(Start(seeds, random_seed(generator), times))
+        trees = torch.arange(sum(map(len, seeds.values())) if self._disjoint else 0)
+        if is_typed:
+            return HeteroSamplerOutput({}, {}, {}, {}, dict.fromkeys(self._num_nodes, trees))
+        return SamplerOutput(trees[:0], trees[:0], trees[:0], None, trees)
 
-        fields: dict[str, dict[Any, Any]] = {"node": {key: as_tensor(found.ids) for key, found in nodes.items()}}
+    def _output(self, blank: Any, subgraph: Subgraph) -> Any:
+        is_typed, (nodes, links) = isinstance(blank, HeteroSamplerOutput), subgraph
+        fields: dict[str, dict[Any, Any]] = {
+            "node": {key: as_tensor(found.ids) for key, found in nodes.items()},
+            "row": {key: as_tensor(found.edge_index[0]) for key, found in links.items()},
+            "col": {key: as_tensor(found.edge_index[1]) for key, found in links.items()},
+            "edge": {key: as_tensor(found.e_id) for key, found in links.items()},
+        }
         if self._disjoint:
-            fields["batch"] = {key: as_tensor(found.trees) for key, found in nodes.items()}
-        if self._subgraph_type == "induced":
-            edges = {key: _induced(graph, *(nodes[end] for end in ends(key))) for key, graph in self._graphs.items()}
-        else:
-            edges = {key: np.hstack([np.empty((3, 0), np.int64), *parts]) for key, parts in hops.items()}
+            trees = blank.batch if is_typed else {None: blank.batch}
+            fields["batch"] = {key: as_tensor(trees[key].numpy()[found.trees]) for key, found in nodes.items()}
+        if self._subgraph_type != "induced":
             fields["num_sampled_nodes"] = {key: np.diff(found.hop_ends).tolist() for key, found in nodes.items()}
-            fields["num_sampled_edges"] = {key: [part.shape[1] for part in parts] for key, parts in hops.items()}
-        for at, name in enumerate(("row", "col", "edge")):
-            fields[name] = {key: as_tensor(np.ascontiguousarray(found[at])) for key, found in edges.items()}
-        return fields
+            fields["num_sampled_edges"] = {key: found.hop_counts for key, found in links.items()}
+        own = fields if is_typed else {name: by_type[None] for name, by_type in fields.items()}
+        return self._directed_as_asked(type(blank)(**own, metadata=blank.metadata))
+
+
+def _tables(schema: Schema, attr: Any, what: str, usual: str) -> tuple[dict[NodeType, str], dict[EdgeType, str]]:
+    """The node tables or the edge tables that an attribute's name means, by type."""
+    if attr is _UNSAID:
+        found = [*schema.edges_with(f"edge_{usual}").values()]
+        found += schema.nodes_with(usual).values() if usual == "time" else ()
+        for name in found[:1]:
+            warnings.warn(
+                f"the store has {name!r}, which this sampler will not follow, whatever a loader is told; give the "
+                f"sampler its own {what}, or {what}=None if that is meant",
+                stacklevel=3,
+            )
+    if attr is _UNSAID or attr is None:
+        return {}, {}
+    nodes, edges = schema.nodes_with(attr) if usual == "time" else {}, schema.edges_with(attr)
+    if not nodes and not edges:
+        kind = "node or edge" if usual == "time" else "edge"
+        raise NotFoundError(f"{what}={attr!r} names no {kind} table; the store has {schema.snapshot.tables()}")
+    if nodes and edges and not schema.is_homogeneous:
+        raise InvalidInputError(f"both nodes and edges have {attr!r}; {what}='edge_{attr}' means the edges'")
+    return (nodes, {}) if nodes else ({}, edges)

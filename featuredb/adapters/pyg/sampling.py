@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import copy
-import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -22,9 +21,10 @@ from ...plan import order
 from .._epochs import Feed, Place, ranks
 from .attributes import Attributes
 from .manifest import as_request
-from .sampler import NeighborSampler, random_seed
+from .sampler import NeighborSampler, _Pending, random_seed
 
 _MAX_THREADS = 4
+_LISTED_BATCHES = 4096
 
 
 class Batching:
@@ -127,7 +127,8 @@ class _Negatives:
 
 
 class Sampling(Feed):
-    """`template` is PyG's own loader over a store with no features. It holds the seeds, and shapes the batches."""
+    """`template` is PyG's own loader over a store with no features. It holds the seeds, and shapes the batches.
+    With `window_bytes`, the graph is on disk, and one thread samples as many batches together as those hold."""
 
     def __init__(
         self,
@@ -138,10 +139,12 @@ class Sampling(Feed):
         transform: Callable[[Any], Any] | None,
         num_workers: int,
         prefetch_factor: int | None,
+        window_bytes: int | None,
     ) -> None:
         self._template, self._sampler, self._attributes, self._batching = template, sampler, attributes, batching
         self._transform, self.length, self.looks_across = transform, batching.length, batching.given is None
         self._threads = whole_number(num_workers, "num_workers") or max(1, min(cpu_count() // 2, _MAX_THREADS))
+        self._window_bytes, self._threads = window_bytes, self._threads if window_bytes is None else 1
         self._ahead = self._threads * whole_number(
             2 if prefetch_factor is None else prefetch_factor, "prefetch_factor", 1
         )
@@ -151,14 +154,39 @@ class Sampling(Feed):
             counts = {"src": attributes.num_nodes[src], "dst": attributes.num_nodes[dst]}
             self._negatives = _Negatives(template.neg_sampling, counts)
 
-    def _sample(self, positions: np.ndarray, entropy: np.random.SeedSequence) -> Any:
+    def _pending(self, positions: np.ndarray, entropy: np.random.SeedSequence) -> _Pending:
         generator = torch.Generator().manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
-        sampler, seeds = self._sampler._drawing_from(generator), self._template.input_data[as_tensor(positions)]
+        seeds = self._template.input_data[as_tensor(positions)]
         if isinstance(self._template, NodeLoader):
-            return sampler.sample_from_nodes(seeds)
+            return self._sampler._pending_nodes(seeds, generator)
         if negatives := copy.copy(self._negatives):
             negatives.generator = generator
-        return sampler.sample_from_edges(seeds, negatives)
+        return self._sampler._pending_edges(seeds, generator, negatives)
+
+    def _sample(self, positions: np.ndarray, entropy: np.random.SeedSequence) -> Any:
+        return self._sampler._drawn(self._pending(positions, entropy))
+
+    def _sample_together(self, batches: list[tuple], window_bytes: int) -> Iterator[Any]:
+        blanks: collections.deque = collections.deque()
+
+        def start(batch: tuple) -> Any:
+            blanks.append((pending := self._pending(*batch[:2])).blank)
+            return pending.start
+
+        for subgraph in self._sampler._walk.many(map(start, batches), window_bytes):
+            yield self._sampler._output(blanks.popleft(), subgraph)
+
+    def _samples(self, pool: ThreadPoolExecutor, place: Place) -> Iterator[tuple[Future, bool]]:
+        """The caller's own sampler is pulled on this thread."""
+        batches = self._batching.batches(place)
+        if self._window_bytes is None:
+            for positions, entropy, is_padding in batches:
+                yield pool.submit(self._sample, positions, entropy), is_padding
+            return
+        while listed := list(itertools.islice(batches, _LISTED_BATCHES)):
+            samples = self._sample_together(listed, self._window_bytes)
+            for _, _, is_padding in listed:
+                yield pool.submit(next, samples), is_padding
 
     def _request(self, sample: Future, is_padding: bool) -> tuple[Request, bool]:
         """PyG shapes the batch, but for its edges: torch would stack them on threads that then spin for a while, on the
@@ -176,13 +204,11 @@ class Sampling(Feed):
     def requests(self, place: Place) -> Iterator[tuple[Request, bool]]:
         pool, pending = ThreadPoolExecutor(self._threads, "featuredb-sample"), collections.deque[Any]()
         try:
-            for positions, entropy, is_padding in self._batching.batches(place):
-                pending.append(
-                    functools.partial(self._request, pool.submit(self._sample, positions, entropy), is_padding)
-                )
+            for sample in self._samples(pool, place):
+                pending.append(sample)
                 if len(pending) > self._ahead:
-                    yield pending.popleft()()
+                    yield self._request(*pending.popleft())
             while pending:
-                yield pending.popleft()()
+                yield self._request(*pending.popleft())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

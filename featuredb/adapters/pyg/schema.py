@@ -68,7 +68,7 @@ class Schema:
         return {(src, relation, dst): self.snapshot.graph(f"{src}/{relation}/{dst}") for src, relation, dst in typed}
 
     @cached_property
-    def num_nodes(self) -> dict[NodeType, int]:
+    def linked_nodes(self) -> dict[NodeType, int]:
         """For each node type, the most that any of its graphs has."""
         counts: dict[NodeType, int] = {}
         for edge_type, graph in self.graphs.items():
@@ -76,11 +76,33 @@ class Schema:
                 counts[node_type] = max(counts.get(node_type, 0), count)
         return counts
 
+    @cached_property
+    def num_nodes(self) -> dict[NodeType, int]:
+        """As in PyG, a row of `x` is a node, whether or not a graph reaches so far."""
+        counts = dict(self.linked_nodes)
+        for (node_type, attr), name in self.node_tables().items():
+            if attr == "x" and self.is_homogeneous == (node_type is None):
+                counts[node_type] = max(counts.get(node_type, 0), self.snapshot._state.tables[name].rows)
+        return counts
+
     def edge_tables(self, edge_type: Any) -> dict[str, str]:
         """The names of the tables that are indexed by this graph's edge ids, by attribute."""
         owner = self.graph_name(edge_type)
         parts = (name.rpartition("/") for name in self.snapshot.tables())
         return {attr: f"{owner}/{attr}" for prefix, _, attr in parts if prefix == owner}
+
+    def edges_with(self, attr: Any) -> dict[EdgeType, str]:
+        """The table of each edge type that has this attribute. `edge_weight` finds one called `weight` too."""
+        found: dict[EdgeType, str] = {}
+        for edge_type in self.graphs:
+            tables = self.edge_tables(edge_type)
+            named = attr if attr in tables.values() else tables.get(attr) or tables.get(str(attr).removeprefix("edge_"))
+            found |= {edge_type: named} if named else {}
+        return found
+
+    def nodes_with(self, attr: Any) -> dict[NodeType, str]:
+        tables = self.node_tables().items()
+        return {key[0]: name for key, name in tables if attr in (key[1], name) and key[0] in self.num_nodes}
 
     def node_tables(self) -> dict[tuple[NodeType, str], str]:
         """The names of the tables that belong to a node type, by type and attribute."""

@@ -1,0 +1,325 @@
+/* One hop: finding each node's edges in a graph's levels, and drawing from them while reading as few as the rules allow. */
+#include "sampling.h"
+
+enum { AHEAD = 8, NEAR_BYTES = 4 * FDB_PAGE_BYTES, FEW_EDGES = 48, MOST_SKIPS = 2048 };
+
+typedef struct {
+    uint64_t first, end;
+} span;
+
+typedef struct {
+    double weight, before; /* `before` sums the weights of the node's earlier edges in this level */
+} share;
+
+typedef struct {
+    visitor base;
+    const fdb_hop *hop;
+    const fdb_graph *graph;
+    copier copies;
+    room picks, candidates, workspace;
+    /* The node in hand. */
+    span spans[FDB_MAX_LEVELS];
+    uint64_t stored, removed;
+    span bans;
+    uint8_t *pairs;
+    uint64_t slots; /* the room there */
+} hopper;
+
+static inline const void *item(hopper *self, const fdb_column *column, uint64_t at, uint64_t nbytes) {
+    return bytes_at(&self->base.pages, column, at * nbytes);
+}
+
+static inline const void *pair_at(hopper *self, const fdb_level *level, uint64_t at) {
+    return item(self, &level->edges, at, 2 * self->graph->width);
+}
+
+static inline const share *share_at(hopper *self, const fdb_level *level, uint64_t at) {
+    return item(self, &level->weights, at, sizeof(share));
+}
+
+static inline bool missed(const hopper *self) { return self->base.pages.missed; }
+
+/* From disk, asks for all of a short span at once, which spares a round of reads for each step of a search. */
+static inline void want_near(hopper *self, const fdb_column *column, span within, uint64_t nbytes) {
+    if (!self->base.pages.pool || within.first == within.end || (within.end - within.first) * nbytes > NEAR_BYTES) return;
+    for (uint64_t page = within.first * nbytes / PAGE; page * PAGE < within.end * nbytes; page++)
+        bytes_at(&self->base.pages, column, page * PAGE);
+}
+
+/* The first position whose id, the last of the `per_item` there, is above `key`. */
+static inline uint64_t first_above(hopper *self, const fdb_column *column, span within, uint64_t width, uint64_t per_item,
+                                   int64_t key) {
+    uint64_t first = within.first, count = within.end - first;
+    while (count && !missed(self)) {
+        uint64_t half = count / 2;
+        bool is_below = load_id(item(self, column, first + half, width * per_item), per_item - 1, width) <= key;
+        first += is_below ? count - half : 0;
+        count = half;
+    }
+    return first;
+}
+
+static inline void locate(hopper *self, uint64_t node) {
+    const fdb_graph *graph = self->graph;
+    self->stored = self->removed = 0;
+    for (uint64_t i = 0; i < graph->level_count + graph->removed_count; i++) {
+        const fdb_level *level = &graph->levels[i];
+        uint64_t bucket = node >> level->shift;
+        span found = {0, 0};
+        if (bucket < level->bucket_count) {
+            found.first = *(const uint64_t *)item(self, &level->offsets, bucket, 8);
+            found.end = *(const uint64_t *)item(self, &level->offsets, bucket + 1, 8);
+            if (missed(self)) continue;
+            if (found.first > found.end || found.end > level->edge_count) {
+                pager *pages = &self->base.pages;
+                fdb_give_up(pages, fdb_fail(FDB_CORRUPT, level->offsets.file, bucket * 8 / PAGE, &pages->job->fault));
+                return;
+            }
+        }
+        if (level->shift) {
+            found.end = first_above(self, &level->nodes, found, graph->width, 1, (int64_t)node);
+            if (found.first < found.end &&
+                load_id(item(self, &level->nodes, found.end - 1, graph->width), 0, graph->width) == (int64_t)node)
+                found.first = first_above(self, &level->nodes, found, graph->width, 1, (int64_t)node - 1);
+            else found.first = found.end;
+        }
+        self->spans[i] = found;
+        *(i < graph->level_count ? &self->stored : &self->removed) += found.end - found.first;
+    }
+}
+
+/* In two steps: the offsets of a later node, and what those of a nearer one point at. These reads are only hints. */
+static inline void prefetch_levels(const hopper *self, uint64_t at) {
+    const fdb_hop *hop = self->hop;
+    const fdb_graph *graph = self->graph;
+    if (self->base.pages.pool || at + 2 * AHEAD >= hop->count) return;
+    for (const fdb_level *level = graph->levels; level < graph->levels + graph->level_count + graph->removed_count; level++) {
+        const uint64_t *offsets = (const uint64_t *)level->offsets.file->map;
+        uint64_t near = (uint64_t)hop->nodes[at + AHEAD] >> level->shift;
+        __builtin_prefetch(offsets + min_u64((uint64_t)hop->nodes[at + 2 * AHEAD] >> level->shift, level->bucket_count));
+        if (near >= level->bucket_count || !(level->shift || level->times.file || level->weights.file)) continue;
+        uint64_t first = min_u64(offsets[near], level->edge_count), end = min_u64(offsets[near + 1], level->edge_count);
+        if (level->shift) __builtin_prefetch(level->nodes.file->map + first * graph->width);
+        if (level->times.file && hop->pairs) __builtin_prefetch(level->times.file->map + (first + end) / 2 * 8);
+        if (level->weights.file && hop->pairs) __builtin_prefetch(level->weights.file->map + first * sizeof(share));
+    }
+}
+
+static inline uint64_t place_of(const fdb_hop *hop, uint64_t at) { return hop->places ? (uint64_t)hop->places[at] : at; }
+
+static void count_edges(visitor *base, uint64_t at) {
+    hopper *self = (hopper *)base;
+    prefetch_levels(self, at);
+    locate(self, (uint64_t)self->hop->nodes[at]);
+    self->hop->counts[place_of(self->hop, at)] = (int64_t)(self->stored - min_u64(self->removed, self->stored));
+}
+
+static void keep_times(hopper *self, uint64_t place) {
+    const fdb_hop *hop = self->hop;
+    self->stored = 0;
+    for (uint64_t i = 0; i < self->graph->level_count; i++) {
+        const fdb_column *times = &self->graph->levels[i].times;
+        span *own = &self->spans[i];
+        want_near(self, times, *own, 8);
+        own->end = first_above(self, times, *own, 8, 1, hop->latest[place]);
+        if (hop->earliest && hop->earliest[place] > INT64_MIN)
+            own->first = first_above(self, times, *own, 8, 1, hop->earliest[place] - 1);
+        self->stored += own->end - own->first;
+    }
+}
+
+static inline bool holds(const int64_t *ids, span within, int64_t id) {
+    uint64_t count = within.end - within.first;
+    if (!count) return false;
+    uint64_t at = lower_bound((const uint64_t *)ids + within.first, count, (uint64_t)id);
+    return at < count && ids[within.first + at] == id;
+}
+
+static inline bool may_hide(const hopper *self) {
+    return self->removed || self->hop->excluded_count || self->bans.first < self->bans.end;
+}
+
+static bool is_hidden(hopper *self, const void *pair) {
+    const fdb_graph *graph = self->graph;
+    int64_t e_id = load_id(pair, 1, graph->width);
+    if (holds(self->hop->excluded, (span){0, self->hop->excluded_count}, e_id) ||
+        holds(self->hop->banned, self->bans, load_id(pair, 0, graph->width)))
+        return true;
+    for (uint64_t i = graph->level_count; self->removed && i < graph->level_count + graph->removed_count; i++) {
+        uint64_t end = first_above(self, &graph->levels[i].edges, self->spans[i], graph->width, 2, e_id);
+        if (end > self->spans[i].first && load_id(pair_at(self, &graph->levels[i], end - 1), 1, graph->width) == e_id)
+            return true;
+    }
+    return false;
+}
+
+static inline bool was_drawn(const hopper *self, uint64_t done, int64_t e_id) {
+    for (uint64_t i = 0; i < done; i++)
+        if (load_id(self->pairs, 2 * i + 1, self->graph->width) == e_id) return true;
+    return false;
+}
+
+/* The way that always works: read the allowed edges, or only each level's latest, and choose. `done` are drawn already. */
+static uint64_t draw_from_all(hopper *self, uint64_t done, uint64_t random) {
+    const fdb_graph *graph = self->graph;
+    fdb_rules rules = self->hop->rules;
+    uint64_t width = graph->width, count = 0, most = rules.takes_last ? (uint64_t)rules.fanout : UINT64_MAX;
+    uint64_t capacity = min_u64(self->stored, min_u64(most, self->stored) * graph->level_count);
+    fdb_edge *edges = reserve(&self->candidates, capacity * sizeof *edges);
+    if (!edges) return fdb_give_up(&self->base.pages, -ENOMEM), 0;
+    bool hides = may_hide(self);
+    for (uint64_t i = 0; i < graph->level_count; i++) {
+        const fdb_level *level = &graph->levels[i];
+        span own = self->spans[i];
+        for (uint64_t step = 0, taken = 0; step < own.end - own.first && taken < most; step++) {
+            uint64_t at = rules.takes_last ? own.end - 1 - step : own.first + step;
+            const void *pair = pair_at(self, level, at);
+            fdb_edge edge = {load_id(pair, 0, width), load_id(pair, 1, width), 0, 1};
+            if (rules.takes_last) edge.time = *(const int64_t *)item(self, &level->times, at, 8);
+            if (rules.is_weighted) edge.weight = share_at(self, level, at)->weight;
+            bool is_out = !(edge.weight > 0) || (hides && is_hidden(self, pair)) ||
+                          (!rules.replace && was_drawn(self, done, edge.e_id));
+            if (is_out && !missed(self)) continue;
+            edges[count++] = edge;
+            taken++;
+        }
+    }
+    if (missed(self)) return 0;
+    rules.fanout = (int64_t)(self->slots - done);
+    int64_t drawn = fdb_choose(edges, count, &rules, next_random(&random), &self->workspace, self->pairs + 2 * width * done, width);
+    if (drawn < 0) return fdb_give_up(&self->base.pages, (int)drawn), 0;
+    return done + (uint64_t)drawn;
+}
+
+/* A draw that hit no hidden edge is uniform over the others, so only one that did starts again. */
+static inline uint64_t draw_uniform(hopper *self, uint64_t wanted, uint64_t random) {
+    const fdb_graph *graph = self->graph;
+    uint64_t pair_bytes = 2 * graph->width, *picks = reserve(&self->picks, 8 * wanted);
+    if (!picks) return fdb_give_up(&self->base.pages, -ENOMEM), 0;
+    for (uint64_t i = 0; i < graph->level_count; i++)
+        if (self->spans[i].end - self->spans[i].first <= FEW_EDGES)
+            want_near(self, &graph->levels[i].edges, self->spans[i], pair_bytes);
+    if (missed(self)) return 0;
+    pick_uniform(self->stored, wanted, self->hop->rules.replace, &random, picks);
+    bool hides = may_hide(self);
+    uint64_t base_count = self->spans[0].end - self->spans[0].first;
+    for (uint64_t i = 0; i < wanted; i++) {
+        uint64_t rest = picks[i], level = 0;
+        if (rest >= base_count)
+            for (; rest >= self->spans[level].end - self->spans[level].first; level++)
+                rest -= self->spans[level].end - self->spans[level].first;
+        const void *pair = pair_at(self, &graph->levels[level], self->spans[level].first + rest);
+        __builtin_prefetch(pair);
+        if (!hides) copy_row(&self->copies, self->pairs + i * pair_bytes, pair);
+        else if (is_hidden(self, pair) && !missed(self)) return draw_from_all(self, 0, random);
+        else memcpy(self->pairs + i * pair_bytes, pair, pair_bytes);
+    }
+    return wanted;
+}
+
+/* The last edge of the span whose share starts at or below `target`. */
+static inline uint64_t edge_at_weight(hopper *self, const fdb_level *level, span within, double target) {
+    uint64_t first = within.first;
+    for (uint64_t count = within.end - first; count > 1 && !missed(self);) {
+        uint64_t half = count / 2;
+        first += share_at(self, level, first + half)->before <= target ? half : 0;
+        count -= half;
+    }
+    return first;
+}
+
+/* The edges' weights lie end to end on a line. Each draw takes a point on what is left of it, by skipping the stretches
+ * that are drawn or hidden. Where rounding could matter, the remaining draws read the whole neighbourhood. */
+static uint64_t draw_weighted(hopper *self, uint64_t wanted, uint64_t random) {
+    const fdb_graph *graph = self->graph;
+    bool replace = self->hop->rules.replace;
+    struct {
+        double start, length;
+        const void *pair;
+    } skips[MOST_SKIPS];
+    double bases[FDB_MAX_LEVELS], starts[FDB_MAX_LEVELS + 1], scale = 0;
+    starts[0] = 0;
+    for (uint64_t i = 0; i < graph->level_count; i++) {
+        const fdb_level *level = &graph->levels[i];
+        span own = self->spans[i];
+        want_near(self, &level->weights, own, sizeof(share));
+        want_near(self, &level->edges, own, 2 * graph->width);
+        share last = own.first < own.end ? *share_at(self, level, own.end - 1) : (share){0, 0};
+        bases[i] = own.first < own.end ? share_at(self, level, own.first)->before : 0;
+        starts[i + 1] = starts[i] + (last.before + last.weight - bases[i]);
+        scale += last.before + last.weight;
+    }
+    double left = starts[graph->level_count];
+    uint64_t done = 0, skip_count = 0;
+    for (uint64_t tries = 2 * wanted + 16; done < wanted; tries--) {
+        if (missed(self)) return 0;
+        if (!tries || skip_count == MOST_SKIPS || !(left > 1e-9 * scale)) return draw_from_all(self, done, random);
+        double point = random_share(&random) * left;
+        uint64_t after = 0, i = 0;
+        for (; after < skip_count && skips[after].start <= point; after++) point += skips[after].length;
+        while (i + 1 < graph->level_count && point >= starts[i + 1]) i++;
+        const fdb_level *level = &graph->levels[i];
+        if (self->spans[i].first == self->spans[i].end) continue;
+        uint64_t at = edge_at_weight(self, level, self->spans[i], point - starts[i] + bases[i]);
+        if (missed(self)) return 0;
+        share own = *share_at(self, level, at);
+        const void *pair = pair_at(self, level, at);
+        bool is_repeat = false;
+        for (uint64_t other = 0; other < skip_count; other++) is_repeat |= skips[other].pair == pair;
+        if (is_repeat || !(own.weight > 0)) continue;
+        bool is_out = may_hide(self) && is_hidden(self, pair);
+        if (!is_out) memcpy(self->pairs + 2 * graph->width * done++, pair, 2 * graph->width);
+        if (replace && !is_out) continue;
+        memmove(skips + after + 1, skips + after, (skip_count++ - after) * sizeof *skips);
+        skips[after].start = starts[i] + (own.before - bases[i]), skips[after].length = own.weight, skips[after].pair = pair;
+        left -= own.weight;
+    }
+    return done;
+}
+
+static void draw_edges(visitor *base, uint64_t at) {
+    hopper *self = (hopper *)base;
+    const fdb_hop *hop = self->hop;
+    const fdb_rules *rules = &hop->rules;
+    prefetch_levels(self, at);
+    if (hop->places && at + AHEAD < hop->count) {
+        __builtin_prefetch(&hop->indptr[hop->places[at + AHEAD]]);
+        __builtin_prefetch(&hop->states[hop->places[at + AHEAD]]);
+    }
+    locate(self, (uint64_t)hop->nodes[at]);
+    if (missed(self)) return;
+    uint64_t place = place_of(hop, at), live = self->stored - min_u64(self->removed, self->stored);
+    uint64_t slots = (uint64_t)(hop->indptr[place + 1] - hop->indptr[place]), random = hop->states[place], count = 0;
+    if (slots != wanted_of(live, rules)) { /* a file changed between the two passes */
+        fdb_give_up(&base->pages, fdb_fail(FDB_CORRUPT, self->graph->levels->offsets.file, 0, &base->pages.job->fault));
+        return;
+    }
+    if (hop->latest && slots) keep_times(self, place);
+    if (missed(self)) return;
+    self->pairs = hop->pairs + 2 * self->graph->width * (uint64_t)hop->indptr[place];
+    self->slots = slots;
+    if (hop->bans) self->bans = (span){(uint64_t)hop->bans[2 * place], (uint64_t)hop->bans[2 * place + 1]};
+    uint64_t wanted = wanted_of(self->stored, rules);
+    if (self->removed) random = next_random(&random); /* it may use more numbers than were set aside for it */
+    if (!slots || !wanted) count = 0;
+    else if (rules->takes_last || (may_hide(self) && !rules->replace && (slots == live || wanted == self->stored)))
+        count = draw_from_all(self, 0, random);
+    else if (!rules->is_weighted) count = draw_uniform(self, wanted, random);
+    else if (self->stored <= FEW_EDGES || (!rules->replace && (wanted == self->stored || wanted > self->stored / wanted * 16)))
+        count = draw_from_all(self, 0, random);
+    else count = draw_weighted(self, wanted, random);
+    hop->counts[place] = (int64_t)count;
+}
+
+static void settle(visitor *base) { fdb_copier_flush(&((hopper *)base)->copies); }
+
+int fdb_run_hop(fdb_reader *reader, const fdb_hop *hop, fdb_job *job) {
+    hopper self = {.base = {{.graph = hop->graph, .reader = reader, .job = job}, hop->pairs ? draw_edges : count_edges,
+                            settle, hop->count}, .hop = hop, .graph = hop->graph};
+    fdb_copier_start(&self.copies, 2 * hop->graph->width, 0);
+    int status = fdb_visit_all(&self.base);
+    free(self.picks.data);
+    free(self.candidates.data);
+    free(self.workspace.data);
+    return status;
+}
