@@ -1,7 +1,7 @@
 /* One hop: finding each node's edges in a graph's levels, and drawing from them while reading as few as the rules allow. */
 #include "sampling.h"
 
-enum { AHEAD = 8, NEAR_BYTES = 4 * FDB_PAGE_BYTES, FEW_EDGES = 48, MOST_SKIPS = 2048 };
+enum { AHEAD = 8, NEAR_BYTES = 4 * FDB_PAGE_BYTES, FEW_EDGES = 48, MOST_SKIPS = 2048, PROBES = 8 };
 
 typedef struct {
     uint64_t first, end;
@@ -44,6 +44,11 @@ static inline void want_near(hopper *self, const fdb_column *column, span within
     if (!self->base.pages.pool || within.first == within.end || (within.end - within.first) * nbytes > NEAR_BYTES) return;
     for (uint64_t page = within.first * nbytes / PAGE; page * PAGE < within.end * nbytes; page++)
         bytes_at(&self->base.pages, column, page * PAGE);
+}
+
+/* What the first steps of a binary search will read, so that they do not wait one after another. */
+static inline void prefetch_across(const uint8_t *bytes, uint64_t nbytes) {
+    for (uint64_t at = 0, step = max_u64(64, nbytes / PROBES); at < nbytes; at += step) __builtin_prefetch(bytes + at);
 }
 
 /* The first position whose id, the last of the `per_item` there, is above `key`. */
@@ -100,8 +105,9 @@ static inline void prefetch_levels(const hopper *self, uint64_t at) {
         if (near >= level->bucket_count || !(level->shift || level->times.file || level->weights.file)) continue;
         uint64_t first = min_u64(offsets[near], level->edge_count), end = min_u64(offsets[near + 1], level->edge_count);
         if (level->shift) __builtin_prefetch(level->nodes.file->map + first * graph->width);
-        if (level->times.file && hop->pairs) __builtin_prefetch(level->times.file->map + (first + end) / 2 * 8);
-        if (level->weights.file && hop->pairs) __builtin_prefetch(level->weights.file->map + first * sizeof(share));
+        if (level->shift || !hop->pairs || first >= end) continue;
+        if (level->times.file) prefetch_across(level->times.file->map + first * 8, (end - first) * 8);
+        if (level->weights.file) prefetch_across(level->weights.file->map + first * 16, (end - first) * 16);
     }
 }
 
@@ -114,6 +120,19 @@ static void count_edges(visitor *base, uint64_t at) {
     self->hop->counts[place_of(self->hop, at)] = (int64_t)(self->stored - min_u64(self->removed, self->stored));
 }
 
+/* In a hub, each step reads several times that do not depend on each other, and so arrive together. */
+static inline uint64_t first_later(hopper *self, const fdb_column *times, span within, int64_t time) {
+    for (uint64_t step; (step = (within.end - within.first) / PROBES) && !missed(self);) {
+        uint64_t passed = 0;
+        for (uint64_t i = 1; i < PROBES; i++) passed += *(const int64_t *)item(self, times, within.first + i * step, 8) <= time;
+        within.first += passed * step;
+        within.end = passed == PROBES - 1 ? within.end : within.first + step;
+    }
+    uint64_t end = within.first;
+    for (uint64_t at = within.first; at < within.end && !missed(self); at++) end += *(const int64_t *)item(self, times, at, 8) <= time;
+    return end;
+}
+
 static void keep_times(hopper *self, uint64_t place) {
     const fdb_hop *hop = self->hop;
     self->stored = 0;
@@ -121,9 +140,9 @@ static void keep_times(hopper *self, uint64_t place) {
         const fdb_column *times = &self->graph->levels[i].times;
         span *own = &self->spans[i];
         want_near(self, times, *own, 8);
-        own->end = first_above(self, times, *own, 8, 1, hop->latest[place]);
+        own->end = first_later(self, times, *own, hop->latest[place]);
         if (hop->earliest && hop->earliest[place] > INT64_MIN)
-            own->first = first_above(self, times, *own, 8, 1, hop->earliest[place] - 1);
+            own->first = first_later(self, times, *own, hop->earliest[place] - 1);
         self->stored += own->end - own->first;
     }
 }

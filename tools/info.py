@@ -28,6 +28,10 @@ def _table_row(name: str, table: dict[str, Any]) -> list[str]:
 
 def _graph_row(name: str, graph: dict[str, Any]) -> list[str]:
     counts = [graph["num_nodes"]] if isinstance(graph["num_nodes"], int) else graph["num_nodes"]
+    remarks = []
+    if index := graph["index"]:
+        tables = " and ".join(filter(None, (index["time"], index["weight"])))
+        remarks.append(f"index of {tables} ({size(index['bytes']) if index['current'] else 'stale'})")
     return [
         name,
         " -> ".join(f"{count:,}" for count in counts),
@@ -35,6 +39,7 @@ def _graph_row(name: str, graph: dict[str, Any]) -> list[str]:
         f"{graph['num_edges'] / max(1, counts[-1]):,.1f}",
         f"{graph['max_degree']:,}",
         size(graph["bytes"]),
+        ", ".join(remarks),
     ]
 
 
@@ -46,7 +51,7 @@ def _plan_row(name: str, plan: dict[str, Any]) -> list[str]:
 
 _SECTIONS = [
     ("tables", _table_row, ["table", "shape", "dtype", "size", ""], "<><><"),
-    ("graphs", _graph_row, ["graph", "nodes", "edges", "mean in-degree", "max in-degree", "size"], "<>>>>>"),
+    ("graphs", _graph_row, ["graph", "nodes", "edges", "mean in-degree", "max in-degree", "size", ""], "<>>>>><"),
     (
         "plans",
         _plan_row,

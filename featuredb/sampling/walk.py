@@ -49,16 +49,16 @@ class Nodes:
         self.hop_ends = [0, len(seeds)]
 
     def add(self, lists: list[np.ndarray], trees: list[np.ndarray]) -> None:
-        """Replaces each id by its position, once the new ones are added."""
+        """Replaces each id by its position, once the new ones are added. It uses up `trees`."""
         count = sum(map(len, lists))
         if self.trees is None:
             self.ids = number(self.ids, lists, min(count, self._count))
         elif count:
             shift = self._count.bit_length()
             for ids, own in zip(lists, trees, strict=True):
-                ids |= own << shift
+                ids |= np.left_shift(own, shift, out=own)
             keys = number(self.trees << shift | self.ids, lists, count)
-            self.trees, self.ids = keys >> shift, keys & (1 << shift) - 1
+            self.trees, self.ids = keys >> shift, np.bitwise_and(keys, (1 << shift) - 1, out=keys)
         self.hop_ends.append(len(self.ids))
 
 

@@ -203,3 +203,16 @@ def test_progress_rules_every_bar_of_an_import(tmp_path, monkeypatch, progress):
     source = {"features": np.ones((3, 2), np.float32), "edges": np.array([[0, 1, 2], [1, 2, 0]])}
     import_data(source, tmp_path / "g.fdb", progress=progress)
     assert set(labels) == ({"sorting graph", "writing graph", "writing x"} if progress else set())
+
+
+def test_times_and_weights_are_indexed(load, sample):
+    def index_of(store):
+        index = fdb.open(store.path).info()["graphs"]["graph"]["index"]
+        return index and (index["time"], index["weight"], index["current"])
+
+    assert index_of(load(sample)) is None
+    assert index_of(load(sample | {"time": np.arange(30)})) == ("time", None, True)
+    both = sample | {"graph/time": np.arange(100), "graph/weight": np.ones(100)}
+    assert index_of(load(both)) == ("graph/time", "graph/weight", True)
+    signed = load(both | {"graph/weight": -np.ones(100)})
+    assert index_of(signed) == ("graph/time", None, True) and "'graph/weight' is -1.0" in signed.notes

@@ -43,7 +43,10 @@ def edges_of(workload: Workload) -> np.ndarray:
 def _csc(edges: np.ndarray, nodes: int, dtype: Any) -> list[Any]:
     import torch
 
-    return [torch.from_numpy(part).to(dtype) for part in (np.searchsorted(edges[1], np.arange(nodes + 1)), edges[0])]
+    return [
+        torch.from_numpy(part).to(dtype).contiguous()
+        for part in (np.searchsorted(edges[1], np.arange(nodes + 1)), edges[0])
+    ]
 
 
 def _untyped(db: featuredb.Database, edges: np.ndarray, nodes: int, fanout: list[int]) -> Iterator[_Kind]:

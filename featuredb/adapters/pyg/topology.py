@@ -9,7 +9,7 @@ from ...io.backend import check_io, fits_in_memory
 from ...stream.options import default_memory
 from .sampler import NeighborSampler
 
-_SHARE = 0.4  # on the standard workload, the two together read least near this
+_SHARE = 0.4  # both reads fall as their memory grows, and a stream has scratch as well
 _ENOUGH_BYTES = 32 << 20
 
 
