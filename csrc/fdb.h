@@ -308,6 +308,7 @@ typedef struct {
     const int64_t *banned;
     const int64_t *excluded; /* edge ids, ascending */
     uint64_t excluded_count;
+    int reads_all; /* counts only the edges that are not excluded, so that the others have no effect on a draw */
     fdb_rules rules;
     uint8_t *pairs;
 } fdb_hop;

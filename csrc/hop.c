@@ -113,13 +113,6 @@ static inline void prefetch_levels(const hopper *self, uint64_t at) {
 
 static inline uint64_t place_of(const fdb_hop *hop, uint64_t at) { return hop->places ? (uint64_t)hop->places[at] : at; }
 
-static void count_edges(visitor *base, uint64_t at) {
-    hopper *self = (hopper *)base;
-    prefetch_levels(self, at);
-    locate(self, (uint64_t)self->hop->nodes[at]);
-    self->hop->counts[place_of(self->hop, at)] = (int64_t)(self->stored - min_u64(self->removed, self->stored));
-}
-
 /* In a hub, each step reads several times that do not depend on each other, and so arrive together. */
 static inline uint64_t first_later(hopper *self, const fdb_column *times, span within, int64_t time) {
     for (uint64_t step; (step = (within.end - within.first) / PROBES) && !missed(self);) {
@@ -172,6 +165,17 @@ static bool is_hidden(hopper *self, const void *pair) {
     return false;
 }
 
+static void count_edges(visitor *base, uint64_t at) {
+    hopper *self = (hopper *)base;
+    prefetch_levels(self, at);
+    locate(self, (uint64_t)self->hop->nodes[at]);
+    uint64_t count = self->hop->reads_all ? 0 : self->stored - min_u64(self->removed, self->stored);
+    for (uint64_t i = 0; self->hop->reads_all && !missed(self) && i < self->graph->level_count; i++)
+        for (uint64_t edge = self->spans[i].first; edge < self->spans[i].end; edge++)
+            count += !is_hidden(self, pair_at(self, &self->graph->levels[i], edge));
+    self->hop->counts[place_of(self->hop, at)] = (int64_t)count;
+}
+
 static inline bool was_drawn(const hopper *self, uint64_t done, int64_t e_id) {
     for (uint64_t i = 0; i < done; i++)
         if (load_id(self->pairs, 2 * i + 1, self->graph->width) == e_id) return true;
@@ -205,7 +209,8 @@ static uint64_t draw_from_all(hopper *self, uint64_t done, uint64_t random) {
     }
     if (missed(self)) return 0;
     rules.fanout = (int64_t)(self->slots - done);
-    int64_t drawn = fdb_choose(edges, count, &rules, next_random(&random), &self->workspace, self->pairs + 2 * width * done, width);
+    if (!self->hop->reads_all) random = next_random(&random); /* apart from a draw that was given up */
+    int64_t drawn = fdb_choose(edges, count, &rules, random, &self->workspace, self->pairs + 2 * width * done, width);
     if (drawn < 0) return fdb_give_up(&self->base.pages, (int)drawn), 0;
     return done + (uint64_t)drawn;
 }
@@ -309,7 +314,7 @@ static void draw_edges(visitor *base, uint64_t at) {
     if (missed(self)) return;
     uint64_t place = place_of(hop, at), live = self->stored - min_u64(self->removed, self->stored);
     uint64_t slots = (uint64_t)(hop->indptr[place + 1] - hop->indptr[place]), random = hop->states[place], count = 0;
-    if (slots != wanted_of(live, rules)) { /* a file changed between the two passes */
+    if (hop->reads_all ? slots > live : slots != wanted_of(live, rules)) { /* a file changed between the two passes */
         fdb_give_up(&base->pages, fdb_fail(FDB_CORRUPT, self->graph->levels->offsets.file, 0, &base->pages.job->fault));
         return;
     }
@@ -319,8 +324,9 @@ static void draw_edges(visitor *base, uint64_t at) {
     self->slots = slots;
     if (hop->bans) self->bans = (span){(uint64_t)hop->bans[2 * place], (uint64_t)hop->bans[2 * place + 1]};
     uint64_t wanted = wanted_of(self->stored, rules);
-    if (self->removed) random = next_random(&random); /* it may use more numbers than were set aside for it */
+    if (self->removed && !hop->reads_all) random = next_random(&random); /* it may need more than were set aside */
     if (!slots || !wanted) count = 0;
+    else if (hop->reads_all) count = draw_from_all(self, 0, random);
     else if (rules->takes_last || (may_hide(self) && !rules->replace && (slots == live || wanted == self->stored)))
         count = draw_from_all(self, 0, random);
     else if (!rules->is_weighted) count = draw_uniform(self, wanted, random);

@@ -134,6 +134,9 @@ def _read_folder(job: Job, folder: Folder, depth: int = 0) -> Dataset:
     archives = folder.match(r".*\.(zip|tar|tar\.gz|tgz)") if os.path.isdir(folder.origin) else []
     if len(files or archives) == 1 and depth < limits.NESTING:
         return _read_file(job, folder.files[(files or archives)[0][0]], depth + 1)
+    if archives and not files:
+        names = ", ".join(sorted(match[0] for match in archives)[:8])
+        raise InvalidInputError(f"{folder.origin} holds several archives ({names}); name one of them")
     return read_bundle(job, folder.origin, _loose_items(job, folder, files))
 
 

@@ -139,8 +139,11 @@ class Hop(Op):
                 pipeline.wait(job)
                 job.check()
 
-    def count(self) -> np.ndarray:
-        """The degrees, in `counts`."""
+    def count(self, without: np.ndarray | None = None) -> np.ndarray:
+        """The degrees, in `counts`. With edges to leave out, it and the draw read whole neighbourhoods."""
+        if without is not None and len(without):
+            self.set(excluded=without)
+            self._struct.reads_all = True
         self.run()
         return self.counts
 

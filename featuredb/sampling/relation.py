@@ -161,7 +161,8 @@ class Relation:
         if len(frontiers) > 1 or self.lacks_index or not self.adjacency.is_mapped:
             nodes = nodes[places := stable_order(nodes)]
         hop = Hop(self._graph, nodes, places)
-        degrees = hop.count()[places] if self.lacks_index else hop.count()
+        is_plain = fanout > 0 and not (replace or self._weight or timing)
+        degrees = hop.count()[places] if self.lacks_index else hop.count(self._excluded if is_plain else None)
         rules = Rules(fanout, replace, bool(self._weight), bool(timing), bool(timing and timing.takes_last))
         hop.plan(rules, ends, randoms[: len(ends)])
         kept = allowance.take(np.diff(hop.indptr[[0, *ends]]) * 2 * self._graph.width) if allowance else len(ends)

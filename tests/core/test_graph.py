@@ -90,3 +90,13 @@ def test_bad_arguments_are_named(db):
     ]:
         with pytest.raises(fdb.Error, match=named):
             call()
+
+
+def test_excluded_edges_have_no_effect_on_a_uniform_draw(db, rng, io):
+    edges, kept = rng.integers(0, 200, (2, 9000)), np.flatnonzero(rng.random(9000) < 0.7)
+    with db.write() as tx:
+        tx.put_graph("whole", edges, 200)
+        tx.put_graph("part", edges[:, kept], 200)
+    ours = db.graph("whole", io).sample(range(20), [3, 40, 2], 5, np.setdiff1d(np.arange(9000), kept))
+    theirs = db.graph("part").sample(range(20), [3, 40, 2], 5)
+    assert ours.e_id.tolist() == kept[theirs.e_id].tolist()

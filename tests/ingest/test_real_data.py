@@ -53,7 +53,7 @@ def test_an_edge_list_with_gaps(load, real_data):
 
 
 def test_hgb_dblp(load, real_data):
-    store = load(real_data / "hgb")
+    store = load(real_data / "hgb/DBLP.zip")
     assert sum(store[name].shape[1] for name in store.num_nodes) == 239_566
     assert store.num_nodes["author/to/paper"] == (4_057, 14_328)
     assert store.num_nodes["paper/to/term"][1] + store.num_nodes["paper/to/venue"][1] == 26_128 - 4_057 - 14_328
@@ -66,6 +66,10 @@ def test_hgb_dblp(load, real_data):
     labelled = [*store["author/train_idx"], *store["author/test_idx"]]
     assert np.array_equal(store["term/x"][-1], np.array(last_term.split(b","), float).astype(np.float32))
     assert {node: store["author/y"][node] for node in labelled} == {int(c[0]): int(c[3]) for c in labels}
+
+
+def test_a_folder_of_archives_names_them(refused, real_data):
+    refused(real_data / "hgb", "DBLP.zip, IMDB.zip")
 
 
 def test_a_partial_ogb_folder_names_what_it_lacks(refused, real_data):
