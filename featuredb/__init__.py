@@ -2,6 +2,7 @@
 
 from .database import Database, open
 from .delivery.batch import Batch, Request
+from .erasure import Erasure
 from .errors import (
     CorruptionError,
     Error,
@@ -28,6 +29,7 @@ __all__ = [
     "Batch",
     "CorruptionError",
     "Database",
+    "Erasure",
     "Error",
     "Explanation",
     "Graph",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -10,18 +11,20 @@ from typing import Any, TypeVar
 
 from ._arrays import one_of
 from ._sizes import Size
-from .errors import InvalidInputError
+from .description import describe
+from .errors import InvalidInputError, NotFoundError
+from .graph import Graph
 from .io.backend import check_io
 from .plan import manage
-from .plan.analysis import summary
 from .plan.build import check_options
 from .plan.handle import Plan
 from .snapshot import Names, Snapshot
-from .storage import blobs, indexes, tables, verify
-from .storage.records import GraphRecord, TableRecord, blobs_in
+from .storage import edits, indexes, merging, verify
+from .storage.records import Origin, TagRecord
 from .storage.state import State
-from .storage.store import Store
+from .storage.store import Store, check_name
 from .storage.writing import Staging
+from .table import Table
 from .transaction import Transaction, transaction
 
 T = TypeVar("T")
@@ -32,34 +35,29 @@ def open(path: str | os.PathLike[str], mode: str = "r") -> Database:
     return Database(path, mode)
 
 
-def _table_info(folder: Path, table: TableRecord) -> dict[str, Any]:
-    first, whole = table.segments[0], len(table.parts) == 1
-    return {
-        "shape": list(table.shape),
-        "dtype": table.dtype,
-        "bytes": table.nbytes,
-        "segments": len(table.segments),
-        "patches": len(table.patches),
-        "attached": first.blob.path,
-        "file": (first.blob.path or str(blobs.data_path(folder, first.blob.id))) if whole else None,
-        "offset": first.offset if whole else None,
-    }
+def _compacted(staging: Staging, state: State, *, only_erased: bool) -> State:
+    for name, table in state.tables.items():
+        if len(table.parts) > 1 and (table.holds_erased or not only_erased):
+            state = state.changed("table", name, merging.compact(staging, name, table))
+    for name, graph in state.graphs.items():
+        if graph.holds_erased or not only_erased:
+            graph = indexes.rebuilt(staging, name, edits.folded(staging, name, graph), state.tables)
+            state = state.changed("graph", name, graph)
+    return state
 
 
-def _graph_info(graph: GraphRecord, state: State) -> dict[str, Any]:
-    told, index_bytes = None, sum(blob.nbytes for blob in blobs_in(graph.index))
-    if index := graph.index:
-        told = {"time": index.time and index.time.name, "weight": index.weight and index.weight.name}
-        told |= {"bytes": index_bytes, "current": indexes.is_current(graph, state.tables)}  # type: ignore[dict-item]
-    return {
-        "num_nodes": [graph.num_src, graph.num_dst] if graph.bipartite else graph.num_dst,
-        "num_edges": graph.num_edges,
-        "num_edge_ids": graph.num_edge_ids,
-        "max_degree": graph.max_degree,
-        "bytes": sum(blob.nbytes for blob in blobs_in(graph)) - index_bytes,
-        "levels": len(graph.levels) + len(graph.removed),
-        "index": told,
-    }
+def _origins(state: State, depends_on: Any) -> tuple[Origin, ...]:
+    def origin(item: Any) -> Origin:
+        if isinstance(item, Graph | Table):
+            return Origin(item.name, item._record.lineage)
+        if not isinstance(item, str):
+            raise InvalidInputError(f"depends_on takes graphs and tables, or their names, not {item!r:.60}")
+        if (lineage := state.lineage_of(item)) is None:
+            raise NotFoundError(f"depends_on names {item!r}, but the store has no such graph or table")
+        return Origin(item, lineage)
+
+    is_many = isinstance(depends_on, Iterable) and not isinstance(depends_on, str)
+    return tuple(dict.fromkeys(map(origin, depends_on if is_many else [depends_on])))
 
 
 class Database(Names):
@@ -94,9 +92,45 @@ class Database(Names):
     def path(self) -> Path:
         return self._opened_store.root
 
-    def snapshot(self) -> Snapshot:
-        """Hold the newest commit still, to read several tables and graphs as of one moment."""
-        return self._with_state(lambda state: Snapshot(self._store, state))
+    def snapshot(self, tag: str | None = None) -> Snapshot:
+        """Hold the newest commit still, or the one with that tag, to read its tables and graphs as of one moment."""
+
+        def held(state: State) -> Snapshot:
+            if tag is not None:
+                found = state.find("tag", tag)
+                state = State(found.version, found.tables, found.graphs)
+            return Snapshot(self._store, state)
+
+        return self._with_state(held)
+
+    def tag(self, name: str, *, replace: bool = False) -> None:
+        """Name the newest commit's tables and graphs, so that `db.snapshot(name)` opens them after any later change,
+        `compact` and `gc`. It copies nothing, but first compacts what still has bytes of erased nodes.
+
+        A name that is taken raises InvalidInputError, unless `replace` moves it.
+        """
+        store, name = self._writable_store, check_name(name)
+        with store.writing() as state, Staging(store.data) as staging:
+            if name in state.tags and not replace:
+                raise InvalidInputError(
+                    f"tag {name!r} exists, at commit {state.tags[name].version}; drop or replace it"
+                )
+            state, now = (
+                _compacted(staging, state, only_erased=True),
+                time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            )
+            tag = TagRecord(state.version, dict(state.tables), dict(state.graphs), now)
+            store.commit(state.changed("tag", name, tag), staging)
+
+    def tags(self) -> list[str]:
+        return sorted(self._state.tags)
+
+    def drop_tag(self, name: str) -> None:
+        """Remove a tag. `gc` then frees what only it held."""
+        store = self._writable_store
+        with store.writing() as state:
+            state.find("tag", name)
+            store.commit(state.changed("tag", name, None))
 
     def write(self, timeout: float | None = None) -> AbstractContextManager[Transaction]:
         """Start a transaction: `with db.write() as tx`. It commits durably on exit, or not at all on an error.
@@ -123,6 +157,7 @@ class Database(Names):
         memory: Size = "10%",
         disk: Size | None = None,
         replace: bool = False,
+        depends_on: Iterable[str | Graph | Table] | None = None,
         build_memory: Size | None = None,
         window: int | None = None,
         layout: str = "auto",
@@ -138,10 +173,15 @@ class Database(Names):
         fits), and `build_memory` this call's own memory. `layout="auto"` takes the cheapest layout and `window`
         for a device with that `bandwidth` and `iops`, which are measured if not given; "minhash" is DiskGNN's.
         `progress` shows bars: always, never, or by default on a terminal.
+
+        `depends_on` lists the graphs and tables that the batches were sampled from, as names or handles. Once one of
+        them changes, the plan raises StalePlanError and must be sampled again. By default they are the graphs whose
+        edge tables it reads.
         """
         store, io = self._writable_store, check_io(io)
         options = check_options(memory, disk, build_memory, layout, window, bandwidth, iops)
-        return Plan(store, name, manage.create(store, name, batches, table, options, replace, progress), io)
+        origins = None if depends_on is None else _origins(self._state, depends_on)
+        return Plan(store, name, manage.create(store, name, batches, table, origins, options, replace, progress), io)
 
     def refresh_plan(self, name: str, *, io: str = "auto", progress: bool | None = None, **changes: Any) -> Plan:
         """Lay a plan out again from its stored batches, after its table has changed or for other budgets.
@@ -161,35 +201,23 @@ class Database(Names):
 
     def info(self) -> dict[str, Any]:
         """What the store holds, from the catalog alone, in types that JSON takes."""
-        state = self._state
-        return {
-            "path": str(self.path),
-            "format": state.format,
-            "requires": list(state.requires),
-            "version": state.version,
-            "tables": {name: _table_info(self._store.data, table) for name, table in sorted(state.tables.items())},
-            "graphs": {name: _graph_info(graph, state) for name, graph in sorted(state.graphs.items())},
-            "plans": {name: summary(state, plan) for name, plan in sorted(state.plans.items())},
-        }
+        return describe(self._store, self._state)
 
     def verify(self) -> list[str]:
         """Read and check every page. Returns a line for each damaged file, with its cure; none if all is sound."""
         return verify.verify(self._store)
 
     def compact(self) -> None:
-        """Rewrite each table that was appended to or updated as one segment. `gc` then frees the old ones."""
+        """Rewrite each table and graph that has changes as one piece, and rebuild stale indexes. Ids, plans and tags
+        stay as they are. `gc` then frees the old files."""
         store = self._writable_store
         with store.writing() as state, Staging(store.data) as staging:
-            for name, table in state.tables.items():
-                if len(table.parts) > 1:
-                    state = state.changed("table", name, tables.compact(staging, name, table))
-            for name, graph in state.graphs.items():
-                state = state.changed("graph", name, indexes.rebuilt(staging, name, graph, state.tables))
+            state = _compacted(staging, state, only_erased=False)
             if state != store.catalog.last_read:
                 store.commit(state, staging)
 
     def gc(self) -> int:
-        """Delete the files that neither the newest commit nor any live handle needs. Returns the bytes freed."""
+        """Delete the files that the newest commit, tags and live handles do not need. Returns the bytes freed."""
         store = self._writable_store
         with store.writing() as state:
             return store.collect(state)

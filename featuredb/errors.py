@@ -14,7 +14,7 @@ class OutOfRangeError(Error, IndexError, ValueError):
 
 
 class NotFoundError(Error, KeyError):
-    """The store has no table, graph or plan of that name."""
+    """The store has no table, graph, plan or tag of that name, or no such edge or original id."""
 
     def __str__(self) -> str:
         return Exception.__str__(self)  # KeyError would print the message's repr
@@ -38,4 +38,4 @@ class LockedError(StorageError):
 
 
 class StalePlanError(Error, ValueError):
-    """A table has changed since the plan copied its rows. `refresh_plan` mends it."""
+    """The plan's rows have changed, which `refresh_plan` mends; or what it was sampled from has, which it cannot."""

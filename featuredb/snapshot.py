@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, TypeVar
 
 from ._sizes import Size
@@ -117,6 +117,10 @@ class Names(abc.ABC):
             return Stream(self._store.data, state, Snapshot(self._store, state), batches, options)
 
         return self._with_state(start)
+
+    def _snapshot_of(self, names: Container[str]) -> Snapshot:
+        """Which pins only those."""
+        return self._with_state(lambda state: Snapshot(self._store, state.only(names)))
 
     def close(self) -> None:
         """Tables, graphs, streams and plans that were opened from it go on working."""

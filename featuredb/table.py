@@ -38,7 +38,7 @@ class Table:
         cache_bytes = 0 if cache is None else parse_size(cache, "cache", record.nbytes)
         thread_count = min(cpu_count(), _DEFAULT_THREADS) if threads is None else whole_number(threads, "threads", 1)
         self._arguments = (store, name, record, io, cache, threads)
-        self._name, self._shape, self._dtype = name, record.shape, record.numpy_dtype
+        self._name, self._record, self._shape, self._dtype = name, record, record.shape, record.numpy_dtype
         self._rows = Rows(store.data, name, record, check_io(io), may_map=cache is None)
         self._has_cache = cache_bytes > 0
         self._rows.source.add_cache(cache_bytes)

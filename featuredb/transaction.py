@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from .erasure import Erasure, erase_nodes
 from .errors import InvalidInputError
-from .storage import graphs, indexes, tables
-from .storage.records import IMPORTED, Record, TableRecord
+from .storage import edits, graphs, indexes, tables
+from .storage.records import IMPORTED, Record, TableRecord, blobs_in
 from .storage.state import State
 from .storage.store import Store, check_name
 from .storage.writing import Staging
@@ -37,7 +41,10 @@ class Transaction:
         if isinstance(record, TableRecord):
             mark = IMPORTED if self._is_import else self._state.tables.get(name, record).lineage & IMPORTED
             record = dataclasses.replace(record, lineage=record.lineage | mark)
-        self._state = self._state.changed("table", name, None).changed("graph", name, None).changed(kind, name, record)
+        state = self._state
+        self._state = state.changed("table" if kind == "graph" else "graph", name, None).changed(kind, name, record)
+        earlier = {blob.id for blob in blobs_in(state.tables.get(name) or state.graphs.get(name))}
+        self._staging.discard(earlier - {blob.id for blob in blobs_in(record)})
 
     def put(self, name: str, rows: Any) -> None:
         """Create or replace a table, from an array, memmap or tensor, or an iterator of such chunks of rows."""
@@ -72,6 +79,42 @@ class Transaction:
         `num_nodes` is a count, a pair for a bipartite graph, or None for the largest id plus one.
         """
         self._set("graph", check_name(name), graphs.put_graph(self._open_staging(), name, edge_index, num_nodes))
+
+    def add_edges(self, name: str, edge_index: Any, num_nodes: int | tuple[int, int] | None = None) -> np.ndarray:
+        """Add edges, given as to `put_graph`, and return their ids, which go on from the last that was ever given.
+
+        An end past the last node raises OutOfRangeError, unless `num_nodes` grows the graph. Append the edges' rows to
+        its tables, such as "graph/time", in the same transaction.
+
+            e_id = tx.add_edges("graph", [[7, 8], [0, 7]], num_nodes=9)
+        """
+        graph = self._state.find("graph", name)
+        newer = edits.add_edges(self._open_staging(), name, graph, edge_index, num_nodes)
+        self._set("graph", name, newer)
+        return np.arange(graph.num_edge_ids, newer.num_edge_ids)
+
+    def remove_edges(self, name: str, e_id: Any) -> None:
+        """Remove the edges with these ids. No id is renumbered or given again, so edge tables keep their rows.
+
+        An id that was never given raises OutOfRangeError, and one that was removed earlier NotFoundError. Finding old
+        edges takes a pass over the graph, so remove many in one call.
+        """
+        self._set("graph", name, edits.remove_edges(self._open_staging(), name, self._state.find("graph", name), e_id))
+
+    def erase_nodes(self, ids: Any, node_type: str | None = None, *, tables: Iterable[str] | None = None) -> Erasure:
+        """Zero the nodes' rows, remove their edges and zero those rows, take them out of the splits and the id map, and
+        drop the plans that hold them. No node is renumbered. After `compact` and `gc`, no file has their bytes.
+
+        `ids` are row numbers. `tables` names the tables that are indexed by these nodes; by default, those of the type
+        with about a row for each. It warns of what it guessed, and of what it could not reach, such as a tag.
+
+            print(tx.erase_nodes(IdMap(db).to_rows(["alice"])))
+        """
+        state, done = erase_nodes(self._open_staging(), self._state, ids, node_type, tables)
+        for note in done.guesses + done.unreached:
+            warnings.warn(f"erase_nodes: {note}", stacklevel=2)
+        self._state = state
+        return done
 
     def index_graph(self, name: str = "graph", time: str | None = None, weight: str | None = None) -> None:
         """Index a graph by these tables, so that a temporal or weighted draw does not read whole neighbourhoods.

@@ -210,13 +210,19 @@ class PlanFeed:
 def _ensure_plan(
     db: fdb.Database, name: str, requests: Iterator[fdb.Request], config: Config, progress: bool | None
 ) -> None:
-    """Never replaces a plan, since another run may be training from it."""
-    if name not in db.plans():
-        budgets: dict[str, Any] = {"memory": config.memory, "disk": config.disk, "window": config.window}
+    """Replaces only a plan that nobody can replay, since another run may be training from it."""
+
+    def is_usable() -> bool:
+        return name in (plans := db.info()["plans"]) and not plans[name]["outdated_by"]
+
+    if not is_usable():
+        options: dict[str, Any] = {"memory": config.memory, "disk": config.disk, "window": config.window}
         try:
-            db.create_plan(name, requests, table="x", progress=progress, **budgets)
+            db.create_plan(
+                name, requests, "x", replace=name in db.plans(), depends_on=["graph"], progress=progress, **options
+            )
         except fdb.InvalidInputError:
-            if name not in db.plans():  # otherwise another run has built the same plan meanwhile
+            if not is_usable():  # otherwise another run has built the same plan meanwhile
                 raise
     if db.info()["plans"][name]["stale"]:
         db.refresh_plan(name, progress=progress)

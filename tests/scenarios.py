@@ -1,6 +1,7 @@
 """A small store with one of everything, the changes that the fault tests interrupt, and what it should hold."""
 
 import os
+import warnings
 
 import numpy as np
 from cases import SSD, random_rows, skewed_batches
@@ -23,13 +24,20 @@ def build(path):
     db = fdb.open(path, "a")
     with db.write() as tx:
         tx.put("y", np.arange(3))
-    with db.write() as tx:  # which leaves the first y for gc
+        tx.put("z", np.arange(4))
+    db.tag("first")
+    with db.write() as tx:  # which leaves the first y to the tag
+        tx.put("z", np.arange(5))
         tx.put("x", X[:300])
         tx.append("x", X[300:])
         tx.update("x", np.arange(0, 60, 2), MORE)
         tx.put("y", np.arange(2000))
-        tx.put_graph("graph", EDGES, 600)
+        tx.put_graph("graph", EDGES[:, :1400], 600)
+        tx.add_edges("graph", EDGES[:, 1400:])
+        tx.remove_edges("graph", [3, 1450])
     db.create_plan("p", requests(), "x", disk="0.5x", window=2, **SSD)
+    with db.write() as tx:  # which leaves the second z for gc
+        tx.drop("z")
     return db
 
 
@@ -42,8 +50,24 @@ def commit(db):
         tx.put_graph("other", EDGES[:, :50])
 
 
+def change_edges(db):
+    with db.write() as tx:
+        tx.add_edges("graph", EDGES[:, :20], num_nodes=610)
+        tx.remove_edges("graph", [5])
+
+
+def erase(db):
+    with warnings.catch_warnings(), db.write() as tx:
+        warnings.simplefilter("ignore")  # of the tag
+        tx.erase_nodes(BATCHES[0][:2], tables=["x"])
+
+
 CHANGES = {
     "commit": commit,
+    "edges": change_edges,
+    "erase": erase,
+    "tag": lambda db: db.tag("second"),
+    "drop_tag": lambda db: db.drop_tag("first"),
     "create_plan": lambda db: db.create_plan("p", requests(BATCHES[:5]), "x", replace=True, disk="1x", window=1, **SSD),
     "refresh_plan": lambda db: db.refresh_plan("p", disk=None),
     "drop_plan": lambda db: db.drop_plan("p"),
@@ -66,6 +90,7 @@ def contents(db):
         "tables": {name: db[name][:].tobytes() for name in db.tables()},
         "graphs": {name: edges_of(db.graph(name)) for name in db.graphs()},
         "plans": {name: replayed(db.plan(name)) for name in db.plans()},
+        "tags": {name: db.snapshot(name)["y"][:].tobytes() for name in db.tags()},
     }
 
 

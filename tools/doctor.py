@@ -28,6 +28,11 @@ def findings(probe: dict[str, Any], machine_bytes: int) -> list[tuple[str, str, 
     """(subject, result, advice) for each measurement."""
     ring, direct, memory = probe["io_uring"], probe["o_direct"], probe["memory_limit"]
     is_confined = memory < 0.9 * machine_bytes
+    cause = (
+        "the address space that `ulimit -v` allows"
+        if probe.get("memory_limit_by") == "ulimit -v"
+        else "this cgroup's limit"
+    )
     return [
         (
             "io_uring",
@@ -47,7 +52,7 @@ def findings(probe: dict[str, Any], machine_bytes: int) -> list[tuple[str, str, 
         ),
         (
             "memory",
-            size(memory) + (f", this cgroup's limit, of {size(machine_bytes)}" if is_confined else ""),
+            size(memory) + (f", {cause}, of {size(machine_bytes)}" if is_confined else ""),
             "A table well under this size is simply mapped. For a larger one, give memory= what training "
             "leaves free" + (", or raise the limit." if is_confined else "."),
         ),

@@ -70,7 +70,9 @@ def run(args: argparse.Namespace) -> int:
         return 0
     tables = ", ".join(told["tables"])
     print(printable(f"plan {args.plan}: {told['batches']:,} batches, {told['requested_rows']:,} rows of {tables}"))
-    if told["stale"]:
+    if told["outdated_by"]:
+        print(f"It is stale: {printable(', '.join(told['outdated_by']))} changed, so it must be sampled again.")
+    elif told["stale"]:
         print("It is stale: a table has changed, so it needs refresh_plan.")
     costed = [
         [other["layout"], f"window {other['window']}", f"{other['seconds']:.3g} s"] for other in told["alternatives"]

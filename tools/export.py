@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+import featuredb
+
 from .display import add_command, printable
 
 
@@ -14,11 +16,13 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("folder", metavar="FOLDER", help="where the files go; created if absent")
     parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="tables and graphs (default: all)")
     parser.add_argument("--replace", action="store_true", help="overwrite files that exist")
+    parser.add_argument("--tag", help="export this tag's version (default: the newest)")
 
 
 def run(args: argparse.Namespace) -> int:
     from featuredb.ingest import export_data
 
-    for path in export_data(args.db, args.folder, args.names or None, replace=args.replace):
+    source = args.db if args.tag is None else featuredb.open(args.db).snapshot(args.tag)
+    for path in export_data(source, args.folder, args.names or None, replace=args.replace):
         print(printable(str(path)))
     return 0

@@ -28,6 +28,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("-n", "--rows", type=_count, default=5, metavar="N", help="rows to show (default: 5)")
     parser.add_argument("--start", type=_count, default=0, metavar="N", help="the first row to show (default: 0)")
     parser.add_argument("--width", type=_count, default=10, metavar="N", help="values a row (default: 10; 0: all)")
+    parser.add_argument("--tag", help="show this tag's version (default: the newest)")
 
 
 def _values(values: np.ndarray, width: int) -> str:
@@ -45,7 +46,7 @@ def _table_lines(name: str, table: featuredb.Table, ids: range, width: int) -> I
 
 def run(args: argparse.Namespace) -> int:
     with featuredb.open(args.db) as db:
-        snapshot = db.snapshot()
+        snapshot = db if args.names and args.tag is None else db.snapshot(args.tag)  # which pins every table
         graphs = snapshot.graphs()
         for index, name in enumerate(args.names or [*snapshot.tables(), *graphs]):
             if name in graphs:

@@ -11,9 +11,13 @@ import featuredb
 
 from .display import add_command, counted, print_table, printable, size
 
+_ERASED = ["erased bytes until compact"]
+
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
-    parser = add_command(subparsers, "info", "list a store's tables, graphs and plans", ["featuredb info g.fdb"], run)
+    parser = add_command(
+        subparsers, "info", "list a store's tables, graphs, plans and tags", ["featuredb info g.fdb"], run
+    )
     parser.add_argument("db", metavar="DB", help="the store")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -22,13 +26,16 @@ def _table_row(name: str, table: dict[str, Any]) -> list[str]:
     remarks = ["attached"] if table["attached"] else []
     remarks += [counted(table["segments"], "segment")] if table["segments"] > 1 else []
     remarks += [counted(table["patches"], "update")] if table["patches"] else []
+    remarks += _ERASED * table["holds_erased"]
     shape = " x ".join(f"{length:,}" for length in table["shape"])
     return [name, shape, table["dtype"], size(table["bytes"]), ", ".join(remarks)]
 
 
 def _graph_row(name: str, graph: dict[str, Any]) -> list[str]:
     counts = [graph["num_nodes"]] if isinstance(graph["num_nodes"], int) else graph["num_nodes"]
-    remarks = []
+    remarks = [counted(graph["levels"], "level")] if graph["levels"] > 1 else []
+    remarks += [f"{removed:,} removed"] if (removed := graph["num_edge_ids"] - graph["num_edges"]) else []
+    remarks += _ERASED * graph["holds_erased"]
     if index := graph["index"]:
         tables = " and ".join(filter(None, (index["time"], index["weight"])))
         remarks.append(f"index of {tables} ({size(index['bytes']) if index['current'] else 'stale'})")
@@ -46,7 +53,11 @@ def _graph_row(name: str, graph: dict[str, Any]) -> list[str]:
 def _plan_row(name: str, plan: dict[str, Any]) -> list[str]:
     sizes = [size(plan[f"{part}_bytes"]) for part in ("hot", "copy", "index", "payload")]
     described = [name, ", ".join(plan["tables"]), f"{plan['batches']:,}", str(plan["layout"]), str(plan["window"])]
-    return [*described, *sizes, "stale" if plan["stale"] else ""]
+    return [*described, *sizes, "must be sampled again" if plan["outdated_by"] else "stale" * plan["stale"]]
+
+
+def _tag_row(name: str, tag: dict[str, Any]) -> list[str]:
+    return [name, str(tag["version"]), tag["created"], size(tag["held_bytes"]), size(tag["own_bytes"])]
 
 
 _SECTIONS = [
@@ -58,11 +69,12 @@ _SECTIONS = [
         ["plan", "tables", "batches", "layout", "window", "hot rows", "copies", "index", "payloads", ""],
         "<<><>>>>><",
     ),
+    ("tags", _tag_row, ["tag", "commit", "made", "holds", "alone"], "<><>>"),
 ]
 
 
 def print_contents(info: dict[str, Any], only: Collection[str] | None = None) -> None:
-    """`only` names the tables and graphs to list, and leaves plans out."""
+    """`only` names the tables and graphs to list, and leaves the rest out."""
     gap = ""
     for section, describe, headings, alignment in _SECTIONS if only is None else _SECTIONS[:2]:
         if rows := [
@@ -81,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     contents = ", ".join(counted(len(info[f"{noun}s"]), noun) for noun in ("table", "graph", "plan"))
     print(f"{printable(str(info['path']))}: {contents}; commit {info['version']}, format {info['format']}")
-    if info["tables"] or info["graphs"] or info["plans"]:
+    if any(info[section] for section, *_ in _SECTIONS):
         print()
         print_contents(info)
     return 0

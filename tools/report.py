@@ -207,6 +207,8 @@ def render(store: str, name: str, plan: Facts, analysis: Facts) -> str:
         f"{store}. Layout {plan['layout']}, window {plan['window']}."
     )
     stale = '<p class="warning">A table has changed since this plan was built. Run <code>db.refresh_plan</code>.</p>'
+    if plan["outdated_by"]:
+        stale = '<p class="warning">What this plan was sampled from has changed. It must be sampled again.</p>'
     return f"""<!doctype html>
 <html lang="en">
 <head>

@@ -1,4 +1,4 @@
-"""`featuredb verify`, `compact` and `gc`."""
+"""`featuredb verify`, `compact`, `gc` and `tag`."""
 
 from __future__ import annotations
 
@@ -8,18 +8,26 @@ import json
 import featuredb
 
 from .display import add_command, counted, printable, size, working
+from .info import print_contents
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     for name, summary, run in [
         ("verify", "check every page of a store; exit with 1 on a problem", verify),
-        ("compact", "rewrite appended and updated tables as one segment each", compact),
-        ("gc", "delete the files that no commit and no reader needs", gc),
+        ("compact", "rewrite each table and graph that has changes as one piece", compact),
+        ("gc", "delete the files that no commit, tag or reader needs", gc),
     ]:
         parser = add_command(subparsers, name, summary, [f"featuredb {name} g.fdb"], run)
         parser.add_argument("db", metavar="DB", help="the store")
         if run is verify:
             parser.add_argument("--json", action="store_true", help='print {"ok": ..., "problems": [...]}')
+    examples = ["featuredb tag g.fdb week51", "featuredb tag g.fdb", "featuredb tag g.fdb week51 --drop"]
+    parser = add_command(subparsers, "tag", "name the newest commit, so that it can be opened later", examples, tag)
+    parser.add_argument("db", metavar="DB", help="the store")
+    parser.add_argument("name", metavar="NAME", nargs="?", help="without one, list the tags")
+    choice = parser.add_mutually_exclusive_group().add_argument
+    choice("--replace", action="store_true", help="move a tag that exists")
+    choice("--drop", action="store_true", help="remove the tag; gc then frees what only it held")
 
 
 def verify(args: argparse.Namespace) -> int:
@@ -42,17 +50,34 @@ def _open_for_writing(path: str) -> featuredb.Database:
     return featuredb.open(path, mode="a")
 
 
-def _piece_count(db: featuredb.Database) -> int:
-    return sum(table["segments"] + table["patches"] for table in db.info()["tables"].values())
+def _piece_counts(db: featuredb.Database) -> tuple[int, int]:
+    info = db.info()
+    levels = sum(graph["levels"] for graph in info["graphs"].values())
+    return sum(table["segments"] + table["patches"] for table in info["tables"].values()), levels
 
 
 def compact(args: argparse.Namespace) -> int:
     with _open_for_writing(args.db) as db:
-        before = _piece_count(db)
+        before, version = _piece_counts(db), db.version
         with working("compacting"):
             db.compact()
-        after = _piece_count(db)
-    print(f"merged {before:,} segments and updates into {after:,}" if after != before else "nothing to merge")
+        counts = zip(("segments and updates", "levels of edges"), before, _piece_counts(db), strict=True)
+        lines = [f"merged {old:,} {what} into {new:,}" for what, old, new in counts if old != new]
+        print("\n".join(lines) or ("nothing to merge" if db.version == version else "brought the graphs up to date"))
+    return 0
+
+
+def tag(args: argparse.Namespace) -> int:
+    if args.name is None:
+        if args.drop or args.replace:
+            raise featuredb.InvalidInputError("--drop and --replace need the tag's name")
+        info = featuredb.open(args.db).info()
+        print_contents(info | {"tables": {}, "graphs": {}, "plans": {}}) if info["tags"] else print("no tags")
+        return 0
+    with _open_for_writing(args.db) as db, working("tagging"):
+        db.drop_tag(args.name) if args.drop else db.tag(args.name, replace=args.replace)
+        done = "was dropped" if args.drop else f"names commit {db.info()['tags'][args.name]['version']}"
+    print(f"{printable(args.name)} {done}")
     return 0
 
 

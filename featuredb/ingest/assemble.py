@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ..errors import InvalidInputError
+from ..storage.names import IDS, SPLITS
 from . import columns, labels
 from .columns import NodeRows
-from .dataset import SPLITS, Dataset, Edges, edge_pairs
-from .idmap import IDS
+from .dataset import Dataset, Edges, edge_pairs
 from .job import Job
 from .numbering import Numbering, distinct, is_renumbered, stored_numbering
 from .regroup import arranged

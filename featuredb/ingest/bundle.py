@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ..errors import InvalidInputError
+from ..storage.names import SPLITS, table_name
 from .assemble import Item, as_edges, as_rows, assemble, edge_values
-from .dataset import SPLITS, Dataset, Edges, edge_index, table_name
+from .dataset import Dataset, Edges, edge_index
 from .job import Job
 from .rows import Rows, integers, is_storable, marked, paired
 from .sparse import Sparse

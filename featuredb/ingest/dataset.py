@@ -7,13 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..errors import InvalidInputError
+from ..storage.names import SPLITS, node_types, table_name
 from .rows import INT64, Rows, in_memory, integers, marked
-
-SPLITS = ("train_idx", "val_idx", "test_idx")
-
-
-def table_name(node_type: str, leaf: str) -> str:
-    return f"{node_type}/{leaf}" if node_type else leaf
 
 
 @dataclass
@@ -26,8 +21,7 @@ class Edges:
     @classmethod
     def named(cls, name: str, pairs: Rows) -> Edges:
         """A name such as `author/writes/paper` gives the node types."""
-        parts = name.split("/")
-        return cls(pairs, parts[0], parts[2]) if len(parts) == 3 else cls(pairs)
+        return cls(pairs, *node_types(name))
 
 
 @dataclass

@@ -10,11 +10,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..errors import InvalidInputError, NotFoundError
+from ..storage.names import SPLITS
 from . import download, graphbolt, graphsage, graphsaint, hgb, igb, limits, npy, ogb, planetoid, reddit
 from .assemble import Item
 from .bundle import read_bundle
 from .columns import looks_like_edges
-from .dataset import SPLITS, Dataset
+from .dataset import Dataset
 from .files import File, Folder, open_directory, open_tar, open_zip
 from .job import Job
 from .lines import text_encoding
@@ -151,7 +152,7 @@ def _loose_items(job: Job, folder: Folder, files: list[re.Match[str]]) -> dict[s
     items: dict[str, Item] = {}
     roles = [_role_of_file(match[0]) for match in files]
     for match in files:
-        file, stem = folder.files[match[0]], unquote(match[1])
+        file, stem = folder.files[match[0]], unquote(match[1].replace("%/", ""))
         if match[3] and stem not in job.keys.values():
             role = "x" if stem.lower() == "nodes" else _role_of_file(match[0])
             if role is None or "/" in stem:

@@ -9,9 +9,10 @@ from typing import Any
 import yaml
 
 from ..errors import InvalidInputError
+from ..storage.names import SPLITS, table_name
 from . import limits
 from .assemble import as_rows
-from .dataset import SPLITS, Dataset, edge_pairs, table_name
+from .dataset import Dataset, edge_pairs
 from .files import File, Folder
 from .job import Job
 from .labels import normalised, with_missing

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ..errors import InvalidInputError
+from ..storage.names import IDS, ORDER
 from .dataset import Dataset
 from .files import File, Folder
-from .idmap import IDS, ORDER
 from .job import Job
 from .jsonmaps import batches, read_class_map
 from .npy import read_npy

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import InvalidInputError, NotFoundError, OutOfRangeError
+from ..storage.names import IDS, ORDER
 
 if TYPE_CHECKING:
     from ..database import Database
-
-IDS = "original_id"  # int64, or UTF-8 as rows of uint8 padded with zeros
-ORDER = "original_id_order"  # the rows by rising id; absent where the ids rise already
+    from ..snapshot import Snapshot
 
 
 class IdMap:
@@ -22,8 +21,8 @@ class IdMap:
     and this is the identity.
     """
 
-    def __init__(self, db: Database) -> None:
-        snapshot = db.snapshot()
+    def __init__(self, db: Database | Snapshot) -> None:
+        snapshot = db._snapshot_of((IDS, ORDER) if IDS in db else ("x", "graph"))
         self._ids = snapshot.table(IDS) if IDS in snapshot else None
         self._order = snapshot.table(ORDER) if ORDER in snapshot else None
         self._is_text = self._ids is not None and len(self._ids.shape) == 2
@@ -34,17 +33,22 @@ class IdMap:
         elif "graph" in snapshot.graphs():
             self._count = snapshot.graph("graph").num_dst
         else:
-            raise NotFoundError(f"{db.path} has no id map: it lacks {IDS}, x and graph")
+            raise NotFoundError(f"{db._store.root} has no id map: it lacks {IDS}, x and graph")
+        self._live = self._count if self._order is None else len(self._order)
 
     def __len__(self) -> int:
         return self._count
 
     def to_ids(self, rows: Any) -> np.ndarray:
-        """The original id of each row, as int64 or str, in the shape of `rows`."""
+        """The original id of each row, as int64 or str, in the shape of `rows`. An erased one raises NotFoundError."""
         rows = _integers(np.asarray(rows), "row numbers")
         if (outside := rows[(rows < 0) | (rows >= self._count)]).size:
             raise OutOfRangeError(f"row {outside[0]} is outside the {self._count:,} nodes")
         ids = self._read(rows.reshape(-1)).reshape(rows.shape)
+        if self._live < self._count:
+            blank = ids == np.zeros((), ids.dtype)
+            if (erased := rows[blank][self._find(ids[blank]) != rows[blank]]).size:
+                raise NotFoundError(f"node {erased[0]} was erased, and has no id; {ORDER} lists the nodes that have")
         return np.char.decode(ids, "utf-8") if self._is_text and ids.size else ids
 
     def to_rows(self, ids: Any) -> np.ndarray:
@@ -70,9 +74,9 @@ class IdMap:
 
     def _find(self, ids: np.ndarray) -> np.ndarray:
         """Row numbers, or -1: a binary search for all ids at once, one gather a step."""
-        if self._count == 0 or len(ids) == 0:
+        if self._live == 0 or len(ids) == 0:
             return np.full(len(ids), -1, np.int64)
-        ranks, span = np.zeros(len(ids), np.int64), self._count
+        ranks, span = np.zeros(len(ids), np.int64), self._live
         while span > 1:
             half = span // 2
             ranks += half * (self._read(self._row_at(ranks + half)) <= ids)

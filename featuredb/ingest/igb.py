@@ -6,8 +6,9 @@ import re
 
 import numpy as np
 
+from ..storage.names import SPLITS, table_name
 from .assemble import as_rows
-from .dataset import SPLITS, Dataset, edge_pairs, table_name
+from .dataset import Dataset, edge_pairs
 from .files import File, Folder
 from .job import Job
 from .labels import normalised

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +12,8 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 from tqdm import tqdm
 
-from ..errors import InvalidInputError, StorageError
+from ..errors import InvalidInputError
+from ..io import fs
 
 if TYPE_CHECKING:
     from ..database import Database
@@ -67,9 +67,7 @@ class Job:
         return self.resources.enter_context(tempfile.TemporaryFile(dir=self.scratch_folder))
 
     def need_disk(self, byte_count: int, what: str) -> None:
-        free = shutil.disk_usage(self.scratch_folder).free
-        if byte_count > free:
-            raise StorageError(f"{what} needs {byte_count:,} bytes, but {self.scratch_folder} has {free:,} free")
+        fs.require_room(self.scratch_folder, byte_count, what)
 
     @contextmanager
     def bar(self, label: str, total_bytes: int | None) -> Iterator[tqdm]:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..errors import InvalidInputError
-from .idmap import IDS, IdMap
+from ..storage.names import IDS
+from .idmap import IdMap
 from .job import Job
 from .rows import INT64, Rows, in_memory
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ..errors import InvalidInputError
+from ..storage.names import SPLITS, table_name
 from . import limits
 from .assemble import as_rows
-from .dataset import SPLITS, Dataset, Edges, edge_pairs, table_name
+from .dataset import Dataset, Edges, edge_pairs
 from .files import File, Folder, open_zip
 from .job import Job
 from .lines import lines

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..errors import InvalidInputError
+from ..storage.names import SPLITS, table_name
 from . import labels
-from .dataset import SPLITS, Dataset, table_name
+from .dataset import Dataset
 from .job import Job
 from .numbering import Numbering
 from .rows import INT64, Rows, converted, integers, is_float, is_storable

@@ -8,9 +8,9 @@ import numpy as np
 
 from .._progress import bars
 from ..errors import InvalidInputError
+from ..storage.names import IDS, ORDER, SPLITS, table_name
 from ..transaction import Transaction
-from .dataset import SPLITS, Dataset, table_name
-from .idmap import IDS, ORDER
+from .dataset import Dataset
 from .job import Job
 from .numbering import stored_counts
 from .prepare import is_float_matrix, is_main_features

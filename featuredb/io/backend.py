@@ -62,9 +62,10 @@ def check_io(io: str) -> str:
     return one_of(io, ("auto", "io_uring", "pread", "mmap"), "io")
 
 
-def memory_limit(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
-    """The least of physical memory, the address-space limit, and the limits of our cgroups and their parents."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+def _memory_limits(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> list:
+    """(bytes, what sets it) for physical memory, the address space, and our cgroups and their parents."""
+    limits = [(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "machine")]
+    limits.append((resource.getrlimit(resource.RLIMIT_AS)[0], "ulimit -v"))
     for line in groups.read_text().splitlines() if groups.exists() else []:
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -73,8 +74,12 @@ def memory_limit(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/s
         for folder in (Path(group), *Path(group).parents):
             for name in names:
                 with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                    limits.append(int((root / controllers / folder.relative_to("/") / name).read_text()))
-    return min(limit for limit in limits if limit > 0)
+                    limits.append((int((root / controllers / folder.relative_to("/") / name).read_text()), "cgroup"))
+    return [limit for limit in limits if limit[0] > 0]
+
+
+def memory_limit(*places: Path) -> int:
+    return min(_memory_limits(*places))[0]
 
 
 def fits_in_memory(nbytes: int) -> bool:
@@ -204,11 +209,13 @@ def device_at(folder: Path) -> Device:
 def probe(folder: str | os.PathLike[str] = ".") -> dict[str, Any]:
     """Try the file system at `folder` with a temporary file of 32 MiB.
 
-    Returns `io_uring` and `o_direct` (None where they work, or else why they do not), `memory_limit` in
-    bytes, `bandwidth` in bytes a second, and `iops` for scattered 4 KiB reads.
+    Returns `io_uring` and `o_direct` (None where they work, or else why they do not), `memory_limit` in bytes,
+    `memory_limit_by` ("machine", "cgroup" or "ulimit -v"), `bandwidth` in bytes a second, and `iops` for
+    scattered 4 KiB reads.
     """
     with fs.errors(f"measure the device at {folder}"):
         sample = _sample_file(Path(folder))
         direct, ring = _direct_refusal(sample.fd, _SAMPLE_BYTES), _ring_refusal(sample.fd, _SAMPLE_BYTES)
         device = _time_device("pread" if direct or ring else "io_uring", sample.fd, _SAMPLE_BYTES)
-    return {"io_uring": ring, "o_direct": direct, "memory_limit": memory_limit(), **device._asdict()}
+    limit, cause = min(_memory_limits())
+    return {"io_uring": ring, "o_direct": direct, "memory_limit": limit, "memory_limit_by": cause, **device._asdict()}

@@ -17,6 +17,11 @@ from .._sizes import format_size
 from ..errors import Error, StorageError
 
 O_DIRECT: int = getattr(os, "O_DIRECT", 0)
+_HINTS: dict[int | None, str] = {
+    errno.EMFILE: "; raise `ulimit -n`",
+    errno.ENOLCK: "; a store needs flock. On NFS, start the lock service, or mount with local_lock=flock if no other "
+    "host writes to the store or reads it meanwhile",
+}
 
 
 @contextlib.contextmanager
@@ -27,7 +32,7 @@ def errors(action: str) -> Iterator[None]:
     except OSError as error:
         if isinstance(error, Error):
             raise
-        hint = "; raise `ulimit -n`, or compact the store more often" if error.errno == errno.EMFILE else ""
+        hint = _HINTS.get(error.errno, "")
         raise StorageError(error.errno or errno.EIO, f"cannot {action}: {error.strerror or error}{hint}") from error
 
 
@@ -48,6 +53,16 @@ def open_read(path: Path) -> int:
     fd = _open(path, os.O_RDONLY | os.O_NONBLOCK)
     os.set_blocking(fd, True)
     return fd
+
+
+def open_to_lock(path: Path, create: bool = False) -> int:
+    """For an exclusive flock, which NFS gives only to a descriptor that may write. Other file systems take any."""
+    try:
+        return _open(path, os.O_RDWR | os.O_NONBLOCK | os.O_CREAT * create)
+    except (PermissionError, IsADirectoryError):
+        if not path.exists():
+            raise
+        return open_read(path)
 
 
 def create(path: Path, direct: bool = False) -> int:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._arrays import stable_order
+from ..errors import StalePlanError
 from ..io.backend import Device
 from ..io.kernels import BATCH_BITS
 from ..io.native import PAGE_BYTES
-from ..storage.records import PlanRecord
+from ..storage.records import Origin, PlanRecord
 from ..storage.state import State
 from .accesses import Accesses, RowRange
 from .build import Survey
@@ -31,14 +33,28 @@ def stale_tables(state: State, plan: PlanRecord) -> list[str]:
     return [t.name for t, laid in pairs if t.name not in state.tables or state.tables[t.name].lineage != laid.lineage]
 
 
+def changed_origins(state: State, origins: Iterable[Origin]) -> list[str]:
+    return [origin.name for origin in origins if state.lineage_of(origin.name) != origin.lineage]
+
+
+def require_origins(state: State, name: str, plan: PlanRecord) -> None:
+    if changed := changed_origins(state, plan.trace.origins):
+        raise StalePlanError(
+            f"plan {name!r} was sampled from {changed[0]!r}, which has changed since, so it must be sampled again: "
+            "create it anew with replace=True. refresh_plan cannot mend it"
+        )
+
+
 def summary(state: State, plan: PlanRecord) -> dict[str, Any]:
-    trace = plan.trace
+    trace, changed = plan.trace, changed_origins(state, plan.trace.origins)
     return {
         "tables": [table.name for table in trace.tables],
         "batches": trace.batches,
         "layout": plan.layout,
         "window": plan.window,
-        "stale": bool(stale_tables(state, plan)),
+        "stale": bool(changed or stale_tables(state, plan)),
+        "depends_on": [origin.name for origin in trace.origins],
+        "outdated_by": changed,
         "copy_bytes": sum(table.copies.nbytes for table in plan.tables),
         "index_bytes": sum(table.index.nbytes for table in plan.tables)
         + sum(table.ids.nbytes for table in trace.tables)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import errno
 import math
 import numbers
 import time
@@ -14,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays import one_of, whole_number
-from .._sizes import Size, format_size, parse_size
-from ..errors import InvalidInputError, StorageError
+from .._sizes import Size, parse_size
+from ..errors import InvalidInputError
 from ..io import backend, fs
 from ..io.backend import Device
 from ..io.kernels import narrow, width_of
@@ -101,15 +100,6 @@ def _smallest_segment(demands: Sequence[Demand], packers: list[Packer], disk_byt
     return 1 if fits(1) else 1 + bisect.bisect_left(sizes, True, key=fits)
 
 
-def _check_room(folder: Path, nbytes: int) -> None:
-    if nbytes > (free := fs.free_bytes(folder)):
-        raise StorageError(
-            errno.ENOSPC,
-            f"the plan needs {format_size(nbytes)} more on disk, but {folder.parent} has only {format_size(free)} "
-            "free; give it a smaller disk=, or None for as much as fits",
-        )
-
-
 def _write_table(
     staging: Staging, demand: Demand, layout: Layout | None, packer: Packer, disk_bytes: int, window_rows: int
 ) -> tuple[LayoutTable, int]:
@@ -118,7 +108,8 @@ def _write_table(
     slots = Slots(demand, layout, packer.capacity(disk_bytes))
     pieces = packer.pieces(slots.copy_count, slots.chunk_rows, disk_bytes)
     width = width_of(slots.slot_count)
-    _check_room(staging.folder, int(piece_offsets(pieces, demand.row_bytes)[-1]) + table.count * width)
+    nbytes = int(piece_offsets(pieces, demand.row_bytes)[-1]) + table.count * width
+    fs.require_room(staging.folder, nbytes, "the plan", "give it a smaller disk=, or None for as much as fits")
     copies, index = packer.pack(staging.file(), pieces, ahead(slots.copies())), staging.stream()
     for part in slots.of_trace():
         index.write(narrow(part, width))

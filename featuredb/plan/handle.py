@@ -74,6 +74,7 @@ class Plan:
 
     def _open(self, state: State) -> tuple[Backend, PlanRecord, Trace, list[Tiers]]:
         record, folder = self._follow(state), self._store.data
+        analysis.require_origins(state, self._name, record)
         if stale := analysis.stale_tables(state, record):
             raise StalePlanError(
                 f"plan {self._name!r} is stale: table {stale[0]!r} was replaced, updated or dropped after it was "

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from .._progress import tracked
 from ..delivery.batch import check_batches
-from ..errors import InvalidInputError, NotFoundError
+from ..errors import InvalidInputError, NotFoundError, StalePlanError
 from ..storage import locks
-from ..storage.records import PlanOptions, PlanRecord, blobs_in
+from ..storage.names import owner_of
+from ..storage.records import Origin, PlanOptions, PlanRecord, blobs_in
 from ..storage.state import State
 from ..storage.store import Store, check_name
 from ..storage.writing import Staging
+from .analysis import changed_origins, require_origins
 from .build import build_plan
 from .trace import write_trace
 
@@ -29,27 +33,48 @@ def _refuse_existing(state: State, name: str, replace: bool) -> None:
         raise InvalidInputError(f"plan {name!r} exists; pass replace=True to build it again")
 
 
+def _refuse_outdated(state: State, name: str, origins: Iterable[Origin]) -> None:
+    if changed := changed_origins(state, origins):
+        raise StalePlanError(f"plan {name!r} was not made: {changed[0]!r} has changed since its batches were sampled")
+
+
 def create(
-    store: Store, name: str, batches: Any, table: str | None, options: PlanOptions, replace: bool, progress: bool | None
+    store: Store,
+    name: str,
+    batches: Any,
+    table: str | None,
+    origins: tuple[Origin, ...] | None,
+    options: PlanOptions,
+    replace: bool,
+    progress: bool | None,
 ) -> PlanRecord:
-    _refuse_existing(store.catalog.read(), check_name(name), replace)
+    _refuse_existing(start := store.catalog.read(), check_name(name), replace)
+    _refuse_outdated(start, name, origins or ())
     locks.refuse_nested_writer(store.data)
     check_batches(batches)
     with Staging(store.data) as staging:
         trace = write_trace(store, staging, tracked(batches, "recording batches", progress), table)
+        if origins is None:  # edge ids mean nothing in another graph
+            owners = sorted({owner_of(traced.name) for traced in trace.tables} & start.graphs.keys())
+            origins = tuple(Origin(owner, start.graphs[owner].lineage) for owner in owners)
+        trace = dataclasses.replace(trace, origins=origins)
         record = store.open_current(lambda state: build_plan(staging, state, trace, options, progress))
         with store.writing() as state:
             _refuse_existing(state, name, replace)
+            _refuse_outdated(state, name, origins)
             _commit(store, state, name, record, staging)
     return record
 
 
 def refresh(store: Store, name: str, options: PlanOptions, progress: bool | None) -> PlanRecord:
     locks.refuse_nested_writer(store.data)
+
+    def built(state: State) -> PlanRecord:
+        require_origins(state, name, plan := state.find("plan", name))
+        return build_plan(staging, state, plan.trace, options, progress)
+
     with Staging(store.data) as staging:
-        record = store.open_current(
-            lambda state: build_plan(staging, state, state.find("plan", name).trace, options, progress)
-        )
+        record = store.open_current(built)
         with store.writing() as state:
             if state.find("plan", name).trace != record.trace:
                 raise NotFoundError(f"plan {name!r} was replaced while it was being refreshed")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,13 @@ class Trace:
 
     def size(self, table: int, first: int, last: int) -> int:
         return int(self.id_offsets[table][last] - self.id_offsets[table][first])
+
+    def every_id(self, table: int, step: int) -> Iterator[np.ndarray]:
+        traced = self.record.tables[table]
+        for start in range(0, traced.count, step):
+            ids = np.empty(min(step, traced.count - start), np.int64)
+            Job([Read(self.id_files[table], start * traced.width, ids, traced.width)]).run(self.backend)
+            yield ids
 
     def ids(self, table: int, first: int, last: int) -> np.ndarray:
         """The ids of batches `first` to `last`, back to back."""

@@ -5,10 +5,12 @@ Whoever reads or writes a blob holds a shared flock on it, and it is deleted onl
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -36,8 +38,22 @@ def sums_path(folder: Path, blob_id: int) -> Path:
 
 def hold(fd: int) -> bool:
     """Pins an open file until its descriptor closes. False if it was deleted first."""
-    fcntl.flock(fd, fcntl.LOCK_SH)
-    return os.fstat(fd).st_nlink > 0
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        return os.fstat(fd).st_nlink > 0
+    except OSError as error:
+        if error.errno == errno.ESTALE:  # by another host
+            return False
+        raise
+
+
+def as_pin(file: Descriptor) -> object:
+    """Keeps a held file pinned for as long as the result lives. On Linux a map does that, with no descriptor."""
+    if sys.platform != "linux":
+        return file
+    mapping = map_file(file.fd, 1, resident=False)
+    file.close()
+    return mapping
 
 
 def _open_own(path: Path) -> Descriptor:
@@ -51,8 +67,9 @@ def _open_own(path: Path) -> Descriptor:
     raise MissingFileError(f"{path} is missing", str(path))
 
 
-def pin(folder: Path, blob: Blob) -> Descriptor:
-    return _open_own(sums_path(folder, blob.id))
+def pin(folder: Path, blob: Blob) -> object:
+    with fs.errors(f"map {(path := sums_path(folder, blob.id))}"):
+        return as_pin(_open_own(path))
 
 
 def _open_attached(folder: Path, blob: Blob) -> tuple[Path, Descriptor]:
@@ -75,16 +92,16 @@ def _check_size(path: Path, file: Descriptor, nbytes: int, cause: str = "") -> N
 
 def open_blob(folder: Path, blob: Blob) -> CheckedFile:
     """The blob, pinned for as long as the result lives."""
+    sums_at, sums_bytes = sums_path(folder, blob.id), page_ceil(blob.nbytes) // PAGE_BYTES * 8
     if blob.path:
-        sums = pin(folder, blob)
+        sums = _open_own(sums_at)
         path, data = _open_attached(folder, blob)
         _check_size(path, data, blob.nbytes, "; the file has changed since it was attached")
     else:
         path = data_path(folder, blob.id)
         data = _open_own(path)
-        sums = pin(folder, blob)
+        sums = _open_own(sums_at)
         _check_size(path, data, blob.file_bytes)
-    sums_at, sums_bytes = sums_path(folder, blob.id), page_ceil(blob.nbytes) // PAGE_BYTES * 8
     _check_size(sums_at, sums, sums_bytes)
     with fs.errors(f"map {sums_at}"):
         mapped = map_file(sums.fd, sums_bytes, resident=True)
@@ -102,16 +119,16 @@ def delete_unpinned(folder: Path, blob_ids: Iterable[int]) -> int:
         files = {}
         for path in (data_path(folder, blob_id), sums_path(folder, blob_id)):
             try:
-                files[path] = Descriptor(fs.open_read(path))
+                files[path] = Descriptor(fs.open_to_lock(path))
             except FileNotFoundError:
                 continue
         try:
             if all(locks.try_exclusive(file.fd) for file in files.values()):
                 for path, file in files.items():
-                    fs.remove(path)
                     freed += os.fstat(file.fd).st_size
+                    fs.remove(path)
         finally:
             for file in files.values():
-                fcntl.flock(file.fd, fcntl.LOCK_UN)  # a fork meanwhile would keep the lock, and block readers
+                locks.unlock(file.fd)
                 file.close()
     return freed

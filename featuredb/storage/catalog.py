@@ -31,7 +31,7 @@ CATALOG_FILE = "catalog.mdb"
 STAMP = re.compile(r"commit-([0-9]{1,19})")
 _HEAD_KEY = b"head"
 FORMAT = 2
-FEATURES: frozenset[str] = frozenset({"graph-changes", "graph-index"})
+FEATURES: frozenset[str] = frozenset({"erasure", "graph-changes", "graph-index", "plan-sources", "tags"})
 """Those that this release knows. docs/format.md says what each means."""
 
 
@@ -93,7 +93,7 @@ def _decoded(root: Path, items: dict[bytes, bytes], known: Mapping[bytes, _Entry
 
 class Catalog:
     """py-lmdb allows one open environment for a path in a process, and none across fork, so each operation
-    opens and closes its own. Our flock on the store's folder stands in for LMDB's lock file."""
+    opens and closes its own. Our flock stands in for LMDB's lock file."""
 
     def __init__(self, root: Path) -> None:
         self._root, self._path = root, root / CATALOG_FILE
@@ -113,7 +113,7 @@ class Catalog:
         return sorted(int(match[1]) for name in os.listdir(self._root) if (match := STAMP.fullmatch(name)))
 
     def read(self) -> State:
-        with locks.locked(self._root, exclusive=False), fs.errors(f"read {self._path}"):
+        with locks.locked(self._path, exclusive=False), fs.errors(f"read {self._path}"):
             digest, (known, state, entries) = self._file_hash(), self._cached
             if digest != known:
                 state, entries = self._load(entries)
@@ -136,7 +136,7 @@ class Catalog:
     def _load(self, known: Mapping[bytes, _Entry]) -> tuple[State, dict[bytes, _Entry]]:
         try:
             problems = lmdb.verify.verify(str(self._path), subdir=False)
-        except PermissionError:
+        except (OSError, MemoryError):
             raise
         except Exception as error:  # damage can make the verifier itself fail, in many ways
             raise self._damage(error) from error
@@ -146,6 +146,8 @@ class Catalog:
             with self._environment(readonly=True, map_size=self._path.stat().st_size) as env, env.begin() as reading:
                 items = dict(reading.cursor())
             return _decoded(self._root, items, known)
+        except lmdb.MemoryError as error:
+            raise OSError(errno.ENOMEM, str(error)) from error
         except (lmdb.Error, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise self._damage(f"{type(error).__name__}: {error}") from error
 
@@ -165,7 +167,7 @@ class Catalog:
         state = dataclasses.replace(state, requires=tuple(requires))
         head = {"format": state.format, "version": state.version, "digest": _digest(entries)}
         changes[_HEAD_KEY] = _seal(_HEAD_KEY, head | ({"requires": requires} if requires else {}))
-        with locks.locked(self._root, exclusive=True), fs.errors(f"commit to {self._path}"):
+        with locks.locked(self._path, exclusive=True), fs.errors(f"commit to {self._path}"):
             self._apply(changes)
             self._stamp(state.version)
             self._cached = self._file_hash(), state, entries
@@ -188,7 +190,7 @@ class Catalog:
 
     def settle(self, state: State) -> None:
         """Finishes a commit whose writer died part-way. Call before deleting what earlier commits needed."""
-        with locks.locked(self._root, exclusive=True), fs.errors(f"sync {self._path}"):
+        with locks.locked(self._path, exclusive=True), fs.errors(f"sync {self._path}"):
             if self.stamps() != [state.version]:
                 fs.sync_path(self._path)
                 self._stamp(state.version)

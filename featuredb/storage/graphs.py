@@ -110,9 +110,10 @@ def sorted_runs(staging: Staging, name: str, edge_index: Any, limits: tuple[int,
         for end, nodes, limit in zip(("starts", "ends"), edges, limits, strict=True):
             if int(nodes.view(np.uint64).max()) >= limit:
                 at = int(np.argmax((nodes < 0) | (nodes >= limit)))
+                cure = "; num_nodes= can raise that" if nodes[at] >= 0 and limit < MAX_ROWS - 1 else ""
                 raise OutOfRangeError(
                     f"edge {runs.edge_count + at} of graph {name!r} {end} at node {nodes[at]}, "
-                    f"but node ids must be at least 0 and below {limit}"
+                    f"but node ids must be at least 0 and below {limit}{cure}"
                 )
         runs.add(edges[0], edges[1])
     return runs

@@ -146,5 +146,5 @@ def rebuilt(staging: Staging, name: str, graph: GraphRecord, tables: Tables) -> 
     try:
         return build(staging, name, graph, tables, *(column and column.name for column in (index.time, index.weight)))
     except InvalidInputError as error:
-        warnings.warn(f"graph {name!r} stays without its index: {error}", stacklevel=4)
+        warnings.warn(f"graph {name!r} stays without its index: {error}", stacklevel=5)
         return graph

@@ -1,4 +1,8 @@
-"""Locks between threads and processes, all by flock, which the kernel releases when a process dies."""
+"""Locks between threads and processes, all by flock, which the kernel releases when a process dies.
+
+A lock is taken on a folder and then on a regular file. NFS carries only a file's lock to other hosts, and the first
+release takes only the folder's.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..errors import LockedError
@@ -28,11 +32,17 @@ def _after_fork_in_child() -> None:
 os.register_at_fork(before=fork_guard.acquire, after_in_parent=fork_guard.release, after_in_child=_after_fork_in_child)
 
 
+def unlock(fd: int) -> None:
+    """Closing is not enough: a child may hold a copy of the descriptor."""
+    with contextlib.suppress(OSError):  # where there are no locks, taking one has said so
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
+def _opened(path: Path, opener: Callable[[Path], int]) -> Iterator[int]:
     owner = os.getpid()
     with fork_guard, fs.errors(f"lock {path}"):
-        fd = fs.open_read(path)
+        fd = opener(path)
         _held[fd] = None
     try:
         yield fd
@@ -40,16 +50,19 @@ def _opened(path: Path) -> Iterator[int]:
         if os.getpid() == owner:
             with fork_guard:
                 del _held[fd]
-                fcntl.flock(fd, fcntl.LOCK_UN)  # a subprocess may hold a copy until its exec
+                unlock(fd)
                 os.close(fd)
 
 
 @contextlib.contextmanager
-def locked(path: Path, *, exclusive: bool) -> Iterator[None]:
-    """For short waits."""
-    with _opened(path) as fd:
-        with fs.errors(f"lock {path}"):
-            fcntl.flock(fd, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+def locked(file: Path, *, exclusive: bool) -> Iterator[None]:
+    """For short waits: on the file's folder, and on the file if it is there."""
+    with contextlib.ExitStack() as stack:
+        for path, opener in ((file.parent, fs.open_read), (file, fs.open_to_lock if exclusive else fs.open_read)):
+            if path is not file or os.path.exists(file):
+                fd = stack.enter_context(_opened(path, opener))
+                with fs.errors(f"lock {path}"):
+                    fcntl.flock(fd, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
         yield
 
 
@@ -72,14 +85,20 @@ def refuse_nested_writer(path: Path) -> tuple[int, int, int]:
 
 
 @contextlib.contextmanager
-def writer(path: Path, timeout: float | None = None) -> Iterator[None]:
-    """Waits for the one writer's lock: up to `timeout` seconds, or for ever."""
-    identity, start = refuse_nested_writer(path), time.monotonic()
-    with _opened(path) as fd:
-        with fs.errors(f"lock {path}"):
+def writer(folder: Path, file: Path, timeout: float | None = None, *, create: bool = False) -> Iterator[int]:
+    """Waits for the one writer's lock, up to `timeout` seconds or for ever, and gives the file's descriptor."""
+    identity, start = refuse_nested_writer(folder), time.monotonic()
+
+    def wait(fd: int) -> None:
+        with fs.errors(f"lock {folder.parent}"):
             while not try_exclusive(fd):
                 if timeout is not None and time.monotonic() - start >= timeout:
-                    raise LockedError(f"another writer holds {path.parent}; gave up after {timeout:g} s")
+                    raise LockedError(f"another writer holds {folder.parent}; gave up after {timeout:g} s")
                 time.sleep(0.01)
-        _held[fd] = identity
-        yield
+
+    with _opened(folder, fs.open_read) as near:
+        wait(near)
+        _held[near] = identity
+        with _opened(file, lambda path: fs.open_to_lock(path, create)) as far:
+            wait(far)
+            yield far

@@ -1,4 +1,4 @@
-"""What the catalog says about each table, graph and plan.
+"""What the catalog says about each table, graph, plan and tag.
 
 Decoding checks types, and each record checks its own sizes, so that native code can trust them.
 """
@@ -67,6 +67,8 @@ class TableRecord:
     """Changes whenever an existing row may have, which makes plans stale. It may hold the IMPORTED bit."""
     segments: tuple[Segment, ...]
     patches: tuple[Segment, ...] = ()
+    holds_erased: bool = needing("erasure", False)
+    """Whether its files still have bytes of erased nodes."""
 
     def __post_init__(self) -> None:
         require(self.dtype in DTYPES, f"unknown dtype {self.dtype!r}")
@@ -162,6 +164,11 @@ class GraphRecord:
     """Those that `offsets` does not reach."""
     removed_ids: int = needing("graph-changes", 0)
     """How many edges were ever removed. Their ids are never given again."""
+    last_change: int = needing("graph-changes", 0)
+    """A random number for the latest edges added or removed."""
+    erased_ids: int = needing("erasure", 0)
+    """How many of the removed edges went with an erased node."""
+    holds_erased: bool = needing("erasure", False)
     index: GraphIndex | None = needing("graph-index", None)
 
     def __post_init__(self) -> None:
@@ -170,7 +177,7 @@ class GraphRecord:
         require(self.offsets.nbytes == 8 * (self.num_dst - self.added_nodes + 1), "the offsets do not fit the nodes")
         require(len(self.levels) + len(self.removed) <= MAX_LEVELS, "too many levels")
         for level in self.levels + self.removed:
-            require(level.shift < 63 and level.bucket_count >= 0, "a level has no offsets")
+            require(level.shift < 63 and 0 <= level.bucket_count <= self.num_dst, "a level's offsets do not fit")
             require(level.edges.nbytes % (2 * self.width) == 0, "a level ends within an edge")
             nodes = level.nodes and level.nodes.nbytes
             require(nodes == (level.edges.nbytes // 2 if level.shift else None), "a level's nodes do not fit its edges")
@@ -189,6 +196,11 @@ class GraphRecord:
     @property
     def num_nodes(self) -> int | tuple[int, int]:
         return (self.num_src, self.num_dst) if self.bipartite else self.num_dst
+
+    @property
+    def lineage(self) -> int:
+        """Changes with its edges and nodes, and not with compaction."""
+        return self.last_change or self.edges.id
 
     @property
     def num_edge_ids(self) -> int:
@@ -219,6 +231,14 @@ class TraceTable:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """A graph or a table, as it was when batches were sampled from it."""
+
+    name: str
+    lineage: int
+
+
+@dataclass(frozen=True)
 class TraceRecord:
     """The batches as they were given. Repacking leaves it alone."""
 
@@ -229,6 +249,7 @@ class TraceRecord:
     payloads: Blob
     offsets: Blob
     """An int64 matrix: where each batch starts in each table's ids and in the payloads, then where they end."""
+    origins: tuple[Origin, ...] = needing("plan-sources", ())
 
     def __post_init__(self) -> None:
         require(self.keyed or len(self.tables) == 1, "a plain trace needs one table")
@@ -317,15 +338,26 @@ class PlanRecord:
             require(max(laid.window_rows, laid.copy_rows, laid.hot_rows) <= traced.count, "more rows than requests")
 
 
-Record = TableRecord | GraphRecord | PlanRecord
+@dataclass(frozen=True)
+class TagRecord:
+    """The tables and graphs of the commit `version`."""
+
+    version: int
+    tables: dict[str, TableRecord]
+    graphs: dict[str, GraphRecord]
+    created: str = needing("tags", "")
+    """In UTC, as ISO 8601."""
+
+
+Record = TableRecord | GraphRecord | PlanRecord | TagRecord
 
 
 def blobs_in(value: Any) -> Iterator[Blob]:
     """Every blob that a record, or a tuple of records, refers to."""
     if isinstance(value, Blob):
         yield value
-    elif isinstance(value, tuple):
-        for item in value:
+    elif isinstance(value, tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from blobs_in(item)
     elif dataclasses.is_dataclass(value):
-        yield from blobs_in(tuple(vars(value).values()))
+        yield from blobs_in(vars(value))

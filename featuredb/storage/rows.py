@@ -19,7 +19,7 @@ from ..io.readers import Backend
 from ..io.source import Pieces, Source
 from ..io.stats import Counters
 from .blobs import open_blob
-from .records import TableRecord
+from .records import Segment, TableRecord
 
 _SCAN_BYTES = 16 << 20
 _GATHER_ROWS = 1 << 22  # bounds the sort's memory
@@ -34,6 +34,19 @@ def check_whole(file: CheckedFile, reading: Backend) -> None:
         Job([Read(file, offset, buffer[: file.nbytes - offset])]).run(reading)
 
 
+def newest_rows(
+    files: Sequence[CheckedFile], patches: Sequence[Segment], reading: Backend
+) -> tuple[np.ndarray, np.ndarray]:
+    """The updated ids, ascending, and the place among all the patches' rows of each one's newest value."""
+    ids = np.empty(sum(patch.rows for patch in patches), np.int64)
+    if not len(ids):
+        return ids, ids
+    parts = np.split(ids, np.cumsum([patch.rows for patch in patches])[:-1])
+    Job(Read(file, 0, part) for file, part in zip(files, parts, strict=True)).run(reading)
+    newest = last_occurrences(ids)
+    return ids[newest], newest
+
+
 class Rows:
     """A table's open files. `beside` are other fresh files that must work with the same back end."""
 
@@ -43,23 +56,11 @@ class Rows:
         self.record, self.label = record, f"table {name!r}"
         self.files = [open_blob(folder, part.blob) for part in record.parts]
         self.backend = backend.choose_backend(io, [*self.files, *beside], may_map=may_map)
-        self._patches = self._read_patches()
+        ids, places = newest_rows(self.files[len(record.segments) :], record.patches, self.backend)
+        self._patches = ids, places + record.rows
         self.source = self.source_after(0, [])
         self.source.set_gap(_UNMEASURED_GAP_BYTES)
         self._measured = self.backend.io == "mmap"
-
-    def _read_patches(self) -> tuple[np.ndarray, np.ndarray]:
-        """The updated ids, ascending, and the row past the table's end that holds each one's newest value."""
-        patches = self.record.patches
-        ids = np.empty(sum(patch.rows for patch in patches), np.int64)
-        if not len(ids):
-            return ids, ids
-        parts = np.split(ids, np.cumsum([patch.rows for patch in patches])[:-1])
-        Job(Read(file, 0, part) for file, part in zip(self.files[-len(patches) :], parts, strict=True)).run(
-            self.backend
-        )
-        newest = last_occurrences(ids)
-        return ids[newest], newest + self.record.rows
 
     def source_after(self, hot_rows: int, copies: Sequence[Pieces]) -> Source:
         """A source whose rows are `hot_rows`, then `copies`, then this table's."""

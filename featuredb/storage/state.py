@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import NotFoundError
-from .records import GraphRecord, PlanRecord, Record, TableRecord, blobs_in
+from .records import GraphRecord, PlanRecord, Record, TableRecord, TagRecord, blobs_in
 
-KINDS: dict[str, Any] = {"table": TableRecord, "graph": GraphRecord, "plan": PlanRecord}
+KINDS: dict[str, Any] = {"table": TableRecord, "graph": GraphRecord, "plan": PlanRecord, "tag": TagRecord}
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class State:
     tables: Mapping[str, TableRecord] = field(default_factory=dict)
     graphs: Mapping[str, GraphRecord] = field(default_factory=dict)
     plans: Mapping[str, PlanRecord] = field(default_factory=dict)
+    tags: Mapping[str, TagRecord] = field(default_factory=dict)
     requires: tuple[str, ...] = ()
     """The features that a reader must know. The catalog sets them."""
 
@@ -42,6 +43,15 @@ class State:
         listed = ", ".join(map(repr, sorted(known)[:20])) + (", ..." if len(known) > 20 else "")
         hint = f"that is a {others[0]}" if others else f"its {kind}s are {listed}" if known else f"it has no {kind}s"
         raise NotFoundError(f"the store has no {kind} {name!r}; {hint}")
+
+    def only(self, names: Container[str]) -> State:
+        """Those of its tables and graphs."""
+        tables, graphs = ({n: each[n] for n in each if n in names} for each in (self.tables, self.graphs))
+        return State(self.version, tables, graphs)  # type: ignore[arg-type]
+
+    def lineage_of(self, name: str) -> int | None:
+        record = self.tables.get(name) or self.graphs.get(name)
+        return record.lineage if record else None
 
     def changed(self, kind: str, name: str, record: Record | None) -> State:
         """With that record set, or removed if it is None."""

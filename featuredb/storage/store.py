@@ -13,7 +13,6 @@ from typing import TypeVar
 
 from ..errors import CorruptionError, InvalidInputError, StorageError
 from ..io import fs
-from ..io.files import Descriptor
 from . import blobs, locks
 from .catalog import CATALOG_FILE, Catalog, refuse_newer
 from .records import blobs_in
@@ -62,16 +61,15 @@ class Store:
                 fs.sync_path(folder.parent)
             fs.make_folder(self.data)
             fs.sync_path(self.root)  # an empty data folder is what marks the files below as ours to replace
-            with locks.writer(self.data):
+            with locks.writer(self.data, draft := self.root / _MARKER_DRAFT, create=True) as fd:
                 if not self._is_unborn():  # another process was first
-                    return
+                    return fs.remove(draft)
                 fs.remove(self.root / CATALOG_FILE)
-                fs.remove(self.root / _MARKER_DRAFT)
                 self.catalog.write(State())
-                draft = Descriptor(fs.create(self.root / _MARKER_DRAFT))
-                fs.write(draft.fd, f"{_MARKER_LINE}\n".encode(), 0)
-                fs.sync(draft.fd)
-                fs.rename(self.root / _MARKER_DRAFT, self.root / _MARKER)
+                os.ftruncate(fd, 0)
+                fs.write(fd, f"{_MARKER_LINE}\n".encode(), 0)
+                fs.sync(fd)
+                fs.rename(draft, self.root / _MARKER)  # so its lock is the writer's
                 fs.sync_path(self.root)
 
     def check(self) -> State:
@@ -119,7 +117,7 @@ class Store:
     @contextlib.contextmanager
     def writing(self, timeout: float | None = None) -> Iterator[State]:
         """Holds the writer's lock, and gives the newest commit."""
-        with locks.writer(self.data, timeout):
+        with locks.writer(self.data, self.root / _MARKER, timeout):
             yield self.catalog.read()
 
     def commit(self, state: State, staging: Staging | None = None) -> State:

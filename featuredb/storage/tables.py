@@ -28,9 +28,9 @@ from ..errors import InvalidInputError
 from ..io import fs
 from ..io.buffers import aligned_bytes
 from ..io.files import Descriptor
-from ..io.native import PAGE_BYTES, page_ceil
-from .records import MAX_DIMENSIONS, MAX_ROWS, Blob, Segment, TableRecord, new_id
-from .rows import Rows
+from ..io.native import page_ceil
+from .merging import tidied, write_patch
+from .records import IMPORTED, MAX_DIMENSIONS, MAX_ROWS, Blob, Segment, TableRecord, new_id
 from .writing import Staging
 
 _STEP_BYTES = 8 << 20
@@ -76,15 +76,17 @@ def _write_rows(
         _check_rows(chunk, dtype, row_shape, f"chunk {number} for table {name!r}")
         count += len(chunk)
         _check_shape((count, *row_shape), f"table {name!r}")
+        staging.require(chunk.nbytes, f"table {name!r}")
         for rows in tracked(slices_of(chunk, step), f"writing {name}", total=-(-len(chunk) // step)):
             stream.write(np.ascontiguousarray(rows, dtype))
     return Segment(stream.finish(), count)
 
 
-def _row_chunks(rows: Any, what: str) -> Iterator[np.ndarray]:
+def _row_chunks(staging: Staging, rows: Any, what: str) -> Iterator[np.ndarray]:
     """An array that lives elsewhere (another table, HDF5, Zarr) is read a slice at a time, not converted whole."""
     is_lazy = not isinstance(rows, np.ndarray) and hasattr(rows, "__array__") and hasattr(rows, "__getitem__")
     if is_lazy and isinstance(getattr(rows, "dtype", None), np.dtype) and len(getattr(rows, "shape", ())) > 0:
+        staging.require(math.prod(rows.shape) * rows.dtype.itemsize, what)
         step = max(1, _STEP_BYTES // max(1, math.prod(rows.shape[1:]) * rows.dtype.itemsize))
         return (as_array(rows[at : at + step], what) for at in range(0, max(rows.shape[0], 1), step))
     return chunks_of(rows, what)
@@ -92,7 +94,7 @@ def _row_chunks(rows: Any, what: str) -> Iterator[np.ndarray]:
 
 def put(staging: Staging, name: str, rows: Any) -> TableRecord:
     what = f"the data for table {name!r}"
-    chunks = _row_chunks(rows, what)
+    chunks = _row_chunks(staging, rows, what)
     first = next(chunks, None)
     if first is None:
         raise InvalidInputError(f"{what} has no chunks, so its shape is unknown; pass an empty array instead")
@@ -105,12 +107,13 @@ def put(staging: Staging, name: str, rows: Any) -> TableRecord:
 
 def append(staging: Staging, name: str, table: TableRecord, rows: Any) -> TableRecord:
     what = f"the data for table {name!r}"
-    chunks = _row_chunks(_typed_like(rows, table.numpy_dtype, what), what)
+    chunks = _row_chunks(staging, _typed_like(rows, table.numpy_dtype, what), what)
     segment = _write_rows(staging, name, chunks, table.numpy_dtype, table.row_shape)
     if not segment.rows:
         return table
     _check_shape((table.rows + segment.rows,), f"table {name!r}")
-    return dataclasses.replace(table, segments=(*table.segments, segment) if table.rows else (segment,))
+    segments = (*table.segments, segment) if table.rows else (segment,)
+    return tidied(staging, name, dataclasses.replace(table, segments=segments))
 
 
 def update(staging: Staging, name: str, table: TableRecord, ids: Any, rows: Any) -> TableRecord:
@@ -124,21 +127,11 @@ def update(staging: Staging, name: str, table: TableRecord, ids: Any, rows: Any)
     if not len(ids):
         return table
     order = last_occurrences(ids)  # the last of a repeated id wins, as in NumPy
-    stream = staging.stream()
-    stream.write(ids[order])
-    stream.pad_to(PAGE_BYTES)
-    offset = stream.nbytes
-    for positions in slices_of(order, max(1, _STEP_BYTES // max(1, table.row_bytes))):
-        stream.write(np.ascontiguousarray(rows[positions], dtype))
-    patch = Segment(stream.finish(), len(order), offset)
-    return dataclasses.replace(table, lineage=new_id(), patches=(*table.patches, patch))
-
-
-def compact(staging: Staging, name: str, table: TableRecord) -> TableRecord:
-    stream = staging.stream()
-    for data in tracked(Rows(staging.folder, name, table, "auto").scan(), f"compacting {name}"):
-        stream.write(data)
-    return dataclasses.replace(table, segments=(Segment(stream.finish(), table.rows),), patches=())
+    step = max(1, _STEP_BYTES // max(1, table.row_bytes))
+    staging.require(len(order) * (8 + table.row_bytes), what)
+    patch = write_patch(staging, ids[order], (np.ascontiguousarray(rows[at], dtype) for at in slices_of(order, step)))
+    lineage = new_id() | table.lineage & IMPORTED
+    return tidied(staging, name, dataclasses.replace(table, lineage=lineage, patches=(*table.patches, patch)))
 
 
 def _npy_layout(path: Path) -> tuple[np.dtype, tuple[int, ...], int] | None:
@@ -188,6 +181,7 @@ def attach(staging: Staging, path: Path, dtype: Any, shape: Any, offset: int | N
         if min(shape) < 0 or before.st_size < needed:
             raise InvalidInputError(f"{path} has {before.st_size:,} bytes, but {dtype} {shape} needs {needed:,}")
 
+        staging.require(before.st_size // 512, f"checksumming {path}")
         sums, buffer = staging.file(attached=True), aligned_bytes(_STEP_BYTES)
         fs.sync(file.fd)  # the commit vouches for these bytes, so they must outlast a power cut too
         fs.set_direct(file.fd, True)

@@ -29,6 +29,7 @@ class BlobFile:
         self.id = new_id()
         self.paths = [blobs.sums_path(folder, self.id)] + ([] if attached else [blobs.data_path(folder, self.id)])
         self._files: list[Descriptor] = []
+        self._pin: object = None
         self._action = f"write {self.paths[-1]}"
         self._threads: ThreadPoolExecutor | None = None
         self._pending: list[Future] = []
@@ -87,8 +88,9 @@ class BlobFile:
         with fs.errors(self._action):
             for file in self._files:
                 fs.sync(file.fd)
-        while len(self._files) > 1:  # one pin is enough
-            self._files.pop().close()
+            while len(self._files) > 1:  # one pin is enough
+                self._files.pop().close()
+            self._pin = blobs.as_pin(self._files.pop())
         return Blob(self.id, nbytes)
 
     def _stop_threads(self) -> None:
@@ -99,6 +101,7 @@ class BlobFile:
         self._stop_threads()  # it must not write to a descriptor that has been reused
         for file in self._files:
             file.close()
+        self._pin = None
 
 
 class BlobStream:
@@ -141,13 +144,26 @@ class Staging:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.kept: set[int] = set()
-        self._files: list[BlobFile] = []
+        self._files: dict[int, BlobFile] = {}
         self._owner = os.getpid()
 
     def file(self, *, attached: bool = False) -> BlobFile:
-        self._files.append(BlobFile(self.folder, attached=attached))
-        self._files[-1].create()
-        return self._files[-1]
+        file = BlobFile(self.folder, attached=attached)
+        self._files[file.id] = file
+        file.create()
+        return file
+
+    def discard(self, blob_ids: set[int]) -> None:
+        """Deletes those of them that were staged here."""
+        self._let_go([self._files.pop(blob_id) for blob_id in blob_ids if blob_id in self._files])
+
+    def _let_go(self, files: list[BlobFile]) -> None:
+        for file in files:
+            file.release()
+        for file in files:
+            for path in file.paths if file.id not in self.kept else ():
+                with contextlib.suppress(OSError):  # gc gets what is left
+                    fs.remove(path)
 
     def require(self, nbytes: int, what: str) -> None:
         """Refuses at once what cannot fit."""
@@ -163,11 +179,5 @@ class Staging:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if os.getpid() != self._owner:
-            return
-        for file in self._files:
-            file.release()
-        for file in self._files:
-            for path in file.paths if file.id not in self.kept else ():
-                with contextlib.suppress(OSError):  # gc gets what is left
-                    fs.remove(path)
+        if os.getpid() == self._owner:
+            self._let_go(list(self._files.values()))

@@ -18,6 +18,7 @@ from ..io.lanes import count_rows
 from ..io.ops import Read
 from ..io.stats import Counters
 from ..storage.blobs import open_blob
+from ..storage.names import node_types, owner_of
 from ..storage.records import GraphRecord
 from ..storage.state import State
 from .options import ID_STEP
@@ -93,17 +94,16 @@ def by_requests(rows: int, asked: np.ndarray, is_all: bool) -> Ranking:
 def graphs_from(table: str, state: State) -> dict[str, GraphRecord]:
     """Those whose sources may be the table's rows, by the names that importers give: `x` and `graph`, or `author/x`
     and `author/writes/paper`."""
-    rows, node_type = state.tables[table].rows, table.rpartition("/")[0]
-    types = {name: name.split("/")[0] if name.count("/") == 2 else "" for name in state.graphs}
-    return {name: graph for name, graph in state.graphs.items() if types[name] == node_type and graph.num_src <= rows}
+    rows, node_type = state.tables[table].rows, owner_of(table)
+    return {name: g for name, g in state.graphs.items() if node_types(name)[0] == node_type and g.num_src <= rows}
 
 
 def out_degrees(folder: Path, graphs: Iterable[GraphRecord], io: str, counters: Counters) -> np.ndarray:
     """As uint16, which stops at its limit. A sampler follows edges backwards, so it finds a node as their source."""
     graphs, own = list(graphs), Counters()
     counts = aligned_bytes(2 * max(graph.num_src for graph in graphs)).view(np.uint16)
-    for graph in graphs:
-        file, nbytes = open_blob(folder, graph.edges), graph.edges.nbytes
+    for graph, level in ((own, level) for own in graphs for level in own.levels):
+        file, nbytes = open_blob(folder, level.edges), level.edges.nbytes
         pipeline = Pipeline(choose_backend(io, [file], may_map=False), 1)
         buffers, earlier = [aligned_bytes(min(nbytes, _SCAN_BYTES)) for _ in range(2)], None
         with contextlib.closing(pipeline):

@@ -16,7 +16,7 @@ LAYERS = [
     {"storage"},
     {"delivery"},
     {"plan", "stream", "sampling"},
-    {"database", "snapshot", "transaction", "table", "graph", "__init__", *featuredb.__all__} - {"open", "probe"},
+    {"database", "description", "snapshot", "transaction", "erasure", "table", "graph", "__init__"},
     {"ingest"},
     {"adapters"},
 ]

@@ -125,6 +125,14 @@ def test_a_plan_is_reused_only_while_its_batches_would_be_the_same(db, data, sma
     assert len({first.plan, third.plan, fourth.plan}) == 3 and db.plans() == sorted([first.plan, third.plan])
 
 
+def test_a_plan_is_sampled_again_after_its_graph_is_put_again(db, data, small):
+    first = gnn.train(db, sampling="offline", **small)
+    with db.write() as tx:
+        tx.put_graph("graph", data["graph"], num_nodes=300)
+    assert db.info()["plans"][first.plan]["outdated_by"] == ["graph"]
+    assert torch.equal(weights(gnn.train(db, sampling="offline", **small)), weights(first))
+
+
 @pytest.mark.parametrize("keep_plan", [True, False])
 @pytest.mark.parametrize("other_keeps", [True, False])
 def test_a_run_survives_another_that_starts_and_ends_meanwhile(db, small, monkeypatch, keep_plan, other_keeps):

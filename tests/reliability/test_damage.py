@@ -47,6 +47,7 @@ def openers(io):
         (lambda db: db.table("y", io), lambda table: table[:].tobytes()),
         (lambda db: db.graph("graph"), edges_of),
         (lambda db: db.plan("p", io), replayed),
+        (lambda db: db.snapshot("first"), lambda tag: [tag.table(name, io)[:].tobytes() for name in tag.tables()]),
     ]
 
 
@@ -126,7 +127,7 @@ def test_a_rolled_back_catalog_is_refused_and_gc_deletes_nothing(fresh, tmp_path
     shutil.copy(tmp_path / "older", db.path / "catalog.mdb")
     before = files_of(db.path)
     for call in (db.gc, db.tables, lambda: fdb.open(db.path, "a")):
-        with pytest.raises(fdb.CorruptionError, match="shows commit 3, but the store has reached commit 4"):
+        with pytest.raises(fdb.CorruptionError, match="shows commit 5, but the store has reached commit 6"):
             call()
     assert files_of(db.path) == before
 
@@ -144,7 +145,7 @@ def test_a_store_that_lost_a_root_file_is_not_created_anew(fresh, lost):
 def test_a_lost_stamp_is_reported_and_rebuilt(fresh):
     db = fdb.open(fresh(), "a")
     expected = contents(db)
-    (db.path / "commit-3").unlink()
+    (db.path / "commit-5").unlink()
     assert "gc rebuilds it" in db.verify()[0]
     db.gc()
     assert (db.verify(), contents(db)) == ([], expected)

@@ -217,18 +217,60 @@ except MemoryError as error:
     assert "could not allocate memory" in run_python(code, fresh())
 
 
-def test_more_segments_than_the_soft_limit_on_open_files(tmp_path):
+def test_more_open_tables_than_the_soft_limit_on_open_files(tmp_path):
     code = """
 import resource, sys, featuredb
 resource.setrlimit(resource.RLIMIT_NOFILE, (40, 400))
 db = featuredb.open(sys.argv[1], "a")
 with db.write() as tx:
-    tx.put("x", [0])
-    for number in range(1, 100):
-        tx.append("x", [number])
-print(db["x"][:].sum())
+    for number in range(100):
+        tx.put(str(number), [number])
+print(sum(table[0] for table in [db[name] for name in db.tables()]))
 """
     assert run_python(code, tmp_path / "g.fdb") == "4950\n"
+
+
+def test_many_tables_and_changes_need_few_descriptors(tmp_path):
+    """The table `old` has as many files as the first release would have left."""
+    code = """
+import resource, sys, numpy as np, featuredb
+from featuredb.ingest import export_data
+from featuredb.storage import merging
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+db, pile = featuredb.open(sys.argv[1], "a"), merging._pile
+with db.write() as tx:
+    for name, merging._pile in (("old", lambda *_: 0), ("new", pile)):
+        tx.put(name, [0])
+        for number in range(1, 100):
+            tx.put(f"{name}{number}", [number])
+            tx.append(name, [number])
+            tx.update(name, [number // 2], [-number])
+with db.snapshot() as snapshot:
+    expected = snapshot["new"][:].tolist()
+export_data(db, sys.argv[2], ["old7"])
+db.compact()
+print(db["old"][:].tolist() == expected, sum(expected), db.gc() > 0, db.verify())
+"""
+    expected = sum(range(50, 100)) - sum(range(1, 100, 2))
+    assert run_python(code, tmp_path / "g.fdb", tmp_path / "out") == f"True {expected} True []\n"
+
+
+def test_verify_never_takes_a_lack_of_descriptors_for_damage(fresh):
+    code = """
+import errno, os, resource, sys, featuredb
+db = featuredb.open(sys.argv[1])
+db.verify()
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+held = [os.dup(0) for _ in range(64 - len(os.listdir("/proc/self/fd")) + 1)]
+for _ in range(8):
+    db._store.catalog._cached = b"", None, {}
+    try:
+        print(db.verify())
+    except featuredb.StorageError as error:
+        print(errno.errorcode[error.errno], "ulimit -n" in str(error))
+    os.close(held.pop())
+"""
+    assert list(dict.fromkeys(run_python(code, fresh()).splitlines())) == ["EMFILE True", "[]"]
 
 
 def test_rows_past_four_gibibytes(db, tmp_path, rng):

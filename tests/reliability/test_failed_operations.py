@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from featuredb.io import fs
 from featuredb.storage import scratch, writing
 
 CHANGING = ["create", "create_temporary", "write", "allocate", "sync", "sync_path", "make_folder", "rename", "remove"]
-OPERATIONS = [*CHANGING, "commit", "read", "open_read"]
+OPERATIONS = [*CHANGING, "commit", "read", "open_read", "open_to_lock"]
 FAULTS = {
     "EIO": lambda: OSError(errno.EIO, os.strerror(errno.EIO)),
     "ENOSPC": lambda: OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)),
@@ -72,6 +73,29 @@ def test_the_store_is_old_or_new(fresh, name):
             break
     assert nth > 5
     print(f"\n{name}: {nth} operations failed")
+
+
+@pytest.mark.parametrize("change", ["append", "update"])
+def test_a_failed_merge_leaves_the_table_old_or_new(db, change):
+    def write(number):
+        with db.write() as tx:
+            tx.append("x", [number]) if change == "append" else tx.update("x", [number], [number])
+
+    with db.write() as tx:
+        tx.put("x", np.zeros(5, int))
+    for number in range(1, 3 + (change == "update")):
+        write(number)
+    old, before = db["x"][:].tolist(), shutil.copytree(db.path, db.path.parent / "before")
+    new = [*old, 4] if change == "append" else [*old[:4], 4]
+    for nth in itertools.count():
+        shutil.rmtree(db.path)
+        shutil.copytree(before, db.path)
+        reached, returned = run_failing(lambda: write(4), nth, list(FAULTS)[nth % len(FAULTS)])
+        assert db["x"][:].tolist() in ([new] if returned else [old, new])
+        assert_clean_after_gc(db.path)
+        if not reached:
+            break
+    assert len(db._state.tables["x"].parts) == 1 + (change == "update")
 
 
 def test_a_failed_creation_can_be_repeated(tmp_path):

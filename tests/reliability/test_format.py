@@ -16,6 +16,7 @@ from scenarios import CAMPAIGN, contents
 
 import featuredb as fdb
 from featuredb.plan.payload import parse_payload
+from featuredb.storage.records import blobs_in
 
 EXAMPLES = 3000 if CAMPAIGN else 120
 
@@ -37,6 +38,38 @@ def test_format_1_opens_whole(tmp_path):
     (both,) = db.plan("both").epoch(0)
     assert (both.features["attached"].tolist(), both.features["x"].tolist()) == ([9, 0], x[[110]].tolist())
     assert_replays(db.refresh_plan("train", disk=None), x, batches)
+
+
+def test_format_2_opens_whole(tmp_path):
+    """tests/data/make_format_2.py wrote this store, which has every feature. It must never be written again."""
+    db = fdb.open(shutil.copytree(Path(__file__).parents[1] / "data" / "format-2", tmp_path / "g.fdb"), "a")
+    assert db.info()["requires"] == ["erasure", "graph-changes", "graph-index", "plan-sources", "tags"]
+    for _ in range(2):
+        assert db.verify() == []
+        assert db["x"][:].tolist() == [10, 11, 12, 0, 14, 15] and db["train_idx"][:].tolist() == [0, 4]
+        assert [part.tolist() for part in db.graph().neighbors([0, 1, 5])] == [[0, 2, 2, 3], [1, 4, 0], [0, 4, 5]]
+        latest = db.graph().sample([0], [1], time="graph/time", seed_time=9, temporal_strategy="last")
+        assert latest.e_id.tolist() == [0] and db.info()["graphs"]["graph"]["index"]["current"]
+        assert db.snapshot("before").graph().neighbors([0, 1])[1].tolist() == [1, 2, 3, 0]
+        assert [batch.features.tolist() for batch in db.plan("train").epoch(0)] == [[15, 10]]
+        db.compact()
+        db.gc()
+    with db.write() as tx:
+        assert tx.add_edges("graph", [[1], [2]]).tolist() == [6]
+    assert db.info()["plans"]["train"]["outdated_by"] == ["graph"]
+
+
+def test_a_store_is_of_format_1_until_it_holds_something_else(tmp_path):
+    db = fdb.open(shutil.copytree(Path(__file__).parents[1] / "data" / "format-1", tmp_path / "copy") / "g.fdb", "a")
+    with db.write() as tx:
+        for _ in range(9):
+            tx.append("x", db["x"][:1])
+    db.compact()
+    assert db.info()["format"] == 1
+    db.tag("kept")
+    assert (db.info()["format"], db.info()["requires"]) == (2, ["tags"])
+    db.drop_tag("kept")
+    assert db.info()["format"] == 1
 
 
 def rewrite_catalog(path, change):
@@ -104,7 +137,7 @@ def places(value):
 
 def read_everything(path):
     with contextlib.suppress(fdb.Error):
-        db = fdb.open(path)
+        db = fdb.open(path, "a")
         json.dumps([db.info(), db.verify()])
         for read in (
             lambda: db["x"][[0, 399]],
@@ -113,6 +146,8 @@ def read_everything(path):
             lambda: db.graph("graph").sample(np.arange(500), [-1, 3], exclude_edges=[1]),
             lambda: list(db.plan("p").epoch(0, shuffle=True)),
             lambda: db.plan("p").explain(),
+            lambda: db.snapshot("first")["y"][:],
+            db.compact,
         ):
             with contextlib.suppress(fdb.Error):
                 read()
@@ -146,10 +181,10 @@ def test_any_index_gives_an_error_of_ours_or_rows(fresh, random, noise):
     state = fdb.open(path)._state
     plan, graph = state.plans["p"], state.graphs["graph"]
     traced = [plan.trace.offsets, plan.trace.payloads, plan.trace.tables[0].ids, plan.tables[0].index]
-    blob = random.choice([*traced, graph.offsets, graph.edges, state.tables["x"].patches[0].blob])
+    blob = random.choice([*traced, *blobs_in(graph), state.tables["x"].patches[0].blob])
     file = path / "data" / f"{blob.id:016x}.seg"
     data = bytearray(file.read_bytes())
-    at = random.choice([random.randrange(64), random.randrange(blob.nbytes - 8), blob.nbytes - 8])
+    at = random.choice([random.randrange(64), random.randrange(max(1, blob.nbytes - 8)), max(0, blob.nbytes - 8)])
     data[at : at + len(noise)] = noise
     file.write_bytes(data)
     sums = [xxhash.xxh3_64_intdigest(data[at : at + 4096], blob.id + at // 4096) for at in range(0, len(data), 4096)]

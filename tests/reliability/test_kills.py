@@ -7,6 +7,7 @@ import signal
 import time
 
 import numpy as np
+import pytest
 from cases import SSD, assert_replays, assert_same
 from scenarios import BATCHES, CAMPAIGN, assert_clean_after_gc
 
@@ -23,7 +24,12 @@ def advance(db, step):
         tx.append("x", rows_at(step)[300:])
         tx.update("x", np.arange(10), rows_at(step)[:10])
         tx.put_graph("graph", [[step % 7], [0]], 7)
+        tx.add_edges("graph", [[1, 2], [0, 0]])
+        tx.remove_edges("graph", [1])
         tx.put("step", [step])
+        tx.append("log/steps", [step]) if step else tx.put("log/steps", [0])
+        tx.put("gone/x", [step + 1])
+        tx.erase_nodes([0], "gone")
 
 
 def work(path, acknowledged, phase):
@@ -32,20 +38,23 @@ def work(path, acknowledged, phase):
         if number % 4 == 0:
             advance(db, step := int(db["step"][0]) + 1)
             acknowledged.value = step
+            db.tag("last", replace=True) if step % 2 else None
         elif number % 4 == 1:
             db.create_plan("p", BATCHES, "x", disk="1x", window=2, replace=True, **SSD)
         else:
             db.compact() if number % 4 == 2 else db.gc()
 
 
-def checked_step(db):
-    with db.snapshot() as snapshot:
+def checked_step(db, tag=None):
+    with db.snapshot(tag) as snapshot:
         step = int(snapshot["step"][0])
         assert_same(snapshot["x"][:], rows_at(step))
-        assert snapshot.graph("graph").neighbors([0])[1].tolist() == [step % 7]
+        assert snapshot.graph("graph").neighbors([0])[1].tolist() == [step % 7, 2]
+        assert (snapshot["log/steps"][:].tolist(), snapshot["gone/x"][0]) == (list(range(step + 1)), 0)
     return step
 
 
+@pytest.mark.filterwarnings("ignore:erase_nodes")
 def test_the_store_survives_kills(db, rng):
     context, interrupted = multiprocessing.get_context("fork"), 0
     advance(db, 0)
@@ -54,7 +63,7 @@ def test_the_store_survives_kills(db, rng):
         acknowledged = context.Value("q", checked_step(db), lock=False)
         writer = context.Process(target=work, args=(db.path, acknowledged, kill))
         writer.start()
-        deadline = time.monotonic() + rng.uniform(0.002, 0.12)
+        deadline = time.monotonic() + rng.uniform(0.002, 0.2)
         while kill % 2 and time.monotonic() < deadline:
             checked_step(db)
         time.sleep(max(0, deadline - time.monotonic()))
@@ -64,6 +73,7 @@ def test_the_store_survives_kills(db, rng):
         reopened = fdb.open(db.path, "a")
         step = checked_step(reopened)
         assert step - acknowledged.value in (0, 1)
+        assert all(checked_step(reopened, tag) <= step for tag in reopened.tags())
         if reopened.plans() and not reopened.info()["plans"]["p"]["stale"]:
             assert_replays(reopened.plan("p"), rows_at(step), BATCHES)
         interrupted += reopened.gc() > 0

@@ -3,6 +3,7 @@
 import pickle
 import shutil
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ import featuredb as fdb
 names = st.sampled_from(["a", "b/x"])
 backends = st.sampled_from(["auto", "pread", "mmap"])
 edits = st.tuples(st.sampled_from(["put", "attach", "append", "append", "update", "update", "graph", "drop"]), names)
+tags = st.sampled_from(["t", "u"])
 
 
 class Abort(Exception):
@@ -30,11 +32,43 @@ class Store(RuleBasedStateMachine):
         self.folder = Path(tempfile.mkdtemp())
         self.db = fdb.open(self.folder / "g.fdb", "a")
         self.tables, self.graphs, self.plans, self.stale, self.held = {}, {}, {}, set(), []
+        self.tags, self.edges = {}, np.empty((2, 0), np.int64)  # those of the graph g, by id; a removed one is -1
 
     @initialize(seed=seeds)
     def start(self, seed):
         self.rng = np.random.default_rng(seed)
         self.write([("put", "a")], np.dtype("f4"), (100,), False)
+        with self.db.write() as tx:
+            tx.put_graph("g", self.edges, 9)
+
+    @rule(added=st.integers(0, 30), removed=st.integers(0, 5))
+    def change_edges(self, added, removed):
+        edges = np.concatenate([self.edges, new := self.rng.integers(0, 9, (2, added))], axis=1)
+        gone = self.rng.permutation(np.flatnonzero(edges[0] >= 0))[:removed]
+        with self.db.write() as tx:
+            assert tx.add_edges("g", new).tolist() == list(range(self.edges.shape[1], edges.shape[1]))
+            tx.remove_edges("g", gone)
+        edges[:, gone], self.edges = -1, edges
+
+    @precondition(lambda self: not self.graphs)
+    @rule(node=st.integers(0, 8))
+    def erase(self, node):
+        named = {"a"} & self.tables.keys()
+        with warnings.catch_warnings(), self.db.write() as tx:
+            warnings.simplefilter("ignore")
+            tx.erase_nodes([node], tables=named)
+        self.edges = np.where((self.edges == node).any(axis=0), -1, self.edges)
+        if named and node < len(rows := self.tables["a"].copy()):
+            rows[node], self.tables = 0, self.tables | {"a": rows}
+        if "a" in self.plans and node in np.array(self.plans["a"]) and (not named or node < len(rows)):
+            del self.plans["a"]
+
+    @rule(name=tags, drops=st.booleans())
+    def tag(self, name, drops):
+        if drops and self.tags.pop(name, None):
+            return self.db.drop_tag(name)
+        self.db.tag(name, replace=True)
+        self.tags[name] = self.tables, self.edges
 
     def teardown(self):
         try:
@@ -121,13 +155,21 @@ class Store(RuleBasedStateMachine):
 
     @rule(io=backends)
     def hold_a_snapshot(self, io):
-        self.held = [*self.held[-1:], (self.db.snapshot(), self.tables, io)]
+        self.held = [*self.held[-1:], (self.db.snapshot(), self.tables, self.edges, io)]
 
     @invariant()
     def everything_matches(self):
         db = self.db
-        assert (db.tables(), db.graphs(), db.plans()) == (sorted(self.tables), sorted(self.graphs), sorted(self.plans))
-        for source, tables, io in [(db, self.tables, "auto"), *self.held]:
+        assert (db.tables(), db.graphs(), db.plans()) == (
+            sorted(self.tables),
+            sorted([*self.graphs, "g"]),
+            sorted(self.plans),
+        )
+        tagged = [(db.snapshot(name), *held, "auto") for name, held in self.tags.items()]
+        assert db.tags() == sorted(self.tags)
+        for source, tables, edges, io in [(db, self.tables, self.edges, "auto"), *self.held, *tagged]:
+            order = np.argsort(edges[1], kind="stable")[np.count_nonzero(edges[1] < 0) :]
+            assert_same(source.graph("g", io).neighbors(range(9))[1:], [edges[0, order], order])
             for name, array in tables.items():
                 table, ids = source.table(name, io), self.rng.integers(0, len(array), 50)
                 assert_same(table[ids], array[ids])

@@ -15,7 +15,20 @@ from featuredb_tools.cli import main
 
 import featuredb as fdb
 
-COMMANDS = ["import", "export", "info", "head", "verify", "compact", "gc", "doctor", "report", "explain", "bench"]
+COMMANDS = [
+    "import",
+    "export",
+    "info",
+    "head",
+    "verify",
+    "compact",
+    "gc",
+    "tag",
+    "doctor",
+    "report",
+    "explain",
+    "bench",
+]
 X = np.arange(24, dtype=np.float32).reshape(6, 4) / 2
 
 
@@ -150,6 +163,34 @@ def test_doctor_advises_only_where_something_is_wrong():
     bad = {"io_uring": "EPERM", "o_direct": "EINVAL", "memory_limit": 2 << 30, "bandwidth": 1e8, "iops": 200}
     for word in ("seccomp", "ext4", "raise the limit", "NVMe", "Scattered reads are slow"):
         assert word in str(doctor.findings(bad, 64 << 30)) and word not in str(doctor.findings(good, 64 << 30))
+
+
+def test_doctor_names_a_limit_on_the_address_space(tmp_path):
+    command = f"ulimit -v {3 << 20}; exec {sys.executable} -m featuredb_tools doctor"
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    out = subprocess.run(["sh", "-c", command], cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
+    assert "3.0 GiB, the address space that `ulimit -v` allows" in out
+
+
+def test_tags_are_made_listed_read_and_dropped(cli, db):
+    assert cli("tag", db.path)[0] == "no tags\n"
+    assert cli("tag", db.path, "week51")[0] == "week51 names commit 1\n"
+    assert "exists" in cli("tag", db.path, "week51", status=1)[1]
+    with db.write() as tx:
+        tx.put("x", -X)
+        tx.add_edges("graph", [[4], [0]])
+        tx.remove_edges("graph", [0])
+    assert re.search(r"3 levels, 1 removed\n\ntag .*\nweek51 +1  20\S+Z  4.0 KiB  4.0 KiB", cli("info", db.path)[0])
+    assert cli("compact", db.path)[0] == "merged 3 levels of edges into 1\n"
+    cli("gc", db.path)
+    assert "0 <- 1 2\n" in cli("head", db.path, "graph", "--tag", "week51")[0]
+    assert "0 <- 2 4\n" in cli("head", db.path, "graph")[0]
+    cli("export", db.path, "out", "x", "--tag", "week51")
+    assert np.array_equal(np.load("out/x.npy"), X)
+    assert "week51" in cli("tag", db.path)[0]
+    assert "need the tag's name" in cli("tag", db.path, "--drop", status=1)[1]
+    cli("tag", db.path, "week51", "--drop")
+    assert "no tag 'week51'" in cli("tag", db.path, "week51", "--drop", status=1)[1]
 
 
 def test_progress_shows_on_a_terminal_and_not_in_a_pipe(tmp_path):

@@ -10,7 +10,7 @@ import torch_geometric.data as pyg
 from torch_geometric.data.graph_store import EdgeLayout
 
 from ... import Database, Graph, InvalidInputError, Snapshot
-from ..._arrays import as_array, as_tensor
+from ..._arrays import as_array, as_tensor, stable_order
 from .schema import Schema, table_name
 
 
@@ -21,18 +21,18 @@ def _expanded(pointers: np.ndarray) -> np.ndarray:
 def in_layout(
     graph: Graph, layout: EdgeLayout, times: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """All edges as (row, col, perm), where `perm` holds their ids. COO is in id order, and has none. In CSC, a node's
-    neighbours are in the order of their `times`."""
+    """All edges as (row, col, perm), where `perm` holds their ids. COO is in id order, and has none unless edges were
+    removed. In CSC, a node's neighbours are in the order of their `times`."""
     colptr, src, e_id = graph.neighbors(np.arange(graph.num_dst))
     if layout == EdgeLayout.CSC:
         order = slice(None) if times is None else np.lexsort((times[src], _expanded(colptr)))
         return src[order], colptr, e_id[order]
-    row, col = np.empty_like(src), np.empty_like(src)
-    row[e_id], col[e_id] = src, _expanded(colptr)
+    order = stable_order(e_id)
+    row, col, e_id = src[order], _expanded(colptr)[order], e_id[order]
     if layout == EdgeLayout.COO:
-        return row, col, None
-    perm = np.argsort(row, kind="stable")
-    return np.r_[0, np.cumsum(np.bincount(row, minlength=graph.num_src))], col[perm], perm
+        return row, col, None if graph.num_edges == graph.num_edge_ids else e_id
+    order = stable_order(row)
+    return np.r_[0, np.cumsum(np.bincount(row, minlength=graph.num_src))], col[order], e_id[order]
 
 
 def _decompressed(pointers: np.ndarray, others: np.ndarray) -> np.ndarray:

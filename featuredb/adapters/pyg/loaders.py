@@ -90,7 +90,7 @@ class _Loader(Epochs):
         self._pins = bool(pin_memory) and self._device is None and torch.cuda.is_available()
         if pin_memory and not torch.cuda.is_available():
             warnings.warn("pin_memory is set, but there is no GPU to pin memory for", stacklevel=3)
-        self._fanouts = list(sampler._fanouts.values())
+        self._neighbor_sampler, self._fanouts = sampler, list(sampler._fanouts.values())
         reading = {name: options[name] for name in _READING if name in options}
         window_bytes, self._notes_on_graph = topology.settle(sampler, attributes.nbytes, reading)
         threads = num_workers, prefetch_factor

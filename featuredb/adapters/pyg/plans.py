@@ -10,11 +10,13 @@ import numpy as np
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, NodeLoader
 
-from ... import Database, InvalidInputError, Plan, Request, Table
+from ... import Database, Graph, InvalidInputError, Plan, Request, Table
 from ..._arrays import as_array
 from ..torch import PlanDataset
 from .features import FeatureStore
+from .graphs import GraphStore
 from .manifest import as_data, as_request
+from .sampler import NeighborSampler
 
 _HOOKS = ("collate_fn", "filter_fn", "__iter__")  # where a loader's subclass could change its batches
 
@@ -90,6 +92,21 @@ def _check_rows(value: Any, table: Table, ids: np.ndarray, what: str) -> None:
         )
 
 
+def _origins(loader: Any, features: FeatureStore, db: Database) -> list[Graph | Table]:
+    """What the loader samples from, as of its own commit. Any other loader is taken to hold the store's graphs."""
+    samplers = (getattr(loader, name, None) for name in ("node_sampler", "link_sampler", "_neighbor_sampler"))
+    for sampler in samplers:
+        if isinstance(sampler, NeighborSampler) and sampler._snapshot._store.root == db.path:
+            names = [
+                name for own in (sampler._weights, sampler._node_times, sampler._edge_times) for name in own.values()
+            ]
+            return [*sampler._graphs.values(), *map(sampler._snapshot.table, names)]
+    schema, data = features._schema, getattr(loader, "data", None)
+    if isinstance(data, tuple | list) and isinstance(data[-1], GraphStore):
+        schema = data[-1]._schema if data[-1]._schema.snapshot._store.root == db.path else schema
+    return list(schema.graphs.values())
+
+
 def record_plan(
     db: Database,
     name: str,
@@ -105,9 +122,12 @@ def record_plan(
     names the tables to plan, as for `FeatureStore`. Without it they are those that the batches have, and `x`.
 
     A loader over this package's `FeatureStore` only samples. Rows that any other gives are checked against the table.
+
+    The plan depends on the graphs that the loader samples, and on its times and weights, unless `depends_on` is given.
     """
     batches, features = loader, FeatureStore(db, attrs, graph=graph)
     recorder = _Recorder(features, lambda attr, is_edge: attrs is not None or (attr == "x" and not is_edge))
+    options = {"depends_on": _origins(loader, features, db)} | options
     if attrs is None and (shortcut := _without_fetching(loader, db, graph)):
         batches, features, has_edges = shortcut
         recorder = _Recorder(features, lambda attr, is_edge: has_edges or not is_edge)

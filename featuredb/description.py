@@ -1,0 +1,73 @@
+"""`db.info()`: what a store holds, from the catalog alone, in types that JSON takes."""
+
+from __future__ import annotations
+
+import collections
+from pathlib import Path
+from typing import Any
+
+from .plan.analysis import summary
+from .storage import blobs, indexes
+from .storage.records import GraphRecord, TableRecord, blobs_in
+from .storage.state import State
+from .storage.store import Store
+
+
+def _table_info(folder: Path, table: TableRecord) -> dict[str, Any]:
+    first, whole = table.segments[0], len(table.parts) == 1
+    return {
+        "shape": list(table.shape),
+        "dtype": table.dtype,
+        "bytes": table.nbytes,
+        "segments": len(table.segments),
+        "patches": len(table.patches),
+        "holds_erased": table.holds_erased,
+        "attached": first.blob.path,
+        "file": (first.blob.path or str(blobs.data_path(folder, first.blob.id))) if whole else None,
+        "offset": first.offset if whole else None,
+    }
+
+
+def _graph_info(graph: GraphRecord, state: State) -> dict[str, Any]:
+    told, index_bytes = None, sum(blob.nbytes for blob in blobs_in(graph.index))
+    if index := graph.index:
+        told = {"time": index.time and index.time.name, "weight": index.weight and index.weight.name}
+        told |= {"bytes": index_bytes, "current": indexes.is_current(graph, state.tables)}  # type: ignore[dict-item]
+    return {
+        "num_nodes": [graph.num_src, graph.num_dst] if graph.bipartite else graph.num_dst,
+        "num_edges": graph.num_edges,
+        "num_edge_ids": graph.num_edge_ids,
+        "max_degree": graph.max_degree,
+        "bytes": sum(blob.nbytes for blob in blobs_in(graph)) - index_bytes,
+        "levels": len(graph.levels) + len(graph.removed),
+        "holds_erased": graph.holds_erased,
+        "index": told,
+    }
+
+
+def _tags_info(state: State) -> dict[str, Any]:
+    newest = {*blobs_in((*state.tables.values(), *state.graphs.values()))} if state.tags else set()
+    held = {name: {blob for blob in blobs_in(tag) if not blob.path} - newest for name, tag in state.tags.items()}
+    holders = collections.Counter(blob for own in held.values() for blob in own)
+    return {
+        name: {
+            "version": tag.version,
+            "created": tag.created,
+            "held_bytes": sum(blob.file_bytes for blob in held[name]),
+            "own_bytes": sum(blob.file_bytes for blob in held[name] if holders[blob] == 1),
+        }
+        for name, tag in sorted(state.tags.items())
+    }
+
+
+def describe(store: Store, state: State) -> dict[str, Any]:
+    return {
+        "path": str(store.root),
+        "format": state.format,
+        "requires": list(state.requires),
+        "version": state.version,
+        "tables": {name: _table_info(store.data, table) for name, table in sorted(state.tables.items())},
+        "graphs": {name: _graph_info(graph, state) for name, graph in sorted(state.graphs.items())},
+        "plans": {name: summary(state, plan) for name, plan in sorted(state.plans.items())},
+        "tags": _tags_info(state),
+    }
