@@ -13,7 +13,7 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
 lint: install
 	$(BIN)/ruff check .
@@ -23,8 +23,10 @@ lint: install
 	$(CC) $(WARNINGS) -DFDB_NO_IO_URING -c csrc/queue_uring.c -o /dev/null
 
 # The core's tests again, on a copy of the package whose C is built with ASan and UBSan.
-SANITIZED_TESTS ?= tests/core/test_table.py tests/core/test_graph.py tests/core/test_sampling.py tests/plan/test_properties.py \
-	tests/stream/test_sweeps.py tests/reliability/test_damage.py tests/reliability/test_format.py
+SANITIZED_TESTS ?= tests/core/test_table.py tests/core/test_graph.py tests/core/test_sampling.py tests/core/test_changes.py \
+	tests/plan/test_properties.py tests/stream/test_sweeps.py tests/reliability/test_damage.py tests/reliability/test_format.py
+# pread shares all but its queue with io_uring, and the others take long under ASan.
+UNSANITIZED ?= pread or hubs or fair or pile_up
 sanitize: install
 	rm -rf build/sanitized
 	CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" LDFLAGS="-fsanitize=address,undefined" \
@@ -32,7 +34,7 @@ sanitize: install
 	cd build/sanitized/lib && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:allocator_may_return_null=1 $(abspath $(BIN))/python -c \
 		"import featuredb, pytest, sys; assert 'sanitized' in featuredb.__file__; sys.exit(pytest.main())" \
-		-q -s $(abspath $(SANITIZED_TESTS))
+		-q -s -k "not ($(UNSANITIZED))" $(abspath $(SANITIZED_TESTS))
 
 campaign: install
 	FEATUREDB_CAMPAIGN=1 $(BIN)/python -m pytest -q -s tests/reliability tests/native

@@ -17,6 +17,7 @@ from .._sizes import format_size
 from ..errors import Error, StorageError
 
 O_DIRECT: int = getattr(os, "O_DIRECT", 0)
+_SPARE_DESCRIPTORS = 16  # for LMDB, io_uring and Python, which open their own
 _HINTS: dict[int | None, str] = {
     errno.EMFILE: "; raise `ulimit -n`",
     errno.ENOLCK: "; a store needs flock. On NFS, start the lock service, or mount with local_lock=flock if no other "
@@ -36,16 +37,24 @@ def errors(action: str) -> Iterator[None]:
         raise StorageError(error.errno or errno.EIO, f"cannot {action}: {error.strerror or error}{hint}") from error
 
 
+def _raise_limit() -> bool:
+    """Each segment keeps a descriptor, and the usual soft limit of 1,024 is far below the hard one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
+    return soft != hard
+
+
 def _open(path: Path, flags: int) -> int:
     try:
-        return os.open(path, flags, 0o666)
+        fd = os.open(path, flags, 0o666)
     except OSError as error:
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if error.errno != errno.EMFILE or soft == hard:
+        if error.errno != errno.EMFILE or not _raise_limit():
             raise
-    # Each segment keeps a descriptor, and the usual soft limit of 1,024 is far below the hard one.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
-    return os.open(path, flags, 0o666)
+        return os.open(path, flags, 0o666)
+    if 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] - fd <= _SPARE_DESCRIPTORS:
+        _raise_limit()
+    return fd
 
 
 def open_read(path: Path) -> int:

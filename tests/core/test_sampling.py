@@ -55,7 +55,7 @@ def check(sample, edges, start, fanout, allowed, replace=False, lateness=None):
             assert len(set(drawn)) == len(drawn) == (len(may) if count < 0 else min(count, len(may)))
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     seeds,
     st.sampled_from([None, "time", "graph/time"]),

@@ -32,6 +32,7 @@ def test_budgets_change_how_a_stream_reads_and_not_the_weights(store, data, smal
             return super().sample(*arguments)
 
     path, settings = store({**data, "x": np.tile(data["x"], 512)}), {**small, "task": task, "batch_size": 20}
+    settings |= {"epochs": 2, "batch_size": 60} if task == "link" else {}
     expected = gnn.train(path, sampler=Gathering(small["samples"]), **settings)
     force_method(monkeypatch, method)
     result = gnn.train(path, memory="45%", disk="4x", device_memory="5%", **settings)

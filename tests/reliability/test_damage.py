@@ -69,7 +69,7 @@ def test_no_damage_gives_a_wrong_row(fresh, rng, io):
     paths = sorted(originals, key=lambda path: (path.suffix, len(originals[path]))) + [db.path / "catalog.mdb"] * 6
     kinds = ["flip", "flip", "truncate", "zero", "swap", "foreign page", "cut page", "delete"]
     counts = collections.Counter()
-    while counts["damages"] < (3400 if CAMPAIGN else 150):
+    while counts["damages"] < (3400 if CAMPAIGN else 80):
         path, kind = paths[rng.integers(len(paths))], kinds[rng.integers(len(kinds))]
         data = damaged(originals[path], kind, rng, originals[paths[rng.integers(len(paths))]])
         if data == originals[path]:

@@ -17,7 +17,6 @@ from cases import SSD, assert_replays, assert_same, random_rows, run_python
 from scenarios import contents, replayed
 
 import featuredb as fdb
-from featuredb.storage import graphs
 from featuredb.storage.records import GraphRecord
 from featuredb.storage.writing import Staging
 
@@ -298,13 +297,11 @@ def test_edge_offsets_past_two_billion(db, width, skipped):
     edges = np.zeros((4096 // (2 * width), 2), f"u{width}")
     edges[:3] = [[2, skipped + 1], [0, skipped + 2], [1, skipped]]
     with db._store.writing() as state, Staging(db._store.data) as staging:
-        offsets, file = graphs._Offsets(staging), staging.file()
-        offsets.add(np.empty(0, np.int64), 0)
-        offsets._edge_count = skipped
-        offsets.add(np.array([1, 1, 2]), 2)
+        offsets, file = staging.stream(), staging.file()
+        offsets.write(np.array([0, skipped, skipped + 2, skipped + 3]))
         file.write_behind([(edges.reshape(-1).view(np.uint8), skipped * 2 * width)])
-        blobs = offsets.finish(3), file.finish((skipped + 3) * 2 * width)
-        record = GraphRecord(3, 3, False, skipped + 3, offsets.max_degree, width, *blobs)
+        blobs = offsets.finish(), file.finish((skipped + 3) * 2 * width)
+        record = GraphRecord(3, 3, False, skipped + 3, skipped, width, *blobs)
         db._store.commit(state.changed("graph", "graph", record), staging)
     graph = db.graph("graph")
     assert graph.degree([0, 1, 2]).tolist() == [skipped, 2, 1]

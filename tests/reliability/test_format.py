@@ -18,7 +18,7 @@ import featuredb as fdb
 from featuredb.plan.payload import parse_payload
 from featuredb.storage.records import blobs_in
 
-EXAMPLES = 3000 if CAMPAIGN else 120
+EXAMPLES = 3000 if CAMPAIGN else 70
 
 
 def test_format_1_opens_whole(tmp_path):

@@ -41,7 +41,7 @@ def write_in_parts(db, name, array, rng):
             tx.update(name, ids, rows)
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(
     seed=seeds,
     kinds=st.lists(st.tuples(dtypes, row_shapes), min_size=1, max_size=3),

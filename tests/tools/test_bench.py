@@ -20,11 +20,11 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def test_every_case_on_a_generated_workload(ring, capsys):
     shape = ["--nodes", "6000", "--batches", "8", "--fanout", "4", "4", "--dim", "100"]
-    assert main(["bench", *shape, *QUICK, "--disk", "1x", "--json"]) == 0
+    assert main(["bench", *shape, *QUICK, "--disk", "1x", "--commits", "30", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["workload"]["row_bytes"] == 400 and all("pyg_lib" in reason for reason in result["skipped"])
     rows = {(row["case"], row["contender"]): row for row in result["rows"]}
-    assert len({case for case, _ in rows}) == (11 if result["skipped"] else 19)
+    assert len({case for case, _ in rows}) == (16 if result["skipped"] else 24)
     stream = rows["stream", "disk 1x"]
     assert stream["bytes_read"] > 0 and 0 < stream["first_batch_seconds"] < stream["seconds"]
     assert 1 <= stream["cold_bytes"] / rows["epoch, disk 1x", "device"]["cold_bytes"] * 1.02 < 1.04

@@ -12,7 +12,7 @@ import featuredb
 
 from ..display import add_command, print_table, size
 
-_CASES = ("stream", "loader", "sage", "topology", "sample", "epoch", "gather", "build", "train", "update")
+_CASES = ("stream", "loader", "sage", "topology", "sample", "epoch", "gather", "build", "train", "update", "changes")
 
 
 def _positive(text: str) -> int:
@@ -37,6 +37,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--disk", nargs="+", help="disk budgets (default: 1x 0.5x 0 to stream; unlimited 3x 2x 1x 0 to plan)")
     add("--repeats", type=_positive, default=3, help="rounds in which the contenders take turns (default: 3)")
     add("--seconds", type=_positive, default=6, help="time a slower plan or baseline on part of it (default: 6)")
+    add("--commits", type=_positive, default=3000, help="small commits that the case changes makes (default: 3000)")
     add(
         "--dir",
         type=Path,

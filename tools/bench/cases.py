@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import featuredb
 
-from . import baselines, contenders, sampling, streams, training
+from . import baselines, changes, contenders, sampling, streams, training
 from .measure import apart
 from .workload import prepare
 
@@ -212,6 +212,14 @@ class Bench:
                 self._compare(f"gather {where}, {_UPDATES} updates", entries, ["plain"], bytes_per_update=written)
         for store in (plain, updated):
             shutil.rmtree(store)
+
+    def changes(self) -> None:
+        args, folder = self._args, self._scratch / "changes"
+        self._bar.set_description_str("small commits")
+        self.rows += [*apart(changes.piled_up, folder, args.commits), apart(changes.among_tables, folder, args.commits)]
+        if self._can_sample("add_edges"):
+            self.rows += apart(changes.new_edges, self.workload, args.fanout, folder, args.commits, args.repeats)
+        shutil.rmtree(folder)
 
     def close(self) -> None:
         self._bar.close()
