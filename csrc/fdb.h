@@ -301,6 +301,7 @@ typedef struct {
     const int64_t *places; /* of each node; NULL for its own position */
     uint64_t count;
     int64_t *counts;
+    int64_t *spans; /* or NULL: counting keeps the first and end of the edges in each level but the first, for drawing */
     const int64_t *indptr; /* these two are from fdb_plan_draws */
     const uint64_t *states;
     const int64_t *earliest, *latest; /* either may be NULL; both ends are included */

@@ -64,10 +64,38 @@ static inline uint64_t first_above(hopper *self, const fdb_column *column, span 
     return first;
 }
 
-static inline void locate(hopper *self, uint64_t node) {
+static inline uint64_t place_of(const fdb_hop *hop, uint64_t at) { return hop->places ? (uint64_t)hop->places[at] : at; }
+
+static inline span within_bucket(hopper *self, const fdb_level *level, span bucket, int64_t node) {
+    uint64_t width = self->graph->width;
+    if (bucket.end - bucket.first > PROBES) {
+        bucket.end = first_above(self, &level->nodes, bucket, width, 1, node);
+        return (span){first_above(self, &level->nodes, bucket, width, 1, node - 1), bucket.end};
+    }
+    span found = {bucket.first, bucket.first};
+    for (uint64_t at = bucket.first; at < bucket.end; at++) {
+        int64_t other = load_id(item(self, &level->nodes, at, width), 0, width);
+        found.first += other < node, found.end += other <= node;
+    }
+    return found;
+}
+
+/* How many levels a visit looks its node up in. */
+static inline uint64_t searched(const fdb_hop *hop) {
+    return hop->spans && hop->pairs ? 1 : hop->graph->level_count + hop->graph->removed_count;
+}
+
+static inline void locate(hopper *self, uint64_t at) {
+    const fdb_hop *hop = self->hop;
     const fdb_graph *graph = self->graph;
+    uint64_t node = (uint64_t)hop->nodes[at], all = graph->level_count + graph->removed_count, count = searched(hop);
+    span *kept = hop->spans ? (span *)hop->spans + place_of(hop, at) * (all - 1) : NULL;
     self->stored = self->removed = 0;
-    for (uint64_t i = 0; i < graph->level_count + graph->removed_count; i++) {
+    for (uint64_t i = count; i < all; i++) {
+        span found = self->spans[i] = kept[i - 1];
+        *(i < graph->level_count ? &self->stored : &self->removed) += found.end - found.first;
+    }
+    for (uint64_t i = 0; i < count; i++) {
         const fdb_level *level = &graph->levels[i];
         uint64_t bucket = node >> level->shift;
         span found = {0, 0};
@@ -81,14 +109,9 @@ static inline void locate(hopper *self, uint64_t node) {
                 return;
             }
         }
-        if (level->shift) {
-            found.end = first_above(self, &level->nodes, found, graph->width, 1, (int64_t)node);
-            if (found.first < found.end &&
-                load_id(item(self, &level->nodes, found.end - 1, graph->width), 0, graph->width) == (int64_t)node)
-                found.first = first_above(self, &level->nodes, found, graph->width, 1, (int64_t)node - 1);
-            else found.first = found.end;
-        }
+        if (level->shift) found = within_bucket(self, level, found, (int64_t)node);
         self->spans[i] = found;
+        if (i && kept) kept[i - 1] = found;
         *(i < graph->level_count ? &self->stored : &self->removed) += found.end - found.first;
     }
 }
@@ -98,10 +121,12 @@ static inline void prefetch_levels(const hopper *self, uint64_t at) {
     const fdb_hop *hop = self->hop;
     const fdb_graph *graph = self->graph;
     if (self->base.pages.pool || at + 2 * AHEAD >= hop->count) return;
-    for (const fdb_level *level = graph->levels; level < graph->levels + graph->level_count + graph->removed_count; level++) {
+    for (const fdb_level *level = graph->levels; level < graph->levels + searched(hop); level++) {
         const uint64_t *offsets = (const uint64_t *)level->offsets.file->map;
         uint64_t near = (uint64_t)hop->nodes[at + AHEAD] >> level->shift;
-        __builtin_prefetch(offsets + min_u64((uint64_t)hop->nodes[at + 2 * AHEAD] >> level->shift, level->bucket_count));
+        const uint64_t *far = offsets + min_u64((uint64_t)hop->nodes[at + 2 * AHEAD] >> level->shift, level->bucket_count);
+        __builtin_prefetch(far);
+        __builtin_prefetch(far + 1);
         if (near >= level->bucket_count || !(level->shift || level->times.file || level->weights.file)) continue;
         uint64_t first = min_u64(offsets[near], level->edge_count), end = min_u64(offsets[near + 1], level->edge_count);
         if (level->shift) __builtin_prefetch(level->nodes.file->map + first * graph->width);
@@ -110,8 +135,6 @@ static inline void prefetch_levels(const hopper *self, uint64_t at) {
         if (level->weights.file) prefetch_across(level->weights.file->map + first * 16, (end - first) * 16);
     }
 }
-
-static inline uint64_t place_of(const fdb_hop *hop, uint64_t at) { return hop->places ? (uint64_t)hop->places[at] : at; }
 
 /* In a hub, each step reads several times that do not depend on each other, and so arrive together. */
 static inline uint64_t first_later(hopper *self, const fdb_column *times, span within, int64_t time) {
@@ -168,7 +191,7 @@ static bool is_hidden(hopper *self, const void *pair) {
 static void count_edges(visitor *base, uint64_t at) {
     hopper *self = (hopper *)base;
     prefetch_levels(self, at);
-    locate(self, (uint64_t)self->hop->nodes[at]);
+    locate(self, at);
     uint64_t count = self->hop->reads_all ? 0 : self->stored - min_u64(self->removed, self->stored);
     for (uint64_t i = 0; self->hop->reads_all && !missed(self) && i < self->graph->level_count; i++)
         for (uint64_t edge = self->spans[i].first; edge < self->spans[i].end; edge++)
@@ -310,7 +333,7 @@ static void draw_edges(visitor *base, uint64_t at) {
         __builtin_prefetch(&hop->indptr[hop->places[at + AHEAD]]);
         __builtin_prefetch(&hop->states[hop->places[at + AHEAD]]);
     }
-    locate(self, (uint64_t)hop->nodes[at]);
+    locate(self, at);
     if (missed(self)) return;
     uint64_t place = place_of(hop, at), live = self->stored - min_u64(self->removed, self->stored);
     uint64_t slots = (uint64_t)(hop->indptr[place + 1] - hop->indptr[place]), random = hop->states[place], count = 0;

@@ -55,6 +55,8 @@ class NativeGraph:
         gap_bytes: float,
     ) -> None:
         self.label, self.width, self.backend, self.edges_path = label, width, backend, levels[0].edges.path
+        self.span_bytes = 16 * (len(levels) + len(removed) - 1)
+        """What a draw holds for each node, so that it looks it up in the later levels only once."""
         files = [file for level in (*levels, *removed) for file in level[3:] if isinstance(file, CheckedFile)]
         sizes = [page_ceil(file.nbytes) // PAGE_BYTES for file in files]
         pieces = [Pieces(file, [size], [0]) for file, size in zip(files, sizes, strict=True)]
@@ -138,6 +140,11 @@ class Hop(Op):
             for job in jobs:
                 pipeline.wait(job)
                 job.check()
+
+    def keep_spans(self) -> None:
+        """Before `count`, if a draw follows."""
+        if self.graph.span_bytes:
+            self.set(spans=np.empty(len(self.nodes) * self.graph.span_bytes // 8, np.int64))
 
     def count(self, without: np.ndarray | None = None) -> np.ndarray:
         """The degrees, in `counts`. With edges to leave out, it and the draw read whole neighbourhoods."""

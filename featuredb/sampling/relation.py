@@ -153,7 +153,7 @@ class Relation:
         """For as many of the samples as the allowance keeps. Each one's random state moves on."""
         timing = self.timing
         if allowance:
-            node_bytes = _NODE_BYTES + _LIMIT_BYTES * bool(timing)
+            node_bytes = _NODE_BYTES + _LIMIT_BYTES * bool(timing) + self._graph.span_bytes
             sizes = [len(own.nodes) * (node_bytes + _BAN_BYTES * (own.banned is not None)) for own in frontiers]
             frontiers = frontiers[: allowance.take(sizes)]
         ends, nodes = [*itertools.accumulate(len(own.nodes) for own in frontiers)], _all([own[0] for own in frontiers])
@@ -161,6 +161,7 @@ class Relation:
         if len(frontiers) > 1 or self.lacks_index or not self.adjacency.is_mapped:
             nodes = nodes[places := stable_order(nodes)]
         hop = Hop(self._graph, nodes, places)
+        hop.keep_spans()
         is_plain = fanout > 0 and not (replace or self._weight or timing)
         degrees = hop.count()[places] if self.lacks_index else hop.count(self._excluded if is_plain else None)
         rules = Rules(fanout, replace, bool(self._weight), bool(timing), bool(timing and timing.takes_last))

@@ -19,7 +19,7 @@ from .levels import Chunk
 from .records import GraphRecord, Level, blobs_in, new_id
 from .writing import Staging
 
-_RATIO = 4  # a level is this many times all later ones together: a sampler looks for each node in each level
+_RATIO = 10  # a level is over this many times the next: a sampler looks for each node in each level
 SMALL_EDGES = 1 << 12  # a level of fewer costs as much to write
 _NODE_STEP = 1 << 20
 
