@@ -11,6 +11,7 @@ import numpy as np
 
 from ._arrays import among, as_flat_ids, check_range
 from .errors import InvalidInputError, NotFoundError
+from .plan.analysis import changed_origins
 from .plan.trace import Trace
 from .storage import edits, tables
 from .storage.levels import Chunk
@@ -73,8 +74,8 @@ class _Eraser:
 
     def _zero(self, name: str, ids: np.ndarray) -> None:
         table = self.state.tables[name]
-        self._zeroed[name] = ids = ids[ids < table.rows]
-        if len(ids):
+        self._zeroed[name] = ids  # a stale plan may have copied rows that the table no longer has
+        if len(ids := ids[ids < table.rows]):
             zeros = np.broadcast_to(np.zeros((), table.numpy_dtype), (len(ids), *table.row_shape))
             newer = dataclasses.replace(tables.update(self._staging, name, table, ids, zeros), holds_erased=True)
             self.state, self.done.rows[name] = self.state.changed("table", name, newer), len(ids)
@@ -181,6 +182,9 @@ class _Eraser:
         return src == self._type == owner_of(table) and (src != dst or graph.num_src == graph.num_dst)
 
     def _plan_holds(self, plan: PlanRecord) -> bool:
+        outdated = changed_origins(self._before, plan.trace.origins)
+        if any(self._type in node_types(name) for name in outdated if name not in self._before.tables):
+            return True  # its edge ids are another graph's, and it can never be replayed
         trace, is_by_node = Trace(self._staging.folder, plan.trace, "auto"), False
         for number, table in enumerate(plan.trace.tables):
             if table.name in self.done.lists:

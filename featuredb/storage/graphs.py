@@ -20,6 +20,7 @@ RUN_EDGES = 1 << 21
 FENCE_EDGES = 1 << 10
 NARROW_LIMIT = 1 << 32
 """Ids below this take four bytes."""
+_ANY_NODES = MAX_ROWS - 1, MAX_ROWS - 1
 
 
 def width_for(largest: int) -> int:
@@ -110,12 +111,14 @@ def sorted_runs(staging: Staging, name: str, edge_index: Any, limits: tuple[int,
         for end, nodes, limit in zip(("starts", "ends"), edges, limits, strict=True):
             if int(nodes.view(np.uint64).max()) >= limit:
                 at = int(np.argmax((nodes < 0) | (nodes >= limit)))
-                cure = "; num_nodes= can raise that" if nodes[at] >= 0 and limit < MAX_ROWS - 1 else ""
+                cure = "; num_nodes= can raise that" if nodes[at] >= 0 and limits != _ANY_NODES else ""
                 raise OutOfRangeError(
                     f"edge {runs.edge_count + at} of graph {name!r} {end} at node {nodes[at]}, "
                     f"but node ids must be at least 0 and below {limit}{cure}"
                 )
         runs.add(edges[0], edges[1])
+        if limits == _ANY_NODES:
+            require_room(staging, name, runs.largest_node + 1, 0, 4)
     return runs
 
 
@@ -125,7 +128,7 @@ def require_room(staging: Staging, name: str, node_count: int, edge_count: int, 
 
 
 def put_graph(staging: Staging, name: str, edge_index: Any, num_nodes: Any) -> GraphRecord:
-    limits = (MAX_ROWS - 1, MAX_ROWS - 1) if num_nodes is None else node_counts(num_nodes)
+    limits = _ANY_NODES if num_nodes is None else node_counts(num_nodes)
     require_room(staging, name, 0 if num_nodes is None else limits[1], 0, 4)
     runs = sorted_runs(staging, name, edge_index, limits)
     num_src, num_dst = (runs.largest_node + 1,) * 2 if num_nodes is None else limits

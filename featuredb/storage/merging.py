@@ -93,7 +93,8 @@ def _pile(staging: Staging, parts: Sequence[Segment]) -> int:
         total += nbytes
         count = number if number >= _TIER and _TIER * nbytes <= total else count
     try:
-        staging.require(sum(part.blob.nbytes for part in parts[len(parts) - count :]), "merging")
+        if count:
+            staging.require(sum(part.blob.nbytes for part in parts[-count:]), "merging")
     except StorageError:  # the change itself has fitted
         return 0
     return count

@@ -76,7 +76,8 @@ def _write_rows(
         _check_rows(chunk, dtype, row_shape, f"chunk {number} for table {name!r}")
         count += len(chunk)
         _check_shape((count, *row_shape), f"table {name!r}")
-        staging.require(chunk.nbytes, f"table {name!r}")
+        if len(chunk) > step:
+            staging.require(chunk.nbytes, f"table {name!r}")
         for rows in tracked(slices_of(chunk, step), f"writing {name}", total=-(-len(chunk) // step)):
             stream.write(np.ascontiguousarray(rows, dtype))
     return Segment(stream.finish(), count)

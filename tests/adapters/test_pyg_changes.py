@@ -34,7 +34,8 @@ def test_loaders_and_layouts_see_the_changes(homogeneous):
     (batch,) = NeighborLoader(db, [-1], batch_size=200, memory="10%")
     assert sorted(batch.e_id.tolist()) == live and torch.equal(batch.edge_attr, data.edge_attr[batch.e_id])
     assert torch.equal(batch.n_id[batch.edge_index], data.edge_index[:, batch.e_id])
-    (links,) = LinkNeighborLoader(db, [1], batch_size=950)
+    (links,) = LinkNeighborLoader(db, [1], edge_label="edge_attr", batch_size=950)
+    assert torch.equal(links.edge_label, data.edge_attr[live])
     assert torch.equal(links.n_id[links.edge_label_index], data.edge_index[:, live])
     for layout in ("coo", "csr", "csc"):
         row, col, perm = getattr(GraphStore(db), layout)()

@@ -56,6 +56,18 @@ def test_their_bytes_are_in_no_file(db, rng):
     assert db.verify() == []
 
 
+def test_plans_that_were_made_from_older_data_go_too(db, rng):
+    with db.write() as tx:
+        tx.put("x", x := rng.random((900, 4)))
+        tx.put_graph("graph", [[800, 1], [0, 2]], 900)
+        tx.put("graph/weight", x[:2])
+    db.create_plan("rows", [[800]], "x", **SSD), db.create_plan("edges", [[0]], "graph/weight", **SSD)
+    with db.write() as tx:
+        tx.put("x", x[:700])
+        tx.put_graph("graph", [[1, 800], [2, 0]], 900)
+        assert tx.erase_nodes([800]).plans == ["edges", "rows"]
+
+
 def test_a_later_tag_holds_nothing_of_them(db, rng):
     with db.write() as tx:
         tx.put("x", x := rng.random((5, 4)))

@@ -63,8 +63,8 @@ def _is_type(value: Any) -> bool:
     return isinstance(value, tuple | list) and bool(value) and all(isinstance(part, str) for part in value)
 
 
-def seed_edges(schema: Schema, counts: dict[NodeType, int], given: Any) -> tuple[EdgeType, torch.Tensor]:
-    """Their type, and their (2, E) ends."""
+def seed_edges(schema: Schema, counts: dict[NodeType, int], given: Any) -> tuple[EdgeType, torch.Tensor, Any]:
+    """Their type, their (2, E) ends, and their ids if they are all that is left of a graph."""
     named = None
     if _is_type(given) or (isinstance(given, str) and given in schema.graph_names and not schema.is_homogeneous):
         named, given = given, None
@@ -72,7 +72,8 @@ def seed_edges(schema: Schema, counts: dict[NodeType, int], given: Any) -> tuple
         named, given = given
     edge_type = _edge_type(schema, named)
     if given is None:
-        return edge_type, as_tensor(np.stack(in_layout(schema.graphs[edge_type], EdgeLayout.COO)[:2]))
+        row, col, e_id = in_layout(schema.graphs[edge_type], EdgeLayout.COO)
+        return edge_type, as_tensor(np.stack([row, col])), e_id
     edges = array_of(schema, given, "edge_label_index", edge_type and type_name(edge_type))
     if isinstance(given, str) and len(edges) != 2:  # a table usually has a row for each edge
         edges = edges.T
@@ -81,4 +82,4 @@ def seed_edges(schema: Schema, counts: dict[NodeType, int], given: Any) -> tuple
     edges = as_ids(edges, "edge_label_index")
     for ids, node_type in zip(edges, ends(edge_type), strict=True):
         check_range(ids, counts[node_type], "the graph's nodes, in edge_label_index")
-    return edge_type, as_tensor(edges)
+    return edge_type, as_tensor(edges), None

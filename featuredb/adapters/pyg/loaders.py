@@ -257,9 +257,17 @@ class LinkNeighborLoader(_Loader):
         def template(schema: Schema, counts: dict, stores: tuple, sampler: NeighborSampler) -> LinkLoader:
             if neg_sampling is not None and neg_sampling_ratio:
                 raise InvalidInputError("neg_sampling_ratio would replace neg_sampling; give one of them")
-            edge_type, edges = seed_edges(schema, counts, edge_label_index)
-            labels, owner = edge_label, schema.graph_name(edge_type)
-            times = _times(schema, edge_label_time, "edge_label_time", edges.shape[1], owner, time_attr)
+            edge_type, edges, e_id = seed_edges(schema, counts, edge_label_index)
+            owner = schema.graph_name(edge_type)
+
+            def of_seeds(given: Any, what: str) -> Any:
+                if e_id is None or given is None:
+                    return given
+                rows = array_of(schema, given, what, owner)  # an edge table has rows for removed edges too
+                return rows[e_id] if rows.shape[:1] == (schema.graphs[edge_type].num_edge_ids,) else rows
+
+            labels, times = of_seeds(edge_label, "edge_label"), of_seeds(edge_label_time, "edge_label_time")
+            times = _times(schema, times, "edge_label_time", edges.shape[1], owner, time_attr)
             if time_attr is not None and times is None:
                 raise InvalidInputError("time_attr needs edge_label_time")
             if labels is not None:
