@@ -123,7 +123,7 @@ def sorted_runs(staging: Staging, name: str, edge_index: Any, limits: tuple[int,
 
 
 def require_room(staging: Staging, name: str, node_count: int, edge_count: int, width: int) -> None:
-    what = f"graph {name!r}, of {node_count:,} nodes and {edge_count:,} edges,"
+    what = f"graph {name!r}, of {node_count:,} nodes{f' and {edge_count:,} edges' if edge_count else ''},"
     staging.require(8 * node_count + 2 * width * edge_count, what)
 
 

@@ -83,6 +83,7 @@ def test_changes_equal_a_list_of_edges(tmp_path_factory, seed, io, is_indexed, n
 @pytest.mark.parametrize("degree", [12, 300])
 def test_draws_are_fair_across_levels(db, rng, monkeypatch, weighted, degree):
     monkeypatch.setattr(edits, "SMALL_EDGES", 0)
+    monkeypatch.setattr(edits, "_RATIO", 1)
     weights = rng.integers(1, 5, degree).astype(float) if weighted else np.ones(degree)
     first, second, third = np.split(np.stack([np.arange(degree), np.zeros(degree, int)]), [degree // 2, degree - 1], 1)
     with db.write() as tx:
