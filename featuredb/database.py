@@ -112,13 +112,9 @@ class Database(Names):
         store, name = self._writable_store, check_name(name)
         with store.writing() as state, Staging(store.data) as staging:
             if name in state.tags and not replace:
-                raise InvalidInputError(
-                    f"tag {name!r} exists, at commit {state.tags[name].version}; drop or replace it"
-                )
-            state, now = (
-                _compacted(staging, state, only_erased=True),
-                time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-            )
+                raise InvalidInputError(f"tag {name!r} exists; drop it, or replace it")
+            state = _compacted(staging, state, only_erased=True)
+            now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
             tag = TagRecord(state.version, dict(state.tables), dict(state.graphs), now)
             store.commit(state.changed("tag", name, tag), staging)
 

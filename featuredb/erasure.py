@@ -66,9 +66,8 @@ class _Eraser:
             types = {*map(owner_of, state.tables), *(own for name in state.graphs for own in node_types(name))}
             known = [own or None for own in sorted(types - state.graphs.keys())]
             raise NotFoundError(f"the store has no nodes of the type {node_type!r}; node_type may be one of {known}")
-        check_range(
-            ids := as_flat_ids(ids), count, f"the nodes of the type {node_type!r}" if node_type else "the nodes"
-        )
+        nodes = f"the nodes of the type {node_type!r}" if node_type else "the nodes"
+        check_range(ids := as_flat_ids(ids), count, nodes)
         self.ids, self._count = np.unique(ids), count
         self._zeroed: dict[str, np.ndarray] = {}
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._arrays import among, as_flat_ids, check_range, run_starts
 from .._progress import tracked
-from ..errors import InvalidInputError, NotFoundError
+from ..errors import CorruptionError, InvalidInputError, NotFoundError
 from ..io.backend import fits_in_memory
 from . import graphs, levels
 from .adjacency import Adjacency
@@ -51,7 +51,10 @@ def _changed(graph: GraphRecord, **changes: Any) -> GraphRecord:
     if index := graph.index:
         staying = {changes.get("edges", graph.edges).id, *(own.edges.id for own in changes.get("added", graph.added))}
         changes["index"] = dataclasses.replace(index, levels=tuple(o for o in index.levels if o.level in staying))
-    return dataclasses.replace(graph, **changes)
+    try:
+        return dataclasses.replace(graph, **changes)
+    except ValueError as error:
+        raise CorruptionError(f"a graph's files contradict each other: {error}; put it again") from error
 
 
 def folded(staging: Staging, name: str, graph: GraphRecord, width: int = 0) -> GraphRecord:

@@ -56,8 +56,16 @@ def scan(folder: Path, graph: GraphRecord, level: Level) -> Iterator[Chunk]:
             raise file.damage(offset // PAGE_BYTES, "or one soon after holds a number that is out of range")
         return columns
 
+    last = (-1, -1)
+
     def chunk(dst: np.ndarray, first: int) -> Chunk:
-        return Chunk(dst, *read(level.edges, first, first + len(dst), [graph.num_src, graph.num_edge_ids]))
+        nonlocal last
+        src, e_id = read(level.edges, first, first + len(dst), [graph.num_src, graph.num_edge_ids])
+        ascends = (dst[1:] > dst[:-1]) | (dst[1:] == dst[:-1]) & (e_id[1:] > e_id[:-1])
+        if (dst[0], e_id[0]) <= last or not ascends.all():
+            raise files[level.edges].damage(2 * graph.width * first // PAGE_BYTES, "or one soon after is out of order")
+        last = dst[-1], e_id[-1]
+        return Chunk(dst, src, e_id)
 
     if level.nodes:
         for first in range(0, total, CHUNK_EDGES):

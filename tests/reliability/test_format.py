@@ -4,13 +4,14 @@ import contextlib
 import json
 import shutil
 from pathlib import Path
+from random import Random
 
 import lmdb
 import numpy as np
 import pytest
 import xxhash
 from cases import assert_replays, assert_same
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scenarios import CAMPAIGN, contents
 
@@ -176,6 +177,7 @@ def test_any_record_gives_an_error_of_ours_or_rows(fresh, random, where, value):
 
 @settings(max_examples=EXAMPLES)
 @given(st.randoms(use_true_random=True), st.binary(min_size=1, max_size=8))
+@example(Random(4096), b"\x05")
 def test_any_index_gives_an_error_of_ours_or_rows(fresh, random, noise):
     path = fresh()
     state = fdb.open(path)._state
