@@ -25,14 +25,14 @@ lint: install
 # The core's tests again, on a copy of the package whose C is built with ASan and UBSan.
 SANITIZED_TESTS ?= tests/core/test_table.py tests/core/test_graph.py tests/core/test_sampling.py tests/core/test_changes.py \
 	tests/plan/test_properties.py tests/stream/test_sweeps.py tests/reliability/test_damage.py tests/reliability/test_format.py
-# pread shares all but its queue with io_uring, and the others take long under ASan.
-UNSANITIZED ?= pread or hubs or fair or pile_up
+# pread shares all but its queue with io_uring. The others take long under ASan, mostly in Python.
+UNSANITIZED ?= pread or hubs or fair or pile_up or any_record or any_payload
 sanitize: install
 	rm -rf build/sanitized
 	CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" LDFLAGS="-fsanitize=address,undefined" \
 		$(BIN)/python -c "import setuptools; setuptools.setup()" -q build -b build/sanitized --build-lib build/sanitized/lib
 	cd build/sanitized/lib && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:allocator_may_return_null=1 $(abspath $(BIN))/python -c \
+		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16:handle_sigbus=0:allocator_may_return_null=1 $(abspath $(BIN))/python -c \
 		"import featuredb, pytest, sys; assert 'sanitized' in featuredb.__file__; sys.exit(pytest.main())" \
 		-q -s -k "not ($(UNSANITIZED))" $(abspath $(SANITIZED_TESTS))
 

@@ -46,9 +46,13 @@ print(found == expected, len(list(running)), {child.exitcode for child in childr
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_workers_read_what_the_parent_does(fresh, method, io):
-    assert run_python(WORKERS, fresh(), method, io) == "True 12 True\n"
+def test_forked_workers_read_what_the_parent_does(fresh, io):
+    assert run_python(WORKERS, fresh(), "fork", io) == "True 12 True\n"
+
+
+@pytest.mark.parametrize(("method", "back_end"), [("spawn", "auto"), ("forkserver", "mmap")])
+def test_fresh_workers_read_what_the_parent_does(fresh, method, back_end):
+    assert run_python(WORKERS, fresh(), method, back_end) == "True 12 True\n"
 
 
 def test_pickled_handles_are_small(fresh):

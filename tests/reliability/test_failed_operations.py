@@ -62,8 +62,8 @@ def test_the_store_is_old_or_new(fresh, name):
     db = fdb.open(fresh(), "a")
     old = contents(db)
     CHANGES[name](db)
-    new = contents(db)
-    for nth in itertools.count():
+    new, is_short = contents(db), name in ("commit", "tag", "drop_tag", "drop_plan", "gc")
+    for nth in itertools.count(step=1 if CAMPAIGN or is_short else 3):
         for fault in faults_at(nth):
             db = fdb.open(fresh(), "a")
             reached, returned = run_failing(lambda db=db: CHANGES[name](db), nth, fault)

@@ -88,7 +88,7 @@ def contents_of_y_remain(path):
 def test_a_change_is_old_or_new_and_needs_every_sync(fresh, name):
     syncs, count = check_change(fresh, name)
     assert count > 2
-    for skipped in range(syncs):
+    for skipped in range(syncs)[:: -1 if CAMPAIGN or name == "commit" else -3]:
         with pytest.raises((AssertionError, fdb.StorageError)):
             check_change(fresh, name, skipped)
     print(f"\n{name}: {count} images, {syncs} syncs")

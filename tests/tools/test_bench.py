@@ -23,7 +23,7 @@ def test_every_case_on_a_generated_workload(ring, capsys):
     assert main(["bench", *shape, *QUICK, "--disk", "1x", "--commits", "30", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["workload"]["row_bytes"] == 400 and all("pyg_lib" in reason for reason in result["skipped"])
-    rows = {(row["case"], row["contender"]): row for row in result["rows"]}
+    rows = {(row["case"], row.get("contender")): row for row in result["rows"]}
     assert len({case for case, _ in rows}) == (16 if result["skipped"] else 24)
     stream = rows["stream", "disk 1x"]
     assert stream["bytes_read"] > 0 and 0 < stream["first_batch_seconds"] < stream["seconds"]
