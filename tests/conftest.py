@@ -14,6 +14,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The benchmark's test takes a minute. At the end, it would leave the other core idle."""
+    items.sort(key=lambda item: item.path.name != "test_bench.py")
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of real graphs, which the repository does not ship."""
