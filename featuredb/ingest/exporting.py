@@ -140,7 +140,10 @@ def export_data(
     the others, and the graph's tables that are exported with it have only their rows. Only `replace` overwrites a file.
     """
     source = db if isinstance(db, featuredb.Database | featuredb.Snapshot) else featuredb.open(db)
-    names = [names] if isinstance(names, str) else [*source.tables(), *source.graphs()] if names is None else names
+    if names is None:
+        source = source.snapshot() if isinstance(source, featuredb.Database) else source  # one commit's names
+        names = [*source.tables(), *source.graphs()]
+    names = [names] if isinstance(names, str) else names
     snapshot, root = source._snapshot_of(set(names)), source._store.root
     for name in names:
         if name not in snapshot:
