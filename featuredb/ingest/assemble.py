@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..errors import InvalidInputError
-from ..storage.names import IDS, SPLITS
+from ..storage.names import CLASS_NAMES, IDS, SPLITS
 from . import columns, labels
 from .columns import NodeRows
 from .dataset import Dataset, Edges, edge_pairs
@@ -63,7 +63,7 @@ def _labels(
         return None
     found.values, class_names = labels.from_columns(job, found.values)
     if class_names is not None:
-        dataset.tables["class_name"] = class_names
+        dataset.tables[CLASS_NAMES] = class_names
     return found
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._progress import bars
 from ..errors import InvalidInputError
-from ..storage.names import IDS, ORDER, SPLITS, table_name
+from ..storage.names import CLASS_NAMES, IDS, ORDER, SPLITS, node_types, owner_of, table_name
 from ..transaction import Transaction
 from .dataset import Dataset
 from .job import Job
@@ -44,7 +44,7 @@ def _attachable(job: Job, tables: dict[str, Rows]) -> set[str]:
 def _outdated(job: Job, dataset: Dataset, written: set[str]) -> list[str]:
     """Tables that describe edges or nodes which are about to be replaced, and would be wrong for the new ones."""
     old_graphs = set(job.db.graphs())
-    stale = {name for name in job.db.tables() if name.rpartition("/")[0] in old_graphs & dataset.graphs.keys()}
+    stale = {name for name in job.db.tables() if owner_of(name) in old_graphs & dataset.graphs.keys()}
     anchors = stored_counts(job).keys()
     if anchors and anchors <= written:
         stale |= {IDS, ORDER}
@@ -53,7 +53,7 @@ def _outdated(job: Job, dataset: Dataset, written: set[str]) -> list[str]:
         ):
             job.note(f"kept {', '.join(kept)} from before, though the nodes may be numbered differently now")
     if "y" in written:
-        stale.add("class_name")
+        stale.add(CLASS_NAMES)
     return sorted(name for name in stale - written if name in job.db)
 
 
@@ -67,14 +67,14 @@ def _check_against_store(job: Job, dataset: Dataset, written: set[str]) -> None:
             )
     graphs = job.db.info()["graphs"]
     for name, rows in dataset.tables.items():
-        owner = name.rpartition("/")[0]
+        owner = owner_of(name)
         if owner in graphs and owner not in written and len(rows) != (count := graphs[owner]["num_edge_ids"]):
             raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {count:,} edges")
 
 
 def _index(job: Job, tx: Transaction, graph: str, written: set[str]) -> None:
     """By the times and weights that the loaders' usual `time_attr` and `weight_attr` mean."""
-    of_nodes = table_name(graph.partition("/")[0] if graph.count("/") == 2 else "", "time")
+    of_nodes = table_name(node_types(graph)[0], "time")
     usual = {
         "time": [f"{graph}/time", f"{graph}/edge_time", of_nodes],
         "weight": [f"{graph}/weight", f"{graph}/edge_weight"],

@@ -111,8 +111,6 @@ def tidied(staging: Staging, name: str, table: TableRecord) -> TableRecord:
 
 
 def compact(staging: Staging, name: str, table: TableRecord) -> TableRecord:
-    if len(table.parts) == 1:
-        return table
     staging.require(table.nbytes, f"compacting table {name!r}")
     table = dataclasses.replace(table, patches=_fewer_patches(staging, name, table, table.patches, _OPEN_PATCHES))
     return dataclasses.replace(table, segments=(_one_segment(staging, name, table),), patches=(), holds_erased=False)
