@@ -15,11 +15,11 @@ import numpy as np
 import featuredb
 
 from ..errors import Error, InvalidInputError
-from . import prepare
-from .job import Job
-from .rows import is_storable
-from .undirected import add_reverse_edges
-from .write import write
+from .assemble import prepare
+from .assemble.undirected import add_reverse_edges
+from .assemble.write import write
+from .base.lazy import is_storable
+from .base.work import Work
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def import_data(
 
     with (
         _opened(db) as store,
-        Job(
+        Work(
             store,
             Path(store.path),
             replace=replace,
@@ -125,22 +125,22 @@ def import_data(
             text_ids=text_ids,
             split_name=split_name,
             progress=progress,
-        ) as job,
+        ) as work,
     ):
         if is_path and os.path.exists(source) and os.path.samefile(source, store.path):
             raise InvalidInputError(f"{source} is both the source and the store; give the store another name")
-        dataset = read_source(job, source)
-        if job.split_name is not None:
+        dataset = read_source(work, source)
+        if work.split_name is not None:
             raise InvalidInputError(f"this source has no split named {split!r}; give fractions, like 0.6,0.2,0.2")
-        job.claim(*dataset.graphs, *dataset.all_tables())
-        prepare.check(job, dataset)
-        prepare.convert_features(job, dataset)
+        work.claim(*dataset.graphs, *dataset.all_tables())
+        prepare.check(work, dataset)
+        prepare.convert_features(work, dataset)
         if fractions is not None:
             prepare.draw_splits(dataset, fractions, seed)
         for graph, edges in dataset.graphs.items() if undirected else ():
             if edges.src_type == edges.dst_type:
-                add_reverse_edges(job, edges)
+                add_reverse_edges(work, edges)
             else:
-                job.note(f"{graph} stays directed: it joins two node types")
-        write(job, dataset, attach)
-    return Imported(sorted(dataset.all_tables()), sorted(dataset.graphs), job.notes)
+                work.note(f"{graph} stays directed: it joins two node types")
+        write(work, dataset, attach)
+    return Imported(sorted(dataset.all_tables()), sorted(dataset.graphs), work.notes)

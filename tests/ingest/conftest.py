@@ -82,12 +82,12 @@ def save(tmp_path):
 @pytest.fixture
 def tiny_chunks(monkeypatch):
     """Make small inputs span many chunks, text blocks and buckets."""
-    for module in ("rows", "npy", "sparse", "parquet", "igb", "exporting"):
+    for module in ("base.lazy", "formats.npy", "formats.sparse", "formats.arrow", "datasets.igb", "export.arrays"):
         monkeypatch.setattr(f"featuredb.ingest.{module}.CHUNK_BYTES", 128)
-    monkeypatch.setattr("featuredb.ingest.exporting._EDGES_AT_ONCE", 8)
-    monkeypatch.setattr("featuredb.ingest.regroup.BUCKET_BYTES", 200)
-    monkeypatch.setattr("featuredb.ingest.undirected.BUCKET_EDGES", 16)
-    monkeypatch.setattr("featuredb.ingest.lines.BLOCK_CHARS", 50)
+    monkeypatch.setattr("featuredb.ingest.export.arrays._EDGES_AT_ONCE", 8)
+    monkeypatch.setattr("featuredb.ingest.base.regroup.BUCKET_BYTES", 200)
+    monkeypatch.setattr("featuredb.ingest.assemble.undirected.BUCKET_EDGES", 16)
+    monkeypatch.setattr("featuredb.ingest.formats.lines.BLOCK_CHARS", 50)
 
 
 @pytest.fixture

@@ -248,7 +248,7 @@ def test_limits_on_headers(refused, save):
 
 
 def test_limit_on_expansion(refused, tmp_path, monkeypatch):
-    monkeypatch.setattr("featuredb.ingest.limits.EXPANSION_FLOOR_BYTES", 1 << 20)
+    monkeypatch.setattr("featuredb.ingest.base.limits.EXPANSION_FLOOR_BYTES", 1 << 20)
     with zipfile.ZipFile(tmp_path / "bomb.zip", "w", zipfile.ZIP_BZIP2) as archive:
         archive.writestr("edges.csv", bytes(4 << 20))
     refused(tmp_path / "bomb.zip", "expands to over 1,100 times")

@@ -91,7 +91,8 @@ def test_a_failed_import_leaves_an_existing_store_as_it_was(load, contents, samp
 
 KILLED_HALF_WAY = """
 import os, signal, sys
-from featuredb.ingest import import_data, write
+from featuredb.ingest import import_data
+from featuredb.ingest.assemble import write
 
 def dying(job, name, rows, streamed=write._streamed):
     yield from streamed(job, name, rows)

@@ -141,7 +141,7 @@ def test_the_limit_on_line_length(refused, save):
 
 
 def test_the_limit_on_expansion(refused, save, monkeypatch):
-    monkeypatch.setattr("featuredb.ingest.limits.EXPANSION_FLOOR_BYTES", 1 << 20)
+    monkeypatch.setattr("featuredb.ingest.base.limits.EXPANSION_FLOOR_BYTES", 1 << 20)
     refused(save("e.csv.xz", lzma.compress(b"0,1\n" * (1 << 20), preset=0)), "expands to over 1,100 times")
 
 

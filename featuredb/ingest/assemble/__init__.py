@@ -1,0 +1,1 @@
+"""Carries a schema out: numbers the nodes, checks the parts against one another, and writes them."""

@@ -1,0 +1,70 @@
+"""What a reader hands to the writer: named tables and graphs, none of them read yet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...errors import InvalidInputError
+from ...storage.names import SPLITS, node_types, table_name
+from ..base.lazy import INT64, LazyArray, in_memory, integers, marked
+
+
+@dataclass
+class EdgeList:
+    pairs: LazyArray  # (edges, 2): source and destination
+    src_type: str = ""
+    dst_type: str = ""
+    features: dict[str, LazyArray] = field(default_factory=dict)
+
+    @classmethod
+    def named(cls, name: str, pairs: LazyArray) -> EdgeList:
+        """A name such as `author/writes/paper` gives the node types."""
+        return cls(pairs, *node_types(name))
+
+
+@dataclass
+class Dataset:
+    """The nodes of a graph without types have the type "". A type missing from `counts` is counted from the data."""
+
+    tables: dict[str, LazyArray] = field(default_factory=dict)
+    graphs: dict[str, EdgeList] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def add_graph(self, name: str, pairs: LazyArray) -> EdgeList:
+        self.graphs[name] = EdgeList.named(name, integers(pairs))
+        return self.graphs[name]
+
+    def add_splits(self, node_type: str, *splits: LazyArray | np.ndarray) -> None:
+        for leaf, ids in zip(SPLITS, splits, strict=False):
+            rows = ids if isinstance(ids, LazyArray) else in_memory(ids.astype(INT64), leaf)
+            self.tables[table_name(node_type, leaf)] = rows
+
+    def add_roles(self, node_type: str, roles: LazyArray, codes: tuple[int, int, int]) -> None:
+        """Splits from one code for each node."""
+        for leaf, code in zip(SPLITS, codes, strict=True):
+            self.tables[table_name(node_type, leaf)] = _holding(roles, code)
+
+    def all_tables(self) -> dict[str, LazyArray]:
+        """Edge features included, under the names that they get in the store."""
+        features = {f"{name}/{leaf}": rows for name, g in self.graphs.items() for leaf, rows in g.features.items()}
+        return {**self.tables, **features}
+
+
+def _holding(roles: LazyArray, code: int) -> LazyArray:
+    return marked(roles.map(lambda _, chunk: chunk == code, np.dtype(bool)))
+
+
+def edge_pairs(array: LazyArray) -> LazyArray:
+    """(E, 2) from either orientation. Two edges fit both, and are read as (2, E)."""
+    if len(array.shape) != 2 or 2 not in array.shape:
+        raise InvalidInputError(f"{array.origin} has shape {array.shape}, but edges are (2, E) or (E, 2)")
+    if len(array) != 2:
+        return array
+    return array.transpose() if array.transpose else in_memory(array.load().T, array.origin)
+
+
+def edge_index(pairs: LazyArray) -> LazyArray:
+    """(E, 2) rows in a form that `edge_pairs` gives back unchanged, even where E is 2."""
+    return in_memory(pairs.load().T, pairs.origin) if len(pairs) == 2 else pairs

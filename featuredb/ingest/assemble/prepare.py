@@ -1,0 +1,127 @@
+"""Checks a dataset's parts against one another, and applies the options that change them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...errors import InvalidInputError
+from ...storage.names import SPLITS, table_name
+from ..base.lazy import INT64, LazyArray, converted, integers, is_float, is_storable
+from ..base.work import Work
+from . import labels
+from .dataset import Dataset
+from .numbering import Numbering
+
+
+def _parts(name: str) -> tuple[str, str]:
+    node_type, _, leaf = name.rpartition("/")
+    return node_type, leaf
+
+
+def _count_from_edges(dataset: Dataset, node_type: str) -> int:
+    largest, origin, edge_count = -1, "", 0
+    for edges in dataset.graphs.values():
+        sides = [side for side, name in enumerate((edges.src_type, edges.dst_type)) if name == node_type]
+        for start, chunk in edges.pairs.numbered() if sides else ():
+            ends = chunk[:, sides].max(axis=1)
+            if ends.max() > largest:
+                largest, origin = int(ends.max()), edges.pairs.where(start + int(ends.argmax()))
+        edge_count += len(edges.pairs)
+    if largest > max(1 << 24, 1000 * edge_count):
+        raise InvalidInputError(
+            f"{origin}: the node id {largest} is too large for a graph of {edge_count:,} edges; "
+            "if there are that many nodes, pass --num-nodes"
+        )
+    return largest + 1
+
+
+def check(work: Work, dataset: Dataset) -> None:
+    """Settle the count of each node type, and make every id fail, once it is read, if it lies outside."""
+    if work.num_nodes is not None and dataset.counts.setdefault("", work.num_nodes) != work.num_nodes:
+        raise InvalidInputError(f"--num-nodes is {work.num_nodes:,}, but there are {dataset.counts['']:,} nodes")
+    for name, rows in dataset.all_tables().items():
+        if not is_storable(rows.dtype) or rows.row_bytes == 0:
+            raise InvalidInputError(f"{rows.origin} holds {rows.dtype} of shape {rows.shape}, which a table cannot")
+        node_type, leaf = _parts(name)
+        if leaf in ("x", "y") and name in dataset.tables:
+            count = dataset.counts.setdefault(node_type, len(rows))
+            if len(rows) != count:
+                raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows, but there are {count:,} nodes")
+            if leaf == "y":
+                dataset.tables[name] = labels.normalised(rows)
+
+    for edges in dataset.graphs.values():
+        for node_type in {edges.src_type, edges.dst_type} - dataset.counts.keys():
+            dataset.counts[node_type] = _count_from_edges(dataset, node_type)
+        edges.pairs = _within(edges.pairs, dataset.counts[edges.src_type], dataset.counts[edges.dst_type])
+        for rows in edges.features.values():
+            if len(rows) != len(edges.pairs):
+                raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {len(edges.pairs):,} edges")
+
+    for name, rows in dataset.tables.items():
+        node_type, leaf = _parts(name)
+        if leaf in SPLITS and node_type in dataset.counts:
+            if len(rows.flat().shape) != 1:
+                raise InvalidInputError(f"{rows.origin} has shape {rows.shape}, but a split is a list of node ids")
+            dataset.tables[name] = Numbering(dataset.counts[node_type], "of the graph").rows(integers(rows.flat()))
+
+
+def _within(pairs: LazyArray, src_count: int, dst_count: int) -> LazyArray:
+    def checked(start: int, chunk: np.ndarray) -> np.ndarray:
+        if chunk.min() < 0 or chunk.max() >= min(src_count, dst_count):
+            for ends, count in zip(chunk.T, (src_count, dst_count), strict=True):
+                pairs.refuse(start, ends, (ends < 0) | (ends >= count), f"node {{}} is not among the {count:,} nodes")
+        return chunk
+
+    return pairs.map(checked, INT64)
+
+
+def is_main_features(work: Work, name: str) -> bool:
+    return _parts(name)[1] == "x" or name == work.name
+
+
+def is_float_matrix(name: str, rows: LazyArray) -> bool:
+    return _parts(name)[1] != "y" and is_float(rows.dtype) and len(rows.shape) > 1
+
+
+def convert_features(work: Work, dataset: Dataset) -> None:
+    """--dtype applies to the features, and where it is a float to every other matrix of floats too."""
+    for tables in (dataset.tables, *(edges.features for edges in dataset.graphs.values())):
+        for name, rows in tables.items():
+            is_main = is_main_features(work, name)
+            if is_main and work.dim is not None and rows.row_bytes != work.dim * rows.dtype.itemsize:
+                raise InvalidInputError(f"{rows.origin} has shape {rows.shape}, but --dim is {work.dim}")
+            if work.dtype is not None and (is_main or (is_float(work.dtype) and is_float_matrix(name, rows))):
+                tables[name] = converted(rows, work.dtype)
+
+
+def draw_splits(dataset: Dataset, fractions: Sequence[float], seed: int) -> None:
+    """Replace the splits with random ones over the labelled nodes, or over all nodes where there are no labels."""
+    node_types = [node_type for node_type, leaf in map(_parts, dataset.tables) if leaf == "y"]
+    if not node_types and "" not in dataset.counts:
+        raise InvalidInputError("--split needs labels, or nodes of a single type")
+    for node_type in node_types or [""]:
+        y = dataset.tables.get(table_name(node_type, "y"))
+        eligible = None if y is None else labels.is_labelled(y)
+        count = dataset.counts[node_type] if eligible is None else sum(int(chunk.sum()) for chunk in eligible.read())
+        sizes = np.diff(np.round(np.cumsum([0, *fractions]) * count).astype(np.int64).clip(max=count))
+        roles = np.repeat(np.arange(4, dtype=np.uint8), [*sizes, count - sizes.sum()])
+        np.random.default_rng(seed).shuffle(roles)
+        dataset.add_splits(node_type, *(_drawn(eligible, roles, role, int(size)) for role, size in enumerate(sizes)))
+
+
+def _drawn(eligible: LazyArray | None, roles: np.ndarray, role: int, size: int) -> LazyArray:
+    def read() -> Iterator[np.ndarray]:
+        if eligible is None:
+            for start in range(0, len(roles), 1 << 20):
+                yield np.flatnonzero(roles[start : start + (1 << 20)] == role) + start
+            return
+        done = 0
+        for start, chunk in eligible.numbered():
+            nodes = np.flatnonzero(chunk) + start
+            yield nodes[roles[done : done + len(nodes)] == role]
+            done += len(nodes)
+
+    return LazyArray("the split", (size,), INT64, read)

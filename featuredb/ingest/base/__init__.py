@@ -1,0 +1,1 @@
+"""What every stage of an import uses: options, limits, lazy arrays and scratch space."""

@@ -1,0 +1,77 @@
+"""What every reader of one import shares: the options, scratch space and notes for the user."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+import numpy as np
+from tqdm import tqdm
+
+from ...errors import InvalidInputError
+from ...io import fs
+
+if TYPE_CHECKING:
+    from ...database import Database
+
+
+@dataclass
+class Work:
+    """The options are those of `import_data`. Leaving the `with` block frees all scratch space."""
+
+    db: Database
+    scratch_folder: Path
+    replace: bool = False
+    name: str | None = None
+    keys: dict[str, str] = field(default_factory=dict)
+    dtype: np.dtype | None = None
+    dim: int | None = None
+    features_format: str | None = None
+    num_nodes: int | None = None
+    header: bool | None = None
+    id_column: bool | None = None
+    text_ids: bool = False
+    split_name: str | None = None  # None again once a reader has used it
+    progress: bool | None = False
+    notes: list[str] = field(default_factory=list)
+    resources: ExitStack = field(default_factory=ExitStack)
+
+    def __enter__(self) -> Work:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.resources.close()
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def claim(self, *names: str) -> None:
+        """Refuse to overwrite unless asked to. Readers call this early, before any long parse."""
+        if not self.replace and (taken := [name for name in names if name in self.db]):
+            raise InvalidInputError(f"{self.db.path} already has {', '.join(taken)}; pass --replace to overwrite")
+
+    def choose_split(self, names: list[str]) -> str:
+        """The published split that was asked for, or else the first."""
+        name, self.split_name = self.split_name, None
+        if name is not None and name not in names:
+            raise InvalidInputError(f"this dataset has no split {name!r}; it has {', '.join(names)}")
+        return name or names[0]
+
+    def scratch(self) -> IO[bytes]:
+        """A file without a name, so that even a killed process leaves nothing behind."""
+        return self.resources.enter_context(tempfile.TemporaryFile(dir=self.scratch_folder))
+
+    def need_disk(self, byte_count: int, what: str) -> None:
+        fs.require_room(self.scratch_folder, byte_count, what)
+
+    @contextmanager
+    def bar(self, label: str, total_bytes: int | None) -> Iterator[tqdm]:
+        hidden = None if self.progress is None else not self.progress
+        label = "".join(c if c.isprintable() else "?" for c in label[-40:])
+        with tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
+            yield bar

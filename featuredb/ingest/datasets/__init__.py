@@ -1,0 +1,1 @@
+"""Published layouts, whose makers have said what each file means."""

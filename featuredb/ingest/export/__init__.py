@@ -1,0 +1,1 @@
+"""Writes a store's tables and graphs out."""

@@ -1,0 +1,237 @@
+"""Works out how a text table was saved, from its first lines: delimiter, decimal mark, titles and header."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from ...errors import InvalidInputError
+from ..base import limits
+from ..base.words import NODE_ID, is_column_name, plain_name
+from ..sources.files import File
+from .lines import lines
+from .sheet import MISSING, Kind
+
+BLANK = r"[ \t,;|\x1a]*|\"\"(?:[ \t,;|]\"\")+"
+# A spreadsheet's #N/A or #DIV/0! is a cell, and must not make its line vanish.
+COMMENT = r"[ \t]*(?:[#%](?!N/A\b|[A-Z/0]{3,6}[!?])|\"# ).*"
+
+_SAMPLE_LINES = 2000
+_SAMPLE_CHARS = 1 << 18
+_TITLE_LINES = 10
+_NUMBER = re.compile(r"[+-]?((\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|inf|infinity)|true|false", re.IGNORECASE)
+_QUOTED = re.compile(r'"[^"]*"')
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str  # a space stands for any run of spaces and tabs
+    decimal_mark: str | None
+    first_line: int  # of the data
+    names: list[str] | None
+    header_line: str | None
+    kinds: list[Kind]
+
+
+def tidy(text: str, delimiter: str) -> str:
+    """Remove the spaces that would make empty cells or hide quotes from the parser."""
+    if delimiter == " ":
+        return re.sub(r"(?m)^ | $", "", re.sub(r"[ \t]{2,}|\t", " ", text))
+    if '"' in text:
+        return re.sub(rf'(?m)(^|{re.escape(delimiter)}) +"', r'\1"', text)
+    return text
+
+
+def cells_of(line: str, delimiter: str) -> list[str]:
+    line = tidy(line, delimiter)
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter)) if '"' in line else line.split(delimiter)
+    except csv.Error:  # a cell beyond the csv module's size limit, which later checks refuse
+        cells = line.split(delimiter)
+    return [cell.strip() for cell in cells]
+
+
+def _kind(cell: str) -> Kind:
+    if cell.lower() in MISSING:
+        return "empty"
+    if not _NUMBER.fullmatch(cell):
+        return "text"
+    return "int" if cell.lower() in ("true", "false") or float(cell.replace(",", ".")).is_integer() else "float"
+
+
+def _column_kind(cells: tuple[str, ...]) -> Kind:
+    """A few words among numbers are faults to report, and do not make the column text."""
+    counts = Counter(map(_kind, cells))
+    if counts["text"] > counts["int"] + counts["float"]:
+        return "text"
+    return "float" if counts["float"] else "int" if any(cells) else "empty"
+
+
+def _delimiter(body: list[str]) -> str:
+    bare = [_QUOTED.sub("q", line).strip(" ") for line in body]
+    for delimiter in "\t;|, ":
+        if 2 * sum(delimiter in line.strip("\t") for line in bare) >= len(bare):
+            words = [word for line in bare for word in line.split()]
+            spaced = any(" " in line.replace(", ", ",").replace(" ,", ",") for line in bare)
+            if delimiter in "\t," and spaced and all(map(_NUMBER.fullmatch, words)):
+                return " "  # numbers between spaces: the commas are decimal, or the tabs only align
+            return delimiter
+    return "\t" if any("\t" in line for line in bare) else ","
+
+
+def _sample(file: File) -> tuple[list[tuple[int, str]], str]:
+    """The first lines that are neither blank nor comments, and the last comment above them."""
+    kept: list[tuple[int, str]] = []
+    comment, kept_chars, skipped_chars = "", 0, 0
+    blank, commented = re.compile(BLANK), re.compile(COMMENT)
+    for number, line in lines(file):
+        if line.startswith("%%MatrixMarket"):
+            raise InvalidInputError(f"{file.origin} is a Matrix Market file; save it with scipy.sparse.save_npz first")
+        if line.lstrip().lower().startswith(("<!doctype", "<html", "<?xml", "version https://git-lfs")):
+            raise InvalidInputError(f"{file.origin} is a web page or a Git LFS pointer, not data; download it again")
+        if blank.fullmatch(line) or commented.fullmatch(line):
+            comment = line if not kept and commented.fullmatch(line) else comment
+            skipped_chars += len(line) + 16
+            if skipped_chars > limits.HEADER_BYTES:
+                if kept:
+                    break
+                raise InvalidInputError(f"{file.origin}: no data by line {number}, the limit for comments and blanks")
+            continue
+        kept.append((number, line))
+        kept_chars += len(line)
+        if len(kept) >= _SAMPLE_LINES or (kept_chars > _SAMPLE_CHARS and len(kept) > 5):
+            break
+    if not kept:
+        raise InvalidInputError(f"{file.origin} holds no data")
+    return kept, comment
+
+
+def _decimal_mark(origin: str, delimiter: str, rows: list[tuple[int, list[str]]]) -> str | None:
+    numbers = [(number, cell) for number, cells in rows for cell in cells if _NUMBER.fullmatch(cell)]
+    commas = [(number, cell) for number, cell in numbers if "," in cell]
+    points = sum("." in cell for _, cell in numbers)
+    if commas and delimiter != ";" and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for _, cell in commas):
+        raise InvalidInputError(
+            f"{origin}, line {commas[0][0]}: the comma in {commas[0][1]!r} could mark thousands or decimals; "
+            "save the numbers without it"
+        )
+    return "," if len(commas) >= max(1, points) else "." if points else None
+
+
+class _Top:
+    """Tells titles and the header from data, by comparing a line with the body below it."""
+
+    def __init__(self, file: File, delimiter: str, body: list[list[str]]) -> None:
+        self.file, self.delimiter = file, delimiter
+        self.width = Counter(sorted(map(len, body), reverse=True)).most_common(1)[0][0]
+        if self.width > limits.COLUMNS:
+            raise InvalidInputError(f"{file.origin} has {self.width:,} columns; the limit is {limits.COLUMNS:,}")
+        self.kinds = self.kinds_of(body)
+        self.numeric = [column for column, kind in enumerate(self.kinds) if kind in ("int", "float")]
+
+    def kinds_of(self, rows: list[list[str]]) -> list[Kind]:
+        return [_column_kind(cells) for cells in zip(*(row for row in rows if len(row) == self.width), strict=True)]
+
+    def fitted(self, line: str) -> list[str]:
+        """A header's cells, allowing for trailing delimiters and for R, which gives row names no heading."""
+        cells = cells_of(line, self.delimiter)
+        while len(cells) > self.width and not cells[-1]:
+            cells.pop()
+        while len(cells) < self.width and set(self.kinds[len(cells) :]) == {"empty"}:
+            cells.append("")
+        if len(cells) == self.width - 1 > 1 and line.count('"') == 2 * len(cells):
+            cells.insert(0, "")
+        return cells
+
+    def classify(self, number: int, line: str, below: list[list[str]], header_line: str | None) -> str:
+        """One of "title", "header" and "data". `header_line` is the best header above this line."""
+        cells = self.fitted(line)
+        kinds = list(map(_kind, cells))
+        worded = [column for column in self.numeric if kinds[column : column + 1] == ["text"]]
+        has_numbers = "int" in kinds or "float" in kinds
+        is_known = any(map(is_column_name, cells))
+        if line.count('"') % 2:
+            return "data"
+        if header_line is not None:  # which may turn out to have been a title with the right number of words
+            is_better = is_known and not has_numbers and not all(map(is_column_name, self.fitted(header_line)))
+            return "header" if len(cells) == self.width and worded and is_better else "data"
+        if len(cells) != self.width:
+            return "title" if re.search(r"[^\W\d]", line) and (worded or not has_numbers) else "data"
+        if self._is_numbered(number, cells):
+            return "header"
+        if "text" not in kinds:
+            return "data"
+        if self.width - self.kinds.count("empty") > 1 and sum(map(bool, cells)) == 1:
+            return "title"
+        if not self.numeric:
+            return self._classify_words(number, cells, below)
+        if worded and (is_known or not has_numbers):
+            return "header"
+        return "title" if self.delimiter == " " and len(worded) > 1 else "data"
+
+    def _is_numbered(self, number: int, cells: list[str]) -> bool:
+        """pandas heads unnamed columns 0, 1, 2 and so on."""
+        if self.width > 1 and cells[1:] == [str(column) for column in range(self.width - 1)]:
+            return not plain_name(cells[0]) or bool(NODE_ID.fullmatch(plain_name(cells[0])))
+        if cells != [str(column) for column in range(self.width)] or self.width < 3:
+            return False
+        return set(self.kinds) == {"float"} or (self.width > 3 and self._ask(number, cells))
+
+    def _classify_words(self, number: int, cells: list[str], below: list[list[str]]) -> str:
+        """Where all columns are text, data shows by coming again or by being numbered like the rest."""
+        patterns = {re.sub(r"\d+", "0", cell) for row in below for cell in row}
+        known = [is_column_name(cell) for cell in cells]
+        if all(known) and any(row == cells for row in below) and self.width > 1:
+            return "header"  # files joined end to end
+        if any(re.sub(r"\d+", "0", cell) in patterns for cell in cells if cell):
+            return "data"
+        if any(known):
+            return "header"
+        if below and all(is_column_name(cell) for cell in below[0]):
+            return "title"
+        return "header" if self._ask(number, cells) else "data"
+
+    def _ask(self, number: int, cells: list[str]) -> bool:
+        if self.file.work.header is None:
+            raise InvalidInputError(
+                f"{self.file.origin}, line {number}: cannot tell whether {', '.join(cells[:4])[:80]!r} is a header "
+                "or data; pass --header or --no-header"
+            )
+        return self.file.work.header
+
+
+def sniff(file: File, bare: bool = False) -> Dialect:
+    """`bare` is for files known to have neither title nor header."""
+    sample, comment = _sample(file)
+    body = [line for _, line in sample[min(len(sample) // 2, _TITLE_LINES) :]]
+    declared = re.fullmatch(r'"?sep=(.)"?', sample[0][1], re.IGNORECASE)
+    delimiter = declared[1] if declared and declared[1] in "\t;|, " else _delimiter(body)
+    rows = [(number, cells_of(line, delimiter)) for number, line in sample]
+    top = _Top(file, delimiter, [cells for _, cells in rows[-len(body) :]])
+
+    header_line, first = None, 0
+    for first, (number, line) in enumerate(sample[: _TITLE_LINES + 2]):
+        below = [cells for _, cells in rows[first + 1 :]]
+        role = "data" if bare else top.classify(number, line, below, header_line)
+        if role == "data":
+            break
+        if role == "header":
+            header_line = line
+        else:
+            file.work.note(f"{file.origin}, line {number}: skipped as a title: {line[:60]!r}")
+    if role != "data" or (len(sample) == 1 and not bare and all(map(is_column_name, rows[0][1]))):
+        raise InvalidInputError(f"{file.origin} holds no data below its header")
+
+    header = None if header_line is None else top.fitted(header_line)
+    if header is None and not bare:  # np.savetxt and SNAP put the header in a comment
+        cells = top.fitted(comment.lstrip("#% \t"))
+        header = cells if len(cells) == top.width and any(map(is_column_name, cells)) else None
+    names = None if header is None else list(map(plain_name, header))
+    kinds = top.kinds_of([cells for _, cells in rows[first:]])
+    if names:
+        kinds = ["float" if kind == "empty" and name else kind for kind, name in zip(kinds, names, strict=True)]
+    return Dialect(
+        delimiter, _decimal_mark(file.origin, delimiter, rows[first:]), rows[first][0], names, header_line, kinds
+    )

@@ -1,0 +1,113 @@
+"""Sparse matrices, which become edges or dense feature rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...errors import InvalidInputError
+from ..base import regroup
+from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, integers, paired, together
+from ..base.work import Work
+from ..sources.files import File, open_zip
+from .npy import read_npz
+
+
+@dataclass(frozen=True)
+class Sparse:
+    shape: tuple[int, int]
+    pairs: LazyArray  # (entries, 2): row and column
+    values: LazyArray
+
+    @classmethod
+    def compressed(
+        cls, shape: tuple[int, int], indptr: LazyArray, indices: LazyArray, values: LazyArray, by_row: bool
+    ) -> Sparse:
+        """From CSR parts, or from CSC parts where `by_row` is false."""
+        if len(indptr) != shape[0 if by_row else 1] + 1:
+            raise InvalidInputError(f"{indptr.origin} has {len(indptr):,} offsets, which does not fit shape {shape}")
+        major = _expand(integers(indptr), len(indices))
+        return cls(shape, paired(major, indices) if by_row else paired(indices, major), values)
+
+    def dense(self, work: Work) -> LazyArray:
+        """Entries given twice add up, as in SciPy."""
+        count, width = self.shape
+        step = max(1, regroup.BUCKET_BYTES // max(1, width * self.values.dtype.itemsize))
+
+        def dealt() -> Iterator[tuple[np.ndarray, regroup.Records]]:
+            start = 0
+            for pairs, values in together(self.pairs, self.values):
+                outside = (pairs < 0) | (pairs >= self.shape)
+                self.pairs.refuse(start, pairs, outside, f"the index {{}} is outside a matrix of shape {self.shape}")
+                yield pairs[:, 0] // step, (pairs[:, 0] % step * width + pairs[:, 1], values)
+                start += len(pairs)
+
+        def read() -> Iterator[np.ndarray]:
+            for bucket, pieces in enumerate(regroup.regroup(work, dealt(), -(-count // step))):
+                block = np.zeros((min(step, count - bucket * step), width), self.values.dtype)
+                for cells, values in pieces:
+                    np.add.at(block.reshape(-1), cells, values)
+                yield block
+
+        return LazyArray(self.values.origin, self.shape, self.values.dtype, read)
+
+
+def _expand(indptr: LazyArray, entry_count: int) -> LazyArray:
+    """The row of each entry."""
+
+    def read() -> Iterator[np.ndarray]:
+        done = 0
+        for start, offsets in indptr.numbered():
+            bad = (np.diff(offsets, prepend=done) < 0) | (offsets > entry_count)
+            bad[0] |= start == 0 and offsets[0] != 0
+            indptr.refuse(start, offsets, bad, f"the offset {{}} does not rise from 0 to the {entry_count:,} entries")
+            while done < offsets[-1]:
+                entries = np.arange(done, min(done + CHUNK_BYTES // 8, offsets[-1]))
+                yield np.searchsorted(offsets, entries, side="right") + (start - 1)
+                done += len(entries)
+        if done != entry_count:
+            raise InvalidInputError(f"{indptr.origin} ends at {done:,}, but there are {entry_count:,} entries")
+
+    return LazyArray(indptr.origin, (entry_count,), INT64, read)
+
+
+def _small(rows: LazyArray) -> np.ndarray:
+    if len(rows) * rows.row_bytes > 64:
+        raise InvalidInputError(f"{rows.origin} is too large to describe a sparse matrix")
+    return rows.load()
+
+
+def gather_sparse(arrays: dict[str, LazyArray]) -> dict[str, LazyArray | Sparse]:
+    """Join parts such as `adj_data`, `adj_indices`, `adj_indptr` and `adj_shape` into one matrix, `adj`.
+
+    The unprefixed parts of `scipy.sparse.save_npz` give a matrix with the empty name.
+    """
+    rest = dict(arrays)
+    matrices: dict[str, LazyArray | Sparse] = {}
+    for prefix in [key.removesuffix("shape") for key in arrays if key.endswith("shape")]:
+        parts = {key.removeprefix(prefix) for key in rest if key.startswith(prefix)}
+        if not (parts >= {"data", "indices", "indptr"} or parts >= {"data", "row", "col"}):
+            continue
+        sizes = _small(integers(rest.pop(prefix + "shape")))
+        values = rest.pop(prefix + "data")
+        layout = _small(rest.pop(prefix + "format")).astype(str)[0] if "format" in parts else "csr"
+        rest.pop(prefix + "_is_array", None)
+        if sizes.shape != (2,) or sizes.min() < 0 or len(values.shape) != 1 or layout not in ("csr", "csc", "coo"):
+            raise InvalidInputError(f"{values.origin} is not part of a two-dimensional CSR, CSC or COO matrix")
+        shape = int(sizes[0]), int(sizes[1])
+        if "indptr" in parts:
+            indptr, indices = rest.pop(prefix + "indptr"), rest.pop(prefix + "indices")
+            matrix = Sparse.compressed(shape, indptr, indices, values, by_row=layout != "csc")
+        else:
+            matrix = Sparse(shape, paired(rest.pop(prefix + "row"), rest.pop(prefix + "col")), values)
+        matrices[prefix.rstrip("_./")] = matrix
+    return {**rest, **matrices}
+
+
+def read_sparse_npz(file: File) -> Sparse:
+    matrix = gather_sparse(read_npz(open_zip(file))).get("")
+    if not isinstance(matrix, Sparse):
+        raise InvalidInputError(f"{file.origin} is not a matrix saved by scipy.sparse.save_npz")
+    return matrix

@@ -1,0 +1,1 @@
+"""Which column is what: the `Nodes` and `Edges` that a user writes, or that inference proposes."""

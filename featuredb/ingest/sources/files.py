@@ -1,0 +1,219 @@
+"""One view of files on disk, inside archives and under compression."""
+
+from __future__ import annotations
+
+import bz2
+import errno
+import gzip
+import io
+import lzma
+import os
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...errors import Error, InvalidInputError, NotFoundError
+from ..base import limits
+from ..base.work import Work
+
+_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError)
+_COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+_COPY_BYTES = 4 << 20
+
+
+@contextmanager
+def _naming_damage(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (*_DAMAGE, OSError) as error:
+        # bzip2 reports bad data as an OSError without a number, and a bad offset in a zip ends in a failed seek.
+        if not isinstance(error, _DAMAGE) and (isinstance(error, Error) or error.errno not in (None, errno.EINVAL)):
+            raise
+        raise InvalidInputError(f"{origin} is truncated or damaged ({error}); download or copy it again") from None
+
+
+def _check_expansion(origin: str, packed_bytes: int, unpacked_bytes: int) -> None:
+    if unpacked_bytes > max(limits.EXPANSION_FLOOR_BYTES, limits.EXPANSION * packed_bytes):
+        raise InvalidInputError(
+            f"{origin} expands to over {limits.EXPANSION:,} times its size, the limit; if you trust it, unpack it first"
+        )
+
+
+class _Expanding(io.RawIOBase):
+    """A decompressing stream that stops at the expansion limit."""
+
+    def __init__(self, stream: Any, origin: str, packed_bytes: int) -> None:
+        self._stream, self._origin, self._packed_bytes, self._read_bytes = stream, origin, packed_bytes, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(buffer)
+        self._read_bytes += count
+        _check_expansion(self._origin, self._packed_bytes, self._read_bytes)
+        return count
+
+
+class File:
+    """Bytes that can be read any number of times. `origin` names them in messages; `path` is set for a plain file."""
+
+    def __init__(
+        self,
+        work: Work,
+        origin: str,
+        opener: Callable[[], AbstractContextManager[Any]],
+        size: int | None,
+        path: Path | None = None,
+    ) -> None:
+        self.work, self.origin, self.path, self.known_size = work, origin, path, size
+        self._opener = opener
+        self._copy: Path | None = None
+
+    @classmethod
+    def at(cls, work: Work, path: Path) -> File:
+        if not path.exists():
+            raise NotFoundError(f"{path}: no such file")
+        if not path.is_file():
+            raise InvalidInputError(f"{path} is not a regular file")
+        return cls(work, str(path), partial(open, path, "rb"), path.stat().st_size, path)
+
+    @property
+    def size(self) -> int:
+        return self.seekable().stat().st_size if self.known_size is None else self.known_size
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        with _naming_damage(self.origin), self._copy.open("rb") if self._copy else self._opener() as stream:
+            yield stream
+
+    def head(self, byte_count: int) -> bytes:
+        with self.open() as stream:
+            return stream.read(byte_count)
+
+    def read_all(self, limit_bytes: int) -> bytes:
+        if self.size > limit_bytes:
+            raise InvalidInputError(f"{self.origin} has {self.size:,} bytes; the limit for its kind is {limit_bytes:,}")
+        return self.head(self.size)
+
+    def seekable(self) -> Path:
+        """A path for random access. Packed bytes are unpacked to scratch space, once."""
+        if self.path is not None:
+            return self.path
+        if self._copy is None:
+            self.work.need_disk(self.known_size or 0, f"unpacking {self.origin}")
+            copy = self.work.scratch()
+            with self.open() as stream, self.work.bar(f"unpacking {self.origin}", self.known_size) as bar:
+                while block := stream.read(_COPY_BYTES):
+                    bar.update(copy.write(block))
+            copy.flush()
+            self._copy = Path(f"/proc/self/fd/{copy.fileno()}")
+        return self._copy
+
+    def decompressed(self) -> File:
+        """The content of a gzip, bzip2 or xz file; any other file as it is."""
+        head = self.head(10)
+        for magic, codec in _COMPRESSIONS.items():
+            if re.match(magic, head):
+                return File(self.work, self.origin, partial(self._open_with, codec), None)
+        return self
+
+    @contextmanager
+    def _open_with(self, codec: Callable[..., Any]) -> Iterator[Any]:
+        with self.open() as packed, codec(packed) as stream:
+            yield io.BufferedReader(_Expanding(stream, self.origin, self.size))
+
+
+class Folder:
+    """Files by their relative path. Readers can reach nothing outside it, whatever a file names."""
+
+    def __init__(self, origin: str, files: dict[str, File]) -> None:
+        self.origin, self.files = origin, files
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.files
+
+    def __getitem__(self, name: str) -> File:
+        self.require(name)
+        return self.files[name].decompressed()
+
+    def require(self, *names: str, remark: str = "") -> None:
+        if missing := [name for name in names if name not in self.files]:
+            raise InvalidInputError(f"{self.origin} is incomplete: it lacks {', '.join(missing)}{remark}")
+
+    def match(self, pattern: str) -> list[re.Match[str]]:
+        return [found for name in sorted(self.files) if (found := re.fullmatch(pattern, name))]
+
+    def under(self, prefix: str) -> Folder:
+        """`prefix` is empty or ends with a slash."""
+        files = {name[len(prefix) :]: file for name, file in self.files.items() if name.startswith(prefix)}
+        return Folder(f"{self.origin}/{prefix}".rstrip("/"), files)
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+
+
+def _check_count(origin: str, count: int) -> None:
+    if count > limits.FILES:
+        raise InvalidInputError(f"{origin} holds over {limits.FILES:,} files, the limit; name the dataset's own folder")
+
+
+def open_directory(work: Work, root: Path) -> Folder:
+    files, visited = {}, set()
+    for parent, folders, names in os.walk(root, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = [f for f in folders if not _is_hidden(f) and os.path.realpath(Path(parent, f)) not in visited]
+        for path in (Path(parent, name) for name in names if not _is_hidden(name)):
+            if path.is_file():
+                files[path.relative_to(root).as_posix()] = File.at(work, path)
+        _check_count(str(root), len(files))
+    return Folder(str(root), files)
+
+
+def open_zip(file: File) -> Folder:
+    with _naming_damage(file.origin):
+        try:
+            archive = file.work.resources.enter_context(zipfile.ZipFile(file.seekable()))
+        except (NotImplementedError, UnicodeError) as error:
+            raise zipfile.BadZipFile(error) from None
+    members = archive.infolist()
+    _check_count(file.origin, len(members))
+    _check_expansion(file.origin, file.size, sum(member.file_size for member in members))
+
+    def open_member(member: zipfile.ZipInfo) -> Any:
+        try:
+            return archive.open(member)
+        except (RuntimeError, UnicodeError) as error:  # a password, or a method that zipfile lacks
+            raise InvalidInputError(f"{file.origin}: cannot unpack {member.filename}: {error}") from None
+
+    files = {}
+    for member in members:
+        name = member.filename.replace("\\", "/").removeprefix("./")
+        if not member.is_dir() and not _is_hidden(name):
+            files[name] = File(file.work, f"{file.origin}/{name}", partial(open_member, member), member.file_size)
+    return Folder(file.origin, files)
+
+
+def open_tar(file: File) -> Folder:
+    files = {}
+    with _naming_damage(file.origin):
+        archive = file.work.resources.enter_context(tarfile.open(file.seekable(), "r:"))  # noqa: SIM115
+        for count, member in enumerate(archive):
+            _check_count(file.origin, count)
+            name = member.name.removeprefix("./")
+            if member.isfile() and not _is_hidden(name):
+                _check_expansion(file.origin, file.size, member.size)
+                opener: Any = partial(archive.extractfile, member)
+                files[name] = File(file.work, f"{file.origin}/{name}", opener, member.size)
+    return Folder(file.origin, files)
