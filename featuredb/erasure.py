@@ -15,7 +15,7 @@ from .plan.analysis import changed_origins
 from .plan.trace import Trace
 from .storage import edits, tables
 from .storage.levels import Chunk
-from .storage.names import CLASS_NAMES, IDS, ORDER, SPLITS, node_types, owner_of, table_name
+from .storage.names import IDS, LINKS, LONG_IDS, NOT_BY_NODE, ORDER, SPLITS, long_rows, node_types, owner_of, table_name
 from .storage.records import IMPORTED, GraphRecord, PlanRecord, TableRecord, TagRecord
 from .storage.rows import Rows
 from .storage.state import State
@@ -114,6 +114,13 @@ class _Eraser:
             elif leaf == IDS or (chosen is None and self._is_by_node(name, leaf, table)):
                 self._zero(name, self.ids)
         ids, order = (table_name(self._type, leaf) for leaf in (IDS, ORDER))
+        if (long := table_name(self._type, LONG_IDS)) in owned and ids in owned:
+            rows = self.ids[self.ids < owned[ids].rows]
+            cells = np.empty((len(rows), *owned[ids].row_shape), np.uint8)
+            Rows(self._staging.folder, ids, owned[ids], "auto").gather(rows, cells)
+            self._zero(long, long_rows(cells)[1])
+        for name in (name for name in self._before.tables if owner_of(name) == LINKS != self._type):
+            self.done.unreached.append(f"table {name!r}, of a published split of links, may name them")
         if ids in self.done.rows and order not in owned:  # zeros would break the ids' own order
             count = owned[ids].rows
             every = (np.arange(at, min(at + _STEP_ROWS, count)) for at in range(0, count, _STEP_ROWS))
@@ -121,7 +128,7 @@ class _Eraser:
 
     def _is_by_node(self, name: str, leaf: str, table: TableRecord) -> bool:
         """In a graph that grows, a table such as the embeddings may lag behind the nodes."""
-        if leaf == CLASS_NAMES or not table.nbytes:
+        if (leaf in NOT_BY_NODE and leaf not in SPLITS) or not table.nbytes:
             return False
         if leaf in ("x", "y") or table.rows == self._count:
             return True

@@ -10,10 +10,16 @@ from .display import add_command, printable
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
-    examples = ["featuredb export g.fdb out", "featuredb export g.fdb out x graph"]
-    parser = add_command(subparsers, "export", "write tables and graphs out as .npy files", examples, run)
+    examples = [
+        "featuredb export g.fdb out",
+        "featuredb export g.fdb out x graph",
+        "featuredb export g.fdb out.parquet y emb",
+    ]
+    parser = add_command(subparsers, "export", "write tables and graphs out as .npy or Parquet files", examples, run)
     parser.add_argument("db", metavar="DB", help="the store")
-    parser.add_argument("folder", metavar="FOLDER", help="where the files go; created if absent")
+    parser.add_argument(
+        "folder", metavar="FOLDER", help="where .npy files go; or a .parquet file, with the original ids"
+    )
     parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="tables and graphs (default: all)")
     parser.add_argument("--replace", action="store_true", help="overwrite files that exist")
     parser.add_argument("--tag", help="export this tag's version (default: the newest)")

@@ -11,7 +11,12 @@ import featuredb
 
 from .display import add_command, counted, printable
 
-_TEXT_TABLES = ("original_id", "class_name")  # importers keep text as rows of UTF-8 bytes
+_TEXT_TABLES = (
+    "original_id",
+    "original_id_long",
+    "class_name",
+    "relation_name",
+)  # importers keep text as rows of UTF-8 bytes
 
 
 def _count(text: str) -> int:
@@ -37,10 +42,12 @@ def _values(values: np.ndarray, width: int) -> str:
 
 
 def _table_lines(name: str, table: featuredb.Table, ids: range, width: int) -> Iterable[str]:
-    is_text = name in _TEXT_TABLES and table.dtype == np.uint8
+    is_text = name.rpartition("/")[2] in _TEXT_TABLES and table.dtype == np.uint8
     for row in ids:
         values = table[row : row + 1].reshape(-1)
         text = values.tobytes().rstrip(b"\0").decode(errors="replace") if is_text else _values(values, width)
+        if is_text and values[0] == 0xFF:  # stands for a row of the long ids
+            text = f"see row {int.from_bytes(values[1:8].tobytes(), 'little')} of {name}_long"
         yield f"{row}: {printable(text)}"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 
 import featuredb
@@ -18,14 +19,15 @@ _PARTS = {
 }
 _OPTIONS = (
     *("replace", "attach", "name", "dtype", "dim", "undirected", "split", "seed", "num_nodes"),
-    *("features_format", "header", "id_column", "text_ids"),
+    *("features_format", "edges_format", "header", "id_column", "text_ids", "one_based", "encoding", "date_format"),
+    *("append", "dry_run", "schema", "node_types"),
 )
 
 
 def _key(text: str) -> tuple[str, str]:
     name, _, key = text.partition("=")
     if not name or not key:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=KEY, as in x=embeddings")
+        raise argparse.ArgumentTypeError(f"{text!r} is not two words with an = between them")
     return name, key
 
 
@@ -38,12 +40,18 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
             "featuredb import pubmed pubmed.fdb",
             "featuredb import arxiv.zip arxiv.fdb --undirected --dtype float16",
             "featuredb import --edges edges.csv --features x.npy --labels y.csv --split 0.6,0.2,0.2 g.fdb",
+            "featuredb import ratings.csv g.fdb --node-types user,rates,film --column time=timestamp",
+            "featuredb import ratings.csv --dry-run > schema.yaml",
+            "featuredb import today.csv g.fdb --schema schema.yaml --append",
             "featuredb import features.bin g.fdb --dtype float32 --dim 128 --attach",
         ],
         run,
     )
     parser.usage = "%(prog)s [options] SOURCE DB\n       %(prog)s [options] --edges F --features F --labels F DB"
-    parser.add_argument("source", metavar="SOURCE", help="a file, folder or archive, or a name such as cora or reddit")
+    parser.usage += "\n       %(prog)s [options] --schema FILE [SOURCE] DB"
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a file, folder or archive, or a name such as cora or reddit"
+    ).required = False
     # Unlike nargs="?", this lets flags stand between the two paths.
     parser.add_argument("db", metavar="DB", help="the store, which is created if absent").required = False
 
@@ -51,37 +59,68 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     for name, text in _PARTS.items():
         parts.add_argument("--" + name.replace("_", "-"), metavar="F", help=text)
 
+    either = argparse.BooleanOptionalAction
+    add = parser.add_argument_group("which column is what").add_argument
+    roles = "src, dst, time, weight, relation, edge_features; id, features, label, split, train, val, test; skip"
+    add("--column", type=_key, action="append", metavar="ROLE=NAME", help=f"by heading or number. Roles: {roles}")
+    add("--node-types", metavar="A,B", help="of the sources and destinations, or user,buys,item; none for no types")
+    add("--dry-run", action="store_true", help="write nothing, and print what was inferred as a schema; DB is optional")
+    add("--schema", metavar="FILE", help="a schema as --dry-run prints it")
+
     add = parser.add_argument_group("what to store").add_argument
+    add("--append", action="store_true", help="add new nodes and edges, and change rows, by their original ids")
     add("--replace", action="store_true", help="overwrite tables and graphs that have the same names")
     add("--attach", action="store_true", help="use the feature file in place, without copying it")
     add("--dtype", help="convert the features, as to float16 or bfloat16; for a raw file, what it holds")
-    add("--undirected", action="store_true", help="add the reverse of each edge that lacks one")
+    add(
+        "--undirected", action=either, help="add the reverse of each edge that lacks one (default: if the file says so)"
+    )
     add("--split", help="fractions for train, val and test, as in 0.6,0.2,0.2, or the name of a published split")
     add("--seed", type=int, default=0, metavar="N", help="seed of the random split (default: 0)")
     add("--name", help="the name for a source of one array (default: x, y or graph)")
     add("--key", type=_key, action="append", metavar="NAME=KEY", help="store the array KEY as NAME; may be repeated")
 
     add = parser.add_argument_group("where a file does not say").add_argument
-    either = argparse.BooleanOptionalAction
     add("--dim", type=int, metavar="N", help="values in a feature row, for raw and (node, feature, value) files")
     add("--num-nodes", type=int, metavar="N", help="ids are row numbers below N, so keep their gaps")
     add("--features-format", choices=["dense", "coo"], help="a row for each node, or (node, feature, value)")
     add("--header", action=either, help="whether a first line that could be either is a header")
     add("--id-column", action=either, help="whether features and labels start with the node's id")
     add("--text-ids", action="store_true", help="ids are names, even where they look like numbers")
+    add("--edges-format", choices=["list", "matrix", "lines"], help="a row for each edge, or for each node, or (2, E)")
+    add("--one-based", action="store_true", help="ids count the rows from 1")
+    add("--encoding", metavar="NAME", help="of text files, if not UTF-8, UTF-16 or Windows-1252")
+    add("--date-format", metavar="FORMAT", help="as for strptime: %%d/%%m/%%Y")
+
+
+def _columns(pairs: list[tuple[str, str]]) -> dict[str, str]:
+    """A role that is given again gets more columns."""
+    return {role: ",".join(name for own, name in pairs if own == role) for role, _ in pairs}
 
 
 def run(args: argparse.Namespace) -> int:
     parts = {name: getattr(args, name) for name in _PARTS if getattr(args, name) is not None}
-    if bool(parts) == (args.db is not None):
-        raise featuredb.InvalidInputError("give either SOURCE DB, or DB with --edges, --features or --labels")
-    source, db = (parts, args.source) if parts else (args.source, args.db)
+    paths = [path for path in (args.source, args.db) if path is not None]
+    has_source = bool(parts) or (args.schema is not None and len(paths) < 2)
+    source = parts or None if has_source or not paths else paths.pop(0)
+    if not (source or args.schema) or len(paths) > 1 or not (paths or args.dry_run):
+        raise featuredb.InvalidInputError("give either SOURCE DB, or DB with --edges, --features, --labels or --schema")
+    if args.append and not paths:
+        raise featuredb.InvalidInputError("--append needs the store, even in a dry run")
 
     from featuredb.ingest import import_data
 
-    imported = import_data(source, db, keys=dict(args.key or []), **{name: getattr(args, name) for name in _OPTIONS})
+    db = paths[0] if paths else f"dry-run-{os.getpid()}.fdb"
+    options = {name: getattr(args, name) for name in _OPTIONS}
+    imported = import_data(
+        source, db, keys=dict(args.key or []) or None, columns=_columns(args.column or []), **options
+    )
     for note in imported.notes:
         print(f"note: {printable(note)}", file=sys.stderr)
+    if args.dry_run:
+        print(f"# Would write {printable(', '.join(imported.graphs + imported.tables))}", flush=True)
+        sys.stdout.buffer.write(imported.schema.encode())  # a schema is UTF-8 in any locale
+        return 0
     with featuredb.open(db) as store:
         print_contents(store.info(), only={*imported.tables, *imported.graphs})
     return 0

@@ -3,5 +3,6 @@
 from .export.arrays import export_data
 from .idmap import IdMap
 from .importing import Imported, import_data
+from .schema.spec import Edges, Nodes
 
-__all__ = ["IdMap", "Imported", "export_data", "import_data"]
+__all__ = ["Edges", "IdMap", "Imported", "Nodes", "export_data", "import_data"]

@@ -29,6 +29,7 @@ from ..io import fs
 from ..io.buffers import aligned_bytes
 from ..io.files import Descriptor
 from ..io.native import page_ceil
+from . import npy
 from .merging import tidied, write_patch
 from .records import IMPORTED, MAX_DIMENSIONS, MAX_ROWS, Blob, Segment, TableRecord, new_id
 from .writing import Staging
@@ -137,18 +138,12 @@ def update(staging: Staging, name: str, table: TableRecord, ids: Any, rows: Any)
 
 def _npy_layout(path: Path) -> tuple[np.dtype, tuple[int, ...], int] | None:
     with path.open("rb") as file:
-        if file.read(6) != np.lib.format.MAGIC_PREFIX:
+        if not (head := file.read(npy.HEAD_BYTES)).startswith(npy.MAGIC):
             return None
-        file.seek(0)
-        try:
-            first = np.lib.format.read_magic(file) == (1, 0)
-            read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-            shape, fortran_order, dtype = read_header(file)
-        except Exception as error:  # the header is parsed as Python, which fails in many ways
-            raise InvalidInputError(f"{path} has a damaged .npy header: {error}") from error
-        if fortran_order and len(shape) > 1:
-            raise InvalidInputError(f"{path} is in Fortran order, so its rows are not contiguous; use put to copy it")
-        return dtype, shape, file.tell()
+    header = npy.parse_header(head, str(path))
+    if header.is_fortran and len(header.shape) > 1:
+        raise InvalidInputError(f"{path} is in Fortran order, so its rows are not contiguous; use put to copy it")
+    return header[:3]
 
 
 def _attached_layout(path: Path, dtype: Any, shape: Any, offset: int | None) -> tuple[np.dtype, tuple[int, ...], int]:

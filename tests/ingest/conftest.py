@@ -82,11 +82,22 @@ def save(tmp_path):
 @pytest.fixture
 def tiny_chunks(monkeypatch):
     """Make small inputs span many chunks, text blocks and buckets."""
-    for module in ("base.lazy", "formats.npy", "formats.sparse", "formats.arrow", "datasets.igb", "export.arrays"):
+    for module in (
+        "base.lazy",
+        "formats.npy",
+        "formats.sparse",
+        "formats.arrow",
+        "base.texts",
+        "assemble.idtables",
+        "export.arrays",
+    ):
         monkeypatch.setattr(f"featuredb.ingest.{module}.CHUNK_BYTES", 128)
     monkeypatch.setattr("featuredb.ingest.export.arrays._EDGES_AT_ONCE", 8)
     monkeypatch.setattr("featuredb.ingest.base.regroup.BUCKET_BYTES", 200)
     monkeypatch.setattr("featuredb.ingest.assemble.undirected.BUCKET_EDGES", 16)
+    monkeypatch.setattr("featuredb.ingest.assemble.dictionary.RANGE_BYTES", 2000)
+    monkeypatch.setattr("featuredb.ingest.assemble.dictionary._SAMPLES", 3)
+    monkeypatch.setattr("featuredb.ingest.idmap._SEARCH_IDS", 16)
     monkeypatch.setattr("featuredb.ingest.formats.lines.BLOCK_CHARS", 50)
 
 

@@ -1,6 +1,8 @@
-"""Measures `featuredb import` on a large generated file. Usage: measure.py npz|edges|npy FOLDER [GB]
+"""Measures `featuredb import` on a large generated file. Usage: measure.py KIND FOLDER [SIZE [OTHER]]
 
-npz and edges print the command's peak resident memory. npy prints its time over the faster of two synced copies.
+npz and edges print the command's peak resident memory, and npy its time over the faster of two synced copies; their
+SIZE is in GB. names, urls and uneven are edge lists with text ids, whose SIZE is in millions of edges. OTHER is the
+`featuredb` command of another version, which then takes turns with this one.
 """
 
 import os
@@ -15,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 import featuredb as fdb
@@ -40,6 +43,36 @@ def write_edges(file, byte_count):
         )
         count += len(src)
     return count
+
+
+def write_names(file, count, kind):
+    """A node for every five edges. Ids have about 12 bytes, or 100 as urls; among the uneven, a few have 1,000."""
+    rng, nodes = np.random.default_rng(0), count // 5
+
+    def named(ids):
+        texts = pa.array(ids * 2654435761 % 2**32).cast(pa.string())
+        prefix = "https://example.org/" + "people/" * 10 if kind == "urls" else "u_"
+        prefixes = pc.if_else(pa.array((ids % 1_000_000 == 999) & (kind == "uneven")), "x" * 990, prefix)
+        return pc.binary_join_element_wise(prefixes, texts, "")
+
+    file.write(b"src,dst\n")
+    for _ in range(count // 100_000):
+        src, dst = rng.integers(0, nodes, 100_000), (rng.random(100_000) ** 3 * nodes).astype(int)
+        options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
+        pyarrow.csv.write_csv(pa.table([named(src), named(dst)], ["src", "dst"]), file, options)
+
+
+def text_ids(kind, folder, count, others):
+    source, db = folder / "edges.csv", folder / "g.fdb"
+    with source.open("wb") as file:
+        write_names(file, count, kind)
+    commands = [[other] for other in others] + [[sys.executable, "-m", "featuredb_tools"]]
+    for command in commands * (3 if others else 1):
+        seconds, cpu_seconds, peak = run(*command, "import", source, db)
+        graph = fdb.open(db).graph("graph")
+        assert graph.num_edges == count
+        print(f"{command[0]}: {graph.num_nodes:,} nodes, {seconds:.1f} s, {cpu_seconds:.1f} s of CPU, {peak:.0f} MiB")
+        shutil.rmtree(db)
 
 
 def run(*command):
@@ -93,4 +126,7 @@ def main(kind, folder, byte_count):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=sys.argv[2]) as scratch:
-        main(sys.argv[1], Path(scratch), int(float(sys.argv[3] if len(sys.argv) > 3 else 4) * 1e9))
+        if sys.argv[1] in ("names", "urls", "uneven"):
+            text_ids(sys.argv[1], Path(scratch), int(float([*sys.argv, 10][3]) * 1e6), sys.argv[4:])
+        else:
+            main(sys.argv[1], Path(scratch), int(float(sys.argv[3] if len(sys.argv) > 3 else 4) * 1e9))

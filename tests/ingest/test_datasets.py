@@ -1,6 +1,7 @@
 """Each published layout, generated small. Where PyG has a loader for one, that loader is the reference."""
 
 import gzip
+import hashlib
 import http.server
 import io
 import json
@@ -9,6 +10,7 @@ import shutil
 import threading
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from torch_geometric.io import read_planetoid_data
 
 import featuredb as fdb
 from featuredb.ingest import IdMap
+from featuredb.ingest.sources.download import HASHES
 
 SPLITS = ("train_idx", "val_idx", "test_idx")
 
@@ -185,6 +188,29 @@ def test_ogb_products_gets_its_reverse_edges(load, save, sample):
     assert store["graph/edge_attr"][:4, 0].tolist() == [0, 0, 0.5, 0.5]
 
 
+@pytest.mark.parametrize(
+    ("split", "is_doubled"), [("throughput", True), ("target", True), ("time", True), ("time", False)]
+)
+def test_ogb_link_datasets(load, save, sample, split, is_doubled):
+    folder = write_ogb(save, sample, split)
+    shutil.rmtree(folder / "split")
+    if split == "time" and is_doubled:  # ogbl-collab, where ogbl-citation2 has years of nodes
+        save("o/raw/edge_year.csv.gz", csv_gz(np.arange(100)))
+    pairs = sample["graph"].T
+    for name, arrays in {
+        "train": {"edge": pairs[:9]},
+        "valid": {"edge": pairs[9:11]},
+        "test": {"edge_neg": pairs},
+    }.items():
+        torch.save(arrays, save(f"o/split/{split}/{name}.pt", b""))
+    store = load(folder)
+    store.holds({"link/train_edge": pairs[:9], "link/val_edge": pairs[9:11], "link/test_edge_neg": pairs}, only=False)
+    assert (
+        store["graph"].T.tolist()
+        == (np.hstack([pairs, pairs[:, ::-1]]).reshape(-1, 2) if is_doubled else pairs).tolist()
+    )
+
+
 def test_ogb_binary(load, save, tmp_path, sample):
     folder = write_ogb(save, sample, "time")
     shutil.rmtree(folder / "raw")
@@ -235,10 +261,13 @@ def write_igb(save, sample, has_headers=True):
 @pytest.mark.parametrize("has_headers", [True, False])
 def test_igb(load, save, sample, has_headers):
     folder, sample["x"] = write_igb(save, sample, has_headers)
-    load(folder, attach=True).holds(sample)
+    load(folder, attach=True, split="contiguous").holds(sample)
+    drawn = [load(folder)[split].tolist() for split in SPLITS]
+    assert [len(ids) for ids in drawn] == [18, 6, 6] and drawn[0] != list(range(18))
+    assert sorted(node for ids in drawn for node in ids) == list(range(30))
     save("igb/tiny/processed/paper__topic__fos/edge_index.npy", np.array([[29, 0], [3, 1], [4, 1]]))
     save("igb/tiny/processed/fos/node_feat.npy", np.ones((5, 2)))
-    store = load(folder)
+    store = load(folder, split="contiguous")
     others = {"paper/topic/fos": [[29, 3, 4], [0, 1, 1]], "fos/x": np.ones((5, 2))}
     store.holds({**as_papers(sample, "paper/cites/paper"), **others})
     assert store.num_nodes["paper/topic/fos"] == (30, 5)
@@ -337,21 +366,24 @@ def test_a_name_downloads_once(load, save, mirror):
     assert len(mirror.requests) == 7
 
 
-def test_names_of_archives(load, save, sample, tmp_path, mirror):
+def test_names_of_archives(load, refused, save, sample, tmp_path, mirror, monkeypatch):
     shutil.make_archive(tmp_path / "www/ogbn-arxiv/arxiv", "zip", tmp_path, write_ogb(save, sample, "time").name)
     load("ogbn-arxiv").holds(sample, only=False)
     folder, sample["x"] = write_igb(save, sample)
-    shutil.make_archive(tmp_path / "www/igb-hom-tiny/igb_homogeneous_tiny", "gztar", folder)
-    load("igb-hom-tiny").holds(sample)
+    archive = Path(shutil.make_archive(tmp_path / "www/igb-hom-tiny/igb_homogeneous_tiny", "gztar", folder))
+    refused("igb-hom-tiny", "MD5 hash .* does not match", fdb.StorageError)
+    assert list((tmp_path / "cache/igb-hom-tiny").iterdir()) == []
+    monkeypatch.setitem(HASHES, archive.name, "md5:" + hashlib.md5(archive.read_bytes()).hexdigest())
+    load("igb-hom-tiny", split="contiguous").holds(sample)
     save("www/friendster/com-friendster.ungraph.txt.gz", gzip.compress(b"# FromNodeId\tToNodeId\n101\t102\n101\t104\n"))
     load("friendster").holds({"graph": [[0, 0], [1, 2]], "original_id": [101, 102, 104]})
 
 
 def test_a_failed_download_is_not_kept(load, refused, save, tmp_path, mirror):
-    refused("cora", "cannot download .*ind.cora.allx: File not found", fdb.StorageError)
+    refused("cora", "cannot download .*ind.cora.allx: 404", fdb.StorageError)
     write_planetoid(save, "www/cora", "cora")
     mirror.cut_at = 100
-    refused("cora", "cut short at 100 of", fdb.StorageError)
+    refused("cora", r"IncompleteRead\(100 bytes read", fdb.StorageError)
     assert list((tmp_path / "cache/cora").iterdir()) == []
     mirror.cut_at = None
     assert load("cora")["x"].shape == (542, 6)

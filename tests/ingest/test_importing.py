@@ -147,7 +147,7 @@ def test_export_of_some_names_and_over_old_files(load, sample, tmp_path):
 
 PEAK_GROWTH = """
 import re, sys
-from featuredb.ingest import detect, import_data
+from featuredb.ingest import import_data, reading
 peak_mib = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) >> 10
 before = peak_mib()
 import_data(sys.argv[1], sys.argv[2])

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ... import InvalidInputError, NotFoundError
+from ...storage.names import NOT_BY_NODE
 from ...storage.records import IMPORTED
-from .schema import NOT_FEATURES, NodeType, Schema
+from .schema import NodeType, Schema
 
 _NODE_NAMES = frozenset({"x", "y", "pos", "time", "train_mask", "val_mask", "test_mask"})
 _EDGE_NAMES = frozenset({"edge_attr", "edge_weight", "edge_type", "edge_time", "time"})
@@ -43,7 +44,7 @@ class Attributes:
         if self._attrs is not None:
             self._named |= (found := self._attrs & {name, name.rpartition("/")[2], attr})
             return bool(found)
-        if attr in NOT_FEATURES:
+        if attr in NOT_BY_NODE:
             return False
         is_wanted = attr in usual or bool(self._records[name].lineage & IMPORTED)
         self.left_out += [] if is_wanted else [name]

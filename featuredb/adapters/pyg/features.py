@@ -11,8 +11,9 @@ import torch_geometric.data as pyg
 
 from ... import Database, InvalidInputError, NotFoundError, OutOfRangeError, Snapshot, Table
 from ..._arrays import as_array, as_tensor
+from ...storage.names import NOT_BY_NODE
 from .._rows import are_host_ids, host_rows
-from .schema import NOT_FEATURES, EdgeType, NodeType, Schema, table_name
+from .schema import EdgeType, NodeType, Schema, table_name
 
 _UNSET = pyg.TensorAttr().index
 
@@ -89,7 +90,7 @@ class FeatureStore(pyg.FeatureStore):
     def _is_node_feature(self, name: str, node_type: NodeType, attr: str) -> bool:
         if self._attrs is not None or attr in ("x", "y"):  # if too short, an error is better than their absence
             return self._wanted(name, attr)
-        return attr not in NOT_FEATURES and len(self._table(name)) >= self._schema.linked_nodes.get(node_type, 0)
+        return attr not in NOT_BY_NODE and len(self._table(name)) >= self._schema.linked_nodes.get(node_type, 0)
 
     def _table(self, name: str) -> Table:
         if name not in self._tables:

@@ -6,13 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from ... import Database, Graph, InvalidInputError, Snapshot
-from ...storage.names import CLASS_NAMES, IDS, ORDER, SPLITS
 
 NodeType = str | None
 EdgeType = tuple[str, str, str] | None
 """None is the one type of a homogeneous graph."""
-NOT_FEATURES = frozenset({*SPLITS, CLASS_NAMES, IDS, ORDER})
-"""What an import writes beside the features. They are not indexed by node, or mean nothing to a model."""
 
 
 def _part(text: Any) -> str:

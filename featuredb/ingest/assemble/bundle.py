@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 
 from ...errors import InvalidInputError
-from ...storage.names import SPLITS, table_name
-from ..base.lazy import LazyArray, integers, is_storable, marked, paired
+from ...storage.names import ALL_MASKS, SPLITS, table_name
+from ..base.lazy import LazyArray, integers, is_storable, paired
 from ..base.words import role_of
 from ..base.work import Work
+from ..formats.detect import Item
+from ..formats.sheet import Sheet, narrowed
 from ..formats.sparse import Sparse
 from .dataset import Dataset, EdgeList, edge_index
-from .joining import Item, as_edges, as_rows, assemble, edge_values
+from .tables import ROLES, add_by_role, add_named_graph, as_rows
 
-_ASSEMBLED = ("x", "y", "edge_index", *SPLITS)
+_SUPERVISION = re.compile(r"((pos|neg)_)?edge_label(_\w+)?")
 
 
 def _with_keys(work: Work, origin: str, items: dict[str, Item]) -> dict[str, Item]:
@@ -45,28 +48,30 @@ def _by_role(work: Work, origin: str, items: dict[str, Item]) -> dict[str, Item]
     for key in items:
         rivals[role_of(key)].append(key)
     for role, keys in rivals.items():
-        if role is None:
+        if role is None or role in SPLITS:
             continue
-        if role not in keys and len(keys) > 1:
-            raise InvalidInputError(
-                f"{origin}: {' and '.join(keys)} could each be {role}; choose with --key {role}=KEY"
-            )
-        key = role if role in keys else keys[0]
-        item = items.pop(key)
-        items[role] = _split_ids(work, key, item) if role in SPLITS else item
+        items[role] = items.pop(_chosen(origin, role, keys))
     return items
 
 
-def _split_ids(work: Work, key: str, item: Item) -> Item:
-    if "mask" not in key.lower() and not (isinstance(item, LazyArray) and item.dtype == bool):
-        return item
-    mask = as_rows(work, item).flat()
-    if len(mask.shape) == 2:
-        work.note(f"{mask.origin} holds {mask.shape[1]} splits: took the first")
-        mask = mask.map(lambda _, chunk: chunk[:, 0], mask.dtype, ())
-    if len(mask.shape) != 1 or not mask.all(lambda chunk: (chunk == 0) | (chunk == 1)):
-        raise InvalidInputError(f"{mask.origin} is not a mask of zeros and ones")
-    return marked(mask)
+def _chosen(origin: str, role: str, keys: list[str]) -> str:
+    if role not in keys and len(keys) > 1:
+        raise InvalidInputError(f"{origin}: {' and '.join(keys)} could each be {role}; choose with --key {role}=KEY")
+    return role if role in keys else keys[0]
+
+
+def _take_splits(work: Work, dataset: Dataset, origin: str, node_type: str, items: dict[str, Item]) -> None:
+    """Lists of nodes get the store's names, and masks go to the dataset."""
+    for role in SPLITS:
+        keys = [key for key in items if role_of(key) == role]
+        if keys := [key for key in keys if not key.endswith("masks")] or keys:
+            item = items.pop(key := _chosen(origin, role, keys))
+            if "mask" in key.lower() or (isinstance(item, LazyArray) and item.dtype == bool):
+                dataset.masks[work.name or table_name(node_type, role)] = mask = as_rows(work, item)
+                dataset.tables |= {table_name(node_type, key): mask} if key in ALL_MASKS else {}
+                dataset.needs_source = True
+            else:
+                items[role] = item
 
 
 def _counts(work: Work, item: Item) -> list[int]:
@@ -87,8 +92,7 @@ def _keep(work: Work, tables: dict[str, LazyArray], name: str, rows: LazyArray) 
 
 def _add_graph(work: Work, dataset: Dataset, name: str, items: dict[str, Item]) -> None:
     if "edge_index" in items:
-        found = as_edges(work, items.pop("edge_index"))
-        dataset.add_graph(name, found.pairs).features = found.features
+        add_named_graph(work, dataset, name, items.pop("edge_index"))
     edges = dataset.graphs[name]
     if "num_nodes" in items:
         counts = _counts(work, items.pop("num_nodes"))
@@ -96,7 +100,11 @@ def _add_graph(work: Work, dataset: Dataset, name: str, items: dict[str, Item]) 
             edges.src_type, edges.dst_type = f"{name}/source", f"{name}/destination"
         dataset.counts.update({edges.src_type: counts[0], edges.dst_type: counts[-1]})
     for leaf, item in items.items():
-        _keep(work, edges.features, leaf, edge_values(work, item))
+        rows = as_rows(work, item)
+        if _SUPERVISION.fullmatch(leaf) and "edge_label_index" in "".join(items):
+            work.note(f"skipped {rows.origin}: it is about the pairs to predict, not the graph's edges")
+        else:
+            _keep(work, edges.features, leaf, narrowed(work, rows).flat() if isinstance(item, Sheet) else rows)
 
 
 def _add_node_type(work: Work, dataset: Dataset, node_type: str, items: dict[str, Item]) -> None:
@@ -107,9 +115,19 @@ def _add_node_type(work: Work, dataset: Dataset, node_type: str, items: dict[str
             _keep(work, dataset.tables, table_name(node_type, leaf), as_rows(work, item))
 
 
-def _is_edge_feature(leaf: str, item: Item, edges: EdgeList) -> bool:
-    has_edge_rows = isinstance(item, LazyArray) and len(item) == len(edges.pairs)
-    return leaf in ("edge_attr", "weight") or (has_edge_rows and (leaf.startswith("edge_") or leaf == "weights"))
+def _is_edge_feature(work: Work, leaf: str, item: Item, edges: EdgeList, node_count: int | None) -> bool:
+    """As in PyG: by its length, or where nodes and edges are as many, by its name."""
+    if leaf in ("edge_attr", "weight"):
+        return True
+    if not isinstance(item, LazyArray) or len(item) != len(edges.pairs) or leaf.endswith("_index"):
+        return False
+    if leaf.startswith("edge_") or leaf == "weights":
+        return True
+    if node_count is None:
+        node_count = edges.pairs.max() + 1
+    if len(item) == node_count and role_of(leaf) is None:
+        work.note(f"{item.origin} has a row for each node and for each edge: kept it with the nodes")
+    return len(item) != node_count and len(item) > 2
 
 
 def read_bundle(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
@@ -125,13 +143,19 @@ def read_bundle(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
     plain = groups.pop("")
     if "num_nodes" in plain:
         dataset.counts[""] = _counts(work, plain.pop("num_nodes"))[0]
-    if work.name is not None and not plain.keys() & set(_ASSEMBLED):
+    if work.name is not None and not any(role_of(key) in ROLES for key in plain):
         raise InvalidInputError("--name serves a source with one array; for others use --key NAME=KEY")
-    if core := {role: plain.pop(role) for role in _ASSEMBLED if role in plain}:
-        assemble(work, dataset, core)
+    _take_splits(work, dataset, origin, "", plain)
+    if core := {role: plain.pop(role) for role in ROLES if role in plain}:
+        add_by_role(work, dataset, core)
+    dataset.needs_source |= bool(plain or groups or "num_nodes" in items)
     for name, edges in dataset.graphs.items():
-        leaves = [k for k, item in plain.items() if _is_edge_feature(k, item, edges)]
+        count = dataset.counts.get(edges.src_type)
+        leaves = [key for key, item in plain.items() if _is_edge_feature(work, key, item, edges, count)]
         _add_graph(work, dataset, name, {"weight" if leaf == "weights" else leaf: plain.pop(leaf) for leaf in leaves})
+        for split, mask in list(dataset.masks.items()):
+            if count is not None and count not in mask.shape and mask.shape == (len(edges.pairs),):
+                edges.features[split.removesuffix("idx") + "mask"] = dataset.masks.pop(split)
     if not dataset.graphs and "graph" in work.db.graphs():
         plain = {f"graph/{leaf}" if leaf in ("edge_attr", "weight") else leaf: item for leaf, item in plain.items()}
     _add_node_type(work, dataset, "", plain)
@@ -140,7 +164,8 @@ def read_bundle(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
         if "edge_index" in group or prefix in dataset.graphs:
             _add_graph(work, dataset, prefix, group)
         else:
+            _take_splits(work, dataset, origin, prefix, group)
             _add_node_type(work, dataset, prefix, group)
-    if len(items) > 1 and not dataset.graphs and not any(name.split("/")[-1] in _ASSEMBLED for name in dataset.tables):
+    if len(items) > 1 and not dataset.graphs and not any(role_of(key.split("/")[-1]) for key in [*items, *work.keys]):
         work.note(f"{origin}: no array has a usual name, so each kept its own; --key x=KEY renames one")
     return dataset

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class EdgeList:
     src_type: str = ""
     dst_type: str = ""
     features: dict[str, LazyArray] = field(default_factory=dict)
+    undirected: LazyArray | None = None  # marks the edges that the source says go both ways
 
     @classmethod
     def named(cls, name: str, pairs: LazyArray) -> EdgeList:
@@ -31,6 +33,17 @@ class Dataset:
     tables: dict[str, LazyArray] = field(default_factory=dict)
     graphs: dict[str, EdgeList] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
+    masks: dict[str, LazyArray] = field(default_factory=dict)  # splits that wait for the count of their nodes
+    fractions: tuple[float, ...] | None = None  # of a random split that the makers' own loader draws
+    numbered: dict[str, bool] = field(default_factory=dict)  # for a type, whether rows without ids can be matched
+    follows_store: bool = False  # some ids were looked up in it
+
+    tails: dict[str, LazyArray] = field(default_factory=dict)  # rows to append
+    updates: dict[str, tuple[LazyArray, LazyArray]] = field(default_factory=dict)  # row numbers, and their rows
+    extended: set[str] = field(default_factory=set)  # tables and graphs that go on from the stored ones
+
+    schema: list[Any] = field(default_factory=list)  # the `Nodes` and `Edges` that were carried out
+    needs_source: bool = False  # since those do not cover it
 
     def add_graph(self, name: str, pairs: LazyArray) -> EdgeList:
         self.graphs[name] = EdgeList.named(name, integers(pairs))

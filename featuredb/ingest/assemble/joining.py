@@ -1,154 +1,248 @@
-"""Joins edges, features, labels and splits that came apart into one graph with one numbering of its nodes."""
+"""Joins edges, features, labels and splits that came apart, with one numbering for each type of node."""
 
 from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ...errors import InvalidInputError
-from ...storage.names import CLASS_NAMES, IDS, SPLITS
-from ..base.lazy import FLOAT32, LazyArray, converted, integers, paired
+from ...storage.names import CLASS_NAMES, IDS, RELATION_NAMES, SPLITS, node_types, table_name
+from ..base.bitmap import Bitmap
+from ..base.lazy import BOOL, LazyArray, chained, converted, marked, paired, span
 from ..base.regroup import arranged
+from ..base.texts import Ids, Texts
 from ..base.work import Work
-from ..formats.sheet import Sheet
 from ..formats.sparse import Sparse
-from . import columns, labels
-from .columns import NodeRows
-from .dataset import Dataset, EdgeList, edge_pairs
-from .numbering import Numbering, distinct, is_renumbered, stored_numbering
-
-Item = LazyArray | Sparse | Sheet
-
-
-def as_rows(work: Work, item: Item) -> LazyArray:
-    if isinstance(item, Sheet):
-        return item.numbers()
-    return item.dense(work) if isinstance(item, Sparse) else item
+from ..idmap import IdMap
+from . import appending, labels
+from .dataset import Dataset, EdgeList
+from .idtables import add_id_tables
+from .numbering import Numbering, by_position, by_value
+from .parts import EdgePart, NodePart
+from .stored import stored_counts
 
 
-def as_edges(work: Work, item: Item) -> EdgeList:
-    if isinstance(item, Sheet):
-        return columns.read_edges(item)
-    if isinstance(item, Sparse):
-        is_weighted = not item.values.all(lambda chunk: chunk == 1)
-        return EdgeList(item.pairs, features={"weight": item.values} if is_weighted else {})
-    if item.shape == (2, 2) and item.attachment:
-        work.note(f"{item.origin} is 2 by 2: read its first row as the sources")
-    return EdgeList(_as_ids(edge_pairs(item)))
+@dataclass
+class Parts:
+    nodes: list[NodePart] = field(default_factory=list)
+    edges: list[EdgePart] = field(default_factory=list)
+    lists: dict[str, Ids] = field(default_factory=dict)  # splits, by their tables' names
 
 
-def _as_ids(rows: LazyArray) -> LazyArray:
-    if rows.dtype.kind == "U":
-        dtype = np.dtype(f"S{max(np.char.encode(chunk, 'utf-8').itemsize for chunk in rows.chunks())}")
-        return rows.map(lambda _, chunk: np.char.encode(chunk, "utf-8").astype(dtype), dtype)
-    return rows if rows.dtype.kind == "S" else integers(rows)
+def _name(part: NodePart, leaf: str) -> str:
+    return part.name if part.name and leaf == next(iter(part.values)) else table_name(part.type, leaf)
 
 
-def _features(work: Work, item: Item, edges: LazyArray | None) -> NodeRows:
-    return columns.read_features(item, edges) if isinstance(item, Sheet) else NodeRows(as_rows(work, item))
+class _Type:
+    """The parts that speak of one type of node."""
+
+    def __init__(self, work: Work, node_type: str, parts: Parts) -> None:
+        self.work, self.type = work, node_type
+        self.nodes = [part for part in parts.nodes if part.type == node_type]
+        self.sides = [
+            (part, side) for part in parts.edges for side in (0, 1) if node_types(part.name)[side] == node_type
+        ]
+        self.ends = list({id(ids): ids for part, side in self.sides for ids in [part.ends[-side]]}.values())
+        self.keyed = [part.ids for part in self.nodes if part.ids is not None]
+        self.lists = [ids for name, ids in parts.lists.items() if name.rpartition("/")[0] == node_type]
+        self.dense = next((p for p in self.nodes if "x" in p.values and p.feature_numbers is None), None)
+        self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists]
+        self.known: IdMap | None = None
+        self.old_count = 0
+
+    def _by_value(self, defining: list[Ids], basis: str) -> Numbering:
+        others = [ids for ids in self.columns if not any(ids is own for own in defining)]
+        self.columns = defining + others
+        return by_value(self.work, defining, others, basis, self.known)
+
+    def _by_position(self, count: int, basis: str, may_guess: bool = True) -> Numbering:
+        first = int(self.work.use("one_based"))
+        numbers = [ids for ids in self.columns if isinstance(ids, LazyArray)]
+        is_table = self.keyed or not all(part.are_rows for part, _ in self.sides)
+        if may_guess and is_table and not first and all(ids.all(lambda chunk: chunk > 0) for ids in numbers):
+            if max((ids.max() for ids in numbers), default=0) == count > 0:
+                first = 1
+                self.work.note(f"ids run from 1 to {count:,} for as many nodes {basis}: read them as --one-based")
+            elif any(len(ids) >= count for ids in numbers):
+                self.work.note("no id is 0, yet they were read as counting from 0; --one-based counts from 1")
+        return by_position(self.work, self.columns, count, basis, first)
+
+    def _stored(self, kept: dict[str, int]) -> Numbering:
+        work, self.old_count = self.work, max(kept.values())
+        basis = f"already in {work.db.path}"
+        has_map = table_name(self.type, IDS) in work.db
+        if not work.append and not has_map:
+            return by_position(work, self.columns, self.old_count, basis)
+        self.known = IdMap(work.db, self.type or None) if has_map else IdMap._identity(self.old_count)
+        self.old_count = len(self.known)
+        if not work.append:
+            return self._by_value([], f"{basis}; --append adds nodes")
+        if bare := [part.origin for part in self.nodes if part.ids is None]:
+            raise InvalidInputError(f"{bare[0]} has no id column, which --append needs; name it with --column id=NAME")
+        if self.dense is not None and self.dense.ids is not None:
+            return self._by_value([self.dense.ids], f"{basis} or in {self.dense.origin}")
+        if (x := table_name(self.type, "x")) in work.db and not any("x" in part.values for part in self.nodes):
+            return self._by_value([], f"{basis}; a new node needs a row for {x}")
+        return self._by_value([*self.keyed, *self.ends], basis)
+
+    def number(self, written: set[str], declared: int | None) -> Numbering | None:
+        """The first thing that says which nodes exist decides. None leaves it to the largest id of an edge array."""
+        work = self.work
+        counts = stored_counts(work, self.type)
+        if kept := {name: count for name, count in counts.items() if work.append or name not in written}:
+            return self._stored(kept)
+        if declared is not None:
+            return self._by_position(declared, "that were declared")
+        matrices = [(part, part.shape[side]) for part, side in self.sides if part.shape]
+        if self.dense is not None:
+            count, basis = len(self.dense.values["x"]), f"in {self.dense.origin}"
+            for part, size in matrices:
+                if size < count:
+                    work.note(f"{part.ends[0].origin} is a matrix of {size:,} nodes, but there are {count:,} {basis}")
+            if self.dense.ids is not None:
+                return self._by_value([self.dense.ids], basis)
+            return self._by_position(count, basis)
+        if matrices:
+            count = max(size for _, size in matrices)
+            return self._by_position(count, f"of {matrices[0][0].ends[0].origin}", may_guess=False)
+        if bare := [own for own in self.nodes if own.ids is None]:
+            return self._by_position(len(next(iter(bare[0].values.values()))), f"in {bare[0].origin}")
+        has_ids = self.keyed or not all(part.are_rows for part, _ in self.sides)
+        if work.one_based and (numbers := [ids for ids in self.columns if isinstance(ids, LazyArray)]):
+            return self._by_position(max(0, *(ids.max() for ids in numbers)), "of the graph")
+        if not has_ids:
+            return None
+        named = [part.nodes for part, side in self.sides if part.nodes is not None and not side]
+        return self._by_value([*self.keyed, *self.ends, *named], "of the graph")
+
+    def refuse_strangers(self, count: int, rows: dict[int, LazyArray]) -> None:
+        """Where ids alone say which nodes exist, a table that shares none with the edges would double them."""
+        for part in self.nodes if self.dense is None and self.known is None and self.ends else ():
+            if part.ids is not None and len(part.ids) and any(len(ids) for ids in self.ends):
+                own = Bitmap(rows[id(part.ids)].chunks(), count)
+                if all(rows[id(ids)].all(lambda chunk, own=own: own.ranks(chunk) < 0) for ids in self.ends):  # type: ignore[misc]
+                    raise InvalidInputError(
+                        f"no id in {part.origin} occurs in {self.ends[0].origin}; if another of its columns holds the "
+                        "ids, pass --column id=NAME, and if these nodes have no edges, --num-nodes"
+                    )
 
 
-def _labels(
-    work: Work, dataset: Dataset, item: Item | None, features: NodeRows | None, edges: LazyArray | None
-) -> NodeRows | None:
-    if isinstance(item, Sheet):
-        found = columns.read_labels(item, edges)
-    elif item is not None:
-        found = NodeRows(as_rows(work, item))
-        if found.values.dtype.kind not in "SU":
-            return found
-        found.values = _as_ids(found.values)
-    elif features is not None and features.labels is not None:
-        found = NodeRows(features.labels, features.ids)
-    else:
-        return None
-    found.values, class_names = labels.from_columns(work, found.values)
-    if class_names is not None:
-        dataset.tables[CLASS_NAMES] = class_names
-    return found
+def _in_order(work: Work, part: NodePart, leaf: str, positions: LazyArray | None, count: int) -> LazyArray:
+    values = part.values[leaf]
+    if positions is not None and leaf == "x" and part.feature_numbers is not None:
+        width = part.feature_numbers.max() + 1 if work.dim is None else work.dim
+        values = Sparse((count, width), paired(positions, part.feature_numbers), values).dense(work)
+    elif positions is not None:
+        values, missing = labels.with_missing(values) if leaf == "y" else (values, False if leaf in SPLITS else None)
+        values = arranged(work, values, positions, count, missing)
+    elif leaf in SPLITS and len(values) != count:
+        raise InvalidInputError(f"{values.origin} has {len(values):,} rows, but there are {count:,} nodes")
+    return marked(values) if leaf in SPLITS else values
 
 
-def _numbering(
-    work: Work, count: int | None, items: dict[str, Item], edges: LazyArray | None, nodes: list[NodeRows]
-) -> Numbering | None:
-    """The first thing that says which nodes exist decides. None leaves it to the largest id of an edge array."""
-    if count is not None:
-        return Numbering(count, "that were declared")
-    has_features = "x" in items
-    if has_features and nodes[0].columns is None:
-        basis = f"in {nodes[0].values.origin}"
-        return Numbering(len(nodes[0].values), basis) if nodes[0].ids is None else distinct([nodes[0].ids], basis)
-    if isinstance(adjacency := items.get("edge_index"), Sparse):
-        return Numbering(max(adjacency.shape), f"of {adjacency.pairs.origin}")
-    if nodes and nodes[-1].ids is None and not has_features:
-        return Numbering(len(nodes[-1].values), f"in {nodes[-1].values.origin}")
-    ids = [part.ids for part in nodes if part.ids is not None]
-    if edges is not None and (ids or edges.dtype.kind == "S" or isinstance(items["edge_index"], Sheet)):
-        ids.append(edges)
-    return distinct(ids, "of the graph") if ids else None
-
-
-def _in_order(work: Work, part: NodeRows, numbering: Numbering | None, may_lack: bool) -> LazyArray:
-    values = part.values
-    if numbering is None or part.ids is None:
-        if numbering is not None and is_renumbered(numbering):
+def _add_nodes(work: Work, dataset: Dataset, own: _Type, numbering: Numbering, rows: dict[int, LazyArray]) -> None:
+    for part in own.nodes:
+        if part.ids is None and not numbering.is_by_position:
             raise InvalidInputError(
-                f"{values.origin} has no id column, so its rows cannot be matched to the nodes {numbering.basis}, "
+                f"{part.origin} has no id column, so its rows cannot be matched to the nodes {numbering.basis}, "
                 "whose ids are not 0, 1, 2 and so on"
             )
-        return values
-    positions = numbering.rows(part.ids)
-    if part.columns is not None:
-        shape = numbering.count, work.dim or part.columns.max() + 1
-        return Sparse(shape, paired(positions, part.columns), values).dense(work)
-    if not may_lack:
-        return arranged(work, values, positions, numbering.count)
-    values, missing = labels.with_missing(values)
-    return arranged(work, values, positions, numbering.count, missing)
+        is_named = isinstance(names := part.values.get("y"), Texts)
+        if work.append and "y" in part.values:
+            appending.check_names(work, _name(part, "y"), table_name(own.type, CLASS_NAMES), is_named)
+        if isinstance(names, Texts):
+            (part.values["y"],) = labels.coded(work, dataset, table_name(own.type, CLASS_NAMES), [names], work.append)
+        positions = None if part.ids is None else rows[id(part.ids)]
+        for leaf in part.values:
+            if (name := _name(part, leaf)) in dataset.tables or name in dataset.tails:
+                raise InvalidInputError(f"{part.origin} and another table would both be stored as {name}")
+            if leaf == "y" and part.ids is not None and not (work.append and name in work.db):
+                part.values[leaf] = labels.normalised(part.values[leaf])
+            if work.append and name in work.db and positions is not None:
+                appending.change_rows(work, dataset, name, part, leaf, positions, numbering.count)
+            else:
+                dataset.tables[name] = _in_order(work, part, leaf, positions, numbering.count)
 
 
-def assemble(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
-    """Add the items x, y, edge_index and the splits to `dataset`."""
-    names = {role: "graph" if role == "edge_index" else role for role in items}
-    if work.name is not None:
-        if len(items) != 1:
-            raise InvalidInputError("--name serves a source with one array; for others use --key NAME=KEY")
-        names = dict.fromkeys(items, work.name)
-    work.claim(*names.values())
-
-    edges = as_edges(work, items["edge_index"]) if "edge_index" in items else None
-    pairs = edges.pairs if edges else None
-    features = _features(work, items["x"], pairs) if "x" in items else None
-    targets = _labels(work, dataset, items.get("y"), features, pairs)
-    if work.name is not None and features is not None and features.ids is None:
-        dataset.tables[work.name] = features.values  # any array may be stored under a name of its own
-        return
-
-    numbering = stored_numbering(work, set(names.values()))
-    if numbering is None:
-        declared = dataset.counts.get("") if work.num_nodes is None else work.num_nodes
-        numbering = _numbering(work, declared, items, pairs, [part for part in (features, targets) if part])
-    if numbering is not None:
-        dataset.counts[""] = numbering.count
-        if (original_ids := numbering.table()) is not None:
-            dataset.tables[IDS] = original_ids
-            work.note(f"numbered the nodes 0 to {numbering.count - 1} in the order of their ids, which {IDS} keeps")
-
-    def rows_of(ids: LazyArray) -> LazyArray:
-        return ids if numbering is None else numbering.rows(ids)
-
-    if edges is not None:
-        edges.pairs = rows_of(edges.pairs)
-        dataset.graphs[names["edge_index"]] = edges
-    if features is not None:
-        dataset.tables[names["x"]] = _in_order(work, features, numbering, may_lack=False)
-    if targets is not None:
-        dataset.tables[names.get("y", "y")] = _in_order(work, targets, numbering, may_lack=True)
-    for role in SPLITS:
-        if isinstance(split := items.get(role), Sheet):
-            dataset.tables[names[role]] = rows_of(columns.read_ids(split))
-        elif split is not None:
-            dataset.tables[names[role]] = rows_of(_as_ids(as_rows(work, split).flat()))
+def _joined(columns: list[LazyArray]) -> LazyArray:
+    """One table from several files, in a dtype that holds them all."""
+    for other in columns:
+        if other.shape[1:] != columns[0].shape[1:]:
+            raise InvalidInputError(f"{other.origin} and {columns[0].origin} differ in the width of a table")
+    dtype = np.result_type(*(column.dtype for column in columns)) if len(columns) > 1 else columns[0].dtype
+    return chained(*(converted(column, dtype) for column in columns)) if len(columns) > 1 else columns[0]
 
 
-def edge_values(work: Work, item: Item) -> LazyArray:
-    return converted(item.numbers(), FLOAT32).flat() if isinstance(item, Sheet) else as_rows(work, item)
+def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[int, LazyArray]) -> None:
+    named = [part for part in parts if isinstance(part.values.get("edge_type"), Texts)]
+    for part in parts if work.append else ():
+        if "edge_type" in part.values:
+            appending.check_names(work, f"{part.name}/edge_type", RELATION_NAMES, any(part is own for own in named))
+    if named:
+        others = [name for name in work.db.tables() if name.endswith("/edge_type")]
+        keeps = work.append or bool(set(others) - {f"{part.name}/edge_type" for part in parts})
+        columns = labels.coded(work, dataset, RELATION_NAMES, [part.values["edge_type"] for part in named], keeps)
+        for part, column in zip(named, columns, strict=True):
+            part.values["edge_type"] = column
+    graphs = defaultdict(list)
+    for part in parts:
+        graphs[part.name].append(part)
+    for name, own in graphs.items():
+        for part in own:
+            if part.values.keys() != own[0].values.keys():
+                odd = ", ".join(sorted(part.values.keys() ^ own[0].values.keys()))
+                raise InvalidInputError(f"{own[0].ends[0].origin} and {part.ends[0].origin} do not both have {odd}")
+        ends: list[list[Any]] = [[rows.get(id(ids), ids) for ids in part.ends] for part in own]
+        edges = dataset.graphs[name] = EdgeList.named(
+            name, _joined([e[0] if len(e) == 1 else paired(*e) for e in ends])
+        )
+        edges.features = {leaf: _joined([part.values[leaf] for part in own]) for leaf in own[0].values}
+        if any(part.undirected is not False for part in own):
+            edges.undirected = chained(*map(_undirected_mask, own))
+        dataset.extended.add(name)
+
+
+def _undirected_mask(part: EdgePart) -> LazyArray:
+    if isinstance(part.undirected, LazyArray):
+        return part.undirected
+    return span(0, len(part.ends[0]), "").map(lambda _, chunk: np.full(len(chunk), part.undirected), BOOL)
+
+
+def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
+    """Add the parts to `dataset`, with row numbers in place of their ids."""
+    for part in parts.edges:
+        if len(set(node_types(part.name))) == 2 and isinstance(pairs := part.ends[0], LazyArray) and not part.ends[1:]:
+            part.ends = [pairs.column(0), pairs.column(1)]
+    written = {_name(part, leaf) for part in parts.nodes for leaf in part.values} | {own.name for own in parts.edges}
+    types = {part.type for part in parts.nodes} | {own for part in parts.edges for own in node_types(part.name)}
+    types |= {name.rpartition("/")[0] for name in parts.lists}
+    if work.num_nodes is not None and len(types) > 1:
+        raise InvalidInputError(f"--num-nodes is for one type of node, not for {' and '.join(sorted(types))}")
+    rows: dict[int, LazyArray] = {}  # by the identity of each column of ids
+    for node_type in sorted(types):
+        own = _Type(work, node_type, parts)
+        numbering = own.number(written, dataset.counts.get(node_type) if work.num_nodes is None else work.num_nodes)
+        if numbering is None:
+            continue
+        rows |= {id(ids): found for ids, found in zip(own.columns, numbering.rows, strict=True)}
+        dataset.counts[node_type] = numbering.count
+        dataset.follows_store |= own.known is not None
+        dataset.numbered[node_type] = numbering.is_by_position
+        if numbering.basis == "of the graph":
+            own.refuse_strangers(numbering.count, rows)
+        add_id_tables(work, dataset, node_type, numbering, own.known)
+        _add_nodes(work, dataset, own, numbering, rows)
+        if work.append and own.known is not None:
+            appending.add_nodes(work, dataset, node_type, own.old_count, numbering.count)
+    _add_edges(work, dataset, parts.edges, rows)
+    for name, ids in parts.lists.items():
+        if not isinstance(found := rows.get(id(ids), ids), LazyArray):
+            raise InvalidInputError(f"{ids.origin} names its nodes with text, but nothing else does")
+        if name in dataset.tables:
+            raise InvalidInputError(f"{ids.origin} and a column would both be stored as {name}; skip the column")
+        dataset.tables[name] = found
+        if work.append and name in work.db:
+            appending.change_split(work, dataset, name, found, found)

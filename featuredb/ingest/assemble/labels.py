@@ -5,11 +5,17 @@ from __future__ import annotations
 import unicodedata
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from ..base.lazy import FLOAT32, INT64, LazyArray, converted, is_float
+from ...errors import InvalidInputError
+from ..base import limits
+from ..base.lazy import BOOL, INT64, LazyArray, converted, is_float, is_whole
+from ..base.texts import Texts, as_strings, longest
 from ..base.work import Work
-from ..formats.sheet import is_whole
-from .numbering import distinct, text_table
+from .dataset import Dataset
+from .idtables import padded_table
+from .stored import stored_table
 
 
 def normalised(labels: LazyArray) -> LazyArray:
@@ -24,23 +30,28 @@ def normalised(labels: LazyArray) -> LazyArray:
     return labels.map(lambda _, chunk: np.where(np.isnan(chunk), -1, chunk).astype(INT64), INT64)
 
 
-def from_columns(work: Work, labels: LazyArray) -> tuple[LazyArray, LazyArray | None]:
-    """Labels parsed from a table, and the names of the classes where they were text. Names are numbered in order."""
-    if labels.dtype.kind != "S":
-        labels = normalised(labels)
-        return converted(labels, FLOAT32) if is_float(labels.dtype) else labels, None
-    numbering = distinct([labels], "")
-    padded = numbering.table()
-    assert padded is not None
-    names = padded.load().view(f"S{padded.shape[1]}")[:, 0]
+def coded(work: Work, dataset: Dataset, table: str, columns: list[Texts], keeps_stored: bool) -> list[LazyArray]:
+    """Names as numbers, in sorted order after any that stay in `table`, which gets them all. The empty name is -1."""
+    old = pa.array([], pa.binary())
+    if keeps_stored and table in work.db:
+        old = pa.concat_arrays(
+            [old, *(pa.array(as_strings(c), pa.binary()) for c in stored_table(work, table).chunks())]
+        )
+        dataset.extended.add(table)
+    found = pa.array([b""])
+    for texts in columns:
+        for values, _ in texts.encoded():
+            if len(found := pc.unique(pa.concat_arrays([found, values]))) > limits.CLASSES:
+                raise InvalidInputError(f"{texts.origin} names over {limits.CLASSES:,} classes or relations, the limit")
+    names = pa.concat_arrays([old, found[1:].filter(pc.invert(pc.is_in(found[1:], old))).sort()])
     spellings: dict[str, str] = {}
-    for name in np.char.decode(names, "utf-8").tolist():
+    for name in names.cast(pa.string()).to_pylist():
         if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
-            work.note(f"{labels.origin}: {other!r} and {name!r} became two classes")
+            work.note(f"{columns[0].origin}: {other!r} and {name!r} became two classes")
             break
-    unnamed = int(names[0] == b"")  # the empty name sorts first, and becomes -1
-    classes = labels.flat().map(lambda _, chunk: numbering.find(chunk) - unnamed, INT64)
-    return classes, text_table(names[unnamed:], labels.origin)
+    if len(names) > len(old) or not len(old):
+        dataset.tables[table] = padded_table(lambda: [names], len(names), longest(names), columns[0].origin)
+    return [own.map(lambda v: pc.index_in(v, names).fill_null(-1).to_numpy().astype(INT64), INT64) for own in columns]
 
 
 def is_labelled(labels: LazyArray) -> LazyArray:
@@ -48,7 +59,7 @@ def is_labelled(labels: LazyArray) -> LazyArray:
         missing = np.isnan(chunk) if is_float(chunk.dtype) else chunk < 0
         return np.asarray(~missing.reshape(len(chunk), -1).all(axis=1))
 
-    return labels.map(test, np.dtype(bool), ())
+    return labels.map(test, BOOL, ())
 
 
 def with_missing(labels: LazyArray) -> tuple[LazyArray, float]:

@@ -2,168 +2,161 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from ...errors import InvalidInputError
-from ...storage.names import IDS
-from ..base.lazy import INT64, LazyArray, in_memory
+from ..base.bitmap import Bitmap
+from ..base.lazy import INT64, LazyArray, Spill, span
+from ..base.texts import Ids, Texts, as_strings, as_texts, from_lengths, laid_out, longest, padded
 from ..base.work import Work
 from ..idmap import IdMap
+from .dictionary import number_texts
 
-_BITMAP_IDS = 1 << 30  # 1.5 bits for each possible id, so at most 192 MiB
-_ONE = np.uint64(1)
+BITMAP_IDS = 1 << 30  # 1.5 bits for each possible id, so at most 192 MiB
 
 
+@dataclass
 class Numbering:
-    """Ids that are row numbers already. `basis` ends the sentence "... is not among the N nodes"."""
+    """`basis` ends the sentence "... is not among the N nodes"."""
 
-    is_text = False
-
-    def __init__(self, count: int, basis: str) -> None:
-        self.count, self.basis = count, basis
-
-    def find(self, ids: np.ndarray) -> np.ndarray:
-        """Row numbers, negative for ids that are not nodes."""
-        return np.where(ids < self.count, ids, -1)
-
-    def table(self) -> LazyArray | None:
-        """The id of each row, where that has to be stored."""
-        return None
-
-    def rows(self, ids: LazyArray) -> LazyArray:
-        if ids.dtype.kind == "S" and not self.is_text:
-            raise InvalidInputError(
-                f"{ids.origin} names its nodes with text, but the {self.count:,} nodes {self.basis} have only numbers; "
-                "give the features an id column"
-            )
-
-        def change(start: int, chunk: np.ndarray) -> np.ndarray:
-            found = self.find(chunk.astype("S") if self.is_text else chunk)
-            if chunk.dtype.kind != "S":
-                refuse_negative(ids, start, chunk)
-            ids.refuse(start, chunk, found < 0, f"node {{}} is not among the {self.count:,} nodes {self.basis}")
-            return found
-
-        return ids.map(change, INT64)
+    count: int
+    basis: str
+    rows: list[LazyArray]  # for each column of ids
+    is_by_position: bool = False  # so that rows without ids can be matched to the nodes
+    added: Ids | None = None  # the ids of the nodes that the store does not have yet, unless they are their rows
+    ranks: LazyArray | None = None  # how many of the store's ids are below each of those
 
 
 def refuse_negative(ids: LazyArray, start: int, chunk: np.ndarray) -> None:
     ids.refuse(start, chunk, chunk < 0, "the node id {} is negative")
 
 
-class _Bitmap(Numbering):
-    """Integers with gaps. An id's row is the count of set bits below its own."""
-
-    def __init__(self, sources: list[LazyArray], largest: int, basis: str) -> None:
-        self._words = np.zeros(largest // 64 + 1, np.uint64)
-        for source in sources:
-            for start, chunk in source.numbered():
-                refuse_negative(source, start, chunk)
-                ids = chunk.reshape(-1)
-                np.bitwise_or.at(self._words, ids >> 6, _ONE << (ids & 63).astype(np.uint64))
-        self._below = np.zeros(len(self._words) + 1, np.int32)
-        for start in range(0, len(self._words), 1 << 20):
-            counts = _popcount(self._words[start : start + (1 << 20)])
-            self._below[start + 1 : start + 1 + len(counts)] = self._below[start] + np.cumsum(counts)
-        super().__init__(int(self._below[-1]), basis)
-
-    def find(self, ids: np.ndarray) -> np.ndarray:
-        index = np.clip(ids >> 6, 0, len(self._words) - 1)
-        words, bits = self._words[index], _ONE << (ids & 63).astype(np.uint64)
-        is_node = ((words & bits) != 0) & (index == ids >> 6)
-        return np.where(is_node, self._below[index] + _popcount(words & (bits - _ONE)), -1)
-
-    def table(self) -> LazyArray:
-        def read() -> Iterator[np.ndarray]:
-            for start in range(0, len(self._words), 1 << 14):
-                bits = np.unpackbits(self._words[start : start + (1 << 14)].view(np.uint8), bitorder="little")
-                yield np.flatnonzero(bits) + 64 * start
-
-        return LazyArray("the node ids", (self.count,), INT64, read)
+def _id_at(ids: Ids, index: int) -> str:
+    for chunk in ids.chunks():
+        cells = chunk.reshape(-1) if isinstance(chunk, np.ndarray) else chunk
+        if index < len(cells):
+            return repr(cells[index].as_py().decode()) if isinstance(ids, Texts) else str(cells[index])
+        index -= len(cells)
+    raise IndexError(index)
 
 
-def _popcount(words: np.ndarray) -> np.ndarray:
-    """NumPy 1 has no `bitwise_count`."""
-    pairs, nibbles, octets, ones = (np.uint64(0x0101010101010101 * byte) for byte in (0x55, 0x33, 0x0F, 0x01))
-    words = words - ((words >> _ONE) & pairs)
-    words = (words & nibbles) + ((words >> np.uint64(2)) & nibbles)
-    return ((((words + (words >> np.uint64(4))) & octets) * ones) >> np.uint64(56)).view(np.int64)
+def _all_found(ids: Ids, rows: LazyArray, count: int, basis: str) -> LazyArray:
+    """Raises, once it is read, where a row is negative."""
+
+    def checked(start: int, chunk: np.ndarray) -> np.ndarray:
+        if chunk.min() < 0:
+            index, width = int((chunk < 0).argmax()), chunk.size // len(chunk)
+            node = _id_at(ids, start * width + index)
+            cause = (
+                f"the node id {node} is negative"
+                if node[0] == "-"
+                else f"node {node} is not among the {count:,} nodes {basis}"
+            )
+            raise InvalidInputError(f"{rows.where(start + index // width)}: {cause}")
+        return chunk
+
+    return rows.map(checked, INT64)
 
 
-class _Sorted(Numbering):
-    """Text, or integers too far apart for a bitmap. Holds each distinct id in memory."""
-
-    def __init__(self, ids: np.ndarray, basis: str) -> None:
-        super().__init__(len(ids), basis)
-        self._ids, self.is_text = ids, ids.dtype.kind == "S"
-
-    def find(self, ids: np.ndarray) -> np.ndarray:
-        wanted, inverse = np.unique(ids.reshape(-1), return_inverse=True)  # searching in order is kind to the cache
-        found = np.minimum(np.searchsorted(self._ids, wanted.astype(self._ids.dtype)), self.count - 1)
-        return np.where(self._ids[found] == wanted, found, -1)[inverse].reshape(ids.shape)
-
-    def table(self) -> LazyArray:
-        return text_table(self._ids, "the node ids") if self.is_text else in_memory(self._ids, "the node ids")
+def within(ids: LazyArray, count: int, basis: str, first: int = 0) -> LazyArray:
+    """Ids that count the rows, from `first`."""
+    rows = ids.map(lambda _, chunk: np.where(chunk < count + first, chunk - first if first else chunk, -1), INT64)
+    return _all_found(ids, rows, count, basis)
 
 
-class _Stored(Numbering):
-    def __init__(self, ids: IdMap, basis: str) -> None:
-        super().__init__(len(ids), basis)
-        self._ids, self.is_text = ids, ids._is_text
-
-    def find(self, ids: np.ndarray) -> np.ndarray:
-        return self._ids._find(ids.reshape(-1)).reshape(ids.shape)
-
-
-def text_table(texts: np.ndarray, origin: str) -> LazyArray:
-    """Byte strings as rows of uint8, padded with zeros."""
-    return in_memory(np.ascontiguousarray(texts).view(np.uint8).reshape(len(texts), texts.itemsize), origin)
-
-
-def _unique(parts: list[np.ndarray]) -> np.ndarray:
-    values = np.concatenate(parts)
-    parts.clear()
-    values.sort()
-    return values[np.concatenate([[True], values[1:] != values[:-1]])] if len(values) else values
+def as_numbers(work: Work, ids: Ids, reason: str) -> LazyArray:
+    """`reason` names the nodes that have only numbers."""
+    if isinstance(ids, LazyArray):
+        return ids
+    try:
+        numbers = ids.map(lambda values: values.cast(pa.string()).cast(pa.int64()).to_numpy(), INT64)
+        if ids.are_numbers and numbers.max() >= 0:
+            work.note(f"{ids.origin}: read ids such as 007 as numbers, like those of {reason}")
+            return numbers
+    except pa.ArrowInvalid:
+        pass
+    raise InvalidInputError(
+        f"{ids.origin} names its nodes with text, but {reason} have only numbers; give the features an id column, "
+        "or pass --text-ids from the first import on"
+    )
 
 
-def distinct(sources: list[LazyArray], basis: str) -> Numbering:
-    """Number the ids that occur in `sources`, in sorted order."""
-    is_text = any(source.dtype.kind == "S" for source in sources)
-    if not is_text and (largest := max(source.max() for source in sources)) < _BITMAP_IDS:
-        bitmap = _Bitmap(sources, max(0, largest), basis)
-        return Numbering(bitmap.count, basis) if bitmap.count == largest + 1 else bitmap
-
-    parts = [np.empty(0, "S1" if is_text else INT64)]
-    for source in sources:
-        for start, chunk in source.numbered():
-            if not is_text:
-                refuse_negative(source, start, chunk)
-            parts.append(_unique([chunk.reshape(-1).astype("S" if is_text else INT64, copy=False)]))
-            if 2 * sum(map(len, parts[1:])) > len(parts[0]):
-                parts.append(_unique(parts))
-    return _Sorted(_unique(parts), basis)
+def by_position(work: Work, columns: list[Ids], count: int, basis: str, first: int = 0) -> Numbering:
+    numbers = [as_numbers(work, ids, f"the {count:,} nodes {basis}") for ids in columns]
+    rows = [within(ids, count, basis, first) for ids in numbers]
+    return Numbering(count, basis, rows, True, span(first, count + first, "the node ids") if first else None)
 
 
-def stored_counts(work: Work) -> dict[str, int]:
-    """What in the store says which nodes exist, each with its count of them: x and graph, or failing those y."""
-    info = work.db.info()
-    counts = {name: info["tables"][name]["shape"][0] for name in ("x", "y") if name in info["tables"]}
-    if isinstance(count := info["graphs"].get("graph", {}).get("num_nodes"), int):
-        counts["graph"] = count
-    return {name: count for name, count in counts.items() if name != "y"} or counts
+def _by_bitmap(defining: list[LazyArray], others: list[LazyArray], largest: int, basis: str) -> Numbering:
+    def checked(start: int, chunk: np.ndarray, ids: LazyArray) -> np.ndarray:
+        refuse_negative(ids, start, chunk)
+        return chunk
+
+    bitmap = Bitmap((checked(*item, ids) for ids in defining for item in ids.numbered()), largest)
+    count, columns = bitmap.count, defining + others
+    if count == largest + 1:
+        return Numbering(count, basis, [within(ids, count, basis) for ids in columns], True)
+    rows = [_all_found(ids, ids.map(lambda _, chunk: bitmap.ranks(chunk), INT64), count, basis) for ids in columns]
+    return Numbering(count, basis, rows, added=bitmap.members("the node ids"))
 
 
-def stored_numbering(work: Work, written: set[str]) -> Numbering | None:
-    """The numbering of what stays in the store, which new tables and edges have to follow."""
-    kept = [count for name, count in stored_counts(work).items() if name not in written]
-    if not kept:
-        return None
-    basis = f"already in {work.db.path}"
-    return _Stored(IdMap(work.db), basis) if IDS in work.db else Numbering(kept[0], basis)
+def _as_bytes(work: Work, ids: LazyArray) -> Texts:
+    """Eight bytes each, which sort as the numbers do."""
+    texts = Texts(work, ids.origin)
+    for start, chunk in ids.numbered():
+        refuse_negative(ids, start, chunk)
+        texts.append(
+            from_lengths(np.full(chunk.size, 8), np.ascontiguousarray(chunk, ">i8").reshape(-1).view(np.uint8))
+        )
+    return texts
 
 
-def is_renumbered(numbering: Numbering) -> bool:
-    return type(numbering) is not Numbering
+def _by_sorting(work: Work, defining: list, others: list, is_text: bool, known: IdMap | None, basis: str) -> Numbering:
+    count = len(known) if known else 0
+    texts, numbers, ranks = Texts(work, "the node ids"), Spill(work), Spill(work)
+
+    def assign(values: pa.Array, is_defined: np.ndarray) -> np.ndarray:
+        nonlocal count
+        ids = None if is_text else laid_out(values)[1].view(">i8").astype(INT64)
+        rows = below = np.full(len(values), -1)
+        if known:
+            chunks = map(as_strings, padded(values, longest(values))) if ids is None else [ids]
+            rows, below = map(np.concatenate, zip(*map(known._search, chunks), strict=True))
+        new = np.flatnonzero(is_defined & (rows < 0))
+        ranks.append(below[new] if known else new[:0])
+        rows[new] = count + np.arange(len(new))
+        count += len(new)
+        texts.append(values.take(new)) if ids is None else numbers.append(ids[new])
+        return rows
+
+    def shaped(ids: Ids, rows: LazyArray) -> LazyArray:
+        if isinstance(ids, LazyArray):
+            shape, flat = ids.shape, rows
+            rows = replace(ids, read=lambda: (chunk.reshape(-1, *shape[1:]) for chunk in flat.read()), transpose=None)
+        return _all_found(ids, replace(rows, attachment=None), count, basis)
+
+    encoded = [[(as_texts if is_text else _as_bytes)(work, ids) for ids in own] for own in (defining, others)]
+    rows = list(map(shaped, defining + others, number_texts(work, encoded[0], encoded[1], assign)))
+    added = texts if is_text else numbers.rows("the node ids", INT64)
+    return Numbering(count, basis, rows, added=added if len(added) or not known else None, ranks=ranks.rows("", INT64))
+
+
+def by_value(work: Work, defining: list[Ids], others: list[Ids], basis: str, known: IdMap | None = None) -> Numbering:
+    """The nodes are those that are `known`, then the further ids of `defining`, in sorted order.
+
+    The rows are those of the defining columns, then those of the others.
+    """
+    is_text = known._is_text if known is not None else any(isinstance(ids, Texts) for ids in defining)
+    if known is None and not is_text and any(isinstance(ids, Texts) and not ids.are_numbers for ids in others):
+        is_text = True  # and the first that is no node is reported
+    if is_text:
+        if known is None and any(isinstance(ids, Texts) and ids.are_numbers for ids in defining):
+            work.note("some ids have leading zeros, so all were kept as text, as --text-ids would")
+        return _by_sorting(work, defining, others, True, known, basis)
+    numbers = [[as_numbers(work, ids, f"the nodes {basis}") for ids in own] for own in (defining, others)]
+    if known is None and (largest := max(ids.max() for ids in numbers[0])) < BITMAP_IDS:
+        return _by_bitmap(numbers[0], numbers[1], largest, basis)
+    return _by_sorting(work, numbers[0], numbers[1], False, known, basis)

@@ -8,11 +8,14 @@ import numpy as np
 
 from ...errors import InvalidInputError
 from ...storage.names import SPLITS, table_name
-from ..base.lazy import INT64, LazyArray, converted, integers, is_float, is_storable
+from ..base import limits
+from ..base.bitmap import Bitmap
+from ..base.lazy import INT64, LazyArray, converted, in_memory, integers, is_float, is_storable, marked
 from ..base.work import Work
-from . import labels
+from . import appending, labels
 from .dataset import Dataset
-from .numbering import Numbering
+from .numbering import within
+from .undirected import add_reverse_edges
 
 
 def _parts(name: str) -> tuple[str, str]:
@@ -37,13 +40,19 @@ def _count_from_edges(dataset: Dataset, node_type: str) -> int:
     return largest + 1
 
 
-def check(work: Work, dataset: Dataset) -> None:
+def _check(work: Work, dataset: Dataset) -> None:
     """Settle the count of each node type, and make every id fail, once it is read, if it lies outside."""
-    if work.num_nodes is not None and dataset.counts.setdefault("", work.num_nodes) != work.num_nodes:
-        raise InvalidInputError(f"--num-nodes is {work.num_nodes:,}, but there are {dataset.counts['']:,} nodes")
+    own = next(iter(dataset.numbered), "")
+    if work.num_nodes is not None and dataset.counts.setdefault(own, work.num_nodes) != work.num_nodes:
+        raise InvalidInputError(f"--num-nodes is {work.num_nodes:,}, but there are {dataset.counts[own]:,} nodes")
     for name, rows in dataset.all_tables().items():
         if not is_storable(rows.dtype) or rows.row_bytes == 0:
             raise InvalidInputError(f"{rows.origin} holds {rows.dtype} of shape {rows.shape}, which a table cannot")
+        if rows.row_bytes > limits.ROW_BYTES and not rows.attachment:
+            raise InvalidInputError(
+                f"{rows.origin} has shape {rows.shape}: a row of {rows.row_bytes:,} bytes is over the limit of "
+                f"{limits.ROW_BYTES:,}"
+            )
         node_type, leaf = _parts(name)
         if leaf in ("x", "y") and name in dataset.tables:
             count = dataset.counts.setdefault(node_type, len(rows))
@@ -54,7 +63,8 @@ def check(work: Work, dataset: Dataset) -> None:
 
     for edges in dataset.graphs.values():
         for node_type in {edges.src_type, edges.dst_type} - dataset.counts.keys():
-            dataset.counts[node_type] = _count_from_edges(dataset, node_type)
+            masks = [mask for name, mask in dataset.masks.items() if _parts(name)[0] == node_type]
+            dataset.counts[node_type] = max([_count_from_edges(dataset, node_type), *(max(m.shape) for m in masks)])
         edges.pairs = _within(edges.pairs, dataset.counts[edges.src_type], dataset.counts[edges.dst_type])
         for rows in edges.features.values():
             if len(rows) != len(edges.pairs):
@@ -65,7 +75,38 @@ def check(work: Work, dataset: Dataset) -> None:
         if leaf in SPLITS and node_type in dataset.counts:
             if len(rows.flat().shape) != 1:
                 raise InvalidInputError(f"{rows.origin} has shape {rows.shape}, but a split is a list of node ids")
-            dataset.tables[name] = Numbering(dataset.counts[node_type], "of the graph").rows(integers(rows.flat()))
+            dataset.tables[name] = _listed(work, integers(rows.flat()), dataset.counts[node_type])
+    for name, mask in dataset.masks.items():
+        node_type = _parts(name)[0]
+        if name in dataset.tables or not dataset.numbered.get(node_type, True):
+            cause = f"{name} is given twice" if name in dataset.tables else "the nodes' ids are not 0, 1, 2 and so on"
+            raise InvalidInputError(f"{mask.origin} cannot be matched to the nodes: {cause}")
+        dataset.tables[name] = _from_mask(work, mask, dataset.counts.get(node_type, max(mask.shape)))
+
+
+def _listed(work: Work, ids: LazyArray, count: int) -> LazyArray:
+    if len(ids) > 2 and ids.all(lambda chunk: (chunk == 0) | (chunk == 1)):
+        work.note(f"{ids.origin} holds only zeros and ones: read it as a mask")
+        return _from_mask(work, ids, count)
+    ids = within(ids, count, "of the graph")
+    if repeats := len(ids) - Bitmap(ids.chunks(), ids.max()).count:
+        work.note(f"{ids.origin} repeats {repeats:,} ids, and so does the split")
+    return ids
+
+
+def _from_mask(work: Work, mask: LazyArray, count: int) -> LazyArray:
+    """Of several splits, in rows or in columns, the first."""
+    if len(mask.shape) == 2 and count in mask.shape:
+        if len(mask) != count:
+            mask = mask.transpose() if mask.transpose else in_memory(mask.load().T, mask.origin)
+        if mask.shape[1] > 1:
+            work.note(f"{mask.origin} holds {mask.shape[1]} splits: took the first")
+        mask = mask.column(0)
+    if mask.shape != (count,):
+        raise InvalidInputError(f"{mask.origin} is a mask of shape {mask.shape}, but there are {count:,} nodes")
+    if not mask.all(lambda chunk: (chunk == 0) | (chunk == 1)):
+        raise InvalidInputError(f"{mask.origin} is not a mask of zeros and ones")
+    return marked(mask)
 
 
 def _within(pairs: LazyArray, src_count: int, dst_count: int) -> LazyArray:
@@ -86,7 +127,7 @@ def is_float_matrix(name: str, rows: LazyArray) -> bool:
     return _parts(name)[1] != "y" and is_float(rows.dtype) and len(rows.shape) > 1
 
 
-def convert_features(work: Work, dataset: Dataset) -> None:
+def _convert_features(work: Work, dataset: Dataset) -> None:
     """--dtype applies to the features, and where it is a float to every other matrix of floats too."""
     for tables in (dataset.tables, *(edges.features for edges in dataset.graphs.values())):
         for name, rows in tables.items():
@@ -97,12 +138,12 @@ def convert_features(work: Work, dataset: Dataset) -> None:
                 tables[name] = converted(rows, work.dtype)
 
 
-def draw_splits(dataset: Dataset, fractions: Sequence[float], seed: int) -> None:
+def _draw_splits(dataset: Dataset, fractions: Sequence[float], seed: int) -> None:
     """Replace the splits with random ones over the labelled nodes, or over all nodes where there are no labels."""
     node_types = [node_type for node_type, leaf in map(_parts, dataset.tables) if leaf == "y"]
-    if not node_types and "" not in dataset.counts:
+    if not node_types and "" not in dataset.counts and len(dataset.counts) != 1:
         raise InvalidInputError("--split needs labels, or nodes of a single type")
-    for node_type in node_types or [""]:
+    for node_type in node_types or ([""] if "" in dataset.counts else list(dataset.counts)):
         y = dataset.tables.get(table_name(node_type, "y"))
         eligible = None if y is None else labels.is_labelled(y)
         count = dataset.counts[node_type] if eligible is None else sum(int(chunk.sum()) for chunk in eligible.read())
@@ -125,3 +166,18 @@ def _drawn(eligible: LazyArray | None, roles: np.ndarray, role: int, size: int) 
             done += len(nodes)
 
     return LazyArray("the split", (size,), INT64, read)
+
+
+def finish(work: Work, dataset: Dataset, fractions: Sequence[float] | None, seed: int) -> None:
+    _check(work, dataset)
+    _convert_features(work, dataset)
+    if fractions := fractions or dataset.fractions:
+        _draw_splits(dataset, fractions, seed)
+    for graph, edges in dataset.graphs.items():
+        if work.undirected or (work.undirected is None and edges.undirected is not None):
+            if edges.src_type == edges.dst_type:
+                add_reverse_edges(work, edges, None if work.undirected else edges.undirected)
+            else:
+                work.note(f"{graph} stays directed: it joins two node types")
+    if work.append:
+        appending.add_edges(work, dataset)

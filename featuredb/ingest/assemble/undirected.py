@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from ..base.lazy import LazyArray, Spill, chained, in_memory, together
+from ..base.lazy import BOOL, LazyArray, Spill, chained, in_memory, together, where_true
 from ..base.regroup import Records, place, regroup
 from ..base.work import Work
 from .dataset import EdgeList
 from .numbering import refuse_negative
 
 BUCKET_EDGES = 1 << 20
-_BOOL = np.dtype(bool)
 
 
 def _one_way(work: Work, pairs: LazyArray) -> Iterator[Records]:
@@ -44,17 +44,14 @@ def _one_way(work: Work, pairs: LazyArray) -> Iterator[Records]:
             yield lonely, np.ones(len(lonely), bool)
 
 
-def add_reverse_edges(work: Work, edges: EdgeList) -> None:
+def add_reverse_edges(work: Work, edges: EdgeList, only: LazyArray | None = None) -> None:
     """Append the reverse of each edge that lacks one, with the same features. The given edges keep their `e_id`."""
-    spill, count = Spill(work), 0
-    for block in place(work, _one_way(work, edges.pairs), len(edges.pairs), in_memory(np.empty(0, bool), ""), False):
+    spill, like = Spill(work), in_memory(np.empty(0, bool), "")
+    for block in place(work, _one_way(work, edges.pairs), len(edges.pairs), like, False):
         spill.append(block)
-        count += int(np.count_nonzero(block))
-    mask = spill.rows(edges.pairs.origin, _BOOL)
-
-    def chosen(rows: LazyArray) -> LazyArray:
-        shape = (count, *rows.shape[1:])
-        return LazyArray(rows.origin, shape, rows.dtype, lambda: (chunk[keep] for keep, chunk in together(mask, rows)))
-
-    edges.pairs = chained(edges.pairs, chosen(edges.pairs).map(lambda _, chunk: chunk[:, ::-1], edges.pairs.dtype))
-    edges.features = {name: chained(rows, chosen(rows)) for name, rows in edges.features.items()}
+    lonely = mask = spill.rows(edges.pairs.origin, BOOL)
+    if only is not None:
+        mask = replace(lonely, read=lambda: (ours & theirs for ours, theirs in together(lonely, only)))
+    reverses = where_true(mask, edges.pairs).map(lambda _, chunk: chunk[:, ::-1], edges.pairs.dtype)
+    edges.pairs = chained(edges.pairs, reverses)
+    edges.features = {name: chained(rows, where_true(mask, rows)) for name, rows in edges.features.items()}

@@ -8,13 +8,13 @@ import numpy as np
 
 from ..._progress import bars
 from ...errors import InvalidInputError
-from ...storage.names import CLASS_NAMES, IDS, ORDER, SPLITS, node_types, owner_of, table_name
+from ...storage.names import CLASS_NAMES, IDS, LONG_IDS, ORDER, RELATION_NAMES, SPLITS, node_types, owner_of, table_name
 from ...transaction import Transaction
-from ..base.lazy import LazyArray
+from ..base.lazy import LazyArray, together
 from ..base.work import Work
 from .dataset import Dataset
-from .numbering import stored_counts
 from .prepare import is_float_matrix, is_main_features
+from .stored import stored_counts
 
 
 def _streamed(work: Work, name: str, rows: LazyArray) -> Iterator[np.ndarray]:
@@ -43,28 +43,33 @@ def _attachable(work: Work, tables: dict[str, LazyArray]) -> set[str]:
 
 def _outdated(work: Work, dataset: Dataset, written: set[str]) -> list[str]:
     """Tables that describe edges or nodes which are about to be replaced, and would be wrong for the new ones."""
-    old_graphs = set(work.db.graphs())
-    stale = {name for name in work.db.tables() if owner_of(name) in old_graphs & dataset.graphs.keys()}
-    anchors = stored_counts(work).keys()
-    if anchors and anchors <= written:
-        stale |= {IDS, ORDER}
-        if (IDS in work.db or IDS in written) and (
-            kept := [n for n in ("y", *SPLITS) if n in work.db and n not in written]
-        ):
-            work.note(f"kept {', '.join(kept)} from before, though the nodes may be numbered differently now")
-    if "y" in written:
-        stale.add(CLASS_NAMES)
-    return sorted(name for name in stale - written if name in work.db)
+    stored, replaced = work.db.tables(), set(work.db.graphs()) & dataset.graphs.keys()
+    stale = {name for name in stored if owner_of(name) in replaced}
+    if all(name in stale for name in stored if name.endswith("/edge_type")) and replaced:
+        stale.add(RELATION_NAMES)
+    for node_type in {"", *dataset.counts}:
+        ids, anchors = table_name(node_type, IDS), stored_counts(work, node_type).keys()
+        if ids in written or (anchors and anchors <= written):
+            stale |= {table_name(node_type, leaf) for leaf in (IDS, LONG_IDS, ORDER)}
+            others = (table_name(node_type, leaf) for leaf in ("y", *SPLITS))
+            if (ids in stored or ids in written) and (kept := [n for n in others if n in stored and n not in written]):
+                work.note(f"kept {', '.join(kept)} from before, though the nodes may be numbered differently now")
+        if table_name(node_type, "y") in written:
+            stale.add(table_name(node_type, CLASS_NAMES))
+    return sorted(name for name in stale - written if name in stored)
 
 
 def _check_against_store(work: Work, dataset: Dataset, written: set[str]) -> None:
-    work.claim(*sorted(written))
-    for name, count in stored_counts(work).items():
-        if name not in written and dataset.counts.get("", count) != count:
-            raise InvalidInputError(
-                f"the source has {dataset.counts['']:,} nodes, but {name} in {work.db.path} has {count:,}; "
-                "import into a new store"
-            )
+    work.claim(*sorted(written - dataset.extended))
+    if work.append and (taken := sorted(name for name in written - dataset.extended if name in work.db)):
+        raise InvalidInputError(f"cannot append to {', '.join(taken)}: the new rows come without ids")
+    for node_type in {"", *dataset.numbered} - (dataset.numbered.keys() if work.append else set()):
+        for name, count in stored_counts(work, node_type).items():
+            if name not in written and dataset.counts.get(node_type, count) != count:
+                raise InvalidInputError(
+                    f"the source has {dataset.counts[node_type]:,} nodes, but {name} in {work.db.path} has {count:,}; "
+                    "import into a new store"
+                )
     graphs = work.db.info()["graphs"]
     for name, rows in dataset.tables.items():
         owner = owner_of(name)
@@ -90,30 +95,67 @@ def _index(work: Work, tx: Transaction, graph: str, written: set[str]) -> None:
             work.note(f"{graph} cannot be sampled by every table of times and weights: {error}")
 
 
-def write(work: Work, dataset: Dataset, attach: bool) -> None:
+def _write_graphs(work: Work, tx: Transaction, dataset: Dataset, grown: set[str]) -> None:
+    """With --append, every stored graph also grows with its nodes."""
+    for name, edges in dataset.graphs.items():
+        counts = dataset.counts[edges.src_type], dataset.counts[edges.dst_type]
+        chunks = (chunk.T for chunk in _streamed(work, name, edges.pairs))
+        num_nodes = counts[0] if edges.src_type == edges.dst_type else counts
+        (tx.add_edges if name in grown else tx.put_graph)(name, chunks, num_nodes)
+    for name, graph in tx._state.graphs.items() if work.append else ():
+        old, types = (graph.num_src, graph.num_dst), node_types(name)
+        new = tuple(max(count, dataset.counts.get(own, 0)) for own, count in zip(types, old, strict=True))
+        if new != old and (all(types) or not graph.bipartite):
+            tx.add_edges(name, np.empty((2, 0), np.int64), (new[0], new[1]) if graph.bipartite else new[0])
+
+
+def _update(work: Work, tx: Transaction, name: str, positions: LazyArray, values: LazyArray) -> bool:
+    """Rows that are as they were are left alone, so that the plans over them stay fresh."""
+    table, count = work.db.table(name, io="pread"), 0
+    for ids, rows in together(positions, values):
+        old = table[ids]
+        if (differs := ((old != rows) & ((old == old) | (rows == rows))).reshape(len(ids), -1).any(axis=1)).any():
+            tx.update(name, ids[differs], rows[differs])
+            count += int(differs.sum())
+    if count:
+        work.note(f"changed {count:,} rows of {name}")
+    return bool(count)
+
+
+def write(work: Work, dataset: Dataset, attach: bool, version: int, dry_run: bool) -> None:
+    """`version` is the store's when the import began. A dry run reads it all, which finds the faults."""
     tables = dataset.all_tables()
     written = tables.keys() | dataset.graphs.keys()
-    if not written:
+    if not written and not dataset.tails:
         raise InvalidInputError("the source holds nothing that a store can keep")
     attached = _attachable(work, tables) if attach else set()
-    byte_count = sum(len(rows) * rows.row_bytes for name, rows in tables.items() if name not in attached)
+    copied = [(name, rows) for name, rows in [*tables.items(), *dataset.tails.items()] if name not in attached]
+    byte_count = sum(len(rows) * rows.row_bytes for _, rows in copied)
     byte_count += sum(8 * (len(edges.pairs) + dataset.counts[edges.dst_type]) for edges in dataset.graphs.values())
     work.need_disk(byte_count, "the import")
+    if dry_run:
+        _check_against_store(work, dataset, written)
+        for name, rows in [*((name, edges.pairs) for name, edges in dataset.graphs.items()), *copied]:
+            sum(map(len, _streamed(work, name, rows)))
+        return
 
     with bars(work.progress), work.db.write() as tx:
         tx._is_import = True
+        if dataset.follows_store and work.db.version != version:
+            raise InvalidInputError(f"{work.db.path} was changed while the import read its ids; run the import again")
         _check_against_store(work, dataset, written)  # now that no other writer can come between
         for name in _outdated(work, dataset, written) if work.replace else ():
             tx.drop(name)
             work.note(f"dropped {name}, which belonged to what was replaced")
-        for name, edges in dataset.graphs.items():  # first, as bad ids are the likeliest fault
-            counts = dataset.counts[edges.src_type], dataset.counts[edges.dst_type]
-            chunks = (chunk.T for chunk in _streamed(work, name, edges.pairs))
-            tx.put_graph(name, chunks, num_nodes=counts[0] if edges.src_type == edges.dst_type else counts)
+        grown = dataset.graphs.keys() & tx._state.graphs.keys() if work.append else set()
+        _write_graphs(work, tx, dataset, grown)  # first, as bad ids are the likeliest fault
         for name, rows in tables.items():
             if name in attached and rows.attachment:
                 tx.attach(name, **rows.attachment)
             else:
                 tx.put(name, _streamed(work, name, rows))
+        written |= {name for name, change in dataset.updates.items() if _update(work, tx, name, *change)}
+        for name, rows in dataset.tails.items():
+            tx.append(name, _streamed(work, name, rows))
         for name in tx._state.graphs:
-            _index(work, tx, name, set(written))
+            _index(work, tx, name, written - grown)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +17,10 @@ CHUNK_BYTES = 8 << 20
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+BOOL = np.dtype(bool)
+ROUNDING = 1e-4
+"""float32 may move a number by this much unremarked. It holds all below 2,048 more closely."""
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -26,6 +29,17 @@ def is_float(dtype: np.dtype) -> bool:
 
 def is_storable(dtype: np.dtype) -> bool:
     return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype == BFLOAT16
+
+
+def is_whole(values: np.ndarray) -> np.ndarray:
+    return (values == np.floor(values)) & (np.abs(values.astype(np.float64)) <= 2.0**53)
+
+
+def moved(values: np.ndarray, dtype: np.dtype, by: float = ROUNDING) -> np.ndarray:
+    """Which of these would change, as `dtype`, by more than that."""
+    with np.errstate(all="ignore"):
+        back = values.astype(dtype).astype(values.dtype)
+        return np.abs(back - values) > by if is_float(values.dtype) and is_float(dtype) else back != values
 
 
 @dataclass(frozen=True)
@@ -91,7 +105,10 @@ class LazyArray:
 
     def flat(self) -> LazyArray:
         """(n, 1) as (n,); any other shape as it is."""
-        return self.map(lambda _, chunk: chunk[:, 0], self.dtype, ()) if self.shape[1:] == (1,) else self
+        return self.column(0) if self.shape[1:] == (1,) else self
+
+    def column(self, index: int) -> LazyArray:
+        return self.map(lambda _, chunk: chunk[:, index], self.dtype, ())
 
     def all(self, test: Callable[[np.ndarray], np.ndarray]) -> bool:
         return all(test(chunk).all() for chunk in self.read())
@@ -104,9 +121,7 @@ class LazyArray:
         """Raise for the first value that `bad` marks. The value takes the place of {} in `cause`."""
         if bad.any():
             index = np.unravel_index(np.argmax(bad), bad.shape)
-            value = chunk[index]
-            shown = repr(value.decode(errors="replace")) if isinstance(value, bytes) else str(value)
-            raise InvalidInputError(f"{self.where(start + int(index[0]))}: {cause.replace('{}', shown, 1)}")
+            raise InvalidInputError(f"{self.where(start + int(index[0]))}: {cause.replace('{}', str(chunk[index]), 1)}")
 
 
 def in_memory(array: np.ndarray, origin: str) -> LazyArray:
@@ -145,8 +160,19 @@ def chained(*parts: LazyArray) -> LazyArray:
 
 def marked(mask: LazyArray) -> LazyArray:
     """The numbers of the rows that are true."""
+    return where_true(mask.map(lambda _, chunk: chunk != 0, BOOL), span(0, len(mask), mask.origin))
+
+
+def span(start: int, stop: int, origin: str) -> LazyArray:
+    step = CHUNK_BYTES // 8
+    firsts = range(start, stop, step)
+    return LazyArray(origin, (stop - start,), INT64, lambda: (np.arange(i, min(i + step, stop)) for i in firsts))
+
+
+def where_true(mask: LazyArray, rows: LazyArray) -> LazyArray:
     count = sum(int(np.count_nonzero(chunk)) for chunk in mask.read())
-    return LazyArray(mask.origin, (count,), INT64, lambda: (np.flatnonzero(c) + start for start, c in mask.numbered()))
+    shape = (count, *rows.shape[1:])
+    return LazyArray(rows.origin, shape, rows.dtype, lambda: (chunk[keep] for keep, chunk in together(mask, rows)))
 
 
 def integers(rows: LazyArray) -> LazyArray:
@@ -181,40 +207,25 @@ def converted(rows: LazyArray, dtype: np.dtype) -> LazyArray:
     return rows if rows.dtype == dtype else rows.map(lambda start, chunk: cast(rows, start, chunk, dtype), dtype)
 
 
-def read_at(file: IO[bytes], offset: int, out: np.ndarray, origin: str) -> np.ndarray:
-    """Fill a contiguous array. Reading, unlike mapping, keeps the file out of this process's resident memory."""
-    view = out.reshape(-1).view(np.uint8).data
-    while view:
-        count = os.preadv(file.fileno(), [view], offset)
-        if count == 0:
-            raise InvalidInputError(f"{origin} is truncated: it ends at byte {offset:,}")
-        view, offset = view[count:], offset + count
-    return out
-
-
 class Spill:
     """Rows parked in scratch space, for sources whose length is known only once they have been parsed."""
 
     def __init__(self, work: Work) -> None:
-        self._file = work.scratch()
+        self._spool = work.spool()
         self._chunks: list[tuple[int, tuple[int, ...], np.dtype]] = []
 
     def append(self, chunk: np.ndarray) -> None:
         if chunk.dtype == INT64 and chunk.size and chunk.min() >= 0 and chunk.max() < 2**32:
             chunk = chunk.astype(np.uint32)  # halves the scratch space of an edge list
-        self._chunks.append((self._file.tell(), chunk.shape, chunk.dtype))
-        self._file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
+        self._chunks.append((self._spool.append(chunk), chunk.shape, chunk.dtype))
 
     def rows(self, origin: str, dtype: np.dtype, row_shape: tuple[int, ...] = ()) -> LazyArray:
-        """What was appended. Byte strings take the width of the longest; `row_shape` serves an empty spill."""
-        self._file.flush()
+        """What was appended. `row_shape` serves an empty spill."""
         if self._chunks:
             row_shape = self._chunks[0][1][1:]
-        if dtype.kind == "S":
-            dtype = np.result_type("S1", *{stored for _, _, stored in self._chunks})
 
         def read() -> Iterator[np.ndarray]:
             for offset, shape, stored in self._chunks:
-                yield read_at(self._file, offset, np.empty(shape, stored), origin).astype(dtype, copy=False)
+                yield self._spool.read_into(np.empty(shape, stored), offset).astype(dtype, copy=False)
 
         return LazyArray(origin, (sum(shape[0] for _, shape, _ in self._chunks), *row_shape), dtype, read)

@@ -3,7 +3,8 @@
 LINE_CHARS = 16 << 20
 COLUMNS = 250_000
 ID_BYTES = 1024
-NPY_HEADER_BYTES = 64 << 10
+CLASSES = 1 << 20  # and relations
+ROW_BYTES = 256 << 20
 HEADER_BYTES = 16 << 20  # safetensors headers, dataset descriptions, comments above the data
 YAML_BYTES = 1 << 20
 PICKLE_BYTES = 1 << 30

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ...errors import InvalidInputError
-from .lazy import LazyArray, read_at, together
+from .lazy import LazyArray, together
 from .work import Work
 
 BUCKET_BYTES = 32 << 20
@@ -15,31 +15,34 @@ BUCKET_BYTES = 32 << 20
 Records = tuple[np.ndarray, ...]
 
 
+def dealing(buckets: np.ndarray, bucket_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The stable order by bucket, and where each bucket begins in it."""
+    order = np.argsort(buckets.astype(np.min_scalar_type(bucket_count)), kind="stable")
+    return order, np.concatenate([[0], np.cumsum(np.bincount(buckets, minlength=bucket_count))]).astype(np.int32)
+
+
 def regroup(work: Work, chunks: Iterable[tuple[np.ndarray, Records]], bucket_count: int) -> Iterator[Iterator[Records]]:
     """Take (bucket numbers, parallel arrays) chunks and yield each bucket's pieces, in the order of the input."""
-    with work.scratch() as file:
-        runs = []
-        for buckets, arrays in chunks:
-            order = np.argsort(buckets.astype(np.min_scalar_type(bucket_count)), kind="stable")
-            bounds = np.concatenate([[0], np.cumsum(np.bincount(buckets, minlength=bucket_count))]).astype(np.int32)
-            columns = []
-            for array in arrays:
-                columns.append((file.tell(), array.nbytes // len(array), array.shape[1:], array.dtype))
-                file.write(np.take(array, order, axis=0).reshape(-1).view(np.uint8).data)
-            runs.append((bounds, columns))
-        file.flush()
+    spool, runs = work.spool(), []
+    for buckets, arrays in chunks:
+        order, cuts = dealing(buckets, bucket_count)
+        columns = [
+            (spool.append(np.take(array, order, axis=0)), array.nbytes // len(array), array.shape[1:], array.dtype)
+            for array in arrays
+        ]
+        runs.append((cuts, columns))
 
-        def pieces(bucket: int) -> Iterator[Records]:
-            for bounds, columns in runs:
-                first, last = int(bounds[bucket]), int(bounds[bucket + 1])
-                if first < last:
-                    yield tuple(
-                        read_at(file, offset + first * row_bytes, np.empty((last - first, *shape), dtype), "scratch")
-                        for offset, row_bytes, shape, dtype in columns
-                    )
+    def pieces(bucket: int) -> Iterator[Records]:
+        for cuts, columns in runs:
+            first, last = int(cuts[bucket]), int(cuts[bucket + 1])
+            if first < last:
+                yield tuple(
+                    spool.read_into(np.empty((last - first, *shape), dtype), offset + first * row_bytes)
+                    for offset, row_bytes, shape, dtype in columns
+                )
 
-        for bucket in range(bucket_count):
-            yield pieces(bucket)
+    for bucket in range(bucket_count):
+        yield pieces(bucket)
 
 
 def place(
@@ -73,6 +76,12 @@ class MissingRow(Exception):
     pass
 
 
+def repeated(positions: LazyArray, node: int) -> InvalidInputError:
+    uses = np.concatenate([np.flatnonzero(chunk == node)[:2] + start for start, chunk in positions.numbered()])
+    first, second = positions.where(int(uses[0])), positions.where(int(uses[1]))
+    return InvalidInputError(f"{second}: this node already has a row, at {first}")
+
+
 def arranged(work: Work, rows: LazyArray, positions: LazyArray, count: int, fill: float | None = None) -> LazyArray:
     """A table of `count` nodes in which `rows[i]` lies at `positions[i]`. The positions must be in range."""
 
@@ -80,9 +89,7 @@ def arranged(work: Work, rows: LazyArray, positions: LazyArray, count: int, fill
         try:
             yield from place(work, together(positions, rows), count, rows, fill)
         except RepeatedRow as error:
-            uses = np.concatenate([np.flatnonzero(c == error.args[0]) + start for start, c in positions.numbered()])
-            first, second = positions.where(int(uses[0])), positions.where(int(uses[1]))
-            raise InvalidInputError(f"{second}: this node already has a row, at {first}") from None
+            raise repeated(positions, error.args[0]) from None
         except MissingRow as error:
             raise InvalidInputError(
                 f"{rows.origin} has {len(rows):,} rows for {count:,} nodes: node {error.args[0]} has none"

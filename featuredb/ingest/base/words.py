@@ -1,12 +1,16 @@
-"""The names that people give to columns, arrays and files."""
+"""The names that people give to columns, arrays and files. Patterns match whole plain names."""
 
 from __future__ import annotations
 
 import re
 
 _NODE = r"(_?(node|vertex))?(_?(id|idx|index|name))?"
-SOURCE = re.compile(rf"(src|source|from|start|head|citing){_NODE}|u|row|(node|id|vertex)_?(1|a|from)")
-TARGET = re.compile(rf"(dst|dest|destination|target|tgt|to|end|tail|cited){_NODE}|v|col|(node|id|vertex)_?(2|b|to)")
+_FROM, _TO = "src|source|from|start|head|citing|subject", "dst|dest|destination|target|tgt|to|end|tail|cited|object"
+SOURCE = re.compile(rf"({_FROM}){_NODE}|u|row|(node|id|vertex)_?(1|a|from)")
+TARGET = re.compile(rf"({_TO}){_NODE}|v|col|(node|id|vertex)_?(2|b|to)")
+# A direction among other words, as in `from_account`.
+FROM = re.compile(rf"(.*_)?({_FROM}|sender|origin|orig|payer|caller|follower)(_.*)?")
+TO = re.compile(rf"(.*_)?({_TO}|receiver|recipient|payee|callee|followee|followed)(_.*)?")
 PLAIN_ID = re.compile(r"n?id|(node|vertex)_?(id|idx|index)?")
 NODE_ID = re.compile(rf"{PLAIN_ID.pattern}|.*_id|(node_)?name|idx|index|key")
 LABEL = re.compile(r"(node_|ml_)?(label|class|category|target)(s|_id|_name)?|y")
@@ -14,6 +18,20 @@ FEATURE = re.compile(r"(feat|feature|attr|attribute|word|col|column|dim)(_?(id|i
 VALUE = re.compile(r"value|val|count|weight")
 EDGE_ID = re.compile(r"(e|edge)?_?id")
 WEIGHT = re.compile(r"(edge_)?weights?|w")
+RELATION = re.compile(r"(rel|relation|relationship)(_(type|id|name))?|predicate|edge_type")
+TIME = re.compile(r"(.*_)?(time|timestamp|ts|date|datetime|year|at)|t|(time|date|timestamp)_.*")
+MEASURE = re.compile(rf"(.*_)?(amount|weight|value|rating|score|count|price|distance|cost|duration)|{TIME.pattern}")
+PROSE = re.compile(r"(.*_)?(name|title|description|abstract|text|url|comment|note)s?")
+SPLIT = re.compile(r"(data_)?(split|subset|set|partition)")
+SUBSETS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test|testing"}
+MASKS = {subset: re.compile(rf"(is_|in_|mask_)?({names})(_mask|_set|_split)?") for subset, names in SUBSETS.items()}
+# Kinds of node whose ids are counted apart, and two words for nodes that share theirs.
+ACTOR = re.compile(r"user|customer|member|author|reviewer|visitor|buyer|client|student|person|actor|player")
+THING = re.compile(
+    r"item|movie|film|book|product|song|track|artist|album|article|paper|post|video|game|business|venue|anime|recipe"
+    r"|news|ad|tag|category|course|repo|shop|store|merchant|hotel|restaurant|place|poi|location"
+)
+PEERS = re.compile(r"friend|neighbou?r|parent|child|other|peer|trust(or|er|ee)|ref|reference|citation")
 
 # The store's name for an array or file, and the other names that it goes by.
 _ROLES = {
@@ -23,7 +41,7 @@ _ROLES = {
     "weight": r"edge_weights?",
     "edge_attr": r"edge_(attr|feat|feature)s?",
     **{
-        f"{role}_idx": rf"({names})(_(idx|index|indices|ids?|nodes|mask))?|(idx|mask)_({names})"
+        f"{role}_idx": rf"({names})(_(idx|index|indices|ids?|nodes|masks?))?|(idx|mask)_({names})"
         for role, names in [("train", "train|training"), ("val", "val|valid|validation"), ("test", "test")]
     },
 }
@@ -32,7 +50,7 @@ _ROLES = {
 def plain_name(text: str) -> str:
     """`FromNodeId`, `from node id` and `FROM-NODE-ID` all become `from_node_id`."""
     name = re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text)).strip("_").lower()
-    return "" if name == "unnamed_0" else name  # what pandas calls an index that it has read back
+    return "" if name in ("unnamed_0", "index_level_0") else name  # what pandas calls an index without a name
 
 
 def is_column_name(text: str) -> bool:
@@ -43,3 +61,11 @@ def is_column_name(text: str) -> bool:
 def role_of(key: str) -> str | None:
     name = plain_name(key)
     return next((role for role, names in _ROLES.items() if re.fullmatch(names, name)), None)
+
+
+def kind_of_node(name: str) -> str:
+    """`user` from `user_id`, `userid`, `from_user` or `user2`; nothing from `source_id`."""
+    for direction in (FROM, TO):
+        if found := direction.fullmatch(name):
+            name = (found[1] or "") + (found[3] or "")
+    return re.sub(r"^id_|(_?(ids?|idx|index|name|key|\d+)|_[ab])+$", "", name.strip("_")).strip("_")

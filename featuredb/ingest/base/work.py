@@ -1,19 +1,19 @@
-"""What every reader of one import shares: the options, scratch space and notes for the user."""
+"""What every stage of one import shares: the options, scratch space and notes for the user."""
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tqdm import tqdm
 
 from ...errors import InvalidInputError
 from ...io import fs
+from ...storage.scratch import Spool
 
 if TYPE_CHECKING:
     from ...database import Database
@@ -21,22 +21,32 @@ if TYPE_CHECKING:
 
 @dataclass
 class Work:
-    """The options are those of `import_data`. Leaving the `with` block frees all scratch space."""
+    """The options are those of `import_data`. Leaving the `with` block closes the archives that were opened."""
 
     db: Database
     scratch_folder: Path
     replace: bool = False
+    append: bool = False
     name: str | None = None
     keys: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, Any] = field(default_factory=dict)
+    node_types: tuple[str, ...] | None = None  # empty for the untyped graph
     dtype: np.dtype | None = None
     dim: int | None = None
+    undirected: bool | None = None
     features_format: str | None = None
+    edges_format: str | None = None
     num_nodes: int | None = None
     header: bool | None = None
     id_column: bool | None = None
     text_ids: bool = False
+    one_based: bool = False
+    encoding: str | None = None
+    date_format: str | None = None
     split_name: str | None = None  # None again once a reader has used it
     progress: bool | None = False
+    described: list[Any] = field(default_factory=list)  # the schema's entries that no table has matched yet
+    unused: set[str] = field(default_factory=set)  # options that were given, until something honours them
     notes: list[str] = field(default_factory=list)
     resources: ExitStack = field(default_factory=ExitStack)
 
@@ -50,10 +60,16 @@ class Work:
         if text not in self.notes:
             self.notes.append(text)
 
+    def use(self, option: str) -> Any:
+        self.unused.discard(option)
+        return getattr(self, option)
+
     def claim(self, *names: str) -> None:
         """Refuse to overwrite unless asked to. Readers call this early, before any long parse."""
-        if not self.replace and (taken := [name for name in names if name in self.db]):
-            raise InvalidInputError(f"{self.db.path} already has {', '.join(taken)}; pass --replace to overwrite")
+        if not (self.replace or self.append) and (taken := [name for name in names if name in self.db]):
+            raise InvalidInputError(
+                f"{self.db.path} already has {', '.join(taken)}; pass --replace to overwrite, or --append to add"
+            )
 
     def choose_split(self, names: list[str]) -> str:
         """The published split that was asked for, or else the first."""
@@ -62,9 +78,8 @@ class Work:
             raise InvalidInputError(f"this dataset has no split {name!r}; it has {', '.join(names)}")
         return name or names[0]
 
-    def scratch(self) -> IO[bytes]:
-        """A file without a name, so that even a killed process leaves nothing behind."""
-        return self.resources.enter_context(tempfile.TemporaryFile(dir=self.scratch_folder))
+    def spool(self) -> Spool:
+        return Spool(self.scratch_folder)
 
     def need_disk(self, byte_count: int, what: str) -> None:
         fs.require_room(self.scratch_folder, byte_count, what)

@@ -11,9 +11,9 @@ import yaml
 from ...errors import InvalidInputError
 from ...storage.names import SPLITS, table_name
 from ..assemble.dataset import Dataset, edge_pairs
-from ..assemble.joining import as_rows
 from ..assemble.labels import normalised, with_missing
-from ..assemble.numbering import Numbering
+from ..assemble.numbering import within
+from ..assemble.tables import as_rows
 from ..base import limits
 from ..base.lazy import INT64, LazyArray, chained, integers
 from ..base.regroup import arranged
@@ -63,7 +63,7 @@ def _add_task(work: Work, dataset: Dataset, folder: Folder, task: dict[str, Any]
             arrays = {entry.get("name") or "seeds": _array(work, folder, entry) for entry in group["data"]}
             seeds = next((n for n in ("seeds", "seed_nodes") if n in arrays and len(arrays[n].shape) == 1), None)
             if seeds is not None:
-                ids = Numbering(dataset.counts[node_type], "in metadata.yaml").rows(integers(arrays.pop(seeds)))
+                ids = within(integers(arrays.pop(seeds)), dataset.counts[node_type], "in metadata.yaml")
                 dataset.tables[table_name(node_type, split)] = ids
                 if "labels" in arrays:
                     labelled[node_type].append((ids, arrays.pop("labels")))

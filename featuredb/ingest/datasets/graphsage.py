@@ -7,7 +7,6 @@ import numpy as np
 from ...errors import InvalidInputError
 from ...storage.names import IDS, ORDER
 from ..assemble.dataset import Dataset
-from ..assemble.numbering import text_table
 from ..assemble.undirected import add_reverse_edges
 from ..base.lazy import INT64, Spill, in_memory
 from ..base.work import Work
@@ -30,7 +29,7 @@ def _add_id_map(dataset: Dataset, row_of: dict[str, int], are_numbers: bool) -> 
     names = sorted(row_of, key=row_of.__getitem__)
     ids = np.array(names).astype(INT64) if are_numbers else np.char.encode(names, "utf-8")
     if not are_numbers or (ids != np.arange(len(ids))).any():
-        dataset.tables[IDS] = in_memory(ids, IDS) if are_numbers else text_table(ids, IDS)
+        dataset.tables[IDS] = in_memory(ids if are_numbers else ids.view(np.uint8).reshape(len(ids), -1), IDS)
         dataset.tables[ORDER] = in_memory(np.argsort(ids), ORDER)
 
 

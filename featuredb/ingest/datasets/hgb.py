@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from ...errors import InvalidInputError
 from ..assemble.dataset import Dataset
-from ..assemble.numbering import Numbering
+from ..assemble.numbering import within
 from ..base import limits
 from ..base.lazy import FLOAT32, INT64, Spill, in_memory, together
 from ..base.work import Work
@@ -101,7 +101,7 @@ def _add_links(
         TextSheet(file, bare=True).require_width(4).read(Pick([0, 1], INT64), Pick([2], INT64), Pick([3], FLOAT32))
     )
     spills: dict[tuple[int, int, int], tuple[Spill, Spill]] = defaultdict(lambda: (Spill(work), Spill(work)))
-    for pairs, kind, weight in together(Numbering(len(types), "in node.dat").rows(ends), kinds, weights):
+    for pairs, kind, weight in together(within(ends, len(types), "in node.dat"), kinds, weights):
         triples, group = np.unique(np.column_stack([kind, types[pairs]]), axis=0, return_inverse=True)
         for index, triple in enumerate(triples.tolist()):
             chosen = group.reshape(-1) == index
@@ -124,7 +124,7 @@ def _add_labels(
     splits: dict[str, list[int]] = defaultdict(list)
     # Never label.dat.test_full: in DBLP's, the classes agree with the real ones no more often than chance.
     for name, split in [("label.dat", "train_idx"), ("label.dat.test", "test_idx")]:
-        for number, line in lines(folder[name]) if name in folder else ():
+        for number, line in lines(blocks(folder[name])) if name in folder else ():
             if not line:
                 continue
             with _expecting(f"{folder[name].origin}, line {number}", "a node's id, name, type and classes"):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 
-import numpy as np
-
-from ...storage.names import SPLITS, table_name
+from ...storage.names import table_name
+from ...storage.npy import MAGIC
 from ..assemble.dataset import Dataset, edge_pairs
-from ..assemble.joining import as_rows
 from ..assemble.labels import normalised
-from ..base.lazy import CHUNK_BYTES, FLOAT32, INT64, LazyArray
+from ..assemble.tables import as_rows
+from ..base.lazy import FLOAT32, LazyArray, span
 from ..base.work import Work
-from ..formats.npy import MAGIC, read_npy, read_raw
+from ..formats.npy import read_npy, read_raw
 from ..formats.objects import read_pt
 from ..sources.files import File, Folder
 from .ogb import add_split_dict
@@ -31,12 +31,6 @@ def _node_array(file: File, key: str) -> LazyArray:
         return read_npy(file)
     file.work.note(f"{file.origin} has no header: read it as float32, as IGB's loader does")
     return read_raw(file, FLOAT32, (_FEATURES,) if key == "node_feat" else ())
-
-
-def _span(start: int, stop: int) -> LazyArray:
-    step = CHUNK_BYTES // 8
-    firsts = range(start, stop, step)
-    return LazyArray("the split", (stop - start,), INT64, lambda: (np.arange(i, min(i + step, stop)) for i in firsts))
 
 
 def read(work: Work, folder: Folder, prefix: str) -> Dataset:
@@ -65,9 +59,12 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
         for node_type in meta.keys() & {"author", "institution"}:
             dataset.counts[node_type] = int(as_rows(work, meta[node_type]).load().item())
         add_split_dict(work, dataset, folder["split_dict.pt"], paper)
+    elif work.choose_split(["contiguous", "random"][:: 1 if count == _FULL_PAPERS and not paper else -1]) == "random":
+        dataset.fractions = 0.6, 0.2, 0.2
+        work.note("IGB's loader splits at random, as --seed did here; --split contiguous takes the papers in order")
     else:
         labelled = _FULL_LABELLED if count == _FULL_PAPERS else count
         train, validation = int(labelled * 0.6), int(labelled * 0.2)
         bounds = [0, train, train + validation, labelled]
-        dataset.add_splits(paper, *(_span(*bounds[index : index + 2]) for index in range(len(SPLITS))))
+        dataset.add_splits(paper, *(span(start, stop, "the split") for start, stop in itertools.pairwise(bounds)))
     return dataset

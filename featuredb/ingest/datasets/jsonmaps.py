@@ -12,7 +12,7 @@ import numpy as np
 
 from ...errors import InvalidInputError
 from ..assemble.labels import with_missing
-from ..assemble.numbering import Numbering
+from ..assemble.numbering import within
 from ..base.lazy import INT64, LazyArray, Spill, converted
 from ..base.regroup import arranged
 from ..sources.files import File
@@ -58,5 +58,5 @@ def read_class_map(file: File, count: int, row_of: Callable[[str], int]) -> Lazy
             values.append(chunk)
     labels = values.rows(file.origin, INT64)
     labels, missing = with_missing(converted(labels, np.dtype(np.int8)) if len(labels.shape) > 1 else labels)
-    rows = Numbering(count, "of the graph").rows(positions.rows(file.origin, INT64))
+    rows = within(positions.rows(file.origin, INT64), count, "of the graph")
     return arranged(file.work, labels, rows, count, missing)

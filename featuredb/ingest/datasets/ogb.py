@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from ...errors import InvalidInputError
-from ...storage.names import SPLITS, table_name
+from ...storage.names import LINKS, SPLITS, table_name
 from ..assemble.dataset import Dataset, EdgeList, edge_pairs
-from ..assemble.joining import as_rows
+from ..assemble.tables import as_rows
 from ..base import limits
-from ..base.lazy import INT64, LazyArray, integers
+from ..base.lazy import INT64, LazyArray, integers, is_storable
 from ..base.work import Work
-from ..formats.lines import lines
+from ..formats.detect import Item
+from ..formats.lines import blocks, lines
 from ..formats.npy import read_npz
 from ..formats.objects import read_pt
 from ..formats.sheet import Pick
@@ -21,8 +24,9 @@ from ..sources.files import File, Folder, open_zip
 MARKER = r"()raw/(?:(?:edge|num-node-list|num-node-dict|triplet-type-list)\.csv\.gz|(?:data|edge_index_dict)\.npz)"
 
 _SPLIT_FILES = dict(zip(("train", "valid", "test"), SPLITS, strict=True))
-# ogbn-products and ogbn-proteins list each edge once, and OGB's loader adds its reverse. Only their splits name them.
-_ONE_WAY_SPLITS = r"split/(sales_ranking|species)/.*"
+# ogbn-products and proteins, and ogbl-ppa, ddi and collab, list each edge once, and OGB's loader adds its reverse. Only
+# their splits name them, and collab's years of edges.
+_ONE_WAY = r"split/(sales_ranking|species|throughput|target)/.*|raw/edge_year\.csv\.gz"
 
 
 def _numbers(file: File) -> LazyArray:
@@ -75,7 +79,7 @@ def _read_csv(dataset: Dataset, folder: Folder) -> None:
 
 def _cells(file: File) -> list[list[str]]:
     file.read_all(limits.HEADER_BYTES)
-    return [line.split(",") for _, line in lines(file) if line]
+    return [line.split(",") for _, line in lines(blocks(file)) if line]
 
 
 def _read_typed_csv(dataset: Dataset, folder: Folder) -> None:
@@ -130,7 +134,9 @@ def add_split_dict(work: Work, dataset: Dataset, file: File, node_type: str) -> 
     """`split_dict.pt` maps train, valid and test to ids, or to the ids of each node type."""
     for key, item in read_pt(file).items():
         split, _, owner = key.partition("/")
-        if split in _SPLIT_FILES and (owner or node_type) in dataset.counts:
+        if split in _SPLIT_FILES and owner and owner not in dataset.counts:
+            _add_links(work, dataset, split, {owner: item})
+        elif split in _SPLIT_FILES and (owner or node_type) in dataset.counts:
             dataset.tables[table_name(owner or node_type, _SPLIT_FILES[split])] = as_rows(work, item)
         else:
             dataset.tables[table_name(node_type, key.replace("-", "_").replace("/", "_") + "_idx")] = as_rows(
@@ -151,9 +157,18 @@ def _add_splits(work: Work, dataset: Dataset, folder: Folder) -> None:
             split.require(*files)
             dataset.add_splits(node_type, *(_numbers(split[file]) for file in files))
     else:
-        work.note(
-            f"skipped {split.origin}: it splits edges, not nodes; --undirected adds reverse edges if you need them"
-        )
+        split.require(*(f"{name}.pt" for name in _SPLIT_FILES))
+        for name in _SPLIT_FILES:
+            _add_links(work, dataset, name, read_pt(split[f"{name}.pt"]))
+
+
+def _add_links(work: Work, dataset: Dataset, split: str, arrays: Mapping[str, Item]) -> None:
+    """The pairs to predict and their negatives, under OGB's keys: `link/val_edge`, `link/test_edge_neg`."""
+    for key, item in arrays.items():
+        if is_storable((rows := as_rows(work, item)).dtype):
+            dataset.tables[table_name(LINKS, _SPLIT_FILES[split].removesuffix("idx") + key)] = rows
+        else:
+            work.note(f"skipped {rows.origin}: it is not numbers")
 
 
 def _doubled(rows: LazyArray, flip: bool) -> LazyArray:
@@ -174,7 +189,7 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
         _read_typed_csv(dataset, folder)
     else:
         _read_csv(dataset, folder)
-        if folder.match(_ONE_WAY_SPLITS):
+        if folder.match(_ONE_WAY):
             edges = dataset.graphs["graph"]
             edges.pairs = _doubled(edges.pairs, flip=True)
             edges.features = {name: _doubled(rows, flip=False) for name, rows in edges.features.items()}

@@ -8,10 +8,10 @@ import numpy as np
 import scipy.sparse
 
 from ...errors import InvalidInputError
-from ..assemble.columns import read_ids
 from ..assemble.dataset import Dataset
-from ..base.lazy import in_memory
+from ..base.lazy import INT64, in_memory
 from ..base.work import Work
+from ..formats.sheet import Pick
 from ..formats.sparse import Sparse
 from ..formats.text import TextSheet
 from ..formats.unpickle import load_pickle
@@ -39,10 +39,10 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
         if getattr(value, "ndim", 0) != 2 or 0 in value.shape or (scipy.sparse.issparse(value) and "y" in part):
             raise InvalidInputError(f"{folder[prefix + part].origin} does not hold a matrix")
     allx, tx, y, ally, ty = parts.values()
-    test = read_ids(TextSheet(folder[prefix + "test.index"], bare=True)).load()
+    test = TextSheet(folder[prefix + "test.index"], bare=True).require_width(1).read(Pick([0], INT64))[0].load()[:, 0]
     known = len(ally)
     fits = (allx.shape[0], tx.shape, ty.shape) == (known, (len(test), allx.shape[1]), (len(test), ally.shape[1]))
-    if not fits or test.dtype != np.int64 or test.min() < known or len(np.unique(test)) != len(test):
+    if not fits or test.min() < known or len(np.unique(test)) != len(test):
         raise InvalidInputError(f"{folder.origin}: the sizes of the {prefix}* files do not agree with the test index")
 
     # Row i of tx and ty belongs to node test[i]. Citeseer skips some ids; those nodes get zeros and no label.

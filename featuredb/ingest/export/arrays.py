@@ -14,6 +14,7 @@ import numpy as np
 import featuredb
 
 from ...errors import InvalidInputError, NotFoundError
+from ...io import fs
 from ...storage.names import owner_of
 from ...storage.scratch import Spool
 from ...storage.state import State
@@ -46,19 +47,27 @@ def _relative_path(name: str) -> Path:
 
 
 @contextmanager
+def finished(path: Path) -> Iterator[IO[bytes]]:
+    """A file that gets its name only when complete."""
+    with fs.errors(f"write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".partial-{os.getpid()}")
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
 def _npy(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[IO[bytes]]:
-    """A file positioned after its header, which gets its name only when complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{os.getpid()}")
-    try:
-        with partial.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """A file positioned after its header."""
+    with finished(path) as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+        yield file
 
 
 def _write_table(work: Work, name: str, table: featuredb.Table, path: Path, ids: Spool | None = None) -> None:
@@ -78,7 +87,7 @@ def _read_back(ids: Spool, step: int) -> Iterator[np.ndarray]:
         yield ids.read_into(np.empty(min(step, (ids.nbytes - offset) // 8), INT64), offset)
 
 
-def _edges(graph: featuredb.Graph) -> Iterable[Records]:
+def edges_by_id(graph: featuredb.Graph) -> Iterable[Records]:
     """(e_id, pairs) for runs of nodes with a bounded number of edges."""
     for start in range(0, graph.num_dst, _EDGES_AT_ONCE):
         nodes = np.arange(start, min(start + _EDGES_AT_ONCE, graph.num_dst))
@@ -94,7 +103,7 @@ def _write_graph(work: Work, name: str, graph: featuredb.Graph, paths: list[Path
     ids = Spool(work.scratch_folder) if count < graph.num_edge_ids else None
     with _npy(paths[0], (2, count), INT64) as file, work.bar(name, 16 * count) as bar:
         offset, like = file.tell(), in_memory(np.empty((0, 2), INT64), name)
-        for pairs in place(work, _edges(graph), graph.num_edge_ids, like, -1 if ids else None):
+        for pairs in place(work, edges_by_id(graph), graph.num_edge_ids, like, -1 if ids else None):
             if ids:
                 ids.append(first + (live := np.flatnonzero(pairs[:, 0] >= 0)))
                 pairs, first = pairs[live], first + len(pairs)
@@ -138,12 +147,27 @@ def export_data(
     A table becomes NAME.npy. A graph becomes NAME/edge_index.npy, of shape (2, E) and in `e_id` order, and
     NAME/num_nodes.npy, with the counts of sources and destinations. If edges were removed, NAME/e_id.npy has the ids of
     the others, and the graph's tables that are exported with it have only their rows. Only `replace` overwrites a file.
+
+    If `folder` ends in .parquet, it is one file: of a node type's tables, with the original ids in `id`, or of a
+    graph's edges, with those of their ends in `src` and `dst`.
+
+        export_data("g.fdb", "out.parquet", ["y", "emb"])
     """
     source = db if isinstance(db, featuredb.Database | featuredb.Snapshot) else featuredb.open(db)
+    names = [names] if isinstance(names, str) else names
+    if (path := Path(folder)).suffix.lower() == ".parquet" and not path.is_dir():
+        from .parquet import write_parquet  # loads pyarrow
+
+        if path.exists() and not replace:
+            raise InvalidInputError(f"{path} exists; pass --replace to overwrite")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with Work(featuredb.open(source._store.root), path.parent, progress=progress) as work:
+            whole = source.snapshot() if isinstance(source, featuredb.Database) else source
+            write_parquet(work, whole, path, None if names is None else list(names))
+        return [path]
     if names is None:
         source = source.snapshot() if isinstance(source, featuredb.Database) else source  # one commit's names
         names = [*source.tables(), *source.graphs()]
-    names = [names] if isinstance(names, str) else names
     snapshot, root = source._snapshot_of(set(names)), source._store.root
     for name in names:
         if name not in snapshot:

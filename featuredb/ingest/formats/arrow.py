@@ -1,9 +1,12 @@
-"""Parquet files. Feature rows may be many columns, or one column of lists."""
+"""Tables whose columns have types: Parquet files, Arrow tables and DataFrames."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,69 +14,112 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ...errors import InvalidInputError
-from ..base.lazy import CHUNK_BYTES, FLOAT32
-from ..base.words import plain_name
+from ..base.lazy import CHUNK_BYTES
+from ..base.work import Work
 from ..sources.files import File
-from .sheet import Kind, Sheet
+from .kinds import Kind, column_kind
+from .sheet import Sheet, Slab, by_column
+
+_SAMPLE_ROWS = 2000
+Batches = Callable[[int], Iterator[pa.RecordBatch]]
+"""Gives all rows, in batches of up to so many."""
 
 
 def _kind(datatype: pa.DataType) -> Kind:
     if pa.types.is_list(datatype) or pa.types.is_large_list(datatype) or pa.types.is_fixed_size_list(datatype):
-        return "list"
+        return "list" if _kind(datatype.value_type) in ("int", "float") else "text"
     if pa.types.is_dictionary(datatype):
         return _kind(datatype.value_type)
     if pa.types.is_integer(datatype) or pa.types.is_boolean(datatype):
         return "int"
+    if pa.types.is_timestamp(datatype) or pa.types.is_date(datatype):
+        return "time"
+    if pa.types.is_null(datatype):
+        return "empty"
     return "float" if pa.types.is_floating(datatype) or pa.types.is_decimal(datatype) else "text"
 
 
-class ParquetSheet(Sheet):
-    def __init__(self, file: File) -> None:
-        self.work, self.origin, self._path = file.work, file.origin, file.seekable()
-        self._widths: dict[int, int] = {}
-        with self._open() as reader:
-            self._schema = reader.schema_arrow
-        self.names = ["" if name == "__index_level_0__" else plain_name(name) for name in self._schema.names]
-        self.kinds = [_kind(datatype) for datatype in self._schema.types]
+def _plain(cells: pa.Array) -> pa.Array:
+    cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+    return cells.cast(pa.string()) if str(cells.type) in ("large_string", "string_view") else cells
 
-    @contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
+
+class ArrowSheet(Sheet):
+    def __init__(self, work: Work, origin: str, schema: pa.Schema, batches: Batches) -> None:
+        self._types, self._batches, self._range = list(schema.types), batches, None
+        first = next(batches(16), None)
+        self._step = max(16, CHUNK_BYTES * len(first) // max(1, first.nbytes)) if first else 1
+        self._top = next(batches(min(self._step, _SAMPLE_ROWS)), None)
+        headings, index = list(schema.names), (schema.pandas_metadata or {}).get("index_columns", [])
+        if len(index) == 1 and isinstance(spec := index[0], dict):  # pandas keeps an even index as its bounds alone
+            if spec["name"] is not None or (spec["start"], spec["step"]) != (0, 1):
+                self._range = spec["start"], spec["step"]
+                headings.append(str(spec["name"] or ""))
+                self._types.append(pa.int64())
+            index = headings[-1:] if self._range else []
+        super().__init__(work, origin, headings, list(map(_kind, self._types)))
+        if len(index) == 1 and index[0] in headings:
+            self.declared.id_column = headings.index(index[0])
+        for column in (column for column, kind in enumerate(self.kinds) if kind == "text"):
+            if (kind := column_kind(self.sample(column))) in ("list", "time"):
+                self.kinds[column] = kind
+
+    def _cells(self, batch: pa.RecordBatch, column: int, start: int) -> pa.Array:
+        if self._range and column == batch.num_columns:
+            return pa.array(self._range[0] + self._range[1] * np.arange(start, start + len(batch)))
+        return _plain(batch.column(column))
+
+    def sample(self, column: int) -> list[str]:
         try:
-            with pq.ParquetFile(self._path, buffer_size=1 << 16, pre_buffer=False) as reader:
-                yield reader
-        except (pa.ArrowException, OSError) as error:
-            raise InvalidInputError(f"{self.origin} is truncated or damaged ({error})") from None
+            cells = self._cells(self._top, column, 0).cast(pa.string()) if self._top else pa.array([], pa.string())
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return []
+        return pc.utf8_trim_whitespace(cells).fill_null("").to_pylist()
 
-    def where(self, row: int) -> str:
-        return f"{self.origin}, row {row}"
-
-    def float_dtype(self, columns: Sequence[int]) -> np.dtype:
-        """Floats keep their precision."""
-        types = [getattr(self._schema.types[column], "value_type", self._schema.types[column]) for column in columns]
-        if not all(map(pa.types.is_floating, types)):
-            return FLOAT32
+    def float_dtype(self, columns: Sequence[int]) -> np.dtype | None:
+        types = [getattr(self._types[column], "value_type", self._types[column]) for column in columns]
+        if not types or not all(map(pa.types.is_floating, types)):
+            return None
         return np.dtype(f"f{max(datatype.byte_width for datatype in types)}")
 
-    def batches(self, types: dict[int, np.dtype]) -> Iterator[dict[int, pa.Array]]:
-        with self._open() as reader, self.work.bar(self.origin, None) as bar:
-            first = next(reader.iter_batches(16, use_threads=False), None)
-            if first is None:
-                return
-            step = max(16, CHUNK_BYTES * len(first) // max(1, first.nbytes))
-            for batch in reader.iter_batches(step, use_threads=False):
+    def slabs(self, wanted: Sequence[int]) -> Iterator[tuple[int, Slab]]:
+        start = 0
+        with self.work.bar(self.origin, None) as bar:
+            for batch in filter(len, self._batches(self._step)):
                 bar.update(batch.nbytes)
-                cells = {column: batch.column(column) for column in types}
-                yield {c: v.dictionary_decode() if pa.types.is_dictionary(v.type) else v for c, v in cells.items()}
+                yield len(batch), partial(by_column, {column: self._cells(batch, column, start) for column in wanted})
+                start += len(batch)
 
-    def _floats(self, cells: pa.Array, column: int, start: int, optional: bool) -> np.ndarray:
-        if self.kinds[column] != "list":
-            return super()._floats(cells, column, start, optional)
-        lengths = pc.list_value_length(cells)
-        width = self._widths.setdefault(column, lengths[0].as_py() or 0)
-        self._require(pc.equal(lengths, width), cells, column, start, f"but the first row has {width} values")
-        values = cells.flatten()
-        if _kind(values.type) not in ("int", "float"):
-            self._refuse(cells, column, start, 0, "which is not a list of numbers")
-        if values.null_count:
-            self._refuse(cells, column, start, pc.index(values.is_null(), True).as_py() // width, "which has a null")
-        return values.to_numpy(zero_copy_only=False).reshape(len(cells), width)
+
+def read_parquet(file: File) -> Sheet:
+    @contextmanager
+    def opened() -> Iterator[pq.ParquetFile]:
+        with file.seekable() as stream:
+            try:
+                yield pq.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
+            except (pa.ArrowException, OSError) as error:
+                raise InvalidInputError(f"{file.origin} is truncated or damaged ({error})") from None
+
+    def batches(step: int) -> Iterator[pa.RecordBatch]:
+        with opened() as reader:
+            yield from reader.iter_batches(step, use_threads=False)
+
+    with opened() as reader:
+        schema = reader.schema_arrow
+    return ArrowSheet(file.work, file.origin, schema, batches)
+
+
+def is_frame(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    is_column = not hasattr(value, "columns") and not hasattr(value, "schema")
+    return (hasattr(value, "__arrow_c_stream__") and not is_column) or isinstance(
+        value, pandas.DataFrame if pandas else ()
+    )
+
+
+def read_frame(work: Work, frame: Any, origin: str) -> Sheet:
+    try:
+        table = pa.Table.from_pandas(frame) if hasattr(frame, "iloc") else pa.table(frame)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise InvalidInputError(f"{origin} cannot become an Arrow table: {error}") from None
+    return ArrowSheet(work, origin, table.schema, lambda step: filter(len, table.to_batches(step)))

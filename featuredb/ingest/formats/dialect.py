@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from ...errors import InvalidInputError
 from ..base import limits
-from ..base.words import NODE_ID, is_column_name, plain_name
+from ..base.words import FROM, NODE_ID, is_column_name, plain_name
 from ..sources.files import File
-from .lines import lines
-from .sheet import MISSING, Kind
+from .kinds import NUMBER, Kind, cell_kind, column_kind
+from .lines import lines, records
+from .sheet import Declared
 
 BLANK = r"[ \t,;|\x1a]*|\"\"(?:[ \t,;|]\"\")+"
 # A spreadsheet's #N/A or #DIV/0! is a cell, and must not make its line vanish.
@@ -21,7 +22,6 @@ COMMENT = r"[ \t]*(?:[#%](?!N/A\b|[A-Z/0]{3,6}[!?])|\"# ).*"
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARS = 1 << 18
 _TITLE_LINES = 10
-_NUMBER = re.compile(r"[+-]?((\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|inf|infinity)|true|false", re.IGNORECASE)
 _QUOTED = re.compile(r'"[^"]*"')
 
 
@@ -30,22 +30,37 @@ class Dialect:
     delimiter: str  # a space stands for any run of spaces and tabs
     decimal_mark: str | None
     first_line: int  # of the data
-    names: list[str] | None
+    headings: list[str] | None
     header_line: str | None
     kinds: list[Kind]
+    rows: list[list[str]]  # the first of the data
+    declared: Declared
+
+    @property
+    def separator(self) -> str:
+        """What parts the cells once a block is tidy."""
+        return _separator(self.delimiter)
+
+
+def _separator(delimiter: str) -> str:
+    return "\x1f" if delimiter == "::" else delimiter
 
 
 def tidy(text: str, delimiter: str) -> str:
     """Remove the spaces that would make empty cells or hide quotes from the parser."""
+    if delimiter == "::":
+        return text.replace(delimiter, _separator(delimiter))
     if delimiter == " ":
-        return re.sub(r"(?m)^ | $", "", re.sub(r"[ \t]{2,}|\t", " ", text))
-    if '"' in text:
+        if "\t" in text or "  " in text:
+            text = re.sub(r"[ \t]{2,}|\t", " ", text)
+        return text.replace(" \n", "\n").replace("\n ", "\n").strip(" ")
+    if ' "' in text:
         return re.sub(rf'(?m)(^|{re.escape(delimiter)}) +"', r'\1"', text)
     return text
 
 
 def cells_of(line: str, delimiter: str) -> list[str]:
-    line = tidy(line, delimiter)
+    line, delimiter = tidy(line, delimiter), _separator(delimiter)
     try:
         cells = next(csv.reader([line], delimiter=delimiter)) if '"' in line else line.split(delimiter)
     except csv.Error:  # a cell beyond the csv module's size limit, which later checks refuse
@@ -53,46 +68,28 @@ def cells_of(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _kind(cell: str) -> Kind:
-    if cell.lower() in MISSING:
-        return "empty"
-    if not _NUMBER.fullmatch(cell):
-        return "text"
-    return "int" if cell.lower() in ("true", "false") or float(cell.replace(",", ".")).is_integer() else "float"
-
-
-def _column_kind(cells: tuple[str, ...]) -> Kind:
-    """A few words among numbers are faults to report, and do not make the column text."""
-    counts = Counter(map(_kind, cells))
-    if counts["text"] > counts["int"] + counts["float"]:
-        return "text"
-    return "float" if counts["float"] else "int" if any(cells) else "empty"
-
-
 def _delimiter(body: list[str]) -> str:
     bare = [_QUOTED.sub("q", line).strip(" ") for line in body]
+    if all(re.match(r"\w+::\w", line) and "\t" not in line for line in bare) and not all("," in line for line in bare):
+        return "::"  # MovieLens
     for delimiter in "\t;|, ":
         if 2 * sum(delimiter in line.strip("\t") for line in bare) >= len(bare):
             words = [word for line in bare for word in line.split()]
             spaced = any(" " in line.replace(", ", ",").replace(" ,", ",") for line in bare)
-            if delimiter in "\t," and spaced and all(map(_NUMBER.fullmatch, words)):
+            if delimiter in "\t," and spaced and all(map(NUMBER.fullmatch, words)):
                 return " "  # numbers between spaces: the commas are decimal, or the tabs only align
             return delimiter
     return "\t" if any("\t" in line for line in bare) else ","
 
 
-def _sample(file: File) -> tuple[list[tuple[int, str]], str]:
-    """The first lines that are neither blank nor comments, and the last comment above them."""
+def _sample(file: File) -> tuple[list[tuple[int, str]], list[str]]:
+    """The first lines that are neither blank nor comments, and the comments above them."""
     kept: list[tuple[int, str]] = []
-    comment, kept_chars, skipped_chars = "", 0, 0
+    comments, kept_chars, skipped_chars = [""], 0, 0
     blank, commented = re.compile(BLANK), re.compile(COMMENT)
-    for number, line in lines(file):
-        if line.startswith("%%MatrixMarket"):
-            raise InvalidInputError(f"{file.origin} is a Matrix Market file; save it with scipy.sparse.save_npz first")
-        if line.lstrip().lower().startswith(("<!doctype", "<html", "<?xml", "version https://git-lfs")):
-            raise InvalidInputError(f"{file.origin} is a web page or a Git LFS pointer, not data; download it again")
+    for number, line in lines(records(file, "\t;|,")):
         if blank.fullmatch(line) or commented.fullmatch(line):
-            comment = line if not kept and commented.fullmatch(line) else comment
+            comments += [line] if not kept and commented.fullmatch(line) else []
             skipped_chars += len(line) + 16
             if skipped_chars > limits.HEADER_BYTES:
                 if kept:
@@ -105,11 +102,11 @@ def _sample(file: File) -> tuple[list[tuple[int, str]], str]:
             break
     if not kept:
         raise InvalidInputError(f"{file.origin} holds no data")
-    return kept, comment
+    return kept, comments
 
 
 def _decimal_mark(origin: str, delimiter: str, rows: list[tuple[int, list[str]]]) -> str | None:
-    numbers = [(number, cell) for number, cells in rows for cell in cells if _NUMBER.fullmatch(cell)]
+    numbers = [(number, cell) for number, cells in rows for cell in cells if NUMBER.fullmatch(cell)]
     commas = [(number, cell) for number, cell in numbers if "," in cell]
     points = sum("." in cell for _, cell in numbers)
     if commas and delimiter != ";" and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for _, cell in commas):
@@ -123,16 +120,17 @@ def _decimal_mark(origin: str, delimiter: str, rows: list[tuple[int, list[str]]]
 class _Top:
     """Tells titles and the header from data, by comparing a line with the body below it."""
 
-    def __init__(self, file: File, delimiter: str, body: list[list[str]]) -> None:
+    def __init__(self, file: File, delimiter: str, body: list[list[str]], header: bool | None) -> None:
         self.file, self.delimiter = file, delimiter
+        self.header = header if file.work.header is None else file.work.header
         self.width = Counter(sorted(map(len, body), reverse=True)).most_common(1)[0][0]
         if self.width > limits.COLUMNS:
             raise InvalidInputError(f"{file.origin} has {self.width:,} columns; the limit is {limits.COLUMNS:,}")
         self.kinds = self.kinds_of(body)
-        self.numeric = [column for column, kind in enumerate(self.kinds) if kind in ("int", "float")]
+        self.numeric = [column for column, kind in enumerate(self.kinds) if kind not in ("text", "empty")]
 
     def kinds_of(self, rows: list[list[str]]) -> list[Kind]:
-        return [_column_kind(cells) for cells in zip(*(row for row in rows if len(row) == self.width), strict=True)]
+        return [column_kind(cells) for cells in zip(*(row for row in rows if len(row) == self.width), strict=True)]
 
     def fitted(self, line: str) -> list[str]:
         """A header's cells, allowing for trailing delimiters and for R, which gives row names no heading."""
@@ -148,7 +146,7 @@ class _Top:
     def classify(self, number: int, line: str, below: list[list[str]], header_line: str | None) -> str:
         """One of "title", "header" and "data". `header_line` is the best header above this line."""
         cells = self.fitted(line)
-        kinds = list(map(_kind, cells))
+        kinds = list(map(cell_kind, cells))
         worded = [column for column in self.numeric if kinds[column : column + 1] == ["text"]]
         has_numbers = "int" in kinds or "float" in kinds
         is_known = any(map(is_column_name, cells))
@@ -187,29 +185,45 @@ class _Top:
             return "header"  # files joined end to end
         if any(re.sub(r"\d+", "0", cell) in patterns for cell in cells if cell):
             return "data"
-        if any(known):
+        if any(known) or any(FROM.fullmatch(plain_name(cell)) for cell in cells if "_" in plain_name(cell)):
             return "header"
         if below and all(is_column_name(cell) for cell in below[0]):
             return "title"
         return "header" if self._ask(number, cells) else "data"
 
     def _ask(self, number: int, cells: list[str]) -> bool:
-        if self.file.work.header is None:
+        if self.header is None:
             raise InvalidInputError(
                 f"{self.file.origin}, line {number}: cannot tell whether {', '.join(cells[:4])[:80]!r} is a header "
                 "or data; pass --header or --no-header"
             )
-        return self.file.work.header
+        return self.header
 
 
-def sniff(file: File, bare: bool = False) -> Dialect:
-    """`bare` is for files known to have neither title nor header."""
-    sample, comment = _sample(file)
+def _declared(comments: list[str]) -> Declared:
+    """Konect's first line, and SNAP's."""
+    text = "\n".join(comments)
+    is_undirected = re.search(r"(?im)^(% *sym\b|# *undirected graph\b)", text)
+    return Declared(is_undirected=bool(is_undirected), is_bipartite=bool(re.search(r"(?m)^% *bip\b", text)))
+
+
+def _is_count_line(sample: list[tuple[int, str]]) -> bool:
+    """word2vec begins with its counts of rows and of values. An id leads each row."""
+    counts = re.fullmatch(r"\d+ (\d+) *", sample[0][1])
+    return bool(counts and sample[1:] and all(2 < len(line.split()) == int(counts[1]) + 1 for _, line in sample[1:]))
+
+
+def sniff(file: File, bare: bool, has_header: bool | None) -> Dialect:
+    sample, comments = _sample(file)
+    facts = _declared(comments)
+    if not bare and _is_count_line(sample) and "." in sample[1][1]:
+        file.work.note(f"{file.origin}: read line {sample.pop(0)[0]} as word2vec's counts, and the first column as ids")
+        facts.id_column, bare = 0, True
     body = [line for _, line in sample[min(len(sample) // 2, _TITLE_LINES) :]]
     declared = re.fullmatch(r'"?sep=(.)"?', sample[0][1], re.IGNORECASE)
     delimiter = declared[1] if declared and declared[1] in "\t;|, " else _delimiter(body)
     rows = [(number, cells_of(line, delimiter)) for number, line in sample]
-    top = _Top(file, delimiter, [cells for _, cells in rows[-len(body) :]])
+    top = _Top(file, delimiter, [cells for _, cells in rows[-len(body) :]], has_header)
 
     header_line, first = None, 0
     for first, (number, line) in enumerate(sample[: _TITLE_LINES + 2]):
@@ -226,12 +240,8 @@ def sniff(file: File, bare: bool = False) -> Dialect:
 
     header = None if header_line is None else top.fitted(header_line)
     if header is None and not bare:  # np.savetxt and SNAP put the header in a comment
-        cells = top.fitted(comment.lstrip("#% \t"))
+        cells = top.fitted(comments[-1].lstrip("#% \t"))
         header = cells if len(cells) == top.width and any(map(is_column_name, cells)) else None
-    names = None if header is None else list(map(plain_name, header))
-    kinds = top.kinds_of([cells for _, cells in rows[first:]])
-    if names:
-        kinds = ["float" if kind == "empty" and name else kind for kind, name in zip(kinds, names, strict=True)]
-    return Dialect(
-        delimiter, _decimal_mark(file.origin, delimiter, rows[first:]), rows[first][0], names, header_line, kinds
-    )
+    data = [cells for _, cells in rows[first:] if len(cells) == top.width]
+    mark = _decimal_mark(file.origin, delimiter, rows[first:])
+    return Dialect(delimiter, mark, rows[first][0], header, header_line, top.kinds_of(data), data, facts)

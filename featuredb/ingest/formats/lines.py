@@ -2,76 +2,119 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import re
 import unicodedata
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
+
+import charset_normalizer
+import numpy as np
 
 from ...errors import InvalidInputError
 from ..base import limits
 from ..sources.files import File
 
 BLOCK_CHARS = 4 << 20
+BREAK = "\v"
+"""Stands for a line break inside a quoted cell."""
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+_encodings: WeakKeyDictionary[File, str] = WeakKeyDictionary()
 
 
-def text_encoding(file: File) -> str | None:
-    """None where the file is not text."""
-    head = file.head(4096)
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\n" in head:
-        for name, high_bytes in [("utf-16-le", head[1::2]), ("utf-16-be", head[::2])]:
-            if high_bytes.count(0) > 0.9 * len(high_bytes):
-                encoding = name
-    return None if re.search(r"[\x00-\x08\x0e-\x19\x1c-\x1f]", head.decode(encoding, "replace")) else encoding
+def _guess(file: File) -> str:
+    """charset-normalizer's choice, from the first lines that are not ASCII.
+
+    It chooses among few encodings and only where the text reads well, since ids are too short to tell one code page
+    from another. Anything else fails as UTF-8, with its line.
+    """
+    evidence, among, chaos = file.head(4096), ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"], 0.2
+    if b"\0" not in evidence:
+        with file.open() as stream:
+            while (block := stream.read(1 << 20)) and block.isascii():
+                pass
+            lines = (block + stream.readline(1 << 20)).splitlines(keepends=True)
+        evidence, among, chaos = b"".join(line for line in lines if not line.isascii()), ["utf_8", "cp1252"], 0.05
+    best = charset_normalizer.from_bytes(evidence, cp_isolation=among, threshold=chaos).best()
+    return best.encoding if best else "utf_8"
 
 
-def _repaired(block: str) -> str:
-    """Text that is not UTF-8 is nearly always Windows-1252. Names that look the same are made the same."""
-    try:
-        block.encode()
-    except UnicodeEncodeError:
-        block = block.encode(errors="surrogateescape").decode("cp1252", "backslashreplace")
-    return unicodedata.normalize("NFC", block).replace("\ufeff", "").replace("\xa0", " ")
+def _encoding(file: File) -> str:
+    if file not in _encodings:
+        _encodings[file] = file.work.use("encoding") or _guess(file)
+    return _encodings[file]
+
+
+def is_text(file: File) -> bool:
+    return not re.search(r"[\x00-\x08\x0e-\x19\x1c-\x1f]", file.head(4096).decode(_encoding(file), "replace"))
 
 
 def blocks(file: File) -> Iterator[tuple[int, str]]:
     """Yield (number of the first line, text). Every line ends in a bare line feed."""
-    encoding = text_encoding(file)
-    if encoding is None:
+    if not is_text(file):
         raise InvalidInputError(f"{file.origin} is not a text file: it starts with NUL or other control bytes")
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-    line = 1
-    with file.open() as stream, io.TextIOWrapper(stream, encoding, errors) as text:
+    line, encoding = 1, _encoding(file)
+    if encoding == "cp1252" and not file.work.encoding:
+        file.work.note(f"{file.origin} is not UTF-8: read it as Windows-1252; --encoding names another")
+
+    def refuse(at: int, cause: str) -> InvalidInputError:
+        return InvalidInputError(f"{file.origin}, line {line + block.count(chr(10), 0, at)}: {cause}")
+
+    with file.open() as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
         try:
             while block := text.read(BLOCK_CHARS):
                 block += text.readline(limits.LINE_CHARS + 1)
                 if len(block) - block.rfind("\n", 0, -1) - 2 > limits.LINE_CHARS:
-                    line += block.count("\n", 0, -1)
-                    raise InvalidInputError(
-                        f"{file.origin}, line {line}: the line is over the limit of {limits.LINE_CHARS:,} characters"
-                    )
+                    raise refuse(-1, f"the line is over the limit of {limits.LINE_CHARS:,} characters")
                 if "\0" in block:
-                    line += block.count("\n", 0, block.index("\0"))
-                    raise InvalidInputError(
-                        f"{file.origin}, line {line}: a NUL byte; the file is damaged or unfinished"
-                    )
+                    raise refuse(block.index("\0"), "a NUL byte; the file is damaged or unfinished")
                 if not block.isascii():
-                    block = _repaired(block)
+                    if stray := re.search("[\udc80-\udcff]", block):
+                        cure = "mend it, or name the file's encoding, as in --encoding cp1251"
+                        raise refuse(stray.start(), f"the byte {ord(stray[0]) & 0xFF:#x} is not {encoding}; {cure}")
+                    # Names that look the same are made the same.
+                    block = unicodedata.normalize("NFC", block).replace("\ufeff", "").replace("\xa0", " ")
                 yield line, block if block.endswith("\n") else block + "\n"
                 line += block.count("\n")
         except UnicodeError as error:
             raise InvalidInputError(f"{file.origin} is truncated or damaged after line {line} ({error})") from None
 
 
-def lines(file: File) -> Iterator[tuple[int, str]]:
-    """Numbered lines, one at a time: for the top of a file and for finding a fault."""
+def _has_open_quote(block: str) -> bool:
+    data = np.frombuffer(block.encode(), np.uint8)
+    return bool((np.logical_xor.accumulate(data == ord('"')) & (data == ord("\n"))).any())
+
+
+def records(file: File, delimiters: str) -> Iterator[tuple[int, str]]:
+    """Blocks in which each record is one line. Empty lines follow one that took several, so that the numbers hold."""
+    edge = rf"[^\n{re.escape(delimiters)}]"
+    opened = rf'(?<!{edge})"[^"]*(?:""[^"]*)*'
+    record = re.compile(rf'[#%].*\n|(?:[^"\n]+|{opened}"(?!{edge})|(?P<open>{opened}\Z)|")*(?:\n|\Z)')
+    held, held_from = "", 0
+
+    def joined(found: re.Match[str]) -> str:
+        nonlocal held
+        if found["open"]:
+            held = found[0]
+            return ""
+        breaks = found[0].count("\n") - 1
+        return found[0].replace("\n", BREAK, breaks) + "\n" * breaks if breaks > 0 else found[0]
+
     for first, block in blocks(file):
+        if held:
+            first, block, held = held_from, held + block, ""
+        if '"' in block and _has_open_quote(block):
+            block = record.sub(joined, block)
+            held_from = first + block.count("\n")
+            if len(held) > limits.LINE_CHARS:
+                block, held = block + held, ""
+        if block:
+            yield first, block
+    if held:  # a quote that never closes, which the parser reports
+        yield held_from, held
+
+
+def lines(text: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Numbered lines, one at a time: for the top of a file and for finding a fault."""
+    for first, block in text:
         yield from enumerate((found[0][:-1] for found in re.finditer(r".*\n", block)), first)

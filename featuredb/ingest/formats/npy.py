@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import io
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from tokenize import TokenError
 
 import numpy as np
 
 from ...errors import InvalidInputError
-from ..base import limits
-from ..base.lazy import BFLOAT16, CHUNK_BYTES, LazyArray, read_at
+from ...storage.npy import HEAD_BYTES, MAGIC, parse_header
+from ..base.lazy import CHUNK_BYTES, LazyArray
 from ..sources.files import File, Folder
-
-MAGIC = b"\x93NUMPY"
 
 
 def stored_array(file: File, offset: int, shape: tuple[int, ...], dtype: np.dtype, fortran: bool = False) -> LazyArray:
@@ -39,11 +35,13 @@ def stored_array(file: File, offset: int, shape: tuple[int, ...], dtype: np.dtyp
                 yield chunk.astype(native, copy=False)
 
     def by_columns() -> Iterator[np.ndarray]:
-        with file.seekable().open("rb") as stream:
+        with file.seekable() as stream:
             for start in range(0, shape[0], step):
                 columns = np.empty((width, min(step, shape[0] - start)), dtype)
                 for index, column in enumerate([columns] if step >= shape[0] else columns):
-                    read_at(stream, offset + (index * shape[0] + start) * dtype.itemsize, column, file.origin)
+                    stream.seek(offset + (index * shape[0] + start) * dtype.itemsize)
+                    if stream.readinto(column.reshape(-1).view(np.uint8).data) != column.nbytes:
+                        raise InvalidInputError(f"{file.origin} is truncated")
                 yield np.ascontiguousarray(columns.reshape(*shape[:0:-1], -1).T, native)
 
     in_place = file.path is not None and dtype.isnative and not fortran
@@ -59,30 +57,17 @@ def stored_array(file: File, offset: int, shape: tuple[int, ...], dtype: np.dtyp
 
 def read_npy(file: File) -> LazyArray:
     """Only the header is read here. Arrays of Python objects keep their dtype and are never unpickled."""
-    head = file.head(12 + limits.NPY_HEADER_BYTES)
+    head = file.head(HEAD_BYTES)
     if not head.startswith(MAGIC):
         raise InvalidInputError(f"{file.origin} is not a .npy file: it has no header")
-    is_first_version = head[6:7] == b"\x01"
-    if int.from_bytes(head[8 : 10 if is_first_version else 12], "little") > limits.NPY_HEADER_BYTES:
-        raise InvalidInputError(f"{file.origin}: the header is over the limit of {limits.NPY_HEADER_BYTES:,} bytes")
-    stream = io.BytesIO(head)
-    stream.seek(8)
-    parse = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    try:
-        shape, fortran, dtype = parse(stream, max_header_size=limits.NPY_HEADER_BYTES)
-    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
-        raise InvalidInputError(f"{file.origin}: the .npy header is truncated or damaged ({error})") from None
-    if min(shape, default=0) < 0:
-        raise InvalidInputError(f"{file.origin}: the header gives the impossible shape {shape}")
-    if dtype == np.dtype("V2"):  # .npy has no name for bfloat16, and this is what np.save writes for it
-        dtype = BFLOAT16
-    expected = stream.tell() + math.prod(shape) * dtype.itemsize
+    dtype, shape, offset, fortran = parse_header(head, file.origin)
+    expected = offset + math.prod(shape) * dtype.itemsize
     if not dtype.hasobject and file.size != expected:
         cause = "is truncated" if file.size < expected else "has bytes beyond its array"
         raise InvalidInputError(
             f"{file.origin} {cause}: shape {shape} of {dtype} takes {expected:,} bytes, but it has {file.size:,}"
         )
-    rows = stored_array(file, stream.tell(), shape or (1,), dtype, fortran)
+    rows = stored_array(file, offset, shape or (1,), dtype, fortran)
     return replace(rows, attachment={"path": file.path}) if rows.attachment and shape else rows
 
 

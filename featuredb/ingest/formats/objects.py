@@ -7,7 +7,6 @@ import pickle
 import re
 import sys
 import warnings
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,7 +56,8 @@ def is_pyg(value: Any) -> bool:
 
 def flatten(work: Work, value: Any, origin: str, name: str = "") -> dict[str, LazyArray | Sparse]:
     """Name every array inside `value`: nested keys are joined with slashes, and so are the parts of an edge type."""
-    if is_pyg(value):
+    has_types = is_pyg(value)
+    if has_types:
         value = value.to_dict()
     if not isinstance(value, Mapping):
         where = f"{origin}/{name}".rstrip("/")
@@ -67,11 +67,22 @@ def flatten(work: Work, value: Any, origin: str, name: str = "") -> dict[str, La
         return {} if array is None else {name: array}
     if name.count("/") > 16:
         raise InvalidInputError(f"{origin}: its dictionaries nest without end")
-    arrays = {}
+    arrays, parts = {}, set()
     for key, item in value.items():
-        part = "/".join(map(str, key)) if isinstance(key, tuple) else str(key)
+        part = _type_name(work, key) if has_types or isinstance(key, tuple) else str(key)
+        if part in parts:
+            raise InvalidInputError(f"{origin}: two of its keys would both be stored as {part}; rename one")
+        parts.add(part)
         arrays.update(flatten(work, item, origin, name if part == "_global_store" else f"{name}/{part}".lstrip("/")))
     return arrays
+
+
+def _type_name(work: Work, key: Any) -> str:
+    words = list(map(str, key if isinstance(key, tuple) else [key]))
+    name = "/".join(word.replace("/", "_") for word in words)
+    if name != "/".join(words):
+        work.note(f"stored {key!r} as {name}, since slashes part a store's names")
+    return name
 
 
 def _allowed_globals(needs_pyg: bool) -> list[Any]:
@@ -95,15 +106,16 @@ def read_pt(file: File) -> dict[str, LazyArray | Sparse]:
     if torch.__version__ < "2.6":  # before that, weights_only could be made to run code
         raise InvalidInputError(f"reading {file.origin} safely needs torch 2.6 or later, not {torch.__version__}")
 
-    path = file.seekable()
-    is_zip = zipfile.is_zipfile(path)
+    is_zip = file.head(2) == b"PK"
+    stream = file.work.resources.enter_context(file.seekable())
     try:
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(stream) if is_zip else []
+        stream.seek(0)
         needs_pyg = "torch_geometric" in sys.modules or any(name.startswith("torch_geometric.") for name in named)
         with torch.serialization.safe_globals(_allowed_globals(needs_pyg)), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with torch.sparse.check_sparse_tensor_invariants():
-                value = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+                value = torch.load(file.path or stream, "cpu", weights_only=True, mmap=is_zip and bool(file.path))
     except ImportError:
         raise InvalidInputError(f"{file.origin} holds PyG objects; install torch_geometric to read it") from None
     except pickle.UnpicklingError as error:

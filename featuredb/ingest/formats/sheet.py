@@ -1,53 +1,98 @@
-"""Tables with columns, from text or Parquet, and how their cells become ids and numbers."""
+"""Tables with columns. Every format gives Arrow batches, which are read in one way."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ...errors import InvalidInputError
 from ..base import limits
-from ..base.lazy import CHUNK_BYTES, FLOAT32, INT64, LazyArray, Spill, cast, converted
+from ..base.lazy import FLOAT32, FLOAT64, INT64, LazyArray, Spill, cast, converted, is_whole, moved
+from ..base.texts import Texts
+from ..base.words import plain_name
 from ..base.work import Work
+from . import dates
+from .cells import Cells, ZeroPadded
+from .kinds import MISSING, Kind, cell_kind
 
-Kind = Literal["int", "float", "text", "list", "empty"]
+Slab = Callable[[Sequence[int]], list[tuple[Sequence[int], pa.Array]]]
+"""Some rows. It gives the cells of the columns that are asked for, in runs of columns, each run row after row."""
 
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?")
-TEXT = np.dtype("S")
-FLOAT64 = np.dtype(np.float64)
+
+def by_column(cells: Any, wanted: Sequence[int]) -> list[tuple[Sequence[int], pa.Array]]:
+    """A slab, once it is given an array for each column."""
+    return [([column], cells[column]) for column in wanted]
 
 
 @dataclass(frozen=True)
 class Pick:
-    """Columns to read as one (rows, width) array: of INT64 ids, of TEXT, or of floats."""
+    """Columns to read as one array of (rows, width), or one column to read as `Texts`.
+
+    INT64 wants whole numbers, and a float dtype any. "id" gives INT64 unless the ids are text or have leading zeros.
+    "exact" gives int64 where all are written as whole numbers or as dates, and otherwise float64.
+    """
 
     columns: Sequence[int]
-    dtype: np.dtype
+    want: np.dtype | Literal["id", "text", "exact"]
     optional: bool = False  # a missing cell becomes NaN or the empty text
 
 
+@dataclass
+class Declared:
+    """What a file says of itself, beside its cells."""
+
+    id_column: int | None = None
+    is_undirected: bool = False
+    is_bipartite: bool = False
+
+
+@dataclass
+class _Reading:
+    pick: Pick
+    into: Spill | Texts
+    dtypes: set[np.dtype] = field(default_factory=set)
+
+
 class Sheet(ABC):
-    work: Work
-    origin: str
-    names: list[str] | None  # lower case with underscores; None without a header
-    kinds: list[Kind]  # for text, as the first lines suggest
     decimal_mark: str | None = "."  # None while either mark may turn up
 
-    @abstractmethod
-    def batches(self, types: dict[int, np.dtype]) -> Iterator[dict[int, pa.Array]]:
-        """The wanted columns, in the wanted types where that is quick and otherwise as they come."""
+    def __init__(self, work: Work, origin: str, headings: list[str] | None, kinds: list[Kind]) -> None:
+        """For text, `kinds` are as the first lines suggest."""
+        if len(kinds) > limits.COLUMNS:
+            raise InvalidInputError(f"{origin} has {len(kinds):,} columns; the limit is {limits.COLUMNS:,}")
+        self.work, self.origin, self.kinds, self.has_header = work, origin, kinds, headings is not None
+        self.headings = headings or [""] * len(kinds)
+        self.names = list(map(plain_name, self.headings))
+        self.declared = Declared()
+        self.is_file = os.path.exists(origin)  # so that a schema can name it
+        self.widths: dict[int, int] = {}  # of the vectors in a column
+        self.remarks: set[str] = set()
+        self._spellings: dict[int, list[str]] = {}
 
     @abstractmethod
-    def where(self, row: int) -> str: ...
+    def slabs(self, wanted: Sequence[int]) -> Iterator[tuple[int, Slab]]:
+        """Each with its count of rows."""
 
-    def float_dtype(self, columns: Sequence[int]) -> np.dtype:
-        return FLOAT32
+    @abstractmethod
+    def sample(self, column: int) -> list[str]:
+        """The first cells, as trimmed text."""
+
+    def where(self, row: int) -> str:
+        return f"{self.origin}, row {row}"
+
+    def float_dtype(self, columns: Sequence[int]) -> np.dtype | None:
+        """The precision of these columns, if the format gives them one."""
+        return None
+
+    def title(self, column: int) -> str:
+        return self.names[column] or f"column {column + 1}"
 
     def require_width(self, width: int) -> Sheet:
         if len(self.kinds) != width:
@@ -56,138 +101,111 @@ class Sheet(ABC):
 
     def row_count(self, up_to: int) -> int:
         count = 0
-        for batch in self.batches({0: TEXT}):
-            count += len(batch[0])
-            if count >= up_to:
+        for rows, _ in self.slabs([0]):
+            if (count := count + rows) >= up_to:
                 return up_to
         return count
 
-    def read(self, *picks: Pick) -> list[LazyArray]:
-        """Parse the file once, into scratch space."""
-        spills = [Spill(self.work) for _ in picks]
-        start = 0
-        for batch in self.batches({column: pick.dtype for pick in picks for column in pick.columns}):
-            for pick, spill in zip(picks, spills, strict=True):
-                for chunk in self._convert(pick, batch, start):
-                    spill.append(chunk)
-            start += len(next(iter(batch.values())))
-        return [
-            replace(spill.rows(self.origin, pick.dtype, (len(pick.columns),)), locate=self.where)
-            for pick, spill in zip(picks, spills, strict=True)
+    def date_spellings(self, column: int) -> list[str]:
+        if given := self.work.use("date_format"):
+            return [given]
+        if column not in self._spellings:
+            self._spellings[column] = dates.spellings([c for c in self.sample(column) if cell_kind(c) == "time"])
+        return self._spellings[column]
+
+    def date_spelling(self, column: int) -> str:
+        if len(found := self.date_spellings(column)) == 1:
+            return found[0]
+        example = next((cell for cell in self.sample(column) if cell.lower() not in MISSING), "")
+        flags = " or ".join(f"--date-format '{spelling}'" for spelling in found or ["%d/%m/%Y %H:%M"])
+        doubt = "could have the day or the month first; pass" if found else "have no known form; give it, as in"
+        raise InvalidInputError(
+            f"{self.origin}: the dates in {self.title(column)}, such as {example!r}, {doubt} {flags}"
+        )
+
+    def read(self, *picks: Pick) -> list[Any]:
+        """Parse the file into scratch space: once, or again if an id turns out to have leading zeros."""
+        with contextlib.suppress(ZeroPadded):
+            return self._read([self._settled(pick, has_zeros=False) for pick in picks])
+        results = self._read([self._settled(pick, has_zeros=True) for pick in picks])
+        for pick, result in zip(picks, results, strict=True):
+            if pick.want == "id" and not self._has_text_ids(pick):
+                result.are_numbers = True
+        return results
+
+    def _has_text_ids(self, pick: Pick) -> bool:
+        return self.work.text_ids or self.kinds[pick.columns[0]] in ("text", "time", "list")
+
+    def _settled(self, pick: Pick, has_zeros: bool) -> Pick:
+        return replace(pick, want="text") if pick.want == "id" and (has_zeros or self._has_text_ids(pick)) else pick
+
+    def _read(self, picks: list[Pick]) -> list[Any]:
+        work, start = self.work, 0
+        readings = [
+            _Reading(p, Texts(work, self.origin, self.where) if p.want == "text" else Spill(work)) for p in picks
         ]
+        for count, slab in self.slabs(sorted({column for pick in picks for column in pick.columns})):
+            for reading in readings:
+                runs = [Cells(self, values, columns, start) for columns, values in slab(reading.pick.columns)]
+                if isinstance(reading.into, Texts):
+                    reading.into.append(runs[0].names(reading.pick.optional))
+                else:
+                    reading.into.append(chunk := self._convert(reading.pick, runs, count))
+                    reading.dtypes.add(chunk.dtype)
+            start += count
+        return [self._result(reading) for reading in readings]
+
+    def _convert(self, pick: Pick, runs: list[Cells], count: int) -> np.ndarray:
+        def convert(cells: Cells) -> np.ndarray:
+            if pick.want == "id" or pick.want == INT64:
+                return cells.ids(refuse_zeros=pick.want == "id")
+            if self.kinds[cells.columns[0]] == "time":
+                return cells.times()
+            return cells.numbers(pick.optional) if pick.want == "exact" else cells.rounded(dtype, pick.optional)
+
+        dtype = FLOAT64 if isinstance(pick.want, str) else pick.want
+        parts = [convert(cells).reshape(count, -1) for cells in runs]
+        chunk = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        if isinstance(pick.want, str):
+            return chunk
+        return cast(LazyArray(self.origin, chunk.shape, chunk.dtype, list, self.where), runs[0].start, chunk, dtype)
+
+    def _result(self, reading: _Reading) -> LazyArray | Texts:
+        pick, into = reading.pick, reading.into
+        if isinstance(into, Texts):
+            return into
+        dtype = pick.want if isinstance(pick.want, np.dtype) else INT64 if reading.dtypes <= {INT64} else FLOAT64
+        rows = replace(into.rows(self.origin, dtype, (len(pick.columns),)), locate=self.where)
+        has_whole = any(self.kinds[column] == "int" for column in pick.columns)
+        if pick.want == "exact" and dtype == FLOAT64 and has_whole and not rows.all(lambda c: ~(np.abs(c) >= 2.0**53)):
+            self.work.note(
+                f"{self.origin}: float64 may have rounded the numbers from 2^53 on in {self.title(pick.columns[0])}"
+            )
+        return rows
 
     def numbers(self) -> LazyArray:
         """All columns: int64 where all are whole, else floats."""
         columns = [column for column, kind in enumerate(self.kinds) if kind != "empty"]
-        if any(self.kinds[column] != "int" for column in columns):
-            return self.read(Pick(columns, self.float_dtype(columns), optional=True))[0]
-        (rows,) = self.read(Pick(columns, FLOAT64, optional=True))
-        return converted(rows, INT64 if rows.all(is_whole) else FLOAT32)
-
-    def _convert(self, pick: Pick, batch: dict[int, pa.Array], start: int) -> Iterator[np.ndarray]:
-        if pick.dtype == TEXT:
-            texts = [self._texts(batch[column], column, start, pick.optional) for column in pick.columns]
-            step = CHUNK_BYTES // limits.ID_BYTES
-            for first in range(0, len(texts[0]), step):
-                yield np.stack([_fixed_width(text[first : first + step]) for text in texts], axis=1)
-        elif pick.dtype == INT64:
-            yield np.stack([self._ids(batch[column], column, start) for column in pick.columns], axis=1)
-        else:
-            chunk = np.column_stack([self._floats(batch[c], c, start, pick.optional) for c in pick.columns])
-            yield cast(LazyArray(self.origin, chunk.shape, chunk.dtype, list, self.where), start, chunk, pick.dtype)
-
-    def _refuse(self, cells: pa.Array, column: int, start: int, row: int, cause: str) -> NoReturn:
-        name = f" ({self.names[column]})" if self.names and self.names[column] else ""
-        value = cells[row].as_py()
-        shown = "nothing" if value in (None, "") else repr(value)[:60]
-        raise InvalidInputError(f"{self.where(start + row)}: column {column + 1}{name} holds {shown}, {cause}")
-
-    def _require(self, good: pa.Array, cells: pa.Array, column: int, start: int, cause: str) -> None:
-        if (row := pc.index(good.fill_null(False), False).as_py()) >= 0:
-            self._refuse(cells, column, start, row, cause)
-
-    def _cast(
-        self, values: pa.Array, to: pa.DataType, cells: pa.Array, column: int, start: int, cause: str
-    ) -> pa.Array:
-        """Arrow does not say which value it could not cast, so find that by halving."""
-        try:
-            return values.cast(to)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            low, high = 0, len(values)
-        while high - low > 1:
-            middle = (low + high) // 2
-            try:
-                values[low:middle].cast(to)
-                low = middle
-            except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-                high = middle
-        self._refuse(cells, column, start, low, cause)
-
-    def _texts(self, cells: pa.Array, column: int, start: int, optional: bool) -> pa.Array:
-        texts = pc.utf8_trim_whitespace(self._cast(cells, pa.string(), cells, column, start, "not text")).fill_null("")
-        short = pc.less_equal(pc.binary_length(texts), limits.ID_BYTES)
-        self._require(short, cells, column, start, f"which is over the limit of {limits.ID_BYTES:,} bytes")
-        if optional:
-            return pc.if_else(_is_missing(texts), "", texts)
-        self._require(pc.not_equal(texts, ""), cells, column, start, "where an id is expected")
-        return texts
-
-    def _ids(self, cells: pa.Array, column: int, start: int) -> np.ndarray:
-        cause = "not a whole number of up to 64 bits; if the ids are names, pass --text-ids"
-        if cells.null_count:
-            self._require(cells.is_valid(), cells, column, start, "where an id is expected")
-        ids = cells
-        if pa.types.is_string(cells.type):
-            ids = pc.utf8_trim_whitespace(cells)
-            self._require(pc.not_equal(ids, ""), cells, column, start, "where an id is expected")
-            # Three zeros after a comma, or after a point where commas are decimal, may mark thousands.
-            zeros = r"[.,](0{0,2}|0{4,})" if self.decimal_mark == "," else r"(\.0*|,0{1,2})"
-            ids = pc.replace_substring_regex(ids, rf"^\+?(-?\d+){zeros}$", r"\1")
-            if pc.any(pc.match_substring_regex(ids, r"^[-+\d.,]+[eE][-+]?\d+$")).as_py():
-                ids = pa.array(self._floats(cells, column, start, optional=False))
-                # A spreadsheet shortens long ids to 1.23457E+11, and the digits that it drops are gone.
-                digits = pc.utf8_length(pc.replace_substring_regex(cells, r"[eE].*|\D", "")).to_numpy()
-                complete = np.abs(ids.to_numpy()) < np.maximum(10.0 ** np.minimum(digits, 20), 1e6)
-                self._require(pa.array(complete), cells, column, start, "an id that has lost digits")
-        if pa.types.is_floating(ids.type):
-            exact = np.abs(ids.to_numpy()) < 2.0 ** (np.finfo(ids.to_numpy().dtype).nmant + 1)
-            self._require(pa.array(exact), cells, column, start, "which a float cannot hold exactly")
-        return self._cast(ids, pa.int64(), cells, column, start, cause).to_numpy()
-
-    def _floats(self, cells: pa.Array, column: int, start: int, optional: bool) -> np.ndarray:
-        values = cells
-        if pa.types.is_string(cells.type):
-            values = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
-            values = pc.if_else(pc.and_(_is_missing(values), pc.not_equal(values, "nan")), None, values)
-            for mark in ".,":
-                if self.decimal_mark is None and pc.any(pc.match_substring(values, mark)).as_py():
-                    self.decimal_mark = mark
-            if self.decimal_mark == ",":
-                plain = pc.invert(pc.match_substring(values, ".")).fill_null(True)
-                self._require(plain, cells, column, start, "but other numbers in this file have decimal commas")
-                values = pc.replace_substring(values, ",", ".")
-            values = pc.if_else(pc.equal(values, "true"), "1", pc.if_else(pc.equal(values, "false"), "0", values))
-        if values.null_count and not optional:
-            self._require(values.is_valid(), cells, column, start, "where a number is expected; write 0 or nan")
-        if not pa.types.is_floating(values.type):
-            values = self._cast(values, pa.float64(), cells, column, start, "which is not a number")
-        return values.to_numpy(zero_copy_only=False)
+        if any(self.kinds[column] not in ("int", "time") for column in columns):
+            return self.read(Pick(columns, self.float_dtype(columns) or FLOAT32, optional=True))[0]
+        (rows,) = self.read(Pick(columns, "exact", optional=True))
+        return converted(rows, INT64) if rows.dtype == INT64 or rows.all(is_whole) else narrowed(self.work, rows)
 
 
-def is_whole(values: np.ndarray) -> np.ndarray:
-    return (values == np.floor(values)) & (np.abs(values.astype(np.float64)) <= 2.0**53)
+def narrowed(work: Work, values: LazyArray, dtype: np.dtype = FLOAT32, are_times: bool = False) -> LazyArray:
+    """As those floats. Times, and numbers from 2^24 on, take int64 or float64 rather than be rounded."""
+    is_large = not values.all(lambda chunk: ~(np.abs(chunk) > 2**24))
+    if is_large and (values.dtype == INT64 or values.all(is_whole)):
+        return converted(values, INT64)
+    if (is_large or are_times) and not values.all(lambda chunk: ~moved(chunk, dtype, by=0)):
+        return converted(values, FLOAT64)
+    return noting_rounding(work, values, dtype)
 
 
-def _is_missing(texts: pa.Array) -> pa.Array:
-    return pc.is_in(pc.utf8_lower(texts), pa.array(MISSING))
-
-
-def _fixed_width(texts: pa.Array) -> np.ndarray:
-    """Arrow strings as NumPy byte strings, without a Python object for each."""
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int32)[texts.offset : texts.offset + len(texts) + 1]
-    lengths = np.diff(bounds)
-    width = max(1, int(lengths.max()))
-    padded = np.zeros((len(texts), width), np.uint8)
-    padded[np.arange(width) < lengths[:, None]] = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
-    return padded.view(f"S{width}")[:, 0]
+def noting_rounding(work: Work, values: LazyArray, dtype: np.dtype) -> LazyArray:
+    for start, chunk in values.numbered():
+        if (changed := moved(chunk, dtype)).any():
+            where = values.where(start + int(np.nonzero(changed)[0][0]))
+            work.note(f"{where}: {chunk[changed][0]} and any like it were rounded to {dtype}")
+            break
+    return converted(values, dtype)

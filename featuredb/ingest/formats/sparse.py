@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import InvalidInputError
 from ..base import regroup
-from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, integers, paired, together
+from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, Spill, integers, is_storable, paired, together
 from ..base.work import Work
 from ..sources.files import File, open_zip
 from .npy import read_npz
@@ -52,6 +52,18 @@ class Sparse:
                 yield block
 
         return LazyArray(self.values.origin, self.shape, self.values.dtype, read)
+
+
+def from_dense(work: Work, matrix: LazyArray) -> Sparse:
+    if len(matrix.shape) != 2 or not is_storable(matrix.dtype):
+        raise InvalidInputError(f"{matrix.origin} holds {matrix.dtype} of shape {matrix.shape}, which is no matrix")
+    pairs, values = Spill(work), Spill(work)
+    for start, chunk in matrix.numbered():
+        matrix.refuse(start, chunk, chunk != chunk, "{} in a matrix could be an edge or none; write 0 for none")
+        pairs.append(np.argwhere(chunk) + np.array([start, 0]))
+        values.append(chunk[chunk != 0])
+    shape = matrix.shape[0], matrix.shape[1]
+    return Sparse(shape, pairs.rows(matrix.origin, INT64, (2,)), values.rows(matrix.origin, matrix.dtype))
 
 
 def _expand(indptr: LazyArray, entry_count: int) -> LazyArray:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NoReturn
 
 import numpy as np
@@ -13,114 +14,129 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ...errors import InvalidInputError
-from ..base.lazy import INT64
 from ..sources.files import File
 from .dialect import BLANK, COMMENT, cells_of, sniff, tidy
-from .lines import blocks
-from .sheet import TEXT, Sheet
+from .lines import records
+from .sheet import Sheet, Slab, by_column
+
+WIDE_COLUMNS = 200
+"""From here on a block is parsed as one long column, since Arrow takes kilobytes and microseconds for each."""
+_ROW_END = "\0"
+_MAYBE_SKIPPED = re.compile(r'\n(?:[\n \t,;|#%\x1a]|"["#])')
 
 
 class TextSheet(Sheet):
-    def __init__(self, file: File, bare: bool = False) -> None:
-        self.work, self.origin, self._file = file.work, file.origin, file
-        self._dialect = dialect = sniff(file, bare)
-        self.names, self.kinds, self.decimal_mark = dialect.names, dialect.kinds, dialect.decimal_mark
+    def __init__(self, file: File, bare: bool = False, header: bool | None = None) -> None:
+        """`bare` is for files known to have neither title nor header. `header` settles a doubtful first line."""
+        self._file, self._dialect = file, (dialect := sniff(file, bare, header))
+        super().__init__(file.work, file.origin, dialect.headings, dialect.kinds)
+        self.decimal_mark, self.declared = dialect.decimal_mark, dialect.declared
+        self._header = dialect.header_line if any(map(str.isalpha, dialect.header_line or "")) else None
         skipped = [BLANK, COMMENT]
-        if dialect.header_line and any(map(str.isalpha, dialect.header_line)):  # files joined end to end repeat it
-            skipped.append(re.escape(dialect.header_line))
+        if self._header and len(self._header) < 1 << 16:  # files joined end to end repeat it
+            skipped.append(re.escape(self._header))
         self._skipped = re.compile(rf"(?m)^(?:{'|'.join(skipped)})\n")
+
+    def sample(self, column: int) -> list[str]:
+        return [row[column] for row in self._dialect.rows]
 
     def _data_lines(self, first: int, block: str) -> Iterator[tuple[int, str]]:
         numbered = enumerate(block.split("\n")[:-1], first)
         return ((number, line) for number, line in numbered if not self._skipped.match(line + "\n"))
 
-    def _blocks(self) -> Iterator[tuple[int, str]]:
-        for first, block in blocks(self._file):
+    def _blocks(self, check_comments: bool = False) -> Iterator[tuple[int, str]]:
+        for first, block in records(self._file, self._dialect.delimiter):
+            if check_comments and ("#" in block or "%" in block):
+                self._refuse_doubtful_comments(first, block)
             if first < self._dialect.first_line:
                 above = min(self._dialect.first_line - first, block.count("\n"))
                 first, block = first + above, block.split("\n", above)[-1]
             if block:
                 yield first, block
 
+    def _without_skipped(self, block: str) -> str:
+        may_have = _MAYBE_SKIPPED.search("\n" + block) or (self._header and self._header + "\n" in block)
+        return self._skipped.sub("", block) if may_have else block
+
     def where(self, row: int) -> str:
         for first, block in self._blocks():
-            count = self._skipped.sub("", block).count("\n")
+            count = self._without_skipped(block).count("\n")
             if row < count:
                 return f"{self.origin}, line {next(itertools.islice(self._data_lines(first, block), row, None))[0]}"
             row -= count
         return self.origin
 
-    def batches(self, types: dict[int, np.dtype]) -> Iterator[dict[int, pa.Array]]:
-        numeric = {c: pa.int64() if dtype == INT64 else pa.float64() for c, dtype in types.items() if dtype != TEXT}
-        unused = [column for column, kind in enumerate(self.kinds) if kind == "empty" and column not in types]
-        if self.kinds[0] == "text":
-            self._refuse_doubtful_comments()
+    def slabs(self, wanted: Sequence[int]) -> Iterator[tuple[int, Slab]]:
+        empty = {column for column, kind in enumerate(self.kinds) if kind == "empty" and not self.names[column]}
+        parse = self._parse_wide if len(self.kinds) >= WIDE_COLUMNS else self._parse
         with self.work.bar(self.origin, self._file.known_size) as bar:
-            for first, block in self._blocks():
-                # Blank rows and comments fail as numbers, so a block that parses as it is has none.
-                table = self._parse(block, numeric) if 0 in numeric else None
-                if table is None:
-                    clean = tidy(self._skipped.sub("", block), self._dialect.delimiter)
-                    if not clean:
-                        continue
-                    table = self._parse(clean, numeric) or self._parse(clean, {})
-                    if table is None:
-                        self._refuse_block(first, block)
-                for column in unused:
-                    if pc.any(pc.not_equal(pc.utf8_trim_whitespace(table[column]), "")).as_py():
+            for first, block in self._blocks(check_comments=self.kinds[0] == "text"):
+                if not (clean := tidy(self._without_skipped(block), self._dialect.delimiter)):
+                    continue
+                count = clean.count("\n")
+                if (slab := parse(clean, count)) is None:
+                    self._refuse_block(first, block)
+                for _, cells in slab(sorted(empty.difference(wanted))):
+                    if pc.any(pc.not_equal(pc.utf8_trim_whitespace(cells), "")).as_py():
                         self._refuse_block(first, block)
                 bar.update(len(block))
-                yield {column: table[column].combine_chunks() for column in types}
+                yield count, slab
 
-    def _parse(self, block: str, types: dict[int, pa.DataType]) -> pa.Table | None:
-        data = block.encode()
-        names = [str(column) for column in range(len(self.kinds))]
+    def _columns(self, block: str, width: int) -> list[pa.Array] | None:
+        data, names = block.encode(), [str(column) for column in range(width)]
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(data),
                 pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-                pyarrow.csv.ParseOptions(delimiter=self._dialect.delimiter, ignore_empty_lines=False),
-                pyarrow.csv.ConvertOptions(
-                    column_types={name: types.get(column, pa.string()) for column, name in enumerate(names)},
-                    null_values=[],
-                    decimal_point=self.decimal_mark or ".",
-                ),
+                pyarrow.csv.ParseOptions(delimiter=self._dialect.separator, ignore_empty_lines=False),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
             )
         except pa.ArrowInvalid:
             return None
+        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+
+    def _parse(self, block: str, count: int) -> Slab | None:
+        columns = self._columns(block, len(self.kinds))
         # An unclosed quote swallows the lines after it.
-        is_whole = '"' not in block or (len(table) == block.count("\n") and not _has_line_feed(table))
-        return table if is_whole else None
+        if columns is None or len(columns[0]) != count or any("\n" in cells[-1].as_py() for cells in columns):
+            return None
+        return partial(by_column, columns)
+
+    def _parse_wide(self, block: str, count: int) -> Slab | None:
+        separator, width = self._dialect.separator, len(self.kinds) + 1
+        columns = self._columns(block.replace("\n", f"\n{_ROW_END}\n").replace(separator, "\n"), 1)
+        if columns is None or len(cells := columns[0]) != count * width:
+            return None
+        if not pc.all(pc.equal(cells.take(np.arange(1, count + 1) * width - 1), _ROW_END)).as_py():
+            return None
+        return partial(self._runs, pc.replace_substring(cells, "\n", separator) if '"' in block else cells, count)
+
+    def _runs(self, cells: pa.Array, count: int, wanted: Sequence[int]) -> list[tuple[Sequence[int], pa.Array]]:
+        starts = np.arange(count)[:, None] * (len(self.kinds) + 1)
+        apart = itertools.groupby(wanted, lambda column: self.kinds[column] in ("list", "time") and column + 1)
+        return [(run, cells.take((starts + run).reshape(-1))) for run in (list(group) for _, group in apart)]
 
     def _refuse_block(self, first: int, block: str) -> NoReturn:
         for number, line in self._data_lines(first, block):
             cells = cells_of(line, self._dialect.delimiter)
             if line.count('"') % 2:
-                cause = "a quote is not closed on its line"
+                cause = "a quote is not closed"
             elif len(cells) != len(self.kinds):
                 cause = f"{len(cells)} columns, where other lines have {len(self.kinds)}"
-            elif any(cell and kind == "empty" for cell, kind in zip(cells, self.kinds, strict=True)):
+            elif any(cell and self.kinds[at] == "empty" and not self.names[at] for at, cell in enumerate(cells)):
                 cause = "a value in a column that has no heading and is empty above"
             else:
                 continue
             raise InvalidInputError(f"{self.origin}, line {number}: {cause}: {line[:60]!r}")
         raise InvalidInputError(f"{self.origin}: cannot parse the lines from {first} on")
 
-    def _refuse_doubtful_comments(self) -> None:
+    def _refuse_doubtful_comments(self, first: int, block: str) -> None:
         """Where ids are text, `#python,#rust` may well be data."""
-        for first, block in blocks(self._file):
-            for found in re.finditer(r"(?m)^[#%]\w.*", block) if "#" in block or "%" in block else ():
-                cells = cells_of(found[0], self._dialect.delimiter)
-                if len(cells) != len(self.kinds):
-                    continue
+        for found in re.finditer(r"(?m)^[#%]\w.*", block):
+            if len(cells_of(found[0], self._dialect.delimiter)) == len(self.kinds):
                 number = first + block.count("\n", 0, found.start())
-                if self.names is None or number >= self._dialect.first_line:
+                if not self.has_header or number >= self._dialect.first_line:
                     raise InvalidInputError(
                         f"{self.origin}, line {number}: {found[0][:60]!r} could be a comment or data; "
                         f"put the id in quotes, or a space after the {found[0][0]}"
                     )
-
-
-def _has_line_feed(table: pa.Table) -> bool:
-    last = table.slice(len(table) - 1)
-    return any(isinstance(value, str) and "\n" in value for value in (column[0].as_py() for column in last.columns))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import http.client
 import os
-import shutil
-import tempfile
-import urllib.request
 from pathlib import Path
+from typing import Any
 
 from ...errors import StorageError
+from ...io import fs
 from ..base.work import Work
 
 _PLANETOID = "https://github.com/kimiyoung/planetoid/raw/master/data"
@@ -39,33 +37,40 @@ DATASETS = {
     "friendster": [f"{_SNAP}/data/bigdata/communities/com-friendster.ungraph.txt.gz"],
 }
 
+# The only checksums that these makers publish are IGB's, in its download script.
+HASHES = {
+    "igb_homogeneous_tiny.tar.gz": "md5:34856534da55419b316d620e2d5b21be",
+    "igb_homogeneous_small.tar.gz": "md5:6781c699723529902ace0a95cafe6fe4",
+    "igb_homogeneous_medium.tar.gz": "md5:4640df4ceee46851fd18c0a44ddcc622",
+    "igb_heterogeneous_tiny.tar.gz": "md5:83fbc1091497ff92cf20afe82fae0ade",
+    "igb_heterogeneous_small.tar.gz": "md5:2f42077be60a074aec24f7c60089e1bd",
+    "igb_heterogeneous_medium.tar.gz": "md5:7f0df4296eca36553ff3a6a63abbd347",
+}
+
 
 def _download(work: Work, url: str, target: Path) -> None:
-    """Only a complete download gets the target's name."""
-    try:
-        with (
-            urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
-            tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder,
-        ):
-            if response.headers.get_content_type() == "text/html":
+    """Only a complete download with the published hash gets the target's name. One that is there is checked too."""
+    import pooch
+
+    def check(response: Any, **_: Any) -> None:
+        if response.status_code == 200:
+            if response.headers.get("Content-Type", "").startswith("text/html"):
                 raise OSError("the server sent a web page")
-            length = response.headers.get("Content-Length")
-            expected = int(length) if length else None
-            if expected is not None and expected > shutil.disk_usage(folder).free:
-                raise OSError(f"its {expected:,} bytes do not fit in {target.parent}; set FEATUREDB_CACHE")
-            partial = Path(folder, target.name)
-            with partial.open("wb") as file, work.bar(f"downloading {target.name}", expected) as bar:
-                while block := response.read(1 << 20):
-                    bar.update(file.write(block))
-                if expected is not None and file.tell() != expected:
-                    raise OSError(f"the download was cut short at {file.tell():,} of {expected:,} bytes")
-                file.flush()
-                os.fsync(file.fileno())
-            partial.rename(target)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise StorageError(
-            f"cannot download {url}: {getattr(error, 'reason', error)}; try again, or save the file as {target}"
-        ) from None
+            size = int(response.headers.get("Content-Length", 0))
+            fs.require_room(target.parent, size, "it", "; set FEATUREDB_CACHE")
+
+    logger = pooch.get_logger()
+    level = logger.level
+    logger.setLevel("WARNING")
+    try:
+        with work.bar(f"downloading {target.name}", 1) as bar:  # pooch sets the total
+            shown = False if bar.disable else bar
+            downloader = pooch.HTTPDownloader(shown, 1 << 20, timeout=_TIMEOUT_SECONDS, hooks={"response": check})
+            pooch.retrieve(url, HASHES.get(target.name), target.name, target.parent, downloader=downloader)
+    except (OSError, ValueError) as error:
+        raise StorageError(f"cannot download {url}: {error}; try again, or save the file as {target}") from None
+    finally:
+        logger.setLevel(level)
 
 
 def fetch(work: Work, name: str) -> Path:
@@ -76,7 +81,6 @@ def fetch(work: Work, name: str) -> Path:
     mirror = os.environ.get("FEATUREDB_MIRROR", "").rstrip("/")
     for url in DATASETS[name]:
         target = folder / url.rpartition("/")[2]
-        if not target.exists():
-            _download(work, f"{mirror}/{name}/{target.name}" if mirror else url, target)
+        _download(work, f"{mirror}/{name}/{target.name}" if mirror else url, target)
     work.note(f"the downloaded files are in {folder}")
     return folder

@@ -18,7 +18,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...errors import Error, InvalidInputError, NotFoundError
+from ...storage.scratch import Spool
 from ..base import limits
 from ..base.work import Work
 
@@ -65,6 +68,29 @@ class _Expanding(io.RawIOBase):
         return count
 
 
+class _Unpacked(io.RawIOBase):
+    """Scratch space as a file, for the libraries that seek."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool, self._at = spool, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (at := offset + (0, self._at, self._spool.nbytes)[whence]) < 0:
+            raise OSError(errno.EINVAL, "a position before the start")
+        self._at = at
+        return at
+
+    def readinto(self, buffer: Any) -> int:
+        out = np.frombuffer(buffer, np.uint8)[: max(0, self._spool.nbytes - self._at)]
+        self._at += len(self._spool.read_into(out, self._at))
+        return len(out)
+
+
 class File:
     """Bytes that can be read any number of times. `origin` names them in messages; `path` is set for a plain file."""
 
@@ -78,7 +104,7 @@ class File:
     ) -> None:
         self.work, self.origin, self.path, self.known_size = work, origin, path, size
         self._opener = opener
-        self._copy: Path | None = None
+        self._copy: Spool | None = None
 
     @classmethod
     def at(cls, work: Work, path: Path) -> File:
@@ -90,11 +116,11 @@ class File:
 
     @property
     def size(self) -> int:
-        return self.seekable().stat().st_size if self.known_size is None else self.known_size
+        return self._unpacked().nbytes if self.known_size is None else self.known_size
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        with _naming_damage(self.origin), self._copy.open("rb") if self._copy else self._opener() as stream:
+        with _naming_damage(self.origin), self.seekable() if self._copy else self._opener() as stream:
             yield stream
 
     def head(self, byte_count: int) -> bytes:
@@ -106,18 +132,19 @@ class File:
             raise InvalidInputError(f"{self.origin} has {self.size:,} bytes; the limit for its kind is {limit_bytes:,}")
         return self.head(self.size)
 
-    def seekable(self) -> Path:
-        """A path for random access. Packed bytes are unpacked to scratch space, once."""
-        if self.path is not None:
-            return self.path
+    def seekable(self) -> io.BufferedReader:
+        """The file opened for random access. Packed bytes are unpacked to scratch space, once."""
+        return self.path.open("rb") if self.path else io.BufferedReader(_Unpacked(self._unpacked()), 1 << 16)
+
+    def _unpacked(self) -> Spool:
         if self._copy is None:
             self.work.need_disk(self.known_size or 0, f"unpacking {self.origin}")
-            copy = self.work.scratch()
+            copy = self.work.spool()
             with self.open() as stream, self.work.bar(f"unpacking {self.origin}", self.known_size) as bar:
                 while block := stream.read(_COPY_BYTES):
-                    bar.update(copy.write(block))
-            copy.flush()
-            self._copy = Path(f"/proc/self/fd/{copy.fileno()}")
+                    copy.append(np.frombuffer(block, np.uint8))
+                    bar.update(len(block))
+            self._copy = copy
         return self._copy
 
     def decompressed(self) -> File:
@@ -184,7 +211,7 @@ def open_directory(work: Work, root: Path) -> Folder:
 def open_zip(file: File) -> Folder:
     with _naming_damage(file.origin):
         try:
-            archive = file.work.resources.enter_context(zipfile.ZipFile(file.seekable()))
+            archive = zipfile.ZipFile(file.work.resources.enter_context(file.seekable()))
         except (NotImplementedError, UnicodeError) as error:
             raise zipfile.BadZipFile(error) from None
     members = archive.infolist()
@@ -208,7 +235,7 @@ def open_zip(file: File) -> Folder:
 def open_tar(file: File) -> Folder:
     files = {}
     with _naming_damage(file.origin):
-        archive = file.work.resources.enter_context(tarfile.open(file.seekable(), "r:"))  # noqa: SIM115
+        archive = tarfile.open(None, "r:", file.work.resources.enter_context(file.seekable()))  # noqa: SIM115
         for count, member in enumerate(archive):
             _check_count(file.origin, count)
             name = member.name.removeprefix("./")

@@ -1,0 +1,96 @@
+"""Numbers texts out of core, by a sample sort.
+
+Each chunk's distinct values are dealt into ranges that fit in memory. The ranges are visited in order, and the
+numbers that their values get are dealt back to the chunks.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...storage.scratch import Buckets
+from ..base.lazy import INT64, LazyArray
+from ..base.regroup import dealing
+from ..base.texts import Texts, as_strings, from_lengths, laid_out, padded
+from ..base.work import Work
+
+RANGE_BYTES = 40 << 20
+_VALUE_BYTES = 32  # what a value costs in memory beside its text
+_CACHED_RANGES = 64  # up to so many ranges are a tenth the size, which is kind to the cache
+_SAMPLES = 64  # for each range
+
+Assign = Callable[[pa.Array, np.ndarray], np.ndarray]
+"""Gives the numbers of some distinct values, which ascend from call to call, and of which a mask marks the defined."""
+
+
+def _splitters(columns: list[Texts]) -> np.ndarray:
+    """Where the ranges after the first begin, each cut as short as tells it from its neighbour in the sample."""
+    total = sum(texts.value_bytes + _VALUE_BYTES * texts.value_count for texts in columns)
+    count = max(total // RANGE_BYTES, min(10 * total // RANGE_BYTES, _CACHED_RANGES)) + 1
+    sample, random = [], np.random.default_rng(0)
+    for values, _ in (chunk for texts in columns for chunk in texts.encoded()) if count > 1 else ():
+        ends = laid_out(values)[0][1:] + _VALUE_BYTES * np.arange(1, len(values) + 1)
+        drawn = random.integers(0, ends[-1], random.poisson(_SAMPLES * count * int(ends[-1]) / total))
+        sample += values.take(np.searchsorted(ends, drawn, side="right")).to_pylist()
+    sample.sort()
+    pairs = (sample[at - 1 : at + 1] for at in range(_SAMPLES, len(sample), _SAMPLES))
+    heads = [pair[1][: len(os.path.commonprefix(pair)) + 1] for pair in pairs]  # noqa: RUF071
+    return np.unique(np.array(heads, "S"))
+
+
+def _ranges(values: pa.Array, splitters: np.ndarray) -> np.ndarray:
+    if not len(splitters):
+        return np.zeros(len(values), np.int64)
+    heads = padded(values, max(8, splitters.itemsize))
+    if splitters.itemsize > 8:
+        return np.concatenate([np.searchsorted(splitters, as_strings(rows), side="right") for rows in heads])
+    bounds = splitters.astype("S8").view(">u8").astype(np.uint64)
+    return np.concatenate(
+        [np.searchsorted(bounds, rows.view(">u8")[:, 0].astype(np.uint64), "right") for rows in heads]
+    )
+
+
+def number_texts(work: Work, defining: list[Texts], others: list[Texts], assign: Assign) -> list[LazyArray]:
+    """A number for each row of each column, the defining ones first. A value is defined if one of those has it."""
+    columns, folder = [*defining, *others], work.scratch_folder
+    splitters = _splitters(columns)
+    count = len(splitters) + 1
+    lengths, data = Buckets(folder, np.uint16, count), Buckets(folder, np.uint8, count)
+    orders, offsets, firsts = work.spool(), list[int](), [0]
+    for texts in columns:
+        for values, _ in texts.encoded():
+            order, cuts = dealing(_ranges(values, splitters), count)
+            bounds, dealt = laid_out(values.take(order))
+            lengths.add(np.diff(bounds), cuts)
+            data.add(dealt, bounds[cuts])
+            offsets.append(orders.append(order.astype(np.int32)))
+        firsts.append(len(offsets))
+
+    numbers = Buckets(folder, np.int64, len(offsets))
+    with work.bar("numbering the ids", sum(texts.value_bytes for texts in columns)) as bar:
+        for bucket in range(count):
+            cuts, dealt = lengths.cuts_of(bucket), data.read(bucket)
+            encoded = from_lengths(lengths.read(bucket), dealt).dictionary_encode()
+            codes, order = encoded.indices.to_numpy(), pc.sort_indices(encoded.dictionary).to_numpy()
+            is_defined, found = np.zeros(len(order), bool), np.empty(len(order), np.int64)
+            is_defined[codes[: cuts[firsts[len(defining)]]]] = True
+            if len(order):
+                found[order] = assign(encoded.dictionary.take(order), is_defined[order])
+            numbers.add(found[codes], cuts)
+            bar.update(len(dealt))
+
+    def numbered(texts: Texts, first: int) -> LazyArray:
+        def read() -> Iterator[np.ndarray]:
+            for chunk, (values, codes) in enumerate(texts.encoded(), first):
+                found = np.empty(len(values), np.int64)
+                found[orders.read_into(np.empty(len(values), np.int32), offsets[chunk])] = numbers.read(chunk)
+                yield found[codes]
+
+        return LazyArray(texts.origin, (len(texts),), INT64, read, texts.locate)
+
+    return [numbered(texts, first) for texts, first in zip(columns, firsts, strict=False)]

@@ -1,0 +1,138 @@
+"""The tables of an id map: written for new nodes, or extended."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from ...storage.names import IDS, LONG_IDS, LONG_MARK, ORDER, table_name
+from ..base import limits
+from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, chained, span
+from ..base.texts import Texts, laid_out, padded
+from ..base.work import Work
+from ..idmap import IdMap
+from .dataset import Dataset
+from .numbering import Numbering
+from .stored import stored_table
+
+PADDING_BYTES = 32 << 20
+"""Up to this size, ids are all padded to the longest."""
+_UINT8 = np.dtype(np.uint8)
+
+TextChunks = Callable[[], Iterable[pa.Array]]
+
+
+def _lengths(texts: pa.Array) -> np.ndarray:
+    return np.diff(laid_out(texts)[0])
+
+
+def padded_table(chunks: TextChunks, count: int, width: int, origin: str) -> LazyArray:
+    return LazyArray(
+        origin, (count, width), _UINT8, lambda: (rows for texts in chunks() for rows in padded(texts, width))
+    )
+
+
+def text_tables(chunks: TextChunks) -> dict[str, LazyArray]:
+    """IDS, and LONG_IDS too if setting the longest ids apart halves the size."""
+    counts = np.zeros(limits.ID_BYTES + 1, np.int64)
+    for texts in chunks():
+        counts += np.bincount(_lengths(texts), minlength=len(counts))
+    count, most = int(counts.sum()), max(1, int(np.flatnonzero(counts).max(initial=0)))
+    longer = count - np.cumsum(counts)
+    sizes = count * np.arange(len(counts)) + most * longer
+    width = 8 + int(sizes[8:].argmin())
+    if count * most <= max(PADDING_BYTES, 2 * sizes[width]):
+        return {IDS: padded_table(chunks, count, most, "the node ids")}
+
+    def short() -> Iterator[np.ndarray]:
+        done = 0
+        for texts in chunks():
+            lengths = _lengths(texts)
+            for rows in padded(texts, width):
+                long, lengths = np.flatnonzero(lengths[: len(rows)] > width), lengths[len(rows) :]
+                rows[long] = 0
+                marks = (done + np.arange(len(long))) << 8 | LONG_MARK
+                rows[long, :8] = marks.astype("<u8").view(np.uint8).reshape(-1, 8)
+                done += len(long)
+                yield rows
+
+    def long() -> Iterator[pa.Array]:
+        return (texts.filter(_lengths(texts) > width) for texts in chunks())
+
+    return {
+        IDS: LazyArray("the node ids", (count, width), _UINT8, short),
+        LONG_IDS: padded_table(long, int(longer[width]), most, "the node ids"),
+    }
+
+
+def stored_ids(ids: IdMap, rows: np.ndarray) -> pa.Array:
+    """Text as binary, without padding it all to the longest."""
+    if not ids._is_text:
+        return pa.array(ids._read(rows))
+    step = max(1, 4 * CHUNK_BYTES // limits.ID_BYTES)
+    parts = [pa.array(ids._read(rows[first : first + step]), pa.binary()) for first in range(0, len(rows), step)]
+    return pa.concat_arrays(parts or [pa.array([], pa.binary())])
+
+
+def _merged_order(old: LazyArray, ranks: LazyArray, first_row: int) -> LazyArray:
+    """New rows, from `first_row` on, each after so many of the old."""
+
+    def read() -> Iterator[np.ndarray]:
+        waiting, coming, row = np.empty(0, np.int64), ranks.chunks(), first_row
+        for start, chunk in old.numbered():
+            while len(waiting) or len(waiting := next(coming, waiting)):
+                due = waiting[: np.searchsorted(waiting, start + len(chunk))]
+                if not len(due):
+                    break
+                upto = due[-1] - start
+                yield np.insert(chunk[:upto], due - start, row + np.arange(len(due)))
+                start, chunk, waiting, row = start + upto, chunk[upto:], waiting[len(due) :], row + len(due)
+            yield chunk
+        yield from span(row, first_row + len(ranks), "").read()
+
+    return LazyArray("the order of the ids", (len(old) + len(ranks),), INT64, read)
+
+
+def add_id_tables(work: Work, dataset: Dataset, node_type: str, numbering: Numbering, known: IdMap | None) -> None:
+    if (added := numbering.added) is None:
+        return
+    name, order = (table_name(node_type, leaf) for leaf in (IDS, ORDER))
+    old_count = len(known) if known is not None else 0
+    if isinstance(added, LazyArray):
+        if name in work.db and known is not None:
+            dataset.tails[name] = added
+        elif added.max() != numbering.count - 1:
+            dataset.tables[name] = chained(span(0, old_count, added.origin), added)
+    else:
+        _add_texts(work, dataset, node_type, added, known)
+    if known is None:
+        if name in dataset.tables:
+            work.note(f"numbered the nodes 0 to {numbering.count - 1} in the order of their ids, which {name} keeps")
+        return
+    ranks = numbering.ranks
+    assert ranks is not None
+    if order in work.db or not ranks.all(lambda chunk: chunk == old_count):
+        old = stored_table(work, order) if order in work.db else span(0, old_count, order)
+        dataset.tables[order] = _merged_order(old, ranks, old_count)
+    dataset.extended |= {name, order, table_name(node_type, LONG_IDS)}
+
+
+def _add_texts(work: Work, dataset: Dataset, node_type: str, added: Texts, known: IdMap | None) -> None:
+    name = table_name(node_type, IDS)
+    if known is not None:
+        width = work.db[name].shape[1]
+        if all(_lengths(texts).max() <= width for texts in added.chunks()):
+            dataset.tails[name] = padded_table(added.chunks, len(added), width, added.origin)
+            return
+
+    def chunks() -> Iterable[pa.Array]:
+        rows = span(0, len(known) if known else 0, name).chunks(1 << 15)
+        return itertools.chain((stored_ids(known, chunk) for chunk in rows if known), added.chunks())
+
+    tables = text_tables(chunks)
+    if known is not None and table_name(node_type, LONG_IDS) in work.db:  # the old one may hold erased ids
+        tables.setdefault(LONG_IDS, padded_table(list, 0, 1, name))
+    dataset.tables |= {table_name(node_type, leaf): rows for leaf, rows in tables.items()}

@@ -1,0 +1,182 @@
+"""The one path of every table: a schema is completed, and then carried out."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from ...errors import InvalidInputError
+from ...storage.names import SPLITS, node_types, owner_of, table_name
+from ..base.lazy import LazyArray, paired
+from ..base.texts import Texts
+from ..base.work import Work
+from ..formats.detect import Item, open_one
+from ..formats.sheet import Sheet
+from ..formats.sparse import Sparse
+from ..schema import flags
+from ..schema.edges import propose_edges
+from ..schema.nodes import propose_nodes
+from ..schema.spec import Edges, Nodes, column_fields
+from ..schema.types import UNNAMED_TYPES
+from .dataset import Dataset
+from .joining import Parts, assemble
+from .parts import NodePart, array_edges, as_ids, read_edges, read_ids, read_nodes
+from .stored import stored_counts
+
+ROLES = ("edge_index", "x", "y", *SPLITS)
+
+
+def as_rows(work: Work, item: Item) -> LazyArray:
+    if isinstance(item, Sheet):
+        return item.numbers()
+    return item.dense(work) if isinstance(item, Sparse) else item
+
+
+class _Gatherer:
+    """Edges go first: their ids help to tell the ids among a node table's columns."""
+
+    def __init__(self, work: Work, dataset: Dataset) -> None:
+        self.work, self.dataset, self.parts = work, dataset, Parts()
+
+    def _record(self, sheet: Sheet, spec: Any) -> None:
+        origin = sheet.origin
+        self.dataset.needs_source |= not sheet.is_file
+        self.dataset.schema.append(replace(spec, source=os.path.abspath(origin) if sheet.is_file else origin))
+
+    def _graph_name(self, spec: Edges) -> str:
+        return self.work.name or ("/".join(spec.type) if spec.type else "graph")
+
+    def add_edges(self, spec: Edges, may_have_types: bool = False, has_nodes: bool = False) -> None:
+        work, item = self.work, spec.source
+        spec = flags.with_options(work, spec)
+        if isinstance(item, Sheet):
+            if work.undirected is not None and spec.undirected is None:
+                spec = replace(spec, undirected=False)  # the option decides, for all graphs alike
+            spec = propose_edges(item, spec, may_have_types, has_nodes)
+            work.claim(name := self._graph_name(spec))
+            self._record(item, spec)
+            part = read_edges(item, spec, name)
+        else:
+            _refuse_columns(spec)
+            if may_have_types and isinstance(item, Sparse) and item.shape[0] != item.shape[1]:
+                if has_nodes:
+                    work.note(
+                        f"{item.pairs.origin} is not square, yet its rows and columns were read as the same nodes"
+                    )
+                else:
+                    spec = replace(spec, type=UNNAMED_TYPES)
+                    work.note(f"{item.pairs.origin} is not square: read it as two node types; --node-types names them")
+            work.claim(name := self._graph_name(spec))
+            part = array_edges(work, name, item, spec.layout)
+            part.undirected = spec.undirected is True
+            self.dataset.needs_source = True
+        self.parts.edges.append(part)
+
+    def add_nodes(self, spec: Nodes, role: str = "x", has_labels: bool = False) -> None:
+        work, item, node_type = self.work, spec.source, spec.type or ""
+        if isinstance(item, Sheet):
+            edges = self.parts.edges
+            ends = [p.ends[-side] for p in edges for side in (0, 1) if node_types(p.name)[side] == node_type]
+            spec = propose_nodes(item, flags.with_options(work, spec), ends, role, has_labels)
+            work.claim(*([work.name or table_name(node_type, role)] if spec.features or role == "y" else []))
+            self._record(item, spec)
+            part = read_nodes(item, spec)
+        else:
+            _refuse_columns(spec)
+            rows = as_rows(work, item)
+            is_named = role == "y" and rows.dtype.kind in "SU" and len(rows.flat().shape) == 1
+            part = NodePart(rows.origin, node_type, values={role: as_ids(work, rows) if is_named else rows})
+            self.dataset.needs_source = True
+        if work.name is not None and role == "x" and part.ids is None and list(part.values) == ["x"]:
+            self.dataset.tables[work.name] = part.values["x"]  # any array may be stored under a name of its own
+            return
+        part.name = work.name
+        self.parts.nodes.append(part)
+
+    def add_specs(self, specs: list[Any], kind: Any) -> None:
+        for spec in (spec for spec in specs if isinstance(spec, kind)):
+            (self.add_edges if kind is Edges else self.add_nodes)(spec)
+
+
+def _refuse_columns(spec: Nodes | Edges) -> None:
+    if given := column_fields(spec):
+        raise InvalidInputError(f"{next(iter(given))}= names a column, but its source is an array, which has none")
+
+
+def _opened(work: Work, specs: list[Any]) -> list[Any]:
+    def role(number: int, spec: Any) -> str:
+        is_path = isinstance(spec.source, str | os.PathLike)
+        return ("edges" if isinstance(spec, Edges) else "features") if is_path else f"{type(spec).__name__} {number}"
+
+    if any(spec.source is None for spec in specs):
+        raise InvalidInputError("an entry of the schema has no source; give it one, or give a SOURCE")
+    return [replace(spec, source=open_one(work, spec.source, role(at, spec))) for at, spec in enumerate(specs, 1)]
+
+
+def add_described(work: Work, dataset: Dataset, specs: list[Any]) -> None:
+    """Tables that came as `Nodes` and `Edges`."""
+    if (work.name is not None and len(specs) > 1) or work.keys:
+        raise InvalidInputError("--name and --key do not apply to Nodes and Edges: their types fix the names")
+    gatherer, specs = _Gatherer(work, dataset), _opened(work, specs)
+    gatherer.add_specs(specs, Edges)
+    gatherer.add_specs(specs, Nodes)
+    assemble(work, dataset, gatherer.parts)
+
+
+def _type_by_name(work: Work, role: str) -> Any:
+    """`--name user/x` and `--name user/buys/item` say the types too."""
+    name = work.name or ""
+    if not all(parts := name.split("/")):
+        return None
+    if role == "edge_index":
+        return tuple(parts) if len(parts) == 3 else None
+    return parts[0] if len(parts) == 2 and owner_of(name) not in work.db.graphs() else None
+
+
+def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
+    """Arrays and tables that came as edge_index, x, y or a split."""
+    if work.name is not None and len(items) != 1:
+        raise InvalidInputError("--name serves a source with one array; for others use --key NAME=KEY")
+    sheets = {role: item for role in ROLES[:3] if isinstance(item := items.get(role), Sheet)}
+    described, further = flags.described(work, sheets)
+    specs = flags.from_options(work, {role: sheet for role, sheet in sheets.items() if role not in described})
+    gatherer, explicit = _Gatherer(work, dataset), [*described.values(), *_opened(work, further)]
+
+    def node_type(role: str) -> str | None:
+        item = items[role]
+        origin = item.values.origin if isinstance(item, Sparse) else item.origin
+        return _type_by_name(work, role) or flags.node_type(work, origin, item.names if isinstance(item, Sheet) else [])
+
+    gatherer.add_specs(explicit, Edges)
+    if "edge_index" in items and "edge_index" not in described:
+        edge_type = _type_by_name(work, "edge_index") or flags.edge_type(work)
+        spec = replace(specs.get("edge_index") or Edges(items["edge_index"]), type=edge_type)
+        has_nodes = len(items) > 1 or bool(
+            work.num_nodes or dataset.counts or (stored_counts(work, "") and not work.replace)
+        )
+        gatherer.add_edges(spec, edge_type is None and work.node_types is None and not work.name, has_nodes)
+    gatherer.add_specs(explicit, Nodes)
+    for role in ("x", "y"):
+        if role in items and role not in described:
+            nodes = replace(specs.get(role) or Nodes(items[role]), type=node_type(role))
+            gatherer.add_nodes(nodes, role, has_labels=role == "x" and "y" in items)
+    for role in SPLITS:
+        if (split := items.get(role)) is not None:
+            ids = read_ids(split) if isinstance(split, Sheet) else as_ids(work, as_rows(work, split).flat())
+            gatherer.parts.lists[work.name or table_name(node_type(role) or "", role)] = ids
+            dataset.needs_source = True
+    work.claim(*gatherer.parts.lists)
+    assemble(work, dataset, gatherer.parts)
+
+
+def add_named_graph(work: Work, dataset: Dataset, name: str, item: Item) -> None:
+    """A graph among a bundle's typed arrays, whose ids are row numbers as theirs are."""
+    if isinstance(item, Sheet):
+        part = read_edges(item, propose_edges(item, Edges(item), may_have_types=False, has_nodes=True), name)
+    else:
+        part = array_edges(work, name, item)
+    if any(isinstance(own, Texts) for own in [*part.ends, *part.values.values()]):
+        raise InvalidInputError(f"{part.ends[0].origin} holds text; import it with --edges and --name {name}")
+    ends: list[Any] = part.ends
+    dataset.add_graph(name, paired(*ends) if ends[1:] else ends[0]).features = part.values

@@ -1,0 +1,113 @@
+"""Columns of ids and names, which take as much room as their text, however long the longest is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.lib.stride_tricks import sliding_window_view
+
+from .lazy import CHUNK_BYTES, LazyArray
+from .work import Work
+
+
+def laid_out(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Where each text starts and the last ends, and their bytes."""
+    if not len(texts):
+        return np.zeros(1, np.int32), np.empty(0, np.uint8)
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int32)[texts.offset : texts.offset + len(texts) + 1]
+    return bounds - bounds[0], np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
+
+
+def from_lengths(lengths: np.ndarray, data: np.ndarray) -> pa.Array:
+    bounds = np.zeros(len(lengths) + 1, np.int32)
+    np.cumsum(lengths, out=bounds[1:])
+    return pa.Array.from_buffers(pa.binary(), len(lengths), [None, pa.py_buffer(bounds), pa.py_buffer(data)])
+
+
+def padded(texts: pa.Array, width: int) -> Iterator[np.ndarray]:
+    """Chunks of (n, width) uint8: each text cut to that width, or filled with zeros."""
+    step = max(1, CHUNK_BYTES // width)
+    for first in range(0, len(texts), step):
+        bounds, data = laid_out(texts[first : first + step])
+        rows = sliding_window_view(np.concatenate([data, np.zeros(width, np.uint8)]), width)[bounds[:-1]]
+        rows *= np.arange(width, dtype=np.int32) < np.diff(bounds)[:, None]
+        yield rows
+
+
+def as_strings(rows: np.ndarray) -> np.ndarray:
+    return rows.view(f"S{rows.shape[1]}")[:, 0]
+
+
+def longest(texts: pa.Array) -> int:
+    return max(1, pc.max(pc.binary_length(texts)).as_py() or 0)
+
+
+class Texts:
+    """Byte strings in scratch space. Each chunk is kept as its distinct values, and a code for each row."""
+
+    def __init__(self, work: Work, origin: str, locate: Callable[[int], str] | None = None) -> None:
+        self.origin, self.locate = origin, locate
+        self.are_numbers = False  # whole numbers, kept as text for their leading zeros
+        self.value_count = self.value_bytes = self._count = 0
+        self._spool = work.spool()
+        self._chunks: list[tuple[int, int, int]] = []
+
+    def __len__(self) -> int:
+        return self._count
+
+    def where(self, row: int) -> str:
+        return self.locate(row) if self.locate else f"{self.origin}, row {row}"
+
+    def append(self, texts: pa.Array) -> None:
+        if not len(texts):
+            return
+        encoded = texts.cast(pa.binary()).dictionary_encode()
+        bounds, data = laid_out(encoded.dictionary)
+        self._chunks.append((self._spool.append(np.diff(bounds)), len(bounds) - 1, len(texts)))
+        self._spool.append(data)
+        self._spool.append(encoded.indices.to_numpy())
+        self._count += len(texts)
+        self.value_count += len(bounds) - 1
+        self.value_bytes += len(data)
+
+    def extend(self, chunks: Iterable[pa.Array]) -> Texts:
+        for chunk in chunks:
+            self.append(chunk)
+        return self
+
+    def encoded(self) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        """Each chunk's values and codes."""
+        for offset, value_count, count in self._chunks:
+            lengths = self._spool.read_into(np.empty(value_count, np.int32), offset)
+            data = self._spool.read_into(np.empty(lengths.sum(), np.uint8), offset + lengths.nbytes)
+            codes = self._spool.read_into(np.empty(count, np.int32), offset + lengths.nbytes + len(data))
+            yield from_lengths(lengths, data), codes
+
+    def chunks(self) -> Iterator[pa.Array]:
+        return (values.take(codes) for values, codes in self.encoded())
+
+    def map(self, change: Callable[[pa.Array], np.ndarray], dtype: np.dtype) -> LazyArray:
+        """A number for each row, from a function of the distinct values."""
+
+        def read() -> Iterator[np.ndarray]:
+            return (change(values)[codes] for values, codes in self.encoded())
+
+        return LazyArray(self.origin, (len(self),), dtype, read, self.locate)
+
+
+Ids = LazyArray | Texts
+"""Node ids as a file gives them: int64 in any shape, or text."""
+
+
+def as_texts(work: Work, ids: Ids) -> Texts:
+    """From numbers, or NumPy's strings, in C order."""
+    if isinstance(ids, Texts):
+        return ids
+    width = ids.row_bytes // ids.dtype.itemsize
+    arrays = (pa.array(chunk.reshape(-1)) for chunk in ids.chunks())
+    texts = Texts(work, ids.origin, lambda index: ids.where(index // width))
+    return texts.extend(array if ids.dtype.kind == "S" else array.cast(pa.string()) for array in arrays)

@@ -1,0 +1,118 @@
+"""One table in many files, as Spark, Dask and DuckDB write it."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from ...errors import InvalidInputError
+from ..sources.files import File, Folder
+from .kinds import column_kind, widest
+from .sheet import Sheet, Slab
+
+_PART = re.compile(r"(?i)(part|data|chunk|shard)[-_.]?\d.*|[0-9a-f]{32}-\d+\..*|\d+(_\d+)*\..*|.*-\d+-of-\d+.*")
+_TABLE = re.compile(r"(?i).*\.(parquet|pq|csv|tsv)(\.(gz|bz2|xz))?|part-\d+")
+
+Part = tuple[File, dict[str, str]]
+"""A file, and the values that all of its rows have in further columns."""
+
+
+def part_files(folder: Folder) -> list[str]:
+    """In the order of their numbers. Writers keep their own records under names that begin with an underscore."""
+    names = [name for name in folder.files if not re.search(r"(^|/)_", name)]
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(24), name))
+
+
+def table_folder(name: str) -> str | None:
+    """The folder, with its slash, of the table that this file looks like a part of."""
+    head, leaf = re.fullmatch(r"(?s)((?:[^/=]+/)*)(?:[^/]+=[^/]*/)*(.*)", name).groups()  # type: ignore[union-attr]
+    is_part = _PART.fullmatch(leaf) or head + leaf != name or head.lower().endswith((".parquet/", ".csv/"))
+    return head if is_part and _TABLE.fullmatch(leaf) else None
+
+
+def read_parts(folder: Folder, open_part: Callable[[File], Sheet]) -> Sheet:
+    if folder.match(r"_delta_log/.*"):
+        raise InvalidInputError(f"{folder.origin} is a Delta table, which keeps outdated files; save it as Parquet")
+    names = [name for name in part_files(folder) if folder.files[name].known_size]
+    if strays := [name for name in names if not _TABLE.fullmatch(name.rpartition("/")[2])]:
+        folder.files[strays[0]].work.note(f"{folder.origin}: skipped {', '.join(strays[:8])}: not Parquet or CSV")
+    parts = [
+        (folder.files[name], {key: unquote(value) for key, value in re.findall(r"([^/=]+)=([^/]*)/", name)})
+        for name in names
+        if name not in set(strays)
+    ]
+    if not parts:
+        raise InvalidInputError(f"{folder.origin} holds no Parquet or CSV files")
+    return PartsSheet(folder.origin, parts, open_part)
+
+
+class PartsSheet(Sheet):
+    """Parts are opened as they are read, so that memory does not grow with their number."""
+
+    def __init__(self, origin: str, parts: list[Part], open_part: Callable[[File], Sheet]) -> None:
+        self._parts, self._open, self._starts = parts, open_part, list[int]()
+        sheets = (open_part(file) for file, _ in parts)
+        self._first = first = next((sheet for sheet in sheets if sheet.row_count(1)), None) or open_part(parts[0][0])
+        self._keys = [key for key in parts[0][1] if key not in first.headings]
+        kinds = list(first.kinds)
+        for file, keys in parts:
+            if keys.keys() != parts[0][1].keys():
+                raise InvalidInputError(f"{file.origin} and {parts[0][0].origin} are not in folders of the same keys")
+            sheet = open_part(file)
+            kinds = [widest([kind, sheet.kinds[at]]) for kind, at in zip(kinds, self._places(sheet), strict=True)]
+        kinds += [column_kind([keys[key] for _, keys in parts]) for key in self._keys]
+        super().__init__(first.work, origin, first.headings + self._keys, kinds)
+        self.has_header, self.declared, self.decimal_mark = first.has_header, first.declared, first.decimal_mark
+
+    def _places(self, sheet: Sheet) -> Sequence[int]:
+        """Where this part has the first one's columns."""
+        ours, places = self._first.names, {name: column for column, name in enumerate(sheet.names)}
+        if sheet.names == ours:
+            return range(len(ours))
+        if sorted(sheet.names) != sorted(ours) or len(places) < len(ours):
+            odd = ", ".join(sorted(set(ours) ^ places.keys())[:8]) or "number"
+            raise InvalidInputError(f"{sheet.origin} and {self._first.origin} differ in their columns: {odd}")
+        return [places[name] for name in ours]
+
+    def sample(self, column: int) -> list[str]:
+        extra = column - len(self._first.kinds)
+        return self._first.sample(column) if extra < 0 else [keys[self._keys[extra]] for _, keys in self._parts]
+
+    def float_dtype(self, columns: Sequence[int]) -> np.dtype | None:
+        return self._first.float_dtype(columns) if max(columns, default=0) < len(self._first.kinds) else None
+
+    def where(self, row: int) -> str:
+        if not self._starts:
+            return self.origin
+        part = bisect.bisect_right(self._starts, row) - 1
+        return self._open(self._parts[part][0]).where(row - self._starts[part])
+
+    def slabs(self, wanted: Sequence[int]) -> Iterator[tuple[int, Slab]]:
+        start = 0
+        for number, (file, keys) in enumerate(self._parts):
+            self._starts[number : number + 1] = [start]
+            sheet = self._open(file)
+            places, self.decimal_mark = self._places(sheet), sheet.decimal_mark
+            for count, slab in sheet.slabs([places[column] for column in wanted if column < len(places)] or [0]):
+                yield count, partial(self._cells, slab, places, [keys[key] for key in self._keys], count)
+                start += count
+
+    @staticmethod
+    def _cells(
+        slab: Slab, places: Sequence[int], values: list[str], count: int, wanted: Sequence[int]
+    ) -> list[tuple[Sequence[int], pa.Array]]:
+        runs: list[tuple[Sequence[int], pa.Array]] = []
+        for is_own, group in itertools.groupby(wanted, lambda column: column < len(places)):
+            columns = iter(own := list(group))
+            if is_own:
+                runs += [([next(columns) for _ in run], cells) for run, cells in slab([places[c] for c in own])]
+            else:
+                runs += [([column], pa.repeat(values[column - len(places)], count)) for column in own]
+        return runs

@@ -1,0 +1,76 @@
+"""A schema as YAML: what `--dry-run` prints and `--schema` reads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...errors import InvalidInputError
+from ..base import limits
+from ..base.work import Work
+from ..sources.files import File
+from .spec import Edges, Nodes
+
+_KINDS: dict[str, Any] = {"nodes": Nodes, "edges": Edges}
+
+
+@dataclass
+class Document:
+    source: Any = None
+    """A path, a dataset's name or a dict of paths, where the entries alone do not cover it."""
+    options: dict[str, Any] = field(default_factory=dict)
+    entries: list[Any] = field(default_factory=list)
+
+
+def _written(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _written(item) for key, item in value.items()}
+    if isinstance(value, str | int | float):
+        return value
+    return list(map(_written, value)) if hasattr(value, "__iter__") else str(value)
+
+
+def dump(document: Document) -> str:
+    tree = {"source": document.source, "options": document.options}
+    for key, kind in _KINDS.items():
+        tree[key] = [
+            {own.name: value for own in fields(kind) if (value := getattr(entry, own.name)) is not own.default}
+            for entry in document.entries
+            if isinstance(entry, kind)
+        ]
+    tree = _written({key: value for key, value in tree.items() if value})
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=120)
+
+
+def _beside(path: Path, source: Any) -> Any:
+    """A relative path starts from the schema's own folder."""
+    if isinstance(source, Mapping):
+        return {key: _beside(path, value) for key, value in source.items()}
+    return str(found.absolute()) if isinstance(source, str) and (found := path.parent / source).exists() else source
+
+
+def load(work: Work, given: str | os.PathLike[str], known_options: set[str]) -> Document:
+    path = Path(given)
+    try:
+        tree = yaml.safe_load(File.at(work, path).read_all(limits.YAML_BYTES))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InvalidInputError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
+
+    def checked(mapping: Any, known: set[str], what: str) -> dict[str, Any]:
+        if not isinstance(mapping, dict) or not mapping.keys() <= known:
+            odd = sorted(map(str, mapping.keys() - known)) if isinstance(mapping, dict) else [f"{mapping!r:.40}"]
+            raise InvalidInputError(f"{path}: {what} may have {', '.join(sorted(known))}, but not {', '.join(odd)}")
+        return mapping
+
+    checked(tree, {"source", "options", *_KINDS}, "a schema")
+    document = Document(_beside(path, tree.get("source")), checked(tree.get("options") or {}, known_options, "options"))
+    for key, kind in _KINDS.items():
+        for entry in entries if isinstance(entries := tree.get(key) or [], list) else [entries]:
+            checked(entry, {own.name for own in fields(kind)}, f"an entry of {key}")
+            document.entries.append(kind(**{**entry, "source": _beside(path, entry.get("source"))}))
+    return document

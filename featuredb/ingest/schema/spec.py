@@ -1,0 +1,114 @@
+"""`Nodes` and `Edges`: what a table's columns mean."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from ...errors import InvalidInputError
+from ..base.words import SUBSETS
+
+Column = str | int
+Columns = Column | Sequence[Column]
+
+
+@dataclass(frozen=True, eq=False)
+class Nodes:
+    """A table with a row for each node, for `import_data`.
+
+    `source` is a CSV or Parquet file, a folder of such parts, a DataFrame or an Arrow table; or an array of features.
+    A column is given by its heading or as "column 1", and a run of them as "f0..f127". What is not given is inferred,
+    but once `features` or `tables` is given, only `id` is. Every column that ends up unused is named in a note.
+
+        Nodes("users.csv", type="user", id="user_id", features=["age", "vector"], label="churned")
+    """
+
+    source: Any = field(repr=False)
+    _: KW_ONLY
+    type: str | None = None
+    """The tables' prefix, as in `user/x`. None is the untyped graph."""
+    id: Column | bool | None = None
+    """False if the rows are in the nodes' order."""
+    features: Columns | None = None
+    """Numbers or vectors, side by side in `x`."""
+    label: Columns | None = None
+    """Becomes `y`. Several columns are multi-label rows."""
+    time: Column | None = None
+    split: Column | Mapping[str, Column] | None = None
+    """A column of the words train, val and test, or a mask for each, as in {"train": "train_mask"}."""
+    tables: Mapping[str, Columns] | Columns | None = None
+    """Further tables, by name; or columns that keep their headings."""
+    skip: Columns | None = None
+    layout: str | None = None
+    """"dense", or "coo" if `features` is a column of feature numbers and, optionally, one of values."""
+    keep_precision: bool = False
+    """Leave float16 and float64 columns so, rather than making them float32."""
+
+    def __post_init__(self) -> None:
+        _check(self, ("dense", "coo"))
+        if self.type is not None:
+            _check_names([self.type], f"a node type is text without a slash, not {self.type!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Edges:
+    """A table with a row for each edge, for `import_data`. Sources and columns are given as for `Nodes`.
+
+    What is not given is inferred, but once `features` or `tables` is given, only `src` and `dst` are.
+
+        Edges("clicks/", type=("user", "clicks", "item"), src="user_id", dst="item_id", time="ts", weight="count")
+    """
+
+    source: Any = field(repr=False)
+    _: KW_ONLY
+    type: Sequence[str] | None = None
+    """(source type, relation, destination type). None is the untyped graph, whose two ends share their ids."""
+    src: Column | None = None
+    dst: Column | None = None
+    time: Column | None = None
+    """Becomes `time`: int64, with dates in microseconds since 1970, or float64 if it has fractions."""
+    weight: Column | None = None
+    relation: Column | None = None
+    """Becomes `edge_type`. Names are numbered, and kept in `relation_name`."""
+    features: Columns | None = None
+    """Side by side in `edge_attr`."""
+    split: Column | Mapping[str, Column] | None = None
+    """Becomes `train_mask`, `val_mask` and `test_mask`."""
+    tables: Mapping[str, Columns] | Columns | None = None
+    skip: Columns | None = None
+    undirected: bool | Column | None = None
+    """Add the missing reverses: of all edges, or of those that say Undirected in a column. None follows the file."""
+    layout: str | None = None
+    """"list", "matrix" for an adjacency matrix, or "lines" for a line of sources above one of destinations."""
+    keep_precision: bool = False
+
+    def __post_init__(self) -> None:
+        _check(self, ("list", "matrix", "lines"))
+        if self.type is not None:
+            is_triple = isinstance(self.type, list | tuple) and len(self.type) == 3
+            _check_names(
+                self.type if is_triple else [None],
+                f"an edge type is (source, relation, destination), each without a slash, not {self.type!r}",
+            )
+
+
+def _check_names(names: Sequence[Any], message: str) -> None:
+    if not all(isinstance(name, str) and name and "/" not in name for name in names):
+        raise InvalidInputError(message)
+
+
+def _check(spec: Nodes | Edges, layouts: tuple[str, ...]) -> None:
+    if spec.layout not in (None, *layouts):
+        raise InvalidInputError(f"layout is one of {', '.join(layouts)}, not {spec.layout!r}")
+    if isinstance(spec.split, Mapping) and not spec.split.keys() <= SUBSETS.keys():
+        raise InvalidInputError(f"a split's masks are for train, val and test, not {list(spec.split)}")
+    if isinstance(spec.tables, Mapping):
+        _check_names(list(spec.tables), f"a table's name is text without a slash, not one of {list(spec.tables)}")
+
+
+def column_fields(spec: Nodes | Edges) -> dict[str, Any]:
+    """Those that name columns, where they do."""
+    others = ("source", "type", "layout", "keep_precision")
+    given = {role: value for role, value in vars(spec).items() if role not in others}
+    return {role: value for role, value in given.items() if value is not None and not isinstance(value, bool)}

@@ -1,0 +1,59 @@
+"""Whether the two ends of an edge table count their ids together, or are two kinds of node."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ..base import words
+from ..base.texts import Texts, as_texts
+from ..formats.sheet import Pick
+from .columns import Draft
+from .spec import Edges
+
+UNNAMED_TYPES = ("source", "to", "target")
+
+
+def _may_collide(draft: Draft[Edges], ends: list[int]) -> bool:
+    """False where one id space is harmless: numbers in separate ranges, or text that the first rows do not share."""
+    sheet = draft.sheet
+    ids = sheet.read(*(Pick([column], "id") for column in ends))
+    if not any(isinstance(own, Texts) for own in ids):
+        lowest = [min((int(chunk.min()) for chunk in own.read()), default=0) for own in ids]
+        return max(lowest) <= min(own.max() for own in ids)
+    texts = [as_texts(sheet.work, own) for own in ids]
+    return any(
+        np.any(pc.is_in(values, probe))
+        for ours, theirs in (texts, texts[::-1])
+        for probe, _ in [next(ours.encoded(), (None, None))]
+        for values, _ in theirs.encoded()
+    )
+
+
+def propose_types(draft: Draft[Edges], has_nodes: bool) -> None:
+    sheet = draft.sheet
+    ends = [draft.headings.one(draft.spec.src), draft.headings.one(draft.spec.dst)]
+    src, dst = (words.kind_of_node(sheet.names[column]) for column in ends)
+    is_declared = sheet.declared.is_bipartite
+    if is_declared:
+        src, _, dst = UNNAMED_TYPES
+    elif not sheet.has_header and draft.of_kind("int", "float") and not has_nodes:
+        draft.note("both ends were put in one space of ids; --node-types user,item makes them two kinds of node")
+        return
+    elif not src or not dst or src in dst or dst in src or words.PEERS.fullmatch(src) or words.PEERS.fullmatch(dst):
+        return
+    is_declared |= all(re.search(r"_ID\(.+\)", sheet.headings[column]) for column in ends)  # Neo4j's id spaces
+    is_known = any(words.ACTOR.fullmatch(a) and words.THING.fullmatch(b) for a, b in [(src, dst), (dst, src)])
+    is_keyed = all(sheet.names[column].endswith("id") for column in ends)
+    pair, flag = " and ".join(map(draft.headings.name, ends)), f"--node-types {src},{dst}"
+    if not is_declared and not ((is_known or is_keyed) and _may_collide(draft, ends)):
+        draft.note(f"{pair} were put in one space of ids; {flag} makes them two node types")
+    elif (is_declared or is_known) and not has_nodes:
+        draft.set(type=(src, "to", dst))
+        draft.note(f"read {pair} as two node types, {src} and {dst}; --node-types A,B names them, and none makes one")
+    else:
+        raise draft.ask(
+            f"{pair} could be two kinds of node, whose ids are counted apart; pass {flag} if so, or --node-types none"
+        )

@@ -1,0 +1,41 @@
+"""The header of a .npy file, for attaching and for importing."""
+
+from __future__ import annotations
+
+import io
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays import dtype_named
+from ..errors import InvalidInputError
+
+MAGIC = np.lib.format.MAGIC_PREFIX
+HEADER_BYTES = 64 << 10
+HEAD_BYTES = 12 + HEADER_BYTES
+
+
+class Header(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    offset: int
+    is_fortran: bool
+
+
+def parse_header(head: bytes, origin: str) -> Header:
+    """From the first HEAD_BYTES of a file that starts with MAGIC."""
+    is_first_version = head[6:7] == b"\x01"
+    if int.from_bytes(head[8 : 10 if is_first_version else 12], "little") > HEADER_BYTES:
+        raise InvalidInputError(f"{origin}: the header is over the limit of {HEADER_BYTES:,} bytes")
+    stream = io.BytesIO(head)
+    stream.seek(8)
+    parse = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    try:
+        shape, is_fortran, dtype = parse(stream, max_header_size=HEADER_BYTES)
+    except Exception as error:  # the header is parsed as Python, which fails in many ways
+        raise InvalidInputError(f"{origin} has a truncated or damaged .npy header ({error})") from None
+    if min(shape, default=0) < 0:
+        raise InvalidInputError(f"{origin}: the header gives the impossible shape {shape}")
+    if dtype == np.dtype("V2"):  # .npy has no name for bfloat16, and this is what np.save writes for it
+        dtype = dtype_named("bfloat16")
+    return Header(dtype, shape, stream.tell(), is_fortran)
