@@ -1,6 +1,6 @@
 """Numbers texts out of core, by a sample sort.
 
-Each chunk's distinct values are dealt into ranges that fit in memory. The ranges are visited in order, and the
+Each chunk's values are dealt into ranges that fit in memory. The ranges are visited in order, and the
 numbers that their values get are dealt back to the chunks.
 """
 

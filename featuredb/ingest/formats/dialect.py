@@ -54,7 +54,7 @@ def tidy(text: str, delimiter: str) -> str:
         if "\t" in text or "  " in text:
             text = re.sub(r"[ \t]{2,}|\t", " ", text)
         return text.replace(" \n", "\n").replace("\n ", "\n").strip(" ")
-    if ' "' in text:
+    if '"' in text and ' "' in text:  # the first search is much the faster
         return re.sub(rf'(?m)(^|{re.escape(delimiter)}) +"', r'\1"', text)
     return text
 
