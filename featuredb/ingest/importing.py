@@ -16,6 +16,7 @@ import numpy as np
 
 import featuredb
 
+from .._arrays import dtype_named
 from ..errors import Error, InvalidInputError
 from .base.lazy import is_storable
 from .base.work import Work
@@ -51,7 +52,7 @@ class Imported:
 
 def _dtype(given: Any) -> np.dtype:
     try:
-        dtype = np.dtype(given)
+        dtype = dtype_named(given) if isinstance(given, str) else np.dtype(given)
     except (TypeError, ValueError):
         dtype = np.dtype(object)
     if not is_storable(dtype) or not dtype.isnative:

@@ -6,6 +6,7 @@ numbers that their values get are dealt back to the chunks.
 
 from __future__ import annotations
 
+import bisect
 import os
 from collections.abc import Callable, Iterator
 
@@ -23,6 +24,7 @@ RANGE_BYTES = 40 << 20
 _VALUE_BYTES = 32  # what a value costs in memory beside its text
 _CACHED_RANGES = 64  # up to so many ranges are a tenth the size, which is kind to the cache
 _SAMPLES = 64  # for each range
+_FIRST_BYTES = np.array([2**64 - 2 ** (64 - 8 * count) for count in range(9)], np.uint64)
 
 Assign = Callable[[pa.Array, np.ndarray], np.ndarray]
 """Gives the numbers of some distinct values, which ascend from call to call, and of which a mask marks the defined."""
@@ -38,7 +40,7 @@ def _splitters(columns: list[Texts]) -> np.ndarray:
         drawn = random.integers(0, ends[-1], random.poisson(_SAMPLES * count * int(ends[-1]) / total))
         sample += values.take(np.searchsorted(ends, drawn, side="right")).to_pylist()
     sample.sort()
-    pairs = (sample[at - 1 : at + 1] for at in range(_SAMPLES, len(sample), _SAMPLES))
+    pairs = ([sample[max(0, bisect.bisect_left(sample, own) - 1)], own] for own in sample[_SAMPLES::_SAMPLES])
     heads = [pair[1][: len(os.path.commonprefix(pair)) + 1] for pair in pairs]  # noqa: RUF071
     return np.unique(np.array(heads, "S"))
 
@@ -46,13 +48,13 @@ def _splitters(columns: list[Texts]) -> np.ndarray:
 def _ranges(values: pa.Array, splitters: np.ndarray) -> np.ndarray:
     if not len(splitters):
         return np.zeros(len(values), np.int64)
-    heads = padded(values, max(8, splitters.itemsize))
     if splitters.itemsize > 8:
-        return np.concatenate([np.searchsorted(splitters, as_strings(rows), side="right") for rows in heads])
-    bounds = splitters.astype("S8").view(">u8").astype(np.uint64)
-    return np.concatenate(
-        [np.searchsorted(bounds, rows.view(">u8")[:, 0].astype(np.uint64), "right") for rows in heads]
-    )
+        heads = map(as_strings, padded(values, splitters.itemsize))
+        return np.concatenate([np.searchsorted(splitters, own, "right") for own in heads])
+    bounds, data = laid_out(values)  # eight bytes compare as one number
+    words = np.ndarray(len(data) + 1, ">u8", np.append(data, np.zeros(8, np.uint8)), strides=(1,))[bounds[:-1]]
+    words = words & _FIRST_BYTES[np.minimum(np.diff(bounds), 8)]
+    return np.searchsorted(splitters.astype("S8").view(">u8").astype(np.uint64), words, "right")
 
 
 def number_texts(work: Work, defining: list[Texts], others: list[Texts], assign: Assign) -> list[LazyArray]:

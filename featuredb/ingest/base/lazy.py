@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ...errors import InvalidInputError
 from .work import Work
 
 CHUNK_BYTES = 8 << 20
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
@@ -24,11 +22,11 @@ ROUNDING = 1e-4
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
 def is_storable(dtype: np.dtype) -> bool:
-    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype == BFLOAT16
+    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype.name == "bfloat16"
 
 
 def is_whole(values: np.ndarray) -> np.ndarray:

@@ -75,7 +75,9 @@ class Texts:
         bounds, data = laid_out(pa.concat_arrays([own.dictionary for own in slices]))
         self._chunks.append((self._spool.append(np.diff(bounds)), len(bounds) - 1, len(texts)))
         self._spool.append(data)
-        self._spool.append(np.concatenate([own.indices.to_numpy() + at for own, at in zip(slices, firsts, strict=False)]))
+        self._spool.append(
+            np.concatenate([own.indices.to_numpy() + at for own, at in zip(slices, firsts, strict=False)])
+        )
         self._count += len(texts)
         self.value_count += len(bounds) - 1
         self.value_bytes += len(data)

@@ -26,7 +26,7 @@ from ...storage.names import (
 )
 from ..assemble.idtables import stored_ids
 from ..base.bitmap import Bitmap
-from ..base.lazy import BFLOAT16, CHUNK_BYTES, FLOAT32, INT64, in_memory
+from ..base.lazy import CHUNK_BYTES, FLOAT32, INT64, in_memory
 from ..base.regroup import place
 from ..base.texts import as_strings
 from ..base.work import Work
@@ -39,7 +39,7 @@ Columns = dict[str, pa.Array]
 
 
 def _column(rows: np.ndarray) -> pa.Array:
-    column = pa.array((rows.astype(FLOAT32) if rows.dtype == BFLOAT16 else rows).reshape(-1))
+    column = pa.array((rows.astype(FLOAT32) if rows.dtype.name == "bfloat16" else rows).reshape(-1))
     for size in rows.shape[:0:-1]:
         column = pa.FixedSizeListArray.from_arrays(column, size)
     return column

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays import dtype_named
 from ...errors import InvalidInputError
-from ..base.lazy import BFLOAT16, LazyArray, in_memory, paired
+from ..base.lazy import LazyArray, in_memory, paired
 from ..base.work import Work
 from ..sources.files import File
 from .sparse import Sparse
@@ -43,7 +44,7 @@ def _numpy(tensor: Any, origin: str) -> np.ndarray:
     import torch
 
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+        return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
     try:
         return tensor.numpy()
     except TypeError:

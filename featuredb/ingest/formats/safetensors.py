@@ -10,19 +10,18 @@ import json
 import math
 from dataclasses import replace
 
-import numpy as np
-
+from ..._arrays import dtype_named
 from ...errors import InvalidInputError
 from ..base import limits
-from ..base.lazy import BFLOAT16, LazyArray
+from ..base.lazy import LazyArray
 from ..sources.files import File
 from .npy import stored_array
 
 _DTYPES = {
-    "BOOL": np.dtype(bool),
-    "BF16": BFLOAT16,
-    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
-    **{f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}") for kind in "IU" for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
 }
 
 
@@ -45,12 +44,13 @@ def read_safetensors(file: File) -> dict[str, LazyArray]:
         origin = f"{file.origin}/{name}"
         if code not in _DTYPES:
             raise InvalidInputError(f"{origin} has dtype {code}, which a table cannot hold")
-        byte_count = math.prod(shape) * _DTYPES[code].itemsize
+        dtype = dtype_named(_DTYPES[code])
+        byte_count = math.prod(shape) * dtype.itemsize
         if len(span) != 2 or min(*shape, *span) < 0 or span[1] - span[0] != byte_count:
             raise InvalidInputError(f"{origin}: the offsets {span} do not fit shape {shape} of {code}")
         if data_offset + span[1] > file.size:
             raise InvalidInputError(
                 f"{origin} is truncated: it ends at byte {data_offset + span[1]:,} of {file.size:,}"
             )
-        tensors[name] = replace(stored_array(file, data_offset + span[0], shape or (1,), _DTYPES[code]), origin=origin)
+        tensors[name] = replace(stored_array(file, data_offset + span[0], shape or (1,), dtype), origin=origin)
     return tensors

@@ -22,7 +22,6 @@ from .sheet import Sheet, Slab, by_column
 WIDE_COLUMNS = 200
 """From here on a block is parsed as one long column, since Arrow takes kilobytes and microseconds for each."""
 _ROW_END = "\0"
-_MAYBE_SKIPPED = re.compile(r'\n(?:[\n \t,;|#%\x1a]|"["#])')
 
 
 class TextSheet(Sheet):
@@ -31,10 +30,11 @@ class TextSheet(Sheet):
         self._file, self._dialect = file, (dialect := sniff(file, bare, header))
         super().__init__(file.work, file.origin, dialect.headings, dialect.kinds)
         self.decimal_mark, self.declared = dialect.decimal_mark, dialect.declared
-        self._header = dialect.header_line if any(map(str.isalpha, dialect.header_line or "")) else None
-        skipped = [BLANK, COMMENT]
-        if self._header and len(self._header) < 1 << 16:  # files joined end to end repeat it
-            skipped.append(re.escape(self._header))
+        header = dialect.header_line or ""  # files joined end to end repeat it
+        repeated = [re.escape(header)] if any(map(str.isalpha, header)) and len(header) < 1 << 16 else []
+        skipped = [BLANK, COMMENT, *repeated]
+        starts = [r"[\n \t,;|#%\x1a]", '"["#]', *repeated]
+        self._maybe_skipped = re.compile(rf"\n(?:{'|'.join(starts)})")  # a far quicker search
         self._skipped = re.compile(rf"(?m)^(?:{'|'.join(skipped)})\n")
 
     def sample(self, column: int) -> list[str]:
@@ -55,8 +55,7 @@ class TextSheet(Sheet):
                 yield first, block
 
     def _without_skipped(self, block: str) -> str:
-        may_have = _MAYBE_SKIPPED.search("\n" + block) or (self._header and self._header + "\n" in block)
-        return self._skipped.sub("", block) if may_have else block
+        return self._skipped.sub("", block) if self._maybe_skipped.search("\n" + block) else block
 
     def where(self, row: int) -> str:
         for first, block in self._blocks():
