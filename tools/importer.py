@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from functools import partial
+from typing import Any
 
 import featuredb
 
@@ -24,11 +26,15 @@ _OPTIONS = (
 )
 
 
-def _key(text: str) -> tuple[str, str]:
-    name, _, key = text.partition("=")
-    if not name or not key:
-        raise argparse.ArgumentTypeError(f"{text!r} is not two words with an = between them")
-    return name, key
+def _pair(form: str, text: str) -> tuple[str, str]:
+    left, _, right = text.partition("=")
+    if not left or not right:
+        raise argparse.ArgumentTypeError(f"{text!r} is not {form}")
+    return left, right
+
+
+def _repeated(form: str) -> dict[str, Any]:
+    return {"type": partial(_pair, form), "action": "append", "metavar": form}
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -62,7 +68,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     either = argparse.BooleanOptionalAction
     add = parser.add_argument_group("which column is what").add_argument
     roles = "src, dst, time, weight, relation, edge_features; id, features, label, split, train, val, test; skip"
-    add("--column", type=_key, action="append", metavar="ROLE=NAME", help=f"by heading or number. Roles: {roles}")
+    add("--column", **_repeated("ROLE=NAME"), help=f"by heading or number. Roles: {roles}")
     add("--node-types", metavar="A,B", help="of the sources and destinations, or user,buys,item; none for no types")
     add("--dry-run", action="store_true", help="write nothing, and print what was inferred as a schema; DB is optional")
     add("--schema", metavar="FILE", help="a schema as --dry-run prints it")
@@ -78,7 +84,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--split", help="fractions for train, val and test, as in 0.6,0.2,0.2, or the name of a published split")
     add("--seed", type=int, default=0, metavar="N", help="seed of the random split (default: 0)")
     add("--name", help="the name for a source of one array (default: x, y or graph)")
-    add("--key", type=_key, action="append", metavar="NAME=KEY", help="store the array KEY as NAME; may be repeated")
+    add("--key", **_repeated("NAME=KEY"), help="store the array KEY as NAME; may be repeated")
 
     add = parser.add_argument_group("where a file does not say").add_argument
     add("--dim", type=int, metavar="N", help="values in a feature row, for raw and (node, feature, value) files")

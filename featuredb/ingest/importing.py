@@ -20,6 +20,7 @@ from .._arrays import dtype_named
 from ..errors import Error, InvalidInputError
 from .base.lazy import is_storable
 from .base.work import Work
+from .schema.spec import column_fields
 
 # The options that a schema can hold, with their defaults.
 _OPTIONS: dict[str, Any] = {
@@ -29,6 +30,11 @@ _OPTIONS: dict[str, Any] = {
     "seed": 0,
 }
 _CHOICES = {"features_format": ("dense", "coo"), "edges_format": ("list", "matrix", "lines")}
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(("attach", "text_ids", "one_based", "undirected", "header", "id_column"), int | np.bool_),
+    **dict.fromkeys(("name", "date_format"), str),
+    "keys": Mapping,
+}
 _HONOURED_BY = {
     "columns": "tables whose columns are not fixed by a layout or a schema",
     "node_types": "edges, features and labels whose types are not fixed by their names or a schema",
@@ -79,8 +85,11 @@ def _node_types(given: str | Sequence[str]) -> tuple[str, ...]:
 
 def _apply(work: Work, options: dict[str, Any]) -> None:
     """Check the options, and give `work` those that readers use."""
-    from .schema.flags import ROLES
+    from .schema.flags import ROLES, headings_in
 
+    for option, kind in _KINDS.items():
+        if not isinstance(options[option], kind | None):
+            raise InvalidInputError(f"{option} cannot be {options[option]!r}")
     for option, least in [("dim", 1), ("num_nodes", 0), ("seed", 0)]:
         if (value := options[option]) is not None and (not isinstance(value, int | np.integer) or value < least):
             raise InvalidInputError(f"{option} must be a whole number of at least {least}, not {value!r}")
@@ -95,6 +104,7 @@ def _apply(work: Work, options: dict[str, Any]) -> None:
         raise InvalidInputError(f"{options['encoding']!r} is no encoding; try utf-8, cp1252 or cp1251") from None
     for option in options.keys() - {"attach", "split", "seed"}:
         setattr(work, option, options[option])
+    work.headings = headings_in([work.columns, *map(column_fields, work.described)])
     work.keys = dict(options["keys"] or {})
     work.dtype = None if work.dtype is None else _dtype(work.dtype)
     work.node_types = None if work.node_types is None else _node_types(work.node_types)

@@ -50,6 +50,14 @@ def test_the_core_imports_only_downwards():
                 assert part == "io" or name[-1] not in ("ffi", "lib", "_native"), (path, name)
 
 
+def test_the_importers_stages_import_only_earlier_ones():
+    stages = ["base", "sources", "formats", "schema", "idmap", "assemble", "datasets", "export", "reading", "importing"]
+    for path in (ROOT / "featuredb/ingest").rglob("[!_]*.py"):
+        own = stages.index(path.relative_to(ROOT).parts[2].removesuffix(".py"))
+        for name in imports_of(path):
+            assert name[:2] != ["featuredb", "ingest"] or stages.index(name[2]) <= own, (path, name)
+
+
 @pytest.mark.parametrize("package", ["gnn", "tools"])
 def test_the_rest_uses_only_public_names(package):
     used = [name for path in (ROOT / package).rglob("*.py") for name in imports_of(path) if name[0] == "featuredb"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import featuredb as fdb
-from featuredb.ingest import import_data
+from featuredb.ingest import IdMap, import_data
 
 
 class Contents(dict):
@@ -21,6 +21,16 @@ class Contents(dict):
                 self[name] = np.full((2, graph.num_edges), -1)
                 self[name][:, e_id] = src, np.repeat(np.arange(graph.num_dst), np.diff(indptr))
                 self.num_nodes[name] = graph.num_nodes
+
+    def texts(self, name):
+        return [bytes(row).rstrip(b"\0").decode() for row in self[name]]
+
+    def edges(self, name="graph"):
+        """As pairs of original ids."""
+        types = name.split("/")[::2] if "/" in name else [None, None]
+        with fdb.open(self.path) as db:
+            ends = [IdMap(db, own).to_ids(rows).tolist() for own, rows in zip(types, self[name], strict=True)]
+        return list(zip(*ends, strict=True))
 
     def holds(self, expected, only=True):
         """Assert equal values, and equal dtypes where an array is given."""

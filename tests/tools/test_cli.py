@@ -9,6 +9,7 @@ import sys
 import termios
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from featuredb_tools import doctor
 from featuredb_tools.cli import main
@@ -99,6 +100,22 @@ def test_an_error_is_one_line_and_creates_nothing(cli, db, arguments, status, me
     out, err = cli(*arguments.split(), status=status)
     assert out == "" and err.count("\n") == 1 and message in err
     assert os.listdir() == ["g.fdb"]
+
+
+def test_a_dry_run_a_schema_and_the_next_day(cli, tmp_path):
+    (tmp_path / "mon.csv").write_text("payee,payer,sum\nbo,ana,5\n")
+    (tmp_path / "tue.csv").write_text("sum,payer,payee\n7,zoë,ana\n")
+    schema, _ = cli("import", "mon.csv", "--dry-run", "--column", "weight=sum")
+    assert sorted(os.listdir(tmp_path)) == ["mon.csv", "tue.csv"] and "src: payer" in schema
+    (tmp_path / "schema.yaml").write_text(schema)
+    cli("import", "--schema", "schema.yaml", "g.fdb")
+    assert "added 1 new nodes" in cli("import", "tue.csv", "g.fdb", "--schema", "schema.yaml", "--append")[1]
+    cli("export", "g.fdb", "out.parquet", "graph")
+    assert pq.read_table("out.parquet").to_pydict() == {"src": ["ana", "zoë"], "dst": ["bo", "ana"], "weight": [5, 7]}
+
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "featuredb_tools", "head", "g.fdb", "original_id"]
+    assert rb"zo\xeb" in subprocess.run(command, env=ascii_only, capture_output=True, check=True).stdout
 
 
 def test_info(cli, db):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from ...errors import InvalidInputError
-from ...storage.names import NOT_BY_NODE, SPLITS, owner_of
+from ...storage.names import NOT_BY_NODE, SPLITS, node_types, owner_of, table_name
 from ...storage.records import IMPORTED
 from ..base import words
 from ..base.bitmap import Bitmap
@@ -34,6 +32,19 @@ from .dataset import Dataset
 from .labels import normalised, with_missing
 from .parts import NodePart
 from .stored import stored_table
+
+
+def check_guessed_type(work: Work, origin: str, name: str, is_graph: bool) -> None:
+    """Where no option gave the types, rows that fit nothing in the store are likelier a slip than a new kind."""
+    graphs = work.db.graphs()
+    types = {own for graph in graphs for own in node_types(graph)}
+    types |= {owner_of(table) for table in work.db.tables() if owner_of(table) not in graphs}
+    if (stored := graphs if is_graph else types) and name not in stored:
+        flags = " or ".join(
+            f"--node-types {own.replace('/', ',') if own not in ('', 'graph') else 'none'}"
+            for own in sorted(stored)[:8]
+        )
+        raise InvalidInputError(f"cannot tell which {'graph' if is_graph else 'nodes'} {origin} adds to; pass {flags}")
 
 
 def check_names(work: Work, table: str, names: str, are_names: bool) -> None:
@@ -129,14 +140,13 @@ def add_nodes(work: Work, dataset: Dataset, node_type: str, old_count: int, coun
     if count == old_count:
         return
     what = f"{count - old_count:,} new {node_type + ' ' * bool(node_type)}nodes"
-    y = f"{node_type}/y".lstrip("/")
+    y = table_name(node_type, "y")
     if y in work.db and y not in dataset.tails:
         stored = stored_table(work, y)
         able, missing = with_missing(stored)
         if able.dtype == stored.dtype and len(stored) == old_count:
             shape = stored.shape[1:]
-            nodes = replace(span(old_count, count, y), origin=y)
-            dataset.tails[y] = nodes.map(
+            dataset.tails[y] = span(old_count, count, y).map(
                 lambda _, c: np.full((len(c), *shape), missing, stored.dtype), stored.dtype, shape
             )
     _lagging(work, dataset, node_type, old_count, what)

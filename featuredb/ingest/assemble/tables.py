@@ -15,10 +15,12 @@ from ..formats.detect import Item, open_one
 from ..formats.sheet import Sheet
 from ..formats.sparse import Sparse
 from ..schema import flags
+from ..schema.columns import Headings
 from ..schema.edges import propose_edges
 from ..schema.nodes import propose_nodes
 from ..schema.spec import Edges, Nodes, column_fields
 from ..schema.types import UNNAMED_TYPES
+from .appending import check_guessed_type
 from .dataset import Dataset
 from .joining import Parts, assemble
 from .parts import NodePart, array_edges, as_ids, read_edges, read_ids, read_nodes
@@ -71,6 +73,8 @@ class _Gatherer:
             part = array_edges(work, name, item, spec.layout)
             part.undirected = spec.undirected is True
             self.dataset.needs_source = True
+        if work.append and may_have_types:
+            check_guessed_type(work, part.ends[0].origin, name, is_graph=True)
         self.parts.edges.append(part)
 
     def add_nodes(self, spec: Nodes, role: str = "x", has_labels: bool = False) -> None:
@@ -78,7 +82,13 @@ class _Gatherer:
         if isinstance(item, Sheet):
             edges = self.parts.edges
             ends = [p.ends[-side] for p in edges for side in (0, 1) if node_types(p.name)[side] == node_type]
-            spec = propose_nodes(item, flags.with_options(work, spec), ends, role, has_labels)
+            is_guess, spec = (
+                spec.features is None,
+                propose_nodes(item, flags.with_options(work, spec), ends, role, has_labels),
+            )
+            if work.append and is_guess and spec.features and spec.layout != "coo":
+                listed = Headings(item).listed(Headings(item).find(spec.features))
+                work.note(f"{item.origin}: took {listed} for the features, in this order; --schema fixes the order")
             work.claim(*([work.name or table_name(node_type, role)] if spec.features or role == "y" else []))
             self._record(item, spec)
             part = read_nodes(item, spec)
@@ -109,8 +119,9 @@ def _opened(work: Work, specs: list[Any]) -> list[Any]:
         is_path = isinstance(spec.source, str | os.PathLike)
         return ("edges" if isinstance(spec, Edges) else "features") if is_path else f"{type(spec).__name__} {number}"
 
-    if any(spec.source is None for spec in specs):
-        raise InvalidInputError("an entry of the schema has no source; give it one, or give a SOURCE")
+    if any(isinstance(spec.source, int | float | None) for spec in specs):
+        raise InvalidInputError("an entry of the schema has no source; give it a path, or give a SOURCE")
+    work.headings |= flags.headings_in([column_fields(spec) for spec in specs])
     return [replace(spec, source=open_one(work, spec.source, role(at, spec))) for at, spec in enumerate(specs, 1)]
 
 
@@ -146,7 +157,10 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
     def node_type(role: str) -> str | None:
         item = items[role]
         origin = item.values.origin if isinstance(item, Sparse) else item.origin
-        return _type_by_name(work, role) or flags.node_type(work, origin, item.names if isinstance(item, Sheet) else [])
+        own = _type_by_name(work, role) or flags.node_type(work, origin, item.names if isinstance(item, Sheet) else [])
+        if work.append and own is None and work.node_types is None and not work.name:
+            check_guessed_type(work, origin, "", is_graph=False)
+        return own
 
     gatherer.add_specs(explicit, Edges)
     if "edge_index" in items and "edge_index" not in described:

@@ -58,6 +58,10 @@ def is_column_name(text: str) -> bool:
     return any(words.fullmatch(name) for words in (SOURCE, TARGET, NODE_ID, LABEL, FEATURE, VALUE, WEIGHT))
 
 
+def are_two_kinds(one: str, other: str) -> bool:
+    return any(ACTOR.fullmatch(a) and THING.fullmatch(b) for a, b in [(one, other), (other, one)])
+
+
 def role_of(key: str) -> str | None:
     name = plain_name(key)
     return next((role for role, names in _ROLES.items() if re.fullmatch(names, name)), None)

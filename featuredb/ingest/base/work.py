@@ -46,6 +46,7 @@ class Work:
     split_name: str | None = None  # None again once a reader has used it
     progress: bool | None = False
     described: list[Any] = field(default_factory=list)  # the schema's entries that no table has matched yet
+    headings: set[str] = field(default_factory=set)  # plain names of the columns that were asked for
     unused: set[str] = field(default_factory=set)  # options that were given, until something honours them
     notes: list[str] = field(default_factory=list)
     resources: ExitStack = field(default_factory=ExitStack)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ...errors import InvalidInputError
 from ..base import limits
-from ..base.words import FROM, NODE_ID, is_column_name, plain_name
+from ..base.words import FROM, NODE_ID, are_two_kinds, is_column_name, plain_name
 from ..sources.files import File
 from .kinds import NUMBER, Kind, cell_kind, column_kind
 from .lines import lines, records
@@ -68,8 +68,13 @@ def cells_of(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _delimiter(body: list[str]) -> str:
+def _delimiter(top: list[str], body: list[str]) -> str:
     bare = [_QUOTED.sub("q", line).strip(" ") for line in body]
+    for delimiter in "\t;|,":  # a header knows best, since a cell may hold a list such as Comedy|Drama
+        count = Counter(line.count(delimiter) for line in bare).most_common(1)[0][0]
+        for cells in (line.split(delimiter) for line in top if count and line.count(delimiter) == count):
+            if any(map(is_column_name, cells)) and not any(re.search("[\t;|]|^\\s*\\d", cell) for cell in cells):
+                return delimiter
     if all(re.match(r"\w+::\w", line) and "\t" not in line for line in bare) and not all("," in line for line in bare):
         return "::"  # MovieLens
     for delimiter in "\t;|, ":
@@ -129,6 +134,9 @@ class _Top:
         self.kinds = self.kinds_of(body)
         self.numeric = [column for column, kind in enumerate(self.kinds) if kind not in ("text", "empty")]
 
+    def is_heading(self, cell: str) -> bool:
+        return is_column_name(cell) or plain_name(cell) in self.file.work.headings
+
     def kinds_of(self, rows: list[list[str]]) -> list[Kind]:
         return [column_kind(cells) for cells in zip(*(row for row in rows if len(row) == self.width), strict=True)]
 
@@ -149,7 +157,7 @@ class _Top:
         kinds = list(map(cell_kind, cells))
         worded = [column for column in self.numeric if kinds[column : column + 1] == ["text"]]
         has_numbers = "int" in kinds or "float" in kinds
-        is_known = any(map(is_column_name, cells))
+        is_known = any(map(self.is_heading, cells))
         if line.count('"') % 2:
             return "data"
         if header_line is not None:  # which may turn out to have been a title with the right number of words
@@ -180,12 +188,14 @@ class _Top:
     def _classify_words(self, number: int, cells: list[str], below: list[list[str]]) -> str:
         """Where all columns are text, data shows by coming again or by being numbered like the rest."""
         patterns = {re.sub(r"\d+", "0", cell) for row in below for cell in row}
-        known = [is_column_name(cell) for cell in cells]
+        known = list(map(self.is_heading, cells))
         if all(known) and any(row == cells for row in below) and self.width > 1:
             return "header"  # files joined end to end
         if any(re.sub(r"\d+", "0", cell) in patterns for cell in cells if cell):
             return "data"
         if any(known) or any(FROM.fullmatch(plain_name(cell)) for cell in cells if "_" in plain_name(cell)):
+            return "header"
+        if are_two_kinds(*map(plain_name, [*cells, ""][:2])):
             return "header"
         if below and all(is_column_name(cell) for cell in below[0]):
             return "title"
@@ -219,9 +229,10 @@ def sniff(file: File, bare: bool, has_header: bool | None) -> Dialect:
     if not bare and _is_count_line(sample) and "." in sample[1][1]:
         file.work.note(f"{file.origin}: read line {sample.pop(0)[0]} as word2vec's counts, and the first column as ids")
         facts.id_column, bare = 0, True
-    body = [line for _, line in sample[min(len(sample) // 2, _TITLE_LINES) :]]
+    start = min(len(sample) // 2, _TITLE_LINES)
+    above, body = [line for _, line in sample[:start]], [line for _, line in sample[start:]]
     declared = re.fullmatch(r'"?sep=(.)"?', sample[0][1], re.IGNORECASE)
-    delimiter = declared[1] if declared and declared[1] in "\t;|, " else _delimiter(body)
+    delimiter = declared[1] if declared and declared[1] in "\t;|, " else _delimiter(above, body)
     rows = [(number, cells_of(line, delimiter)) for number, line in sample]
     top = _Top(file, delimiter, [cells for _, cells in rows[-len(body) :]], has_header)
 

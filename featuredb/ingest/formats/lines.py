@@ -19,6 +19,8 @@ BLOCK_CHARS = 4 << 20
 BREAK = "\v"
 """Stands for a line break inside a quoted cell."""
 
+# French puts a no-break space between an accent and a closing quote or a dash.
+_UTF8_LETTER = re.compile(rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}(?<!\xa0[\xbb\x96\x97])")
 _encodings: WeakKeyDictionary[File, str] = WeakKeyDictionary()
 
 
@@ -54,7 +56,7 @@ def blocks(file: File) -> Iterator[tuple[int, str]]:
     if not is_text(file):
         raise InvalidInputError(f"{file.origin} is not a text file: it starts with NUL or other control bytes")
     line, encoding = 1, _encoding(file)
-    if encoding == "cp1252" and not file.work.encoding:
+    if is_guess := encoding == "cp1252" and not file.work.encoding:
         file.work.note(f"{file.origin} is not UTF-8: read it as Windows-1252; --encoding names another")
 
     def refuse(at: int, cause: str) -> InvalidInputError:
@@ -72,6 +74,10 @@ def blocks(file: File) -> Iterator[tuple[int, str]]:
                     if stray := re.search("[\udc80-\udcff]", block):
                         cure = "mend it, or name the file's encoding, as in --encoding cp1251"
                         raise refuse(stray.start(), f"the byte {ord(stray[0]) & 0xFF:#x} is not {encoding}; {cure}")
+                    if is_guess and (garbled := _UTF8_LETTER.search(block.encode(encoding))):
+                        raise refuse(
+                            garbled.start(), "this line is UTF-8, but another is not; --encoding utf-8 finds that one"
+                        )
                     # Names that look the same are made the same.
                     block = unicodedata.normalize("NFC", block).replace("\ufeff", "").replace("\xa0", " ")
                 yield line, block if block.endswith("\n") else block + "\n"

@@ -46,7 +46,7 @@ def read_parts(folder: Folder, open_part: Callable[[File], Sheet]) -> Sheet:
     parts = [
         (folder.files[name], {key: unquote(value) for key, value in re.findall(r"([^/=]+)=([^/]*)/", name)})
         for name in names
-        if name not in set(strays)
+        if _TABLE.fullmatch(name.rpartition("/")[2])
     ]
     if not parts:
         raise InvalidInputError(f"{folder.origin} holds no Parquet or CSV files")

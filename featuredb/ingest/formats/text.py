@@ -30,8 +30,8 @@ class TextSheet(Sheet):
         self._file, self._dialect = file, (dialect := sniff(file, bare, header))
         super().__init__(file.work, file.origin, dialect.headings, dialect.kinds)
         self.decimal_mark, self.declared = dialect.decimal_mark, dialect.declared
-        header = dialect.header_line or ""  # files joined end to end repeat it
-        repeated = [re.escape(header)] if any(map(str.isalpha, header)) and len(header) < 1 << 16 else []
+        top = dialect.header_line or ""  # files joined end to end repeat it
+        repeated = [re.escape(top)] if any(map(str.isalpha, top)) and len(top) < 1 << 16 else []
         skipped = [BLANK, COMMENT, *repeated]
         starts = [r"[\n \t,;|#%\x1a]", '"["#]', *repeated]
         self._maybe_skipped = re.compile(rf"\n(?:{'|'.join(starts)})")  # a far quicker search

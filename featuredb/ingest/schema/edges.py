@@ -10,7 +10,7 @@ from ...errors import InvalidInputError
 from ..base import words
 from ..formats.sheet import Sheet
 from .columns import Draft
-from .spec import Edges
+from .spec import Edges, column_fields
 from .types import propose_types
 
 _ID_KINDS = ("int", "text")
@@ -23,6 +23,22 @@ def _headed_ends(draft: Draft[Edges]) -> list[list[int]]:
     strict = [draft.named(pattern, *_ID_KINDS, "float") for pattern in (words.SOURCE, words.TARGET)]
     if all(strict):
         return [found[:1] for found in strict]
+    types = [words.plain_name(own) for own in (draft.spec.type or ())[::2]]
+    if len(set(types)) == 2:
+        typed = [[c for c in draft.of_kind(*_ID_KINDS) if words.kind_of_node(names[c]) == own] for own in types]
+        typed = [[c for c in found if names[c].endswith("id")] or found for found in typed]
+        if all(typed):
+            return typed
+        if (
+            any(typed)
+            and len(
+                rest := [
+                    c for c in draft.free if c not in typed[0] + typed[1] and not words.MEASURE.fullmatch(names[c])
+                ]
+            )
+            == 1
+        ):
+            return [found or rest for found in typed]
     loose = [
         own or [c for c in draft.named(pattern, *_ID_KINDS) if not words.MEASURE.fullmatch(names[c])]
         for own, pattern in zip(strict, (words.FROM, words.TO), strict=True)
@@ -96,9 +112,13 @@ def _take_ends(draft: Draft[Edges]) -> None:
     draft.take("dst", dst)
 
 
+def _are_times(cells: list[str]) -> bool:
+    return all(re.fullmatch(r"\d{9,10}(\.\d*)?|\d{13}", cell) for cell in cells)
+
+
 def _layout(draft: Draft[Edges]) -> str:
     sheet, width = draft.sheet, len(draft.free)
-    if draft.spec.src is not None or draft.spec.dst is not None or width < 2:
+    if column_fields(draft.spec) or width < 2:
         return "list"
     if sheet.has_header:
         labels = sheet.sample(0)
@@ -107,9 +127,9 @@ def _layout(draft: Draft[Edges]) -> str:
         return "list"
     count = sheet.row_count(width + 1)
     if count == 2 and len(draft.of_kind("int")) == width:
-        if width == 3:
+        if width == 3 or (_are_times(sheet.sample(draft.free[-1])) and not _are_times(sheet.sample(draft.free[0]))):
             raise InvalidInputError(
-                f"{sheet.where(0)}: two lines of three numbers could be two weighted edges or (2, E); "
+                f"{sheet.where(0)}: two lines of {width} numbers could be two weighted edges or (2, E); "
                 "pass --edges-format list or lines"
             )
         return "lines"
@@ -209,6 +229,7 @@ def looks_like_edges(sheet: Sheet) -> bool:
     if len(kinds) <= 3:
         return True
     first, last = sheet.sample(draft.free[0]), sheet.sample(draft.free[-1])
-    is_keyed = all(sheet.names[column].endswith("id") for column in draft.free[:2])
-    is_timed = len(kinds) == 4 and all(re.fullmatch(r"\d{9,10}(\.\d*)?|\d{13}", cell) for cell in last)
+    names = [sheet.names[column] for column in draft.free[:2]]
+    is_keyed = all(name.endswith("id") for name in names) or words.are_two_kinds(*names)
+    is_timed = len(kinds) == 4 and _are_times(last)
     return len(set(first)) < len(first) and (is_keyed or (is_timed and not sheet.has_header))

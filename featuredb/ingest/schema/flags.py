@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +19,14 @@ from .spec import Edges, Nodes, column_fields
 EDGE_ROLES = ("src", "dst", "weight", "relation", "edge_features")
 NODE_ROLES = ("id", "features", "label", *words.SUBSETS)
 ROLES = (*EDGE_ROLES, *NODE_ROLES, "time", "split", "skip")
+
+
+def headings_in(given: Any) -> set[str]:
+    """The plain names in these columns, lists and mappings of them. A line that has one is likely the header."""
+    if isinstance(given, str):
+        return {words.plain_name(part) for part in [given, *re.split(r",|\.\.", given)] if any(map(str.isalpha, part))}
+    parts = given.values() if isinstance(given, Mapping) else given if isinstance(given, list | tuple) else ()
+    return {name for part in parts for name in headings_in(part)}
 
 
 def edge_type(work: Work) -> tuple[str, ...] | None:

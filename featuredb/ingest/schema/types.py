@@ -45,7 +45,7 @@ def propose_types(draft: Draft[Edges], has_nodes: bool) -> None:
     elif not src or not dst or src in dst or dst in src or words.PEERS.fullmatch(src) or words.PEERS.fullmatch(dst):
         return
     is_declared |= all(re.search(r"_ID\(.+\)", sheet.headings[column]) for column in ends)  # Neo4j's id spaces
-    is_known = any(words.ACTOR.fullmatch(a) and words.THING.fullmatch(b) for a, b in [(src, dst), (dst, src)])
+    is_known = words.are_two_kinds(src, dst)
     is_keyed = all(sheet.names[column].endswith("id") for column in ends)
     pair, flag = " and ".join(map(draft.headings.name, ends)), f"--node-types {src},{dst}"
     if not is_declared and not ((is_known or is_keyed) and _may_collide(draft, ends)):
