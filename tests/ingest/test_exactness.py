@@ -79,11 +79,16 @@ def test_ids_up_to_64_bits(load, save):
     assert load(save("edges.csv", "".join(f"{a},{b}\n" for a, b in pairs))).edges() == pairs
 
 
+@pytest.mark.parametrize("name", ["恭晦黄堆", "ë\u2212\u2212", "🙂", "Ã©", "№℃㎡"])
+def test_utf8_is_never_taken_for_anything_else(load, save, name):
+    assert load(save("edges.csv", f"src,dst\n{name},zoë\n")).edges() == [(name, "zoë")]
+
+
 def test_a_stray_byte_garbles_nothing(load, refused, save):
     good, stray = "zoë,andré\nrené,zoë\n".encode(), b"jos\xe9,ana\n"
-    for text, line in [(good + stray, 4), (stray + good, 2)]:
-        refused(path := save("edges.csv", b"src,dst\n" + text), r"line \d.*--encoding")
-        refused(path, f"line {line}: the byte 0xe9", encoding="utf-8")
+    refused(save("edges.csv", b"src,dst\n" + good + stray), "line 4: the byte 0xe9.*--encoding")
+    refused(save("edges.csv", b"src,dst\n" + stray + good), "line 2: the byte 0xe9.*--encoding")
+    refused(save("edges.csv", b"src,dst\n" + stray + b"ana,bo\n" * 200_000 + good), "line 200003.*UTF-8.*--encoding")
     path = save("edges.csv", "\n".join(["src,dst", "Москва,Казань", "Казань,Пермь"]).encode("cp1251"))
     refused(path, "line 2.*--encoding")
     assert load(path, encoding="cp1251").edges() == [("Москва", "Казань"), ("Казань", "Пермь")]

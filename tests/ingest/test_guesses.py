@@ -163,6 +163,10 @@ def test_labels_for_other_nodes_than_the_edges(load, refused, save):
     load(source, columns={"id": "new_id"}).holds({"graph": RING, "y": [0, 1, 1]})
 
 
+def test_a_row_of_totals_is_pointed_out(load, save):
+    assert "line 4: 'Total' became a node" in load({"features": save("n.csv", "id,a\nana,1\nbo,2\nTotal,3\n")}).notes
+
+
 def test_a_class_may_be_named_none(load, save):
     store = load({"labels": save("y.csv", "id,label\n0,none\n1,mild\n2,\n3,None\n4,NA\n")})
     assert store.texts("class_name") == ["None", "mild", "none"] and store["y"].tolist() == [2, 1, -1, 0, -1]

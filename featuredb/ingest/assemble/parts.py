@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -178,6 +179,10 @@ def read_nodes(sheet: Sheet, spec: Nodes) -> NodePart:
         else:
             reader.want("y", Pick(labels, "exact", optional=True), lambda values: _targets(work, _labels(values)))
     ids, values = reader.read("{}_idx")
+    for own in (own for own in ids if isinstance(own, Texts) and len(own)):
+        last = deque(own.chunks(), 1)[0][-1].as_py().decode()
+        if words.TOTAL.fullmatch(last.lower()):
+            work.note(f"{own.where(len(own) - 1)}: {last!r} became a node; delete the row if it sums the others")
     part = NodePart(sheet.origin, spec.type or "", next(iter(ids), None), values, values.pop("/numbers", None))
     if part.feature_numbers is not None:
         ones = part.feature_numbers.map(lambda _, chunk: np.ones(chunk.shape, FLOAT32), FLOAT32)

@@ -22,6 +22,7 @@ RELATION = re.compile(r"(rel|relation|relationship)(_(type|id|name))?|predicate|
 TIME = re.compile(r"(.*_)?(time|timestamp|ts|date|datetime|year|at)|t|(time|date|timestamp)_.*")
 MEASURE = re.compile(rf"(.*_)?(amount|weight|value|rating|score|count|price|distance|cost|duration)|{TIME.pattern}")
 PROSE = re.compile(r"(.*_)?(name|title|description|abstract|text|url|comment|note)s?")
+TOTAL = re.compile(r"(grand )?totals?|sum")
 SPLIT = re.compile(r"(data_)?(split|subset|set|partition)")
 SUBSETS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test|testing"}
 MASKS = {subset: re.compile(rf"(is_|in_|mask_)?({names})(_mask|_set|_split)?") for subset, names in SUBSETS.items()}

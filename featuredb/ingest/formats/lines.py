@@ -28,15 +28,17 @@ def _guess(file: File) -> str:
     """charset-normalizer's choice, from the first lines that are not ASCII.
 
     It chooses among few encodings and only where the text reads well, since ids are too short to tell one code page
-    from another. Anything else fails as UTF-8, with its line.
+    from another. Anything else fails as UTF-8, with its line. It is not shown lines among which some are UTF-8: it
+    would take a Chinese name for Windows-1252.
     """
     evidence, among, chaos = file.head(4096), ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"], 0.2
     if b"\0" not in evidence:
         with file.open() as stream:
             while (block := stream.read(1 << 20)) and block.isascii():
                 pass
-            lines = (block + stream.readline(1 << 20)).splitlines(keepends=True)
-        evidence, among, chaos = b"".join(line for line in lines if not line.isascii()), ["utf_8", "cp1252"], 0.05
+            odd = [line for line in (block + stream.readline(1 << 20)).splitlines(keepends=True) if not line.isascii()]
+        has_utf8 = any(line.decode(errors="ignore").encode() == line for line in odd)
+        evidence, among, chaos = b"" if has_utf8 else b"".join(odd), ["cp1252"], 0.05
     best = charset_normalizer.from_bytes(evidence, cp_isolation=among, threshold=chaos).best()
     return best.encoding if best else "utf_8"
 
