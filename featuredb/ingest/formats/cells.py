@@ -45,7 +45,8 @@ class Cells:
         name = f" ({self.sheet.names[column]})" if self.sheet.names[column] else ""
         value = self.values[index : index + 1]
         value = (value.cast(pa.string()) if pa.types.is_temporal(value.type) else value)[0].as_py()
-        shown = "nothing" if value in (None, "") else repr(value)[:60]
+        shown = "nothing" if value in (None, "") else repr(value)
+        shown = shown if len(shown) <= 60 else f"{shown[:57]}..."
         return f"{self.sheet.where(self.start + row)}: column {column + 1}{name} holds {shown}"
 
     def refuse(self, index: int, cause: str) -> NoReturn:
