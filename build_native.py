@@ -22,6 +22,6 @@ class BuildNative(build_ext):
         ext.sources = [str(bindings), *sorted(map(str, SOURCES.glob("*.c")))]
         ext.depends = sorted(map(str, SOURCES.glob("*.h")))
         ext.include_dirs = [str(SOURCES)]
-        ext.extra_compile_args = ["-std=gnu11", "-O3", "-pthread", "-fvisibility=hidden"]
+        ext.extra_compile_args = ["-std=gnu11", "-O3", "-ffp-contract=off", "-pthread", "-fvisibility=hidden"]
         ext.extra_link_args = ["-pthread"]
         super().build_extension(ext)

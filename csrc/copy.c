@@ -1,4 +1,4 @@
-/* Copying many rows between scattered addresses. */
+/* Copying many rows between scattered addresses, and decoding them on the way. */
 #include "internal.h"
 
 #ifdef __x86_64__
@@ -8,15 +8,30 @@
 enum { LINE_BYTES = 64, PREFETCH_ROWS = 8, PREFETCH_BYTES = 512, STREAM_MIN_BYTES = 4 << 20 };
 
 void fdb_copier_start(copier *copies, uint64_t row_bytes, uint64_t total_rows) {
-    copies->row_bytes = row_bytes;
+    copies->row_bytes = copies->out_bytes = row_bytes;
     copies->streams = row_bytes % LINE_BYTES == 0 && row_bytes * total_rows >= STREAM_MIN_BYTES;
+    copies->decoding = NULL;
     copies->count = 0;
+}
+
+void fdb_copier_start_take(copier *copies, const fdb_take *take, uint64_t *unfinished) {
+    const fdb_codec *codec = take->codec;
+    fdb_copier_start(copies, codec ? codec->columns * codec->item_bytes : take->source->row_bytes, take->count);
+    copies->row_bytes = take->source->row_bytes;
+    copies->decoding = codec ? take : NULL;
+    copies->unfinished = unfinished;
 }
 
 static inline void prefetch_source(const copier *copies, unsigned at) {
     if (at >= copies->count) return;
     for (uint64_t line = 0; line < min_u64(copies->row_bytes, PREFETCH_BYTES); line += LINE_BYTES)
         __builtin_prefetch(copies->from[at] + line);
+}
+
+static inline void prefetch_target(const copier *copies, unsigned at) {
+    if (at >= copies->count) return;
+    for (uint64_t line = 0; line < min_u64(copies->out_bytes, PREFETCH_BYTES); line += LINE_BYTES)
+        __builtin_prefetch(copies->to[at] + line, 1);
 }
 
 #ifdef __x86_64__
@@ -52,20 +67,37 @@ static void copy_wide(const copier *copies) {
 #endif
     for (unsigned i = 0; i < copies->count; i++) {
         prefetch_source(copies, i + PREFETCH_ROWS);
-        if (i + PREFETCH_ROWS < copies->count)
-            for (uint64_t line = 0; line < min_u64(copies->row_bytes, PREFETCH_BYTES); line += LINE_BYTES)
-                __builtin_prefetch(copies->to[i + PREFETCH_ROWS] + line, 1);
+        prefetch_target(copies, i + PREFETCH_ROWS);
         memcpy(copies->to[i], copies->from[i], copies->row_bytes);
     }
 }
 
-void fdb_copier_flush(copier *copies) {
-    switch (copies->row_bytes) {
-    case 1: copy_fixed(copies, 1); break;
-    case 4: copy_fixed(copies, 4); break;
-    case 8: copy_fixed(copies, 8); break;
-    default: copy_wide(copies);
+static void decode(const copier *copies) {
+    const fdb_take *take = copies->decoding;
+    int simd_level = fdb_simd_level();
+    bool streams = copies->streams && (uintptr_t)take->out % LINE_BYTES == 0;
+    for (unsigned i = 0; i < PREFETCH_ROWS; i++) prefetch_source(copies, i);
+    for (unsigned i = 0; i < copies->count; i++) {
+        prefetch_source(copies, i + PREFETCH_ROWS);
+        /* An encoded row seldom starts on a line. */
+        if (i + PREFETCH_ROWS < copies->count) __builtin_prefetch(copies->from[i + PREFETCH_ROWS] + copies->row_bytes - 1);
+        if (!streams) prefetch_target(copies, i + PREFETCH_ROWS);
+        if (copies->unfinished)
+            copies->unfinished[(uint64_t)(copies->to[i] - take->out) / copies->out_bytes] =
+                fdb_decode_slot(take->codec, copies->from[i], copies->row_bytes, copies->to[i]);
+        else fdb_decode_row(take->codec, copies->from[i], copies->to[i], simd_level, streams);
     }
+#ifdef __x86_64__
+    if (streams) _mm_sfence();
+#endif
+}
+
+void fdb_copier_flush(copier *copies) {
+    if (copies->decoding) decode(copies);
+    else if (copies->row_bytes == 1) copy_fixed(copies, 1);
+    else if (copies->row_bytes == 4) copy_fixed(copies, 4);
+    else if (copies->row_bytes == 8) copy_fixed(copies, 8);
+    else copy_wide(copies);
     copies->count = 0;
 }
 

@@ -23,7 +23,8 @@ enum {
     FDB_CORRUPT = -1000,   /* fault.page of fault.file does not match its checksum, or makes no sense */
     FDB_TRUNCATED = -1001, /* fault.file ends before fault.page */
     FDB_UNMAPPED = -1002,  /* the mapped address fault.value could not be read */
-    FDB_BAD_ID = -1003     /* the id fault.value is out of range */
+    FDB_BAD_ID = -1003,    /* the id fault.value is out of range */
+    FDB_MALFORMED = -1004  /* an encoded row matches its checksum, but cannot be decoded */
 };
 
 typedef struct {
@@ -93,6 +94,20 @@ typedef struct {
     int in_place;       /* copy straight from the maps, checking each page once; no hot rows or cache */
     int threads;        /* for in_place copies */
 } fdb_source;
+
+/* ---- Codecs: from stored rows to the rows that users get. docs/format.md has the layouts ----------- */
+
+enum { FDB_FLOAT16, FDB_BFLOAT16, FDB_FLOAT32, FDB_FLOAT64, FDB_INT8, FDB_INT4, FDB_BITS, FDB_SPARSE };
+enum { FDB_SPAN_BITS = 24 }; /* a span is `first cell << FDB_SPAN_BITS | cell count` */
+
+typedef struct {
+    int kind;                     /* any but FDB_FLOAT32 and FDB_FLOAT64 */
+    uint64_t columns, item_bytes; /* of a decoded row */
+    int decoded;                  /* which of the four floats a lossy codec gives */
+    uint64_t one;                 /* the bytes of a decoded 1 */
+    const void *parameters;       /* each column's middle, then each one's step: floats, or doubles for FDB_FLOAT64 */
+    const fdb_source *spans, *cells; /* where the rows lie that are too long for a sparse table's slots */
+} fdb_codec;
 
 /* ---- Lanes: one table of a stream ------------------------------------------------------------------- */
 
@@ -168,7 +183,8 @@ typedef struct {
     uint8_t *out;
 } fdb_widen;
 
-/* out[i] = row rows[i] of the source. With a `window`, a negative entry ~k means row k of the window. */
+/* out[i] = row rows[i] of the source, as it is stored or else decoded by `codec`. With a `window`, a negative entry ~k
+ * means row k of the window. */
 typedef struct {
     const fdb_source *source;
     int64_t *rows;
@@ -176,6 +192,7 @@ typedef struct {
     uint8_t *out;
     uint8_t *window;
     uint64_t window_rows;
+    const fdb_codec *codec;
 } fdb_take;
 
 /* Copies the rows that each piece lists in one range, piece after piece, into `blocks`, and chains those. */

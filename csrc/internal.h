@@ -79,14 +79,17 @@ static inline int check_mapped(fdb_file *file, uint64_t offset, uint64_t nbytes,
 /* copy.c: row copies are queued, so that their memory can be prefetched. */
 enum { COPY_BLOCK = 256 };
 typedef struct {
-    uint64_t row_bytes;
-    bool streams; /* the output is too large to stay in cache, so write past it */
+    uint64_t row_bytes, out_bytes; /* they differ if there is a codec */
+    bool streams;                  /* the output is too large to stay in cache, so write past it */
+    const fdb_take *decoding;      /* or NULL */
+    uint64_t *unfinished;          /* for a sparse table: what fdb_decode_slot gave for each row of the output */
     unsigned count;
     const uint8_t *from[COPY_BLOCK];
     uint8_t *to[COPY_BLOCK];
 } copier;
 
 void fdb_copier_start(copier *copies, uint64_t row_bytes, uint64_t total_rows);
+void fdb_copier_start_take(copier *copies, const fdb_take *take, uint64_t *unfinished);
 void fdb_copier_flush(copier *copies);
 
 static inline void copy_row(copier *copies, uint8_t *to, const uint8_t *from) {
@@ -94,6 +97,14 @@ static inline void copy_row(copier *copies, uint8_t *to, const uint8_t *from) {
     copies->to[copies->count] = to;
     if (++copies->count == COPY_BLOCK) fdb_copier_flush(copies);
 }
+
+/* codec.c: with `streams`, the row is whole, aligned cache lines, and the caller fences. */
+void fdb_decode_row(const fdb_codec *codec, const uint8_t *from, uint8_t *to, int simd_level, bool streams);
+
+/* sparse.c: returns 0, or one more than the number of a long row, which it only zeroes; UINT64_MAX for nonsense. */
+uint64_t fdb_decode_slot(const fdb_codec *codec, const uint8_t *from, uint64_t slot_bytes, uint8_t *to);
+/* `unfinished` has as much room again after it. */
+int fdb_finish_long_rows(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
 
 /* queue_*.c: asynchronous reads and writes. At most QUEUE_DEPTH are pending, and their tags are distinct and below it. */
 enum { QUEUE_DEPTH = 256 };
@@ -171,10 +182,11 @@ int fdb_read_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count,
 int fdb_read_pages(fdb_reader *reader, const fdb_range *pages, fdb_job *job);
 int fdb_write_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job);
 void fdb_widen_integers(const fdb_widen *widen);
-int fdb_take_rows(fdb_reader *reader, const fdb_take *take, fdb_job *job);
+int fdb_run_take(fdb_reader *reader, const fdb_take *take, fdb_job *job);
+int fdb_take_rows(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
 /* `workspace` is two words for each row, or NULL for the reader's own. */
 int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspace, fdb_job *job);
-int fdb_take_mapped(const fdb_reader *reader, const fdb_take *take, fdb_job *job);
+int fdb_take_mapped(const fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
 int fdb_pack_range(fdb_reader *reader, const fdb_pack *pack, fdb_job *job);
 void fdb_locate_rows(const fdb_locate *locate);
 int fdb_run_hop(fdb_reader *reader, const fdb_hop *hop, fdb_job *job);

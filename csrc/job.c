@@ -1,12 +1,19 @@
 /* Running a job's operations. */
 #include "internal.h"
 
+int fdb_run_take(fdb_reader *reader, const fdb_take *take, fdb_job *job) {
+    uint64_t *unfinished = NULL;
+    if (take->codec && take->codec->kind == FDB_SPARSE && !(unfinished = calloc(take->count + 1, 16))) return -ENOMEM;
+    int status = take->source->in_place ? fdb_take_mapped(reader, take, unfinished, job)
+                                        : fdb_take_rows(reader, take, unfinished, job);
+    if (unfinished && !status) status = fdb_finish_long_rows(reader, take, unfinished, job);
+    free(unfinished);
+    return status;
+}
+
 static int run_one(fdb_reader *reader, int kind, const void *items, uint64_t at, fdb_job *job) {
     switch (kind) {
-    case FDB_OP_TAKE: {
-        const fdb_take *take = (const fdb_take *)items + at;
-        return take->source->in_place ? fdb_take_mapped(reader, take, job) : fdb_take_rows(reader, take, job);
-    }
+    case FDB_OP_TAKE: return fdb_run_take(reader, (const fdb_take *)items + at, job);
     case FDB_OP_FILL: return fdb_fill_window(reader, (const fdb_take *)items + at, NULL, job);
     case FDB_OP_PACK: return fdb_pack_range(reader, (const fdb_pack *)items + at, job);
     case FDB_OP_HOP: return fdb_run_hop(reader, (const fdb_hop *)items + at, job);

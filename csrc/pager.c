@@ -35,7 +35,7 @@ static int load_wanted(pager *pages) {
     fdb_take take = {.source = pages->graph->pages, .rows = pages->wanted + first, .count = pages->wanted_count - first,
                      .out = pages->pool + first * PAGE};
     pages->loaded_count = pages->wanted_count;
-    return fdb_take_rows(pages->reader, &take, pages->job);
+    return fdb_take_rows(pages->reader, &take, NULL, pages->job);
 }
 
 static int visit_run(visitor *self, uint64_t first, uint64_t count, uint32_t *pending) {

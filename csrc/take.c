@@ -11,6 +11,7 @@ typedef struct {
     uint64_t *entries, count, cursor;
     unsigned shift;
     uint8_t *out;
+    fdb_cache *cache; /* gains the rows that are read; or NULL */
     uint64_t scanned; /* how far the copying of rows that are in memory has come */
     uint8_t *scanned_out;
     copier copies;
@@ -73,6 +74,19 @@ static bool next_of_rows(task *base, extent *read) {
     return true;
 }
 
+static inline uint8_t *target_of(const row_task *self, uint64_t at) {
+    return self->out + place_of(self, at) * self->copies.out_bytes;
+}
+
+static void add_to_cache(const row_task *self, const extent *read) {
+    fdb_cache_lock();
+    for (uint64_t i = read->first; i < read->last; i++) {
+        uint64_t offset = row_offset(read->context, row_of(self, i), self->source->row_bytes);
+        fdb_cache_insert(self->cache, row_of(self, i), read->buffer + (offset - read->offset));
+    }
+    fdb_cache_unlock();
+}
+
 /* Pages that only fill a gap are never used, so they are not checked. */
 static int consume_rows(task *base, const extent *read) {
     row_task *self = (row_task *)base;
@@ -85,9 +99,10 @@ static int consume_rows(task *base, const extent *read) {
             int status = fdb_check_page(read->file, page, read->buffer + checked_bytes, base->fault);
             if (status) return status;
         }
-        copy_row(&self->copies, self->out + place_of(self, i) * row_bytes, read->buffer + at);
+        copy_row(&self->copies, target_of(self, i), read->buffer + at);
     }
     fdb_copier_flush(&self->copies);
+    if (self->cache) add_to_cache(self, read);
     return 0;
 }
 
@@ -95,7 +110,8 @@ static bool copy_from_memory(task *base) {
     row_task *self = (row_task *)base;
     const fdb_source *source = self->source;
     const fdb_take *take = self->take;
-    uint64_t row_bytes = source->row_bytes, end = min_u64(take->count, self->scanned + 1 + SCAN_BYTES / row_bytes);
+    uint64_t row_bytes = source->row_bytes, out_bytes = self->copies.out_bytes;
+    uint64_t end = min_u64(take->count, self->scanned + 1 + SCAN_BYTES / out_bytes);
     uint8_t *to = self->scanned_out;
     for (uint64_t i = self->scanned; i < end; i++) {
         int64_t row = take->rows[i];
@@ -103,7 +119,7 @@ static bool copy_from_memory(task *base) {
         if (row < (int64_t)source->hot_rows)
             copy_row(&self->copies, to, row < 0 ? take->window + (uint64_t)~row * row_bytes
                                                 : source->hot + ((uint64_t)row - source->skip_rows) * row_bytes);
-        to += row_bytes;
+        to += out_bytes;
     }
     fdb_copier_flush(&self->copies);
     self->scanned = end;
@@ -125,7 +141,8 @@ static int start(row_task *self, uint64_t *workspace, const fdb_take *take, bool
     self->cursor = self->scanned = 0;
     self->shift = bit_length(take->count);
     self->out = self->scanned_out = take->out;
-    fdb_copier_start(&self->copies, source->row_bytes, take->count);
+    self->cache = NULL;
+    fdb_copier_start_take(&self->copies, take, NULL);
     if (bit_length(source->pieces[source->piece_count].first_row) + self->shift > 64) return -EOVERFLOW;
 
     uint64_t count = 0, place = 0, hits = 0, skip_rows = closes_up ? source->skip_rows : 0;
@@ -152,7 +169,7 @@ static void serve_from_cache(row_task *self) {
     fdb_cache_lock();
     for (uint64_t i = 0; i < self->count; i++) {
         const uint8_t *bytes = fdb_cache_find(self->source->cache, row_of(self, i));
-        if (bytes) copy_row(&self->copies, self->out + place_of(self, i) * self->source->row_bytes, bytes);
+        if (bytes) copy_row(&self->copies, target_of(self, i), bytes);
         else self->entries[missed++] = self->entries[i];
     }
     fdb_copier_flush(&self->copies);
@@ -161,23 +178,16 @@ static void serve_from_cache(row_task *self) {
     self->count = missed;
 }
 
-static void add_to_cache(row_task *self) {
-    fdb_cache_lock();
-    for (uint64_t i = 0; i < self->count; i++)
-        fdb_cache_insert(self->source->cache, row_of(self, i), self->out + place_of(self, i) * self->source->row_bytes);
-    fdb_cache_unlock();
-}
-
-int fdb_take_rows(fdb_reader *reader, const fdb_take *take, fdb_job *job) {
+int fdb_take_rows(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job) {
     row_task work;
     const fdb_source *source = take->source;
     int status = start(&work, fdb_workspace(reader, 2 * take->count), take, true, job);
     if (status) return status;
-    if (source->cache) serve_from_cache(&work);
+    work.copies.unfinished = unfinished;
+    if ((work.cache = source->cache)) serve_from_cache(&work);
     if (source->row_bytes && (source->hot_rows || take->window_rows)) work.base.meanwhile = copy_from_memory;
     sort_entries(&work);
     if ((status = fdb_pump(reader, &work.base))) return status;
-    if (source->cache) add_to_cache(&work);
     job->counters.rows += take->count;
     return 0;
 }

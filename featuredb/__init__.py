@@ -18,6 +18,7 @@ from .io.backend import probe
 from .io.stats import PlanStats, Stats, StreamStats
 from .plan.handle import Plan
 from .snapshot import Snapshot
+from .storage.encoder import Loss
 from .stream.explain import Explanation
 from .stream.handle import Stream
 from .table import Table
@@ -35,6 +36,7 @@ __all__ = [
     "Graph",
     "InvalidInputError",
     "LockedError",
+    "Loss",
     "NotFoundError",
     "OutOfRangeError",
     "Plan",

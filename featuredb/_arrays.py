@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import operator
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -119,14 +119,14 @@ def one_of(value: Any, choices: tuple[str, ...], what: str) -> str:
     return value
 
 
-def chunks_of(data: Any, what: str, ndim: int = 1) -> Iterator[np.ndarray]:
+def chunks_of(data: Any, what: str, ndim: int = 1, convert: Callable[[Any, str], Any] = as_array) -> Iterator[Any]:
     """The arrays in `data`: itself, or its items if it is an iterator or a list of arrays of `ndim` or more."""
     if isinstance(data, list | tuple):
         is_whole = not data or getattr(data[0], "ndim", 0) < ndim
     else:
         is_whole = hasattr(data, "__array__") or not isinstance(data, Iterable) or isinstance(data, str | bytes)
     for chunk in [data] if is_whole else data:
-        yield as_array(chunk, what)
+        yield convert(chunk, what)
 
 
 def slices_of(array: np.ndarray, count: int) -> Iterator[np.ndarray]:

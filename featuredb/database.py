@@ -37,7 +37,7 @@ def open(path: str | os.PathLike[str], mode: str = "r") -> Database:
 
 def _compacted(staging: Staging, state: State, *, only_erased: bool) -> State:
     for name, table in state.tables.items():
-        if len(table.parts) > 1 and (table.holds_erased or not only_erased):
+        if not table.is_compact and (table.holds_erased or not only_erased):
             state = state.changed("table", name, merging.compact(staging, name, table))
     for name, graph in state.graphs.items():
         if graph.holds_erased or not only_erased:

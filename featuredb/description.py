@@ -14,11 +14,15 @@ from .storage.store import Store
 
 
 def _table_info(folder: Path, table: TableRecord) -> dict[str, Any]:
-    first, whole = table.segments[0], len(table.parts) == 1
+    first, whole = table.segments[0], len(table.parts) == 1 and not table.codec
     return {
         "shape": list(table.shape),
         "dtype": table.dtype,
         "bytes": table.nbytes,
+        "codec": table.codec_name,
+        "stored_bytes": table.stored_bytes,
+        "max_error": table.codec.max_error if table.codec else 0.0,
+        "rms_error": table.codec.rms_error if table.codec else 0.0,
         "segments": len(table.segments),
         "patches": len(table.patches),
         "holds_erased": table.holds_erased,

@@ -93,7 +93,7 @@ class _Eraser:
 
     def _list_without(self, name: str, chunks: Iterable[np.ndarray], like: TableRecord) -> None:
         kept = (chunk[~among(chunk.astype(np.int64), self.ids)].reshape(-1, *like.row_shape) for chunk in chunks)
-        table = tables.put(self._staging, name, kept)
+        table = tables.put(self._staging, name, kept, like.codec_name)
         table = dataclasses.replace(table, lineage=table.lineage | like.lineage & IMPORTED)
         self.state = self.state.changed("table", name, table)
         self.done.lists.append(name)

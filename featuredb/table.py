@@ -41,7 +41,7 @@ class Table:
         self._name, self._record, self._shape, self._dtype = name, record, record.shape, record.numpy_dtype
         self._rows = Rows(store.data, name, record, check_io(io), may_map=cache is None)
         self._has_cache = cache_bytes > 0
-        self._rows.source.add_cache(cache_bytes)
+        self._rows.add_cache(cache_bytes)
         if not cache_bytes:
             self._rows.copy_in_place(thread_count)
         self._buffers, self._counters = BufferPool(2, _POOLED_BYTES), Counters()
@@ -50,7 +50,9 @@ class Table:
         return _reopen, self._arguments
 
     def __repr__(self) -> str:
-        return f"<featuredb.Table {self._name!r} {self._dtype} {self._shape}>"
+        return (
+            f"<featuredb.Table {self._name!r} {self._dtype} {self._shape}{f' as {self.codec}' if self.codec else ''}>"
+        )
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -69,7 +71,18 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        return len(self) * self._rows.source.row_bytes
+        """Of the rows that it gives, whatever the codec."""
+        return self._record.nbytes
+
+    @property
+    def codec(self) -> str | None:
+        """How its rows are stored, such as "int8"; None if they are stored as they are."""
+        return self._record.codec_name
+
+    @property
+    def stored_bytes(self) -> int:
+        """What its rows take on disk once it is compact. That is `nbytes`, unless it has a codec."""
+        return self._record.stored_bytes
 
     @property
     def stats(self) -> Stats:
@@ -127,7 +140,10 @@ class Table:
         return self[:].astype(dtype or self._dtype, copy=False)
 
     def view(self) -> np.ndarray:
-        """The whole table, memory-mapped, read-only and unchecked. After `append` or `update`, compact first."""
+        """The whole table, memory-mapped, read-only and unchecked. After `append` or `update`, compact first.
+
+        A table with a codec has none, and raises InvalidInputError.
+        """
         return self._rows.view()
 
     def warm(self, ids: Any) -> None:
@@ -136,7 +152,7 @@ class Table:
             raise InvalidInputError(f'there is no cache to warm; open one with db.table({self._name!r}, cache="1GiB")')
         wanted = np.unique(as_flat_ids(ids))
         check_range(wanted, len(self), self._rows.label)
-        step = max(1, _WARM_STEP_BYTES // max(1, self._rows.source.row_bytes))
+        step = max(1, _WARM_STEP_BYTES // max(1, self._record.decoded_row_bytes))
         for part in np.split(wanted, range(step, len(wanted), step)):
             rows = self._buffers.empty(part.shape + self._shape[1:], self._dtype)
             for _ in range(2):  # the second read marks the rows as used, so that one-off rows go before them

@@ -15,6 +15,7 @@ import numpy as np
 from .erasure import Erasure, erase_nodes
 from .errors import InvalidInputError
 from .storage import edits, graphs, indexes, tables
+from .storage.encoder import Loss
 from .storage.records import IMPORTED, Record, TableRecord, blobs_in
 from .storage.state import State
 from .storage.store import Store, check_name
@@ -46,9 +47,29 @@ class Transaction:
         earlier = {blob.id for blob in blobs_in(state.tables.get(name) or state.graphs.get(name))}
         self._staging.discard(earlier - {blob.id for blob in blobs_in(record)})
 
-    def put(self, name: str, rows: Any) -> None:
-        """Create or replace a table, from an array, memmap or tensor, or an iterator of such chunks of rows."""
-        self._set("table", check_name(name), tables.put(self._open_staging(), name, rows))
+    def put(self, name: str, rows: Any, codec: str | None = None) -> None:
+        """Create or replace a table, from an array, memmap, tensor or sparse matrix, or an iterator of such chunks.
+
+        `codec` stores the rows in fewer bytes; every read still gives their own dtype and shape. "float16", "bfloat16",
+        "int8" and "int4" round. "bits" (for zeros and ones) and "sparse" lose nothing, and a sparse matrix is "sparse"
+        by default. A value that the codec cannot hold raises InvalidInputError, which names its row and column.
+
+            tx.put("x", features, codec="int8")
+        """
+        self._set("table", check_name(name), tables.put(self._open_staging(), name, rows, codec))
+
+    def convert(self, name: str, codec: str | None) -> Loss:
+        """Store a table with another codec, as for `put`, or with None as it reads. Plans over it become stale.
+
+        Returns the largest and the root-mean-square change of a value. An attached file is copied, and left as it is.
+
+            max_error, rms_error = tx.convert("x", "int8")
+        """
+        table = self._state.find("table", name)
+        if (newer := tables.convert(self._open_staging(), name, table, codec)) is table:
+            return Loss(0.0, 0.0)
+        self._set("table", name, newer)
+        return Loss(newer.codec.max_error, newer.codec.rms_error) if newer.codec else Loss(0.0, 0.0)
 
     def attach(
         self,

@@ -12,6 +12,7 @@ import featuredb
 
 from .display import add_command, printable
 from .info import print_contents
+from .upkeep import CODECS
 
 _PARTS = {
     "edges": "an edge list, an array of shape (2, E) or (E, 2), or a sparse matrix",
@@ -22,7 +23,7 @@ _PARTS = {
 _OPTIONS = (
     *("replace", "attach", "name", "dtype", "dim", "undirected", "split", "seed", "num_nodes"),
     *("features_format", "edges_format", "header", "id_column", "text_ids", "one_based", "encoding", "date_format"),
-    *("append", "dry_run", "schema", "node_types"),
+    *("append", "dry_run", "schema", "node_types", "codec"),
 )
 
 
@@ -78,6 +79,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--replace", action="store_true", help="overwrite tables and graphs that have the same names")
     add("--attach", action="store_true", help="use the feature file in place, without copying it")
     add("--dtype", help="convert the features, as to float16 or bfloat16; for a raw file, what it holds")
+    add("--codec", choices=CODECS, help="store the features in fewer bytes; only bits and sparse lose nothing")
     add(
         "--undirected", action=either, help="add the reverse of each edge that lacks one (default: if the file says so)"
     )

@@ -22,8 +22,16 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
+def _encoding(table: dict[str, Any]) -> str:
+    stored = table["stored_bytes"]
+    saving = f"{size(stored)} as {table['codec']}" + (f" ({stored / table['bytes']:.1%})" if table["bytes"] else "")
+    loss = f"error at most {table['max_error']:.3g}, RMS {table['rms_error']:.3g}" if table["max_error"] else "exact"
+    return f"{saving}, {loss}"
+
+
 def _table_row(name: str, table: dict[str, Any]) -> list[str]:
     remarks = ["attached"] if table["attached"] else []
+    remarks += [_encoding(table)] if table["codec"] else []
     remarks += [counted(table["segments"], "segment")] if table["segments"] > 1 else []
     remarks += [counted(table["patches"], "update")] if table["patches"] else []
     remarks += _ERASED * table["holds_erased"]

@@ -1,4 +1,4 @@
-"""`featuredb verify`, `compact`, `gc` and `tag`."""
+"""`featuredb verify`, `compact`, `convert`, `gc` and `tag`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import featuredb
 
 from .display import add_command, counted, printable, size, working
 from .info import print_contents
+
+CODECS = ("float16", "bfloat16", "int8", "int4", "bits", "sparse")
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -21,6 +23,12 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         parser.add_argument("db", metavar="DB", help="the store")
         if run is verify:
             parser.add_argument("--json", action="store_true", help='print {"ok": ..., "problems": [...]}')
+    examples = ["featuredb convert g.fdb x int8", "featuredb convert g.fdb x none"]
+    parser = add_command(subparsers, "convert", "store a table with another codec", examples, convert)
+    parser.add_argument("db", metavar="DB", help="the store")
+    parser.add_argument("table", metavar="TABLE", help="the table, which is replaced")
+    choices = (*CODECS, "none")
+    parser.add_argument("codec", type=str.lower, choices=choices, help="only bits, sparse and none lose nothing")
     examples = ["featuredb tag g.fdb week51", "featuredb tag g.fdb", "featuredb tag g.fdb week51 --drop"]
     parser = add_command(subparsers, "tag", "name the newest commit, so that it can be opened later", examples, tag)
     parser.add_argument("db", metavar="DB", help="the store")
@@ -45,7 +53,7 @@ def verify(args: argparse.Namespace) -> int:
     return 1 if problems else 0
 
 
-def _open_for_writing(path: str) -> featuredb.Database:
+def open_for_writing(path: str) -> featuredb.Database:
     featuredb.open(path).close()  # mode "a" alone would make a new store of a mistyped path
     return featuredb.open(path, mode="a")
 
@@ -57,13 +65,26 @@ def _piece_counts(db: featuredb.Database) -> tuple[int, int]:
 
 
 def compact(args: argparse.Namespace) -> int:
-    with _open_for_writing(args.db) as db:
+    with open_for_writing(args.db) as db:
         before, version = _piece_counts(db), db.version
         with working("compacting"):
             db.compact()
         counts = zip(("segments and updates", "levels of edges"), before, _piece_counts(db), strict=True)
         lines = [f"merged {old:,} {what} into {new:,}" for what, old, new in counts if old != new]
         print("\n".join(lines) or ("nothing to merge" if db.version == version else "brought the graphs up to date"))
+    return 0
+
+
+def convert(args: argparse.Namespace) -> int:
+    with open_for_writing(args.db) as db:
+        version = db.version
+        with db.write() as tx:
+            tx.convert(args.table, None if args.codec == "none" else args.codec)
+        print_contents(info := db.info(), only={args.table})
+        stale = [name for name, plan in info["plans"].items() if args.table in plan["tables"] and plan["stale"]]
+        if stale:
+            print(f"these plans need refresh_plan: {printable(', '.join(stale))}")
+        print("it was so already" if db.version == version else "featuredb gc frees the old rows")
     return 0
 
 
@@ -74,7 +95,7 @@ def tag(args: argparse.Namespace) -> int:
         info = featuredb.open(args.db).info()
         print_contents(info | {"tables": {}, "graphs": {}, "plans": {}}) if info["tags"] else print("no tags")
         return 0
-    with _open_for_writing(args.db) as db, working("tagging"):
+    with open_for_writing(args.db) as db, working("tagging"):
         db.drop_tag(args.name) if args.drop else db.tag(args.name, replace=args.replace)
         done = "was dropped" if args.drop else f"names commit {db.info()['tags'][args.name]['version']}"
     print(f"{printable(args.name)} {done}")
@@ -82,7 +103,7 @@ def tag(args: argparse.Namespace) -> int:
 
 
 def gc(args: argparse.Namespace) -> int:
-    with _open_for_writing(args.db) as db, working("collecting"):
+    with open_for_writing(args.db) as db, working("collecting"):
         freed = db.gc()
     print(f"freed {size(freed)}")
     return 0

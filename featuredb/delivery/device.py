@@ -52,16 +52,16 @@ class DeviceTier:
         copies from it have finished."""
         return self._torch.empty(nbytes, dtype=self._torch.uint8, pin_memory=True) if self._stream else None
 
-    def assemble(self, rest: Any, slots: np.ndarray, hot: Any, shape: tuple[int, ...], like: np.dtype) -> Any:
-        """A batch of that shape and dtype, ready on the current stream.
+    def copy_of(self, array: np.ndarray) -> Any:
+        return as_tensor(array).to(self._device)
+
+    def assemble(self, rest: Any, slots: np.ndarray, hot: Any, row_bytes: int) -> Any:
+        """A batch that is not empty, as a matrix of bytes that is ready on the current stream.
 
         `rest` is the bytes of the rows that are not in `hot`, in order, as an array or a pinned tensor. `hot` may be
         None.
         """
-        torch, dtype = self._torch, as_tensor(np.empty(0, like)).dtype
-        if not math.prod(shape):
-            return torch.empty(shape, dtype=dtype, device=self._device)
-        word, words = self._words(math.prod(shape[1:]) * like.itemsize)
+        torch, (word, words) = self._torch, self._words(row_bytes)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             rows = self._moved(rest).view(word).view(-1, words) if len(rest) else None
             if hot is not None:
@@ -74,7 +74,7 @@ class DeviceTier:
             current = torch.cuda.current_stream(self._device)
             current.wait_stream(self._stream)
             rows.record_stream(current)  # so that its memory is not reused while the model still reads it
-        return rows.view(dtype).view(shape)
+        return rows.view(torch.uint8)
 
     def _moved(self, data: Any) -> Any:
         tensor = as_tensor(data) if isinstance(data, np.ndarray) else data

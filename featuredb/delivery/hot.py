@@ -63,20 +63,20 @@ class HotRows:
         self._held[rows.label] = held
         return held[1], held[2]
 
-    def _read(self, rows: Rows, choice: HotChoice, first: int, last: int, out: np.ndarray) -> None:
+    def _read(self, rows: Rows, choice: HotChoice, first: int, last: int, out: np.ndarray, decodes: bool) -> None:
         """Each step may be a pass over the table, so it is as long as the untouched part of `out` can pay for."""
-        row_bytes, own, at = rows.record.row_bytes, Counters(), first
+        row_bytes, own, at = len(out) // max(last - first, 1), Counters(), first
         while at < last:
             step = max(_LEAST_STEP_ROWS, (last - at) * row_bytes // (row_bytes + _BYTES_PER_ID))
             ids = choice.ids(at, min(last, at + step))
-            rows.gather(ids, out[(at - first) * row_bytes :][: len(ids) * row_bytes], own)
+            rows.gather(ids, out[(at - first) * row_bytes :][: len(ids) * row_bytes], own, decodes=decodes)
             at += len(ids)
             del ids
         self._counters.add(warmup_bytes=own.read().get("bytes_read", 0))
 
     def _on_host(self, rows: Rows, choice: HotChoice, share: bool) -> np.ndarray:
         def fill(out: np.ndarray) -> None:
-            self._read(rows, choice, choice.device_rows, choice.count, out)
+            self._read(rows, choice, choice.device_rows, choice.count, out, decodes=False)
 
         nbytes = (choice.count - choice.device_rows) * rows.record.row_bytes
         held = shared_bytes(f"featuredb-{choice.name}-{choice.device_rows}", nbytes, fill) if share else None
@@ -85,10 +85,10 @@ class HotRows:
         return held
 
     def _on_device(self, rows: Rows, choice: HotChoice, device: DeviceTier) -> Any:
-        row_bytes = rows.record.row_bytes
+        row_bytes, decodes = rows.record.sent_row_bytes, not rows.record.is_sent_encoded
         held, step = device.empty(choice.device_rows, row_bytes), max(1, _UPLOAD_BYTES // max(row_bytes, 1))
         for first in range(0, choice.device_rows, step):
             last = min(first + step, choice.device_rows)
-            self._read(rows, choice, first, last, part := aligned_bytes((last - first) * row_bytes))
+            self._read(rows, choice, first, last, part := aligned_bytes((last - first) * row_bytes), decodes)
             device.upload(held[first:last], part)
         return held

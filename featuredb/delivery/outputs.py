@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
+from .._arrays import as_tensor
 from ..io.buffers import BufferPool
-from ..storage.records import TableRecord
+from ..storage.rows import Rows
 from .device import DeviceTier
 
 
 class Outputs:
-    def __init__(self, record: TableRecord, pool: BufferPool, device: DeviceTier | None) -> None:
-        self._dtype, self._row_shape, self.row_bytes = record.numpy_dtype, record.row_shape, record.row_bytes
-        self._pool, self._device = pool, device
+    """Rows are decoded as they are read into it, by `decoder`, unless the device will do that."""
+
+    def __init__(self, rows: Rows, pool: BufferPool, device: DeviceTier | None) -> None:
+        record = rows.record
+        self._dtype, self._row_shape, self._pool, self._device = record.numpy_dtype, record.row_shape, pool, device
+        self._codec = rows.codec if device and record.is_sent_encoded else None
+        self.decoder = None if self._codec else rows.decoder
+        self.row_bytes = record.sent_row_bytes if device else record.decoded_row_bytes
+        self._parameters = device.copy_of(self._codec.parameters) if device and self._codec else None
 
     def allocate(self, count: int) -> tuple[np.ndarray, Any]:
         """Room for the `count` rows that are not on the device already: the bytes to fill, and the same bytes in the
@@ -30,4 +38,10 @@ class Outputs:
         shape = (len(slots), *self._row_shape)
         if self._device is None:
             return filled.view(self._dtype).reshape(shape)
-        return self._device.assemble(filled, slots, on_device, shape, self._dtype)
+        if not math.prod(shape):
+            return self._device.copy_of(np.empty(shape, self._dtype))
+        rows = self._device.assemble(filled, slots, on_device, self.row_bytes)
+        dtype = as_tensor(np.empty(0, self._dtype)).dtype
+        return (self._codec.decode_tensor(rows, dtype, self._parameters) if self._codec else rows.view(dtype)).view(
+            shape
+        )

@@ -17,6 +17,7 @@ import numpy as np
 import featuredb
 
 from .._arrays import dtype_named
+from ..codecs import CODECS
 from ..errors import Error, InvalidInputError
 from .base.lazy import is_storable
 from .base.work import Work
@@ -25,11 +26,11 @@ from .schema.spec import column_fields
 # The options that a schema can hold, with their defaults.
 _OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("name", "keys", "dtype", "dim", "undirected", "split", "num_nodes", "header", "id_column")),
-    **dict.fromkeys(("features_format", "edges_format", "encoding", "date_format", "node_types")),
+    **dict.fromkeys(("features_format", "edges_format", "encoding", "date_format", "node_types", "codec")),
     **dict.fromkeys(("attach", "text_ids", "one_based"), False),
     "seed": 0,
 }
-_CHOICES = {"features_format": ("dense", "coo"), "edges_format": ("list", "matrix", "lines")}
+_CHOICES = {"features_format": ("dense", "coo"), "edges_format": ("list", "matrix", "lines"), "codec": tuple(CODECS)}
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(("attach", "text_ids", "one_based", "undirected", "header", "id_column"), int | np.bool_),
     **dict.fromkeys(("name", "date_format"), str),
@@ -163,6 +164,7 @@ def import_data(
     name: str | None = None,
     keys: Mapping[str, str] | None = None,
     dtype: Any = None,
+    codec: str | None = None,
     dim: int | None = None,
     undirected: bool | None = None,
     split: str | Sequence[float] | None = None,
@@ -211,6 +213,8 @@ def import_data(
         if source is None or (isinstance(source, list) and not source):
             raise InvalidInputError("nothing was given to import")
         _apply(work, options)
+        if work.codec and options["attach"]:
+            raise InvalidInputError("--attach uses a file as it is, so it does not go with --codec")
         fractions = None if options["split"] is None or work.split_name else _fractions(options["split"])
         if isinstance(source, str | os.PathLike) and os.path.exists(source) and os.path.samefile(source, store.path):
             raise InvalidInputError(f"{source} is both the source and the store; give the store another name")

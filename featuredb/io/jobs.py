@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import out_of_range
-from ..errors import InvalidInputError
+from ..errors import CorruptionError, InvalidInputError
 from .files import native_error
 from .native import ffi, lib, pointer
 from .ops import Op, Take
@@ -46,6 +46,9 @@ class Job:
             sources = (op.source for op in self._ops if isinstance(op, Take))
             source = next(source for source in sources if not 0 <= fault.value < source.row_count)
             raise out_of_range(fault.value, source.row_count, source.label)
+        if status == lib.FDB_MALFORMED:
+            labels = " or ".join(op.source.label for op in self._ops if isinstance(op, Take) and op.decoder)
+            raise CorruptionError(f"{labels} has a row that cannot be decoded; put it again from its source")
         if status:
             raise native_error(status, fault, (file for op in self._ops for file in op.files()))
 

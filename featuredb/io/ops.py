@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from .decoder import Decoder
 from .files import CheckedFile
 from .lanes import NativeLane
 from .native import PAGE_BYTES, ffi, lib, pointer
@@ -95,20 +96,26 @@ class Take(Op):
     rows: np.ndarray
     out: np.ndarray | None
     window: np.ndarray | None = None
+    decoder: Decoder | None = None
 
     def fields(self) -> tuple:
         source, out, window = self.source, self.out, self.window
-        assert out is None or source.struct.skip_rows or out.nbytes == self.rows.size * source.row_bytes
+        assert out is None or source.struct.skip_rows or out.nbytes == self._out_bytes
         held = (ffi.NULL, 0) if window is None else (pointer(window), window.nbytes // max(source.row_bytes, 1))
         target = ffi.NULL if out is None else pointer(out)
-        return source.struct, pointer(self.rows, "int64_t"), self.rows.size, target, *held
+        codec = self.decoder.struct if self.decoder else ffi.NULL
+        return source.struct, pointer(self.rows, "int64_t"), self.rows.size, target, *held, codec
+
+    @property
+    def _out_bytes(self) -> int:
+        return self.rows.size * (self.decoder or self.source).row_bytes
 
     def files(self) -> Sequence[CheckedFile]:
-        return self.source.files
+        return [*self.source.files, *(self.decoder.files if self.decoder else ())]
 
     def is_long(self) -> bool:
         is_scattered = not self.source.struct.in_place and self.rows.size >= _LONG_SCATTERED_ROWS
-        return is_scattered or self.rows.size * self.source.row_bytes >= _LONG_BYTES
+        return is_scattered or self._out_bytes >= _LONG_BYTES
 
 
 class Fill(Take):

@@ -92,6 +92,11 @@ class Source:
         assert self.struct.mapped
         self.struct.in_place, self.struct.threads = True, min(threads, 1024)
 
+    @property
+    def cached_bytes(self) -> int:
+        """The size of a cache that holds every row."""
+        return self.row_count * (self.row_bytes + lib.FDB_CACHE_OVERHEAD_BYTES)
+
     def add_cache(self, nbytes: int) -> None:
         """`nbytes` covers the cache's own bookkeeping too."""
         capacity = min(nbytes // (self.row_bytes + lib.FDB_CACHE_OVERHEAD_BYTES), self.row_count, 2**32 - 2)

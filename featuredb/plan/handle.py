@@ -118,7 +118,7 @@ class Plan:
 
         device_bytes = device_bytes_of(device, device_memory, record.forecast.table_bytes)
         tier, on_device = None if device is None else DeviceTier(device), []
-        hot_bytes = sum(laid.hot_rows * laid.row_bytes for laid in record.tables)
+        hot_bytes = sum(table.record.hot_rows * table.rows.record.sent_row_bytes for table in tables)
         for table, laid in zip(tables, record.tables, strict=True):
             moved = rows_on_device(laid.hot_rows, device_bytes, hot_bytes)
             choice = HotChoice(f"{laid.index.id:016x}", laid.hot_rows, moved, table.hot_ids)

@@ -81,7 +81,7 @@ class Packer:
                 order, cuts = partition_by(positions[part], region_firsts[1:-1])
                 arrivals.add(positions[part][order], cuts)
                 marks = run_starts(rows[part])
-                self._rows.gather(rows[part][marks], incoming[: np.count_nonzero(marks) * row_bytes])
+                self._rows.gather(rows[part][marks], incoming[: np.count_nonzero(marks) * row_bytes], decodes=False)
                 sources = (np.cumsum(marks)[order] - 1) * row_bytes
                 file.write_behind(self._deal(incoming, sources, cuts, outgoing[0], ends, tails))
                 outgoing.reverse()

@@ -61,7 +61,7 @@ class Steps:
                 pools[purpose] = BufferPool(count)
             return pools[purpose]
 
-        self._outputs = [Outputs(table.rows.record, pool(f"rows of {table.name}", keep), device) for table in tables]
+        self._outputs = [Outputs(table.rows, pool(f"rows of {table.name}", keep), device) for table in tables]
         self._index_pools = [pool(f"index of {table.name}", 2 * keep) for table in tables]
         self._payload_pool = pool("payloads", keep * self.together)
         self._windows = [
@@ -113,9 +113,10 @@ class Steps:
             ids = self._index_pools[number].empty((len(slots),), _INT64)
             reads += [trace.id_read(number, at, ids[bounds[i] : bounds[i + 1]]) for i, (at, _) in enumerate(batches)]
             host_bounds = self._host_bounds(table, batches, bounds)
-            rows, filled = self._outputs[number].allocate(host_bounds[-1])
-            takes.append(Take(table.source, slots, rows, self._windows[number] if self._buffered else None))
-            parts.append(_Part(bounds, ids, slots, [at * table.record.row_bytes for at in host_bounds], filled))
+            outputs, window = self._outputs[number], self._windows[number] if self._buffered else None
+            rows, filled = outputs.allocate(host_bounds[-1])
+            takes.append(Take(table.source, slots, rows, window, outputs.decoder))
+            parts.append(_Part(bounds, ids, slots, [at * outputs.row_bytes for at in host_bounds], filled))
         for at, _ in batches:
             start, end = trace.payload_offsets[at : at + 2].tolist()
             payloads.append(self._payload_pool.empty((end - start,), _BYTE))

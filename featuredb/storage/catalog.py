@@ -31,7 +31,7 @@ CATALOG_FILE = "catalog.mdb"
 STAMP = re.compile(r"commit-([0-9]{1,19})")
 _HEAD_KEY = b"head"
 FORMAT = 2
-FEATURES: frozenset[str] = frozenset({"erasure", "graph-changes", "graph-index", "plan-sources", "tags"})
+FEATURES: frozenset[str] = frozenset({"codecs", "erasure", "graph-changes", "graph-index", "plan-sources", "tags"})
 """Those that this release knows. docs/format.md says what each means."""
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import types
 import typing
 from typing import Any
@@ -51,7 +52,7 @@ def decode(kind: Any, value: Any, features: set[str]) -> Any:
     if kind in (int, float, str, bool):
         if type(value) is not kind:
             raise ValueError(f"expected {kind.__name__}, found {value!r:.40}")
-        if kind in (int, float) and not 0 <= value < 2**63:
+        if kind in (int, float) and not 0 <= value < (2**63 if kind is int else math.inf):
             raise ValueError(f"{value!r:.40} is out of range")
         return value
     if isinstance(kind, types.UnionType):

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from .._arrays import slices_of
 from .._progress import tracked
 from ..errors import StorageError
+from ..io.decoder import SPAN_BITS
 from ..io.native import PAGE_BYTES
-from .records import Segment, TableRecord
+from .records import CodecRecord, Segment, TableRecord
 from .rows import Rows, newest_rows
 from .writing import Staging
 
@@ -23,19 +24,74 @@ _OPEN_PATCHES = 32
 _STEP_BYTES = 8 << 20
 
 
-def write_patch(staging: Staging, ids: np.ndarray, chunks: Iterable[np.ndarray]) -> Segment:
-    stream = staging.stream()
-    stream.write(ids)
-    stream.pad_to(PAGE_BYTES)
-    offset = stream.nbytes
-    for rows in chunks:
-        stream.write(rows)
-    return Segment(stream.finish(), len(ids), offset)
+class Part:
+    """A new segment of stored rows, or with `ids` a patch."""
+
+    def __init__(self, staging: Staging, ids: np.ndarray | None = None) -> None:
+        self._staging, self._stream, self._is_patch, self.rows = staging, staging.stream(), ids is not None, 0
+        if ids is not None:
+            self._stream.write(ids)
+            self._stream.pad_to(PAGE_BYTES)
+        self._offset = self._stream.nbytes
+
+    def write(self, rows: np.ndarray) -> None:
+        self._stream.write(rows)
+        self.rows += len(rows)
+
+    def finish(self) -> Segment:
+        return Segment(self._stream.finish(), self.rows, self._offset)
+
+    def added_to(self, name: str, table: TableRecord, **changes: Any) -> TableRecord:
+        if not self.rows:
+            return table
+        if self._is_patch:
+            changes["patches"] = (*table.patches, self.finish())
+        else:
+            changes["segments"] = (*table.segments, self.finish()) if table.rows else (self.finish(),)
+        return _tidied(self._staging, name, dataclasses.replace(table, **changes))
+
+
+class LongRows:
+    """The new spans and cells of a sparse table, to follow those of `earlier`. `ids` is as for a `Part`."""
+
+    def __init__(
+        self,
+        staging: Staging,
+        name: str,
+        cell_bytes: int,
+        earlier: CodecRecord | None = None,
+        ids: np.ndarray | None = None,
+    ) -> None:
+        self._name, self._cell_bytes, self._earlier = name, cell_bytes, earlier.long_rows if earlier else ()
+        self.spans, self.cells = Part(staging, ids), Part(staging)
+        self._next_cell = self._earlier[1].rows if self._earlier else 0
+
+    def write(self, counts: np.ndarray, cells: np.ndarray | None) -> None:
+        """The next rows have that many cells each. Without `cells`, the caller writes them."""
+        firsts = (np.cumsum(counts) - counts + self._next_cell) * (counts > 0)
+        self.spans.write(firsts.astype(np.uint64) << np.uint64(SPAN_BITS) | counts.astype(np.uint64))
+        self._next_cell += int(counts.sum())
+        if cells is not None:
+            self.cells.write(cells)
+
+    def added_to(self, codec: CodecRecord) -> CodecRecord:
+        if self._earlier:
+            spans = self.spans.added_to(self._name, self._earlier[0])
+            cells = self.cells.added_to(self._name, self._earlier[1])
+        else:
+            spans = TableRecord("uint64", (), 0, (self.spans.finish(),))
+            cells = TableRecord("uint8", (self._cell_bytes,), 0, (self.cells.finish(),))
+        return dataclasses.replace(codec, spans=spans, cells=cells)
+
+
+def _stored(table: TableRecord, segments: Sequence[Segment], patches: Sequence[Segment] = ()) -> TableRecord:
+    """Some of a table's parts, as a table of their bytes."""
+    return TableRecord("uint8", (table.row_bytes,), table.lineage, tuple(segments), tuple(patches))
 
 
 def _alone(folder: Path, name: str, table: TableRecord, parts: Sequence[Segment]) -> Rows:
     """The rows of those parts, one after another."""
-    return Rows(folder, name, dataclasses.replace(table, segments=tuple(parts), patches=()), "auto")
+    return Rows(folder, name, _stored(table, parts), "auto")
 
 
 class _Patches:
@@ -56,7 +112,10 @@ def _fewer_patches(
 ) -> tuple[Segment, ...]:
     def merged(group: Sequence[Segment]) -> Segment:
         newest, step = _Patches(staging.folder, name, table, group), max(1, _STEP_BYTES // max(1, table.row_bytes))
-        return write_patch(staging, newest.ids, map(newest.rows, slices_of(np.arange(len(newest.ids)), step)))
+        part = Part(staging, newest.ids)
+        for at in range(0, len(newest.ids), step):
+            part.write(newest.rows(slice(at, at + step)))
+        return part.finish()
 
     while len(patches) > most:
         patches = [merged(patches[at : at + _OPEN_PATCHES]) for at in range(0, len(patches), _OPEN_PATCHES)]
@@ -100,17 +159,34 @@ def _pile(staging: Staging, parts: Sequence[Segment]) -> int:
     return count
 
 
-def tidied(staging: Staging, name: str, table: TableRecord) -> TableRecord:
+def _tidied(staging: Staging, name: str, table: TableRecord) -> TableRecord:
     segments, patches = table.segments, table.patches
     if count := _pile(staging, segments):
-        pile = dataclasses.replace(table, segments=segments[-count:], patches=())
-        segments = (*segments[:-count], _one_segment(staging, name, pile))
+        segments = (*segments[:-count], _one_segment(staging, name, _stored(table, segments[-count:])))
     if count := _pile(staging, patches):
         patches = patches[:-count] + _fewer_patches(staging, name, table, patches[-count:], 1)
     return dataclasses.replace(table, segments=segments, patches=patches)
 
 
+def _live_cells(staging: Staging, name: str, codec: CodecRecord) -> CodecRecord:
+    """Only the cells that a row still has, in the order of the rows."""
+    spans, cells = (Rows(staging.folder, name, table, "auto") for table in codec.long_rows)
+    newer = LongRows(staging, name, cell_bytes := cells.record.row_bytes)
+    for words in (data.view(np.uint64) for data in spans.scan()):
+        firsts, counts = (own.astype(np.int64) for own in np.divmod(words, np.uint64(1 << SPAN_BITS)))
+        newer.write(counts, None)
+        ends = np.cumsum(counts)
+        for at in range(0, ends[-1], step := _STEP_BYTES // cell_bytes):
+            places = np.arange(at, min(at + step, ends[-1]))
+            owners, out = np.searchsorted(ends, places, "right"), np.empty((len(places), cell_bytes), np.uint8)
+            cells.gather(places + firsts[owners] - ends[owners] + counts[owners], out)
+            newer.cells.write(out)
+    return newer.added_to(codec)
+
+
 def compact(staging: Staging, name: str, table: TableRecord) -> TableRecord:
-    staging.require(table.nbytes, f"compacting table {name!r}")
+    staging.require(table.stored_bytes, f"compacting table {name!r}")
+    if table.codec and table.codec.long_rows:
+        table = dataclasses.replace(table, codec=_live_cells(staging, name, table.codec))
     table = dataclasses.replace(table, patches=_fewer_patches(staging, name, table, table.patches, _OPEN_PATCHES))
     return dataclasses.replace(table, segments=(_one_segment(staging, name, table),), patches=(), holds_erased=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,20 +10,24 @@ from pathlib import Path
 import numpy as np
 
 from .._arrays import as_bytes, last_occurrences
+from ..codecs import CODECS
+from ..codecs.base import Codec
 from ..errors import InvalidInputError
 from ..io import backend, fs
 from ..io.buffers import aligned_bytes
+from ..io.decoder import Decoder
 from ..io.files import CheckedFile, map_file
 from ..io.jobs import Job
 from ..io.ops import Read, Take
 from ..io.readers import Backend
 from ..io.source import Pieces, Source
 from ..io.stats import Counters
-from .blobs import open_blob
+from .blobs import open_blob, pin
 from .records import Segment, TableRecord
 
 _SCAN_BYTES = 16 << 20
 _GATHER_ROWS = 1 << 22  # bounds the sort's memory
+_DECODED_ROWS = 1 << 18
 _MEASURE_FROM_ROWS = 4096  # a gather this long dwarfs the time to measure the device
 _UNMEASURED_GAP_BYTES = 8 << 10
 
@@ -47,6 +52,17 @@ def newest_rows(
     return ids[newest], newest
 
 
+def open_codec(folder: Path, table: TableRecord) -> Codec | None:
+    if (record := table.codec) is None:
+        return None
+    codec = CODECS[record.name](table.numpy_dtype, math.prod(table.row_shape))
+    codec.row_bytes = record.row_bytes
+    if record.parameters:
+        file, codec.parameters = open_blob(folder, record.parameters), np.empty(record.parameters.nbytes, np.uint8)
+        Job([Read(file, 0, codec.parameters)]).run(backend.choose_backend("mmap", [file], may_map=True))
+    return codec
+
+
 class Rows:
     """A table's open files. `beside` are other fresh files that must work with the same back end."""
 
@@ -55,12 +71,20 @@ class Rows:
     ) -> None:
         self.record, self.label = record, f"table {name!r}"
         self.files = [open_blob(folder, part.blob) for part in record.parts]
+        may_map = may_map and (record.codec is None or backend.fits_in_memory(record.stored_bytes))
         self.backend = backend.choose_backend(io, [*self.files, *beside], may_map=may_map)
         ids, places = newest_rows(self.files[len(record.segments) :], record.patches, self.backend)
         self._patches = ids, places + record.rows
         self.source = self.source_after(0, [])
         self.source.set_gap(_UNMEASURED_GAP_BYTES)
         self._measured = self.backend.io == "mmap"
+        self._pins = [pin(folder, record.codec.parameters)] if record.codec and record.codec.parameters else []
+        self.codec, self.decoder = open_codec(folder, record), None
+        long_rows = record.codec.long_rows if record.codec else ()
+        self._long_rows = [Rows(folder, name, own, "mmap" if self._measured else io) for own in long_rows]
+        if codec := self.codec:
+            sources = [rows.source for rows in self._long_rows]
+            self.decoder = Decoder(codec.name, codec.dtype, codec.columns, codec.parameters, sources)
 
     def source_after(self, hot_rows: int, copies: Sequence[Pieces]) -> Source:
         """A source whose rows are `hot_rows`, then `copies`, then this table's."""
@@ -77,25 +101,42 @@ class Rows:
         checked on every read instead."""
         if self.backend.io == "mmap" and not any(file.attached for file in self.files):
             self.source.copy_in_place(threads)
+        for rows in self._long_rows:
+            rows.copy_in_place(1)
+
+    def add_cache(self, nbytes: int) -> None:
+        """A sparse table's long rows get their share."""
+        sources = [self.source, *(rows.source for rows in self._long_rows)]
+        whole = max(1, sum(source.cached_bytes for source in sources))
+        for source in sources:
+            source.add_cache(nbytes * source.cached_bytes // whole)
 
     def device(self) -> backend.Device | None:
         return backend.device_of(max(self.files, key=lambda file: file.nbytes), self.backend.io)
 
-    def gather(self, ids: np.ndarray, out: np.ndarray, counters: Counters | None = None) -> None:
+    def gather(
+        self, ids: np.ndarray, out: np.ndarray, counters: Counters | None = None, *, decodes: bool = True
+    ) -> None:
         """`ids` is flat int64, and `out` is contiguous."""
         if not self._measured and len(ids) >= _MEASURE_FROM_ROWS:
             self._measured = True
             if device := self.device():
                 self.source.set_gap(device.request_bytes)
-        flat, row_bytes = as_bytes(out), self.source.row_bytes
+        flat, decoder = as_bytes(out), self.decoder if decodes else None
+        row_bytes = (decoder or self.source).row_bytes
         for start in range(0, len(ids), _GATHER_ROWS):
             end = start + _GATHER_ROWS
-            Job([Take(self.source, ids[start:end], flat[start * row_bytes : end * row_bytes])]).run(
-                self.backend, counters
-            )
+            take = Take(self.source, ids[start:end], flat[start * row_bytes : end * row_bytes], decoder=decoder)
+            Job([take]).run(self.backend, counters)
 
     def read(self, start: int, stop: int, out: np.ndarray, counters: Counters | None = None) -> None:
-        """Rows `start` to `stop`, which are in range."""
+        """Rows `start` to `stop`, which are in range, decoded."""
+        if self.decoder:
+            rows = as_bytes(out).reshape(stop - start, self.decoder.row_bytes)
+            for at in range(start, stop, _DECODED_ROWS):
+                ids = np.arange(at, min(at + _DECODED_ROWS, stop))
+                self.gather(ids, rows[at - start :][: len(ids)], counters)
+            return
         flat, row_bytes, ranges, first = as_bytes(out), self.source.row_bytes, [], 0
         for file, segment in zip(self.files, self.record.segments, strict=False):
             low, high = max(start, first), min(stop, first + segment.rows)
@@ -113,8 +154,8 @@ class Rows:
             counters.add(rows=stop - start)
 
     def scan(self) -> Iterator[np.ndarray]:
-        """The table's bytes in order, in a buffer that the next step reuses."""
-        rows, row_bytes = self.record.rows, self.source.row_bytes
+        """The table's decoded bytes in order, in a buffer that the next step reuses."""
+        rows, row_bytes = self.record.rows, self.record.decoded_row_bytes
         step = max(1, _SCAN_BYTES // max(row_bytes, 1))
         buffer = aligned_bytes(min(step, rows) * row_bytes)
         for start in range(0, rows, step):
@@ -124,6 +165,11 @@ class Rows:
 
     def view(self) -> np.ndarray:
         record, file = self.record, self.files[0]
+        if record.codec:
+            raise InvalidInputError(
+                f"{self.label} is stored as {record.codec.name}, so its file does not hold the rows that it gives; "
+                "use a slice or gather, or tx.convert it to None"
+            )
         if len(record.parts) > 1:
             raise InvalidInputError(
                 f"{self.label} has been appended to or updated, so it is not one array on disk; "

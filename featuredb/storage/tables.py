@@ -12,128 +12,171 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import (
-    as_array,
-    as_ids,
-    check_range,
-    chunks_of,
-    dtype_named,
-    last_occurrences,
-    slices_of,
-    storable_dtype,
-    whole_number,
-)
+from .._arrays import as_ids, check_range, dtype_named, last_occurrences, storable_dtype, whole_number
 from .._progress import tracked
+from ..codecs import codec_for
+from ..codecs.entries import Entries
 from ..errors import InvalidInputError
 from ..io import fs
 from ..io.buffers import aligned_bytes
 from ..io.files import Descriptor
 from ..io.native import page_ceil
 from . import npy
-from .merging import tidied, write_patch
-from .records import IMPORTED, MAX_DIMENSIONS, MAX_ROWS, Blob, Segment, TableRecord, new_id
+from .encoder import Encoder, Loss, pooled
+from .inputs import (
+    STEP_BYTES,
+    Chunk,
+    Passes,
+    Spooled,
+    as_chunk,
+    can_be_read_again,
+    check_rows,
+    check_shape,
+    is_elsewhere,
+    row_chunks,
+    typed_like,
+)
+from .merging import LongRows, Part
+from .records import IMPORTED, Blob, CodecRecord, Segment, TableRecord, new_id
+from .rows import Rows, open_codec
 from .writing import Staging
 
-_STEP_BYTES = 8 << 20
 
-
-def _check_rows(chunk: np.ndarray, dtype: np.dtype, row_shape: tuple[int, ...], what: str) -> None:
-    if chunk.ndim == 0 or chunk.shape[1:] != row_shape:
-        raise InvalidInputError(f"{what} has shape {chunk.shape}, but the table's rows have shape {row_shape}")
-    if chunk.dtype.name != dtype.name:
-        raise InvalidInputError(f"{what} has dtype {chunk.dtype}, but the table holds {dtype}; convert it first")
-
-
-def _check_shape(shape: tuple[int, ...], what: str) -> None:
-    if not 1 <= len(shape) <= MAX_DIMENSIONS + 1 or shape[0] >= MAX_ROWS:
-        raise InvalidInputError(
-            f"{what} has shape {shape}; a table has 1 to {MAX_DIMENSIONS + 1} dimensions and fewer than 2^40 rows"
-        )
-
-
-def _typed_like(rows: Any, dtype: np.dtype, what: str) -> Any:
-    """Plain Python numbers have no dtype of their own, so they take the table's if it is of their kind."""
-    if not isinstance(rows, list | tuple | int | float) or (isinstance(rows, list | tuple) and _holds_arrays(rows)):
-        return rows
-    array = as_array(rows, what)
-    if array.dtype.kind in "biuf":
-        with np.errstate(all="ignore"):
-            converted = array.astype(dtype)
-        if dtype.kind not in "biu" or np.array_equal(converted, array):
-            return converted
-    return array
-
-
-def _holds_arrays(rows: list | tuple) -> bool:
-    return bool(rows) and getattr(rows[0], "ndim", 0) > 0
-
-
-def _write_rows(
-    staging: Staging, name: str, chunks: Iterable[np.ndarray], dtype: np.dtype, row_shape: tuple[int, ...]
-) -> Segment:
-    stream, count = staging.stream(), 0
-    step = max(1, _STEP_BYTES // max(1, math.prod(row_shape) * dtype.itemsize))
+def _pieces(
+    staging: Staging, name: str, encoder: Encoder, chunks: Iterable[Chunk], like: tuple[np.dtype, tuple[int, ...]]
+) -> Iterator[Chunk]:
+    count = 0
     for number, chunk in enumerate(chunks):
-        _check_rows(chunk, dtype, row_shape, f"chunk {number} for table {name!r}")
+        check_rows(chunk, *like, f"chunk {number} for table {name!r}")
         count += len(chunk)
-        _check_shape((count, *row_shape), f"table {name!r}")
-        if len(chunk) > step:
-            staging.require(chunk.nbytes, f"table {name!r}")
-        for rows in tracked(slices_of(chunk, step), f"writing {name}", total=-(-len(chunk) // step)):
-            stream.write(np.ascontiguousarray(rows, dtype))
-    return Segment(stream.finish(), count)
+        check_shape((count, *like[1]), f"table {name!r}")
+        if len(chunk) * encoder.row_bytes > STEP_BYTES:
+            staging.require(len(chunk) * encoder.row_bytes, f"table {name!r}")
+        yield from encoder.pieces(chunk)
 
 
-def _row_chunks(staging: Staging, rows: Any, what: str) -> Iterator[np.ndarray]:
-    """An array that lives elsewhere (another table, HDF5, Zarr) is read a slice at a time, not converted whole."""
-    is_lazy = not isinstance(rows, np.ndarray) and hasattr(rows, "__array__") and hasattr(rows, "__getitem__")
-    if is_lazy and isinstance(getattr(rows, "dtype", None), np.dtype) and len(getattr(rows, "shape", ())) > 0:
-        staging.require(math.prod(rows.shape) * rows.dtype.itemsize, what)
-        step = max(1, _STEP_BYTES // max(1, math.prod(rows.shape[1:]) * rows.dtype.itemsize))
-        return (as_array(rows[at : at + step], what) for at in range(0, max(rows.shape[0], 1), step))
-    return chunks_of(rows, what)
+def _written(
+    staging: Staging,
+    name: str,
+    encoder: Encoder,
+    pieces: Iterable[Chunk],
+    total: int | None,
+    earlier: CodecRecord | None,
+) -> tuple[Part, CodecRecord | None]:
+    """The stored rows, and the record of the codec once they are in the table."""
+    part, codec = Part(staging, encoder.updated), encoder.codec
+    long_rows = (
+        LongRows(staging, name, codec.cell_bytes, earlier, encoder.updated) if codec and codec.cell_bytes else None
+    )
+    for piece in tracked(pieces, f"writing {name}", total=total, weight=len):
+        rows, cell_counts, cells = encoder.encode(piece)
+        part.write(rows)
+        if long_rows:
+            long_rows.write(cell_counts, cells)
+    if codec is None:
+        return part, None
+    if earlier is None:
+        blob = None
+        if codec.parameters.size:
+            (stream := staging.stream()).write(codec.parameters)
+            blob = stream.finish()
+        earlier = CodecRecord(codec.name, codec.row_bytes, blob, None, None, 0.0, 0.0, 0)
+    loss = pooled(Loss(earlier.max_error, earlier.rms_error), earlier.measured_rows, encoder.loss, part.rows)
+    record = dataclasses.replace(earlier, **loss._asdict(), measured_rows=earlier.measured_rows + part.rows)
+    return part, long_rows.added_to(record) if long_rows else record
 
 
-def put(staging: Staging, name: str, rows: Any) -> TableRecord:
+def _length(staging: Staging, rows: Any, row_bytes: int, what: str) -> int | None:
+    """Where it is known before the rows are read. What cannot fit is then refused at once."""
+    if is_elsewhere(rows):
+        staging.require(rows.shape[0] * row_bytes, what)
+    return next(iter(getattr(rows, "shape", ())), None)
+
+
+def put(staging: Staging, name: str, rows: Any, codec: str | None = None) -> TableRecord:
     what = f"the data for table {name!r}"
-    chunks = _row_chunks(staging, rows, what)
+    chunks = row_chunks(rows, what)
     first = next(chunks, None)
     if first is None:
         raise InvalidInputError(f"{what} has no chunks, so its shape is unknown; pass an empty array instead")
-    dtype, row_shape = storable_dtype(first.dtype, what), first.shape[1:]
-    _check_shape(first.shape, what)
-    every_chunk = itertools.chain(iter([first]), chunks)
+    like = dtype, row_shape = storable_dtype(first.dtype, what), first.shape[1:]
+    check_shape(first.shape, what)
+    codec = "sparse" if codec is None and isinstance(first, Entries) else codec
+    chosen = None if codec is None else codec_for(codec, dtype, math.prod(row_shape), f"table {name!r}")
+    encoder = Encoder(name, dtype, row_shape, chosen)
+    total = _length(staging, rows, encoder.row_bytes, what)
+    pieces: Iterable[Chunk] = _pieces(staging, name, encoder, itertools.chain(iter([first]), chunks), like)
     del first  # so that it is freed once written
-    return TableRecord(dtype.name, row_shape, new_id(), (_write_rows(staging, name, every_chunk, dtype, row_shape),))
+    if chosen and chosen.needs_fitting:
+        pieces = tracked(pieces, f"fitting {codec} to {name}", total=total, weight=len)
+        if can_be_read_again(rows):
+            encoder.fit(pieces)
+            pieces = _pieces(staging, name, encoder, row_chunks(rows, what), like)
+        else:
+            encoder.fit((spooled := Spooled(staging.folder)).keeping(pieces))
+            pieces = (piece for chunk in spooled for piece in encoder.pieces(chunk))
+    part, record = _written(staging, name, encoder, pieces, total, None)
+    return TableRecord(dtype.name, row_shape, new_id(), (part.finish(),), codec=record)
+
+
+def check_encodable(name: str, rows: Passes, codec: str) -> None:
+    """Raises what `put` would for these values, and writes nothing."""
+    first = next(iter(rows.read()))
+    chosen = codec_for(codec, first.dtype, math.prod(rows.shape[1:]), f"table {name!r}")
+    encoder = Encoder(name, first.dtype, rows.shape[1:], chosen)
+    if chosen.needs_fitting:
+        encoder.fit(piece for chunk in rows.read() for piece in encoder.pieces(chunk))
+    for chunk in rows.read():
+        for piece in encoder.pieces(chunk):
+            encoder.encode(piece)
+
+
+def _encoder_of(staging: Staging, name: str, table: TableRecord, updated: np.ndarray | None = None) -> Encoder:
+    codec = open_codec(staging.folder, table)
+    return Encoder(name, table.numpy_dtype, table.row_shape, codec, table.rows, updated)
 
 
 def append(staging: Staging, name: str, table: TableRecord, rows: Any) -> TableRecord:
-    what = f"the data for table {name!r}"
-    chunks = _row_chunks(staging, _typed_like(rows, table.numpy_dtype, what), what)
-    segment = _write_rows(staging, name, chunks, table.numpy_dtype, table.row_shape)
-    if not segment.rows:
-        return table
-    _check_shape((table.rows + segment.rows,), f"table {name!r}")
-    segments = (*table.segments, segment) if table.rows else (segment,)
-    return tidied(staging, name, dataclasses.replace(table, segments=segments))
+    what, encoder = f"the data for table {name!r}", _encoder_of(staging, name, table)
+    rows = typed_like(rows, table.numpy_dtype, what)
+    total = _length(staging, rows, table.row_bytes, what)
+    pieces = _pieces(staging, name, encoder, row_chunks(rows, what), (table.numpy_dtype, table.row_shape))
+    part, codec = _written(staging, name, encoder, pieces, total, table.codec)
+    check_shape((table.rows + part.rows,), f"table {name!r}")
+    return part.added_to(name, table, codec=codec)
 
 
 def update(staging: Staging, name: str, table: TableRecord, ids: Any, rows: Any) -> TableRecord:
     what, dtype = f"the update for table {name!r}", table.numpy_dtype
-    ids, rows = as_ids(ids), as_array(_typed_like(rows, dtype, what), what)
+    ids, rows = as_ids(ids), as_chunk(typed_like(rows, dtype, what), what)
     if rows.shape != ids.shape + table.row_shape:
         raise InvalidInputError(f"{what} has shape {rows.shape}, but its ids need {ids.shape + table.row_shape}")
-    ids, rows = ids.reshape(-1), rows.reshape(ids.size, *table.row_shape)
-    _check_rows(rows, dtype, table.row_shape, what)
+    ids, rows = ids.reshape(-1), rows if isinstance(rows, Entries) else rows.reshape(ids.size, *table.row_shape)
+    check_rows(rows, dtype, table.row_shape, what)
     check_range(ids, table.rows, f"table {name!r}")
     if not len(ids):
         return table
     order = last_occurrences(ids)  # the last of a repeated id wins, as in NumPy
-    step = max(1, _STEP_BYTES // max(1, table.row_bytes))
     staging.require(len(order) * (8 + table.row_bytes), what)
-    patch = write_patch(staging, ids[order], (np.ascontiguousarray(rows[at], dtype) for at in slices_of(order, step)))
-    lineage = new_id() | table.lineage & IMPORTED
-    return tidied(staging, name, dataclasses.replace(table, lineage=lineage, patches=(*table.patches, patch)))
+    encoder = _encoder_of(staging, name, table, ids[order])
+    part, codec = _written(staging, name, encoder, encoder.pieces(rows, order), len(order), table.codec)
+    return part.added_to(name, table, codec=codec, lineage=new_id() | table.lineage & IMPORTED)
+
+
+def convert(staging: Staging, name: str, table: TableRecord, codec: str | None) -> TableRecord:
+    """A table that has that codec stays as it is, unless fitting it again loses nothing."""
+    if codec == table.codec_name and codec != "sparse":
+        return table
+    dtype, row_shape = table.numpy_dtype, table.row_shape
+    chosen = None if codec is None else codec_for(codec, dtype, math.prod(row_shape), f"table {name!r}")
+    staging.require(table.rows * chosen.row_bytes if chosen else table.nbytes, f"converting table {name!r}")
+    rows = Rows(staging.folder, name, table, "auto")
+
+    def read() -> Iterator[np.ndarray]:
+        yield np.empty((0, *row_shape), dtype)
+        yield from (data.view(dtype).reshape(-1, *row_shape) for data in rows.scan())
+
+    return put(staging, name, Passes(read, table.shape), codec)
 
 
 def _npy_layout(path: Path) -> tuple[np.dtype, tuple[int, ...], int] | None:
@@ -172,17 +215,17 @@ def attach(staging: Staging, path: Path, dtype: Any, shape: Any, offset: int | N
         dtype, shape, start = _attached_layout(path, dtype, shape, offset)
         if storable_dtype(dtype, str(path)) != dtype:
             raise InvalidInputError(f"{path} is big-endian, so it cannot be read in place; use put to copy it")
-        _check_shape(shape, str(path))
+        check_shape(shape, str(path))
         needed = start + math.prod(shape) * dtype.itemsize
         if min(shape) < 0 or before.st_size < needed:
             raise InvalidInputError(f"{path} has {before.st_size:,} bytes, but {dtype} {shape} needs {needed:,}")
 
         staging.require(before.st_size // 512, f"checksumming {path}")
-        sums, buffer = staging.file(attached=True), aligned_bytes(_STEP_BYTES)
+        sums, buffer = staging.file(attached=True), aligned_bytes(STEP_BYTES)
         fs.sync(file.fd)  # the commit vouches for these bytes, so they must outlast a power cut too
         fs.set_direct(file.fd, True)
-        for at in tracked(range(0, before.st_size, _STEP_BYTES), f"checksumming {path.name}"):
-            count = min(_STEP_BYTES, before.st_size - at)
+        for at in tracked(range(0, before.st_size, STEP_BYTES), f"checksumming {path.name}"):
+            count = min(STEP_BYTES, before.st_size - at)
             fs.read(file.fd, buffer[:count], at)
             buffer[count:] = 0
             sums.write_sums(buffer[: page_ceil(count)], at)

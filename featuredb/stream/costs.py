@@ -47,6 +47,8 @@ class Demand:
     direct: tuple[float, float]
     """The bytes and requests that read them from the table, if none is hot."""
     hits: Curve
+    sent_row_bytes: int
+    """What a row takes on a device."""
 
     @property
     def nbytes(self) -> int:
@@ -134,7 +136,8 @@ def _shares(tables: Sequence[Demand], nbytes: float, held: Sequence[int], small_
 
 
 def device_rows(load: Load, budget: Budget) -> list[int]:
-    return _shares(load.tables, budget.device, [0] * len(load.tables), 0.25)
+    tables = [dataclasses.replace(table, row_bytes=table.sent_row_bytes) for table in load.tables]
+    return _shares(tables, budget.device, [0] * len(tables), 0.25)
 
 
 def index_bytes(rows: int, hot_rows: int, on_device: int) -> int:

@@ -44,7 +44,7 @@ class Lane:
         self.rows.source.set_gap(self._gap_bytes)
         self.native = NativeLane(self.rows.source, HotIndex(0, 0))
         self._options, self._source, self._slots = options, self.rows.source, BufferPool(options.prefetch + 2)
-        self._outputs = Outputs(record, BufferPool(options.prefetch + 2), options.device)
+        self._outputs = Outputs(self.rows, BufferPool(options.prefetch + 2), options.device)
         self._on_host = np.empty(0, np.uint8)
         self._pool: np.ndarray | None = None
         self._on_device: Any = None
@@ -93,7 +93,7 @@ class Lane:
         if self._source is not self.rows.source or cursors is not None:
             ops.append(Locate(self.native, ids, cursors, slots := self._slots.empty(ids.shape, ids.dtype)))
         out, filled = self._outputs.allocate(len(ids) - on_device)
-        ops.append(Take(self._source, slots, out, self._pool))
+        ops.append(Take(self._source, slots, out, self._pool, self._outputs.decoder))
         return ops, functools.partial(self._outputs.features, filled, slots, self._on_device)
 
 
@@ -108,7 +108,7 @@ class Lanes(collections.UserDict[str, Lane]):
     def _fit(self, names: list[str]) -> bool:
         records = tuple(self._records[name] for name in names)
         others = mapped_bytes(without={blob.id for blob in blobs_in(records)})
-        return self._options.maps(sum(record.nbytes for record in records), others)
+        return self._options.maps(records, others)
 
     def open(self, names: list[str]) -> None:
         """Just these tables: all mapped, or none."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from ..delivery.device import DeviceTier
 from ..delivery.hot import device_bytes_of
 from ..errors import InvalidInputError, StorageError
 from ..io import backend, fs
+from ..storage.records import TableRecord
 from ..storage.state import State
 
 ID_STEP = 1 << 18
@@ -90,13 +91,14 @@ class Options:
     io: str
     share: bool
 
-    def maps(self, table_bytes: int, beside_bytes: int = 0) -> bool:
-        """Whether to map tables of that size, in a process that has mapped `beside_bytes` of others."""
-        if self.budget(table_bytes).device:
+    def maps(self, tables: Sequence[TableRecord], beside_bytes: int = 0) -> bool:
+        """Whether to map these tables, in a process that has mapped `beside_bytes` of others."""
+        budget, table_bytes = self.budget(sum(t.nbytes for t in tables)), sum(t.stored_bytes for t in tables)
+        if budget.device:
             return False
         if self.memory is None:
             return self.io == "mmap" or (self.io == "auto" and backend.fits_in_memory(table_bytes + beside_bytes))
-        fits = table_bytes <= self.budget(table_bytes).memory
+        fits = table_bytes <= budget.memory
         if self.io == "mmap" and not fits:
             raise InvalidInputError(
                 f'io="mmap" would hold {format_size(table_bytes)} of tables, which is more than '
@@ -150,5 +152,5 @@ def check_options(
     if options.budget(1 << 40).device and io == "mmap":
         raise InvalidInputError('device_memory holds hot rows, and io="mmap" has none; leave one of the two out')
     if table is not None:
-        options.maps(state.find("table", table).nbytes)
+        options.maps([state.find("table", table)])
     return options

@@ -89,9 +89,8 @@ class Supply:
             reads = (
                 np.sum([predict(self.lanes[name].rows.source, ids) for ids in some], 0) * count / sum(map(len, some))
             )
-        return costs.Demand(
-            record.rows, record.row_bytes, count, (reads[0], reads[1]), ranking.in_order(record.rows).curve
-        )
+        curve = ranking.in_order(record.rows).curve
+        return costs.Demand(record.rows, record.row_bytes, count, (reads[0], reads[1]), curve, record.sent_row_bytes)
 
     def _rankings(self, load: costs.Load, budget: Budget, asked: dict[str, np.ndarray], is_all: bool) -> dict:
         """For each table, the ranking that serves the first batches best."""
@@ -185,7 +184,7 @@ class Supply:
             self.epoch,
             min(devices, default=NOMINAL_DEVICE),
         )
-        budget = options.budget(sum(table.nbytes for table in load.tables))
+        budget = options.budget(sum(self._state.tables[name].nbytes for name in names))
         decision = Decision(names, load, budget, costs.mapped(load), {}, len(probe), bool(devices))
         if not self.lanes.are_mapped:
             usable = budget if options.scratch else budget._replace(disk=0)

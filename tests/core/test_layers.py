@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 LAYERS = [
     {"errors", "_arrays", "_sizes", "_progress"},
     {"io"},
+    {"codecs"},
     {"storage"},
     {"delivery"},
     {"plan", "stream", "sampling"},
@@ -33,7 +34,7 @@ def imports_of(path):
 
 
 def layer_of(name):
-    return next((number for number, names in enumerate(LAYERS) if name in names), 5)
+    return next((number for number, names in enumerate(LAYERS) if name in names), 6)
 
 
 def test_the_core_imports_only_downwards():

@@ -23,6 +23,7 @@ COMMANDS = [
     "head",
     "verify",
     "compact",
+    "convert",
     "gc",
     "tag",
     "doctor",

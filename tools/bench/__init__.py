@@ -11,8 +11,22 @@ from typing import Any
 import featuredb
 
 from ..display import add_command, print_table, size
+from ..upkeep import CODECS
 
-_CASES = ("stream", "loader", "sage", "topology", "sample", "epoch", "gather", "build", "train", "update", "changes")
+_CASES = (
+    "stream",
+    "loader",
+    "sage",
+    "topology",
+    "sample",
+    "epoch",
+    "gather",
+    "build",
+    "train",
+    "update",
+    "changes",
+    "codec",
+)
 
 
 def _positive(text: str) -> int:
@@ -35,6 +49,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--cases", nargs="+", choices=_CASES, default=_CASES, help="what to measure (default: all)")
     add("--memory", default="10%", help="the memory budget (default: 10%%)")
     add("--disk", nargs="+", help="disk budgets (default: 1x 0.5x 0 to stream; unlimited 3x 2x 1x 0 to plan)")
+    add("--codec", choices=CODECS, default="int8", help="the one that the case codec tries (default: int8)")
     add("--repeats", type=_positive, default=3, help="rounds in which the contenders take turns (default: 3)")
     add("--seconds", type=_positive, default=6, help="time a slower plan or baseline on part of it (default: 6)")
     add("--commits", type=_positive, default=3000, help="small commits that the case changes makes (default: 3000)")

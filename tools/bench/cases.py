@@ -221,6 +221,26 @@ class Bench:
             self.rows += apart(changes.new_edges, self.workload, args.fanout, folder, args.commits, args.repeats)
         shutil.rmtree(folder)
 
+    def codec(self) -> None:
+        """The same budgets as the table itself gets, against the same baselines."""
+        codec, disk = self._args.codec, (self._args.disk or ["1x"])[0]
+        self._bar.set_description_str(f"encoding as {codec}")
+        try:
+            encoded = apart(contenders.encode, self.workload, self._scratch / "encoded.fdb", codec)
+        except featuredb.InvalidInputError as error:
+            return self.skipped.append(f"{codec}: {error}")
+        facts = {key: encoded.info[key] for key in ("stored_bytes", "max_error", "rms_error")}
+        told = apart(streams.explain, encoded, budgets := self._budgets(disk))
+        cold_bytes = apart(baselines.cold_bytes, self.workload, told["memory_budget"])
+        entries: dict[str, tuple] = {codec: (streams.stream, budgets, encoded), "plain": (streams.stream, budgets)}
+        entries["device"] = (baselines.device, cold_bytes, self._seconds)
+        self._compare(f"{codec} stream, disk {disk}", entries, ["device", "plain"], **facts)[codec]["stream"] = told
+        if self._can_run_in_ram(case := f"{codec} gather in RAM"):
+            entries = {codec: self._gather(self._threads, encoded.store), "plain": self._gather(self._threads)}
+            entries["ram"] = (baselines.in_ram, self._seconds, self._threads)
+            self._compare(case, entries, ["ram", "plain"], **facts)
+        return shutil.rmtree(encoded.store)
+
     def close(self) -> None:
         self._bar.close()
 

@@ -13,6 +13,7 @@ import featuredb
 
 from .baselines import request_counts, timed_batches
 from .measure import Meter
+from .sampling import edges_of
 from .workload import Workload
 
 BUILD_MEMORY = "256MiB"
@@ -23,6 +24,16 @@ def scratch_store(workload: Workload, path: Path) -> None:
     table = workload.info
     with featuredb.open(path, "a").write() as tx:
         tx.attach("x", table["file"], dtype=table["dtype"], shape=tuple(table["shape"]), offset=table["offset"])
+
+
+def encode(workload: Workload, path: Path, codec: str) -> Workload:
+    """The same batches, from a store with the table encoded, and the graph that ranks its rows."""
+    db = featuredb.open(workload.store)
+    with featuredb.open(path, "a").write() as tx:
+        tx.put("x", db.table(workload.table, cache=0), codec)
+        if "graph" in db.graphs():
+            tx.put_graph("graph", edges_of(workload), db.graph().num_nodes)
+    return Workload(workload.folder, path, "x")
 
 
 def build(workload: Workload, store: Path, name: str, options: dict[str, Any]) -> dict:

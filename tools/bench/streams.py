@@ -55,8 +55,8 @@ def explain(workload: Workload, options: dict[str, Any]) -> dict[str, Any]:
         return dict(batches.explain())
 
 
-def stream(workload: Workload, options: dict[str, Any]) -> dict:
-    return _timed(lambda: _opened(workload, options), id)
+def stream(workload: Workload, options: dict[str, Any], instead: Workload | None = None) -> dict:
+    return _timed(lambda: _opened(instead or workload, options), id)
 
 
 def stock_sage(width: int, layers: int) -> Callable[[Any], None]:

@@ -164,5 +164,7 @@ def prepare(args: argparse.Namespace, home: Path) -> Workload:
             _write_features(workload.store, rows, args.dim)
         _write_trace(folder, batches)
     if workload.info["file"] is None or not workload.info["bytes"]:
-        raise featuredb.InvalidInputError(f"the baselines need table {workload.table!r} as one file; compact the store")
+        raise featuredb.InvalidInputError(
+            f"the baselines need table {workload.table!r} as one file with no codec; compact the store, or convert it"
+        )
     return workload

@@ -100,7 +100,7 @@ def change_rows(
     if leaf == "x" and part.feature_numbers is not None:
         ranks = positions.map(lambda _, chunk: given.ranks(chunk), INT64)
         shape = given.count, work.db[name].shape[-1]
-        values = Sparse(shape, paired(ranks, part.feature_numbers), values).dense(work)
+        values = Sparse(shape, paired(ranks, part.feature_numbers), values).rows(work)
         positions = given.members(part.origin)
     elif given.count < len(positions):
         ranks = positions.map(lambda _, chunk: given.ranks(chunk), INT64)

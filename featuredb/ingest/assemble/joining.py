@@ -134,7 +134,7 @@ def _in_order(work: Work, part: NodePart, leaf: str, positions: LazyArray | None
     values = part.values[leaf]
     if positions is not None and leaf == "x" and part.feature_numbers is not None:
         width = part.feature_numbers.max() + 1 if work.dim is None else work.dim
-        values = Sparse((count, width), paired(positions, part.feature_numbers), values).dense(work)
+        values = Sparse((count, width), paired(positions, part.feature_numbers), values).rows(work)
     elif positions is not None:
         values, missing = labels.with_missing(values) if leaf == "y" else (values, False if leaf in SPLITS else None)
         values = arranged(work, values, positions, count, missing)

@@ -32,7 +32,7 @@ ROLES = ("edge_index", "x", "y", *SPLITS)
 def as_rows(work: Work, item: Item) -> LazyArray:
     if isinstance(item, Sheet):
         return item.numbers()
-    return item.dense(work) if isinstance(item, Sparse) else item
+    return item.rows(work) if isinstance(item, Sparse) else item
 
 
 class _Gatherer:

@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ..._progress import bars
 from ...errors import InvalidInputError
+from ...storage.inputs import Passes
 from ...storage.names import CLASS_NAMES, IDS, LONG_IDS, ORDER, RELATION_NAMES, SPLITS, node_types, owner_of, table_name
+from ...storage.tables import check_encodable
 from ...transaction import Transaction
 from ..base.lazy import LazyArray, together
 from ..base.work import Work
+from . import encoding
 from .dataset import Dataset
 from .prepare import is_float_matrix, is_main_features
 from .stored import stored_counts
 
 
-def _streamed(work: Work, name: str, rows: LazyArray) -> Iterator[np.ndarray]:
+def _streamed(work: Work, name: str, rows: LazyArray, codec: str | None = None) -> Iterator[Any]:
+    """For a codec, sparse rows stay so."""
     if len(rows) == 0:
         yield np.empty(rows.shape, rows.dtype)
     with work.bar(name, len(rows) * rows.row_bytes) as bar:
-        for chunk in rows.chunks():
+        for chunk in rows.entries() if codec and rows.entries else rows.chunks():
             yield chunk
-            bar.update(chunk.nbytes)
+            bar.update(len(chunk) * rows.row_bytes)
+
+
+def _put(work: Work, tx: Transaction, name: str, rows: LazyArray, codec: str | None) -> None:
+    if codec is None:
+        return tx.put(name, encoding.noting_savings(work, name, rows, _streamed(work, name, rows)))
+    tx.put(name, Passes(lambda: _streamed(work, name, rows, codec), rows.shape), codec)
+    return encoding.note_loss(work, name, tx._state.tables[name])
 
 
 def _attachable(work: Work, tables: dict[str, LazyArray]) -> set[str]:
@@ -130,13 +143,19 @@ def write(work: Work, dataset: Dataset, attach: bool, version: int, dry_run: boo
         raise InvalidInputError("the source holds nothing that a store can keep")
     attached = _attachable(work, tables) if attach else set()
     copied = [(name, rows) for name, rows in [*tables.items(), *dataset.tails.items()] if name not in attached]
-    byte_count = sum(len(rows) * rows.row_bytes for _, rows in copied)
+    codecs = encoding.codecs_of(work, dataset)
+    byte_count = sum(encoding.least_bytes(name, rows, codecs.get(name)) for name, rows in copied)
     byte_count += sum(8 * (len(edges.pairs) + dataset.counts[edges.dst_type]) for edges in dataset.graphs.values())
     work.need_disk(byte_count, "the import")
     if dry_run:
         _check_against_store(work, dataset, written)
         for name, rows in [*((name, edges.pairs) for name, edges in dataset.graphs.items()), *copied]:
-            sum(map(len, _streamed(work, name, rows)))
+            if name in codecs and name in tables:
+                check_encodable(
+                    name, Passes(partial(_streamed, work, name, rows, codecs[name]), rows.shape), codecs[name]
+                )
+            else:
+                sum(map(len, _streamed(work, name, rows, codecs.get(name))))
         return
 
     with bars(work.progress), work.db.write() as tx:
@@ -153,9 +172,9 @@ def write(work: Work, dataset: Dataset, attach: bool, version: int, dry_run: boo
             if name in attached and rows.attachment:
                 tx.attach(name, **rows.attachment)
             else:
-                tx.put(name, _streamed(work, name, rows))
+                _put(work, tx, name, rows, codecs.get(name))
         written |= {name for name, change in dataset.updates.items() if _update(work, tx, name, *change)}
         for name, rows in dataset.tails.items():
-            tx.append(name, _streamed(work, name, rows))
+            tx.append(name, _streamed(work, name, rows, codecs.get(name)))
         for name in tx._state.graphs:
             _index(work, tx, name, written - grown)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ...codecs.entries import Entries
 from ...errors import InvalidInputError
 from .work import Work
 
@@ -51,6 +52,7 @@ class LazyArray:
     locate: Callable[[int], str] | None = None  # names a row better than its number does
     transpose: Callable[[], LazyArray] | None = None
     attachment: dict[str, Any] | None = None  # arguments of `tx.attach`, while the rows are a file's own bytes
+    entries: Callable[[], Iterable[Entries]] | None = None  # the same rows, while they need not be made dense
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -202,7 +204,21 @@ def cast(rows: LazyArray, start: int, chunk: np.ndarray, dtype: np.dtype) -> np.
 
 
 def converted(rows: LazyArray, dtype: np.dtype) -> LazyArray:
-    return rows if rows.dtype == dtype else rows.map(lambda start, chunk: cast(rows, start, chunk, dtype), dtype)
+    if rows.dtype == dtype:
+        return rows
+
+    def entries() -> Iterator[Entries]:
+        start = 0
+        for chunk in rows.entries() if rows.entries else ():
+            owners = chunk.rows
+            values = replace(rows, locate=lambda at, ids=start + owners: rows.where(int(ids[at])))  # type: ignore[misc]
+            places = owners * math.prod(chunk.row_shape) + chunk.columns
+            yield Entries.at(places, cast(values, 0, chunk.values, dtype), len(chunk), chunk.row_shape)
+            start += len(chunk)
+
+    return replace(
+        rows.map(lambda start, chunk: cast(rows, start, chunk, dtype), dtype), entries=rows.entries and entries
+    )
 
 
 class Spill:

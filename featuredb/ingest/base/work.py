@@ -32,6 +32,7 @@ class Work:
     columns: dict[str, Any] = field(default_factory=dict)
     node_types: tuple[str, ...] | None = None  # empty for the untyped graph
     dtype: np.dtype | None = None
+    codec: str | None = None
     dim: int | None = None
     undirected: bool | None = None
     features_format: str | None = None

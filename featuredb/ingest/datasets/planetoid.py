@@ -56,7 +56,7 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
     classes[nodes] = np.where(one_hot.any(axis=1), one_hot.argmax(axis=1), -1)
 
     dataset = Dataset(counts={"": count})
-    dataset.tables["x"] = Sparse((count, x.shape[1]), entries, in_memory(x.data.astype(np.float32), prefix)).dense(work)
+    dataset.tables["x"] = Sparse((count, x.shape[1]), entries, in_memory(x.data.astype(np.float32), prefix)).rows(work)
     dataset.tables["y"] = in_memory(classes, prefix + "ally")
     graph = folder[prefix + "graph"]
     dataset.add_graph("graph", in_memory(_edges(graph), graph.origin))

@@ -1,4 +1,4 @@
-"""Sparse matrices, which become edges or dense feature rows."""
+"""Sparse matrices, which become edges or feature rows."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..._arrays import run_starts, stable_order
+from ...codecs.entries import Entries
 from ...errors import InvalidInputError
 from ..base import regroup
 from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, Spill, integers, is_storable, paired, together
 from ..base.work import Work
 from ..sources.files import File, open_zip
 from .npy import read_npz
+
+_GRAINS = _BUCKET_ROWS = _BUCKET_ENTRIES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -31,27 +35,56 @@ class Sparse:
         major = _expand(integers(indptr), len(indices))
         return cls(shape, paired(major, indices) if by_row else paired(indices, major), values)
 
-    def dense(self, work: Work) -> LazyArray:
-        """Entries given twice add up, as in SciPy."""
-        count, width = self.shape
-        step = max(1, regroup.BUCKET_BYTES // max(1, width * self.values.dtype.itemsize))
+    def _checked(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        start = 0
+        for pairs, values in together(self.pairs, self.values):
+            outside = (pairs < 0) | (pairs >= self.shape)
+            self.pairs.refuse(start, pairs, outside, f"the index {{}} is outside a matrix of shape {self.shape}")
+            yield pairs, values
+            start += len(pairs)
 
-        def dealt() -> Iterator[tuple[np.ndarray, regroup.Records]]:
-            start = 0
-            for pairs, values in together(self.pairs, self.values):
-                outside = (pairs < 0) | (pairs >= self.shape)
-                self.pairs.refuse(start, pairs, outside, f"the index {{}} is outside a matrix of shape {self.shape}")
-                yield pairs[:, 0] // step, (pairs[:, 0] % step * width + pairs[:, 1], values)
-                start += len(pairs)
+    def _bounds(self) -> np.ndarray:
+        """Of runs of rows whose entries fit in memory together."""
+        count = self.shape[0]
+        grain = min(max(1, -(-count // _GRAINS)), _BUCKET_ROWS)
+        sizes = np.zeros(-(-count // grain), np.int64)
+        for pairs, _ in self._checked():
+            np.add.at(sizes, pairs[:, 0] // grain, 1)
+        firsts = np.arange(len(sizes)) * grain
+        buckets = (np.cumsum(sizes) - sizes) // _BUCKET_ENTRIES + firsts // _BUCKET_ROWS
+        return np.append(firsts[run_starts(buckets)], count)
+
+    def rows(self, work: Work) -> LazyArray:
+        """As feature rows, which are made dense only if they are read so. Entries given twice add up, as in SciPy."""
+        width, dtype = self.shape[1], self.values.dtype
+
+        def entries() -> Iterator[Entries]:
+            bounds = self._bounds()
+            dealt = ((np.searchsorted(bounds, p[:, 0], "right") - 1, (p, v)) for p, v in self._checked())
+            for bucket, pieces in enumerate(regroup.regroup(work, dealt, len(bounds) - 1)):
+                places, sums, waiting = np.empty(0, np.int64), np.empty(0, dtype), []
+                for pairs, values in pieces:
+                    waiting.append(((pairs[:, 0] - bounds[bucket]) * width + pairs[:, 1], values))
+                    if sum(len(own) for own, _ in waiting) > max(2 * _BUCKET_ENTRIES, len(places)):  # many repeats
+                        (places, sums), waiting = _added_up([(places, sums), *waiting]), []
+                places, sums = _added_up([(places, sums), *waiting])
+                yield Entries.at(places, sums, int(bounds[bucket + 1] - bounds[bucket]), (width,))
 
         def read() -> Iterator[np.ndarray]:
-            for bucket, pieces in enumerate(regroup.regroup(work, dealt(), -(-count // step))):
-                block = np.zeros((min(step, count - bucket * step), width), self.values.dtype)
-                for cells, values in pieces:
-                    np.add.at(block.reshape(-1), cells, values)
-                yield block
+            step = max(1, CHUNK_BYTES // max(1, width * dtype.itemsize))
+            return (chunk[at : at + step].dense() for chunk in entries() for at in range(0, len(chunk), step))
 
-        return LazyArray(self.values.origin, self.shape, self.values.dtype, read)
+        return LazyArray(self.values.origin, self.shape, dtype, read, entries=entries)
+
+
+def _added_up(pieces: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct places, ascending, and the sum of the values at each, in the order given."""
+    places, values = (np.concatenate(column) for column in zip(*pieces, strict=True))
+    order = stable_order(places)
+    firsts = run_starts(places := places[order])
+    sums = np.zeros(np.count_nonzero(firsts), values.dtype)
+    np.add.at(sums, np.cumsum(firsts) - 1, values[order])
+    return places[firsts], sums
 
 
 def from_dense(work: Work, matrix: LazyArray) -> Sparse:
