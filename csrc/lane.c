@@ -2,7 +2,7 @@
  * the batches that wait, and finding where a batch's rows then lie. */
 #include "internal.h"
 
-enum { AHEAD = 16 };
+enum { AHEAD = 16, LOCATE_STEP = 512 };
 
 /* A row's range, by a multiplication with `inverse`, which is UINT64_MAX / range_rows. */
 static inline uint64_t range_of(uint64_t row, uint64_t range_rows, uint64_t inverse) {
@@ -10,14 +10,21 @@ static inline uint64_t range_of(uint64_t row, uint64_t range_rows, uint64_t inve
     return range + (row - range * range_rows >= range_rows);
 }
 
+/* Without an instruction for it, the compiler's own is a call. */
+static inline uint64_t count_bits(uint64_t bits) {
+    bits -= bits >> 1 & 0x5555555555555555;
+    bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333);
+    return ((bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56;
+}
+
 /* The slot of a hot row, or -1. */
 static inline int64_t hot_slot(const fdb_lane *lane, uint64_t row) {
-    uint64_t bit = (uint64_t)1 << row % 64;
-    for (uint64_t tier = 0; tier < lane->tier_count; tier++) {
+    uint64_t below = ((uint64_t)1 << row % 64) - 1, slot = UINT64_MAX;
+    for (uint64_t tier = 0; tier < lane->tier_count; tier++) { /* at most one holds it */
         const fdb_hot_word *word = &lane->hot[row / 64 * lane->tier_count + tier];
-        if (word->bits & bit) return (int64_t)word->first_slot + __builtin_popcountll(word->bits & (bit - 1));
+        slot &= (word->first_slot + count_bits(word->bits & below)) | ((word->bits >> row % 64 & 1) - 1);
     }
-    return -1;
+    return (int64_t)slot;
 }
 
 static inline void prefetch_hot(const fdb_lane *lane, const int64_t *ids, uint64_t at, uint64_t count) {
@@ -69,18 +76,23 @@ void fdb_lane_deal(const fdb_lane *lane, const int64_t *cold, uint64_t count, in
 void fdb_locate_rows(const fdb_locate *locate) {
     const fdb_lane *lane = locate->lane;
     uint64_t inverse = locate->cursors ? UINT64_MAX / lane->range_rows : 0;
-    for (uint64_t i = 0; i < locate->count; i++) {
-        prefetch_hot(lane, locate->ids, i, locate->count);
-        uint64_t row = (uint64_t)locate->ids[i];
-        int64_t slot = hot_slot(lane, row);
-        if (slot < 0 && !locate->cursors) slot = (int64_t)(lane->table_slot + row);
-        if (slot < 0) {
-            fdb_cursor *cursor = &locate->cursors[range_of(row, lane->range_rows, inverse)];
-            if (cursor->row == lane->block_rows) *cursor = (fdb_cursor){lane->next_block[cursor->block], 0};
-            uint64_t place = cursor->block * lane->block_rows + cursor->row++;
-            slot = (int64_t)(lane->pool ? ~place : lane->block_slot + place);
+    for (uint64_t first = 0; first < locate->count; first += LOCATE_STEP) {
+        uint64_t cold[LOCATE_STEP], count = 0; /* listed first, since hot or cold is a coin toss */
+        for (uint64_t i = first; i < min_u64(first + LOCATE_STEP, locate->count); i++) {
+            prefetch_hot(lane, locate->ids, i, locate->count);
+            cold[count] = i;
+            count += (locate->slots[i] = hot_slot(lane, (uint64_t)locate->ids[i])) < 0;
         }
-        locate->slots[i] = slot;
+        for (uint64_t i = 0; i < count; i++) {
+            uint64_t row = (uint64_t)locate->ids[cold[i]], slot = lane->table_slot + row;
+            if (locate->cursors) {
+                fdb_cursor *cursor = &locate->cursors[range_of(row, lane->range_rows, inverse)];
+                if (cursor->row == lane->block_rows) *cursor = (fdb_cursor){lane->next_block[cursor->block], 0};
+                uint64_t place = cursor->block * lane->block_rows + cursor->row++;
+                slot = lane->pool ? ~place : lane->block_slot + place;
+            }
+            locate->slots[cold[i]] = (int64_t)slot;
+        }
     }
 }
 
@@ -204,7 +216,7 @@ void fdb_number_rows(fdb_hot_word *hot, uint64_t word_count, uint64_t tier_count
     for (uint64_t tier = 0; tier < tier_count; tier++) {
         for (uint64_t word = 0; word < word_count; word++) {
             hot[word * tier_count + tier].first_slot = slot;
-            slot += (uint64_t)__builtin_popcountll(hot[word * tier_count + tier].bits);
+            slot += count_bits(hot[word * tier_count + tier].bits);
         }
     }
 }

@@ -62,7 +62,7 @@ def findings(probe: dict[str, Any], machine_bytes: int) -> list[tuple[str, str, 
             f"A plan with enough disk reads at about this rate: {(1 << 30) / probe['bandwidth']:.2g} s for each "
             "GiB of rows that miss memory."
             + (
-                " That is slow: move the store to a local NVMe disk, or import with --dtype float16 to halve the bytes."
+                " That is slow: move the store to a local NVMe disk, or store fewer bytes with featuredb convert."
                 if probe["bandwidth"] < _SLOW_BYTES_PER_SECOND
                 else ""
             ),

@@ -25,8 +25,9 @@ WRITE_BYTES = 256 << 10
 
 _UNKNOWN_BATCHES, _UNKNOWN_WINDOW, _EPOCHS = 10_000, 4096, 10
 _COPY_BANDWIDTH = 8e9
+_SWEPT_ROW_SECONDS = 4e-8  # to deal, pack and find it, however narrow it is
 _PYTHON_SECONDS = 1e-4  # for each table: to read a batch, to let it join a sweep, or to take a step
-_GAIN = {"direct": 1.0, "scan": 1.1, "packing": 1.35}  # what each must win by: writes wear an SSD
+_GAIN = {"direct": 1.0, "scan": 1.1, "packing": 1.25}  # what each must win by: writes wear an SSD
 _SWEEPS = (("scan", False), ("packing", False), ("packing", True))  # and whether parcels wait in scratch
 _CLOSE_ENOUGH = 1.005
 _HOT_SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.96, 1)
@@ -225,6 +226,7 @@ def _swept(
             seconds
             - device.seconds(*direct)
             + 2 * cold_bytes / _COPY_BANDWIDTH
+            + cold * _SWEPT_ROW_SECONDS
             + (1 + ranges * turns) * _PYTHON_SECONDS
         )
         waiting_bytes = waiting_bytes + waiting * (cold * np.maximum(np.ceil(np.log2(range_rows) / 8), 1) + 8)

@@ -56,3 +56,18 @@ def test_generated_batches_are_distinct_nodes_of_one_tile(tmp_path):
     assert all(16 < len(ids) == len(set(ids)) <= 16 * 31 for ids in plain)
     assert [(ids // 4).tolist() for ids in tiled] == [ids.tolist() for ids in plain]
     assert len(np.unique(np.concatenate(tiled))) == sum(map(len, tiled))
+
+
+def test_the_loss_of_each_codec_is_measured(db, rng, capsys):
+    y = rng.integers(0, 2, 300)
+    with db.write() as tx:
+        tx.put("x", rng.standard_normal((300, 12)) + 3 * y[:, None])
+        tx.put("y", y)
+        tx.put_graph("graph", rng.integers(0, 300, (2, 600)), 300)
+        for split, ids in zip(("train", "val", "test"), np.split(np.arange(300), 3), strict=True):
+            tx.put(f"{split}_idx", ids)
+    assert main(["bench", str(db.path), "--suite", "loss", "--dim", "4", "--repeats", "1", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    errors = [row["rms_error"] for row in result["rows"]]
+    assert result["shape"] == [300, 4] and errors[0] == 0 and errors == sorted(set(errors))
+    assert all(row["test_scores"][0] > 0.9 and row["test_aucs"][0] > 0.9 for row in result["rows"])

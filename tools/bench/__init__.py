@@ -45,7 +45,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add = parser.add_argument
     add("db", metavar="DB", nargs="?", help="take the graph and the table x from this store, which is only read")
     add("plan", metavar="PLAN", nargs="?", help="measure this plan of DB, and take the batches from it")
-    add("--suite", choices=("core", "frameworks"), default="core", help="frameworks times the PyG and torch adapters")
+    suites = "frameworks times the PyG and torch adapters; loss trains on DB under each lossy codec, a seed a round"
+    add("--suite", choices=("core", "frameworks", "loss"), default="core", help=suites)
     add("--cases", nargs="+", choices=_CASES, default=_CASES, help="what to measure (default: all)")
     add("--memory", default="10%", help="the memory budget (default: 10%%)")
     add("--disk", nargs="+", help="disk budgets (default: 1x 0.5x 0 to stream; unlimited 3x 2x 1x 0 to plan)")
@@ -106,12 +107,17 @@ def run(args: argparse.Namespace) -> int:
         raise featuredb.StorageError("bench needs Linux, whose /proc/self/io counts the bytes read")
     if args.dir:
         args.dir.mkdir(parents=True, exist_ok=True)
+    show = _print
     # Not the system's temporary folder, which is often in memory.
     with tempfile.TemporaryDirectory(prefix="featuredb-bench-", dir=args.dir or ".") as scratch:
         if args.suite == "frameworks":
             from . import frameworks
 
             result = frameworks.run(Path(scratch), args.repeats)
+        elif args.suite == "loss":
+            from . import loss
+
+            result, show = loss.run(args.db, args.dim, args.repeats, Path(scratch)), loss.print_result
         else:
             from . import cases
 
@@ -119,7 +125,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(result))
     else:
-        _print(result)
+        show(result)
     if args.output:
         args.output.write_text(json.dumps(result, indent=1) + "\n")
     return 0
