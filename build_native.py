@@ -23,5 +23,6 @@ class BuildNative(build_ext):
         ext.depends = sorted(map(str, SOURCES.glob("*.h")))
         ext.include_dirs = [str(SOURCES)]
         ext.extra_compile_args = ["-std=gnu11", "-O3", "-ffp-contract=off", "-pthread", "-fvisibility=hidden"]
+        ext.libraries = ["m"]
         ext.extra_link_args = ["-pthread"]
         super().build_extension(ext)

@@ -97,11 +97,11 @@ typedef struct {
 
 /* ---- Codecs: from stored rows to the rows that users get. docs/format.md has the layouts ----------- */
 
-enum { FDB_FLOAT16, FDB_BFLOAT16, FDB_FLOAT32, FDB_FLOAT64, FDB_INT8, FDB_INT4, FDB_BITS, FDB_SPARSE };
+enum { FDB_FLOAT16, FDB_BFLOAT16, FDB_FLOAT32, FDB_FLOAT64, FDB_INT8, FDB_INT4, FDB_BITS, FDB_SPARSE, FDB_SIGNED, FDB_UNSIGNED };
 enum { FDB_SPAN_BITS = 24 }; /* a span is `first cell << FDB_SPAN_BITS | cell count` */
 
 typedef struct {
-    int kind;                     /* any but FDB_FLOAT32 and FDB_FLOAT64 */
+    int kind;                     /* a float of two bytes, or FDB_INT8 to FDB_SPARSE */
     uint64_t columns, item_bytes; /* of a decoded row */
     int decoded;                  /* which of the four floats a lossy codec gives */
     uint64_t one;                 /* the bytes of a decoded 1 */
@@ -227,7 +227,9 @@ enum {
     FDB_OP_FILL, /* fdb_take: reads its distinct cold rows into its window, as many as fit, and points `rows` at them */
     FDB_OP_PACK,
     FDB_OP_LOCATE,
-    FDB_OP_HOP
+    FDB_OP_HOP,
+    FDB_OP_LOAD, /* a pointer to an fdb_slice: reads the rows of it that the strips want */
+    FDB_OP_ADD   /* the same: adds those rows to the strips that no other thread has claimed */
 };
 
 /* An array of operations of one kind. */
@@ -365,6 +367,55 @@ typedef struct {
  * `known` needs one place to spare, and the capacity must be below 2^32 - 1. Returns the new count, or -errno. */
 int64_t fdb_number_keys(int64_t *known, uint64_t known_count, uint64_t capacity, const fdb_keys *lists,
                         uint64_t list_count);
+
+/* ---- Passes over the whole graph -------------------------------------------------------------------- */
+
+/* An edge, by its source's place in a slice of the table and its destination's in a strip. */
+typedef struct {
+    uint16_t src, dst;
+} fdb_link;
+
+/* Some adjacent destinations. The edges from slice s are links bounds[s] to bounds[s + 1]. */
+typedef struct {
+    uint8_t *sums;
+    double *totals; /* of each one's weights */
+    uint32_t *bounds;
+    fdb_link *links;
+    double *weights; /* or NULL */
+} fdb_strip;
+
+/* Sums are floats; or doubles, for a table of doubles or of integers of four bytes or more. With `heads`, a row of the
+ * table is floats that end with a score for each head, and the sums are weighted by a softmax of
+ * LeakyReLU(that score + the destination's own). A row of sums then ends with each head's total weight, highest score
+ * so far, and own score. */
+typedef struct {
+    const fdb_source *table;
+    const fdb_codec *codec; /* or NULL */
+    int item;               /* one of the four floats, FDB_SIGNED or FDB_UNSIGNED */
+    uint64_t item_bytes, columns;
+    uint64_t slice_bits; /* slice s starts at row `s << slice_bits`; at most 16 */
+    uint64_t sum_bytes;  /* of a destination */
+    uint64_t heads;
+    float slope;
+    const fdb_strip *strips;
+    uint64_t strip_count;
+} fdb_pass;
+
+typedef struct {
+    const fdb_pass *pass;
+    uint64_t number;
+    uint8_t *buffer; /* from fdb_map_private, with two pages to spare; it, ids and places have room for each row */
+    int64_t *ids;
+    uint16_t *places;
+    const double *scales; /* a factor for each row, or NULL */
+    const uint8_t *rows;  /* this and the rest are set by loading */
+    int is_whole;
+    uint64_t claimed_strips;
+} fdb_slice;
+
+/* Fills a strip whose totals and bounds are zero. The caller has checked every node. */
+void fdb_deal_edges(const int64_t *src, const int64_t *dst, const double *weights, uint64_t count, int64_t first_dst,
+                    uint64_t slice_bits, uint64_t slice_count, fdb_strip *strip);
 
 /* ---- Planning --------------------------------------------------------------------------------------- */
 

@@ -176,10 +176,12 @@ uint64_t *fdb_workspace(fdb_reader *reader, uint64_t count);
 /* Gives a large one back, so that an idle reader holds little. */
 void fdb_trim_workspace(fdb_reader *reader);
 
-/* The operations: range.c, take.c, take_mapped.c, lane.c, hop.c */
+/* The operations: range.c, take.c, take_mapped.c, lane.c, hop.c, pass.c */
 int fdb_read_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job);
-/* Whole pages, checked where they land: in memory from fdb_map_private. */
-int fdb_read_pages(fdb_reader *reader, const fdb_range *pages, fdb_job *job);
+/* If these rows lie together in one file, reads their pages into `buffer`, which is from fdb_map_private, and checks
+ * them there. That spares a sort and a copy. `*rows` is then the first of them, and is otherwise left alone. */
+int fdb_read_as_they_lie(fdb_reader *reader, const fdb_source *source, uint64_t first_row, uint64_t count, uint8_t *buffer,
+                         const uint8_t **rows, fdb_job *job);
 int fdb_write_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job);
 void fdb_widen_integers(const fdb_widen *widen);
 int fdb_run_take(fdb_reader *reader, const fdb_take *take, fdb_job *job);
@@ -190,6 +192,8 @@ int fdb_take_mapped(const fdb_reader *reader, const fdb_take *take, uint64_t *un
 int fdb_pack_range(fdb_reader *reader, const fdb_pack *pack, fdb_job *job);
 void fdb_locate_rows(const fdb_locate *locate);
 int fdb_run_hop(fdb_reader *reader, const fdb_hop *hop, fdb_job *job);
+int fdb_load_slice(fdb_reader *reader, fdb_slice *slice, fdb_job *job);
+int fdb_add_slice(fdb_reader *reader, fdb_slice *slice);
 
 static inline uint64_t patched_row(const fdb_source *source, uint64_t row) {
     uint64_t bit = row & source->patch_mask;

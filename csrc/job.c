@@ -17,6 +17,8 @@ static int run_one(fdb_reader *reader, int kind, const void *items, uint64_t at,
     case FDB_OP_FILL: return fdb_fill_window(reader, (const fdb_take *)items + at, NULL, job);
     case FDB_OP_PACK: return fdb_pack_range(reader, (const fdb_pack *)items + at, job);
     case FDB_OP_HOP: return fdb_run_hop(reader, (const fdb_hop *)items + at, job);
+    case FDB_OP_LOAD: return fdb_load_slice(reader, ((fdb_slice *const *)items)[at], job);
+    case FDB_OP_ADD: return fdb_add_slice(reader, ((fdb_slice *const *)items)[at]);
     case FDB_OP_WIDEN: fdb_widen_integers((const fdb_widen *)items + at); return 0;
     case FDB_OP_LOCATE: fdb_locate_rows((const fdb_locate *)items + at); return 0;
     default: return -EINVAL;

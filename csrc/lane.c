@@ -130,22 +130,16 @@ static uint64_t fill_block(task *base, const extent *write) {
     return (uint64_t)(to - write->buffer);
 }
 
-/* Where most of a range's pages are wanted, it is read into the buffer as it lies, which spares a sort and a copy.
- * `*rows` is then its first row, and otherwise NULL. */
+/* Where most of a range's pages are wanted, it is read as it lies. `*rows` is then its first row, or else NULL. */
 static int read_if_dense(fdb_reader *reader, const fdb_pack *pack, const uint8_t **rows, fdb_job *job) {
     const fdb_lane *lane = pack->lane;
     const fdb_source *table = lane->table;
     uint64_t first_row = pack->range * lane->range_rows, wanted = 0;
     uint64_t count = min_u64(lane->range_rows, table->row_count - first_row), nbytes = count * table->row_bytes;
     for (uint64_t piece = 0; piece < pack->piece_count; piece++) wanted += (uint64_t)pack->counts[piece];
-    const fdb_piece *piece = find_piece(table, first_row);
     *rows = NULL;
-    if (wanted < 2 * min_u64(count, nbytes / PAGE) || count > lane->buffer_rows || table->patch_count || table->mapped ||
-        first_row + count > piece[1].first_row)
-        return 0;
-    uint64_t offset = row_offset(piece, first_row, table->row_bytes), skew = offset % PAGE;
-    *rows = lane->buffer + skew;
-    return fdb_read_pages(reader, &(fdb_range){piece->file, offset - skew, page_ceil(skew + nbytes), 0, lane->buffer}, job);
+    if (wanted < 2 * min_u64(count, nbytes / PAGE) || count > lane->buffer_rows) return 0;
+    return fdb_read_as_they_lie(reader, table, first_row, count, lane->buffer, rows, job);
 }
 
 /* Packs the first `count` rows that the lane's workspace lists, from `*block` on. `whole` is their range, or NULL. */

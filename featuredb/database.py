@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ._arrays import one_of
+from ._progress import bars
 from ._sizes import Size
 from .description import describe
 from .errors import InvalidInputError, NotFoundError
 from .graph import Graph
 from .io.backend import check_io
+from .passes.propagation import propagate
 from .plan import manage
 from .plan.build import check_options
 from .plan.handle import Plan
@@ -136,6 +138,37 @@ class Database(Names):
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InvalidInputError(f"timeout must be a number of seconds or None, not {timeout!r}")
         return transaction(self._writable_store, timeout)
+
+    def propagate(
+        self,
+        table: str,
+        out: str | Sequence[str],
+        graph: str = "graph",
+        norm: str = "mean",
+        self_loops: bool = False,
+        weight: str | None = None,
+        memory: Size = "10%",
+        *,
+        hops: int | None = None,
+        replace: bool = False,
+        progress: bool | None = None,
+    ) -> Table:
+        """Write the table `out`, whose row v sums the rows of `table` over the edges into v, and return it.
+
+        `norm="mean"` divides by v's in-degree, and "sym" each edge by the root of both ends' in-degrees. `weight` names
+        a table of the edges' weights, and a degree is then a sum of those. `self_loops` adds an edge from each node to
+        itself. With `hops`, it repeats that often. `out` names the last hop, or is a list with a name for each.
+
+        It reads about `table` once for each `memory` of output, and holds the writer's lock until its one commit. An
+        `out` that exists raises InvalidInputError, unless `replace` is set.
+
+            db.propagate("x", out=["x1", "x2"], norm="sym", self_loops=True, memory="8GiB")
+        """
+        with bars(progress), self.write() as tx:
+            made = propagate(tx._staging, tx._state, table, out, graph, norm, self_loops, weight, hops, memory, replace)
+            for name, record in made.items():
+                tx._set("table", name, record)
+        return self.table(name)
 
     def plans(self) -> list[str]:
         return sorted(self._state.plans)

@@ -12,10 +12,10 @@ from typing import NoReturn
 
 import featuredb
 
-from . import bench, doctor, explain, export, head, importer, info, report, upkeep
+from . import bench, doctor, explain, export, head, importer, info, propagate, report, upkeep
 from .display import printable
 
-_COMMANDS = (importer, export, info, head, upkeep, explain, report, doctor, bench)
+_COMMANDS = (importer, export, info, head, upkeep, propagate, explain, report, doctor, bench)
 
 
 class _Parser(argparse.ArgumentParser):

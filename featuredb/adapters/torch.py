@@ -1,22 +1,26 @@
-"""Streams and plans as PyTorch datasets. See docs/pytorch.md."""
+"""Streams and plans as PyTorch datasets, and inference over the whole graph. See docs/pytorch.md."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .. import Batch, InvalidInputError, Plan
+from .. import Batch, Database, InvalidInputError, Plan, Table
 from .._arrays import whole_number
+from .._sizes import Size
 from ..plan import order
 from ._epochs import Epochs, GivenFeed, Place, Source, ranks, snapshot_of
+from ._inference import device_of, infer_steps
+from ._layers import label_of, prepared, step_of
 from ._rows import tensor_of
 
-__all__ = ["PlanDataset", "StreamDataset", "TensorBatch"]
+__all__ = ["PlanDataset", "StreamDataset", "TensorBatch", "infer"]
 
 _MAX_WORKERS = 256
 _NOWHERE = -1
@@ -258,3 +262,30 @@ class PlanDataset(IterableDataset):
         self._progress.reset(epoch)
         if position:
             self._progress.resume(epoch, workers, {worker: position + worker for worker in range(workers)})
+
+
+def infer(
+    layers: Sequence[Callable[..., torch.Tensor]],
+    db: Database | str | os.PathLike[str],
+    out: str,
+    *,
+    table: str = "x",
+    graph: str = "graph",
+    memory: Size = "10%",
+    device: Any = None,
+    replace: bool = False,
+    progress: bool | None = None,
+) -> Table:
+    """As `featuredb.adapters.pyg.infer`, for a list of callables, without PyG.
+
+    Each takes `x` alone, or `(x, edge_index)` for some nodes and all their neighbours, the former first. If it names
+    them, it also gets `batch_size`, the number of the former, and `n_id`, every row's node.
+
+        infer([linear, lambda x, edges: x.index_add(0, edges[1], x[edges[0]]), torch.relu], db, out="emb")
+    """
+    if not isinstance(layers, list | tuple | torch.nn.ModuleList) or not len(layers):
+        raise InvalidInputError(f"layers must be a list of callables, not {layers!r:.60}")
+    place = device_of(device, layers)
+    copies = [prepared(layer, place) for layer in layers]
+    steps = [step_of(layer, label_of(layer, number)) for number, layer in enumerate(copies, 1)]
+    return infer_steps(steps, copies, db, out, table, graph, memory, place, replace, progress)

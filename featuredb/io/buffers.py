@@ -6,9 +6,13 @@ import collections
 import contextlib
 import math
 import mmap
+import os
 import weakref
+from typing import Any
 
 import numpy as np
+
+from .native import ffi, lib
 
 _HUGE_PAGE_BYTES = 2 << 20
 _POOLED_MIN_BYTES = 128 << 10
@@ -31,6 +35,14 @@ def _block(nbytes: int) -> mmap.mmap:
 def aligned_bytes(nbytes: int) -> np.ndarray:
     """Zeroed bytes that suit O_DIRECT, and that go back to the system as soon as they are dropped."""
     return np.frombuffer(_block(nbytes), np.uint8, nbytes)
+
+
+def for_direct_reads(nbytes: int) -> Any:
+    """A pointer to memory that a child does not inherit."""
+    if (memory := lib.fdb_map_private(nbytes)) == ffi.NULL:
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes")
+    owner, process, unmap = os.getpid(), os.getpid, lib.fdb_unmap  # globals may be gone when it is freed
+    return ffi.gc(memory, lambda memory: process() == owner and unmap(memory, nbytes))
 
 
 class BufferPool:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import bisect
-import os
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from .buffers import aligned_bytes
+from .buffers import aligned_bytes, for_direct_reads
 from .files import CheckedFile
 from .kernels import width_of
 from .native import PAGE_BYTES, ffi, lib, pointer
@@ -26,13 +25,6 @@ def count_rows(ids: np.ndarray, counts: np.ndarray) -> bool:
     return not lib.fdb_count_rows(
         start, len(ids), ids.itemsize, ids.strides[0], pointer(counts, "uint16_t"), len(counts)
     )
-
-
-def _for_direct_reads(nbytes: int) -> Any:
-    if (memory := lib.fdb_map_private(nbytes)) == ffi.NULL:
-        raise MemoryError(f"cannot allocate {nbytes:,} bytes")
-    owner, process, unmap = os.getpid(), os.getpid, lib.fdb_unmap  # globals may be gone when it is freed
-    return ffi.gc(memory, lambda memory: process() == owner and unmap(memory, nbytes))
 
 
 class HotIndex:
@@ -100,7 +92,7 @@ class NativeLane:
         lane.group_rows, lane.buffer_rows = group_rows, min(group_rows, lane.range_rows)
         lane.next_block = self._owned_pointer(4 * count, "uint32_t")
         lane.workspace = self._owned_pointer(WORKSPACE_BYTES_PER_ROW * group_rows, "int64_t")
-        lane.buffer = buffer = _for_direct_reads(lane.buffer_rows * self._table.row_bytes + 2 * PAGE_BYTES)
+        lane.buffer = buffer = for_direct_reads(lane.buffer_rows * self._table.row_bytes + 2 * PAGE_BYTES)
         self._owned += [buffer, place]
         if isinstance(place, CheckedFile):
             lane.scratch, lane.table_slot = place.struct, lane.block_slot + count * block_rows

@@ -47,7 +47,7 @@ def serves(graph: GraphRecord, time: IndexedTable | None, weight: IndexedTable |
     return len(index.levels) == len(graph.levels)
 
 
-class _Lookup:
+class Lookup:
     """A table's rows for chunks of scattered ids, in one pass over the table. Ask for all, then take the answers."""
 
     def __init__(self, folder: Path, name: str, table: TableRecord, id_count: int) -> None:
@@ -77,7 +77,7 @@ class _Lookup:
 def _ordered(staging: Staging, graph: GraphRecord, level: Level, index: GraphIndex, tables: Tables) -> Ordered:
     folder, time, weight, count = staging.folder, index.time, index.weight, graph.edges_in(level)
     staging.require(count * ((2 * graph.width + 8) * bool(time) + 16 * bool(weight)), "the graph's index")
-    lookups = {own: _Lookup(folder, own.name, tables[own.name], count) for own in (time, weight) if own}
+    lookups = {own: Lookup(folder, own.name, tables[own.name], count) for own in (time, weight) if own}
     for chunk in tracked(levels.whole_nodes(levels.scan(folder, graph, level)), "indexing"):
         for column, lookup in lookups.items():
             lookup.ask(chunk.src if column.of_nodes else chunk.e_id)

@@ -16,7 +16,7 @@ LAYERS = [
     {"codecs"},
     {"storage"},
     {"delivery"},
-    {"plan", "stream", "sampling"},
+    {"plan", "stream", "sampling", "passes"},
     {"database", "description", "snapshot", "transaction", "erasure", "table", "graph", "__init__"},
     {"ingest"},
     {"adapters"},
@@ -47,7 +47,7 @@ def test_the_core_imports_only_downwards():
             assert name[0] not in ("gnn", "featuredb_tools"), path
             if name[0] == "featuredb":
                 assert layer_of([*name, "__init__"][1]) <= layer_of(part), (path, name)
-                assert {part, *name[1:2]} != {"plan", "stream"}, (path, name)
+                assert len({part, *name[1:2]} & {"plan", "stream", "passes"}) < 2, (path, name)
                 assert part == "io" or name[-1] not in ("ffi", "lib", "_native"), (path, name)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import featuredb as fdb
 from featuredb.io.files import hash_pages
 from featuredb.io.native import lib
-from featuredb.storage import tables
+from featuredb.storage import inputs
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_any_byte_order_strides_and_memmap(db, tmp_path):
 
 
 def test_a_table_is_copied_a_slice_at_a_time(db, array, monkeypatch):
-    monkeypatch.setattr(tables, "_STEP_BYTES", 100_000)
+    monkeypatch.setattr(inputs, "STEP_BYTES", 100_000)
     monkeypatch.setattr(fdb.Table, "__array__", lambda *_: pytest.fail("it was read whole"))
     with db.write() as tx:
         tx.put("copy", db["x"])

@@ -33,6 +33,8 @@ def test_the_read_loop(request, tmp_path, flags, rounds, ring_error):
     ]
     if subprocess.run([*compile_c, "-xc", "-"], input=b"int main(void) { return 0; }").returncode:
         skip_or_fail("the C compiler has no sanitizer runtime")
-    subprocess.run([*compile_c, "-I", CSRC, Path(__file__).with_name("test_reader.c"), *CSRC.glob("*.c")], check=True)
+    subprocess.run(
+        [*compile_c, "-I", CSRC, Path(__file__).with_name("test_reader.c"), *CSRC.glob("*.c"), "-lm"], check=True
+    )
     done = subprocess.run([tmp_path / "test", str(rounds), tmp_path], capture_output=True, text=True)
     assert (done.returncode, done.stderr, done.stdout.split()) == (0, "", [str(ring_error), "0", "0"])

@@ -24,7 +24,7 @@ def test_every_case_on_a_generated_workload(ring, capsys):
     result = json.loads(capsys.readouterr().out)
     assert result["workload"]["row_bytes"] == 400 and all("pyg_lib" in reason for reason in result["skipped"])
     rows = {(row["case"], row.get("contender")): row for row in result["rows"]}
-    assert len({case for case, _ in rows}) == (18 if result["skipped"] else 26)
+    assert len({case for case, _ in rows}) == (20 if result["skipped"] else 28)
     stream = rows["stream", "disk 1x"]
     assert stream["bytes_read"] > 0 and 0 < stream["first_batch_seconds"] < stream["seconds"]
     assert 1 <= stream["cold_bytes"] / rows["epoch, disk 1x", "device"]["cold_bytes"] * 1.02 < 1.04

@@ -24,6 +24,7 @@ COMMANDS = [
     "verify",
     "compact",
     "convert",
+    "propagate",
     "gc",
     "tag",
     "doctor",

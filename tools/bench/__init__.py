@@ -26,6 +26,8 @@ _CASES = (
     "update",
     "changes",
     "codec",
+    "propagate",
+    "infer",
 )
 
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import featuredb
 
-from . import baselines, changes, contenders, sampling, streams, training
+from . import baselines, changes, contenders, passes, sampling, streams, training
 from .measure import apart
 from .workload import prepare
 
@@ -240,6 +240,32 @@ class Bench:
             entries["ram"] = (baselines.in_ram, self._seconds, self._threads)
             self._compare(case, entries, ["ram", "plain"], **facts)
         return shutil.rmtree(encoded.store)
+
+    def _pass(self, case: str, ours: Any, theirs: Any, *modules: str) -> None:
+        workload, store = self.workload, self._scratch / "passes.fdb"
+        tiles = self._args.tiles if workload.graph_store != workload.store else 1
+        is_matrix = workload.info["dtype"] == "float32" and len(workload.info["shape"]) == 2
+        if "graph" not in featuredb.open(workload.graph_store) or not is_matrix:
+            return self.skipped.append(f"{case}: it needs a graph, and a table of float32 vectors")
+        if not store.exists():
+            self._bar.set_description_str("copying the graph")
+            apart(passes.prepare, workload, store, tiles)
+        entries: dict[str, tuple] = {"featuredb": (ours, store, self._args.memory)}
+        if tiles > 1 or not all(map(importlib.util.find_spec, modules)):
+            self.skipped.append(f"{case}, in RAM: it needs one tile, and {' and '.join(modules)}")
+        elif self._can_run_in_ram(f"{case}, in RAM"):
+            entries["ram"] = (theirs,)
+        row = self._compare(case, entries, ["ram"])["featuredb"]
+        row["tables_read"] = row["bytes_read"] / workload.info["bytes"]
+        return None
+
+    def propagate(self) -> None:
+        self._pass("one hop", passes.hop, passes.csr_product, "torch")
+
+    def infer(self) -> None:
+        if importlib.util.find_spec("torch_geometric") is None:
+            return self.skipped.append("infer: it needs torch_geometric")
+        return self._pass("infer, GraphSAGE", passes.infer, passes.pyg_inference, "pyg_lib")
 
     def close(self) -> None:
         self._bar.close()

@@ -33,6 +33,10 @@ def _readings() -> dict[str, float]:
     return moved | {"cpu_seconds": time.process_time() + workers.children_user + workers.children_system}
 
 
+def resident_bytes() -> int:
+    return 1024 * _counter("status", "VmRSS")
+
+
 class Meter:
     """Sums what happens inside `running`."""
 

@@ -48,6 +48,11 @@ class Workload:
         return np.load(path, "r") if (path := self.folder / "hot.npy").exists() else None
 
     @property
+    def graph_store(self) -> Path:
+        """For a table of several tiles, it has the graph of one."""
+        return path if (path := self.folder / "tile.fdb").exists() else self.store
+
+    @property
     def offsets(self) -> np.ndarray:
         return np.load(self.folder / "offsets.npy")
 
@@ -100,9 +105,8 @@ def _generated_batches(workload: Workload, args: argparse.Namespace) -> Iterator
     """Neighbourhoods drawn with replacement. Successive batches go to successive tiles, whose ids interleave."""
     rng = np.random.default_rng(args.seed)
     indptr, neighbors = _power_law_graph(args.nodes, args.degree, rng)
-    if args.tiles == 1:
-        _write_graph(workload.store, indptr, neighbors)
-    else:
+    _write_graph(workload.store if args.tiles == 1 else workload.folder / "tile.fdb", indptr, neighbors)
+    if args.tiles > 1:
         hottest = np.argsort(-np.diff(indptr), kind="stable")
         np.save(workload.folder / "hot.npy", (hottest[:, None] * args.tiles + np.arange(args.tiles)).ravel())
     for number, seeds in enumerate(_draw_seeds(workload, args.nodes, args, rng)):

@@ -2,6 +2,7 @@
 
 from .features import FeatureStore
 from .graphs import GraphStore
+from .inference import infer
 from .loaders import LinkNeighborLoader, NeighborLoader
 from .plans import PlanLoader, record_plan
 from .sampler import NeighborSampler
@@ -13,5 +14,6 @@ __all__ = [
     "NeighborLoader",
     "NeighborSampler",
     "PlanLoader",
+    "infer",
     "record_plan",
 ]

@@ -1,0 +1,102 @@
+"""`db.propagate`, and what any pass that writes a table must check first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .._arrays import one_of, whole_number
+from .._sizes import Size, parse_size
+from ..errors import InvalidInputError
+from ..storage import indexes, tables
+from ..storage.inputs import Passes
+from ..storage.names import node_types, owner_of
+from ..storage.records import TableRecord, blobs_in
+from ..storage.rows import Rows
+from ..storage.state import State
+from ..storage.store import check_name
+from ..storage.writing import Staging
+from .edges import Edges
+from .sums import NORMS, Pass, dtype_of_sums
+
+
+def check_out(state: State, out: Any, replace: bool) -> str:
+    if check_name(out) in state.graphs:
+        raise InvalidInputError(f"out={out!r} is a graph; choose another name")
+    if out in state.tables and not replace:
+        raise InvalidInputError(f"table {out!r} exists; pass replace=True, or choose another name")
+    return out
+
+
+def destination_count(state: State, table: str, graph: str) -> int:
+    """Checks that the table has a row for each source. A node type's further rows are nodes without edges."""
+    rows, record = state.find("table", table), state.find("graph", graph)
+    is_of_sources = owner_of(table) == node_types(graph)[0] and (bool(owner_of(table)) or not record.bipartite)
+    if rows.rows < record.num_src or (rows.rows > record.num_src and not is_of_sources):
+        raise InvalidInputError(
+            f"table {table!r} has {rows.rows:,} rows, but graph {graph!r} has {record.num_src:,} sources"
+        )
+    if not rows.decoded_row_bytes:
+        raise InvalidInputError(f"the rows of table {table!r} are empty")
+    return record.num_dst if record.bipartite else rows.rows
+
+
+def written(
+    staging: Staging, name: str, chunks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: np.dtype
+) -> TableRecord:
+    """A table of that shape. If it cannot fit on the disk, it is refused before any of it is made."""
+    staging.require(int(np.prod(shape)) * dtype.itemsize, f"table {name!r}")
+
+    def read() -> Iterator[np.ndarray]:
+        yield np.empty((0, *shape[1:]), dtype)
+        yield from (chunk.reshape(len(chunk), *shape[1:]) for chunk in chunks)
+
+    return tables.put(staging, name, Passes(read, shape))
+
+
+def discard(staging: Staging, table: TableRecord) -> None:
+    """Frees a table that was only a step on the way. One that is in the store stays."""
+    staging.discard({blob.id for blob in blobs_in(table)})
+
+
+def propagate(
+    staging: Staging,
+    state: State,
+    table: str,
+    out: Any,
+    graph: str,
+    norm: str,
+    self_loops: bool,
+    weight: str | None,
+    hops: int | None,
+    memory: Size,
+    replace: bool,
+) -> dict[str, TableRecord]:
+    names = [check_out(state, name, replace) for name in (out if isinstance(out, list | tuple) else [out])]
+    count = len(names) if hops is None else whole_number(hops, "hops", 1)
+    if not names or len(set(names)) < len(names) or (isinstance(out, list | tuple) and len(names) != count):
+        raise InvalidInputError(f"out must be one name, or a different name for each hop, not {out!r:.200}")
+    num_dst, source, record = destination_count(state, table, graph), state.tables[table], state.graphs[graph]
+    one_of(norm, NORMS, "norm")
+    if not isinstance(self_loops, bool | np.bool_):
+        raise InvalidInputError(f"self_loops must be True or False, not {self_loops!r}")
+    if record.bipartite and (self_loops or count > 1):
+        raise InvalidInputError(f"graph {graph!r} is bipartite, so it takes neither self-loops nor a second hop")
+    memory_bytes, made = parse_size(memory, "memory", source.nbytes), dict[str, TableRecord]()
+    shape, dtype = (num_dst, *source.row_shape), dtype_of_sums(source.numpy_dtype)
+    staging.require(max(len(names), min(count, 2)) * int(np.prod(shape)) * dtype.itemsize, "propagating")
+    edges = Edges(staging.folder, record, num_dst, "added" if self_loops else "as stored")
+    if weight is not None:
+        indexes.column_of(graph, record, state.tables, weight, "weight")
+        edges.weigh(weight, state.tables[weight], may_be_negative=norm == "sum")
+    for left in range(count, 0, -1):
+        name = names[-left] if left <= len(names) else f"hop {count - left + 1}"
+        sums = Pass(Rows(staging.folder, table, source, "auto"), edges, norm, memory_bytes)
+        earlier, source = source, written(staging, name, sums, shape, dtype)
+        if table not in made:
+            discard(staging, earlier)
+        made |= {name: source} if left <= len(names) else {}
+        table = name
+    return made

@@ -1,0 +1,184 @@
+"""One pass: a block of destinations stays in memory while the table goes by, a slice at a time."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..io.backend import cpu_count
+from ..io.buffers import aligned_bytes
+from ..io.jobs import Job, Pipeline
+from ..io.native import PAGE_BYTES
+from ..io.passes import MAX_BITS, Add, Load, NativePass, Slice
+from ..storage.rows import Rows
+from .edges import Edges, Strip
+
+NORMS = ("sum", "mean", "sym")
+LEAST_BYTES = 16 << 20
+"""A block may take this much, whatever the budget."""
+SLICE_BYTES = 8 << 20
+_SLICES = 3  # one is added while the others are read
+_STRIP_BYTES, _STRIPS = 4 << 20, 32  # threads share a block by its strips
+_MAX_THREADS = 8
+_LINE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Attention:
+    """GAT's. The table is float32: each head's values, and then each head's score as a source."""
+
+    heads: int
+    slope: float
+    own_scores: Callable[[int, int], np.ndarray]
+    """Those of a range of nodes, as destinations."""
+
+
+@dataclass
+class _Held:
+    first: int
+    goes_on: bool
+    sums: np.ndarray
+    totals: np.ndarray
+    bounds: np.ndarray
+    native: Any
+
+
+def dtype_of_sums(dtype: np.dtype) -> np.dtype:
+    """The narrower float that holds every value of `dtype`, as far as one does."""
+    return np.dtype(np.float32 if dtype.itemsize < 4 or dtype == np.float32 else np.float64)
+
+
+class Pass:
+    """Iterating gives each node's row of the result, in order, in matrices that the next step may reuse."""
+
+    def __init__(self, rows: Rows, edges: Edges, norm: str | Attention, memory_bytes: int) -> None:
+        record, self._rows, self._edges = rows.record, rows, edges
+        self._norm, self._attention = norm, norm if isinstance(norm, Attention) else None
+        self._dtype, columns = dtype_of_sums(record.numpy_dtype), math.prod(record.row_shape)
+        heads, slope = (norm.heads, norm.slope) if isinstance(norm, Attention) else (0, 0.0)
+        self._values, self._width = columns - heads, columns + 2 * heads
+        sum_bytes = self._width * self._dtype.itemsize
+        checksum_bytes = record.stored_bytes * 8 // PAGE_BYTES
+        self._memory_bytes = max(memory_bytes - checksum_bytes, memory_bytes // 2, LEAST_BYTES)
+        strip_bytes = min(_STRIP_BYTES, self._memory_bytes // _STRIPS)
+        self._most = min(max(1, strip_bytes // sum_bytes), 1 << MAX_BITS), max(1, strip_bytes // 16)
+        self._slice_row_bytes = record.sent_row_bytes  # only a row of fixed width is decoded as it is added
+        bits = min(max(1, SLICE_BYTES // self._slice_row_bytes).bit_length() - 1, MAX_BITS)
+        self._native = NativePass(rows.source, rows.decoder, record.numpy_dtype, columns, bits, sum_bytes, heads, slope)
+        self._scales = edges.source_scales(record.rows, self._memory_bytes) if norm == "sym" else None
+        self._carried: tuple[np.ndarray, float] | None = None
+
+    def _sizes(self, strip: Strip) -> list[int]:
+        """Of its sums, totals, bounds, links and weights."""
+        rows, edges = strip.end - strip.first, len(strip.src)
+        sizes = rows * self._width * self._dtype.itemsize, 8 * rows, 4 * self._native.slice_count + 4, 4 * edges
+        return [*sizes, 8 * edges * self._edges.is_weighted]
+
+    def _hold(self, strip: Strip, parts: list[np.ndarray]) -> _Held:
+        for part in parts[:3]:
+            part[:] = 0
+        sums = parts[0].view(self._dtype).reshape(-1, self._width)
+        if attention := self._attention:
+            sums[:, -2 * attention.heads : -attention.heads] = -np.inf
+            sums[:, -attention.heads :] = attention.own_scores(strip.first, strip.end)
+        native = self._native.deal(parts, strip.first, strip.src, strip.dst, strip.weights)
+        return _Held(strip.first, strip.goes_on, sums, parts[1].view(np.float64), parts[2].view(np.uint32), native)
+
+    def _blocks(self) -> Iterator[list[_Held]]:
+        graph, per_node = self._edges.graph, self._width * self._dtype.itemsize + 24
+        whole_bytes = self._edges.num_dst * per_node + 12 * graph.num_edges
+        arena, used = aligned_bytes(min(self._memory_bytes, 2 * whole_bytes + PAGE_BYTES)), 0
+        block: list[_Held] = []
+        for strip in self._edges.strips(*self._most):
+            sizes = self._sizes(strip)
+            starts = np.cumsum([0, *(-(-size // _LINE_BYTES) * _LINE_BYTES for size in sizes)]).tolist()
+            if block and used + starts[-1] > len(arena):
+                yield block
+                block, used = [], 0
+            if starts[-1] > len(arena):  # one row is wider than the budget
+                arena = aligned_bytes(starts[-1])
+            block.append(
+                self._hold(strip, [arena[used + at :][:size] for at, size in zip(starts, sizes, strict=False)])
+            )
+            used += starts[-1]
+        if block:
+            yield block
+
+    def _scan(self, block: list[_Held], pipeline: Pipeline, turns: list[tuple[Slice, Job, list[Job]]]) -> None:
+        """A job waits for all those up to some number, so each load is pushed after the adds that it may overlap."""
+        self._native.set_strips([held.native for held in block])
+        wanted = np.flatnonzero(np.diff(sum(held.bounds.astype(np.int64) for held in block))).tolist()
+        running: collections.deque[Job] = collections.deque()
+        added = 0
+
+        def finish(last: int) -> None:
+            while running and running[0].struct.number <= last:
+                pipeline.wait(job := running.popleft())
+                job.check()
+
+        for step in range(len(wanted) + _SLICES - 1):
+            if step >= _SLICES - 1:
+                _, load, adds = turns[(step - _SLICES + 1) % _SLICES]
+                after = max(load.struct.number, added)
+                for job in adds:
+                    pipeline.push(job, after)
+                    running.append(job)
+                added = adds[-1].struct.number
+            if step < len(wanted):
+                room, load, adds = turns[step % _SLICES]
+                finish(adds[-1].struct.number if step >= _SLICES else 0)
+                room.struct.number = wanted[step]
+                if self._scales:
+                    offset = wanted[step] * room.scales.nbytes
+                    self._scales.read_into(room.scales[: (self._scales.nbytes - offset) // 8], offset)
+                pipeline.push(load)
+                running.append(load)
+        finish(added)
+
+    def _joined(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+        """One node's sums from two strips, in float64."""
+        if self._attention is None:
+            return earlier + later
+        heads, both = self._attention.heads, np.stack([earlier, later])
+        peaks = both[:, -2 * heads : -heads]
+        shares = np.exp(peaks - (peak := peaks.max(axis=0)))
+        scales = np.concatenate([np.repeat(shares, self._values // heads, axis=1), shares], axis=1)
+        return np.concatenate([(both[:, : -2 * heads] * scales).sum(axis=0), peak, later[-heads:]])
+
+    def _finished(self, held: _Held) -> np.ndarray:
+        sums, totals, first = held.sums, held.totals, held.sums[0].astype(np.float64)
+        if self._carried:
+            sums[0] = first = self._joined(self._carried[0], first)
+            totals[0] += self._carried[1]
+        self._carried = None
+        if held.goes_on:
+            self._carried = first if len(sums) == 1 else sums[-1].astype(np.float64), totals[-1]
+            sums, totals = sums[:-1], totals[:-1]
+        if self._attention:
+            heads, width = self._attention.heads, self._values // self._attention.heads
+            weights = sums[:, self._values :][:, :heads, None]
+            values = sums[:, : self._values].reshape(len(sums), heads, width) / np.where(weights == 0, 1, weights)
+            return values.reshape(len(sums), self._values)
+        if self._norm != "sum":
+            np.power(totals, -1.0 if self._norm == "mean" else -0.5, out=totals, where=totals > 0)
+            sums *= totals.astype(self._dtype)[:, None]
+        return sums
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        threads = min(cpu_count(), _MAX_THREADS)
+        slices = [Slice(self._native, self._slice_row_bytes, self._scales is not None) for _ in range(_SLICES)]
+        turns = [(room, Job([Load(room)]), [Job([Add(room)]) for _ in range(threads)]) for room in slices]
+        with contextlib.closing(Pipeline(self._rows.backend, threads + _SLICES - 1)) as pipeline:
+            for block in self._blocks():
+                self._scan(block, pipeline, turns)
+                for held in block:
+                    with np.errstate(all="ignore"):  # NaN and infinities spread, as in any sum
+                        rows = self._finished(held)
+                    if len(rows):
+                        yield rows
