@@ -6,7 +6,7 @@
 #define INLINE static inline __attribute__((always_inline))
 
 /* A run of edges into one node is summed apart, this many at a time, so that a hub's rounding errors stay small. */
-enum { RUN_EDGES = 512, AHEAD = 6, LINE_BYTES = 64, PREFETCH_BYTES = 512 };
+enum { RUN_EDGES = 512, AHEAD = 12, LINE_BYTES = 64, PREFETCH_BYTES = 512 };
 
 void fdb_deal_edges(const int64_t *src, const int64_t *dst, const double *weights, uint64_t count, int64_t first_dst,
                     uint64_t slice_bits, uint64_t slice_count, fdb_strip *strip) {
@@ -68,8 +68,8 @@ INLINE const uint8_t *row_of(const adder *self, const fdb_strip *strip, uint32_t
     if (at + AHEAD < end) {
         const uint8_t *from = stored_row(self, strip->links[at + AHEAD]);
         const uint8_t *to = strip->sums + strip->links[at + AHEAD].dst * self->sum_bytes;
-        for (uint64_t line = 0; line < min_u64(self->row_bytes, PREFETCH_BYTES); line += LINE_BYTES) __builtin_prefetch(from + line);
-        for (uint64_t line = 0; line < min_u64(self->sum_bytes, PREFETCH_BYTES); line += LINE_BYTES) __builtin_prefetch(to + line, 1);
+        for (uint64_t line = 0; line < min_u64(self->row_bytes, PREFETCH_BYTES); line += LINE_BYTES) __builtin_prefetch(from + line, 0, 2);
+        for (uint64_t line = 0; line < min_u64(self->sum_bytes, PREFETCH_BYTES); line += LINE_BYTES) __builtin_prefetch(to + line, 1, 2);
     }
     const uint8_t *row = stored_row(self, strip->links[at]);
     if (self->codec) fdb_decode_row(self->codec, row, self->decoded, self->simd_level, false), row = self->decoded;

@@ -186,6 +186,7 @@ class Database(Names):
         memory: Size = "10%",
         disk: Size | None = None,
         replace: bool = False,
+        temporary: bool = False,
         depends_on: Iterable[str | Graph | Table] | None = None,
         build_memory: Size | None = None,
         window: int | None = None,
@@ -201,7 +202,8 @@ class Database(Names):
         `memory` caps the rows that a process holds, `disk` the bytes of row copies (None: as much as helps and
         fits), and `build_memory` this call's own memory. `layout="auto"` takes the cheapest layout and `window`
         for a device with that `bandwidth` and `iops`, which are measured if not given; "minhash" is DiskGNN's.
-        `progress` shows bars: always, never, or by default on a terminal.
+        `progress` shows bars: always, never, or by default on a terminal. `gc` drops a `temporary` plan once no
+        process has a handle on it.
 
         `depends_on` lists the graphs and tables that the batches were sampled from, as names or handles. Once one of
         them changes, the plan raises StalePlanError and must be sampled again. By default they are the graphs whose
@@ -210,7 +212,7 @@ class Database(Names):
         store, io = self._writable_store, check_io(io)
         options = check_options(memory, disk, build_memory, layout, window, bandwidth, iops)
         origins = None if depends_on is None else _origins(self._state, depends_on)
-        return Plan(store, name, manage.create(store, name, batches, table, origins, options, replace, progress), io)
+        return manage.create(store, name, batches, table, origins, options, replace, bool(temporary), io, progress)
 
     def refresh_plan(self, name: str, *, io: str = "auto", progress: bool | None = None, **changes: Any) -> Plan:
         """Lay a plan out again from its stored batches, after its table has changed or for other budgets.
@@ -246,7 +248,9 @@ class Database(Names):
                 store.commit(state, staging)
 
     def gc(self) -> int:
-        """Delete the files that the newest commit, tags and live handles do not need. Returns the bytes freed."""
+        """Delete the files that the newest commit, tags and live handles do not need, and the temporary plans that
+        nobody has open. Returns the bytes freed."""
         store = self._writable_store
         with store.writing() as state:
-            return store.collect(state)
+            kept = manage.without_abandoned(store, state)
+            return store.collect(state if kept is state else store.commit(kept))

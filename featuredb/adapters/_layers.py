@@ -125,6 +125,8 @@ def _summed(step: Summed, h: Tensor, edge_index: Tensor) -> Tensor:
 def agree(first: Any, second: Tensor) -> bool:
     if not isinstance(first, Tensor) or first.shape != second.shape:
         return False
+    if not second.is_floating_point():  # rounding may tip a threshold
+        return bool((first != second).float().mean() < 0.05)
     first, second = first.double().nan_to_num(), second.double().nan_to_num()
     tolerance = 1e-3 if second.is_cpu else 1e-2  # a GPU may multiply with fewer bits
     return bool(((first - second).abs() <= tolerance * second.abs().max()).all())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterator
@@ -41,7 +40,6 @@ class Attention:
 
 @dataclass
 class _Held:
-    first: int
     goes_on: bool
     sums: np.ndarray
     totals: np.ndarray
@@ -88,7 +86,7 @@ class Pass:
             sums[:, -2 * attention.heads : -attention.heads] = -np.inf
             sums[:, -attention.heads :] = attention.own_scores(strip.first, strip.end)
         native = self._native.deal(parts, strip.first, strip.src, strip.dst, strip.weights)
-        return _Held(strip.first, strip.goes_on, sums, parts[1].view(np.float64), parts[2].view(np.uint32), native)
+        return _Held(strip.goes_on, sums, parts[1].view(np.float64), parts[2].view(np.uint32), native)
 
     def _blocks(self) -> Iterator[list[_Held]]:
         graph, per_node = self._edges.graph, self._width * self._dtype.itemsize + 24
@@ -110,36 +108,23 @@ class Pass:
         if block:
             yield block
 
-    def _scan(self, block: list[_Held], pipeline: Pipeline, turns: list[tuple[Slice, Job, list[Job]]]) -> None:
-        """A job waits for all those up to some number, so each load is pushed after the adds that it may overlap."""
+    def _scan(self, block: list[_Held], pipeline: Pipeline, turns: list[tuple[Slice, list[Job]]]) -> None:
+        """A slice is loaded as soon as there is room for it, and added after the one before."""
         self._native.set_strips([held.native for held in block])
         wanted = np.flatnonzero(np.diff(sum(held.bounds.astype(np.int64) for held in block))).tolist()
-        running: collections.deque[Job] = collections.deque()
-        added = 0
-
-        def finish(last: int) -> None:
-            while running and running[0].struct.number <= last:
-                pipeline.wait(job := running.popleft())
+        for step in range(len(wanted) + len(turns)):
+            room, (load, *adds) = turns[step % len(turns)]
+            for job in (load, *adds) if step >= len(turns) else ():
+                pipeline.wait(job)
                 job.check()
-
-        for step in range(len(wanted) + _SLICES - 1):
-            if step >= _SLICES - 1:
-                _, load, adds = turns[(step - _SLICES + 1) % _SLICES]
-                after = max(load.struct.number, added)
-                for job in adds:
-                    pipeline.push(job, after)
-                    running.append(job)
-                added = adds[-1].struct.number
             if step < len(wanted):
-                room, load, adds = turns[step % _SLICES]
-                finish(adds[-1].struct.number if step >= _SLICES else 0)
                 room.struct.number = wanted[step]
                 if self._scales:
                     offset = wanted[step] * room.scales.nbytes
                     self._scales.read_into(room.scales[: (self._scales.nbytes - offset) // 8], offset)
                 pipeline.push(load)
-                running.append(load)
-        finish(added)
+                for job in adds:
+                    pipeline.push(job, after=load.struct.number)
 
     def _joined(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
         """One node's sums from two strips, in float64."""
@@ -173,7 +158,7 @@ class Pass:
     def __iter__(self) -> Iterator[np.ndarray]:
         threads = min(cpu_count(), _MAX_THREADS)
         slices = [Slice(self._native, self._slice_row_bytes, self._scales is not None) for _ in range(_SLICES)]
-        turns = [(room, Job([Load(room)]), [Job([Add(room)]) for _ in range(threads)]) for room in slices]
+        turns = [(room, [Job([kind(room)]) for kind in (Load, *[Add] * threads)]) for room in slices]
         with contextlib.closing(Pipeline(self._rows.backend, threads + _SLICES - 1)) as pipeline:
             for block in self._blocks():
                 self._scan(block, pipeline, turns)

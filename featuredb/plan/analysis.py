@@ -53,6 +53,7 @@ def summary(state: State, plan: PlanRecord) -> dict[str, Any]:
         "layout": plan.layout,
         "window": plan.window,
         "stale": bool(changed or stale_tables(state, plan)),
+        "temporary": trace.is_temporary,
         "depends_on": [origin.name for origin in trace.origins],
         "outdated_by": changed,
         "copy_bytes": sum(table.copies.nbytes for table in plan.tables),

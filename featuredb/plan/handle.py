@@ -15,6 +15,7 @@ from ..io.backend import check_io
 from ..io.buffers import BufferPool
 from ..io.readers import Backend
 from ..io.stats import Counters, PlanStats
+from ..storage import blobs
 from ..storage.records import PlanRecord
 from ..storage.state import State
 from ..storage.store import Store
@@ -33,6 +34,8 @@ class Plan:
     def __init__(self, store: Store, name: str, record: PlanRecord, io: str) -> None:
         self._store, self._name, self._record, self._io = store, name, record, check_io(io)
         self._backend: Backend | None = None
+        with store.reopening(f"plan {name!r}"):
+            self._pin = blobs.pin(store.data, record.trace.offsets) if record.trace.is_temporary else None
         self._counters = Counters()
         self._hot = HotRows(self._counters)
         self._pools: dict[str, BufferPool] = {}

@@ -9,7 +9,7 @@ from typing import Any
 from .._progress import tracked
 from ..delivery.batch import check_batches
 from ..errors import InvalidInputError, NotFoundError, StalePlanError
-from ..storage import locks
+from ..storage import blobs, locks
 from ..storage.names import owner_of
 from ..storage.records import Origin, PlanOptions, PlanRecord, blobs_in
 from ..storage.state import State
@@ -17,6 +17,7 @@ from ..storage.store import Store, check_name
 from ..storage.writing import Staging
 from .analysis import changed_origins, require_origins
 from .build import build_plan
+from .handle import Plan
 from .trace import write_trace
 
 
@@ -46,8 +47,10 @@ def create(
     origins: tuple[Origin, ...] | None,
     options: PlanOptions,
     replace: bool,
+    is_temporary: bool,
+    io: str,
     progress: bool | None,
-) -> PlanRecord:
+) -> Plan:
     _refuse_existing(start := store.catalog.read(), check_name(name), replace)
     _refuse_outdated(start, name, origins or ())
     locks.refuse_nested_writer(store.data)
@@ -57,13 +60,21 @@ def create(
         if origins is None:  # edge ids mean nothing in another graph
             owners = sorted({owner_of(traced.name) for traced in trace.tables} & start.graphs.keys())
             origins = tuple(Origin(owner, start.graphs[owner].lineage) for owner in owners)
-        trace = dataclasses.replace(trace, origins=origins)
+        trace = dataclasses.replace(trace, origins=origins, is_temporary=is_temporary)
         record = store.open_current(lambda state: build_plan(staging, state, trace, options, progress))
         with store.writing() as state:
             _refuse_existing(state, name, replace)
             _refuse_outdated(state, name, origins)
             _commit(store, state, name, record, staging)
-    return record
+        return Plan(store, name, record, io)  # which takes over the pin of a temporary one
+
+
+def without_abandoned(store: Store, state: State) -> State:
+    """Less the temporary plans that no process has open."""
+    for name, plan in state.plans.items():
+        if plan.trace.is_temporary and not blobs.is_pinned(store.data, plan.trace.offsets):
+            state = state.changed("plan", name, None)
+    return state
 
 
 def refresh(store: Store, name: str, options: PlanOptions, progress: bool | None) -> PlanRecord:

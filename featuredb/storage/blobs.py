@@ -108,6 +108,19 @@ def open_blob(folder: Path, blob: Blob) -> CheckedFile:
     return CheckedFile(blob.id, blob.file_bytes, path, data, sums_at, mapped, sums if blob.path else None)
 
 
+def is_pinned(folder: Path, blob: Blob) -> bool:
+    with fs.errors(f"lock {(path := sums_path(folder, blob.id))}"):
+        try:
+            file = Descriptor(fs.open_to_lock(path))
+        except FileNotFoundError:
+            return False
+        try:
+            return not locks.try_exclusive(file.fd)
+        finally:
+            locks.unlock(file.fd)
+            file.close()
+
+
 def ids_on_disk(folder: Path) -> set[int]:
     return {int(match[1], 16) for name in os.listdir(folder) if (match := _NAME.fullmatch(name))}
 

@@ -23,6 +23,11 @@ def needing(feature: str, default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"feature": feature})
 
 
+def ignorable(default: Any) -> Any:
+    """As `needing`, for a field that a reader may safely not know."""
+    return needing("", default)
+
+
 @functools.cache
 def _fields_of(kind: Any) -> list[tuple[str, Any, str | None, Any]]:
     hints = typing.get_type_hints(kind)
@@ -39,10 +44,10 @@ def encode(value: Any, features: set[str]) -> Any:
         return value
     encoded = {}
     for name, _, feature, default in _fields_of(type(value)):  # type: ignore[arg-type]
-        if feature:
+        if feature is not None:
             if getattr(value, name) == default:
                 continue
-            features.add(feature)
+            features.update([feature] if feature else ())
         encoded[name] = encode(getattr(value, name), features)
     return encoded
 
@@ -69,5 +74,5 @@ def decode(kind: Any, value: Any, features: set[str]) -> Any:
             fields[name] = decode(hint, value[name], features)
             features.update([feature] if feature else ())
         else:
-            require(feature, f"{kind.__name__} lacks {name}")
+            require(feature is not None, f"{kind.__name__} lacks {name}")
     return kind(**fields)

@@ -18,7 +18,7 @@ from .._arrays import DTYPES, dtype_named
 from ..codecs import CODECS
 from ..io.native import page_ceil
 from ..io.sampling import MAX_LEVELS
-from .encoding import needing, require
+from .encoding import ignorable, needing, require
 
 MAX_ROWS = 1 << 40
 MAX_DIMENSIONS = 31
@@ -314,6 +314,8 @@ class TraceRecord:
     offsets: Blob
     """An int64 matrix: where each batch starts in each table's ids and in the payloads, then where they end."""
     origins: tuple[Origin, ...] = needing("plan-sources", ())
+    is_temporary: bool = ignorable(False)
+    """Whether gc drops the plan once nobody has `offsets` pinned."""
 
     def __post_init__(self) -> None:
         require(self.keyed or len(self.tables) == 1, "a plain trace needs one table")

@@ -263,3 +263,17 @@ def test_ranks_on_one_host_share_one_hot_cache(db, job):
     assert maps[0] and maps[0] == maps[1] == maps[2]
     for index, rows in (pair for replay in replays for pair in replay):
         assert_same(rows, job[0][job[1][index]])
+
+
+def test_gc_drops_a_temporary_plan_once_nobody_has_it_open(db):
+    with db.write() as tx:
+        tx.put("x", np.arange(9))
+    plan = db.create_plan("p", [[3, 1]], "x", temporary=True, **SSD)
+    db.create_plan("kept", [[2]], "x", **SSD)
+    other = pickle.loads(pickle.dumps(plan))
+    del plan
+    db.refresh_plan("p", disk=0)
+    assert db.gc() == 0 and [batch.features.tolist() for batch in other.epoch(0)] == [[3, 1]]
+    assert db.info()["plans"]["p"]["temporary"] and db.info()["format"] == 1
+    del other
+    assert db.gc() > 0 and db.plans() == ["kept"]
