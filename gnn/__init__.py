@@ -7,6 +7,7 @@ if find_spec("torch") is None:
 
 from .aggregators import AttentionAggregator, GCNAggregator, MeanAggregator
 from .checkpoints import load
+from .comparison import compare
 from .config import Config
 from .graphs import GraphView
 from .model import Model
@@ -22,6 +23,7 @@ from .samplers import (
     NodeWiseSampler,
     Sample,
     Sampler,
+    UniformSampler,
 )
 from .training import Result, train
 
@@ -42,6 +44,8 @@ __all__ = [
     "Result",
     "Sample",
     "Sampler",
+    "UniformSampler",
+    "compare",
     "load",
     "predict",
     "reproduce",

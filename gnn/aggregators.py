@@ -21,6 +21,13 @@ def _with_loops(block: Block) -> tuple[Tensor, Tensor, Tensor]:
     return dst.index_copy(0, moved, block.src), dst, moved
 
 
+class OwnState(Linear):
+    """Looks at no neighbour, which makes the model an MLP."""
+
+    def forward(self, h: Tensor | SparseRows, block: Block) -> Tensor:  # type: ignore[override]
+        return super().forward(h[: block.num_dst])
+
+
 class GCNAggregator(nn.Module):
     """Equation 3: `W sum(importance * A[v, u] * h[u])` over `v` and its drawn neighbours, for GCN's matrix `A`."""
 
@@ -57,10 +64,13 @@ class AttentionAggregator(nn.Module):
     - "paper": the drawn nodes, neighbours or not.
     - "biased": both, with a learned bias on the score for each of self, neighbour and stranger.
 
-    The drawn nodes are the first `samples` after the parents.
+    The drawn nodes are the first `samples` after the parents. With `root`, a map of the parent's own state is added,
+    as in `MeanAggregator`.
     """
 
-    def __init__(self, in_dim: int, out_dim: int, heads: int = 4, mode: str = "biased", samples: int = 100) -> None:
+    def __init__(
+        self, in_dim: int, out_dim: int, heads: int = 4, mode: str = "biased", samples: int = 100, root: bool = False
+    ) -> None:
         super().__init__()
         if out_dim % heads:
             raise fdb.InvalidInputError(f"{heads} heads cannot share a width of {out_dim} equally")
@@ -70,11 +80,16 @@ class AttentionAggregator(nn.Module):
         self.linear = Linear(in_dim, out_dim)
         # Equation 8 multiplies by a square matrix and then by a vector. This is their product, for each head.
         self.score = Linear(in_dim, 2 * heads, bias=False)
+        self.root = Linear(in_dim, out_dim, bias=False) if root else None
         if mode == "biased":
             # Self, neighbour, stranger. Strangers are many, so they start with little weight each.
             self.kind_bias = nn.Parameter(torch.tensor([0.0, 0.0, -6.0]).repeat(heads, 1))
 
     def forward(self, h: Tensor | SparseRows, block: Block) -> Tensor:
+        out = self._attended(h, block)
+        return out if self.root is None else out + self.root(h[: block.num_dst])
+
+    def _attended(self, h: Tensor | SparseRows, block: Block) -> Tensor:
         heads, parents = self.heads, block.num_dst
         values = self.linear(h).view(len(h), heads, -1)
         as_dst, as_src = self.score(h).float().T.contiguous().split(heads)  # each (heads, nodes)

@@ -43,7 +43,7 @@ def load(path: str | Path, aggregator: AggregatorFactory | None = None) -> Model
     """The model with the best validation score in a checkpoint. Pass `aggregator` if you trained with your own."""
     state = read_checkpoint(path)
     in_dim, out_dim, multilabel = state["shape"]
-    model = Model(Config(**state["config"]), in_dim, out_dim, multilabel, aggregator)
+    model = Model(Config.restored(state["config"]), in_dim, out_dim, multilabel, aggregator)
     try:
         model.load_state_dict(state["best"])
     except RuntimeError as error:

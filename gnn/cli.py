@@ -1,4 +1,4 @@
-"""`python -m gnn train|predict|reproduce`. Each flag is the Python function's argument of the same name."""
+"""`python -m gnn train|predict|reproduce|compare`. Each flag is the Python function's argument of the same name."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from typing import Any
 
 import featuredb as fdb
 
-from .config import MODELS, PRESETS, Config
+from .comparison import compare
+from .config import MODELS, PLAN_ONLY, PRESETS, Config
 from .prediction import OUTPUTS, predict
 from .reproduction import reproduce
 from .training import train
@@ -63,11 +64,18 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("reproduce", _reproduce, "run the BLS-GAN paper's Tables 2, 3 and 4; run it again to continue")
     sub.add_argument("stores", nargs="+", metavar="[NAME=]DB", help="NAME defaults to DB's stem: pubmed, ppi, reddit")
     sub.add_argument("--out", default="results", metavar="DIR", help="for runs, tables and plot (default: results)")
-    sub.add_argument("--models", nargs="+", choices=MODELS, metavar="MODEL", help="default: all eight")
+    sub.add_argument("--models", nargs="+", choices=MODELS, metavar="MODEL", help="default: all")
     sub.add_argument("--depths", nargs="+", type=int, metavar="N", help="default: 2 3 4 5")
     sub.add_argument("--seeds", nargs="+", type=int, metavar="N", help="default: 0 1 2")
     sub.add_argument("--only", choices=("scores", "speed", "report"), help="Tables 2 and 4, Table 3, or no new runs")
     _add_settings(sub, leave_out=("model", "layers", "seed", "task", "plan_per_host"))
+
+    sub = command("compare", _compare, "train with each layer-wise sampler, all else fixed; run it again to continue")
+    sub.add_argument("stores", nargs="+", metavar="[NAME=]DB", help="NAME defaults to DB's stem")
+    sub.add_argument("--out", default="samplers", metavar="DIR", help="for the runs and the table (default: samplers)")
+    sub.add_argument("--sizes", nargs="+", type=int, metavar="N", help="samples a layer (default: 25 100)")
+    sub.add_argument("--seeds", nargs="+", type=int, metavar="N", help="default: 0 1 2")
+    _add_settings(sub, leave_out=("sampler", "samples", "seed", "task", "patience", "sampling", *PLAN_ONLY))
     return parser
 
 
@@ -81,14 +89,22 @@ def _predict(**arguments: Any) -> None:
     print(f"wrote table {predict(**arguments)!r}")
 
 
-def _reproduce(stores: Sequence[str], **arguments: Any) -> None:
+def _named(stores: Sequence[str]) -> dict[str, str]:
     named = {}
     for store in stores:
         name, path = store.split("=", 1) if "=" in store and not Path(store).exists() else (Path(store).stem, store)
         if name in named:
             raise fdb.InvalidInputError(f"two stores are named {name!r}; tell them apart with NAME=DB")
         named[name] = path
-    print(reproduce(named, **arguments))
+    return named
+
+
+def _reproduce(stores: Sequence[str], **arguments: Any) -> None:
+    print(reproduce(_named(stores), **arguments))
+
+
+def _compare(stores: Sequence[str], **arguments: Any) -> None:
+    print(compare(_named(stores), **arguments))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

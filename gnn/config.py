@@ -8,7 +8,7 @@ from typing import Any
 
 import featuredb as fdb
 
-# The paper's eight models, each a sampler and an aggregator.
+# The paper's eight models, each a sampler and an aggregator; and a control that does not use the graph.
 MODELS = {
     "gcn": ("full", "gcn"),
     "gat": ("full", "attention"),
@@ -18,18 +18,30 @@ MODELS = {
     "bls-gan": ("bi-diffusion", "attention"),
     "bls-gcn": ("bi-diffusion", "gcn"),
     "as-gan": ("adaptive", "attention"),
+    "mlp": ("none", "none"),
 }
-SAMPLERS = ("bi-diffusion", "full", "node-wise", "fastgcn", "adaptive")
-AGGREGATORS = ("attention", "gcn", "mean")
+SAMPLERS = ("bi-diffusion", "full", "node-wise", "fastgcn", "adaptive", "uniform", "none")
+AGGREGATORS = ("attention", "gcn", "mean", "none")
 BUDGETS = ("memory", "disk", "device_memory")
 """They change how rows are read, and never a result."""
 PLAN_ONLY = ("presample_epochs", "window", "keep_plan", "plan_per_host")
+EARLIER_DEFAULTS: dict[str, Any] = {"root": False, "batching": "random"}
+"""A resumed run that does not name these keeps its checkpoint's."""
 
 PRESETS: dict[str, dict[str, Any]] = {
     # Nothing that the paper does not mention.
-    "paper": {"attention": "paper", "skip": False, "norm": False, "dropout": 0.0, "average": 0.0},
+    "paper": {
+        "attention": "paper",
+        "root": False,
+        "batching": "random",
+        "skip": False,
+        "norm": False,
+        "dropout": 0.0,
+        "average": 0.0,
+    },
     "ppi": {
         "attention": "neighbors",
+        "root": False,
         "batching": "components",
         "batch_size": 3500,
         "samples": 3000,
@@ -64,6 +76,10 @@ class Config:
         "whom a node attends to after a layer-wise sampler",
         choices=("biased", "neighbors", "paper"),
     )
+    root: bool = _setting(True, bool, "attention adds a map of a node's own state, as the mean aggregator does")
+    hops: int = _setting(
+        0, int, "add this many hops of mean neighbours' features, and the degree, to the input", least=0
+    )
     layers: int = _setting(2, int, "depth", least=1)
     hidden: int = _setting(256, int, "width of every layer", least=1)
     heads: int = _setting(4, int, "attention heads, which share the width", least=1)
@@ -76,12 +92,21 @@ class Config:
     negatives: int = _setting(1, int, "negative pairs for each edge, in link prediction", least=1)
     batch_size: int = _setting(256, int, "nodes or edges in a batch, on each rank", least=1)
     batching: str = _setting(
-        "random", str, "components keeps connected components together", choices=("random", "components")
+        "random",
+        str,
+        "grown makes clusters of neighbours; components keeps connected components together",
+        choices=("random", "grown", "components"),
     )
     eval_batch_size: int = _setting(1024, int, "nodes or edges in an evaluation batch", least=1)
     eval_samples: int = _setting(20000, int, "the most nodes that evaluation adds to each layer", least=1)
 
     lr: float = _setting(0.005, float, "Adam's learning rate", least=0)
+    schedule: str = _setting(
+        "constant",
+        str,
+        "linear warms the rate up, then lowers it to 0 by the last epoch",
+        choices=("constant", "linear"),
+    )
     weight_decay: float = _setting(0.0, float, "decoupled weight decay", least=0)
     average: float = _setting(0.99, float, "decay of the running average of weights; 0 for none", least=0, below=1)
     epochs: int = _setting(200, int, "the most epochs", least=1)
@@ -119,6 +144,8 @@ class Config:
             if "least" in rules and not rules["least"] <= value < rules.get("below", math.inf):
                 limit = f" and below {rules['below']}" if "below" in rules else ""
                 raise fdb.InvalidInputError(f"{setting.name} must be at least {rules['least']}{limit}, not {value!r}")
+        if self.hops and self.task == "link":
+            raise fdb.InvalidInputError("hops would show the model the very edges that link prediction asks about")
 
     @classmethod
     def of(cls, preset: str | None = None, **settings: Any) -> Config:
@@ -128,6 +155,11 @@ class Config:
         if unknown := settings.keys() - {setting.name for setting in fields(cls)}:
             raise fdb.InvalidInputError(f"unknown setting {min(unknown)!r}")
         return cls(**{**PRESETS.get(preset or "", {}), **settings})
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> Config:
+        """From a checkpoint, which may be older than some settings."""
+        return cls(**EARLIER_DEFAULTS | saved)
 
     @property
     def sampler_name(self) -> str:

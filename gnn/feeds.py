@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice
 from typing import Any, Protocol
 
@@ -19,7 +20,7 @@ from featuredb.adapters.torch import StreamDataset
 from .config import Config
 from .features import to_tensor
 from .ranks import Ranks
-from .samplers import BiDiffusionSampler, Block, Sample, Sampler
+from .samplers import BiDiffusionSampler, Block, NoSampler, Sample, Sampler
 from .tasks import SPLITS, Task
 
 # The settings that decide a plan's batches and layout.
@@ -48,15 +49,26 @@ class Batch:
         return Batch(self.index, self.n_id, self.x.to(device), blocks, self.target.to(device))
 
 
+def _keys(task: Task, config: Config, split: str, epoch: int) -> list[Any]:
+    return task.batches(split, np.random.default_rng((config.seed, SPLITS.index(split), epoch, 0)))
+
+
 def draw(
-    task: Task, sampler: Sampler, config: Config, split: str, epoch: int, share: int = 0, shares: int = 1
+    task: Task,
+    sampler: Sampler,
+    config: Config,
+    split: str,
+    epoch: int,
+    share: int = 0,
+    shares: int = 1,
+    keys_of: Any = _keys,
 ) -> tuple[int, Iterator[tuple[int, Sample, np.ndarray]]]:
     """How many batches of an epoch fall to one of `shares`, and each one's index, sample and target.
 
     A batch depends on the seed, the epoch and its index, and not on who draws it.
     """
     stream = (config.seed, SPLITS.index(split), epoch)
-    keys = list(enumerate(task.batches(split, np.random.default_rng((*stream, 0)))))[share::shares]
+    keys = list(enumerate(keys_of(task, config, split, epoch)))[share::shares]
 
     def batches() -> Iterator[tuple[int, Sample, np.ndarray]]:
         for index, key in keys:
@@ -90,8 +102,10 @@ class StreamFeed:
     plan_name = None
 
     def __init__(self, db: fdb.Database, task: Task, sampler: Sampler, config: Config, ranks: Ranks) -> None:
+        keys_of = lru_cache(2)(_keys)  # an epoch is both counted and drawn, and growing its batches reads the graph
+
         def drawn(number: int) -> tuple[int, Iterator[tuple[int, Sample, np.ndarray]]]:
-            return draw(task, sampler, config, "train", number, ranks.rank, ranks.size)
+            return draw(task, sampler, config, "train", number, ranks.rank, ranks.size, keys_of)
 
         def requests(number: int) -> Iterator[fdb.Request]:
             for index, sample, target in drawn(number)[1] if number < config.epochs else ():
@@ -135,7 +149,7 @@ class GatherFeed:
 
 def evaluation_sampler(config: Config) -> Sampler:
     """Takes every neighbour, until that would add more than `eval_samples` nodes to a layer."""
-    return BiDiffusionSampler(config.eval_samples)
+    return NoSampler() if config.sampler_name == "none" else BiDiffusionSampler(config.eval_samples)
 
 
 class PlanFeed:
@@ -170,8 +184,8 @@ class PlanFeed:
 
         # Hosts may or may not share a store. So each plan's first reader builds it, then any host that still lacks it.
         for my_turn in (self._rank == 0, ranks.local_rank == 0):
-            if my_turn:
-                _ensure_plan(db, self.plan_name, requests, config, progress)
+            if my_turn:  # the handle keeps gc from a temporary plan
+                self._plan = _ensure_plan(db, self.plan_name, requests, config, bool(salt), progress)
             ranks.gather(None)
         self._plan = db.plan(self.plan_name)
 
@@ -208,8 +222,8 @@ class PlanFeed:
 
 
 def _ensure_plan(
-    db: fdb.Database, name: str, requests: Iterator[fdb.Request], config: Config, progress: bool | None
-) -> None:
+    db: fdb.Database, name: str, requests: Iterator[fdb.Request], config: Config, temporary: bool, progress: bool | None
+) -> fdb.Plan:
     """Replaces only a plan that nobody can replay, since another run may be training from it."""
 
     def is_usable() -> bool:
@@ -218,14 +232,21 @@ def _ensure_plan(
     if not is_usable():
         options: dict[str, Any] = {"memory": config.memory, "disk": config.disk, "window": config.window}
         try:
-            db.create_plan(
-                name, requests, "x", replace=name in db.plans(), depends_on=["graph"], progress=progress, **options
+            return db.create_plan(
+                name,
+                requests,
+                "x",
+                replace=name in db.plans(),
+                temporary=temporary,
+                depends_on=["graph"],
+                progress=progress,
+                **options,
             )
         except fdb.InvalidInputError:
             if not is_usable():  # otherwise another run has built the same plan meanwhile
                 raise
-    if db.info()["plans"][name]["stale"]:
-        db.refresh_plan(name, progress=progress)
+    plan = db.plan(name)
+    return db.refresh_plan(name, progress=progress) if db.info()["plans"][name]["stale"] else plan
 
 
 def _payload(sample: Sample, target: np.ndarray) -> dict[str, np.ndarray]:

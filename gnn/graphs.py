@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,7 @@ import featuredb as fdb
 EdgeFilter = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 _SCAN_NODES = 1 << 20
-_SCAN_EDGES = 1 << 22
+_SCAN_EDGES = 1 << 20
 
 
 class GraphView:
@@ -24,17 +24,23 @@ class GraphView:
     """
 
     def __init__(self, graph: fdb.Graph, keep: EdgeFilter | None = None) -> None:
+        self._open(graph)
+        _count([self], self.hiding(None), [keep])
+
+    def _open(self, graph: fdb.Graph) -> None:
         if not isinstance(graph.num_nodes, int):
             raise fdb.InvalidInputError(f"the graph is bipartite, {graph.num_nodes}; these models need one node type")
         self.num_nodes = graph.num_nodes
-        self._graph = graph
-        self._filters = [keep] if keep else []
-        self._slot = np.empty(self.num_nodes, np.int64)
-        self.degree = np.zeros(self.num_nodes, np.int32)
-        self.checksum = 0
-        for nodes, src, dst in self.scan():
-            self.degree[nodes] = np.bincount(dst, minlength=len(nodes))
-            self.checksum = zlib.crc32(np.stack([src, nodes[dst]], axis=1).tobytes(), self.checksum)
+        self._graph, self._filters = graph, list[EdgeFilter]()
+        self._slot = np.empty(self.num_nodes, np.int32)
+        self.degree, self.checksum = np.empty(0, np.int32), 0
+
+    @classmethod
+    def several(cls, graph: fdb.Graph, filters: Sequence[EdgeFilter | None]) -> list[GraphView]:
+        """A view for each filter, from one scan. Together they are for one thread at a time."""
+        (whole := cls.__new__(cls))._open(graph)
+        _count(views := [whole.hiding(None) for _ in filters], whole, filters)
+        return views
 
     @classmethod
     def induced(cls, graph: fdb.Graph, nodes: np.ndarray) -> GraphView:
@@ -43,10 +49,10 @@ class GraphView:
         inside[nodes] = True
         return cls(graph, lambda src, dst: inside[src] & inside[dst])
 
-    def hiding(self, keep: EdgeFilter) -> GraphView:
+    def hiding(self, keep: EdgeFilter | None) -> GraphView:
         """This view with one more filter, at no cost: degrees are not counted again."""
         view = copy.copy(self)
-        view._filters = [*self._filters, keep]
+        view._filters = [*self._filters, *([keep] if keep else [])]
         return view
 
     def edges(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -87,7 +93,7 @@ class GraphView:
         slot[parents] = -1
         nodes = np.concatenate([parents, src[slot[src] == order]])
         slot[nodes] = np.arange(len(nodes))
-        return nodes, slot[src]
+        return nodes, slot[src].astype(np.int64)
 
     @cached_property
     def column_norms(self) -> np.ndarray:
@@ -109,3 +115,15 @@ class GraphView:
             links = coo_array((np.ones(len(src), bool), (label[src], label[nodes[dst]])), shape=(self.num_nodes,) * 2)
             label = connected_components(links, directed=False)[1][label]
         return label
+
+
+def _count(views: Sequence[GraphView], whole: GraphView, filters: Sequence[EdgeFilter | None]) -> None:
+    """Gives each view its filter, its degrees and its checksum."""
+    for view, keep in zip(views, filters, strict=True):
+        view._filters, view.degree = [keep] if keep else [], np.zeros(whole.num_nodes, np.int32)
+    for nodes, src, dst in whole.scan():
+        pairs = np.stack([src, nodes[dst]], axis=1)
+        for view, keep in zip(views, filters, strict=True):
+            kept = keep(*pairs.T) if keep else slice(None)
+            view.degree[nodes] = np.bincount(dst[kept], minlength=len(nodes))
+            view.checksum = zlib.crc32(pairs[kept].data, view.checksum) if len(dst[kept]) else view.checksum

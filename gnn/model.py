@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .aggregators import AttentionAggregator, GCNAggregator, MeanAggregator
+from .aggregators import AttentionAggregator, GCNAggregator, MeanAggregator, OwnState
 from .config import Config
 from .ops import Linear, dropout
 from .samplers import Block
@@ -54,8 +54,13 @@ class Model(nn.Module):
         named: dict[str, AggregatorFactory] = {
             "gcn": GCNAggregator,
             "mean": MeanAggregator,
+            "none": OwnState,
             "attention": partial(
-                AttentionAggregator, heads=config.heads, mode=config.attention_mode, samples=config.samples
+                AttentionAggregator,
+                heads=config.heads,
+                mode=config.attention_mode,
+                samples=config.samples,
+                root=config.root,
             ),
         }
         widths = [in_dim] + [config.hidden] * (config.layers - 1)
@@ -65,13 +70,21 @@ class Model(nn.Module):
         )
         self.layers = nn.ModuleList(_Layer(aggregator or named[config.aggregator_name], n, config) for n in widths)
         self.head = Linear(config.hidden, out_dim)
+        if config.hops:  # each input's mean and standard deviation over the training nodes
+            self.register_buffer("moments", torch.stack([torch.zeros(in_dim), torch.ones(in_dim)]))
+
+    def inputs(self, x: Tensor) -> Tensor:
+        if self.config.hops:
+            mean, deviation = self.get_buffer("moments")
+            x = (x.float() - mean) / deviation
+        return x.to(getattr(torch, self.config.precision))
 
     def states(self, x: Tensor, blocks: Sequence[Block]) -> tuple[Tensor, Tensor]:
         """The input and the output of the top layer. The output is the seeds' embeddings."""
         # Attention maps every row. The others sum first, and map only the parents'.
         dense_rows = len(x) if self.config.aggregator_name == "attention" else blocks[0].num_dst
-        sparse = self._takes_sparse and worth_compressing(x, dense_rows)
-        h: Any = SparseRows.of(x) if sparse else x.to(getattr(torch, self.config.precision))
+        sparse = self._takes_sparse and not self.config.hops and worth_compressing(x, dense_rows)
+        h: Any = SparseRows.of(x) if sparse else self.inputs(x)
         for layer, block in zip(self.layers, blocks, strict=True):
             below, h = h, layer(h, block)
         return below, h

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from tqdm import tqdm
 
 import featuredb as fdb
+from featuredb.adapters.torch import infer
 
+from .aggregators import AttentionAggregator, GCNAggregator, MeanAggregator
 from .checkpoints import load
 from .features import check_finite, to_tensor
 from .feeds import evaluation_sampler
 from .graphs import GraphView
+from .hops import check_features, hop_stores, input_width
 from .model import Model
-from .ranks import open_device
+from .ranks import Ranks, open_device
+from .samplers import Block
 from .tasks import SPLITS, open_inputs
 from .training import opened
 
@@ -33,7 +39,10 @@ def predict(
     device: str = "cpu",
     progress: bool | None = None,
 ) -> str:
-    """Write a row for every node, one batch at a time and in one commit. Returns the table's name.
+    """Write a row for every node, in one commit. Returns the table's name.
+
+    It goes layer by layer with whole neighbourhoods, unless the model attends to its batch-mates or has an aggregator
+    of your own; then it goes as evaluation does.
 
     `model` is `Result.model` or a checkpoint's path. `output` is "predictions" (a class, or a 0 or 1 for each
     label), "probabilities" or "embeddings"; a link model has only the last. `table` defaults to `output`.
@@ -46,20 +55,72 @@ def predict(
     table = table or output
     if table in ("x", "y", "graph", *(f"{split}_idx" for split in SPLITS)):
         raise fdb.InvalidInputError(f"{table!r} is part of the dataset; write to another table")
-    network.to(open_device(device)).eval()
+    config = network.to(place := open_device(device)).eval().config
 
     with opened(db, "a") as store:
         x, graph = open_inputs(store)
-        if (width := int(np.prod(x.shape[1:]))) != network.in_dim:
-            raise fdb.InvalidInputError(f"the model takes {network.in_dim} features, but table 'x' has {width}")
+        if input_width(width := int(np.prod(x.shape[1:])), config.hops) != network.in_dim:
+            taken = (network.in_dim - bool(config.hops)) // (config.hops + 1)
+            raise fdb.InvalidInputError(f"the model takes {taken} features, but table 'x' has {width}")
         if table in store and not replace:
             raise fdb.InvalidInputError(f"{table!r} exists in the store; replace it, or choose another table")
-        with store.write() as tx:
-            tx.put(table, _rows(network, x, GraphView(graph), output, progress))
+        view = GraphView(graph)
+        if config.hops:
+            with hop_stores(store, {"all": view}, config, Ranks(place)) as stores:
+                _write(stores["all"], "out", network, view, output, progress)
+                with store.write() as tx:
+                    tx.put(table, stores["all"].table("out", cache=0))
+        else:
+            _write(store, table, network, view, output, progress)
     return table
 
 
-def _rows(model: Model, x: fdb.Table, graph: GraphView, output: str, progress: bool | None) -> Iterator[np.ndarray]:
+def _is_exact(model: Model) -> bool:
+    """Whether each layer depends only on a node's neighbours. A user's aggregator may look at anything."""
+    return all(
+        type(part) in (GCNAggregator, MeanAggregator)
+        or (type(part) is AttentionAggregator and part.mode == "neighbors")
+        for part in (layer.aggregator for layer in model.layers)
+    )
+
+
+def _write(db: fdb.Database, table: str, model: Model, graph: GraphView, output: str, progress: bool | None) -> None:
+    if not _is_exact(model) or model.config.sampler_name == "none":
+        with db.write() as tx:
+            return tx.put(table, _by_batch(model, db["x"], graph, output, progress))
+    check_features(db.table("x", cache=0))
+
+    def whole_layer(layer: nn.Module) -> Callable[..., Tensor]:
+        def apply(h: Tensor, edges: Tensor, n_id: Tensor, batch_size: int) -> Tensor:
+            src, dst = edges[:, edges[0] != edges[1]]
+            degree = torch.from_numpy(graph.degree[n_id.cpu().numpy()]).to(h.device)
+            return layer(h, Block(src, dst, torch.ones(len(src), device=h.device), degree, batch_size))
+
+        return apply
+
+    def result(h: Tensor) -> Tensor:
+        if not torch.isfinite(out := _head(model, h, output)).all():
+            raise fdb.InvalidInputError("the model's output is not finite, though its input is")
+        return _as_output(model, out, output)
+
+    layers = [lambda x: model.inputs(x.reshape(len(x), -1)), *map(whole_layer, model.layers), result]
+    options: dict[str, Any] = {"memory": model.config.memory or "10%", "device": model.head.weight.device}
+    infer(layers, db, table, replace=True, progress=progress, **options)
+
+
+def _head(model: Model, h: Tensor, output: str) -> Tensor:
+    return (model.head(h) if output != "embeddings" or model.config.task == "link" else h).float()
+
+
+def _as_output(model: Model, out: Tensor, output: str) -> Tensor:
+    if output == "predictions":
+        return (out > 0).to(torch.uint8) if model.multilabel else out.argmax(1)
+    if output == "probabilities":
+        return out.sigmoid() if model.multilabel else out.softmax(1)
+    return out
+
+
+def _by_batch(model: Model, x: fdb.Table, graph: GraphView, output: str, progress: bool | None) -> Iterator[np.ndarray]:
     config, device = model.config, model.head.weight.device
     sampler, rng = evaluation_sampler(config), np.random.default_rng(config.seed)
     starts = range(0, len(x), config.eval_batch_size)
@@ -67,13 +128,6 @@ def _rows(model: Model, x: fdb.Table, graph: GraphView, output: str, progress: b
         sample = sampler.sample(graph, np.arange(start, min(start + starts.step, len(x))), config.layers, rng)
         features = to_tensor(x.gather(sample.n_id)).to(device)
         with torch.no_grad():
-            out = model.states(features, [block.to(device) for block in sample.blocks])[1]
-            if output != "embeddings" or config.task == "link":
-                out = model.head(out)
+            out = _head(model, model.states(features, [block.to(device) for block in sample.blocks])[1], output)
         check_finite(out, features, sample.n_id)
-        out = out.float()
-        if output == "predictions":
-            out = (out > 0).to(torch.uint8) if model.multilabel else out.argmax(1)
-        elif output == "probabilities":
-            out = out.sigmoid() if model.multilabel else out.softmax(1)
-        yield out.cpu().numpy()
+        yield _as_output(model, out, output).cpu().numpy()

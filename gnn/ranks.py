@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -59,6 +60,14 @@ def open_device(name: str, local_rank: int = 0) -> torch.device:
         raise fdb.InvalidInputError(f"there is no device {device}: torch sees {torch.cuda.device_count()} GPUs")
     torch.cuda.set_device(device)
     return device
+
+
+def lacks_bfloat16(device: torch.device) -> bool:
+    """False where there is no telling."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] < 8
+    flags = Path("/proc/cpuinfo")
+    return flags.exists() and "bf16" not in flags.read_text()
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from . import paper
 from .config import MODELS
 
 _NOT_RUN = "not run"
+_CONTROLS = ("mlp", "constant")
 
 
 class _Dataset:
@@ -21,17 +22,22 @@ class _Dataset:
         self.name = name
         self.scores: dict[tuple[str, int], list[float]] = defaultdict(list)
         self.timings: dict[tuple[str, int], dict[str, float]] = {}
+        self.constant = next(
+            (r["constant_micro_f1"] for r in runs if r["dataset"] == name and "constant_micro_f1" in r), None
+        )
         for run in runs:
             if run["dataset"] == name and "step_seconds" in run:
                 self.timings[run["model"], run["layers"]] = run
             elif run["dataset"] == name and run["test_micro_f1"] is not None:
                 self.scores[run["model"], run["layers"]].append(run["test_micro_f1"])
-        self.depths = sorted({*paper.DEPTHS, *(layers for _, layers in [*self.scores, *self.timings])})
+        self.depths = sorted({layers for _, layers in [*self.scores, *self.timings]} or paper.DEPTHS)
 
     def published(self, table: Mapping[str, Mapping[str, Sequence[float | None]]], model: str, layers: int) -> Any:
         return dict(zip(paper.DEPTHS, table.get(self.name.lower(), {}).get(model, ()), strict=False)).get(layers)
 
     def score_cell(self, model: str, layers: int) -> str:
+        if model == "constant":
+            return _NOT_RUN if self.constant is None else f"**{self.constant:.4f}**"
         scores, theirs = self.scores.get((model, layers)), self.published(paper.MICRO_F1, model, layers)
         ours = f"**{mean(scores):.4f}** [{len(scores)}]" if scores else _NOT_RUN
         return ours if theirs is None else f"{ours} / {theirs:.4f}"
@@ -61,11 +67,18 @@ def render(runs: Sequence[dict[str, Any]], names: Sequence[str], folder: Path) -
     for data in datasets:
         parts += [
             f"## {data.name}\n",
-            data.table("Table 2: test micro-F1", paper.TABLE_2_MODELS, data.score_cell),
-            data.table("Table 4: test micro-F1 with one of BLS-GAN's two parts", paper.TABLE_4_MODELS, data.score_cell),
+            data.table("Table 2: test micro-F1", (*paper.TABLE_2_MODELS, *_CONTROLS), data.score_cell),
+            data.table(
+                "Table 4: test micro-F1 with one of BLS-GAN's two parts",
+                (*paper.TABLE_4_MODELS, *_CONTROLS),
+                data.score_cell,
+            ),
+        ]
+        timed = [
             data.table("Table 3: training speed, as a multiple of gcn's", paper.TABLE_2_MODELS, data.speed_cell),
             data.table("Milliseconds a step, and sampling's share of them", list(MODELS), data.step_cell),
         ]
+        parts += timed if data.timings else ["Speed was not measured.\n"]
     if missing := [name for name in paper.MICRO_F1 if name not in {data.name.lower() for data in datasets}]:
         parts.append(f"Not run: {', '.join(missing)}.\n")
     text = "\n".join(parts)
@@ -83,11 +96,15 @@ def _plot(datasets: Sequence[_Dataset], path: Path) -> None:
         datasets, figure.subplots(len(datasets), 2, sharey="row", squeeze=False), strict=True
     ):
         for number, model in enumerate(MODELS):
-            style = {"color": f"C{number}", "marker": "osv^<D>P"[number], "linewidth": 2.5 if model == "bls-gan" else 1}
+            style = {
+                "color": f"C{number}",
+                "marker": "osv^<D>Px"[number],
+                "linewidth": 2.5 if model == "bls-gan" else 1,
+            }
             depths = [layers for layers in data.depths if (model, layers) in data.scores]
             ours.plot(depths, [mean(data.scores[model, layers]) for layers in depths], label=model, **style)
-            if published := paper.MICRO_F1.get(data.name.lower()):
-                theirs.plot(paper.DEPTHS, published[model], **style)
+            if published := paper.MICRO_F1.get(data.name.lower(), {}).get(model):
+                theirs.plot(paper.DEPTHS, published, **style)
         for axes, whose in ((ours, "ours"), (theirs, "the paper")):
             axes.set_title(f"{data.name}: {whose}", parse_math=False)
             axes.set(xlabel="layers", xticks=data.depths)

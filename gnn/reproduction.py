@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import json
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from contextlib import ExitStack, closing
 from itertools import count, islice, product
 from pathlib import Path
 from typing import Any
@@ -16,15 +14,16 @@ import numpy as np
 
 import featuredb as fdb
 
-from .config import BUDGETS, MODELS, PLAN_ONLY, Config
+from .config import MODELS, PLAN_ONLY, Config
 from .feeds import Batch, draw
 from .paper import DEPTHS
 from .ranks import Ranks, open_device
+from .records import Log, earlier_defaults, pin_settings
 from .report import render
 from .training import Trainer, opened, private_torch_state, train
 
 _TIMED_ROUNDS, _ROUND_STEPS = 6, 4
-_UNPINNED = ("model", "layers", "seed", "device", "keep_plan", *BUDGETS)
+_KEPT = ("test_micro_f1", "val_micro_f1", "constant_micro_f1", "epochs", "best_epoch", "max_layer_nodes", "edges_kept")
 
 
 def reproduce(
@@ -60,9 +59,10 @@ def reproduce(
 
     folder = Path(out)
     folder.mkdir(parents=True, exist_ok=True)
-    log = _Log(folder / "runs.jsonl")
+    log = Log(folder / "runs.jsonl")
+    own = {name: settings if "preset" in settings else earlier_defaults(folder, name) | settings for name in stores}
     for name in stores:
-        _pin_settings(folder, name, Config.of(**settings))
+        pin_settings(folder, name, Config.of(**own[name]), ("model", "layers"))
 
     if only in (None, "scores"):
         # Seed by seed, so that a run cut short leaves every cell with some result.
@@ -71,63 +71,21 @@ def reproduce(
             if cell in log:
                 continue
             checkpoint = folder / f"{hashlib.sha256(repr(cell).encode()).hexdigest()[:10]}.pt"
-            run = {**settings, "model": model, "layers": layers, "seed": seed}
+            run = {**own[name], "model": model, "layers": layers, "seed": seed}
             if Config.of(**run).sampler_name == "adaptive":
                 run = {name: value for name, value in run.items() if name != "keep_plan"} | {"sampling": "online"}
             summary = train(store, checkpoint=checkpoint, resume=True, progress=progress, **run).summary()
-            log.add(
-                {**cell, **{key: summary[key] for key in ("test_micro_f1", "val_micro_f1", "epochs", "best_epoch")}}
-            )
+            log.add(cell | {key: summary[key] for key in _KEPT})
             checkpoint.unlink()
     if only in (None, "speed"):
         for (name, store), layers in product(stores.items(), depths):
             shared: dict[str, object] = {"layers": layers, "seed": None}
             cells = {m: {"dataset": name, "model": m, **shared} for m in ("gcn", *models)}
             if not all(cell in log for cell in cells.values()):
-                configs = [Config.of(model=model, layers=layers, **settings) for model in cells]
+                configs = [Config.of(model=model, layers=layers, **own[name]) for model in cells]
                 for cell, timing in zip(cells.values(), _time_steps(store, configs), strict=True):
                     log.add({**cell, **timing})
     return render(log.runs, list(stores), folder)
-
-
-class _Log:
-    """A file of JSON lines. A last line that a kill cut short is dropped."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with path.open("a+b") as file:
-            file.seek(0)
-            text = file.read()
-            whole = text[: text.rfind(b"\n") + 1]
-            if whole != text:
-                file.truncate(len(whole))
-        try:
-            self.runs: list[dict[str, Any]] = [json.loads(line) for line in whole.splitlines()]
-        except ValueError as error:
-            raise fdb.InvalidInputError(f"{path} has a line that is not JSON: {error}") from error
-
-    def __contains__(self, cell: dict[str, Any]) -> bool:
-        return any(cell.items() <= run.items() for run in self.runs)
-
-    def add(self, run: dict[str, Any]) -> None:
-        self.runs.append(run)
-        with self._path.open("a") as file:
-            print(json.dumps(run), file=file)
-        print(json.dumps(run), file=sys.stderr, flush=True)
-
-
-def _pin_settings(folder: Path, dataset: str, config: Config) -> None:
-    """Record a dataset's settings, and refuse to mix runs with other ones into its tables."""
-    path = folder / "settings.json"
-    pinned = json.loads(path.read_text()) if path.exists() else {}
-    settings = {name: value for name, value in asdict(config).items() if name not in _UNPINNED}
-    for name, earlier in pinned.setdefault(dataset, settings).items():
-        if name not in _UNPINNED and settings.get(name) != earlier:
-            raise fdb.InvalidInputError(
-                f"{folder} holds runs of {dataset} with {name}={earlier!r}, not {settings.get(name)!r}; "
-                "repeat those settings, or choose another folder"
-            )
-    path.write_text(json.dumps(pinned, indent=1) + "\n")
 
 
 def _time_steps(db: fdb.Database | str | Path, configs: Sequence[Config]) -> list[dict[str, float]]:
@@ -137,8 +95,9 @@ def _time_steps(db: fdb.Database | str | Path, configs: Sequence[Config]) -> lis
     The first round and each turn's first step only warm up.
     """
     ranks = Ranks(open_device(configs[0].device))
-    with opened(db) as store, private_torch_state(ranks.device):
-        runs = [_timed_steps(Trainer(store, config, ranks), store.table("x")) for config in configs]
+    with opened(db) as store, private_torch_state(ranks.device), ExitStack() as stack:
+        trainers = [stack.enter_context(closing(Trainer(store, config, ranks))) for config in configs]
+        runs = [_timed_steps(trainer, trainer.x) for trainer in trainers]
         rounds = [[list(islice(run, _ROUND_STEPS)) for run in runs] for _ in range(_TIMED_ROUNDS)]
     medians = np.median(np.array(rounds)[1:, :, 1:], axis=(0, 2)).round(6).tolist()
     return [{"step_seconds": step, "sampling_seconds": sampling} for step, sampling in medians]

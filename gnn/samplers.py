@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 import featuredb as fdb
 
+from .batching import chunks
 from .features import check_finite, to_tensor
 from .graphs import GraphView
-from .tasks import chunks
 
 _SCORED_BYTES = 4 << 20  # of candidates' features, which the adaptive sampler holds at a time
 
@@ -81,6 +81,13 @@ class FullSampler(Sampler):
     def choose(self, graph: GraphView, parents: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
         src, dst = graph.edges(parents)
         return *graph.number(parents, src), dst, np.ones(len(dst))
+
+
+class NoSampler(Sampler):
+    """No neighbour, for a model that does not use the graph."""
+
+    def choose(self, graph: GraphView, parents: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        return parents, np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)
 
 
 class NodeWiseSampler(Sampler):
@@ -152,6 +159,13 @@ class BiDiffusionSampler(LayerWiseSampler):
         to_parents = np.bincount(src, minlength=len(nodes)) * step
         from_parents = np.bincount(src, step[dst], minlength=len(nodes))
         return to_parents * from_parents
+
+
+class UniformSampler(LayerWiseSampler):
+    """Every neighbour of the parents is as likely as any other."""
+
+    def scores(self, graph: GraphView, nodes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        return np.ones(len(nodes))
 
 
 class FastGCNSampler(LayerWiseSampler):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.nn import functional
 
 import featuredb as fdb
 
+from .batching import by_component, chunks, grown
 from .config import Config
 from .graphs import EdgeFilter, GraphView
 
@@ -63,17 +63,21 @@ class NodeTask:
         self.out_dim = self._y.shape[1] if self.multilabel else 0
         self.checksum = 0
 
-        members = {split: _read_split(db, split, len(self._y)) for split in SPLITS}
-        for first, second in (("train", "val"), ("train", "test"), ("val", "test")):
-            if len(both := np.intersect1d(members[first], members[second], assume_unique=True)):
-                raise fdb.InvalidInputError(f"node {both[0]} is in both '{first}_idx' and '{second}_idx'")
-        self._nodes = {split: self._labelled(split, members[split]) for split in SPLITS}
-        self._graphs = {
-            "train": GraphView.induced(graph, members["train"]),
-            "val": GraphView.induced(graph, np.concatenate([members["train"], members["val"]])),
-            "test": GraphView(graph),
-        }
-        self.checksum ^= self._graphs["train"].checksum
+        roles, self._nodes = np.full(graph.num_nodes, len(SPLITS), np.uint8), {}
+        for role, split in enumerate(SPLITS):
+            members = _read_split(db, split, len(self._y))
+            if len(both := members[roles[members] < role]):
+                raise fdb.InvalidInputError(
+                    f"node {both[0]} is in both '{SPLITS[roles[both[0]]]}_idx' and '{split}_idx'"
+                )
+            roles[members], self._nodes[split] = role, self._labelled(split, members)
+        views = GraphView.several(graph, [_among(roles, 0), _among(roles, 1), None])
+        self.graphs = dict(zip(SPLITS, views, strict=True))
+        self.checksum ^= self.graphs["train"].checksum
+
+    @property
+    def train_nodes(self) -> np.ndarray:
+        return self._nodes["train"]
 
     def _labels(self, nodes: np.ndarray) -> np.ndarray:
         """Checked labels, with -1 for each that is missing: NaN or negative."""
@@ -109,14 +113,14 @@ class NodeTask:
         nodes = rng.permutation(nodes)
         if config.batching == "random":
             return list(chunks(nodes, config.batch_size))
-        # Name components by their first node in the shuffle, which depends on nothing outside the training graph.
-        _, first, inverse = np.unique(self._graphs[split].components[nodes], return_index=True, return_inverse=True)
-        order = np.argsort(first[inverse], kind="stable")
-        batches = list(_pack(nodes[order], first[inverse][order], config.batch_size))
+        graph, size = self.graphs[split], config.batch_size
+        batches = list(
+            grown(graph, nodes, size, rng) if config.batching == "grown" else by_component(graph, nodes, size)
+        )
         return [batches[i] for i in rng.permutation(len(batches))]
 
     def examples(self, split: str, key: np.ndarray, rng: np.random.Generator) -> Examples:
-        return Examples(self._graphs[split], key, self._labels(key))
+        return Examples(self.graphs[split], key, self._labels(key))
 
     def loss(self, out: Tensor, target: Tensor) -> Tensor:
         if not self.multilabel:
@@ -130,6 +134,32 @@ class NodeTask:
             return int((out.argmax(1) == target).sum()), len(target)
         predicted, true = (out > 0) & (target >= 0), target == 1
         return 2 * int((predicted & true).sum()), int(predicted.sum() + true.sum())
+
+    def constant_score(self) -> float | None:
+        """The test score of the one answer that does best on the training nodes."""
+
+        def counts(split: str) -> np.ndarray:
+            """For each label: the nodes that have it, and those for which it is known."""
+            total = np.zeros((2, self.out_dim), np.int64)
+            for y in map(self._labels, chunks(self._nodes[split], _LABEL_ROWS)):
+                total[0] += (
+                    (y == 1).sum(0) if self.multilabel else np.bincount(y[y < self.out_dim], minlength=self.out_dim)
+                )
+                total[1] += (y >= 0).sum(0)
+            return total
+
+        (true, known), (test_true, test_known) = counts("train"), counts("test")
+        if not test_known.any():
+            return None
+        order = np.argsort(-true / np.maximum(known, 1), kind="stable")
+        if not self.multilabel:
+            return float(test_true[order[0]] / test_known[0])
+        answer = order[: 1 + np.argmax(np.cumsum(true[order]) / (np.cumsum(known[order]) + true.sum()))]
+        return float(2 * test_true[answer].sum() / max(test_known[answer].sum() + test_true.sum(), 1))
+
+
+def _among(roles: np.ndarray, last: int) -> EdgeFilter:
+    return lambda src, dst: (roles[src] <= last) & (roles[dst] <= last)
 
 
 def _read_split(db: fdb.Database, split: str, num_nodes: int) -> np.ndarray:
@@ -148,21 +178,6 @@ def _read_split(db: fdb.Database, split: str, num_nodes: int) -> np.ndarray:
     return np.unique(ids).astype(np.int64)
 
 
-def chunks(items: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    return (items[start : start + size] for start in range(0, len(items), size))
-
-
-def _pack(nodes: np.ndarray, groups: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    """Batches of at most `size` nodes, which cut one of the ascending `groups` only if it is larger than that."""
-    start = 0
-    while start < len(nodes):
-        stop = start + size
-        if stop < len(nodes) and groups[stop] != groups[start]:
-            stop = int(np.searchsorted(groups, groups[stop]))
-        yield nodes[start:stop]
-        start = stop
-
-
 class LinkTask:
     """Link prediction. A hash of its two ends puts each edge in training (85%), validation (5%) or test (10%).
 
@@ -175,14 +190,16 @@ class LinkTask:
     def __init__(self, graph: fdb.Graph, config: Config) -> None:
         self._config = config
         self.out_dim = config.hidden
-        shares = {"train": (0, 85), "val": (85, 90), "test": (90, 100)}
-        self._positives = {split: GraphView(graph, _percentiles(*shares[split])) for split in SPLITS}
+        *positives, seen_in_test = GraphView.several(
+            graph, [_percentiles(*s) for s in ((0, 85), (85, 90), (90, 100), (0, 90))]
+        )
+        self._positives = dict(zip(SPLITS, positives, strict=True))
         self._ends = {split: np.cumsum(view.degree, dtype=np.int64) for split, view in self._positives.items()}
         for split, ends in self._ends.items():
             if not ends[-1:].any():
                 raise fdb.InvalidInputError(f"{graph.num_edges} edges are too few: none fell in the {split} split")
         train = self._positives["train"]
-        self._graphs = {"train": train, "val": train, "test": GraphView(graph, _percentiles(0, 90))}
+        self.graphs = {"train": train, "val": train, "test": seen_in_test}
         self.checksum = train.checksum
 
     def batches(self, split: str, rng: np.random.Generator) -> list[Any]:
@@ -199,7 +216,7 @@ class LinkTask:
         neighbors = view.edges(nodes)[0][np.cumsum(degree) - degree + rng.integers(degree)]
         negatives = rng.integers(view.num_nodes, size=(key, self._config.negatives))
         seeds, target = np.unique(np.column_stack([nodes, neighbors, negatives]), return_inverse=True)
-        graph = self._graphs[split]
+        graph = self.graphs[split]
         if split == "train":  # the model must not see the edges that it is asked about
             asked = _pair_hash(nodes, neighbors)
             graph = graph.hiding(lambda src, dst: ~np.isin(_pair_hash(src, dst), asked))
@@ -220,6 +237,10 @@ class LinkTask:
         negative, positive = negative.sort().values, positive.contiguous()
         beaten = torch.searchsorted(negative, positive) + torch.searchsorted(negative, positive, right=True)
         return int(beaten.sum()) / 2, len(positive) * len(negative)
+
+    def constant_score(self) -> float:
+        """Every pair ties."""
+        return 0.5
 
 
 def _pair_hash(a: np.ndarray, b: np.ndarray) -> np.ndarray:

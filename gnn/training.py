@@ -7,7 +7,7 @@ import secrets
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,16 +22,19 @@ import featuredb as fdb
 
 from . import samplers
 from .checkpoints import read_checkpoint, write_checkpoint
-from .config import BUDGETS, PLAN_ONLY, Config
+from .config import BUDGETS, EARLIER_DEFAULTS, PLAN_ONLY, Config
+from .coverage import KEYS, Coverage, warn_if_low
 from .features import check_finite
 from .feeds import Batch, Feed, GatherFeed, PlanFeed, StreamFeed, draw, evaluation_sampler
+from .hops import hop_stores, moments
 from .model import AggregatorFactory, Model
-from .ranks import Ranks, join
+from .ranks import Ranks, join, lacks_bfloat16
 from .samplers import Sampler
-from .tasks import LinkTask, NodeTask, Task, open_inputs
+from .tasks import SPLITS, LinkTask, NodeTask, Task, open_inputs
 
 # A resumed run may differ from the first in these settings only.
 _FREE_SETTINGS = {"epochs", "patience", "device", "keep_plan", "plan_per_host", *BUDGETS}
+_WARM_UP = 0.05
 _COUNTERS = ("rows", "cache_hits", "bytes_read", "bytes_written", "requests", "stall_seconds")
 
 
@@ -44,9 +47,18 @@ class Result:
     val_score: float
     test_score: float | None  # None if the store has no labelled test node
     best_epoch: int
-    history: list[dict[str, float]] = field(repr=False)  # each epoch's loss, val_score and seconds of training
+    history: list[dict[str, float]] = field(repr=False)  # each epoch's loss, val_score, seconds and coverage
     plan: str | None
     io: dict[str, Any]  # the back end and the counters of the training batches' reads, summed over ranks
+    constant_score: float | None = None  # the test score of the best answer that is the same for every node
+
+    @property
+    def coverage(self) -> dict[str, float]:
+        """The most nodes that a layer had in training, the share of the seeds' edges that were kept, and the share of
+        the seeds that kept none of theirs."""
+        epochs = [epoch for epoch in self.history if KEYS[0] in epoch]
+        means = {key: float(np.mean([epoch[key] for epoch in epochs])) for key in KEYS[1:] if epochs}
+        return {KEYS[0]: max(epoch[KEYS[0]] for epoch in epochs), **means} if epochs else {}
 
     def summary(self) -> dict[str, Any]:
         """What `python -m gnn train --json` prints."""
@@ -54,12 +66,14 @@ class Result:
         return {
             f"test_{self.metric}": self.test_score,
             f"val_{self.metric}": self.val_score,
+            f"constant_{self.metric}": self.constant_score,
             "model": config.model,
             "layers": config.layers,
             "seed": config.seed,
             "epochs": len(self.history),
             "best_epoch": self.best_epoch,
             "epoch_seconds": float(np.median([epoch["seconds"] for epoch in self.history])),
+            **self.coverage,
             "plan": self.plan,
             **self.io,
         }
@@ -67,9 +81,12 @@ class Result:
     def __str__(self) -> str:
         metric, io = {"micro_f1": "micro-F1", "auc": "AUC"}[self.metric], self.io
         test = "no test nodes" if self.test_score is None else f"test {metric} {self.test_score:.4f}"
+        test += "" if self.constant_score is None else f" (a constant guess: {self.constant_score:.4f})"
+        seen = "layers of up to {max_layer_nodes:,} nodes kept {edges_kept:.1%} of the seeds' edges\n"
         source = f"plan {self.plan}" if self.plan else "table x"
         return (
             f"{test}, validation {self.val_score:.4f} (epoch {self.best_epoch} of {len(self.history)})\n"
+            f"{seen.format(**self.coverage) if self.coverage else ''}"
             f"{source} through {io['io']}: {io['rows']:,} rows, {io['cache_hits']:,} from cache, "
             f"{io['bytes_read'] / 2**20:,.1f} MiB read in {io['requests']:,} requests, "
             f"{io['bytes_written'] / 2**20:,.1f} MiB written, {io['stall_seconds']:.2f} s stalled"
@@ -105,26 +122,56 @@ def train(
         progress = progress if ranks.rank == 0 else False
         own_sampler = None if isinstance(sampler, str) else sampler
         state = _earlier_state(path, resume, ranks)
+        if state:
+            saved = asdict(Config.restored(state["config"]))
+            config = replace(config, **{name: saved[name] for name in EARLIER_DEFAULTS.keys() - settings.keys()})
         is_learned = config.sampler_name == "adaptive" if own_sampler is None else own_sampler.learned
         config = _settled(config, [name for name in PLAN_ONLY if name in settings], is_learned, state, path)
-        trainer = Trainer(store, config, ranks, own_sampler, None if isinstance(aggregator, str) else aggregator)
-        if state:
-            trainer.restore(state)
-        # Only what `choose` gives is known to survive the trip through a payload.
-        if config.sampling == "online" and type(trainer.sampler).sample is Sampler.sample and not is_learned:
-            with closing(StreamFeed(store, trainer.task, trainer.sampler, config, ranks)) as stream:
-                return trainer.fit(stream, path, progress)
-        if config.sampling == "online":
-            return trainer.fit(trainer.gather_feed("train", trainer.x), path, progress)
-        with opened(db, "a") as writable:
-            salt = ranks.gather(_plan_owner(config, own_sampler, path))[0]
-            feed = PlanFeed(writable, trainer.task, trainer.sampler, config, ranks, progress, salt)
-            try:
+        _warn_of_waste(config, "batching" in settings, ranks)
+        with closing(
+            Trainer(store, config, ranks, own_sampler, None if isinstance(aggregator, str) else aggregator)
+        ) as trainer:
+            if state:
+                trainer.restore(state)
+            with _feed(trainer, db, own_sampler, path, progress) as feed:
                 return trainer.fit(feed, path, progress)
+
+
+@contextmanager
+def _feed(
+    trainer: Trainer,
+    db: fdb.Database | str | Path,
+    own_sampler: Sampler | None,
+    checkpoint: Path | None,
+    progress: bool | None,
+) -> Iterator[Feed]:
+    config, ranks, sampler, inputs = trainer.config, trainer.ranks, trainer.sampler, trainer.inputs["train"]
+    # Only what `choose` gives is known to survive the trip through a payload.
+    if config.sampling == "online" and type(sampler).sample is Sampler.sample and not sampler.learned:
+        with closing(StreamFeed(inputs, trainer.task, sampler, config, ranks)) as stream:
+            yield stream
+    elif config.sampling == "online":
+        yield trainer.gather_feed("train", trainer.x)
+    else:
+        with opened(inputs if config.hops else db, "a") as writable:
+            salt = ranks.gather(_plan_owner(config, own_sampler, checkpoint))[0]
+            feed = PlanFeed(writable, trainer.task, sampler, config, ranks, progress, salt)
+            try:
+                yield feed
             finally:
                 if salt and ranks.local_rank == 0:
                     with suppress(fdb.NotFoundError):  # a host that shares the store came first
                         writable.drop_plan(feed.plan_name)
+
+
+def _warn_of_waste(config: Config, names_batching: bool, ranks: Ranks) -> None:
+    if ranks.rank == 0 and config.precision == "bfloat16" and lacks_bfloat16(ranks.device):
+        warnings.warn(
+            f"this {ranks.device.type} has no bfloat16 instructions, so float32 would be several times faster",
+            stacklevel=3,
+        )
+    if ranks.rank == 0 and config.task == "link" and names_batching and config.batching != "random":
+        warnings.warn("batching has no effect: link prediction draws its edges at random", stacklevel=3)
 
 
 def _plan_owner(config: Config, own_sampler: Sampler | None, checkpoint: Path | None) -> str:
@@ -179,7 +226,7 @@ def _settled(
     """With `sampling` decided. `for_plans` names the settings that were given, and that only a plan uses."""
     if config.sampling == "offline" and is_learned:
         raise fdb.InvalidInputError("a learned sampler depends on the weights, so it needs sampling 'online'")
-    earlier = state and asdict(Config(**state["config"]))
+    earlier = state and asdict(Config.restored(state["config"]))
     if earlier and earlier["sampling"] is None:  # such checkpoints are from when offline was the default
         earlier["sampling"] = "online" if is_learned else "offline"
     if config.sampling is None:
@@ -187,8 +234,9 @@ def _settled(
         config = replace(config, sampling=earlier["sampling"] if earlier else usual)
     if for_plans and config.sampling == "online":
         warnings.warn(f"{for_plans[0]} has no effect: this run samples online, and makes no plan", stacklevel=3)
+    free = _FREE_SETTINGS - ({"epochs"} if config.schedule == "linear" else set())
     for name, value in asdict(config).items():
-        if earlier and name not in _FREE_SETTINGS and earlier[name] != value:
+        if earlier and name not in free and earlier[name] != value:
             raise fdb.InvalidInputError(f"cannot resume with {name}={value!r}: {path} has {earlier[name]!r}")
     return config
 
@@ -199,6 +247,10 @@ def _named_sampler(config: Config, x: fdb.Table) -> Sampler:
             return samplers.FullSampler()
         case "node-wise":
             return samplers.NodeWiseSampler(config.fanout)
+        case "none":
+            return samplers.NoSampler()
+        case "uniform":
+            return samplers.UniformSampler(config.samples)
         case "fastgcn":
             return samplers.FastGCNSampler(config.samples)
         case "adaptive":
@@ -232,15 +284,23 @@ class Trainer:
         sampler: Sampler | None = None,
         aggregator: AggregatorFactory | None = None,
     ) -> None:
-        self.config, self.ranks, self._db = config, ranks, db
-        x, graph = open_inputs(db)
-        self.x = x if config.memory is None else db.table("x", cache=config.memory)
-        self.sampler = _named_sampler(config, self.x) if sampler is None else sampler
+        self.config, self.ranks, self._temporary = config, ranks, ExitStack()
+        graph = open_inputs(db)[1]
         self.task: Task = NodeTask(db, graph, config) if config.task == "node" else LinkTask(graph, config)
+        self.inputs = dict.fromkeys(SPLITS, db)
+        """The store whose `x` each split reads."""
+        if config.hops:
+            self.inputs = self._temporary.enter_context(hop_stores(db, self.task.graphs, config, ranks))
+        self.x = self.inputs["train"].table("x", cache=config.memory)
+        self.sampler = _named_sampler(config, self.x) if sampler is None else sampler
 
         torch.manual_seed(config.seed)
-        self.shape = (int(np.prod(x.shape[1:])), self.task.out_dim, self.task.multilabel)
+        self.shape = (int(np.prod(self.x.shape[1:])), self.task.out_dim, self.task.multilabel)
         self.model = Model(config, *self.shape, aggregator=aggregator)
+        if config.hops and isinstance(self.task, NodeTask):
+            self.model.get_buffer("moments").copy_(
+                moments(self.inputs["train"].table("x", cache=0), self.task.train_nodes)
+            )
         self.objective = _Objective(self.model, self.sampler, self.task).to(ranks.device)
         self.averaged = copy.deepcopy(self.model).eval()
         self.optimizer = torch.optim.AdamW(
@@ -254,6 +314,9 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] = {}
 
+    def close(self) -> None:
+        self._temporary.close()
+
     def gather_feed(self, split: str, x: fdb.Table) -> GatherFeed:
         sampler = self.sampler if split == "train" else evaluation_sampler(self.config)
         return GatherFeed(x, self.task, sampler, self.config, self.ranks, split)
@@ -261,15 +324,17 @@ class Trainer:
     def fit(self, feed: Feed, checkpoint: Path | None, progress: bool | None) -> Result:
         config = self.config
         is_memory_spent = config.memory is not None and feed.stats.io != "mmap"
-        x = self._db.table("x", cache=0 if is_memory_spent else None)
-        validation = self.gather_feed("val", x)
+        cache = 0 if is_memory_spent else None
+        validation = self.gather_feed("val", self.inputs["val"].table("x", cache=cache))
         with tqdm(unit="batch", leave=False, disable=None if progress is None else not progress) as bar:
             while len(self.history) < min(config.epochs, self._best_epoch() + config.patience):
                 start = time.perf_counter()
-                loss = self.train_epoch(feed, len(self.history), bar)
+                loss, coverage = self.train_epoch(feed, len(self.history), bar)
+                if not self.history and self.ranks.rank == 0 and not isinstance(self.sampler, samplers.NoSampler):
+                    warn_if_low(coverage)
                 seconds = time.perf_counter() - start
                 score = self.evaluate(validation) or 0.0
-                self.history.append({"loss": loss, "val_score": score, "seconds": seconds})
+                self.history.append({"loss": loss, "val_score": score, "seconds": seconds, **coverage})
                 if self._best_epoch() == len(self.history):
                     self.best = copy.deepcopy(self.averaged.state_dict())
                 if checkpoint is not None and self.ranks.rank == 0:
@@ -282,31 +347,41 @@ class Trainer:
             model=self.averaged,
             metric=self.task.metric,
             val_score=self.history[self._best_epoch() - 1]["val_score"],
-            test_score=self.evaluate(self.gather_feed("test", x)),
+            test_score=self.evaluate(self.gather_feed("test", self.inputs["test"].table("x", cache=cache))),
             best_epoch=self._best_epoch(),
             history=self.history,
             plan=feed.plan_name,
             io={"io": feed.stats.io, **dict(zip(_COUNTERS, counters, strict=True))},
+            constant_score=self.task.constant_score(),
         )
 
     def _best_epoch(self) -> int:
         """Counted from 1; 0 before any."""
         return int(np.argmax([-1] + [epoch["val_score"] for epoch in self.history]))
 
-    def train_epoch(self, feed: Feed, number: int, bar: tqdm | None = None) -> float:
-        """The mean loss. All ranks take as many steps as the one with most batches, so that none waits for ever."""
+    def train_epoch(self, feed: Feed, number: int, bar: tqdm | None = None) -> tuple[float, dict[str, float]]:
+        """The mean loss, and the coverage. All ranks take as many steps as the one with most batches, so that none
+        waits for ever."""
         count, batches = feed.epoch(number)
-        steps, total = max(self.ranks.gather(count)), 0.0
+        steps, total, coverage = max(self.ranks.gather(count)), 0.0, Coverage()
         if bar is not None:
             bar.set_description(f"epoch {number + 1}", refresh=False)
             bar.reset(steps)
         with closing(batches):
-            for _ in range(steps):
-                total += self.step(next(batches, None), number)
+            for step in range(steps):
+                self._set_rate((number + (step + 0.5) / steps) / self.config.epochs)
+                if (batch := next(batches, None)) is not None:
+                    coverage.add(batch.blocks)
+                total += self.step(batch, number)
                 if bar is not None:
                     bar.update()
         total, seen = self.ranks.sum([total, count])
-        return total / max(seen, 1)
+        return total / max(seen, 1), coverage.over(self.ranks)
+
+    def _set_rate(self, progress: float) -> None:
+        if self.config.schedule == "linear":
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.config.lr * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
 
     def step(self, batch: Batch | None, epoch: int) -> float:
         """A rank that has run out of batches joins the step with a gradient of zero."""
@@ -334,7 +409,7 @@ class Trainer:
     def _any_batch(self) -> Batch:
         if self._filler is None:
             _, drawn = draw(self.task, self.sampler, self.config, "train", 0)
-            self._filler = Batch.gather(self._db.table("x", cache=0), *next(drawn))
+            self._filler = Batch.gather(self.inputs["train"].table("x", cache=0), *next(drawn))
         return self._filler
 
     @torch.no_grad()

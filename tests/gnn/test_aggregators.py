@@ -58,11 +58,11 @@ def test_gcn_weights_follow_equation_3(db, data, adjacency):
     torch.testing.assert_close(layer(torch.tensor(data["x"][n_id]), block), layer.linear(mixed))
 
 
-@pytest.mark.parametrize("scale", [1, 30])
+@pytest.mark.parametrize(("scale", "root"), [(1, True), (30, False)])
 @pytest.mark.parametrize("mode", ["paper", "neighbors", "biased"])
-def test_attention_matches_dense_equations(db, data, adjacency, mode, scale):
+def test_attention_matches_dense_equations(db, data, adjacency, mode, scale, root):
     n_id, block = one_layer(db, gnn.BiDiffusionSampler(20))
-    layer, parents = gnn.AttentionAggregator(8, 6, heads=2, mode=mode, samples=15), len(SEEDS)
+    layer, parents = gnn.AttentionAggregator(8, 6, heads=2, mode=mode, samples=15, root=root), len(SEEDS)
     layer.score.weight.data *= scale
     x = torch.tensor(data["x"][n_id], requires_grad=True)
     is_self, linked = torch.eye(parents, len(n_id)).bool(), torch.tensor(adjacency[np.ix_(SEEDS, n_id)] > 0)
@@ -78,7 +78,8 @@ def test_attention_matches_dense_equations(db, data, adjacency, mode, scale):
         if mode == "biased":
             scores = scores + layer.kind_bias[head][torch.where(is_self, 0, torch.where(linked, 1, 2))]
         heads.append(scores.masked_fill(~seen, -torch.inf).softmax(1) @ layer.linear(x)[:, 3 * head : 3 * head + 3])
-    assert_same_values_and_gradients(layer(x, block), torch.cat(heads, 1), [x, *layer.parameters()])
+    own = x[:parents] @ layer.root.weight.T if root else 0
+    assert_same_values_and_gradients(layer(x, block), torch.cat(heads, 1) + own, [x, *layer.parameters()])
 
 
 @pytest.mark.parametrize("edges", [0, 12, 40])

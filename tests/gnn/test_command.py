@@ -29,7 +29,7 @@ def test_an_error_is_one_line(store, data, capsys):
     ]
 
 
-@pytest.mark.parametrize("command", ["train", "predict", "reproduce"])
+@pytest.mark.parametrize("command", ["train", "predict", "reproduce", "compare"])
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])

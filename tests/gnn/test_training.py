@@ -20,7 +20,7 @@ def weights(result):
 @pytest.mark.parametrize("model", MODELS)
 def test_every_model_learns(db, small, model):
     result = gnn.train(db, model=model, layers=3, **{**small, "epochs": 8})
-    assert result.test_score > 0.75
+    assert result.test_score > (0.6 if model == "mlp" else 0.75)
     assert result.plan is None and db.plans() == []
 
 
@@ -67,7 +67,15 @@ def test_a_seed_fixes_the_weights(db, small, settings):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"model": "fastgcn"}, {"model": "as-gcn"}, {"model": "graphsage"}, {"batching": "components"}]
+    "settings",
+    [
+        {},
+        {"model": "fastgcn"},
+        {"model": "as-gcn"},
+        {"model": "graphsage"},
+        {"batching": "components"},
+        {"batching": "grown", "hops": 2},
+    ],
 )
 def test_test_nodes_do_not_affect_the_weights(store, data, small, settings):
     rng, test = np.random.default_rng(1), data["test_idx"]
@@ -289,7 +297,8 @@ def test_an_unfit_store_gets_a_message_that_names_the_cause(store, data, small, 
         ({"lr": float("nan")}, "lr must be"),
         ({"dropout": 1}, "below 1"),
         ({"layers": "2"}, "type int"),
-        ({"model": "mlp"}, "'mlp'"),
+        ({"model": "cnn"}, "'cnn'"),
+        ({"hops": 1, "task": "link"}, "very edges"),
         ({"preset": "fast"}, "'fast'"),
         ({"depth": 2}, "unknown setting 'depth'"),
         ({"heads": 3}, "3 heads"),
@@ -371,7 +380,7 @@ def test_predict_writes_a_row_for_every_node(db, data, small, model):
 
 
 def test_predict_holds_one_bounded_batch_at_a_time(db, small, monkeypatch):
-    model = gnn.train(db, model="gcn", layers=3, eval_batch_size=20, eval_samples=10, **small).model
+    model = gnn.train(db, model="bls-gan", layers=3, eval_batch_size=20, eval_samples=10, **small).model
     sizes, gather = [], fdb.Table.gather
     monkeypatch.setattr(fdb.Table, "gather", lambda table, ids: sizes.append(len(ids)) or gather(table, ids))
     gnn.predict(db, model)
@@ -391,3 +400,55 @@ def test_predict_overwrites_nothing_unasked(db, data, small):
     with pytest.raises(fdb.InvalidInputError, match="node 299"):
         gnn.predict(db, model, output="embeddings", table="predictions", replace=True)
     assert db["predictions"].shape == (300,)
+
+
+def test_the_linear_schedule_warms_up_and_ends_at_zero(db, small, tmp_path, monkeypatch):
+    rates, step = [], Trainer.step
+    monkeypatch.setattr(
+        Trainer, "step", lambda t, *rest: rates.append(t.optimizer.param_groups[0]["lr"]) or step(t, *rest)
+    )
+    settings = small | {"schedule": "linear", "epochs": 10, "checkpoint": tmp_path / "run.pt"}
+    gnn.train(db, **settings)
+    np.testing.assert_allclose(rates, np.interp(np.arange(0.5, 50), [0, 2.5, 50], [0, small["lr"], 0]))
+    with pytest.raises(fdb.InvalidInputError, match="epochs=20"):
+        gnn.train(db, resume=True, **settings | {"epochs": 20})
+
+
+def test_a_checkpoint_from_before_a_default_changed_loads_and_resumes(db, small, tmp_path):
+    earlier, path = {"root": False, "batching": "random"}, tmp_path / "run.pt"
+    gnn.train(db, checkpoint=path, **earlier, **small | {"epochs": 1})
+    state = torch.load(path)
+    state["config"] = {
+        name: value for name, value in state["config"].items() if name not in ("root", "hops", "schedule")
+    }
+    state["history"] = [{key: state["history"][0][key] for key in ("loss", "val_score", "seconds")}]
+    torch.save(state, path)
+    assert gnn.load(path).layers[0].aggregator.root is None
+    resumed = gnn.train(db, checkpoint=path, resume=True, **small)
+    assert torch.equal(weights(resumed), weights(gnn.train(db, **earlier, **small))) and resumed.coverage
+
+
+def test_gc_clears_a_killed_runs_plan_and_not_a_running_ones(db, small, monkeypatch):
+    evaluate, seen = Trainer.evaluate, []
+    monkeypatch.setattr(Trainer, "evaluate", lambda *given: seen.append((db.gc(), db.plans())) or evaluate(*given))
+    monkeypatch.setattr(fdb.Database, "drop_plan", lambda *_: None)
+    left = gnn.train(db, keep_plan=False, **small).plan
+    kept = gnn.train(db, keep_plan=True, **small).plan
+    assert seen[: small["epochs"]] == [(0, [left])] * small["epochs"] and db.plans() == [kept]
+
+
+@pytest.mark.parametrize("flags", ["fpu avx2", "fpu avx512_bf16"])
+def test_bfloat16_without_hardware_is_warned_of(db, small, monkeypatch, recwarn, tmp_path, flags):
+    (tmp_path / "cpuinfo").write_text(f"flags: {flags}\n")
+    monkeypatch.setattr("gnn.ranks.Path", lambda _: tmp_path / "cpuinfo")
+    gnn.train(db, precision="bfloat16", **small | {"epochs": 1})
+    assert any("no bfloat16 instructions" in str(each.message) for each in recwarn) == (flags == "fpu avx2")
+
+
+@pytest.mark.parametrize("model", ["gcn", "graphsage", "gat"])
+def test_predict_takes_whole_neighbourhoods_where_the_model_allows(db, data, small, model):
+    network = gnn.train(db, model=model, layers=3, eval_batch_size=20, eval_samples=1, **small).model
+    gnn.predict(db, network, output="embeddings")
+    sample = gnn.FullSampler().sample(gnn.GraphView(db.graph()), np.arange(300), 3, None)
+    expected = network.states(torch.from_numpy(data["x"]), sample.blocks)[1].detach()
+    np.testing.assert_allclose(db["embeddings"][:], expected, atol=1e-4)

@@ -1,0 +1,64 @@
+"""Ways to deal the training nodes into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from .graphs import GraphView
+
+_ROUNDS = 8  # a grown batch gains this share of its size at a time
+_NOISE = 0.2
+
+
+def chunks(items: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def by_component(graph: GraphView, shuffled: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Batches of at most `size` nodes, which cut a connected component only if it is larger than that."""
+    # Name components by their first node in the shuffle, which depends on nothing outside the graph.
+    _, first, inverse = np.unique(graph.components[shuffled], return_index=True, return_inverse=True)
+    order = np.argsort(first[inverse], kind="stable")
+    nodes, groups, start = shuffled[order], first[inverse][order], 0
+    while start < len(nodes):
+        stop = start + size
+        if stop < len(nodes) and groups[stop] != groups[start]:
+            stop = int(np.searchsorted(groups, groups[stop]))
+        yield nodes[start:stop]
+        start = stop
+
+
+def grown(graph: GraphView, shuffled: np.ndarray, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Clusters of `size` nodes. Each starts from a random free node, and gains the free nodes that have the largest
+    share of their edges in it. Only its own members' edges are read."""
+    is_free, passed = np.zeros(graph.num_nodes, bool), 0
+    is_free[shuffled] = True
+
+    def any_free(count: int) -> np.ndarray:
+        """The next in the shuffle."""
+        nonlocal passed
+        found = shuffled[:0]
+        while len(found) < count:
+            ahead = shuffled[passed : passed + size]
+            places = np.flatnonzero(is_free[ahead])[: count - len(found)]
+            found = np.concatenate([found, ahead[places]])
+            passed += int(places[-1]) + 1 if len(found) == count else len(ahead)
+        return found
+
+    for start in range(0, len(shuffled), size):
+        left, parts = min(size, len(shuffled) - start), list[np.ndarray]()
+        frontier, links = shuffled[:0], np.bincount(shuffled[:0])
+        while left:
+            count = min(left, -(-size // _ROUNDS))
+            shares = links / np.maximum(graph.degree[frontier], 1) * rng.lognormal(0, _NOISE, len(links))
+            is_free[added := frontier[np.argsort(-shares)[:count]]] = False
+            # A cluster that grows slowly, or cannot, takes ever more new starts, so that its rounds stay few.
+            is_free[starts := any_free(min(count, 1 << min(len(parts) // 2, 30)) - len(added))] = False
+            parts.append(added := np.concatenate([added, starts]))
+            if left := left - len(added):
+                frontier, places = graph.number(frontier, graph.edges(added)[0])
+                links = np.bincount(places, minlength=len(frontier)) + np.pad(links, (0, len(frontier) - len(links)))
+                frontier, links = frontier[is_free[frontier]], links[is_free[frontier]]
+        yield np.concatenate(parts)

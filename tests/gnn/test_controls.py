@@ -1,0 +1,80 @@
+"""What could show that the graph or the sampler adds nothing, and propagated inputs."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import featuredb as fdb
+import gnn
+from gnn import training
+from gnn.cli import main
+from gnn.ranks import Ranks
+from gnn.tasks import NodeTask
+
+
+def weights(result):
+    return torch.nn.utils.parameters_to_vector(result.model.parameters())
+
+
+def test_the_mlp_never_sees_the_graph(store, data, small):
+    settings = small | {"model": "mlp", "batching": "random"}
+    linked, bare = (gnn.train(store(data | {"graph": data["graph"][:, :n]}), **settings) for n in (None, 0))
+    assert torch.equal(weights(linked), weights(bare)) and linked.test_score == bare.test_score
+
+
+def test_the_constant_guess_is_the_best_one_in_training(store, data, rng):
+    def guess(y):
+        db = fdb.open(store(data | {"y": y}))
+        return NodeTask(db, db.graph(), gnn.Config()).constant_score()
+
+    def f1(answer, y):
+        return 2 * (y * answer).sum() / (y.sum() + len(y) * sum(answer))
+
+    train, test, y = data["train_idx"], data["test_idx"], rng.choice(3, 300, p=[0.2, 0.6, 0.2])
+    assert guess(y) == (y[test] == 1).mean()
+    y = (rng.random((300, 5)) < [0.05, 0.7, 0.4, 0.1, 0.5]).astype(np.uint8)
+    best = max(itertools.product([0, 1], repeat=5), key=lambda answer: f1(answer, y[train]))
+    assert guess(y) == pytest.approx(f1(best, y[test]))
+
+
+def test_compare_holds_all_but_the_sampler_fixed(store, data, tmp_path, capsys):
+    command = ["compare", f"toy={store(data)}", "--out", str(tmp_path / "out"), "--hidden", "8", "--epochs", "2"]
+    for seeds in (["0"], ["0", "1"]):
+        assert (
+            main([*command, "--aggregator", "mean", "--batch-size", "30", "--sizes", "3", "900", "--seeds", *seeds])
+            == 0
+        )
+    runs = [json.loads(line) for line in (tmp_path / "out" / "runs.jsonl").read_text().splitlines()]
+    assert len(runs) == 2 * (2 * 4 + 1)
+    whole = {(run["test_micro_f1"], run["edges_kept"]) for run in runs if (run.get("samples"), run["seed"]) == (900, 0)}
+    assert len(whole) == 1 and len({run["edges_kept"] for run in runs[:4]}) == 4
+    mean = np.mean(
+        [run["test_micro_f1"] for run in runs if (run.get("samples"), run["sampler"]) == (3, "bi-diffusion")]
+    )
+    assert f"| toy | 3 | {mean:.4f} ± " in capsys.readouterr().out
+    assert main([*command, "--aggregator", "gcn"]) == 1
+
+
+def test_hops_come_from_each_splits_own_subgraph(db, data, adjacency, tmp_path):
+    trainer, inside = training.Trainer(db, gnn.Config(hops=2), Ranks(torch.device("cpu"))), np.zeros(300)
+    for split in ("train", "val", "test"):
+        inside[data[f"{split}_idx"]] = 1
+        seen = adjacency * np.outer(inside, inside)
+        step = seen / np.maximum(degree := seen.sum(1, keepdims=True), 1)
+        expected = np.hstack([data["x"], step @ data["x"], step @ step @ data["x"], np.log1p(degree)])
+        np.testing.assert_allclose(trainer.inputs[split]["x"][:], expected, atol=1e-5)
+    rows = trainer.model.inputs(torch.from_numpy(trainer.x[data["train_idx"]]))
+    assert rows.mean(0).abs().max() < 1e-5 and (rows.std(0, unbiased=False) - 1).abs().max() < 1e-5
+    trainer.close()
+    assert [path.name for path in tmp_path.iterdir()] == [db.path.name]
+
+
+@pytest.mark.parametrize("settings", [{"model": "mlp"}, {"model": "graphsage", "sampling": "offline"}])
+def test_a_model_with_hops_predicts_from_its_checkpoint(db, data, small, tmp_path, settings):
+    result = gnn.train(db, hops=1, checkpoint=tmp_path / "run.pt", **small, **settings)
+    gnn.predict(db, tmp_path / "run.pt")
+    assert (db["predictions"][:] == data["y"])[data["test_idx"]].mean() == result.test_score > 0.8
+    assert db.plans() == [] and not list(tmp_path.glob("gnn-hops-*"))
