@@ -25,9 +25,9 @@ lint: install
 # The core's tests again, on a copy of the package whose C is built with ASan and UBSan.
 SANITIZED_TESTS ?= tests/core/test_table.py tests/core/test_graph.py tests/core/test_sampling.py tests/core/test_changes.py \
 	tests/codecs/test_values.py tests/codecs/test_paths.py \
-	tests/plan/test_properties.py tests/stream/test_sweeps.py tests/reliability/test_damage.py tests/reliability/test_format.py
+	tests/passes/test_propagate.py tests/plan/test_properties.py tests/stream/test_sweeps.py tests/reliability/test_damage.py tests/reliability/test_format.py
 # pread shares all but its queue with io_uring. The others take long under ASan, mostly in Python.
-UNSANITIZED ?= pread or hubs or fair or pile_up or any_record or any_payload
+UNSANITIZED ?= pread or hub or crawl or test_streams or loader or never_made_dense or kill or fair or pile_up or any_record or any_payload
 sanitize: install
 	rm -rf build/sanitized
 	CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" LDFLAGS="-fsanitize=address,undefined" \

@@ -1,3 +1,5 @@
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from featuredb.ingest import import_data
@@ -18,3 +20,9 @@ def test_a_heterogeneous_model_learns_dblp_from_a_plan(run_example, real_data, d
     import_data(real_data / "hgb" / "DBLP.zip", db)
     assert float(run_example("pyg_hetero.py", db.path).split()[-1]) > 0.85  # an author's own features give 0.80
     assert sorted(db.plan("hetero-example").tables) == ["author/x", "author/y", "paper/x", "term/x"]
+
+
+def test_embeddings_are_exported_with_their_original_ids(run_example, tmp_path):
+    assert float(run_example("embeddings.py").split()[-1]) > 0.9
+    rows = pq.read_table(tmp_path / "embeddings.parquet").to_pylist()
+    assert len(rows) == 4000 and np.mean([np.argmax(row["emb"]) == int(row["id"][5:]) % 4 for row in rows]) > 0.9
