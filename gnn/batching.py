@@ -30,7 +30,7 @@ def by_component(graph: GraphView, shuffled: np.ndarray, size: int) -> Iterator[
         start = stop
 
 
-def grown(graph: GraphView, shuffled: np.ndarray, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+def _clusters(graph: GraphView, shuffled: np.ndarray, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """Clusters of `size` nodes. Each starts from a random free node, and gains the free nodes that have the largest
     share of their edges in it. Only its own members' edges are read."""
     is_free, passed = np.zeros(graph.num_nodes, bool), 0
@@ -62,3 +62,13 @@ def grown(graph: GraphView, shuffled: np.ndarray, size: int, rng: np.random.Gene
                 links = np.bincount(places, minlength=len(frontier)) + np.pad(links, (0, len(frontier) - len(links)))
                 frontier, links = frontier[is_free[frontier]], links[is_free[frontier]]
         yield np.concatenate(parts)
+
+
+def grown(
+    graph: GraphView, shuffled: np.ndarray, size: int, clusters: int, rng: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """Batches of `size` nodes, from about that many clusters. A cluster's nodes often share one class, so several give
+    a steadier gradient."""
+    parts = list(_clusters(graph, shuffled, -(-size // clusters), rng))
+    whole = [parts[at] for at in rng.permutation(len(parts) - 1)]  # the later clusters are of leftovers
+    return chunks(np.concatenate([*whole, parts[-1]]), size)

@@ -39,6 +39,22 @@ PRESETS: dict[str, dict[str, Any]] = {
         "dropout": 0.0,
         "average": 0.0,
     },
+    "ppi-sampled": {
+        "attention": "neighbors",
+        "batching": "grown",
+        "clusters": 1,
+        "batch_size": 340,
+        "samples": 220,
+        "layers": 3,
+        "hidden": 384,
+        "dropout": 0.0,
+        "lr": 0.004,
+        "schedule": "linear",
+        "average": 0.0,
+        "epochs": 64,
+        "patience": 64,
+        "eval_batch_size": 8192,
+    },
     "ppi": {
         "attention": "neighbors",
         "root": False,
@@ -97,6 +113,7 @@ class Config:
         "grown makes clusters of neighbours; components keeps connected components together",
         choices=("random", "grown", "components"),
     )
+    clusters: int = _setting(1, int, "how many separate clusters make a grown batch", least=1)
     eval_batch_size: int = _setting(1024, int, "nodes or edges in an evaluation batch", least=1)
     eval_samples: int = _setting(20000, int, "the most nodes that evaluation adds to each layer", least=1)
 

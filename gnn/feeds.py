@@ -26,6 +26,7 @@ from .tasks import SPLITS, Task
 # The settings that decide a plan's batches and layout.
 _PLAN_SETTINGS = (
     *("task", "sampler_name", "layers", "samples", "fanout", "negatives", "batch_size", "batching", "seed"),
+    "clusters",
     *("presample_epochs", "memory", "disk", "window"),
 )
 

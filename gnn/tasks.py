@@ -115,7 +115,9 @@ class NodeTask:
             return list(chunks(nodes, config.batch_size))
         graph, size = self.graphs[split], config.batch_size
         batches = list(
-            grown(graph, nodes, size, rng) if config.batching == "grown" else by_component(graph, nodes, size)
+            grown(graph, nodes, size, config.clusters, rng)
+            if config.batching == "grown"
+            else by_component(graph, nodes, size)
         )
         return [batches[i] for i in rng.permutation(len(batches))]
 
