@@ -7,7 +7,7 @@ CPU_TORCH := torch==2.13.0+cpu
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 WARNINGS := -std=gnu11 -O2 -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Werror
 
-.PHONY: demo test lint sanitize campaign package-test install clean
+.PHONY: demo test lint sanitize campaign install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -18,7 +18,7 @@ test: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy featuredb gnn tools examples docs build_native.py
+	$(BIN)/mypy featuredb gnn tools examples buildtools
 	for file in csrc/*.c; do $(CC) $(WARNINGS) -c $$file -o /dev/null || exit 1; done
 	$(CC) $(WARNINGS) -DFDB_NO_IO_URING -c csrc/queue_uring.c -o /dev/null
 
@@ -40,15 +40,9 @@ sanitize: install
 campaign: install
 	FEATUREDB_CAMPAIGN=1 $(BIN)/python -m pytest -q -s tests/reliability tests/native
 
-# Builds the sdist, then a wheel from it, and uses the wheel outside the checkout.
-package-test: install
-	rm -rf build/package && $(BIN)/python -m build --outdir build/package . > /dev/null
-	$(PYTHON) -m venv build/package/venv && build/package/venv/bin/pip install -q build/package/*.whl
-	cd build/package && venv/bin/python $(abspath tests/packaged.py) && venv/bin/featuredb verify g.fdb
-
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml build_native.py $(wildcard csrc/*)
+$(VENV)/installed: pyproject.toml buildtools/native.py $(wildcard csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 ifeq ($(TORCH),)
 	$(BIN)/python -c "import torch" 2> /dev/null || $(BIN)/pip install -q "$(CPU_TORCH)" 2> /dev/null \
@@ -62,4 +56,4 @@ endif
 clean:
 	rm -rf build dist *.egg-info featuredb/io/*.so $(VENV)/installed
 
-include frameworks.mk
+include buildtools/wheels.mk buildtools/frameworks.mk

@@ -5,13 +5,13 @@ CONDA_CREATE = $(MICROMAMBA) create --yes --quiet --override-channels --channel 
 
 .PHONY: test-dgl test-pyg-lib
 
-.venv-dgl/.made: frameworks.mk
+.venv-dgl/.made: buildtools/frameworks.mk
 	rm -rf $(@D)
 	$(CONDA_CREATE) python=3.11 pip dgl=2.3.0 'pytorch=2.3.1=cpu*' torchdata=0.7.1
 	$(@D)/bin/python -m pip install --quiet pytest hypothesis
 	touch $@
 
-.venv-pyg-lib/.made: frameworks.mk
+.venv-pyg-lib/.made: buildtools/frameworks.mk
 	rm -rf $(@D)
 	$(CONDA_CREATE) python=3.11 pip pyg-lib=0.4.0 'pytorch=2.7.1=cpu_generic*'
 	$(@D)/bin/python -m pip install --quiet pytest hypothesis 'torch_geometric==2.6.*'

@@ -4,6 +4,8 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -171,8 +173,85 @@ INLINE AVX2 uint64_t start_bits(const fdb_codec *codec, const uint8_t *from, uin
     return end;
 }
 
+#define VECTORS AVX2
+
+#elif defined(__aarch64__)
+INLINE float32x4_t four_scaled(int kind, uint16x4_t narrow, const float *middles, const float *steps) {
+    int32x4_t codes = vreinterpretq_s32_u32(vmovl_u16(narrow));
+    float32x4_t values = vcvtq_f32_s32(vsubq_s32(codes, vdupq_n_s32(middle_code(kind))));
+    values = vaddq_f32(vmulq_f32(values, vld1q_f32(steps)), vld1q_f32(middles));
+    return vreinterpretq_f32_u32(vbicq_u32(vreinterpretq_u32_f32(values), vceqzq_s32(codes)));
+}
+
+INLINE float32x4x2_t eight_values(int kind, const fdb_codec *codec, const uint8_t *from, uint64_t column) {
+    if (kind == FDB_FLOAT16 || kind == FDB_BFLOAT16) {
+        uint16x8_t halves = vreinterpretq_u16_u8(vld1q_u8(from + 2 * column));
+        float16x8_t floats = vreinterpretq_f16_u16(halves);
+        if (kind == FDB_FLOAT16) return (float32x4x2_t){{vcvt_f32_f16(vget_low_f16(floats)), vcvt_high_f32_f16(floats)}};
+        return (float32x4x2_t){{vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(halves), 16)),
+                                vreinterpretq_f32_u32(vshll_high_n_u16(halves, 16))}};
+    }
+    uint8x8_t bytes;
+    if (kind == FDB_INT8) {
+        bytes = vld1_u8(from + column);
+    } else {
+        uint32_t nibbles;
+        memcpy(&nibbles, from + column / 2, 4);
+        bytes = vcreate_u8(nibbles);
+        bytes = vzip1_u8(vand_u8(bytes, vdup_n_u8(15)), vshr_n_u8(bytes, 4));
+    }
+    uint16x8_t codes = vmovl_u8(bytes);
+    const float *middles = (const float *)codec->parameters + column, *steps = middles + codec->columns;
+    return (float32x4x2_t){{four_scaled(kind, vget_low_u16(codes), middles, steps),
+                            four_scaled(kind, vget_high_u16(codes), middles + 4, steps + 4)}};
+}
+
+INLINE uint8x8_t four_halves(int decoded, float32x4_t values) {
+    if (decoded == FDB_FLOAT16) return vreinterpret_u8_f16(vcvt_f16_f32(values));
+    uint32x4_t bits = vreinterpretq_u32_f32(values), odd = vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1));
+    return vreinterpret_u8_u16(vaddhn_u32(vaddq_u32(bits, odd), vdupq_n_u32(0x7FFF)));
+}
+
+INLINE uint64_t start_floats(int kind, const fdb_codec *codec, const uint8_t *from, uint8_t *restrict to, bool streams) {
+    (void)streams;
+    uint64_t end = codec->decoded == FDB_FLOAT64 ? 0 : codec->columns / 8 * 8;
+    for (uint64_t at = 0; at < end; at += 8) {
+        float32x4x2_t values = eight_values(kind, codec, from, at);
+        for (uint64_t half = 0; half < 2; half++) {
+            if (codec->decoded == FDB_FLOAT32) vst1q_u8(to + 4 * at + 16 * half, vreinterpretq_u8_f32(values.val[half]));
+            else vst1_u8(to + 2 * at + 8 * half, four_halves(codec->decoded, values.val[half]));
+        }
+    }
+    return end;
+}
+
+/* Each byte of a vector tests the bit of the item that it belongs to. */
+INLINE uint64_t start_bits(const fdb_codec *codec, const uint8_t *from, uint8_t *to, bool streams) {
+    (void)streams;
+    int shift = __builtin_ctzll(codec->item_bytes);
+    uint8x16_t places = vcombine_u8(vcreate_u8(0x0706050403020100), vcreate_u8(0x0F0E0D0C0B0A0908));
+    uint8x16_t items = vshlq_u8(places, vdupq_n_s8((int8_t)-shift)), bytes = vshrq_n_u8(items, 3);
+    uint8x16_t bits = vqtbl1q_u8(vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201)), items);
+    uint8x16_t within = vandq_u8(places, vdupq_n_u8((uint8_t)(codec->item_bytes - 1)));
+    uint8x16_t ones = vqtbl1q_u8(vreinterpretq_u8_u64(vdupq_n_u64(codec->one)), within);
+    uint64_t end = codec->columns / 16 * 16;
+    for (uint64_t at = 0; at < end; at += 16) {
+        uint16_t word;
+        memcpy(&word, from + at / 8, 2);
+        for (int done = 0; done < 16; done += 16 >> shift, to += 16) {
+            uint8x16_t own = vqtbl1q_u8(vreinterpretq_u8_u16(vdupq_n_u16((uint16_t)(word >> done))), bytes);
+            vst1q_u8(to, vandq_u8(vtstq_u8(own, bits), ones));
+        }
+    }
+    return end;
+}
+
+#define VECTORS
+#endif
+
+#ifdef VECTORS
 /* Returns how many columns it has decoded. */
-static AVX2 uint64_t start_row(const fdb_codec *codec, const uint8_t *from, uint8_t *to, bool streams) {
+static VECTORS uint64_t start_row(const fdb_codec *codec, const uint8_t *from, uint8_t *to, bool streams) {
     switch (codec->kind) {
     case FDB_FLOAT16: return start_floats(FDB_FLOAT16, codec, from, to, streams);
     case FDB_BFLOAT16: return start_floats(FDB_BFLOAT16, codec, from, to, streams);
@@ -185,7 +264,7 @@ static AVX2 uint64_t start_row(const fdb_codec *codec, const uint8_t *from, uint
 
 void fdb_decode_row(const fdb_codec *codec, const uint8_t *from, uint8_t *to, int simd_level, bool streams) {
     uint64_t column = 0;
-#ifdef __x86_64__
+#ifdef VECTORS
     if (simd_level >= 1) column = start_row(codec, from, to, streams);
 #endif
     (void)simd_level, (void)streams;

@@ -38,7 +38,7 @@ typedef struct {
 /* sums[i] is XXH3-64 of page i of `pages`, seeded with `seed + i`. */
 void fdb_hash_pages(const uint8_t *pages, uint64_t page_count, uint64_t seed, uint64_t *sums);
 
-/* Limits later calls to SIMD level 0 (portable), 1 (AVX2) or 2 (AVX-512); returns the level now in use. */
+/* Limits later calls to SIMD level 0 (portable), 1 (AVX2 or NEON) or 2 (AVX-512); returns the level now in use. */
 int fdb_simd_limit(int level);
 
 /* A file whose page p, padded with zeros, hashes to sums[p] under the seed `id + p`. Only scratch is ever written. */
@@ -71,6 +71,12 @@ typedef struct {
     fdb_file *file;
 } fdb_piece;
 
+/* How a source's rows are reached. */
+typedef struct fdb_access fdb_access;
+extern const fdb_access *const fdb_by_requests; /* through the reader's queue */
+extern const fdb_access *const fdb_from_maps;   /* every file is mapped; its pages are copied, and checked each time */
+extern const fdb_access *const fdb_in_place;    /* straight from the maps, checking each page once; no hot rows or cache */
+
 /* Rows below hot_rows are in memory and the rest are in pieces. Row patch_keys[i] is replaced by row
  * patch_rows[i], which lies at or past row_count. */
 typedef struct {
@@ -90,9 +96,8 @@ typedef struct {
     uint64_t patch_shift;
     fdb_cache *cache;   /* or NULL */
     uint64_t gap_pages; /* a request reads through gaps of up to this many pages */
-    int mapped;         /* every file with rows is */
-    int in_place;       /* copy straight from the maps, checking each page once; no hot rows or cache */
-    int threads;        /* for in_place copies */
+    const fdb_access *access;
+    int threads; /* for copies in place */
 } fdb_source;
 
 /* ---- Codecs: from stored rows to the rows that users get. docs/format.md has the layouts ----------- */

@@ -2,7 +2,10 @@
 #include "internal.h"
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 enum { SECRET_BYTES = 192, STRIPE_BYTES = 64, BLOCK_STRIPES = 16, PAGE_BLOCKS = 4, LANES = 8 };
@@ -72,23 +75,51 @@ static void accumulate_portable(uint64_t *lanes, const uint8_t *page, const uint
 
 DEFINE_ACCUMULATE(accumulate_avx2, "avx2", 32, __m256i, _mm256_mul_epu32, _mm256_shuffle_epi32)
 DEFINE_ACCUMULATE(accumulate_avx512, "avx512f", 64, __m512i, _mm512_mul_epu32, _mm512_shuffle_epi32)
-#endif
 
-static int simd_limit = 2;
-
-int fdb_simd_level(void) {
-#ifdef __x86_64__
-    int level = __builtin_cpu_supports("avx512f") ? 2 : __builtin_cpu_supports("avx2") ? 1 : 0;
-    return level < LOAD(simd_limit) ? level : LOAD(simd_limit);
-#else
-    return 0;
-#endif
+/* By hand, since not every compiler's runtime has __builtin_cpu_supports. The system must save the registers too. */
+static int highest_level(void) {
+    unsigned a, b, c, d, saved;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE) || !(c & bit_F16C)) return 0;
+    __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2) || (saved & 0x06) != 0x06) return 0;
+    return b & bit_AVX512F && (saved & 0xE0) == 0xE0 ? 2 : 1;
 }
+
+#elif defined(__aarch64__)
+static inline uint64x2_t load_pair(const void *bytes) { return vreinterpretq_u64_u8(vld1q_u8(bytes)); }
+
+static void accumulate_neon(uint64_t *lanes, const uint8_t *page, const uint8_t *secret) {
+    for (unsigned block = 0; block < PAGE_BLOCKS; block++, page += BLOCK_STRIPES * STRIPE_BYTES) {
+        for (unsigned part = 0; part < STRIPE_BYTES; part += 16) {
+            uint64x2_t sum = vld1q_u64(lanes + part / 8), plain = vdupq_n_u64(0);
+            for (unsigned stripe = 0; stripe < BLOCK_STRIPES; stripe++) {
+                uint64x2_t data = load_pair(page + stripe * STRIPE_BYTES + part);
+                uint64x2_t keyed = data ^ load_pair(secret + stripe_key(block, stripe) + part);
+                plain += data;
+                sum = vmlal_u32(sum, vmovn_u64(keyed), vshrn_n_u64(keyed, 32));
+            }
+            sum += vextq_u64(plain, plain, 1);
+            if (block < PAGE_BLOCKS - 1) sum = (sum ^ sum >> 47 ^ load_pair(secret + SCRAMBLE_KEY + part)) * PRIME32_1;
+            vst1q_u64(lanes + part / 8, sum);
+        }
+    }
+}
+
+static int highest_level(void) { return 1; }
+
+#else
+static int highest_level(void) { return 0; }
+#endif
+
+static int simd_level = -1;
 
 int fdb_simd_limit(int level) {
-    STORE(simd_limit, level);
-    return fdb_simd_level();
+    int highest = highest_level();
+    STORE(simd_level, level < 0 ? 0 : level < highest ? level : highest);
+    return LOAD(simd_level);
 }
+
+int fdb_simd_level(void) { return LOAD(simd_level) < 0 ? fdb_simd_limit(2) : LOAD(simd_level); }
 
 uint64_t fdb_hash_page(const uint8_t *page, uint64_t seed) {
     _Alignas(64) uint64_t words[SECRET_BYTES / 8];
@@ -103,6 +134,8 @@ uint64_t fdb_hash_page(const uint8_t *page, uint64_t seed) {
 #ifdef __x86_64__
     case 2: accumulate_avx512(lanes, page, secret); break;
     case 1: accumulate_avx2(lanes, page, secret); break;
+#elif defined(__aarch64__)
+    case 1: accumulate_neon(lanes, page, secret); break;
 #endif
     default: accumulate_portable(lanes, page, secret);
     }

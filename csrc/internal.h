@@ -153,7 +153,6 @@ typedef struct task {
     uint64_t (*fill)(struct task *self, const extent *write);
     bool (*meanwhile)(struct task *self); /* optional: does a little other work, and says whether more is left */
     uint64_t longest_bytes;
-    bool mapped; /* its files are copied from their maps, whatever the reader */
     fdb_counters *counters;
     fdb_fault *fault;
 } task;
@@ -170,7 +169,16 @@ struct fdb_reader {
     extent extents[QUEUE_DEPTH];
 };
 
+/* Through the reader's queue, if it has one. */
 int fdb_pump(fdb_reader *reader, task *work);
+/* From the files' maps, whatever the reader. */
+int fdb_pump_maps(fdb_reader *reader, task *work);
+
+struct fdb_access {
+    int (*take)(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
+    int (*pump)(fdb_reader *reader, task *work);
+};
+
 /* Room for `count` words until the job ends, or NULL. */
 uint64_t *fdb_workspace(fdb_reader *reader, uint64_t count);
 /* Gives a large one back, so that an idle reader holds little. */
@@ -188,7 +196,7 @@ int fdb_run_take(fdb_reader *reader, const fdb_take *take, fdb_job *job);
 int fdb_take_rows(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
 /* `workspace` is two words for each row, or NULL for the reader's own. */
 int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspace, fdb_job *job);
-int fdb_take_mapped(const fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
+int fdb_take_mapped(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
 int fdb_pack_range(fdb_reader *reader, const fdb_pack *pack, fdb_job *job);
 void fdb_locate_rows(const fdb_locate *locate);
 int fdb_run_hop(fdb_reader *reader, const fdb_hop *hop, fdb_job *job);

@@ -1,38 +1,58 @@
 /* Running a job's operations. */
 #include "internal.h"
 
+const fdb_access *const fdb_by_requests = &(const fdb_access){fdb_take_rows, fdb_pump};
+const fdb_access *const fdb_from_maps = &(const fdb_access){fdb_take_rows, fdb_pump_maps};
+const fdb_access *const fdb_in_place = &(const fdb_access){fdb_take_mapped, fdb_pump_maps};
+
 int fdb_run_take(fdb_reader *reader, const fdb_take *take, fdb_job *job) {
     uint64_t *unfinished = NULL;
     if (take->codec && take->codec->kind == FDB_SPARSE && !(unfinished = calloc(take->count + 1, 16))) return -ENOMEM;
-    int status = take->source->in_place ? fdb_take_mapped(reader, take, unfinished, job)
-                                        : fdb_take_rows(reader, take, unfinished, job);
+    int status = take->source->access->take(reader, take, unfinished, job);
     if (unfinished && !status) status = fdb_finish_long_rows(reader, take, unfinished, job);
     free(unfinished);
     return status;
 }
 
-static int run_one(fdb_reader *reader, int kind, const void *items, uint64_t at, fdb_job *job) {
-    switch (kind) {
-    case FDB_OP_TAKE: return fdb_run_take(reader, (const fdb_take *)items + at, job);
-    case FDB_OP_FILL: return fdb_fill_window(reader, (const fdb_take *)items + at, NULL, job);
-    case FDB_OP_PACK: return fdb_pack_range(reader, (const fdb_pack *)items + at, job);
-    case FDB_OP_HOP: return fdb_run_hop(reader, (const fdb_hop *)items + at, job);
-    case FDB_OP_LOAD: return fdb_load_slice(reader, ((fdb_slice *const *)items)[at], job);
-    case FDB_OP_ADD: return fdb_add_slice(reader, ((fdb_slice *const *)items)[at]);
-    case FDB_OP_WIDEN: fdb_widen_integers((const fdb_widen *)items + at); return 0;
-    case FDB_OP_LOCATE: fdb_locate_rows((const fdb_locate *)items + at); return 0;
-    default: return -EINVAL;
-    }
+/* Every kind of operation runs an array of its items. Reads and writes overlap theirs; the rest go one by one. */
+typedef int operation(fdb_reader *reader, const void *items, uint64_t count, fdb_job *job);
+
+static int read_all(fdb_reader *reader, const void *items, uint64_t count, fdb_job *job) {
+    return fdb_read_ranges(reader, items, count, job);
 }
+
+static int write_all(fdb_reader *reader, const void *items, uint64_t count, fdb_job *job) {
+    return fdb_write_ranges(reader, items, count, job);
+}
+
+#define ONE_BY_ONE(name, type, call)                                                         \
+    static int name(fdb_reader *reader, const void *items, uint64_t count, fdb_job *job) {   \
+        int status = 0;                                                                      \
+        (void)reader, (void)job;                                                             \
+        for (type const *item = items; count-- && !status; item++) status = (call);          \
+        return status;                                                                       \
+    }
+
+ONE_BY_ONE(widen_all, fdb_widen, (fdb_widen_integers(item), 0))
+ONE_BY_ONE(take_all, fdb_take, fdb_run_take(reader, item, job))
+ONE_BY_ONE(fill_all, fdb_take, fdb_fill_window(reader, item, NULL, job))
+ONE_BY_ONE(pack_all, fdb_pack, fdb_pack_range(reader, item, job))
+ONE_BY_ONE(locate_all, fdb_locate, (fdb_locate_rows(item), 0))
+ONE_BY_ONE(hop_all, fdb_hop, fdb_run_hop(reader, item, job))
+ONE_BY_ONE(load_all, fdb_slice *, fdb_load_slice(reader, *item, job))
+ONE_BY_ONE(add_all, fdb_slice *, fdb_add_slice(reader, *item))
+
+static operation *const OPERATIONS[] = {
+    [FDB_OP_READ] = read_all, [FDB_OP_WRITE] = write_all, [FDB_OP_WIDEN] = widen_all,   [FDB_OP_TAKE] = take_all,
+    [FDB_OP_FILL] = fill_all, [FDB_OP_PACK] = pack_all,   [FDB_OP_LOCATE] = locate_all, [FDB_OP_HOP] = hop_all,
+    [FDB_OP_LOAD] = load_all, [FDB_OP_ADD] = add_all,
+};
 
 int fdb_run(fdb_reader *reader, fdb_job *job) {
     int status = 0;
     for (const fdb_ops *ops = job->ops; ops < job->ops + job->op_count && !status; ops++) {
-        if (ops->kind == FDB_OP_READ) status = fdb_read_ranges(reader, ops->items, ops->count, job);
-        else if (ops->kind == FDB_OP_WRITE) status = fdb_write_ranges(reader, ops->items, ops->count, job);
-        else
-            for (uint64_t at = 0; at < ops->count && !status; at++)
-                status = run_one(reader, ops->kind, ops->items, at, job);
+        bool is_known = (size_t)ops->kind < sizeof OPERATIONS / sizeof *OPERATIONS;
+        status = is_known ? OPERATIONS[ops->kind](reader, ops->items, ops->count, job) : -EINVAL;
     }
     fdb_trim_workspace(reader);
     return job->status = status;

@@ -93,7 +93,7 @@ static int visit_mapped(void *argument) {
 
 int fdb_visit_all(visitor *self) {
     const fdb_source *files = self->pages.graph->pages;
-    if (!files->mapped) return visit_paged(self);
+    if (files->access == fdb_by_requests) return visit_paged(self);
     for (uint64_t i = 0; i < files->piece_count; i++) {
         int status = fdb_file_refresh(files->pieces[i].file, &self->pages.job->fault);
         if (status) return status;

@@ -1,14 +1,17 @@
 /* Reads and writes through io_uring, by raw system calls so that the build needs no liburing. */
 #include "internal.h"
 
-#if defined(__linux__) && !defined(FDB_NO_IO_URING) && __has_include(<linux/io_uring.h>)
+#if defined(__linux__) && !defined(FDB_NO_IO_URING)
+
+#if __has_include(<linux/io_uring.h>)
 #include <linux/io_uring.h>
-#include <sys/syscall.h>
+#endif
+/* IORING_OP_READ is an enum, so test for a macro that came with it. */
+#ifndef IORING_FEAT_RW_CUR_POS
+#error "io_uring needs the headers of Linux 5.6 or later; to build without it, set CFLAGS=-DFDB_NO_IO_URING"
 #endif
 
-/* IORING_OP_READ is an enum, so test for a macro that came with it, in Linux 5.6. */
-#if defined(IORING_FEAT_RW_CUR_POS) && defined(__NR_io_uring_setup)
-
+#include <sys/syscall.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>

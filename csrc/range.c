@@ -92,7 +92,7 @@ int fdb_read_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count,
 int fdb_read_as_they_lie(fdb_reader *reader, const fdb_source *source, uint64_t first_row, uint64_t count, uint8_t *buffer,
                          const uint8_t **rows, fdb_job *job) {
     const fdb_piece *piece = find_piece(source, first_row);
-    if (source->patch_count || source->mapped || first_row + count > piece[1].first_row) return 0;
+    if (source->patch_count || source->access != fdb_by_requests || first_row + count > piece[1].first_row) return 0;
     uint64_t offset = row_offset(piece, first_row, source->row_bytes), skew = offset % PAGE;
     fdb_range pages = {piece->file, offset - skew, page_ceil(skew + count * source->row_bytes), 0, buffer};
     *rows = buffer + skew;

@@ -212,13 +212,18 @@ static int pump_maps(void *argument) {
     return 0;
 }
 
-int fdb_pump(fdb_reader *reader, task *work) {
-    if (work->fill && !reader->queue) return -EINVAL;
+static int pump_with(int (*loop)(void *), fdb_reader *reader, task *work) {
     int status = reserve_staging(reader, work->longest_bytes);
     if (status) return status;
     pump state = {.reader = reader, .work = work};
-    status = fdb_guarded(reader->queue && !work->mapped ? pump_queue : pump_maps, &state, work->fault);
+    status = fdb_guarded(loop, &state, work->fault);
     completion ignored[QUEUE_DEPTH];
     while (reader->in_flight) reader->in_flight -= reader->queue->wait(reader->queue, reader->in_flight, ignored);
     return status;
+}
+
+int fdb_pump_maps(fdb_reader *reader, task *work) { return work->fill ? -EINVAL : pump_with(pump_maps, reader, work); }
+
+int fdb_pump(fdb_reader *reader, task *work) {
+    return reader->queue ? pump_with(pump_queue, reader, work) : fdb_pump_maps(reader, work);
 }

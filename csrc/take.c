@@ -133,8 +133,7 @@ static int start(row_task *self, uint64_t *workspace, const fdb_take *take, bool
     const fdb_source *source = take->source;
     if (!workspace) return -ENOMEM;
     self->base = (task){.next = next_of_rows, .consume = consume_rows, .counters = &job->counters, .fault = &job->fault,
-                        .longest_bytes = max_u64(EXTENT_BYTES, page_ceil(source->row_bytes) + PAGE),
-                        .mapped = source->mapped};
+                        .longest_bytes = max_u64(EXTENT_BYTES, page_ceil(source->row_bytes) + PAGE)};
     self->source = source;
     self->take = take;
     self->entries = workspace;
@@ -187,7 +186,7 @@ int fdb_take_rows(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished
     if ((work.cache = source->cache)) serve_from_cache(&work);
     if (source->row_bytes && (source->hot_rows || take->window_rows)) work.base.meanwhile = copy_from_memory;
     sort_entries(&work);
-    if ((status = fdb_pump(reader, &work.base))) return status;
+    if ((status = source->access->pump(reader, &work.base))) return status;
     job->counters.rows += take->count;
     return 0;
 }
@@ -209,7 +208,7 @@ int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspac
     }
     work.count = distinct;
     work.out = take->window;
-    return fdb_pump(reader, &work.base);
+    return take->source->access->pump(reader, &work.base);
 }
 
 int fdb_predict(fdb_reader *reader, const fdb_source *source, const int64_t *rows, uint64_t count,

@@ -53,7 +53,7 @@ static void *work(void *argument) {
     return NULL;
 }
 
-int fdb_take_mapped(const fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job) {
+int fdb_take_mapped(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job) {
     const fdb_source *source = take->source;
     int status = 0;
     for (uint64_t i = 0; i < source->piece_count; i++)

@@ -114,7 +114,7 @@ class Take(Op):
         return [*self.source.files, *(self.decoder.files if self.decoder else ())]
 
     def is_long(self) -> bool:
-        is_scattered = not self.source.struct.in_place and self.rows.size >= _LONG_SCATTERED_ROWS
+        is_scattered = self.source.struct.access != lib.fdb_in_place and self.rows.size >= _LONG_SCATTERED_ROWS
         return is_scattered or self._out_bytes >= _LONG_BYTES
 
 

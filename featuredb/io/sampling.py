@@ -121,7 +121,7 @@ class Hop(Op):
         return self.graph.pages.files
 
     def is_long(self) -> bool:
-        return self._struct.count >= (_LONG_NODES if self.graph.pages.struct.mapped else _THREADED_NODES)
+        return self._struct.count >= (_LONG_NODES if self.graph.pages.is_mapped else _THREADED_NODES)
 
     def _part(self, number: int) -> Hop:
         part, count = copy.copy(self), self._struct.count
@@ -131,7 +131,7 @@ class Hop(Op):
         return part
 
     def run(self) -> None:
-        if self.graph.pages.struct.mapped or self.places is None or self._struct.count < _THREADED_NODES:
+        if self.graph.pages.is_mapped or self.places is None or self._struct.count < _THREADED_NODES:
             return Job([self]).run(self.graph.backend)
         jobs = [Job([self._part(number)]) for number in range(_THREADS)]
         with contextlib.closing(Pipeline(self.graph.backend, _THREADS)) as pipeline:

@@ -43,7 +43,8 @@ class Source:
         self.label, self.row_bytes, self.row_count = label, row_bytes, row_count
         self.files = [piece.file for piece in pieces if piece.file]
         self.struct = ffi.new("fdb_source *", {"row_bytes": row_bytes, "row_count": row_count, "hot_rows": hot_rows})
-        self.struct.mapped = all(file.mapping is not None for file in self.files)
+        self.is_mapped = all(file.mapping is not None for file in self.files)
+        self.struct.access = lib.fdb_from_maps if self.is_mapped else lib.fdb_by_requests
         self._owned: dict[str, object] = {}
         self._set_pieces(pieces, hot_rows)
         if patches is not None and len(patches[0]):
@@ -89,8 +90,8 @@ class Source:
         self.struct.gap_pages = int(gap_bytes) // PAGE_BYTES
 
     def copy_in_place(self, threads: int) -> None:
-        assert self.struct.mapped
-        self.struct.in_place, self.struct.threads = True, min(threads, 1024)
+        assert self.is_mapped
+        self.struct.access, self.struct.threads = lib.fdb_in_place, min(threads, 1024)
 
     @property
     def cached_bytes(self) -> int:

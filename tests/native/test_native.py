@@ -1,40 +1,61 @@
+"""Builds and runs each C program here: with sanitizers, or by FEATUREDB_CROSS_CC under FEATUREDB_EMULATOR."""
+
 import errno
+import os
+import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
+import xxhash
 from cases import skip_or_fail
 from scenarios import CAMPAIGN
 
-CSRC = Path(__file__).resolve().parents[2] / "csrc"
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-
-
-@pytest.mark.parametrize(
-    ("flags", "rounds", "ring_error"),
-    [(SANITIZERS, 5000 if CAMPAIGN else 300, 0), (["-DFDB_NO_IO_URING"], 20, errno.ENOSYS)],
-    ids=["sanitized", "built without io_uring"],
+HERE = Path(__file__).resolve().parent
+CSRC = HERE.parents[1] / "csrc"
+EMULATOR = shlex.split(os.environ.get("FEATUREDB_EMULATOR", ""))
+COMPILER = shlex.split(
+    os.environ.get("FEATUREDB_CROSS_CC", "cc -fsanitize=address,undefined -fno-sanitize-recover=all")
 )
-def test_the_read_loop(request, tmp_path, flags, rounds, ring_error):
-    if not ring_error:
-        request.getfixturevalue("ring")
-    compile_c = [
-        "cc",
-        "-std=gnu11",
-        "-O1",
-        "-g",
-        "-pthread",
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        *flags,
-        "-o",
-        tmp_path / "test",
-    ]
-    if subprocess.run([*compile_c, "-xc", "-"], input=b"int main(void) { return 0; }").returncode:
+COMPILER += ["-std=gnu11", "-O1", "-ffp-contract=off", "-pthread", "-Wall", "-Wextra", "-Werror", "-I", CSRC]
+ROUNDS = 5000 if CAMPAIGN else 300
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("native")
+    if subprocess.run([*COMPILER, "-xc", "-"], input=b"int main(void) { return 0; }", cwd=folder).returncode:
         skip_or_fail("the C compiler has no sanitizer runtime")
-    subprocess.run(
-        [*compile_c, "-I", CSRC, Path(__file__).with_name("test_reader.c"), *CSRC.glob("*.c"), "-lm"], check=True
+    for source in CSRC.glob("*.c"):
+        subprocess.run([*COMPILER, "-c", source, "-o", f"{source.stem}.o"], cwd=folder, check=True)
+
+    def run(name, rounds, given=b"", without_ring=False):
+        objects = [path for path in folder.glob("*.o") if not (without_ring and path.stem == "queue_uring")]
+        others = ["-DFDB_NO_IO_URING", CSRC / "queue_uring.c"] * without_ring
+        subprocess.run([*COMPILER, HERE / f"{name}.c", *objects, *others, "-lm", "-o", folder / name], check=True)
+        done = subprocess.run([*EMULATOR, folder / name, str(rounds)], input=given, capture_output=True, cwd=folder)
+        assert (done.returncode, done.stderr) == (0, b"")
+        return [[int(word) for word in line.split()] for line in done.stdout.splitlines()]
+
+    return run
+
+
+def test_the_c_programs(run, rng, ring):
+    """One test, so that the sources are compiled once however the tests are spread."""
+    assert run("faulty_reads", ROUNDS) == run("faulty_writes", ROUNDS) == []
+    assert run("real_queues", 20) == [[errno.ENOSYS if EMULATOR else 0, 0, 0]]
+    assert run("real_queues", 2, without_ring=True) == [[errno.ENOSYS, 0, 0]]
+    [[highest]] = run("vector_decoding", 20_000)
+    assert highest >= bool(EMULATOR)
+    pages = [rng.bytes(4096) for _ in range(20)]
+    sums = [xxhash.xxh3_64_intdigest(page, 2**40 + number) for number, page in enumerate(pages)]
+    assert run("page_hashes", len(pages), b"".join(pages)) == [[level, *sums] for level in range(highest + 1)]
+
+
+def test_headers_without_io_uring_stop_the_build(tmp_path):
+    (tmp_path / "linux").mkdir()
+    (tmp_path / "linux" / "io_uring.h").write_text("")
+    done = subprocess.run(
+        ["cc", "-I", tmp_path, "-fsyntax-only", CSRC / "queue_uring.c"], capture_output=True, text=True
     )
-    done = subprocess.run([tmp_path / "test", str(rounds), tmp_path], capture_output=True, text=True)
-    assert (done.returncode, done.stderr, done.stdout.split()) == (0, "", [str(ring_error), "0", "0"])
+    assert done.returncode and "CFLAGS=-DFDB_NO_IO_URING" in done.stderr

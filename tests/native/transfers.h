@@ -1,23 +1,13 @@
-/* Drives the I/O loop with a queue that reorders, shortens and fails its completions, and then with the real
- * queues. Usage: test_reader ROUNDS FOLDER */
-#include "internal.h"
+/* A file and a scratch file; a queue that reorders, shortens and fails its completions; and one job of each kind. */
+#include "check.h"
 
 #include <fcntl.h>
-#include <stdio.h>
 #include <unistd.h>
-
-#define CHECK(condition)                                                                             \
-    do {                                                                                             \
-        if (!(condition)) {                                                                          \
-            fprintf(stderr, "line %d, round %lu: %s\n", __LINE__, (unsigned long)round_number, #condition); \
-            exit(1);                                                                                 \
-        }                                                                                            \
-    } while (0)
 
 enum { FILE_BYTES = (12 << 20) + 1234, FILE_PAGES = FILE_BYTES / FDB_PAGE_BYTES + 1, FILE_ID = 77, MOST_ROWS = 900 };
 typedef enum { NO_FAULT, IO_ERROR, END_OF_FILE, BAD_BYTES, ALWAYS_AGAIN, FAULT_KINDS } fault_kind;
 
-static uint64_t round_number, random_state, sums[FILE_PAGES], checked[FILE_PAGES / 64 + 1];
+static uint64_t sums[FILE_PAGES], checked[FILE_PAGES / 64 + 1];
 static uint8_t *contents;
 static fdb_file file = {.id = FILE_ID, .nbytes = FILE_BYTES, .sums = sums, .checked = checked};
 
@@ -25,8 +15,6 @@ enum { SCRATCH_PAGES = 3000 };
 static uint64_t scratch_sums[SCRATCH_PAGES];
 static uint8_t written[SCRATCH_PAGES * FDB_PAGE_BYTES];
 static fdb_file scratch = {.id = FILE_ID + 1, .nbytes = sizeof written, .sums = scratch_sums};
-
-static uint64_t below(uint64_t bound) { return scale_below(next_random(&random_state), bound); }
 
 typedef struct {
     queue base;
@@ -88,7 +76,7 @@ static unsigned wait_for(queue *base, unsigned wanted, completion *done) {
 static void leave(queue *base, bool forked) { (void)base, (void)forked; }
 
 /* One job with a range and a take. With `device`, a page that the job needs suffers its fault. */
-static void check_job(fdb_reader *reader, hostile *device) {
+static inline void check_job(fdb_reader *reader, hostile *device) {
     static const uint64_t widths[] = {1, 400, 512, 4096, 5000, 1100000};
     uint64_t row_bytes = widths[below(6)], skew = below(200), row_count = (FILE_BYTES - skew) / row_bytes;
     uint64_t count = 1 + below(row_bytes > 5000 ? 12 : MOST_ROWS);
@@ -96,7 +84,7 @@ static void check_job(fdb_reader *reader, hostile *device) {
     for (uint64_t i = 0; i < count; i++) rows[i] = (int64_t)(below(8) ? below(row_count) : row_count - 1);
     fdb_piece pieces[] = {{0, skew, &file}, {row_count, 0, NULL}};
     fdb_source source = {.row_bytes = row_bytes, .row_count = row_count, .pieces = pieces, .piece_count = 1,
-                         .gap_pages = below(3) * 4};
+                         .access = fdb_by_requests, .gap_pages = below(3) * 4};
     fdb_take take = {.source = &source, .rows = rows, .count = count, .out = malloc(count * row_bytes)};
     uint64_t offset = below(2) ? below(FILE_BYTES) : below(FILE_PAGES) * PAGE;
     fdb_range range = {&file, offset, 1 + below(min_u64(FILE_BYTES - offset, 3 << 20)), 0, NULL};
@@ -121,7 +109,7 @@ static void check_job(fdb_reader *reader, hostile *device) {
 }
 
 /* One write. It lands whole, padded and hashed, or fails with what the device said. */
-static void check_write(fdb_reader *reader, hostile *device) {
+static inline void check_write(fdb_reader *reader, hostile *device) {
     uint64_t page = below(SCRATCH_PAGES), nbytes = 1 + below((SCRATCH_PAGES - page) * PAGE);
     fdb_range range = {&scratch, page * PAGE, nbytes, 0, contents + below(100)};
     fdb_job job = {.ops = &(fdb_ops){FDB_OP_WRITE, &range, 1}, .op_count = 1};
@@ -137,32 +125,23 @@ static void check_write(fdb_reader *reader, hostile *device) {
         CHECK(!fdb_check_page(&scratch, page + at / PAGE, landed + at, &job.fault));
 }
 
-int main(int argc, char **argv) {
-    CHECK(argc == 3 && !chdir(argv[2]) && (contents = calloc(FILE_PAGES, PAGE)));
-    for (uint64_t at = 0; at < FILE_BYTES; at++) contents[at] = (uint8_t)next_random(&random_state);
+static inline void open_files(void) {
+    CHECK((contents = calloc(FILE_PAGES, PAGE)));
+    fill_at_random(contents, FILE_BYTES);
     fdb_hash_pages(contents, FILE_PAGES, FILE_ID, sums);
     file.map = contents;
     file.fd = open("rows", O_RDWR | O_CREAT | O_TRUNC, 0600);
     CHECK(write(file.fd, contents, FILE_BYTES) == FILE_BYTES && !unlink("rows"));
     CHECK((scratch.fd = open("scratch", O_RDWR | O_CREAT | O_TRUNC, 0600)) >= 0 && !unlink("scratch"));
+}
 
+static inline int against_hostile_queue(void (*check)(fdb_reader *, hostile *), uint64_t rounds) {
     fdb_reader *reader;
     static hostile device = {.base = {push, wait_for, leave}};
+    open_files();
     CHECK(!fdb_reader_create(FDB_IO_MMAP, &reader));
     reader->queue = &device.base;
-    for (uint64_t rounds = strtoul(argv[1], NULL, 10); round_number < rounds; round_number++) {
-        check_job(reader, &device);
-        if (round_number % 4 == 0) check_write(reader, &device);
-    }
+    for (; round_number < rounds; round_number++) check(reader, &device);
     fdb_reader_destroy(reader);
-
-    for (int io = FDB_IO_URING; io <= FDB_IO_MMAP; io++) {
-        int status = fdb_reader_create(io, &reader);
-        printf("%d ", -status);
-        for (int i = 0; i < 20 && !status; i++) check_job(reader, NULL);
-        for (int i = 0; i < 5 && !status && io != FDB_IO_MMAP; i++) check_write(reader, NULL);
-        if (!status) fdb_reader_destroy(reader);
-    }
-    free(contents);
-    return close(file.fd);
+    return 0;
 }
