@@ -3,7 +3,9 @@
 
 #include <float.h>
 
-uint64_t fdb_random_state(uint64_t seed) { return next_random(&seed); }
+void fdb_mix(uint64_t *values, uint64_t count) {
+    for (uint64_t i = 0; i < count; i++) values[i] = next_random(&(uint64_t){values[i]});
+}
 
 int fdb_plan_draws(const int64_t *degrees, const int64_t *ends, uint64_t sample_count, const fdb_rules *rules,
                    uint64_t *randoms, int64_t *indptr, uint64_t *states) {

@@ -338,8 +338,8 @@ typedef struct {
     uint8_t *pairs;
 } fdb_hop;
 
-/* Mixes the seed, so that no simple pattern of seeds gives overlapping streams. */
-uint64_t fdb_random_state(uint64_t seed);
+/* Replaces each value by one step of SplitMix64 from it. */
+void fdb_mix(uint64_t *values, uint64_t count);
 
 /* Sets aside room and random numbers for each node, so that they can then draw in any order. The nodes up to ends[s]
  * belong to sample s, whose randoms[s] moves on. */

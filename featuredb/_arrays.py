@@ -55,7 +55,11 @@ def as_array(value: Any, what: str) -> np.ndarray:
 
 
 def as_tensor(array: np.ndarray) -> Any:
-    """A tensor that shares the array's memory and keeps it alive."""
+    """A tensor that shares the array's memory and keeps it alive. Unlike `torch.from_numpy`, it takes bfloat16.
+
+    Example:
+        rows = as_tensor(db["x"][:10])
+    """
     import torch
 
     if array.dtype.name == "bfloat16":

@@ -30,8 +30,6 @@ def parse_size(size: Size, what: str, whole_bytes: int | None = None) -> int:
 
 
 def format_size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if nbytes < 1024 or unit == "TiB":
-            break
-        nbytes /= 1024
-    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+    from humanize import naturalsize
+
+    return naturalsize(nbytes, binary=True)

@@ -8,6 +8,8 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from tabulate import tabulate
+
 import featuredb as fdb
 
 from .config import Config
@@ -62,7 +64,7 @@ def render(runs: Sequence[dict[str, Any]]) -> str:
         kept = f" ({mean(run['edges_kept'] for run in own):.0%})" if "samples" in wanted else ""
         return f"{mean(scores):.4f} ± {(max(scores) - min(scores)) / 2:.4f} [{len(scores)}]{kept}"
 
-    rows = [["Dataset", "Samples", *LAYER_WISE, "mlp", "constant"], ["---"] * (len(LAYER_WISE) + 4)]
+    headings, rows = ["Dataset", "Samples", *LAYER_WISE, "mlp", "constant"], []
     scored = [run for run in runs if "samples" in run and run["test_micro_f1"] is not None]
     for (name, size), guess in sorted({(r["dataset"], r["samples"]): r["constant_micro_f1"] for r in scored}.items()):
         cells = [cell(dataset=name, samples=size, sampler=sampler) for sampler in LAYER_WISE]
@@ -70,4 +72,4 @@ def render(runs: Sequence[dict[str, Any]]) -> str:
     legend = (
         "A cell is the mean test micro-F1 ± half its range [the number of seeds] (the seeds' edges that were kept)."
     )
-    return f"# The samplers\n\n{legend}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return f"# The samplers\n\n{legend}\n\n{tabulate(rows, headings, 'github', disable_numparse=True)}\n"

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 import featuredb as fdb
+from featuredb.adapters.torch import as_tensor
 
 
 def to_tensor(rows: np.ndarray | Tensor) -> Tensor:
     """Rows of any shape as a matrix that shares their memory."""
-    if isinstance(rows, np.ndarray):
-        bfloat16 = rows.dtype.name == "bfloat16"
-        rows = torch.from_numpy(rows.view(np.int16)).view(torch.bfloat16) if bfloat16 else torch.from_numpy(rows)
-    return rows.reshape(len(rows), -1)
+    return (as_tensor(rows) if isinstance(rows, np.ndarray) else rows).reshape(len(rows), -1)
 
 
 def check_finite(result: Tensor, x: Tensor, n_id: np.ndarray) -> None:

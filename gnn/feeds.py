@@ -32,7 +32,7 @@ _PLAN_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Batch:
+class Minibatch:
     index: int  # with the epoch, this seeds dropout, so that a batch's gradient is the same on any rank
     n_id: np.ndarray
     x: Tensor
@@ -40,14 +40,14 @@ class Batch:
     target: Tensor
 
     @classmethod
-    def gather(cls, x: fdb.Table, index: int, sample: Sample, target: np.ndarray) -> Batch:
+    def gather(cls, x: fdb.Table, index: int, sample: Sample, target: np.ndarray) -> Minibatch:
         return cls(index, sample.n_id, to_tensor(x.gather(sample.n_id)), sample.blocks, torch.from_numpy(target))
 
-    def to(self, device: torch.device) -> Batch:
+    def to(self, device: torch.device) -> Minibatch:
         if device.type == "cpu":
             return self
         blocks = [block.to(device) for block in self.blocks]
-        return Batch(self.index, self.n_id, self.x.to(device), blocks, self.target.to(device))
+        return Minibatch(self.index, self.n_id, self.x.to(device), blocks, self.target.to(device))
 
 
 def _keys(task: Task, config: Config, split: str, epoch: int) -> list[Any]:
@@ -80,14 +80,14 @@ def draw(
     return len(keys), batches()
 
 
-class Feed(Protocol):
+class Feeder(Protocol):
     @property
     def plan_name(self) -> str | None: ...
 
     @property
     def stats(self) -> Any: ...
 
-    def epoch(self, number: int) -> tuple[int, Generator[Batch]]:
+    def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
         """How many batches fall to this rank, and those batches."""
 
 
@@ -120,7 +120,7 @@ class StreamFeed:
     def stats(self) -> Any:
         return self._dataset.stats
 
-    def epoch(self, number: int) -> tuple[int, Generator[Batch]]:
+    def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
         self._dataset.set_epoch(number)
         batches = (_unpacked(int(batch.payload["index"]), batch, self._layers) for batch in self._dataset)
         return self._drawn(number)[0], batches
@@ -142,10 +142,10 @@ class GatherFeed:
     def stats(self) -> Any:
         return self._x.stats
 
-    def epoch(self, number: int) -> tuple[int, Generator[Batch]]:
+    def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
         ranks = self._ranks
         count, drawn = draw(self._task, self._sampler, self._config, self._split, number, ranks.rank, ranks.size)
-        return count, (Batch.gather(self._x, *batch) for batch in drawn)
+        return count, (Minibatch.gather(self._x, *batch) for batch in drawn)
 
 
 def evaluation_sampler(config: Config) -> Sampler:
@@ -194,7 +194,7 @@ class PlanFeed:
     def stats(self) -> Any:
         return self._plan.stats
 
-    def epoch(self, number: int) -> tuple[int, Generator[Batch]]:
+    def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
         """A shuffled pass over the plan lasts `presample_epochs`."""
         config = self._config
         passes, part = divmod(number, config.presample_epochs)
@@ -214,7 +214,7 @@ class PlanFeed:
         with closing(replay(0)) as whole:
             start, stop = (len(whole) * n // config.presample_epochs for n in (part, part + 1))
 
-        def batches() -> Generator[Batch]:
+        def batches() -> Generator[Minibatch]:
             with closing(replay(start)) as stored:
                 for batch in islice(stored, stop - start):
                     yield _unpacked(batch.index, batch, config.layers)
@@ -261,11 +261,11 @@ def _payload(sample: Sample, target: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def _unpacked(index: int, stored: fdb.Batch, layers: int) -> Batch:
+def _unpacked(index: int, stored: fdb.Batch, layers: int) -> Minibatch:
     payload = {key: np.asarray(value) for key, value in stored.payload.items()}
     num_dst, num_src, num_edges = payload["sizes"].T.tolist()
     edges = torch.from_numpy(payload["edges"].astype(np.int64)).split(num_edges, dim=1)
     importance = torch.tensor(payload["importance"]).split(num_edges)
     degree = torch.tensor(payload["degree"])
     blocks = [Block(edges[i][0], edges[i][1], importance[i], degree[: num_src[i]], num_dst[i]) for i in range(layers)]
-    return Batch(index, np.asarray(stored.ids), to_tensor(stored.features), blocks, torch.tensor(payload["target"]))
+    return Minibatch(index, np.asarray(stored.ids), to_tensor(stored.features), blocks, torch.tensor(payload["target"]))

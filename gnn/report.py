@@ -8,6 +8,8 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from tabulate import tabulate
+
 from . import paper
 from .config import MODELS
 
@@ -15,7 +17,7 @@ _NOT_RUN = "not run"
 _CONTROLS = ("mlp", "constant")
 
 
-class _Dataset:
+class _Results:
     """One dataset's runs, by model and depth."""
 
     def __init__(self, name: str, runs: Sequence[dict[str, Any]]) -> None:
@@ -55,14 +57,13 @@ class _Dataset:
         return f"{1000 * timing['step_seconds']:.1f} ({timing['sampling_seconds'] / timing['step_seconds']:.0%})"
 
     def table(self, title: str, models: Sequence[str], cell: Callable[[str, int], str]) -> str:
-        rows = [["Layers", *models], ["---"] * (len(models) + 1)]
-        rows += [[str(layers), *(cell(model, layers) for model in models)] for layers in self.depths]
-        return f"### {title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        rows = [[str(layers), *(cell(model, layers) for model in models)] for layers in self.depths]
+        return f"### {title}\n\n{tabulate(rows, ['Layers', *models], 'github', disable_numparse=True)}\n"
 
 
 def render(runs: Sequence[dict[str, Any]], names: Sequence[str], folder: Path) -> str:
     """Write `tables.md` and `depth.png` into `folder`, and return the former's text."""
-    datasets = [_Dataset(name, runs) for name in dict.fromkeys([*(run["dataset"] for run in runs), *names])]
+    datasets = [_Results(name, runs) for name in dict.fromkeys([*(run["dataset"] for run in runs), *names])]
     parts = ["# Ours beside the paper's\n", "A cell is **ours** [the number of seeds averaged] / the paper's.\n"]
     for data in datasets:
         parts += [
@@ -88,7 +89,7 @@ def render(runs: Sequence[dict[str, Any]], names: Sequence[str], folder: Path) -
     return text
 
 
-def _plot(datasets: Sequence[_Dataset], path: Path) -> None:
+def _plot(datasets: Sequence[_Results], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.6 * len(datasets)), layout="constrained")

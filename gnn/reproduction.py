@@ -15,7 +15,7 @@ import numpy as np
 import featuredb as fdb
 
 from .config import MODELS, PLAN_ONLY, Config
-from .feeds import Batch, draw
+from .feeds import Minibatch, draw
 from .paper import DEPTHS
 from .ranks import Ranks, open_device
 from .records import Log, earlier_defaults, pin_settings
@@ -110,5 +110,5 @@ def _timed_steps(trainer: Trainer, x: fdb.Table) -> Iterator[tuple[float, float]
             start = time.perf_counter()
             drawn = next(batches)
             sampled = time.perf_counter()
-            trainer.step(Batch.gather(x, *drawn), epoch)
+            trainer.step(Minibatch.gather(x, *drawn), epoch)
             yield time.perf_counter() - start, sampled - start

@@ -25,7 +25,7 @@ from .checkpoints import read_checkpoint, write_checkpoint
 from .config import BUDGETS, EARLIER_DEFAULTS, PLAN_ONLY, Config
 from .coverage import KEYS, Coverage, warn_if_low
 from .features import check_finite
-from .feeds import Batch, Feed, GatherFeed, PlanFeed, StreamFeed, draw, evaluation_sampler
+from .feeds import Feeder, GatherFeed, Minibatch, PlanFeed, StreamFeed, draw, evaluation_sampler
 from .hops import hop_stores, moments
 from .model import AggregatorFactory, Model
 from .ranks import Ranks, join, lacks_bfloat16
@@ -144,7 +144,7 @@ def _feed(
     own_sampler: Sampler | None,
     checkpoint: Path | None,
     progress: bool | None,
-) -> Iterator[Feed]:
+) -> Iterator[Feeder]:
     config, ranks, sampler, inputs = trainer.config, trainer.ranks, trainer.sampler, trainer.inputs["train"]
     # Only what `choose` gives is known to survive the trip through a payload.
     if config.sampling == "online" and type(sampler).sample is Sampler.sample and not sampler.learned:
@@ -265,7 +265,7 @@ class _Objective(nn.Module):
         super().__init__()
         self.model, self.sampler, self.task = model, sampler, task
 
-    def forward(self, batch: Batch) -> tuple[Tensor, float]:
+    def forward(self, batch: Minibatch) -> tuple[Tensor, float]:
         """What to minimise, and the task's own loss."""
         below, top = self.model.states(batch.x, batch.blocks)
         loss = self.task.loss(self.model.head(top).float(), batch.target)
@@ -309,7 +309,7 @@ class Trainer:
         self._loss: nn.Module = self.objective
         if ranks.size > 1:
             self._loss = DistributedDataParallel(self.objective)
-        self._filler: Batch | None = None
+        self._filler: Minibatch | None = None
         self.steps = 0
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] = {}
@@ -321,7 +321,7 @@ class Trainer:
         sampler = self.sampler if split == "train" else evaluation_sampler(self.config)
         return GatherFeed(x, self.task, sampler, self.config, self.ranks, split)
 
-    def fit(self, feed: Feed, checkpoint: Path | None, progress: bool | None) -> Result:
+    def fit(self, feed: Feeder, checkpoint: Path | None, progress: bool | None) -> Result:
         config = self.config
         is_memory_spent = config.memory is not None and feed.stats.io != "mmap"
         cache = 0 if is_memory_spent else None
@@ -359,7 +359,7 @@ class Trainer:
         """Counted from 1; 0 before any."""
         return int(np.argmax([-1] + [epoch["val_score"] for epoch in self.history]))
 
-    def train_epoch(self, feed: Feed, number: int, bar: tqdm | None = None) -> tuple[float, dict[str, float]]:
+    def train_epoch(self, feed: Feeder, number: int, bar: tqdm | None = None) -> tuple[float, dict[str, float]]:
         """The mean loss, and the coverage. All ranks take as many steps as the one with most batches, so that none
         waits for ever."""
         count, batches = feed.epoch(number)
@@ -383,7 +383,7 @@ class Trainer:
             for group in self.optimizer.param_groups:
                 group["lr"] = self.config.lr * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
 
-    def step(self, batch: Batch | None, epoch: int) -> float:
+    def step(self, batch: Minibatch | None, epoch: int) -> float:
         """A rank that has run out of batches joins the step with a gradient of zero."""
         share = 1.0
         if batch is None:
@@ -406,14 +406,14 @@ class Trainer:
                 mine.copy_(theirs)
         return loss * share
 
-    def _any_batch(self) -> Batch:
+    def _any_batch(self) -> Minibatch:
         if self._filler is None:
             _, drawn = draw(self.task, self.sampler, self.config, "train", 0)
-            self._filler = Batch.gather(self.inputs["train"].table("x", cache=0), *next(drawn))
+            self._filler = Minibatch.gather(self.inputs["train"].table("x", cache=0), *next(drawn))
         return self._filler
 
     @torch.no_grad()
-    def evaluate(self, feed: Feed) -> float | None:
+    def evaluate(self, feed: Feeder) -> float | None:
         """The score over a split. Its batches are the same at every call."""
         counts = np.zeros(2)
         for stored in feed.epoch(0)[1]:

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from humanize import naturalsize
+
 
 def add_command(
     subparsers: argparse._SubParsersAction, name: str, summary: str, examples: Sequence[str], run: Callable[..., int]
@@ -30,11 +32,7 @@ def printable(text: str) -> str:
 
 
 def size(byte_count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if byte_count < 1024 or unit == "TiB":
-            break
-        byte_count /= 1024
-    return f"{byte_count:,.0f} B" if unit == "B" else f"{byte_count:,.1f} {unit}"
+    return naturalsize(byte_count, binary=True)
 
 
 def counted(count: int, noun: str) -> str:
@@ -43,10 +41,11 @@ def counted(count: int, noun: str) -> str:
 
 def print_table(rows: Sequence[Sequence[str]], alignment: str) -> None:
     """`alignment` has a < or > for each column."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, alignment, widths, strict=True)).rstrip())
+    from tabulate import tabulate
+
+    sides = [{"<": "left", ">": "right"}[side] for side in alignment]
+    if cells := [[printable(cell) for cell in row] for row in rows]:
+        print(tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True))
 
 
 @contextmanager

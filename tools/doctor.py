@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
 import os
 import textwrap
@@ -19,8 +20,10 @@ _SLOW_REQUESTS_PER_SECOND = 50_000
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     summary = "test what this machine and disk allow, and say what to do about it"
-    parser = add_command(subparsers, "doctor", summary, ["featuredb doctor /mnt/nvme"], run)
+    parser = add_command(subparsers, "doctor", summary, ["featuredb doctor /mnt/nvme", "featuredb doctor --gpu"], run)
     parser.add_argument("folder", metavar="DIR", nargs="?", default=".", help="gets a temporary file (default: .)")
+    parser.add_argument("--gpu", action="store_true", help="instead, check every GPU path against the CPU's result")
+    parser.add_argument("--device", help="the torch device that --gpu checks (default: cuda)")
     parser.add_argument("--json", action="store_true", help="print the measurements as one JSON object")
 
 
@@ -80,9 +83,28 @@ def findings(probe: dict[str, Any], machine_bytes: int) -> list[tuple[str, str, 
     ]
 
 
+def _check_gpu(args: argparse.Namespace) -> int:
+    if importlib.util.find_spec("torch") is None:
+        raise featuredb.InvalidInputError("--gpu needs PyTorch")
+    from . import gpu
+
+    results = {}
+    for subject, result in gpu.checks(args.folder, args.device or "cuda"):
+        results[subject] = result
+        if not args.json:
+            print(f"{subject:<20}{printable(result)}", flush=True)
+    if args.json:
+        print(json.dumps(results, indent=2))
+    return int(any(result.startswith("FAILED") for result in results.values()))
+
+
 def run(args: argparse.Namespace) -> int:
     if not os.path.isdir(args.folder):
         raise featuredb.NotFoundError(f"{args.folder}: no such folder")
+    if args.gpu:
+        return _check_gpu(args)
+    if args.device:
+        raise featuredb.InvalidInputError("--device is for --gpu")
     with working("measuring"):
         probe = featuredb.probe(args.folder)
     if args.json:

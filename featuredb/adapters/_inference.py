@@ -16,7 +16,7 @@ from .._arrays import as_array, as_tensor, storable_dtype
 from .._progress import bars, tracked
 from .._sizes import Size, format_size, parse_size
 from ..delivery.device import DeviceTier
-from ..passes.edges import Edges, Strip
+from ..passes.edges import Inflow, Strip
 from ..passes.propagation import check_out, destination_count, discard
 from ..passes.sums import Attention, Pass
 from ..storage.merging import Part
@@ -70,8 +70,8 @@ class _Run:
             for dtype, a, p in zip(dtypes, arrays, parts, strict=True)
         ]
 
-    def _edges(self, loops: str = "as stored") -> Edges:
-        return Edges(self._staging.folder, self._state.graphs[self._graph], self._count, loops)
+    def _edges(self, loops: str = "as stored") -> Inflow:
+        return Inflow(self._staging.folder, self._state.graphs[self._graph], self._count, loops)
 
     def summed(self, step: Summed, sent: TableRecord, own: TableRecord, dtype: torch.dtype) -> States:
         rows, first = self._rows(own), 0

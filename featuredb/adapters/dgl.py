@@ -33,7 +33,7 @@ def _readers(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_READ_THREADS, "featuredb-read")
 
 
-class _Read:
+class _Future:
     """GraphBolt's kind of future."""
 
     def __init__(self, rows: Future[np.ndarray], device: torch.device) -> None:
@@ -62,10 +62,10 @@ class Feature(_Base):
         rows = self._table[:] if ids is None else self._table.gather(ids)
         return rows if isinstance(rows, torch.Tensor) else as_tensor(rows)
 
-    def read_async(self, ids: torch.Tensor) -> Iterator[_Read]:
+    def read_async(self, ids: torch.Tensor) -> Iterator[_Future]:
         """One stage, which starts the read on another thread and yields an object whose `wait()` gives the rows."""
         own_ids = as_array(ids, "ids").copy()
-        yield _Read(_readers(os.getpid()).submit(self._table.gather, own_ids), ids.device)
+        yield _Future(_readers(os.getpid()).submit(self._table.gather, own_ids), ids.device)
 
     def read_async_num_stages(self, ids_device: torch.device) -> int:
         return 1

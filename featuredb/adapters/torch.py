@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import Batch, Database, InvalidInputError, Plan, Table
-from .._arrays import whole_number
+from .._arrays import as_tensor, whole_number
 from .._sizes import Size
 from ..plan import order
 from ._epochs import Epochs, GivenFeed, Place, Source, ranks, snapshot_of
@@ -20,7 +20,7 @@ from ._inference import device_of, infer_steps
 from ._layers import label_of, prepared, step_of
 from ._rows import tensor_of
 
-__all__ = ["PlanDataset", "StreamDataset", "TensorBatch", "infer"]
+__all__ = ["PlanDataset", "StreamDataset", "TensorBatch", "as_tensor", "infer"]
 
 _MAX_WORKERS = 256
 _NOWHERE = -1

@@ -10,9 +10,9 @@ from .base import Codec
 from .bits import Bits
 from .halves import BFloat16, Float16
 from .scaled import Int4, Int8
-from .sparse import Sparse
+from .sparse import SparseCodec
 
-CODECS: dict[str, type[Codec]] = {kind.name: kind for kind in (Float16, BFloat16, Int8, Int4, Bits, Sparse)}
+CODECS: dict[str, type[Codec]] = {kind.name: kind for kind in (Float16, BFloat16, Int8, Int4, Bits, SparseCodec)}
 
 
 def codec_for(name: str, dtype: np.dtype, columns: int, what: str) -> Codec:

@@ -17,7 +17,7 @@ _LEAST_SLOT_BYTES = 12  # a long row's: the mark, and its number
 _LONG = 2**32 - 1
 
 
-class Sparse(Codec):
+class SparseCodec(Codec):
     name, needs_fitting = "sparse", True
 
     def __init__(self, dtype: np.dtype, columns: int) -> None:

@@ -11,6 +11,13 @@ CHAIN_DEPTH: int = lib.FDB_CHAIN_DEPTH
 SPAN_BINS: int = lib.FDB_SPAN_BINS
 
 
+def mix(values: np.ndarray) -> np.ndarray:
+    """One step of SplitMix64 from each value."""
+    mixed = values.astype(np.uint64, order="C")
+    lib.fdb_mix(pointer(mixed.reshape(-1), "uint64_t"), mixed.size)
+    return mixed
+
+
 def group_rows(accesses: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """(rows, starts, batch counts)."""
     rows, starts, counts = (np.empty(len(accesses) + 1, np.int64) for _ in range(3))

@@ -80,7 +80,7 @@ class Slice:
 
 
 @dataclass
-class Load(Op):
+class LoadSlice(Op):
     KIND, CTYPE = lib.FDB_OP_LOAD, "fdb_slice *[]"
     slice: Slice
 
@@ -91,7 +91,7 @@ class Load(Op):
         return self.slice.owner.files
 
 
-class Add(Load):
+class AddSlice(LoadSlice):
     """Several of these on one slice share its strips."""
 
     KIND = lib.FDB_OP_ADD

@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import CorruptionError, InvalidInputError
 from .files import CheckedFile, native_error
 from .jobs import Job, Pipeline
+from .kernels import mix
 from .native import PAGE_BYTES, ffi, lib, page_ceil, pointer
 from .ops import Op
 from .readers import Backend
@@ -88,7 +89,8 @@ class Rules(NamedTuple):
 
 
 def random_states(seeds: Sequence[int]) -> np.ndarray:
-    return np.array([lib.fdb_random_state(seed % 2**64) for seed in seeds], np.uint64)
+    """Mixed, so that no simple pattern of seeds gives overlapping streams."""
+    return mix(np.array([seed % 2**64 for seed in seeds], np.uint64))
 
 
 class Hop(Op):

@@ -30,7 +30,7 @@ class Strip(NamedTuple):
     """Whether its last node has more edges in the next strip, which then starts with that node."""
 
 
-class Edges:
+class Inflow:
     """`loops` is "as stored"; "added", for one more at each node; or "one", for just one. Those weigh 1."""
 
     def __init__(self, folder: Path, graph: GraphRecord, num_dst: int, loops: str = "as stored") -> None:

@@ -18,7 +18,7 @@ from ..storage.rows import Rows
 from ..storage.state import State
 from ..storage.store import check_name
 from ..storage.writing import Staging
-from .edges import Edges
+from .edges import Inflow
 from .sums import NORMS, Pass, dtype_of_sums
 
 
@@ -87,7 +87,7 @@ def propagate(
     memory_bytes, made = parse_size(memory, "memory", source.nbytes), dict[str, TableRecord]()
     shape, dtype = (num_dst, *source.row_shape), dtype_of_sums(source.numpy_dtype)
     staging.require(max(len(names), min(count, 2)) * int(np.prod(shape)) * dtype.itemsize, "propagating")
-    edges = Edges(staging.folder, record, num_dst, "added" if self_loops else "as stored")
+    edges = Inflow(staging.folder, record, num_dst, "added" if self_loops else "as stored")
     if weight is not None:
         indexes.column_of(graph, record, state.tables, weight, "weight")
         edges.weigh(weight, state.tables[weight], may_be_negative=norm == "sum")

@@ -14,9 +14,9 @@ from ..io.backend import cpu_count
 from ..io.buffers import aligned_bytes
 from ..io.jobs import Job, Pipeline
 from ..io.native import PAGE_BYTES
-from ..io.passes import MAX_BITS, Add, Load, NativePass, Slice
+from ..io.passes import MAX_BITS, AddSlice, LoadSlice, NativePass, Slice
 from ..storage.rows import Rows
-from .edges import Edges, Strip
+from .edges import Inflow, Strip
 
 NORMS = ("sum", "mean", "sym")
 LEAST_BYTES = 16 << 20
@@ -55,7 +55,7 @@ def dtype_of_sums(dtype: np.dtype) -> np.dtype:
 class Pass:
     """Iterating gives each node's row of the result, in order, in matrices that the next step may reuse."""
 
-    def __init__(self, rows: Rows, edges: Edges, norm: str | Attention, memory_bytes: int) -> None:
+    def __init__(self, rows: Rows, edges: Inflow, norm: str | Attention, memory_bytes: int) -> None:
         record, self._rows, self._edges = rows.record, rows, edges
         self._norm, self._attention = norm, norm if isinstance(norm, Attention) else None
         self._dtype, columns = dtype_of_sums(record.numpy_dtype), math.prod(record.row_shape)
@@ -158,7 +158,7 @@ class Pass:
     def __iter__(self) -> Iterator[np.ndarray]:
         threads = min(cpu_count(), _MAX_THREADS)
         slices = [Slice(self._native, self._slice_row_bytes, self._scales is not None) for _ in range(_SLICES)]
-        turns = [(room, [Job([kind(room)]) for kind in (Load, *[Add] * threads)]) for room in slices]
+        turns = [(room, [Job([kind(room)]) for kind in (LoadSlice, *[AddSlice] * threads)]) for room in slices]
         with contextlib.closing(Pipeline(self._rows.backend, threads + _SLICES - 1)) as pipeline:
             for block in self._blocks():
                 self._scan(block, pipeline, turns)

@@ -18,7 +18,7 @@ from ..storage.records import Origin, PlanRecord
 from ..storage.state import State
 from .accesses import Accesses, RowRange
 from .build import Survey
-from .costs import Demand, choose_hot
+from .costs import Readership, choose_hot
 from .layouts import MinHash
 from .search import candidates
 
@@ -98,7 +98,7 @@ def explanation(state: State, plan: PlanRecord) -> dict[str, Any]:
 
 
 def _hit_rate(tables: list[Accesses], memory_bytes: int) -> float:
-    demands = [Demand(table, hot, 1) for table, hot in zip(tables, choose_hot(tables, memory_bytes), strict=True)]
+    demands = [Readership(table, hot, 1) for table, hot in zip(tables, choose_hot(tables, memory_bytes), strict=True)]
     wanted = sum(int(table.histogram @ np.arange(len(table.histogram))) * table.record.row_bytes for table in tables)
     return 1 - sum(demand.use_count * demand.row_bytes for demand in demands) / wanted if wanted else 0.0
 

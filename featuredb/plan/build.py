@@ -24,7 +24,7 @@ from ..storage.rows import Rows
 from ..storage.state import State
 from ..storage.writing import Staging
 from .accesses import Accesses
-from .costs import Demand
+from .costs import Readership
 from .forecast import dry_run
 from .layouts import Layout, MinHash, Packed
 from .overlap import ahead
@@ -85,7 +85,7 @@ def _device(folder: Path, rows: list[Rows], options: PlanOptions) -> Device:
     return Device(options.bandwidth or measured.bandwidth, options.iops or measured.iops)
 
 
-def _smallest_segment(demands: Sequence[Demand], packers: list[Packer], disk_bytes: int) -> int:
+def _smallest_segment(demands: Sequence[Readership], packers: list[Packer], disk_bytes: int) -> int:
     """DiskGNN's search, on exact counts. The whole epoch if nothing fits."""
 
     def fits(segment: int) -> bool:
@@ -101,7 +101,7 @@ def _smallest_segment(demands: Sequence[Demand], packers: list[Packer], disk_byt
 
 
 def _write_table(
-    staging: Staging, demand: Demand, layout: Layout | None, packer: Packer, disk_bytes: int, window_rows: int
+    staging: Staging, demand: Readership, layout: Layout | None, packer: Packer, disk_bytes: int, window_rows: int
 ) -> tuple[LayoutTable, int]:
     """Also returns how many copies have a single reader."""
     table = demand.table

@@ -41,7 +41,7 @@ def choose_hot(tables: list[Accesses], nbytes: int) -> list[HotSet]:
     return sets
 
 
-class Demand:
+class Readership:
     """What one table's readers want from disk, for one hot set and window, as its sample shows."""
 
     def __init__(self, table: Accesses, hot: HotSet, window: int) -> None:

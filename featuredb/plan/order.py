@@ -8,14 +8,7 @@ import numpy as np
 
 from .._arrays import one_of, whole_number
 from ..errors import InvalidInputError
-
-
-def mix(values: np.ndarray) -> np.ndarray:
-    """One step of SplitMix64 from each value."""
-    z = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))
+from ..io.kernels import mix
 
 
 def shuffled(count: int, window: int, seed: int, epoch: int) -> np.ndarray:

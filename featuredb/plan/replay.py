@@ -27,7 +27,7 @@ from .trace import Trace
 _INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
 
 
-class _Part(NamedTuple):
+class _Share(NamedTuple):
     """One table's share of a step. Batch i of the step has positions bounds[i] to bounds[i + 1], and bytes
     filled_bounds[i] to filled_bounds[i + 1]."""
 
@@ -116,7 +116,7 @@ class Steps:
             outputs, window = self._outputs[number], self._windows[number] if self._buffered else None
             rows, filled = outputs.allocate(host_bounds[-1])
             takes.append(Take(table.source, slots, rows, window, outputs.decoder))
-            parts.append(_Part(bounds, ids, slots, [at * outputs.row_bytes for at in host_bounds], filled))
+            parts.append(_Share(bounds, ids, slots, [at * outputs.row_bytes for at in host_bounds], filled))
         for at, _ in batches:
             start, end = trace.payload_offsets[at : at + 2].tolist()
             payloads.append(self._payload_pool.empty((end - start,), _BYTE))
@@ -126,7 +126,7 @@ class Steps:
         )
 
     def _batches(
-        self, batches: Sequence[tuple[int, bool]], parts: Sequence[_Part], payloads: Sequence[np.ndarray]
+        self, batches: Sequence[tuple[int, bool]], parts: Sequence[_Share], payloads: Sequence[np.ndarray]
     ) -> Iterator[Batch]:
         for i, (index, is_padding) in enumerate(batches):
             ids: Any = {}

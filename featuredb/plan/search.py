@@ -15,7 +15,7 @@ import numpy as np
 from ..io.backend import Device
 from ..io.native import PAGE_BYTES
 from .accesses import Accesses
-from .costs import Demand, choose_hot
+from .costs import Readership, choose_hot
 from .layouts import Chained, Layout, MinHash, Packed, minhash_values, stand_in_values
 
 LAYOUTS = ("auto", "minhash")
@@ -35,10 +35,10 @@ def batches_per_read(window: int, buffered: bool) -> int:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Candidate:
     """A layout for each table, or None to read the table itself, with the estimates that ranked it."""
 
-    demands: Sequence[Demand]
+    demands: Sequence[Readership]
     window: int
     window_rows: Sequence[int]
     gap_bytes: int
@@ -61,7 +61,7 @@ class _Window:
         self.window_rows, reserved_bytes, index_bytes = [0] * len(tables), 0, 0
         while True:  # the buffer comes out of the hot set, and a smaller hot set needs a larger buffer
             hot_sets = choose_hot(tables, memory_bytes - reserved_bytes)
-            self.demands = [Demand(table, hot, window) for table, hot in zip(tables, hot_sets, strict=True)]
+            self.demands = [Readership(table, hot, window) for table, hot in zip(tables, hot_sets, strict=True)]
             if window > DIRECT_WINDOW:
                 self.window_rows = [demand.window_rows() for demand in self.demands]
                 index_bytes = sum(_INDEX_BYTES * demand.table.count // demand.reader_count for demand in self.demands)
@@ -77,7 +77,7 @@ class _Window:
         self._exact = all(table.is_sampled_whole for table in tables)
         self._counted: dict[tuple[str, float], float] = {}
 
-    def _cost(self, make: Callable[[Demand], Layout | None], limit_bytes: float, share: float = 1) -> Choice:
+    def _cost(self, make: Callable[[Readership], Layout | None], limit_bytes: float, share: float = 1) -> Candidate:
         layouts = [make(demand) for demand in self.demands]
         seconds, copy_bytes = self._assembly_seconds, []
         for demand, layout in zip(self.demands, layouts, strict=True):
@@ -85,21 +85,21 @@ class _Window:
             seconds += spent
             copy_bytes.append(rows * demand.row_bytes)
         shape = (self.demands, self.window, self.window_rows, self._gap_bytes)
-        return Choice(*shape, layouts, copy_bytes, limit_bytes, seconds)
+        return Candidate(*shape, layouts, copy_bytes, limit_bytes, seconds)
 
     def usable_bytes(self, limit_bytes: float, counted: bool = False) -> float:
         """What to aim for: each table's copies end on a whole page, and a sample may undercount them."""
         margin = 0 if counted or self._exact else _SAMPLING_MARGIN
         return max(0, limit_bytes - PAGE_BYTES * (len(self.demands) - 1)) * (1 - margin)
 
-    def table(self) -> Choice:
+    def table(self) -> Candidate:
         return self._cost(lambda demand: None, 0)
 
-    def packed(self, limit_bytes: float) -> Choice:
+    def packed(self, limit_bytes: float) -> Candidate:
         return self._cost(lambda demand: Packed(demand.reader_count), limit_bytes)
 
     def _first_within(
-        self, limit_bytes: float, family: str, options: Sequence, count: Callable[[Demand, Any], int]
+        self, limit_bytes: float, family: str, options: Sequence, count: Callable[[Readership, Any], int]
     ) -> tuple[Any, float]:
         """The first option whose copies fit; later options make fewer, and the last makes one for each row.
 
@@ -117,8 +117,8 @@ class _Window:
             return options[-1], room_bytes / copy_bytes(options[-1])
         return options[bisect.bisect_left(options, True, key=lambda option: copy_bytes(option) <= room_bytes)], 1
 
-    def chained(self, limit_bytes: float) -> Choice:
-        def at(demand: Demand, price: float) -> Chained:
+    def chained(self, limit_bytes: float) -> Candidate:
+        def at(demand: Readership, price: float) -> Chained:
             return Chained(demand.chain_model, price * demand.row_bytes / PAGE_BYTES)
 
         price, share = self._first_within(
@@ -126,7 +126,7 @@ class _Window:
         )
         return self._cost(lambda demand: at(demand, price), limit_bytes, share)
 
-    def minhash(self, limit_bytes: float, hashes: Callable[[int], np.ndarray] = minhash_values) -> Choice:
+    def minhash(self, limit_bytes: float, hashes: Callable[[int], np.ndarray] = minhash_values) -> Candidate:
         sizes = range(1, max((demand.reader_count for demand in self.demands), default=1) + 1)
         size, share = self._first_within(
             limit_bytes, "minhash", sizes, lambda d, s: int(MinHash.new_copies(d.uses, s).sum())
@@ -159,7 +159,7 @@ def _rungs(tables: list[Accesses], packed_bytes: float, disk_bytes: float) -> It
 
 def candidates(
     tables: list[Accesses], memory_bytes: int, disk_bytes: float, layout: str, window: int | None, device: Device
-) -> list[Choice]:
+) -> list[Candidate]:
     """The cheapest choice of each kind that fits, cheapest first.
 
     The candidates are made for fixed rungs of budget, and those for lower rungs compete too. So a larger budget
@@ -168,8 +168,8 @@ def candidates(
     if layout == "minhash":
         return [_Window(tables, window or 1, memory_bytes, device, 0).minhash(disk_bytes, stand_in_values)]
     disk_bytes -= disk_bytes % PAGE_BYTES
-    found: list[Choice] = []
-    contenders: list[tuple[float, Callable[[int], Choice], Iterator[int]]] = []
+    found: list[Candidate] = []
+    contenders: list[tuple[float, Callable[[int], Candidate], Iterator[int]]] = []
 
     def least_seconds() -> float:
         return min(choice.seconds for choice in found)
@@ -193,7 +193,7 @@ def candidates(
         while seconds <= _CONTENDER * least_seconds() and (rung := next(rungs, None)):
             found.append(make(rung))
             seconds = found[-1].seconds
-    best: dict[str, Choice] = {}
+    best: dict[str, Candidate] = {}
     for choice in sorted(found, key=lambda choice: choice.seconds):
         best.setdefault(choice.name, choice)
     return list(best.values())

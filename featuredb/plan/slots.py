@@ -14,7 +14,7 @@ from .._arrays import stable_order
 from ..io.kernels import partition, partition_by
 from ..storage.scratch import Buckets
 from .accesses import RowRange, Uses
-from .costs import Demand
+from .costs import Readership
 from .layouts import NO_COPIES, Copies, Layout, Packed
 from .overlap import mapped
 
@@ -29,7 +29,7 @@ class _Assigned(NamedTuple):
     """The keys at which this range's copies are cut into buckets."""
 
 
-def marked_ranges(demand: Demand, doing: str) -> Iterator[tuple[RowRange, np.ndarray]]:
+def marked_ranges(demand: Readership, doing: str) -> Iterator[tuple[RowRange, np.ndarray]]:
     """Each range, with its hot rows marked."""
     threshold, ties = demand.hot.threshold, demand.hot.ties
     for rows in demand.table.ranges(doing):
@@ -40,7 +40,7 @@ def marked_ranges(demand: Demand, doing: str) -> Iterator[tuple[RowRange, np.nda
 class Slots:
     """Makes at most `capacity` copies. The constructor orders them; then run `copies` to its end, then the rest."""
 
-    def __init__(self, demand: Demand, layout: Layout | None, capacity: int) -> None:
+    def __init__(self, demand: Readership, layout: Layout | None, capacity: int) -> None:
         self._demand, self._table, self._layout, self._capacity = demand, demand.table, layout, capacity
         self.copy_count = self.packed_count = 0
         self.chunk_rows = np.zeros(demand.reader_count, np.int64) if isinstance(layout, Packed) else None

@@ -84,7 +84,7 @@ class Allowance:
         return count
 
 
-class Edges(NamedTuple):
+class DrawnEdges(NamedTuple):
     src: np.ndarray
     dst: np.ndarray
     """A position among the nodes that drew."""
@@ -100,13 +100,13 @@ class Drawn:
     def counts(self, sample: int) -> np.ndarray:
         return self._hop.counts[self._bounds[sample] : self._bounds[sample + 1]]
 
-    def write(self, sample: int, first_dst: int, out: Edges) -> None:
+    def write(self, sample: int, first_dst: int, out: DrawnEdges) -> None:
         self._hop.collect(self._bounds[sample], self._bounds[sample + 1], first_dst, *out)
 
-    def edges(self, with_dst: bool = True) -> Edges:
+    def edges(self, with_dst: bool = True) -> DrawnEdges:
         """Those of the first sample."""
         count = int(self.counts(0).sum())
-        self.write(0, 0, out := Edges(*(np.empty(size, np.int64) for size in (count, count * with_dst, count))))
+        self.write(0, 0, out := DrawnEdges(*(np.empty(size, np.int64) for size in (count, count * with_dst, count))))
         return out
 
 
@@ -189,7 +189,7 @@ class Relation:
 
     def _in_parts(
         self, nodes: np.ndarray, degrees: np.ndarray, bans: dict
-    ) -> Iterator[tuple[slice, np.ndarray, Edges]]:
+    ) -> Iterator[tuple[slice, np.ndarray, DrawnEdges]]:
         cuts = np.flatnonzero(np.diff((np.cumsum(degrees) - degrees) // _CANDIDATES, prepend=-1)).tolist()
         for part in itertools.starmap(slice, itertools.pairwise([*cuts, len(nodes)])):
             hop = Hop(self.adjacency.plain, nodes[part])
@@ -200,7 +200,7 @@ class Relation:
             hop.run()
             yield part, hop.counts, Drawn(hop, ends).edges()
 
-    def whole(self, frontier: Frontier) -> Iterator[Edges]:
+    def whole(self, frontier: Frontier) -> Iterator[DrawnEdges]:
         """Every edge into the nodes that is neither excluded nor banned, for a few of the nodes at a time."""
         nodes = frontier.nodes
         for part, _, edges in self._in_parts(nodes, self.adjacency.degrees(nodes), _bans([frontier])):

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import InvalidInputError
 from ..io.sampling import POOL_BYTES, number, random_states
-from .relation import CANDIDATE_BYTES, NO_IDS, Allowance, Drawn, Edges, Frontier, Relation
+from .relation import CANDIDATE_BYTES, NO_IDS, Allowance, Drawn, DrawnEdges, Frontier, Relation
 
 _EDGE_BYTES = 40  # once it is wide, with the node that it may have found
 _SAMPLE_BYTES = 4096  # of Python's objects, for each route and node type
@@ -41,7 +41,7 @@ class Start(NamedTuple):
     """By route, as in `Frontier`."""
 
 
-class Nodes:
+class FoundNodes:
     """The sampled nodes of one type, in the order found. Each tree of a disjoint sample has its own copy of a node."""
 
     def __init__(self, count: int, seeds: np.ndarray, trees: np.ndarray | None) -> None:
@@ -68,7 +68,7 @@ class Links:
     def __init__(self) -> None:
         self.edge_index, self.e_id, self.hop_counts = np.empty((2, 0), np.int64), NO_IDS.copy(), list[int]()
 
-    def extend(self, count: int) -> Edges:
+    def extend(self, count: int) -> DrawnEdges:
         """Room for a hop's edges."""
         self.hop_counts.append(count)
         old = len(self.e_id)
@@ -76,11 +76,11 @@ class Links:
             edge_index, e_id = np.empty((2, old + count), np.int64), np.empty(old + count, np.int64)
             edge_index[:, :old], e_id[:old] = self.edge_index, self.e_id
             self.edge_index, self.e_id = edge_index, e_id
-        return Edges(self.edge_index[0, old:], self.edge_index[1, old:], self.e_id[old:])
+        return DrawnEdges(self.edge_index[0, old:], self.edge_index[1, old:], self.e_id[old:])
 
 
 class Subgraph(NamedTuple):
-    nodes: dict[Any, Nodes]
+    nodes: dict[Any, FoundNodes]
     links: dict[Any, Links]
 
 
@@ -121,12 +121,12 @@ class Walk:
 
     def _seeded(self, start: Start) -> Subgraph:
         nodes = {
-            key: Nodes(count, NO_IDS, NO_IDS if self.disjoint else None) for key, count in self.node_counts.items()
+            key: FoundNodes(count, NO_IDS, NO_IDS if self.disjoint else None) for key, count in self.node_counts.items()
         }
         trees = 0
         for key, ids in start.seeds.items():
             own = trees + np.arange(len(ids)) if self.disjoint else None
-            nodes[key], trees = Nodes(self.node_counts[key], ids, own), trees + len(ids)
+            nodes[key], trees = FoundNodes(self.node_counts[key], ids, own), trees + len(ids)
         if self.disjoint and trees.bit_length() + max(self.node_counts.values()).bit_length() > 63:
             raise InvalidInputError(f"{trees:,} seeds are too many for one disjoint sample of so large a graph")
         return Subgraph(nodes, {key: Links() for key in self.routes})
@@ -185,7 +185,7 @@ class Walk:
         return subgraph
 
 
-def _frontier(nodes: Nodes, start: Start, key: Any) -> Frontier:
+def _frontier(nodes: FoundNodes, start: Start, key: Any) -> Frontier:
     first = nodes.hop_ends[-2]
     times = None if start.times is None or nodes.trees is None else start.times[nodes.trees[first:]]
     return Frontier(nodes.ids[first:], times, start.banned.get(key))

@@ -83,7 +83,7 @@ class Blocks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SweepShape:
     window: Any
     """About how many batches wait at once."""
     ranges: Any
@@ -107,7 +107,7 @@ class Choice:
     bytes_written: Any = 0
     memory_bytes: Any = 0
     scratch_bytes: Any = 0
-    sweep: Sweep | None = None
+    sweep: SweepShape | None = None
 
 
 def reserved_blocks(ranges: Any) -> Any:
@@ -240,7 +240,7 @@ def _swept(
             nbytes = nbytes + cold_bytes + pieces * PAGE_BYTES
             requests = requests + pieces + 2 * cold / blocks.rows + ranges * turns
     seconds = seconds + device.seconds(nbytes + written, requests)
-    sweep = Sweep(window, ranges, at_once, every, places, waiting_bytes, spill_bytes)
+    sweep = SweepShape(window, ranges, at_once, every, places, waiting_bytes, spill_bytes)
     memory = memory + waiting_bytes + scratch * _SUM_SHARE
     return Choice(method, plain.hot_rows, seconds, nbytes, written, memory, scratch, sweep)
 
@@ -262,7 +262,7 @@ def _picked(choices: Choice, budget: Budget) -> Choice | None:
     blocks = [each and Blocks(*map(at, each)) for each in sweep.blocks]
     sizes = map(at, (sweep.places, sweep.waiting_bytes, sweep.spill_bytes))
     figures = (choices.seconds, choices.bytes_read, choices.bytes_written, choices.memory_bytes, choices.scratch_bytes)
-    picked = Sweep(at(sweep.window), at(sweep.ranges), sweep.at_once, blocks, *sizes)
+    picked = SweepShape(at(sweep.window), at(sweep.ranges), sweep.at_once, blocks, *sizes)
     return Choice(choices.method, choices.hot_rows, *(at(figure, float) for figure in figures), sweep=picked)  # type: ignore[misc]
 
 

@@ -111,7 +111,9 @@ class _Member:
 
 
 class Sweep:
-    def __init__(self, lanes: Lanes, names: list[str], shape: costs.Sweep, spill: Scratch | None, keep: int) -> None:
+    def __init__(
+        self, lanes: Lanes, names: list[str], shape: costs.SweepShape, spill: Scratch | None, keep: int
+    ) -> None:
         """`names` are the tables of `shape.blocks`, whose lanes have those blocks. `keep` batches are out at once."""
         self._lanes, self._shape, self._ring = lanes, shape, _Ring(spill) if spill else None
         self._rooms = {

@@ -1,6 +1,7 @@
 """The packages import only what lies below them."""
 
 import ast
+import collections
 import subprocess
 import sys
 from pathlib import Path
@@ -71,3 +72,11 @@ def test_the_rest_uses_only_public_names(package):
 def test_importing_featuredb_loads_nothing_heavy():
     code = "import sys, featuredb; print(sorted({'torch', 'scipy', 'pyarrow', 'datasketch'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_a_noun_means_one_thing():
+    """But for `Sample`, which the core and `gnn` have both released."""
+    paths = [path for package in ("featuredb", "gnn", "tools") for path in (ROOT / package).rglob("*.py")]
+    classes = (node for path in paths for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef))
+    counts = collections.Counter(node.name.lstrip("_") for node in classes)
+    assert [name for name, count in counts.items() if count > 1] == ["Sample"]

@@ -49,10 +49,11 @@ def test_reproduce_continues_and_marks_what_was_not_run(store, data, tmp_path, c
         (model, seed) for seed in (0, 1, None) for model in ("gcn", "as-gan")
     ]
     tables = (out / "tables.md").read_text()
+    assert tables in capsys.readouterr().out
+    tables = " ".join(tables.split())
     mean = (runs[0]["test_micro_f1"] + runs[2]["test_micro_f1"]) / 2
     assert f"| 2 | **{mean:.4f}** [2] / 0.8788 | not run / 0.8786 |" in tables
     assert "| 2 | **1.00** / 1.00 |" in tables and "Not run: reddit, ppi." in tables
-    assert tables in capsys.readouterr().out
     assert sorted(file.name for file in out.iterdir()) == ["depth.png", "runs.jsonl", "settings.json", "tables.md"]
 
     assert main([*command, "--lr", "0.1"]) == 1

@@ -54,7 +54,7 @@ def test_compare_holds_all_but_the_sampler_fixed(store, data, tmp_path, capsys):
     mean = np.mean(
         [run["test_micro_f1"] for run in runs if (run.get("samples"), run["sampler"]) == (3, "bi-diffusion")]
     )
-    assert f"| toy | 3 | {mean:.4f} ± " in capsys.readouterr().out
+    assert f"| toy | 3 | {mean:.4f} ± " in " ".join(capsys.readouterr().out.split())
     assert main([*command, "--aggregator", "gcn"]) == 1
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -120,18 +121,23 @@ def test_leaving_early_frees_threads_and_files(db, job):
 
 def test_ctrl_c_ends_an_epoch(db, job):
     planned(db, job)
-    code = "import featuredb, sys\nplan = featuredb.open(sys.argv[1]).plan('p')\nprint(flush=True)\n"
-    code += "while True: list(plan.epoch())"
-    child = subprocess.Popen([sys.executable, "-c", code, db.path], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    child.stdout.readline()
-    for _ in range(600):  # Python drops an interrupt that lands in a finalizer, so press again as a user would
-        child.send_signal(signal.SIGINT)
+    code = """import featuredb, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits that it is ignored
+plan = featuredb.open(sys.argv[1]).plan('p')
+print(flush=True)
+while True: list(plan.epoch())"""
+    with subprocess.Popen(
+        [sys.executable, "-c", code, db.path], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as child:
         try:
-            child.wait(1)
-            break
-        except subprocess.TimeoutExpired:
-            continue
-    assert child.poll() == -signal.SIGINT
+            child.stdout.readline()
+            for _ in range(30):  # Python drops an interrupt that lands in a finalizer, so press again as a user would
+                child.send_signal(signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(1)
+            assert child.poll() == -signal.SIGINT
+        finally:
+            child.kill()
 
 
 def test_appends_keep_a_plan_and_updates_make_it_stale(db, job):

@@ -77,9 +77,12 @@ def test_a_larger_budget_never_costs_more(db, job, memory):
 
 
 def test_auto_beats_minhash_on_a_budget(db, job):
-    auto, minhash = (planned(db, job, disk="2.5x", layout=layout).explain() for layout in ("auto", "minhash"))
-    assert auto["layout"] == "chained"
-    assert auto["predicted_seconds"] < minhash["predicted_seconds"] / 2
+    """By what an epoch really asks of the disk, and not by the planner's own estimate."""
+    seconds = {}
+    for layout in ("auto", "minhash"):
+        assert_replays(plan := planned(db, job, disk="2.5x", layout=layout), *job)
+        seconds[plan.explain()["layout"]] = plan.stats.bytes_read / SSD["bandwidth"] + plan.stats.requests / SSD["iops"]
+    assert seconds["chained"] < seconds["minhash"] / 2
 
 
 @pytest.mark.parametrize("disk", [0.5, 1, 2.5])

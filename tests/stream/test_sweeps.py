@@ -24,7 +24,7 @@ def arbitrary_choice(rng, on_disk, spills, at_once):
             every.append(costs.Blocks(total, rows, nbytes, rows * int(rng.integers(1, 30))) if is_swept else None)
         sizes = int(rng.integers(1, 20)), int(rng.integers(3000, 80_000)), 4096 * int(rng.integers(1, 12)) * spills
         hot_rows = hot_rows or [int(table.rows * hot_share) for table in load.tables]
-        sweep = costs.Sweep(1, ranges, at_once, every, *sizes)
+        sweep = costs.SweepShape(1, ranges, at_once, every, *sizes)
         return costs.Choice("packing" if on_disk else "scan", hot_rows, 1, 1, sweep=sweep)
 
     return choose

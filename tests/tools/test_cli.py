@@ -11,7 +11,7 @@ import termios
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from featuredb_tools import doctor
+from featuredb_tools import doctor, gpu
 from featuredb_tools.cli import main
 
 import featuredb as fdb
@@ -161,8 +161,8 @@ def test_compact_then_gc(cli, db):
         tx.update("x", [0], X[:1] + 1)
     assert "2 segments, 1 update" in cli("info", db.path)[0]
     assert cli("compact", db.path)[0] == "merged 3 segments and updates into 1\n"
-    assert cli("gc", db.path)[0] != "freed 0 B\n"
-    assert cli("gc", db.path)[0] == "freed 0 B\n"
+    assert cli("gc", db.path)[0] != "freed 0 Bytes\n"
+    assert cli("gc", db.path)[0] == "freed 0 Bytes\n"
     assert np.array_equal(db["x"].view(), [X[0] + 1, *X[1:], *X])
 
 
@@ -229,3 +229,16 @@ def test_a_closed_pipe_ends_quietly(db):
     command = [sys.executable, "-m", "featuredb_tools", "head", db.path]
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_doctor_checks_a_device_against_the_cpu(tmp_path, capsys, monkeypatch):
+    assert main(["doctor", str(tmp_path), "--gpu", "--device", "cpu", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert len(results) == 13 and set(results.values()) == {"ok"} and not list(tmp_path.iterdir())
+    monkeypatch.setattr("featuredb.codecs.scaled.Int4._decoded", lambda _, codes, dtype, __: codes.to(dtype))
+    monkeypatch.setattr("featuredb_tools.gpu._CHECKS", gpu._CHECKS[:8])
+    assert main(["doctor", str(tmp_path), "--gpu", "--device", "cpu"]) == 1
+    assert [line.split("  ")[0] for line in capsys.readouterr().out.splitlines() if "FAILED" in line] == [
+        "stream of int4"
+    ]
+    assert main(["doctor", "--gpu", "--device", "cuda:99"]) == 1 and "cuda:99" in capsys.readouterr().err

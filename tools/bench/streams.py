@@ -22,7 +22,7 @@ _TRIAL_BATCHES = 24
 
 
 @dataclass(frozen=True)
-class _Trace:
+class _SizedBatches:
     """The workload's batches, with their number, as a loader would give it."""
 
     workload: Workload
@@ -47,7 +47,7 @@ def _timed(begin: Callable[[], Iterable[Any]], use: Callable[[Any], Any]) -> dic
 
 
 def _opened(workload: Workload, options: dict[str, Any]) -> featuredb.Stream:
-    return featuredb.open(workload.store).stream(_Trace(workload), workload.table, hot=workload.hot, **options)
+    return featuredb.open(workload.store).stream(_SizedBatches(workload), workload.table, hot=workload.hot, **options)
 
 
 def explain(workload: Workload, options: dict[str, Any]) -> dict[str, Any]:

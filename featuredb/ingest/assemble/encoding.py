@@ -10,7 +10,7 @@ import numpy as np
 from ..._sizes import format_size
 from ...codecs import codec_for
 from ...codecs.entries import is_set
-from ...codecs.sparse import Sparse
+from ...codecs.sparse import SparseCodec
 from ...errors import InvalidInputError
 from ...storage.records import TableRecord
 from ..base.lazy import LazyArray
@@ -54,7 +54,7 @@ def noting_savings(work: Work, name: str, rows: LazyArray, chunks: Iterable[np.n
     if not is_main_features(work, name) or nbytes < _WORTH_BYTES:
         yield from chunks
         return
-    sparse, lengths, are_bits, seen_bytes = Sparse(rows.dtype, columns), np.zeros(columns + 1, np.int64), True, 0
+    sparse, lengths, are_bits, seen_bytes = SparseCodec(rows.dtype, columns), np.zeros(columns + 1, np.int64), True, 0
     is_mostly_zero = not sparse.objection()
     for chunk in chunks:
         if are_bits or is_mostly_zero:

@@ -68,7 +68,7 @@ def array_edges(work: Work, name: str, item: LazyArray | Sparse, layout: str | N
     return EdgePart(name, [integers(pairs)], are_rows=True)
 
 
-class _Reader:
+class _Picker:
     """Collects the columns that are wanted, so that the table is parsed once."""
 
     def __init__(self, sheet: Sheet, spec: Nodes | Edges) -> None:
@@ -158,7 +158,7 @@ def _labels(values: LazyArray) -> LazyArray:
 
 
 def read_nodes(sheet: Sheet, spec: Nodes) -> NodePart:
-    work, reader = sheet.work, _Reader(sheet, spec)
+    work, reader = sheet.work, _Picker(sheet, spec)
     if spec.id is not False:
         reader.ids.append(Pick([reader.headings.one(spec.id)], "id"))
     features = reader.headings.find(spec.features)
@@ -206,7 +206,7 @@ def read_edges(sheet: Sheet, spec: Edges, name: str) -> EdgePart:
         part = _matrix(sheet, name) if spec.layout == "matrix" else _lines(sheet, name)
         part.undirected = spec.undirected is True
         return part
-    reader = _Reader(sheet, spec)
+    reader = _Picker(sheet, spec)
     one = reader.headings.one
     reader.ids += [Pick([one(spec.src)], "id"), Pick([one(spec.dst)], "id")]
     if spec.weight is not None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays import dtype_named
+from ... import _arrays
 from ...errors import InvalidInputError
 from ..base.lazy import LazyArray, in_memory, paired
 from ..base.work import Work
@@ -41,13 +41,9 @@ def as_array(value: Any, origin: str) -> LazyArray | Sparse | None:
 
 
 def _numpy(tensor: Any, origin: str) -> np.ndarray:
-    import torch
-
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
     try:
-        return tensor.numpy()
-    except TypeError:
+        return _arrays.as_array(tensor, origin)
+    except InvalidInputError:
         raise InvalidInputError(f"{origin} has dtype {tensor.dtype}, which a table cannot hold") from None
 
 
