@@ -14,7 +14,7 @@ CONDA_CREATE = $(MICROMAMBA) create --yes --quiet --override-channels --channel 
 .venv-pyg-lib/.made: buildtools/frameworks.mk
 	rm -rf $(@D)
 	$(CONDA_CREATE) python=3.11 pip pyg-lib=0.4.0 'pytorch=2.7.1=cpu_generic*'
-	$(@D)/bin/python -m pip install --quiet pytest hypothesis 'torch_geometric==2.6.*'
+	$(@D)/bin/python -m pip install --quiet pytest hypothesis 'torch_geometric==2.6.*' pylance
 	touch $@
 
 # The import makes a broken environment fail, where its tests would only skip. This torch needs NumPy 1.
@@ -27,4 +27,4 @@ test-dgl: .venv-dgl/.made
 test-pyg-lib: .venv-pyg-lib/.made
 	.venv-pyg-lib/bin/python -m pip install --quiet .
 	.venv-pyg-lib/bin/python -c 'import torch_geometric.typing as found; assert found.WITH_PYG_LIB'
-	.venv-pyg-lib/bin/pytest tests/adapters/test_pyg_*.py
+	.venv-pyg-lib/bin/pytest tests/adapters/test_pyg_*.py tests/passes/test_infer.py

@@ -17,6 +17,7 @@ from .graph import Graph, Sample
 from .io.backend import probe
 from .io.stats import PlanStats, Stats, StreamStats
 from .plan.handle import Plan
+from .plan.replay import Epoch
 from .snapshot import Snapshot
 from .storage.encoder import Loss
 from .stream.explain import Explanation
@@ -30,6 +31,7 @@ __all__ = [
     "Batch",
     "CorruptionError",
     "Database",
+    "Epoch",
     "Erasure",
     "Error",
     "Explanation",

@@ -55,7 +55,7 @@ def as_array(value: Any, what: str) -> np.ndarray:
 
 
 def as_tensor(array: np.ndarray) -> Any:
-    """A tensor that shares the array's memory and keeps it alive. Unlike `torch.from_numpy`, it takes bfloat16.
+    """A tensor that shares the memory of `array`, and keeps it alive. Unlike `torch.from_numpy`, it takes bfloat16.
 
     Example:
         rows = as_tensor(db["x"][:10])

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from numpy.typing import ArrayLike
+
 from ._arrays import one_of
 from ._progress import bars
 from ._sizes import Size
+from .delivery.batch import Request
 from .description import describe
 from .errors import InvalidInputError, NotFoundError
 from .graph import Graph
@@ -33,7 +36,16 @@ T = TypeVar("T")
 
 
 def open(path: str | os.PathLike[str], mode: str = "r") -> Database:
-    """Open the store in the folder `path`. Mode "r" writes nothing; "a" can write, and creates it if absent."""
+    """Open the store in the folder `path`. With `mode="r"` it writes nothing; "a" can write, and creates the store if
+    the folder is absent or empty.
+
+    Raises:
+        StorageError: the folder is not a store, or is of a newer format.
+        CorruptionError: its catalog is damaged.
+
+    Example:
+        db = featuredb.open("g.fdb", mode="a")
+    """
     return Database(path, mode)
 
 
@@ -63,8 +75,9 @@ def _origins(state: State, depends_on: Any) -> tuple[Origin, ...]:
 
 
 class Database(Names):
-    """A store, always seen at its newest commit. It holds no lock or open file between calls, so threads and
-    processes may share it freely, and it can be pickled."""
+    """A store, always seen at its newest commit; get one from `featuredb.open`. It holds no lock or open file between
+    calls, so threads and processes may share it freely, and it can be pickled.
+    """
 
     def __init__(self, path: str | os.PathLike[str], mode: str = "r") -> None:
         self._mode = one_of(mode, ("r", "a"), "mode")
@@ -95,7 +108,15 @@ class Database(Names):
         return self._opened_store.root
 
     def snapshot(self, tag: str | None = None) -> Snapshot:
-        """Hold the newest commit still, or the one with that tag, to read its tables and graphs as of one moment."""
+        """Hold the newest commit still, or the one with that `tag`, to read its tables and graphs as of one moment.
+
+        Raises:
+            NotFoundError: there is no such tag.
+
+        Example:
+            with db.snapshot() as held:
+                rows = held["x"][held.graph().sample([0], [5]).n_id]
+        """
 
         def held(state: State) -> Snapshot:
             if tag is not None:
@@ -109,7 +130,11 @@ class Database(Names):
         """Name the newest commit's tables and graphs, so that `db.snapshot(name)` opens them after any later change,
         `compact` and `gc`. It copies nothing, but first compacts what still has bytes of erased nodes.
 
-        A name that is taken raises InvalidInputError, unless `replace` moves it.
+        Raises:
+            InvalidInputError: `name` is taken, and `replace` is not set to move it.
+
+        Example:
+            db.tag("week51")
         """
         store, name = self._writable_store, check_name(name)
         with store.writing() as state, Staging(store.data) as staging:
@@ -121,19 +146,35 @@ class Database(Names):
             store.commit(state.changed("tag", name, tag), staging)
 
     def tags(self) -> list[str]:
+        """The names of the tags, sorted."""
         return sorted(self._state.tags)
 
     def drop_tag(self, name: str) -> None:
-        """Remove a tag. `gc` then frees what only it held."""
+        """Remove the tag `name`. `gc` then frees what only it held.
+
+        Raises:
+            NotFoundError: there is no such tag.
+
+        Example:
+            db.drop_tag("week50")
+        """
         store = self._writable_store
         with store.writing() as state:
             state.find("tag", name)
             store.commit(state.changed("tag", name, None))
 
     def write(self, timeout: float | None = None) -> AbstractContextManager[Transaction]:
-        """Start a transaction: `with db.write() as tx`. It commits durably on exit, or not at all on an error.
+        """Start a transaction. It commits durably on exit, or not at all on an error. There is one writer at a time, so
+        this waits for its turn.
 
-        There is one writer at a time. This waits for its turn, or raises LockedError after `timeout` seconds.
+        Raises:
+            LockedError: `timeout` seconds have passed.
+            InvalidInputError: the store is open read-only.
+
+        Example:
+            with db.write() as tx:
+                tx.put("x", features)
+                tx.put_graph("graph", edge_index, num_nodes=len(features))
         """
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InvalidInputError(f"timeout must be a number of seconds or None, not {timeout!r}")
@@ -153,15 +194,22 @@ class Database(Names):
         replace: bool = False,
         progress: bool | None = None,
     ) -> Table:
-        """Write the table `out`, whose row v sums the rows of `table` over the edges into v, and return it.
+        """Write the table `out`, whose row v sums the rows of `table` over the edges of `graph` into v, and return it.
 
-        `norm="mean"` divides by v's in-degree, and "sym" each edge by the root of both ends' in-degrees. `weight` names
-        a table of the edges' weights, and a degree is then a sum of those. `self_loops` adds an edge from each node to
-        itself. With `hops`, it repeats that often. `out` names the last hop, or is a list with a name for each.
+        `norm="mean"` divides by v's in-degree, "sym" each edge by the root of both ends' in-degrees, and "sum" by
+        nothing. `weight` names a table of the edges' weights, and a degree is then a sum of those. `self_loops` adds
+        an edge from each node to itself. With `hops`, it repeats that often. `out` names the last hop, or is a list
+        with a name for each.
 
-        It reads about `table` once for each `memory` of output, and holds the writer's lock until its one commit. An
-        `out` that exists raises InvalidInputError, unless `replace` is set.
+        It reads about `table` once for each `memory` of output, and holds the writer's lock until its one commit.
+        `progress` shows bars: always, never, or by default on a terminal.
 
+        Raises:
+            InvalidInputError: `out` exists and `replace` is not set, or the table or the weights do not fit the
+                graph.
+            StorageError: the disk has no room for it.
+
+        Example:
             db.propagate("x", out=["x1", "x2"], norm="sym", self_loops=True, memory="8GiB")
         """
         with bars(progress), self.write() as tx:
@@ -171,16 +219,25 @@ class Database(Names):
         return self.table(name)
 
     def plans(self) -> list[str]:
+        """The names of the plans, sorted."""
         return sorted(self._state.plans)
 
     def plan(self, name: str, io: str = "auto") -> Plan:
-        """Open a plan. With "auto" it reads through io_uring, or pread where that is refused."""
+        """Open the plan `name`. With `io="auto"` it reads through io_uring, or pread where that is refused.
+
+        Raises:
+            NotFoundError: there is no such plan.
+
+        Example:
+            for batch in db.plan("stored").epoch(0, shuffle=True):
+                step(batch.features)
+        """
         return Plan(self._store, name, self._state.find("plan", name), io)
 
     def create_plan(
         self,
         name: str,
-        batches: Iterable[Any],
+        batches: Iterable[ArrayLike | Mapping[str, ArrayLike] | Request],
         table: str | None = None,
         *,
         memory: Size = "10%",
@@ -200,14 +257,23 @@ class Database(Names):
 
         `batches` is read once, and gives id arrays or `Request`s; without `table`, ids are dicts by table name.
         `memory` caps the rows that a process holds, `disk` the bytes of row copies (None: as much as helps and
-        fits), and `build_memory` this call's own memory. `layout="auto"` takes the cheapest layout and `window`
-        for a device with that `bandwidth` and `iops`, which are measured if not given; "minhash" is DiskGNN's.
+        fits), and `build_memory` this call's own memory. `layout="auto"` takes the cheapest layout and `window` for
+        a device with that `bandwidth` and `iops`, which are measured if not given; "minhash" is DiskGNN's.
         `progress` shows bars: always, never, or by default on a terminal. `gc` drops a `temporary` plan once no
         process has a handle on it.
 
         `depends_on` lists the graphs and tables that the batches were sampled from, as names or handles. Once one of
         them changes, the plan raises StalePlanError and must be sampled again. By default they are the graphs whose
         edge tables it reads.
+
+        `io` is that of `db.plan`, for the handle that is returned.
+
+        Raises:
+            InvalidInputError: a plan has that `name`, and `replace` is not set.
+            OutOfRangeError: a batch has an id outside its table.
+
+        Example:
+            plan = db.create_plan("train", batches, table="x", memory="10%", disk="3x")
         """
         store, io = self._writable_store, check_io(io)
         options = check_options(memory, disk, build_memory, layout, window, bandwidth, iops)
@@ -215,9 +281,16 @@ class Database(Names):
         return manage.create(store, name, batches, table, origins, options, replace, bool(temporary), io, progress)
 
     def refresh_plan(self, name: str, *, io: str = "auto", progress: bool | None = None, **changes: Any) -> Plan:
-        """Lay a plan out again from its stored batches, after its table has changed or for other budgets.
+        """Lay the plan `name` out again from its stored batches, after its table has changed or for other budgets.
 
-        `changes` are any of create_plan's memory, disk, build_memory, layout, window, bandwidth and iops.
+        `changes` are any of create_plan's memory, disk, build_memory, layout, window, bandwidth and iops. `io` and
+        `progress` are as there.
+
+        Raises:
+            StalePlanError: what its batches were sampled from has changed.
+
+        Example:
+            plan = db.refresh_plan("stored", disk="1x")
         """
         store, io, earlier = self._writable_store, check_io(io), vars(self._state.find("plan", name).options)
         if unknown := changes.keys() - earlier.keys():
@@ -227,20 +300,43 @@ class Database(Names):
         )
 
     def drop_plan(self, name: str) -> None:
-        """Remove a plan and free its space. An epoch that is running ends normally; `gc` then frees the rest."""
+        """Remove the plan `name` and free its space. An epoch that is running ends normally; `gc` then frees the rest.
+
+        Raises:
+            NotFoundError: there is no such plan.
+
+        Example:
+            db.drop_plan("stored")
+        """
         manage.drop(self._writable_store, name)
 
     def info(self) -> dict[str, Any]:
-        """What the store holds, from the catalog alone, in types that JSON takes."""
+        """What the store holds, from the catalog alone, in types that JSON takes.
+
+        Example:
+            print(db.info()["tables"]["x"]["shape"])
+        """
         return describe(self._store, self._state)
 
     def verify(self) -> list[str]:
-        """Read and check every page. Returns a line for each damaged file, with its cure; none if all is sound."""
+        """Read and check every page. Returns a line for each damaged file, with its cure; none if all is sound.
+
+        Example:
+            assert db.verify() == []
+        """
         return verify.verify(self._store)
 
     def compact(self) -> None:
         """Rewrite each table and graph that has changes as one piece, and rebuild stale indexes. Ids, plans and tags
-        stay as they are. `gc` then frees the old files."""
+        stay as they are. `gc` then frees the old files.
+
+        Raises:
+            StorageError: the disk has no room for the new files.
+
+        Example:
+            db.compact()
+            db.gc()
+        """
         store = self._writable_store
         with store.writing() as state, Staging(store.data) as staging:
             state = _compacted(staging, state, only_erased=False)
@@ -249,7 +345,14 @@ class Database(Names):
 
     def gc(self) -> int:
         """Delete the files that the newest commit, tags and live handles do not need, and the temporary plans that
-        nobody has open. Returns the bytes freed."""
+        nobody has open. Returns the bytes freed.
+
+        Raises:
+            CorruptionError: the catalog is damaged, so nothing is deleted.
+
+        Example:
+            freed_bytes = db.gc()
+        """
         store = self._writable_store
         with store.writing() as state:
             kept = manage.without_abandoned(store, state)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ._arrays import as_flat_ids, as_ids, check_range, whole_number
 from ._sizes import Size, parse_size
@@ -119,16 +120,29 @@ class Graph:
         check_range(nodes := as_flat_ids(ids, what), self.num_dst, f"graph {self._name!r}")
         return nodes
 
-    def degree(self, ids: Any) -> np.ndarray:
-        """The number of edges into each node."""
+    def degree(self, ids: ArrayLike) -> np.ndarray:
+        """The number of edges into each of `ids`.
+
+        Raises:
+            OutOfRangeError: a node is outside the graph.
+
+        Example:
+            degrees = g.degree([0, 1, 2])
+        """
         return self._adjacency.degrees(self._nodes((given := as_ids(ids)).reshape(-1))).reshape(given.shape)
 
     def neighbors(
-        self, ids: Any, fanout: int = -1, seed: int | None = None, exclude_edges: Any = None
+        self, ids: ArrayLike, fanout: int = -1, seed: int | None = None, exclude_edges: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The edges into each node, as `(indptr, src, e_id)`: those of `ids[i]` are `indptr[i]:indptr[i + 1]`.
 
-        All of them, in input order, or up to `fanout` drawn as in `sample`.
+        All of them, in input order, or up to `fanout` drawn with `seed` and `exclude_edges` as in `sample`.
+
+        Raises:
+            OutOfRangeError: a node is outside the graph.
+
+        Example:
+            indptr, src, e_id = g.neighbors([0, 1], fanout=5, seed=7)
         """
         relation = Relation(self._adjacency, excluded=self._excluded(exclude_edges))
         drawn = relation.draw([Frontier(self._nodes(ids))], _hops([fanout])[0], random_states([_seed(seed)]))
@@ -137,30 +151,37 @@ class Graph:
 
     def sample(
         self,
-        seeds: Any,
+        seeds: ArrayLike,
         fanout: Sequence[int],
         seed: int | None = None,
-        exclude_edges: Any = None,
+        exclude_edges: ArrayLike | None = None,
         *,
         replace: bool = False,
         weight: str | None = None,
         disjoint: bool = False,
         time: str | None = None,
-        seed_time: Any = None,
+        seed_time: ArrayLike | None = None,
         temporal_strategy: str = "uniform",
         time_window: float | None = None,
     ) -> Sample:
         """Draw up to `fanout[h]` incoming edges for each node that is new at hop h; -1 takes all.
 
-        The same `seed` gives the same sample. `exclude_edges` lists edge ids to leave out. With `replace`, a node that
-        has any edge draws exactly the fanout. `weight` names a table of the edges' weights; zero is never drawn.
-        With `disjoint`, each seed has its own copies of the nodes that it finds.
+        The same `seed` gives the same sample. `exclude_edges` lists edge ids to leave out. With `replace`, a node
+        that has any edge draws exactly the fanout. `weight` names a table of the edges' weights; zero is never
+        drawn. With `disjoint`, each seed has its own copies of the nodes that it finds.
 
-        `time` names a table of the edges' times, such as "graph/time", or of the nodes'. The sample is then disjoint,
-        and at every hop holds nothing later than its `seed_time`, or over `time_window` earlier. Node times serve as
-        the seeds' own by default. `temporal_strategy="last"` takes the latest.
+        `time` names a table of the edges' times, such as "graph/time", or of the nodes'. The sample is then
+        disjoint, and at every hop holds nothing later than its `seed_time`, or over `time_window` earlier. Node
+        times serve as the seeds' own by default. `temporal_strategy="last"` takes the latest.
 
-            g.sample([3, 5], [10, 10], time="graph/time", seed_time=[1700, 1850], temporal_strategy="last")
+        `seeds` come first in the result's `n_id`.
+
+        Raises:
+            OutOfRangeError: a node is outside the graph.
+            InvalidInputError: the graph is bipartite, or the times or weights do not fit it.
+
+        Example:
+            sample = g.sample([3, 5], [10, 10], time="graph/time", seed_time=[1700, 1850], temporal_strategy="last")
         """
         rules = replace, weight, disjoint, time, temporal_strategy, time_window
         walk = self._walk(self._adjacency, fanout, exclude_edges, *rules)
@@ -168,24 +189,31 @@ class Graph:
 
     def sample_many(
         self,
-        seed_batches: Iterable[Any],
+        seed_batches: Iterable[ArrayLike],
         fanout: Sequence[int],
         seed: int | None = None,
-        exclude_edges: Any = None,
+        exclude_edges: ArrayLike | None = None,
         *,
         memory: Size = "256MiB",
         replace: bool = False,
         weight: str | None = None,
         disjoint: bool = False,
         time: str | None = None,
-        seed_time: Iterable[Any] | None = None,
+        seed_time: Iterable[ArrayLike] | None = None,
         temporal_strategy: str = "uniform",
         time_window: float | None = None,
     ) -> Iterator[Sample]:
         """The i-th is `sample(seed_batches[i], fanout, seed + i, ...)`; `seed_time` has an item for each batch.
 
-        From disk, as many batches as `memory` holds go hop by hop together, and share their reads. With
-        `io="auto"` it reads from disk if the graph is over half of the memory that the process may use.
+        From disk, as many batches as `memory` holds go hop by hop together, and share their reads. With `io="auto"`
+        it reads from disk if the graph is over half of the memory that the process may use.
+
+        `exclude_edges`, `replace`, `weight`, `disjoint`, `time`, `temporal_strategy` and `time_window` are as for
+        `sample`, and so are the errors.
+
+        Example:
+            for sample in g.sample_many([[0, 1], [2, 3]], [10, 10], seed=7):
+                step(x[sample.n_id])
         """
         first, memory_bytes = _seed(seed), parse_size(memory, "memory", self._nbytes)
         adjacency = self._on_disk() if self._io == "auto" and not fits_in_memory(self._nbytes) else self._adjacency

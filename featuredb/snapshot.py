@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import abc
 import os
-from collections.abc import Callable, Container, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from numpy.typing import ArrayLike
 
 from ._sizes import Size
+from .delivery.batch import Request
 from .errors import CorruptionError, InvalidInputError
 from .graph import Graph
 from .storage import blobs
@@ -17,6 +20,9 @@ from .storage.store import Store
 from .stream.handle import Stream
 from .stream.options import check_options
 from .table import Table
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 Self = TypeVar("Self", bound="Names")
@@ -47,9 +53,11 @@ class Names(abc.ABC):
         return self._state.version
 
     def tables(self) -> list[str]:
+        """The names of the tables, sorted."""
         return sorted(self._state.tables)
 
     def graphs(self) -> list[str]:
+        """The names of the graphs, sorted."""
         return sorted(self._state.graphs)
 
     def __contains__(self, name: object) -> bool:
@@ -62,31 +70,46 @@ class Names(abc.ABC):
         return self.table(name)
 
     def table(self, name: str, io: str = "auto", cache: Size | None = None, *, threads: int | None = None) -> Table:
-        """Open a table. Keep the handle: it remembers its maps, checked pages, cache and buffers.
+        """Open the table `name`, as `db[name]` does with the defaults. Keep the handle: it remembers its maps, checked
+        pages, cache and buffers.
 
         `io` is "io_uring", "pread", "mmap", or "auto": mmap if no `cache` is given and the table, with all that is
         mapped already, takes at most half the memory that the process may use; or else io_uring, or pread where that
-        is refused. `cache` is the size of a scan-resistant row cache. `threads` copy the rows of a large gather
-        from a mapped table.
+        is refused. `cache` is the size of a scan-resistant row cache. `threads` copy the rows of a large gather from
+        a mapped table.
+
+        Raises:
+            NotFoundError: there is no such table.
+            StorageError: `io="io_uring"` is refused here.
+
+        Example:
+            x = db.table("x", cache="10%")
         """
         return self._with_state(lambda state: Table(self._store, name, state.find("table", name), io, cache, threads))
 
     def graph(self, name: str = "graph", io: str = "auto") -> Graph:
-        """Open a graph. `io` is as for a table, but "auto" always maps it, except in `sample_many` if it is too large.
-        "io_uring" and "pread" leave the page cache alone."""
+        """Open the graph `name`. `io` is as for a table, but "auto" always maps it, except in `sample_many` if it is
+        too large. "io_uring" and "pread" leave the page cache alone.
+
+        Raises:
+            NotFoundError: there is no such graph.
+
+        Example:
+            g = db.graph("graph")
+        """
         return self._with_state(lambda state: Graph(self._store, name, state.find("graph", name), state.tables, io))
 
     def stream(
         self,
-        batches: Iterable[Any],
+        batches: Iterable[ArrayLike | Mapping[str, ArrayLike] | Request],
         table: str | None = None,
         *,
         memory: Size | None = None,
         disk: Size | None = None,
-        hot: Any = None,
+        hot: ArrayLike | Mapping[str, ArrayLike] | None = None,
         scratch: str | os.PathLike[str] | None = None,
         prefetch: int = 4,
-        device: Any = None,
+        device: str | int | torch.device | None = None,
         device_memory: Size = 0,
         io: str = "auto",
         share: bool | None = None,
@@ -99,10 +122,17 @@ class Names(abc.ABC):
 
         `memory` caps all that the stream holds but for `prefetch + 2` batches, and `disk` its nameless files in
         `scratch`. None takes a safe share of each. `hot` is the ids to keep in memory, hottest first, or a dict of
-        them by table; by default they are those of highest degree. With a torch `device`, features are tensors there,
-        and `device_memory` more of hot rows live there. With `share`, the processes on this host hold one copy of the
-        hot rows, as the ranks of torch.distributed do by default.
+        them by table; by default they are those of highest degree. With a torch `device`, features are tensors
+        there, and `device_memory` more of hot rows live there. With `share`, the processes on this host hold one
+        copy of the hot rows, as the ranks of torch.distributed do by default.
 
+        `prefetch` batches are read ahead, and `io` is as for a table.
+
+        Raises:
+            OutOfRangeError: a batch has an id outside its table.
+            StorageError: `scratch` has no room for `disk`.
+
+        Example:
             with db.stream(batches, table="x", memory="10%", disk="1x") as stream:
                 for batch in stream:
                     step(batch.features)
@@ -152,6 +182,9 @@ class Snapshot(Names):
                 if not store.root.exists() or blob.id not in store.catalog.read().blob_ids():
                     raise
 
+    def __repr__(self) -> str:
+        return f"<featuredb.Snapshot {str(self._opened_store.root)!r} commit={self._held.version}>"
+
     def __reduce__(self) -> tuple:
         return _reopen, (self._store, self._held)
 
@@ -160,5 +193,6 @@ class Snapshot(Names):
         return opener(self._held)
 
     def close(self) -> None:
+        """Let `gc` have its files. What was opened from it goes on working."""
         super().close()
         self._pins.clear()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ._arrays import as_array, as_flat_ids, as_ids, as_tensor, check_range, is_tensor, whole_number
 from ._sizes import Size, parse_size
@@ -15,6 +16,9 @@ from .io.stats import Counters, Stats
 from .storage.records import TableRecord
 from .storage.rows import Rows
 from .storage.store import Store
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _POOLED_BYTES = 512 << 20
 _WARM_STEP_BYTES = 32 << 20
@@ -88,11 +92,24 @@ class Table:
     def stats(self) -> Stats:
         return Stats(self._rows.backend.io, self._rows.backend.reason, **self._counters.read())
 
-    def gather(self, ids: Any, out: Any = None) -> Any:
+    @overload
+    def gather(self, ids: Tensor, out: None = None) -> Tensor: ...
+    @overload
+    def gather(self, ids: ArrayLike, out: Tensor) -> Tensor: ...
+    @overload
+    def gather(self, ids: ArrayLike, out: np.ndarray | None = None) -> np.ndarray: ...
+    def gather(self, ids: ArrayLike, out: np.ndarray | Tensor | None = None) -> np.ndarray | Tensor:
         """The rows `array[ids]`, checked against their checksums; a tensor if `ids` is one.
 
         `out` is a contiguous array or CPU tensor of exactly that shape and dtype. It is filled and returned, and
         holds nothing of use after an error.
+
+        Raises:
+            OutOfRangeError: an id is negative, or past the last row.
+            CorruptionError: a page does not match its checksum.
+
+        Example:
+            rows = x.gather([3, 1, 3])
         """
         wanted = as_ids(ids)
         shape = wanted.shape + self._shape[1:]
@@ -104,7 +121,7 @@ class Table:
         self._rows.gather(wanted.reshape(-1), rows, self._counters)
         if out is not None:
             return out
-        return as_tensor(rows).to(ids.device) if is_tensor(ids) else rows
+        return as_tensor(rows).to(cast("Tensor", ids).device) if is_tensor(ids) else rows
 
     def _checked_out(self, out: Any, shape: tuple[int, ...]) -> np.ndarray:
         if not (out.device.type == "cpu" if is_tensor(out) else isinstance(out, np.ndarray)):
@@ -121,7 +138,7 @@ class Table:
         if isinstance(key, tuple):
             raise InvalidInputError(f"a table takes one index, for its rows, not {key!r:.60}; write x[ids][:, ...]")
         if not isinstance(key, slice):
-            rows = self.gather(key)
+            rows: Any = self.gather(key)
             return rows if rows.ndim else rows[()]
         try:
             start, stop, step = key.indices(len(self))
@@ -140,14 +157,25 @@ class Table:
         return self[:].astype(dtype or self._dtype, copy=False)
 
     def view(self) -> np.ndarray:
-        """The whole table, memory-mapped, read-only and unchecked. After `append` or `update`, compact first.
+        """The whole table, memory-mapped, read-only and unchecked.
 
-        A table with a codec has none, and raises InvalidInputError.
+        Raises:
+            InvalidInputError: it has a codec; or it was appended to or updated, and not compacted since.
+
+        Example:
+            column_means = x.view().mean(axis=0)
         """
         return self._rows.view()
 
-    def warm(self, ids: Any) -> None:
-        """Load these rows into the cache, such as the nodes of highest degree. Give no more than it holds."""
+    def warm(self, ids: ArrayLike) -> None:
+        """Load the rows `ids` into the cache, such as the nodes of highest degree. Give no more than it holds.
+
+        Raises:
+            InvalidInputError: the table was opened without a cache.
+
+        Example:
+            db.table("x", cache="10%").warm(np.argsort(-g.degree(np.arange(len(x))))[:20])
+        """
         if not self._has_cache:
             raise InvalidInputError(f'there is no cache to warm; open one with db.table({self._name!r}, cache="1GiB")')
         wanted = np.unique(as_flat_ids(ids))

@@ -8,9 +8,10 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from .erasure import Erasure, erase_nodes
 from .errors import InvalidInputError
@@ -20,6 +21,9 @@ from .storage.records import IMPORTED, Record, TableRecord, blobs_in
 from .storage.state import State
 from .storage.store import Store, check_name
 from .storage.writing import Staging
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
 
 class Transaction:
@@ -31,6 +35,9 @@ class Transaction:
     def __init__(self, state: State, staging: Staging) -> None:
         self._state, self._staging, self._owner = state, staging, os.getpid()
         self._ended = self._is_import = False
+
+    def __repr__(self) -> str:
+        return f"<featuredb.Transaction on commit {self._state.version}{', ended' * self._ended}>"
 
     def _open_staging(self) -> Staging:
         if self._ended or os.getpid() != self._owner:
@@ -47,23 +54,38 @@ class Transaction:
         earlier = {blob.id for blob in blobs_in(state.tables.get(name) or state.graphs.get(name))}
         self._staging.discard(earlier - {blob.id for blob in blobs_in(record)})
 
-    def put(self, name: str, rows: Any, codec: str | None = None) -> None:
-        """Create or replace a table, from an array, memmap, tensor or sparse matrix, or an iterator of such chunks.
+    def put(self, name: str, rows: ArrayLike | Iterable[ArrayLike] | sparray, codec: str | None = None) -> None:
+        """Create or replace the table `name`. `rows` is an array, memmap, tensor or sparse matrix, or an iterator of
+        such chunks.
 
-        `codec` stores the rows in fewer bytes; every read still gives their own dtype and shape. "float16", "bfloat16",
-        "int8" and "int4" round. "bits" (for zeros and ones) and "sparse" lose nothing, and a sparse matrix is "sparse"
-        by default. A value that the codec cannot hold raises InvalidInputError, which names its row and column.
+        `codec` stores the rows in fewer bytes; every read still gives their own dtype and shape. "float16",
+        "bfloat16", "int8" and "int4" round. "bits" (for zeros and ones) and "sparse" lose nothing, and a sparse
+        matrix is "sparse" by default.
 
-            tx.put("x", features, codec="int8")
+        Raises:
+            InvalidInputError: the chunks differ in dtype or shape, or the codec cannot hold a value, whose row and
+                column it names.
+            StorageError: the disk has no room.
+
+        Example:
+            with db.write() as tx:
+                tx.put("x", features, codec="int8")
         """
         self._set("table", check_name(name), tables.put(self._open_staging(), name, rows, codec))
 
     def convert(self, name: str, codec: str | None) -> Loss:
-        """Store a table with another codec, as for `put`, or with None as it reads. Plans over it become stale.
+        """Store the table `name` with another `codec`, as for `put`, or with None as it reads. Plans over it become
+        stale.
 
-        Returns the largest and the root-mean-square change of a value. An attached file is copied, and left as it is.
+        Returns the largest and the root-mean-square change of a value. An attached file is copied, and left as it
+        is.
 
-            max_error, rms_error = tx.convert("x", "int8")
+        Raises:
+            InvalidInputError: the codec cannot hold a value.
+
+        Example:
+            with db.write() as tx:
+                max_error, rms_error = tx.convert("x", "int8")
         """
         table = self._state.find("table", name)
         if (newer := tables.convert(self._open_staging(), name, table, codec)) is table:
@@ -76,60 +98,118 @@ class Transaction:
         name: str,
         path: str | os.PathLike[str],
         *,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         shape: tuple[int, ...] | None = None,
         offset: int | None = None,
     ) -> None:
-        """Make a table of a .npy file where it lies: it is checksummed, and never copied, changed or deleted.
+        """Make the table `name` of the .npy file at `path`, where it lies: it is checksummed, and never copied, changed
+        or deleted.
 
         A raw file needs `dtype` and `shape`, and `offset` if its rows do not start at byte 0.
+
+        Raises:
+            InvalidInputError: the file is too short, big-endian or in Fortran order.
+
+        Example:
+            with db.write() as tx:
+                tx.attach("x", "x.npy")
         """
         self._set("table", check_name(name), tables.attach(self._open_staging(), Path(path), dtype, shape, offset))
 
-    def append(self, name: str, rows: Any) -> None:
-        """Add rows of the table's dtype and row shape to its end. Plans stay valid."""
+    def append(self, name: str, rows: ArrayLike | Iterable[ArrayLike] | sparray) -> None:
+        """Add `rows`, given as to `put`, to the end of the table `name`. Plans stay valid.
+
+        Raises:
+            InvalidInputError: they lack the table's dtype or row shape, or its codec cannot hold a value.
+
+        Example:
+            with db.write() as tx:
+                tx.append("x", new_rows)
+        """
         self._set("table", name, tables.append(self._open_staging(), name, self._state.find("table", name), rows))
 
-    def update(self, name: str, ids: Any, rows: Any) -> None:
-        """Do `array[ids] = rows`, writing only those rows. Plans over the table become stale."""
+    def update(self, name: str, ids: ArrayLike, rows: ArrayLike | sparray) -> None:
+        """Do `array[ids] = rows` on the table `name`, writing only those rows. Plans over the table become stale.
+
+        Raises:
+            OutOfRangeError: an id is outside the table.
+            InvalidInputError: as for `append`.
+
+        Example:
+            with db.write() as tx:
+                tx.update("x", [4, 7], new_rows[:2])
+        """
         self._set("table", name, tables.update(self._open_staging(), name, self._state.find("table", name), ids, rows))
 
-    def put_graph(self, name: str, edge_index: Any, num_nodes: int | tuple[int, int] | None = None) -> None:
-        """Create or replace a directed graph, from (2, E) sources and destinations or an iterator of such.
+    def put_graph(
+        self, name: str, edge_index: ArrayLike | Iterable[ArrayLike], num_nodes: int | tuple[int, int] | None = None
+    ) -> None:
+        """Create or replace the directed graph `name`. `edge_index` is (2, E) sources and destinations, or an iterator
+        of such.
 
         `num_nodes` is a count, a pair for a bipartite graph, or None for the largest id plus one.
+
+        Raises:
+            OutOfRangeError: an end is negative, or not below `num_nodes`.
+
+        Example:
+            with db.write() as tx:
+                tx.put_graph("graph", [[0, 1, 2], [1, 2, 0]], num_nodes=4)
         """
         self._set("graph", check_name(name), graphs.put_graph(self._open_staging(), name, edge_index, num_nodes))
 
-    def add_edges(self, name: str, edge_index: Any, num_nodes: int | tuple[int, int] | None = None) -> np.ndarray:
-        """Add edges, given as to `put_graph`, and return their ids, which go on from the last that was ever given.
+    def add_edges(
+        self, name: str, edge_index: ArrayLike | Iterable[ArrayLike], num_nodes: int | tuple[int, int] | None = None
+    ) -> np.ndarray:
+        """Add `edge_index`, given as to `put_graph`, to the graph `name`, and return the new ids, which go on from the
+        last that was ever given. Append the edges' rows to its tables, such as "graph/time", in the same
+        transaction.
 
-        An end past the last node raises OutOfRangeError, unless `num_nodes` grows the graph. Append the edges' rows to
-        its tables, such as "graph/time", in the same transaction.
+        Raises:
+            OutOfRangeError: an end is past the last node, and `num_nodes` does not grow the graph so far.
 
-            e_id = tx.add_edges("graph", [[7, 8], [0, 7]], num_nodes=9)
+        Example:
+            with db.write() as tx:
+                e_id = tx.add_edges("graph", [[7, 8], [0, 7]])
+                tx.append("graph/time", [1700, 1701])
         """
         graph = self._state.find("graph", name)
         newer = edits.add_edges(self._open_staging(), name, graph, edge_index, num_nodes)
         self._set("graph", name, newer)
         return np.arange(graph.num_edge_ids, newer.num_edge_ids)
 
-    def remove_edges(self, name: str, e_id: Any) -> None:
-        """Remove the edges with these ids. No id is renumbered or given again, so edge tables keep their rows.
+    def remove_edges(self, name: str, e_id: ArrayLike) -> None:
+        """Remove the edges `e_id` from the graph `name`. No id is renumbered or given again, so edge tables keep their
+        rows. Finding old edges takes a pass over the graph, so remove many in one call.
 
-        An id that was never given raises OutOfRangeError, and one that was removed earlier NotFoundError. Finding old
-        edges takes a pass over the graph, so remove many in one call.
+        Raises:
+            OutOfRangeError: an id was never given.
+            NotFoundError: an edge was removed earlier.
+
+        Example:
+            with db.write() as tx:
+                tx.remove_edges("graph", [3, 5])
         """
         self._set("graph", name, edits.remove_edges(self._open_staging(), name, self._state.find("graph", name), e_id))
 
-    def erase_nodes(self, ids: Any, node_type: str | None = None, *, tables: Iterable[str] | None = None) -> Erasure:
+    def erase_nodes(
+        self, ids: ArrayLike, node_type: str | None = None, *, tables: Iterable[str] | None = None
+    ) -> Erasure:
         """Zero the nodes' rows, remove their edges and zero those rows, take them out of the splits and the id map, and
         drop the plans that hold them. No node is renumbered. After `compact` and `gc`, no file has their bytes.
 
-        `ids` are row numbers. `tables` names the tables that are indexed by these nodes; by default, those of the type
-        with about a row for each. It warns of what it guessed, and of what it could not reach, such as a tag.
+        `ids` are row numbers. `tables` names the tables that are indexed by these nodes; by default, those of the
+        type with about a row for each. It warns of what it guessed, and of what it could not reach, such as a tag.
 
-            print(tx.erase_nodes(IdMap(db).to_rows(["alice"])))
+        `node_type` is None for nodes without a type.
+
+        Raises:
+            OutOfRangeError: an id is past the last node.
+            NotFoundError: the store has no nodes of that type.
+
+        Example:
+            with db.write() as tx:
+                print(tx.erase_nodes(IdMap(db).to_rows(["ana"])))
         """
         state, done = erase_nodes(self._open_staging(), self._state, ids, node_type, tables)
         for note in done.guesses + done.unreached:
@@ -138,10 +218,19 @@ class Transaction:
         return done
 
     def index_graph(self, name: str = "graph", time: str | None = None, weight: str | None = None) -> None:
-        """Index a graph by these tables, so that a temporal or weighted draw does not read whole neighbourhoods.
+        """Index the graph `name` by the tables `time` and `weight`, so that a temporal or weighted draw does not read
+        whole neighbourhoods.
 
         It replaces the graph's earlier index; with neither table, it only drops that. Edges that are added later are
-        indexed as they commit. Once a table's rows are changed, draws are slow again until this or `compact` is called.
+        indexed as they commit. Once a table's rows are changed, draws are slow again until this or `compact` is
+        called.
+
+        Raises:
+            InvalidInputError: a table lacks a number for each edge, a time is NaN, or a weight is negative.
+
+        Example:
+            with db.write() as tx:
+                tx.index_graph("graph", time="graph/time")
         """
         graph = self._state.find("graph", name)
         self._set("graph", name, indexes.build(self._open_staging(), name, graph, self._state.tables, time, weight))
@@ -152,7 +241,15 @@ class Transaction:
                 self._set("graph", name, newer)
 
     def drop(self, name: str) -> None:
-        """Remove a table or a graph. `db.gc()` frees its space."""
+        """Remove the table or graph `name`. `db.gc()` frees its space.
+
+        Raises:
+            NotFoundError: there is neither.
+
+        Example:
+            with db.write() as tx:
+                tx.drop("y")
+        """
         self._open_staging()
         if check_name(name) not in self._state.graphs:
             self._state.find("table", name)

@@ -73,14 +73,15 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _setting(default: Any, kind: type, text: str, **rules: Any) -> Any:
-    """`rules` are `choices`, `least` (inclusive) and `below` (exclusive)."""
-    return field(default=default, metadata={"kind": kind, "help": text, **rules})
+def _setting(default: Any, kind: type, text: str, *, kw_only: bool = False, **rules: Any) -> Any:
+    """`rules` are `choices`, `least` (inclusive) and `below` (exclusive). A later setting is `kw_only`, so that the
+    released ones keep their positions."""
+    return field(default=default, kw_only=kw_only, metadata={"kind": kind, "help": text, **rules})
 
 
 @dataclass(frozen=True)
 class Config:
-    """The settings of `train`. Where the paper gives a value, that is the default."""
+    """The settings of `train`. Where the paper gives a size or a rate, that is the default."""
 
     task: str = _setting("node", str, "classify nodes or predict links", choices=("node", "link"))
     model: str = _setting("bls-gan", str, "a sampler and an aggregator", choices=tuple(MODELS))
@@ -92,9 +93,11 @@ class Config:
         "whom a node attends to after a layer-wise sampler",
         choices=("biased", "neighbors", "paper"),
     )
-    root: bool = _setting(True, bool, "attention adds a map of a node's own state, as the mean aggregator does")
+    root: bool = _setting(
+        True, bool, "attention adds a map of a node's own state, as the mean aggregator does", kw_only=True
+    )
     hops: int = _setting(
-        0, int, "add this many hops of mean neighbours' features, and the degree, to the input", least=0
+        0, int, "add this many hops of mean neighbours' features, and the degree, to the input", kw_only=True, least=0
     )
     layers: int = _setting(2, int, "depth", least=1)
     hidden: int = _setting(256, int, "width of every layer", least=1)
@@ -108,12 +111,12 @@ class Config:
     negatives: int = _setting(1, int, "negative pairs for each edge, in link prediction", least=1)
     batch_size: int = _setting(256, int, "nodes or edges in a batch, on each rank", least=1)
     batching: str = _setting(
-        "random",
+        "grown",
         str,
         "grown makes clusters of neighbours; components keeps connected components together",
         choices=("random", "grown", "components"),
     )
-    clusters: int = _setting(1, int, "how many separate clusters make a grown batch", least=1)
+    clusters: int = _setting(4, int, "how many separate clusters make a grown batch", kw_only=True, least=1)
     eval_batch_size: int = _setting(1024, int, "nodes or edges in an evaluation batch", least=1)
     eval_samples: int = _setting(20000, int, "the most nodes that evaluation adds to each layer", least=1)
 
@@ -122,6 +125,7 @@ class Config:
         "constant",
         str,
         "linear warms the rate up, then lowers it to 0 by the last epoch",
+        kw_only=True,
         choices=("constant", "linear"),
     )
     weight_decay: float = _setting(0.0, float, "decoupled weight decay", least=0)

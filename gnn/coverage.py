@@ -39,6 +39,6 @@ def warn_if_low(coverage: dict[str, float]) -> None:
         warnings.warn(
             f"{coverage['seeds_cut_off']:.0%} of the seeds get none of their neighbours, and only "
             f"{coverage['edges_kept']:.1%} of their edges are kept, so the model hardly sees the graph; "
-            "raise samples, or use batching 'grown'",
+            "raise samples, or use batching 'grown' with fewer clusters",
             stacklevel=4,
         )

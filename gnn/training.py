@@ -6,7 +6,7 @@ import copy
 import secrets
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -127,7 +127,7 @@ def train(
             config = replace(config, **{name: saved[name] for name in EARLIER_DEFAULTS.keys() - settings.keys()})
         is_learned = config.sampler_name == "adaptive" if own_sampler is None else own_sampler.learned
         config = _settled(config, [name for name in PLAN_ONLY if name in settings], is_learned, state, path)
-        _warn_of_waste(config, "batching" in settings, ranks)
+        _warn_of_waste(config, settings, ranks)
         with closing(
             Trainer(store, config, ranks, own_sampler, None if isinstance(aggregator, str) else aggregator)
         ) as trainer:
@@ -164,14 +164,16 @@ def _feed(
                         writable.drop_plan(feed.plan_name)
 
 
-def _warn_of_waste(config: Config, names_batching: bool, ranks: Ranks) -> None:
+def _warn_of_waste(config: Config, named: Container[str], ranks: Ranks) -> None:
     if ranks.rank == 0 and config.precision == "bfloat16" and lacks_bfloat16(ranks.device):
         warnings.warn(
             f"this {ranks.device.type} has no bfloat16 instructions, so float32 would be several times faster",
             stacklevel=3,
         )
-    if ranks.rank == 0 and config.task == "link" and names_batching and config.batching != "random":
+    if ranks.rank == 0 and config.task == "link" and "batching" in named and config.batching != "random":
         warnings.warn("batching has no effect: link prediction draws its edges at random", stacklevel=3)
+    if ranks.rank == 0 and "clusters" in named and (config.task, config.batching) != ("node", "grown"):
+        warnings.warn("clusters has no effect: only grown batches of nodes have any", stacklevel=3)
 
 
 def _plan_owner(config: Config, own_sampler: Sampler | None, checkpoint: Path | None) -> str:

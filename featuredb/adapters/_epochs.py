@@ -121,6 +121,9 @@ class Epochs:
         """All that a position depends on."""
         return {"batches": self._feed.length}
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} at epoch {self.epoch}, batch {self._place.position}>"
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stream": None, "_stream_place": None, "_notes": collections.deque()}
 

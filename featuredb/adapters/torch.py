@@ -54,6 +54,7 @@ class TensorBatch(Batch):
         return dataclasses.replace(self, ids=ids, features=features, payload=payload)
 
     def to(self, device: Any, non_blocking: bool = False) -> TensorBatch:
+        """The same batch, with all its tensors on that device."""
         return self._changed(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> TensorBatch:
@@ -73,10 +74,11 @@ def _with_no_note(batch: Any) -> tuple[Any, None]:
 class StreamDataset(Epochs, IterableDataset):
     """Fresh batches with their rows, as `TensorBatch`es. Each pass is the next epoch.
 
-    `batches` gives this process's id arrays or `Request`s. It is an iterable, which each pass goes through again, or a
-    function from an epoch's number to one, which lets the dataset read ahead into the next epoch. `table` and
+    `batches` gives this process's id arrays or `Request`s. It is an iterable, which each pass goes through again, or
+    a function from an epoch's number to one, which lets the dataset read ahead into the next epoch. `table` and
     `options` are those of `db.stream`.
 
+    Example:
         dataset = StreamDataset(db, sample_epoch, "x", memory="10%", disk="1x")
         for batch in dataset:
             step(batch.features)
@@ -155,6 +157,10 @@ class PlanDataset(IterableDataset):
 
     Iterate over it, or over `DataLoader(dataset, batch_size=None, num_workers=n)`, whose workers each replay one
     contiguous part. The options are those of `plan.epoch`; `rank` and `world_size` default to torch.distributed's.
+
+    Example:
+        for batch in PlanDataset(plan, shuffle=True):
+            step(batch.features)
     """
 
     def __init__(
@@ -179,6 +185,9 @@ class PlanDataset(IterableDataset):
         self._order = {"shuffle": bool(shuffle), "seed": whole_number(seed, "seed", None)}
         self._reading = {"prefetch": prefetch, "device": device, "device_memory": device_memory}
         self._progress, self._position, self._workers = _Progress(), 0, 1
+
+    def __repr__(self) -> str:
+        return f"<PlanDataset of {len(self):,} batches, at epoch {self.epoch}>"
 
     def __len__(self) -> int:
         return self._length
@@ -276,12 +285,16 @@ def infer(
     replace: bool = False,
     progress: bool | None = None,
 ) -> Table:
-    """As `featuredb.adapters.pyg.infer`, for a list of callables, without PyG.
+    """As `featuredb.adapters.pyg.infer`, for `layers`, a list of callables, without PyG.
 
     Each takes `x` alone, or `(x, edge_index)` for some nodes and all their neighbours, the former first. If it names
     them, it also gets `batch_size`, the number of the former, and `n_id`, every row's node.
 
-        infer([linear, lambda x, edges: x.index_add(0, edges[1], x[edges[0]]), torch.relu], db, out="emb")
+    `db`, `out`, `table`, `graph`, `memory`, `device`, `replace`, `progress` and the errors are as there.
+
+    Example:
+        layers = [lambda x, edges: x.index_add(0, edges[1], x[edges[0]]), torch.relu]
+        featuredb.adapters.torch.infer(layers, db, out="sums")
     """
     if not isinstance(layers, list | tuple | torch.nn.ModuleList) or not len(layers):
         raise InvalidInputError(f"layers must be a list of callables, not {layers!r:.60}")

@@ -14,7 +14,12 @@ from ..errors import InvalidInputError
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One batch to read: its row ids (or a dict of them by table name), and arrays to hand back with it."""
+    """One batch to read: its row `ids` (or a dict of them by table name), and a `payload` of arrays to hand back with
+    it.
+
+    Example:
+        request = featuredb.Request([3, 1], {"y": np.array([0, 1])})
+    """
 
     ids: Any
     payload: Mapping[str, Any] | None = None

@@ -152,6 +152,7 @@ class Batches:
         return batch
 
     def close(self) -> None:
+        """Stop reading ahead."""
         self._batches.close()
 
     def __enter__(self: Self) -> Self:

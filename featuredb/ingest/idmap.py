@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import InvalidInputError, NotFoundError, OutOfRangeError
 from ..storage.names import IDS, LONG_IDS, ORDER, long_rows, node_types, owner_of, table_name
@@ -23,7 +24,10 @@ class IdMap:
     Lookups read the store and hold nothing in memory. Where the ids were 0 to n - 1 already, the store has no map,
     and this is the identity.
 
-        rows = IdMap(db, "user").to_rows(["ana", "bo"])
+    `node_type` is None for nodes without a type.
+
+    Example:
+        rows = IdMap(db).to_rows(["ana", "bo"])
     """
 
     _ids: Table | None = None
@@ -53,8 +57,19 @@ class IdMap:
     def __len__(self) -> int:
         return self._count
 
-    def to_ids(self, rows: Any) -> np.ndarray:
-        """The original id of each row, as int64 or str, in the shape of `rows`. An erased one raises NotFoundError."""
+    def __repr__(self) -> str:
+        return f"<featuredb.ingest.IdMap of {self._count:,} nodes, with {'text' if self._is_text else 'integer'} ids>"
+
+    def to_ids(self, rows: ArrayLike) -> np.ndarray:
+        """The original id of each row, as int64 or str, in the shape of `rows`.
+
+        Raises:
+            OutOfRangeError: a row is past the last node.
+            NotFoundError: a node was erased.
+
+        Example:
+            names = IdMap(db).to_ids([0, 1])
+        """
         rows = _integers(np.asarray(rows), "row numbers")
         if (outside := rows[(rows < 0) | (rows >= self._count)]).size:
             raise OutOfRangeError(f"row {outside[0]} is outside the {self._count:,} nodes")
@@ -65,8 +80,15 @@ class IdMap:
                 raise NotFoundError(f"node {erased[0]} was erased, and has no id; {ORDER} lists the nodes that have")
         return np.char.decode(ids, "utf-8") if self._is_text and ids.size else ids
 
-    def to_rows(self, ids: Any) -> np.ndarray:
-        """The row number of each id, in the shape of `ids`. An unknown id raises `NotFoundError`."""
+    def to_rows(self, ids: ArrayLike) -> np.ndarray:
+        """The row number of each id, in the shape of `ids`.
+
+        Raises:
+            NotFoundError: no node has one of them.
+
+        Example:
+            rows = IdMap(db).to_rows(["ana", "bo"])
+        """
         ids = np.asarray(ids)
         if self._is_text:
             wanted = ids if ids.dtype.kind == "S" else np.char.encode(ids.astype(str), "utf-8")

@@ -180,16 +180,30 @@ def import_data(
     date_format: str | None = None,
     progress: bool | None = None,
 ) -> Imported:
-    """Import `source` into `db`, a path or a store open for writing: all of it, or on any error none of it.
+    """Import `source` into `db`, a path or a store open for writing: all of it, or on any error none of it. Read the
+    result's notes.
 
-    `source` is a list of `Nodes` and `Edges`; a file, a folder, an archive or the name of a public dataset; an array,
-    a DataFrame, an Arrow table, or a PyG `Data` or `HeteroData`; or a dict from "edges", "features", "labels" and
-    "edge_features" to files, arrays or tables. It may be None if `schema` names the files. The options are the flags
-    of `featuredb import`, which docs/import.md explains. `progress=None` shows bars only on a terminal.
+    `source` is a list of `Nodes` and `Edges`; a file, a folder, an archive or the name of a public dataset; an
+    array, a DataFrame, an Arrow table, or a PyG `Data` or `HeteroData`; or a dict from "edges", "features", "labels"
+    and "edge_features" to files, arrays or tables. It may be None if `schema`, a YAML file, names the files.
 
-    Bad or ambiguous input raises InvalidInputError, which names the option that settles it. Read the result's notes.
+    What is stored: `replace` overwrites names that exist, `append` adds to them by original id, and `dry_run` writes
+    nothing. `attach` uses the features' file in place; `dtype` converts them, and `codec` encodes them. `undirected`
+    adds reverse edges. `split` is three fractions, drawn with `seed`, or a published split's name. `name` names a
+    lone array, and `keys` maps names to the source's arrays.
 
-        import_data([Nodes(users, type="user", id="user_id"), Edges("f.csv", type=("user", "follows", "user"))], db)
+    Where the source does not say: `columns` maps roles to headings, and `node_types` types the edges' ends. `dim` is
+    a feature row's width, and `num_nodes` the count of nodes. `features_format` is "dense" or "coo", and
+    `edges_format` "list", "matrix" or "lines". `header` and `id_column` say whether there is one. With `text_ids`
+    ids are names, and with `one_based` they count from 1. `encoding` and `date_format` are for text. docs/import.md
+    has more on each. `progress=None` shows bars only on a terminal.
+
+    Raises:
+        InvalidInputError: the input is bad or ambiguous. It names the option that settles it.
+
+    Example:
+        users = Nodes("users.csv", type="user", id="user_id")
+        import_data([users, Edges("follows.csv", type=("user", "follows", "user"))], "new.fdb")
     """
     options = {option: value for option, value in locals().items() if option in _OPTIONS}
     # These load pyarrow and SciPy, which lookups and exports do without.

@@ -210,8 +210,14 @@ def probe(folder: str | os.PathLike[str] = ".") -> dict[str, Any]:
     """Try the file system at `folder` with a temporary file of 32 MiB.
 
     Returns `io_uring` and `o_direct` (None where they work, or else why they do not), `memory_limit` in bytes,
-    `memory_limit_by` ("machine", "cgroup" or "ulimit -v"), `bandwidth` in bytes a second, and `iops` for
-    scattered 4 KiB reads.
+    `memory_limit_by` ("machine", "cgroup" or "ulimit -v"), `bandwidth` in bytes a second, and `iops` for scattered 4
+    KiB reads.
+
+    Raises:
+        StorageError: the folder cannot be written to.
+
+    Example:
+        print(featuredb.probe(".")["io_uring"] or "io_uring works")
     """
     with fs.errors(f"measure the device at {folder}"):
         sample = _sample_file(Path(folder))

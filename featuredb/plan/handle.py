@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from . import analysis, order
 from .replay import Epoch, Steps
 from .tiers import Tiers
 from .trace import Trace
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Plan:
@@ -103,15 +106,24 @@ class Plan:
         uneven: str = "pad",
         start: int = 0,
         prefetch: int = 4,
-        device: Any = None,
+        device: str | int | torch.device | None = None,
         device_memory: Size = 0,
     ) -> Epoch:
         """Iterate over the batches, as of this moment, reading `prefetch` of them ahead.
 
         With `shuffle`, the order depends only on `seed`, `number`, the batch count and the window. Each of
         `world_size` ranks takes a contiguous share; `uneven` ("pad", "drop" or "keep") settles the remainder, and
-        `start` skips what this rank has consumed. With a torch `device`, features are tensors there, and the
-        hottest `device_memory` of the hot rows live there in place of the host.
+        `start` skips what this rank has consumed. With a torch `device`, features are tensors there, and the hottest
+        `device_memory` of the hot rows live there in place of the host.
+
+        Raises:
+            StalePlanError: its table, or what it was sampled from, has changed.
+            NotFoundError: it was dropped or replaced.
+
+        Example:
+            for number in range(3):
+                for batch in plan.epoch(number, shuffle=True):
+                    step(batch.features)
         """
         number, seed = whole_number(number, "the epoch's number"), whole_number(seed, "seed", None)
         prefetch = min(whole_number(prefetch, "prefetch"), len(self))
@@ -132,11 +144,21 @@ class Plan:
         return Epoch(steps, batches, padding, backend, prefetch, self._counters)
 
     def explain(self) -> dict[str, Any]:
-        """The layout, where each byte goes, and what an epoch will read, in types that JSON takes."""
+        """The layout, where each byte goes, and what an epoch will read, in types that JSON takes.
+
+        Example:
+            print(plan.explain()["predicted_bytes"])
+        """
         state = self._store.catalog.read()
         return analysis.explanation(state, self._follow(state))
 
     def analyze(self, progress: bool | None = None) -> dict[str, Any]:
-        """Go over the trace again, for its skew and for what other budgets would give, in types that JSON takes."""
+        """Go over the trace again, for its skew and for what other budgets would give, in types that JSON takes.
+
+        `progress` shows bars: always, never, or by default on a terminal.
+
+        Example:
+            print(plan.analyze()["by_memory"])
+        """
         store = self._store
         return store.open_current(lambda state: analysis.analysis(store.data, state, self._follow(state), progress))

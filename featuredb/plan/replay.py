@@ -154,7 +154,7 @@ def _replay(batches: Generator) -> Generator:
 
 
 class Epoch(Batches):
-    """One epoch's batches, with a length."""
+    """One epoch's batches, with a length; get one from `plan.epoch`. Reading stops when it is closed or dropped."""
 
     def __init__(
         self, steps: Steps, order: np.ndarray, padding: np.ndarray, backend: Backend, prefetch: int, counters: Counters
@@ -162,6 +162,9 @@ class Epoch(Batches):
         threads, self._length = thread_count(prefetch // steps.together), len(order)
         super().__init__(_replay(prefetched(steps.of(order, padding), backend, threads, prefetch, counters)), counters)
         next(self._batches)  # starts the first reads
+
+    def __repr__(self) -> str:
+        return f"<featuredb.Epoch of {self._length:,} batches>"
 
     def __len__(self) -> int:
         return self._length

@@ -78,6 +78,7 @@ class Stream(Batches):
         return bool(self._parts and self._parts[0].decision)
 
     def close(self) -> None:
+        """Stop reading, and free its memory and scratch."""
         super().close()
         if self._parts:
             supply = self._parts[0]
@@ -93,6 +94,12 @@ class Stream(Batches):
         """How it reads, what that costs, and what other budgets would give. Print it, or use it as a dict.
 
         The choice rests on the first few batches, which this pulls if the stream has not come so far.
+
+        Raises:
+            InvalidInputError: it was closed before it chose.
+
+        Example:
+            print(db.stream(batches, "x", memory="10%").explain())
         """
         self._check_owner()
         decision = self._parts[0].decide(self._parts[1]) if self._parts else self._last and self._last[1]

@@ -452,3 +452,16 @@ def test_predict_takes_whole_neighbourhoods_where_the_model_allows(db, data, sma
     sample = gnn.FullSampler().sample(gnn.GraphView(db.graph()), np.arange(300), 3, None)
     expected = network.states(torch.from_numpy(data["x"]), sample.blocks)[1].detach()
     np.testing.assert_allclose(db["embeddings"][:], expected, atol=1e-4)
+
+
+def test_released_settings_keep_their_positions():
+    config = gnn.Config(
+        "node", "gcn", None, None, "paper", 3, 8, 2, True, True, 0.1, 5, 4, 1, 9, "random", 7, 6, 0.5, 0.2
+    )
+    assert (config.layers, config.batch_size, config.eval_batch_size, config.weight_decay) == (3, 9, 7, 0.2)
+
+
+@pytest.mark.parametrize("settings", [{"clusters": 2, "batching": "random"}, {"batching": "grown", "task": "link"}])
+def test_a_way_of_batching_that_does_not_apply_is_warned_of(db, small, settings):
+    with pytest.warns(UserWarning, match=f"{next(iter(settings))} has no effect"):
+        gnn.train(db, **small | {"epochs": 1, "batch_size": 500}, **settings)

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 from cases import SSD, files_of, random_rows, skewed_batches
-from featuredb_tools.bench import workload
+from featuredb_tools.bench import baselines, peers, workload
 from featuredb_tools.cli import main
 
 QUICK = ["--repeats", "1", "--seconds", "1"]
@@ -22,9 +22,11 @@ def test_every_case_on_a_generated_workload(ring, capsys):
     shape = ["--nodes", "6000", "--batches", "8", "--fanout", "4", "4", "--dim", "100"]
     assert main(["bench", *shape, *QUICK, "--disk", "1x", "--commits", "30", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert result["workload"]["row_bytes"] == 400 and all("pyg_lib" in reason for reason in result["skipped"])
+    assert result["workload"]["row_bytes"] == 400 and all(
+        "pyg_lib" in reason or "lance" in reason for reason in result["skipped"]
+    )
     rows = {(row["case"], row.get("contender")): row for row in result["rows"]}
-    assert len({case for case, _ in rows}) == (20 if result["skipped"] else 28)
+    assert len({case for case, _ in rows}) == (21 if result["skipped"] else 29)
     stream = rows["stream", "disk 1x"]
     assert stream["bytes_read"] > 0 and 0 < stream["first_batch_seconds"] < stream["seconds"]
     assert 1 <= stream["cold_bytes"] / rows["epoch, disk 1x", "device"]["cold_bytes"] * 1.02 < 1.04
@@ -71,3 +73,14 @@ def test_the_loss_of_each_codec_is_measured(db, rng, capsys):
     errors = [row["rms_error"] for row in result["rows"]]
     assert result["shape"] == [300, 4] and errors[0] == 0 and errors == sorted(set(errors))
     assert all(row["test_scores"][0] > 0.9 and row["test_aucs"][0] > 0.9 for row in result["rows"])
+
+
+def test_the_memmap_baseline_gives_the_right_rows_and_projections_take_the_slower_limit(db, rng, tmp_path, monkeypatch):
+    with db.write() as tx:
+        tx.put("x", rows := random_rows(rng, 500))
+    monkeypatch.setattr(baselines, "keep_freed_memory", lambda: None)
+    load, ids = workload.Workload(tmp_path, db.path, "x"), rng.integers(0, 500, 300)
+    for hot in (ids[:0], np.arange(0, 500, 3)):
+        assert baselines.cached(load, baselines.mapped(load).take, hot)(ids).tobytes() == rows[ids].tobytes()
+    seconds = peers.projected({"bytes_read": 7e9, "bytes_written": 1e9, "requests": 600_000})
+    assert seconds == {"consumer NVMe": 3, "cloud volume": 200}

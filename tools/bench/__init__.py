@@ -17,6 +17,7 @@ _CASES = (
     "stream",
     "loader",
     "sage",
+    "peers",
     "topology",
     "sample",
     "epoch",
@@ -100,6 +101,13 @@ def _print(result: dict[str, Any]) -> None:
         )
     header = ["case", "contender", "seconds", "CPU s", "peak RSS", "read", "written", "read / cold", "time over theirs"]
     print_table([header, *map(_cells, result["rows"])], "<<>>>>>><")
+    if rows := [row for row in result["rows"] if "projected_seconds" in row]:
+        print("\nBy arithmetic, the least seconds that other devices would need:")
+        lines = [
+            [row["contender"], f"{row['requests']:,.0f}", *(f"{s:,.0f}" for s in row["projected_seconds"].values())]
+            for row in rows
+        ]
+        print_table([["contender", "requests", *rows[0]["projected_seconds"]], *lines], "<>>>")
     for reason in result["skipped"]:
         print(f"skipped: {reason}")
 

@@ -11,10 +11,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from .measure import Meter
+import featuredb
+
+from .measure import Meter, keep_freed_memory
 from .workload import Workload
 
 _PAGE = mmap.PAGESIZE
@@ -136,25 +139,65 @@ def in_ram(workload: Workload, seconds: float, threads: int) -> dict:
     return timed_batches(workload, meter, seconds, serve)
 
 
-def memmap(workload: Workload, seconds: float) -> dict:
-    """MADV_RANDOM, and MADV_WILLNEED on each batch's pages. Evicting them between batches is not timed."""
-    table, row_bytes, meter = workload.info, workload.row_bytes, Meter()
+class Evictable(NamedTuple):
+    """Rows that come through the page cache."""
+
+    take: Callable[[np.ndarray], np.ndarray]
+    """The bytes of ascending rows."""
+    evict: Callable[[], None]
+
+
+def mapped(workload: Workload) -> Evictable:
+    """MADV_RANDOM, and MADV_WILLNEED on each batch's pages."""
+    table, row_bytes = workload.info, workload.row_bytes
     fd = os.open(table["file"], os.O_RDONLY)
     mapping = mmap.mmap(fd, 0, prot=mmap.PROT_READ)
     mapping.madvise(mmap.MADV_RANDOM)
     rows = np.frombuffer(mapping, np.uint8, table["bytes"], table["offset"]).reshape(-1, row_bytes)
-    out = np.ones((np.diff(workload.offsets).max(), row_bytes), np.uint8)
 
-    def serve(ids: np.ndarray) -> None:
+    def take(ids: np.ndarray) -> np.ndarray:
+        starts = table["offset"] + ids * row_bytes
+        firsts, ends = starts // _PAGE, -(-(starts + row_bytes) // _PAGE)
+        opens = firsts > np.r_[-1, ends[:-1]][: len(firsts)]
+        for first, end in zip(firsts[opens].tolist(), ends[np.roll(opens, -1)].tolist(), strict=True):
+            mapping.madvise(mmap.MADV_WILLNEED, first * _PAGE, (end - first) * _PAGE)
+        return rows.take(ids, axis=0, mode="clip")
+
+    def evict() -> None:
         mapping.madvise(mmap.MADV_DONTNEED)
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    return Evictable(take, evict)
+
+
+def cached(
+    workload: Workload, take: Callable[[np.ndarray], np.ndarray], hot: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from ids to their rows' bytes, which holds the `hot` ones in memory and takes the others."""
+    keep_freed_memory()
+    table, slots = featuredb.open(workload.store).table(workload.table, cache=0), np.full(workload.info["shape"][0], -1)
+    slots[hot] = np.arange(len(hot))
+    held = table[hot if len(hot) else [0]].reshape(max(len(hot), 1), -1).view(np.uint8)
+
+    def fetch(ids: np.ndarray) -> np.ndarray:
+        out = held.take(own := slots[ids], axis=0, mode="clip")
+        if len(cold := np.flatnonzero(own < 0)):
+            cold = cold[np.argsort(ids[cold])]
+            out[cold] = take(ids[cold])
+        return out
+
+    return fetch
+
+
+def memmap(workload: Workload, memory_bytes: int, seconds: float) -> dict:
+    """With the best cache of that size. Evicting the map's pages between batches is not timed."""
+    source, meter = mapped(workload), Meter()
+    fetch = cached(workload, source.take, np.argsort(-request_counts(workload))[: memory_bytes // workload.row_bytes])
+
+    def serve(ids: np.ndarray) -> None:
+        source.evict()
         with meter.running():
-            starts = table["offset"] + np.sort(ids) * row_bytes
-            firsts, ends = starts // _PAGE, -(-(starts + row_bytes) // _PAGE)
-            opens = firsts > np.r_[-1, ends[:-1]][: len(firsts)]
-            for first, end in zip(firsts[opens].tolist(), ends[np.roll(opens, -1)].tolist(), strict=True):
-                mapping.madvise(mmap.MADV_WILLNEED, first * _PAGE, (end - first) * _PAGE)
-            rows.take(ids, axis=0, out=out[: len(ids)], mode="clip")
+            fetch(ids)
 
     return timed_batches(workload, meter, seconds, serve)
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import featuredb
 
-from . import baselines, changes, contenders, passes, sampling, streams, training
+from . import baselines, changes, contenders, passes, peers, sampling, streams, training
 from .measure import apart
 from .workload import prepare
 
@@ -91,7 +91,7 @@ class Bench:
         if disk == _UNLIMITED and self._can_run_in_ram(f"{case}, in RAM"):
             entries["ram"] = (baselines.in_ram, seconds, self._threads)
         if not told["copy_bytes"] or store != self._plans:
-            entries["memmap"] = (baselines.memmap, seconds)
+            entries["memmap"] = (baselines.memmap, plain["hot_bytes"], seconds)
             entries["scan"] = (baselines.scan, plain["hot_bytes"], seconds)
         rows = self._compare(case, entries, ["device", "minhash", "ram", "memmap", "scan"], cold_bytes=cold_bytes)
         for contender, row in rows.items():
@@ -165,12 +165,29 @@ class Bench:
                 entries = {name: (streams.loader, self._args.fanout, o, trains, is_tuned) for name, o in sides.items()}
                 self._compare(f"{case}, disk {disk}{', malloc tuned' * is_tuned}", entries, ["PyG in RAM"])
 
+    def peers(self) -> None:
+        if not self._can_sample(case := "peers", "torch_geometric"):
+            return
+        fanout, budgets = self._args.fanout, self._budgets((self._args.disk or ["1x"])[0])
+        limits = fanout, apart(streams.explain, self.workload, budgets)["memory_budget"], self._seconds
+        entries: dict[str, tuple] = {
+            "featuredb": (peers.loader, fanout, budgets),
+            "memmap": (peers.over_memmap, *limits),
+        }
+        if self._can_sample("peers, PyG in RAM", "pyg_lib") and self._can_run_in_ram(case):
+            entries["PyG in RAM"] = (peers.loader, fanout, None)
+        if self._can_sample("peers, Lance", "lance"):
+            apart(peers.write_lance, self.workload, folder := self._scratch / "rows.lance")
+            entries["Lance"] = (peers.over_lance, *limits, folder)
+        for row in self._compare(case, entries, ["featuredb"]).values():
+            row["projected_seconds"] = peers.projected(row)
+
     def _gather(self, threads: int | None, store: Path | None = None) -> tuple:
         place = (store, "x") if store else (self.workload.store, self.workload.table)
         return (contenders.gather, *place, self._seconds / 2, threads)
 
     def gather(self) -> None:
-        entries = {"featuredb": self._gather(None), "memmap": (baselines.memmap, self._seconds / 2)}
+        entries = {"featuredb": self._gather(None), "memmap": (baselines.memmap, 0, self._seconds / 2)}
         self._compare("gather from disk", entries, ["memmap"])
         if self._can_run_in_ram("gather in RAM"):
             entries = {

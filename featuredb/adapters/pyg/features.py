@@ -43,11 +43,14 @@ def _ids(index: Any, count: int) -> np.ndarray:
 class FeatureStore(pyg.FeatureStore):
     """A store's tables as PyG attributes: `x`, `paper/x`, and by `e_id`, `graph/weight` or `a/to/b/weight`.
 
-    Loaders fetch every table that has a row for each node, or only those named in `attrs` (`"x"` for every type,
-    or `"paper/x"`). `graph` names the homogeneous graph. `io` is that of `db.table`, and `cache` is a size for each
+    Loaders fetch every table that has a row for each node, or only those named in `attrs` (`"x"` for every type, or
+    `"paper/x"`). `graph` names the homogeneous graph. `io` is that of `db.table`, and `cache` is a size for each
     table called `x`, or a dict of sizes by table name.
 
     It reads the commit at which it was made, and its own writes. Each write is one durable transaction.
+
+    Example:
+        rows = FeatureStore(db).get_tensor(None, "x", torch.tensor([3, 1]))
     """
 
     def __init__(

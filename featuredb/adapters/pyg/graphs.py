@@ -46,6 +46,9 @@ class GraphStore(pyg.GraphStore):
 
     A graph is stored once and can be read in every layout, which loads all its edges into memory; this package's
     `NeighborSampler` never does. It reads the commit at which it was made, and its own writes.
+
+    Example:
+        src, dst, _ = GraphStore(db).coo()
     """
 
     def __init__(self, db: Database | Snapshot, *, graph: str = "graph") -> None:

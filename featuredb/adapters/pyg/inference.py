@@ -130,16 +130,20 @@ def infer(
     replace: bool = False,
     progress: bool | None = None,
 ) -> Table:
-    """Write `model(x, edge_index)` for every node to the table `out`, in one commit, and return that table.
+    """Write `model(x, edge_index)` for every node to the table `out` of `db`, in one commit, and return that table.
 
-    It goes layer by layer, with whole neighbourhoods, in evaluation mode; `model` itself is not changed. `model` is one
-    of PyG's stock models, such as `GraphSAGE`, `GCN`, `GAT` or `GIN`; or one layer; or a list of layers and other
-    callables, each of which takes `(x, edge_index)` or `x` alone. `memory` is a size, or a share of `table`. The layers
-    run on `device`, by default where their weights are.
+    It goes layer by layer, with whole neighbourhoods, in evaluation mode; `model` itself is not changed. `model` is
+    one of PyG's stock models, such as `GraphSAGE`, `GCN`, `GAT` or `GIN`; or one layer; or a list of layers and
+    other callables, each of which takes `(x, edge_index)` or `x` alone. `table` and `graph` name its inputs.
+    `memory` is a size, or a share of `table`. The layers run on `device`, by default where their weights are.
+    `progress=None` shows bars only on a terminal.
 
-    InvalidInputError names a layer that cannot be inferred exactly, or an `out` that exists without `replace`.
+    Raises:
+        InvalidInputError: a layer, which it names, cannot be inferred exactly; or `out` exists, and `replace` is not
+            set.
 
-        emb = infer([conv1, torch.relu, conv2], db, out="emb", memory="8GiB")
+    Example:
+        emb = infer([model.conv1, torch.relu, model.conv2], db, out="embeddings", memory="8GiB")
     """
     is_list = isinstance(model, list | tuple | torch.nn.ModuleList)
     if not (is_list or isinstance(model, BasicGNN | MessagePassing)) or (is_list and not len(model)):

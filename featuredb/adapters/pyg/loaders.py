@@ -166,6 +166,7 @@ class NeighborLoader(_Loader):
     `graph` the homogeneous graph. The batches depend only on `seed` and the epoch. `rank`, `world_size` and `uneven`
     follow torch.distributed. See docs/pyg.md.
 
+    Example:
         loader = NeighborLoader("g.fdb", [10, 10], input_nodes="train_idx", batch_size=256, shuffle=True, memory="8GiB")
         for batch in loader:
             out = model(batch.x, batch.edge_index)[: batch.batch_size]
@@ -228,6 +229,7 @@ class LinkNeighborLoader(_Loader):
     `(type, edges)`, or a type. `edge_label` and `edge_label_time` may be tables' names too. As in PyG, a batch's own
     edges may be among those sampled, unless `exclude_targets=True` leaves them and their reverses out.
 
+    Example:
         loader = LinkNeighborLoader("g.fdb", [10, 10], batch_size=256, shuffle=True, neg_sampling="binary")
     """
 

@@ -121,9 +121,19 @@ def record_plan(
     An attribute that has a table in `db` is planned by `n_id` or `e_id`; all else is stored with the batch. `attrs`
     names the tables to plan, as for `FeatureStore`. Without it they are those that the batches have, and `x`.
 
-    A loader over this package's `FeatureStore` only samples. Rows that any other gives are checked against the table.
+    A loader over this package's `FeatureStore` only samples. Rows that any other gives are checked against the
+    table.
 
-    The plan depends on the graphs that the loader samples, and on its times and weights, unless `depends_on` is given.
+    The plan depends on the graphs that the loader samples, and on its times and weights, unless `depends_on` is
+    given.
+
+    `name` names the plan, and `graph` the homogeneous graph.
+
+    Raises:
+        InvalidInputError: a batch lacks `n_id`, or its rows differ from the table's.
+
+    Example:
+        plan = record_plan(db, "train", loader, memory="10%", disk="3x")
     """
     batches, features = loader, FeatureStore(db, attrs, graph=graph)
     recorder = _Recorder(features, lambda attr, is_edge: attrs is not None or (attr == "x" and not is_edge))
@@ -144,6 +154,10 @@ class PlanLoader:
 
     Each pass is the next epoch. `transform` is applied to each batch, and with a `device` the batch arrives there.
     `options` are those of `PlanDataset`. Native threads read ahead, so it needs no workers.
+
+    Example:
+        for batch in PlanLoader(record_plan(db, "train", loader), shuffle=True):
+            out = model(batch.x, batch.edge_index)
     """
 
     def __init__(
@@ -151,6 +165,9 @@ class PlanLoader:
     ) -> None:
         self._dataset = PlanDataset(plan, device=device, **options)
         self._transform, self._device, self._was_cut_short = transform, device, False
+
+    def __repr__(self) -> str:
+        return f"<PlanLoader of {len(self):,} batches, at epoch {self.epoch}>"
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -171,6 +188,7 @@ class PlanLoader:
         return self._dataset.epoch
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass."""
         self._dataset.set_epoch(epoch)
         self._was_cut_short = False
 

@@ -71,6 +71,10 @@ class NeighborSampler(BaseSampler):
     loader does not pass its own on. `time_window` limits how far back a seed sees. With `exclude_targets`, a link
     batch's edges and their reverses are not sampled. `graph` names the homogeneous graph. It samples the commit at
     which it was made.
+
+    Example:
+        stores = FeatureStore(db), GraphStore(db)
+        loader = NodeLoader(stores, NeighborSampler(db, [10, 10]), torch.arange(100), batch_size=32)
     """
 
     def __init__(
@@ -158,6 +162,9 @@ class NeighborSampler(BaseSampler):
                 f"num_neighbors={given!r:.80} does not suit the edge types {list(self._graphs)}: {error}"
             ) from error
         return {key: [int(count) for count in hops] for key, hops in fanouts.items()}
+
+    def __repr__(self) -> str:
+        return f"<NeighborSampler of {', '.join(repr(graph.name) for graph in self._graphs.values())}>"
 
     def sample_from_nodes(self, index: Any, **kwargs: Any) -> SamplerOutput | HeteroSamplerOutput:
         return self._drawn(self._pending_nodes(index, None))

@@ -35,7 +35,8 @@ def _streamed(work: Work, name: str, rows: LazyArray, codec: str | None = None) 
 def _put(work: Work, tx: Transaction, name: str, rows: LazyArray, codec: str | None) -> None:
     if codec is None:
         return tx.put(name, encoding.noting_savings(work, name, rows, _streamed(work, name, rows)))
-    tx.put(name, Passes(lambda: _streamed(work, name, rows, codec), rows.shape), codec)
+    twice: Any = Passes(lambda: _streamed(work, name, rows, codec), rows.shape)
+    tx.put(name, twice, codec)
     return encoding.note_loss(work, name, tx._state.tables[name])
 
 

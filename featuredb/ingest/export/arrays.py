@@ -145,12 +145,20 @@ def export_data(
     """Write the named tables and graphs, or all, as of one commit, and return the files' paths.
 
     A table becomes NAME.npy. A graph becomes NAME/edge_index.npy, of shape (2, E) and in `e_id` order, and
-    NAME/num_nodes.npy, with the counts of sources and destinations. If edges were removed, NAME/e_id.npy has the ids of
-    the others, and the graph's tables that are exported with it have only their rows. Only `replace` overwrites a file.
+    NAME/num_nodes.npy, with the counts of sources and destinations. If edges were removed, NAME/e_id.npy has the ids
+    of the others, and the graph's tables that are exported with it have only their rows. Only `replace` overwrites a
+    file.
 
     If `folder` ends in .parquet, it is one file: of a node type's tables, with the original ids in `id`, or of a
     graph's edges, with those of their ends in `src` and `dst`.
 
+    `db` is a store or its path, and `names` its tables and graphs. `progress=None` shows bars only on a terminal.
+
+    Raises:
+        InvalidInputError: a file exists.
+        NotFoundError: the store lacks one of the names.
+
+    Example:
         export_data("g.fdb", "out.parquet", ["y", "emb"])
     """
     source = db if isinstance(db, featuredb.Database | featuredb.Snapshot) else featuredb.open(db)

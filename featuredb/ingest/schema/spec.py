@@ -17,11 +17,13 @@ Columns = Column | Sequence[Column]
 class Nodes:
     """A table with a row for each node, for `import_data`.
 
-    `source` is a CSV or Parquet file, a folder of such parts, a DataFrame or an Arrow table; or an array of features.
-    A column is given by its heading or as "column 1", and a run of them as "f0..f127". What is not given is inferred,
-    but once `features` or `tables` is given, only `id` is. Every column that ends up unused is named in a note.
+    `source` is a CSV or Parquet file, a folder of such parts, a DataFrame or an Arrow table; or an array of
+    features. A column is given by its heading or as "column 1", and a run of them as "f0..f127". What is not given
+    is inferred, but once `features` or `tables` is given, only `id` is. Every column that ends up unused is named in
+    a note.
 
-        Nodes("users.csv", type="user", id="user_id", features=["age", "vector"], label="churned")
+    Example:
+        Nodes(users, type="user", id="user_id", features=["age", "vector"], label="churned")
     """
 
     source: Any = field(repr=False)
@@ -57,6 +59,7 @@ class Edges:
 
     What is not given is inferred, but once `features` or `tables` is given, only `src` and `dst` are.
 
+    Example:
         Edges("clicks/", type=("user", "clicks", "item"), src="user_id", dst="item_id", time="ts", weight="count")
     """
 
