@@ -32,7 +32,7 @@ def _step(table: fdb.Table) -> int:
 
 def _write(path: Path, x: fdb.Table, graph: GraphView, config: Config) -> None:
     """`[X, PX, PPX, ..., log(1 + degree)]`, where P takes the mean over the view's neighbours."""
-    names, memory = [f"x{hop}" for hop in range(1, config.hops + 1)], config.memory or "10%"
+    names, memory = [f"x{hop}" for hop in range(1, config.hops + 1)], "10%" if config.memory is None else config.memory
     with fdb.open(path, "a") as db:
         with db.write() as tx:
             tx.put("x", x)

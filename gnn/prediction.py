@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from .tasks import SPLITS, open_inputs
 from .training import opened
 
 OUTPUTS = ("predictions", "probabilities", "embeddings")
+_HUB_BYTES = 64 << 20
 
 
 def predict(
@@ -84,8 +86,19 @@ def _is_exact(model: Model) -> bool:
     )
 
 
+def _hubs_fit(db: fdb.Database, model: Model) -> bool:
+    """A layer takes all of a node's neighbours at once, and `infer` allows them this much."""
+    widest = 4 * max(model.in_dim, model.config.hidden, model.head.out_features)
+    room = max(_HUB_BYTES, 0 if model.config.memory is not None else db["x"].nbytes // 10)
+    if (degree := db.info()["graphs"]["graph"]["max_degree"]) * widest > room:
+        warnings.warn(
+            f"a node's {degree:,} neighbours do not fit in memory, so predictions are made from samples", stacklevel=4
+        )
+    return degree * widest <= room
+
+
 def _write(db: fdb.Database, table: str, model: Model, graph: GraphView, output: str, progress: bool | None) -> None:
-    if not _is_exact(model) or model.config.sampler_name == "none":
+    if not _is_exact(model) or model.config.sampler_name == "none" or not _hubs_fit(db, model):
         with db.write() as tx:
             return tx.put(table, _by_batch(model, db["x"], graph, output, progress))
     check_features(db.table("x", cache=0))
@@ -104,7 +117,10 @@ def _write(db: fdb.Database, table: str, model: Model, graph: GraphView, output:
         return _as_output(model, out, output)
 
     layers = [lambda x: model.inputs(x.reshape(len(x), -1)), *map(whole_layer, model.layers), result]
-    options: dict[str, Any] = {"memory": model.config.memory or "10%", "device": model.head.weight.device}
+    options: dict[str, Any] = {
+        "memory": "10%" if model.config.memory is None else model.config.memory,
+        "device": model.head.weight.device,
+    }
     infer(layers, db, table, replace=True, progress=progress, **options)
 
 

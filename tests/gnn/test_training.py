@@ -465,3 +465,14 @@ def test_released_settings_keep_their_positions():
 def test_a_way_of_batching_that_does_not_apply_is_warned_of(db, small, settings):
     with pytest.warns(UserWarning, match=f"{next(iter(settings))} has no effect"):
         gnn.train(db, **small | {"epochs": 1, "batch_size": 500}, **settings)
+
+
+def test_predict_samples_where_a_hub_is_too_large(db, small, monkeypatch):
+    model = gnn.train(db, model="gcn", **small).model
+    gnn.predict(db, model, table="whole")
+    monkeypatch.setattr("gnn.prediction._HUB_BYTES", 0)
+    with db.write() as tx:
+        tx.add_edges("graph", [[298] * 100, [299] * 100])
+    with pytest.warns(UserWarning, match="100 neighbours do not fit"):
+        gnn.predict(db, model)
+    assert db["predictions"][:299].tolist() == db["whole"][:299].tolist()
