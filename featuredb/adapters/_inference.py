@@ -75,9 +75,10 @@ class _Run:
 
     def summed(self, step: Summed, sent: TableRecord, own: TableRecord, dtype: torch.dtype) -> States:
         rows, first = self._rows(own), 0
+        memory_bytes = max(self._memory_bytes - sum(file.sums.nbytes for file in rows.files), self._memory_bytes // 2)
         attention = Attention(step.heads, step.slope, lambda at, end: self._read(rows, at, end)[:, -step.heads :])
         for sums in Pass(
-            self._rows(sent), self._edges(step.loops), attention if step.heads else step.norm, self._memory_bytes
+            self._rows(sent), self._edges(step.loops), attention if step.heads else step.norm, memory_bytes
         ):
             for part in torch.from_numpy(sums).split(self._step):
                 mine = as_tensor(self._read(rows, first, first := first + len(part)))

@@ -256,6 +256,6 @@ def test_limit_on_expansion(refused, tmp_path, monkeypatch):
 
 def test_a_matrix_larger_than_the_disk_is_refused_at_once(refused, tmp_path):
     np.savez(tmp_path / "g.npz", x_data=[1.0], x_row=[0], x_col=[0], x_shape=[10**9, 10**6])
-    refused(tmp_path / "g.npz", "needs 7276.0 TiB on disk", fdb.StorageError)
+    refused(tmp_path / "g.npz", "needs 7.1 PiB on disk", fdb.StorageError)
     np.savez(tmp_path / "g.npz", x_data=[1.0], x_row=[0], x_col=[0], x_shape=[3, 10**9])
     refused(tmp_path / "g.npz", "a row of 8,000,000,000 bytes is over the limit")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tqdm import tqdm
 
 import featuredb as fdb
 from featuredb.ingest import export_data, import_data
@@ -197,7 +198,7 @@ def test_progress_rules_every_bar_of_an_import(tmp_path, monkeypatch, progress):
 
     def bar(items, desc, **options):
         labels.append(desc)
-        return items
+        return tqdm(items, disable=True)
 
     monkeypatch.setattr("tqdm.tqdm", bar)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: not progress)
