@@ -131,7 +131,8 @@ def test_a_killed_run_resumes_and_matches_one_process(torchrun, store, data, tmp
     assert result["epochs"] == epochs and state["history"][: len(before)] == before
     weights, rows = accumulate(path, gnn.Config(epochs=epochs, sampling=sampling, **SETTINGS), ONE_HOST)
     torch.testing.assert_close(state["objective"], weights, atol=1e-4, rtol=0)
-    assert result["rows"] == rows // epochs * 2  # in two epochs, the ranks together read each batch twice
+    earlier = accumulate(path, gnn.Config(epochs=len(before), sampling=sampling, **SETTINGS), ONE_HOST)[1]
+    assert result["rows"] == rows - earlier  # the ranks together read each batch of the last two epochs once
 
 
 def test_each_host_plans_its_own_share(torchrun, store, data, tmp_path):
