@@ -9,11 +9,13 @@ wheel-tools: install
 	$(BIN)/pip install -q ziglang auditwheel patchelf
 
 # Each wheel is built from the sdist, so a file that it lacks fails here. abi3 lets this Python's headers serve any CPython.
+# auditwheel takes no other processor's tag by name, so it finds the tag, and ls fails unless that is the one asked for.
 define wheel
 	rm -rf build/wheel-$(1) && mkdir -p build/wheel-$(1) && tar -xf dist/*.tar.gz -C build/wheel-$(1) --strip-components 1
 	CC="$(ZIG_CC)" LDSHARED="$(ZIG_CC) -shared" LDFLAGS=-s _PYTHON_HOST_PLATFORM=linux-$(1) \
 		$(BIN)/python -m build --wheel --no-isolation build/wheel-$(1) > build/wheel-$(1).log 2>&1 || (cat build/wheel-$(1).log; false)
-	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --plat manylinux_$(subst .,_,$(GLIBC))_$(1) -w dist build/wheel-$(1)/dist/*.whl
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --plat auto -w dist build/wheel-$(1)/dist/*.whl
+	ls dist/*manylinux_$(subst .,_,$(GLIBC))_$(1)*.whl
 
 endef
 
