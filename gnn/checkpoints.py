@@ -40,7 +40,18 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 
 def load(path: str | Path, aggregator: AggregatorFactory | None = None) -> Model:
-    """The model with the best validation score in a checkpoint. Pass `aggregator` if you trained with your own."""
+    """The model with the best validation score in the checkpoint at `path`.
+
+    Pass `aggregator` if you trained with your own.
+
+    Raises:
+        NotFoundError: there is no such file.
+        InvalidInputError: it is damaged, is not a checkpoint, or holds another aggregator's weights.
+
+    Example:
+        gnn.train("p.fdb", epochs=1, checkpoint="best.pt")
+        model = gnn.load("best.pt")
+    """
     state = read_checkpoint(path)
     in_dim, out_dim, multilabel = state["shape"]
     model = Model(Config.restored(state["config"]), in_dim, out_dim, multilabel, aggregator)

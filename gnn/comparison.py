@@ -32,7 +32,14 @@ def compare(
     """Train with each layer-wise sampler at each of `sizes` samples a layer, and return a Markdown table of scores.
 
     For one seed, all get the same aggregator, first weights, batches and steps; none stops early. An MLP is a control.
-    The folder `out` gets the runs and `tables.md`; calling again continues. `settings` go to `train`.
+    The folder `out` gets the runs and `tables.md`; calling again continues. `stores` maps a dataset's name to its
+    store. Each run is repeated for each of `seeds`. `progress` and `settings` go to `train`.
+
+    Raises:
+        InvalidInputError: a setting is one that this sets itself, or differs from that of the runs in `out`.
+
+    Example:
+        print(gnn.compare({"mine": "p.fdb"}, "samplers", sizes=[32], seeds=[0], epochs=1))
     """
     if fixed := settings.keys() & {"sampler", "samples", "seed", "task", "patience", "sampling"}:
         raise fdb.InvalidInputError(f"compare sets {min(fixed)!r} itself")

@@ -48,6 +48,14 @@ def predict(
 
     `model` is `Result.model` or a checkpoint's path. `output` is "predictions" (a class, or a 0 or 1 for each
     label), "probabilities" or "embeddings"; a link model has only the last. `table` defaults to `output`.
+    An open `db` needs mode "a". The model runs on `device`. `progress=None` draws bars only on a terminal.
+
+    Raises:
+        InvalidInputError: the model does not fit the store's `x`, or has no such output; `table` is part of the
+            dataset; or it exists, and `replace` is not set.
+
+    Example:
+        table = gnn.predict("p.fdb", gnn.train("p.fdb", epochs=1).model, output="embeddings")
     """
     network = model if isinstance(model, Model) else load(model)
     outputs = OUTPUTS if network.config.task == "node" else OUTPUTS[-1:]

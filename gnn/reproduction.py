@@ -41,7 +41,14 @@ def reproduce(
 
     `stores` maps a dataset's name to its store; "pubmed", "ppi" and "reddit" have figures in the paper.
     The folder `out` gets the runs, `tables.md` and `depth.png`. Calling again continues where work stopped.
-    `only` is "scores" (Tables 2 and 4), "speed" (Table 3) or "report" (run nothing). `settings` go to `train`.
+    `only` is "scores" (Tables 2 and 4), "speed" (Table 3) or "report" (run nothing). There is a run for each of
+    `models`, `depths` and `seeds`. `progress` and `settings` go to `train`.
+
+    Raises:
+        InvalidInputError: a setting is one that this sets itself, or differs from that of the runs in `out`.
+
+    Example:
+        print(gnn.reproduce({"mine": "p.fdb"}, "out", models=["mlp"], depths=[2], seeds=[0], only="scores", epochs=1))
     """
     if only not in (None, "scores", "speed", "report"):
         raise fdb.InvalidInputError(f"only must be scores, speed or report, not {only!r}")

@@ -109,6 +109,13 @@ def train(
     Offline sampling writes a plan, so an open `db` needs mode "a". `checkpoint` is written after every epoch;
     `resume` continues from it if it exists. `progress=None` draws bars only on a terminal.
     Under torchrun, every rank makes the same call.
+
+    Raises:
+        InvalidInputError: a setting is unknown or out of range, or does not suit the store.
+        NotFoundError: the store lacks a table or graph that the task needs.
+
+    Example:
+        result = gnn.train("p.fdb", model="bls-gan", layers=2, epochs=2, checkpoint="best.pt")
     """
     for name, part in (("sampler", sampler), ("aggregator", aggregator)):
         if isinstance(part, str):

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import featuredb
+import gnn
 from featuredb import ingest
 from featuredb.adapters import pyg
 from featuredb.adapters import torch as datasets
@@ -37,6 +38,7 @@ def blocks_of(page):
 
 def public():
     found = {f"{m.__name__}.{name}": getattr(m, name) for m in (featuredb, ingest, pyg, datasets) for name in m.__all__}
+    found |= {f"gnn.{name}": f for name, f in inspect.getmembers(gnn, inspect.isfunction) if name in gnn.__all__}
     for kind in CORE:
         found |= {f.__qualname__: f for name, f in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"}
     return found
