@@ -8,8 +8,6 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE static inline __attribute__((always_inline))
-
 static inline float as_float(uint32_t bits) {
     float value;
     memcpy(&value, &bits, 4);

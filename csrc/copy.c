@@ -5,7 +5,7 @@
 #include <immintrin.h>
 #endif
 
-enum { LINE_BYTES = 64, PREFETCH_ROWS = 8, PREFETCH_BYTES = 512, STREAM_MIN_BYTES = 4 << 20 };
+enum { PREFETCH_ROWS = 8, STREAM_MIN_BYTES = 4 << 20 };
 
 void fdb_copier_start(copier *copies, uint64_t row_bytes, uint64_t total_rows) {
     copies->row_bytes = copies->out_bytes = row_bytes;

@@ -20,9 +20,12 @@
 #error "featuredb needs a little-endian 64-bit machine"
 #endif
 
+#define INLINE static inline __attribute__((always_inline))
 #define PAGE ((uint64_t)FDB_PAGE_BYTES)
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_RELAXED)
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELAXED)
+
+enum { LINE_BYTES = 64, PREFETCH_BYTES = 512 }; /* the most of a row that is prefetched */
 
 static inline uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
 static inline uint64_t max_u64(uint64_t a, uint64_t b) { return a > b ? a : b; }

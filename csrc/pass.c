@@ -3,10 +3,8 @@
 
 #include <math.h>
 
-#define INLINE static inline __attribute__((always_inline))
-
 /* A run of edges into one node is summed apart, this many at a time, so that a hub's rounding errors stay small. */
-enum { RUN_EDGES = 512, AHEAD = 12, LINE_BYTES = 64, PREFETCH_BYTES = 512 };
+enum { RUN_EDGES = 512, AHEAD = 12 };
 
 void fdb_deal_edges(const int64_t *src, const int64_t *dst, const double *weights, uint64_t count, int64_t first_dst,
                     uint64_t slice_bits, uint64_t slice_count, fdb_strip *strip) {

@@ -39,7 +39,7 @@ const void *fdb_give_up(pager *pages, int status);
 const void *fdb_want_page(pager *pages, page_entry *entry, uint64_t page);
 
 /* The address of up to 16 checked bytes that lie within one page. */
-__attribute__((always_inline)) static inline const void *bytes_at(pager *pages, const fdb_column *column, uint64_t offset) {
+INLINE const void *bytes_at(pager *pages, const fdb_column *column, uint64_t offset) {
     if (!pages->pool) {
         fdb_file *file = column->file;
         if (__builtin_expect(!(LOAD(file->checked[offset / PAGE / 64]) >> offset / PAGE % 64 & 1), 0)) {

@@ -6,8 +6,8 @@ enum { GROUP_BYTES = 4 << 20 };
 
 static inline uint64_t index_bytes(const fdb_codec *codec) { return codec->columns > 1 << 16 ? 4 : 2; }
 
-static inline __attribute__((always_inline)) bool scatter_as(const fdb_codec *codec, const uint8_t *entry, uint32_t count,
-                                                             uint8_t *to, size_t width, size_t item_bytes) {
+INLINE bool scatter_as(const fdb_codec *codec, const uint8_t *entry, uint32_t count,
+                       uint8_t *to, size_t width, size_t item_bytes) {
     for (uint64_t columns = codec->columns; count--; entry += width + item_bytes) {
         uint32_t column = 0;
         memcpy(&column, entry, width);

@@ -36,10 +36,17 @@ States = Iterator[Tensor]
 
 class _Run:
     def __init__(
-        self, staging: Staging, state: State, graph: str, count: int, memory_bytes: int, like: Tensor, widest: int
+        self,
+        staging: Staging,
+        state: State,
+        graph: str,
+        count: int,
+        memory_bytes: int,
+        device: torch.device,
+        widest: int,
     ) -> None:
         self._staging, self._state, self._graph, self._count = staging, state, graph, count
-        self._memory_bytes, self._device = memory_bytes, like.device
+        self._memory_bytes, self._device = memory_bytes, device
         self._widest = widest
         self._step = max(1, CHUNK_BYTES // widest)
 
@@ -222,6 +229,6 @@ def infer_steps(
                 f"{type(whole).__name__} has a forward pass of its own; give its layers as a list of callables"
             )
         widest = max(h[0].numel() * max(h.element_size(), 4) for h in states)
-        run = _Run(tx._staging, state, graph, count, memory_bytes, like.to(device), max(widest, 1))
+        run = _Run(tx._staging, state, graph, count, memory_bytes, device, max(widest, 1))
         tx._set("table", out, run.all(steps, [h.dtype for h in states[:-1]], source, out))
     return db.table(out)

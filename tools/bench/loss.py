@@ -12,6 +12,7 @@ from tqdm import tqdm
 import featuredb
 
 from ..display import print_table
+from .sampling import edges_in
 
 _CODECS = (None, "float16", "bfloat16", "int8", "int4")
 _SETTINGS: dict[str, Any] = {"model": "graphsage", "hidden": 128, "batch_size": 512, "eval_batch_size": 8192}
@@ -47,9 +48,8 @@ def run(path: str | None, dim: int, seeds: int, scratch: Path) -> dict[str, Any]
 
     source, db, rows = featuredb.open(path), featuredb.open(scratch / "loss.fdb", "a"), []
     x, graph = _features(source["x"], dim), source.graph()
-    indptr, src, _ = graph.neighbors(nodes := np.arange(graph.num_dst))
     with db.write() as tx:
-        tx.put_graph("graph", np.stack([src, np.repeat(nodes, np.diff(indptr))]), graph.num_nodes)
+        tx.put_graph("graph", edges_in(graph), graph.num_nodes)
         for name in ("y", "train_idx", "val_idx", "test_idx"):
             tx.put(name, source[name])
     for codec in tqdm(_CODECS, disable=None, leave=False):

@@ -34,8 +34,11 @@ def epoch(workload: Workload, store: Path, fanout: list[int], io: str) -> dict:
 
 
 def edges_of(workload: Workload) -> np.ndarray:
+    return edges_in(featuredb.open(workload.graph_store).graph())
+
+
+def edges_in(graph: featuredb.Graph) -> np.ndarray:
     """(2, E), ascending in destination."""
-    graph = featuredb.open(workload.graph_store).graph()
     indptr, sources, _ = graph.neighbors(nodes := np.arange(graph.num_dst))
     return np.stack([sources, np.repeat(nodes, np.diff(indptr))])
 

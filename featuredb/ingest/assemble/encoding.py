@@ -65,7 +65,7 @@ def noting_savings(work: Work, name: str, rows: LazyArray, chunks: Iterable[np.n
             seen_bytes += chunk.nbytes
             is_mostly_zero = is_mostly_zero and sparse.bytes_for(lengths) < seen_bytes
         yield chunk
-    sizes = {"bits": len(rows) * -(-columns // 8)} if are_bits else {}
+    sizes = {"bits": least_bytes(name, rows, "bits")} if are_bits else {}
     sizes |= {"sparse": sparse.bytes_for(lengths)} if is_mostly_zero else {}
     if sizes and _WORTH_TIMES * sizes[best := min(sizes, key=sizes.__getitem__)] <= nbytes:
         work.note(
