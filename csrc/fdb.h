@@ -383,10 +383,13 @@ typedef struct {
 /* Some adjacent destinations. The edges from slice s are links bounds[s] to bounds[s + 1]. */
 typedef struct {
     uint8_t *sums;
-    double *totals; /* of each one's weights */
+    double *counts; /* of each one's edges */
     uint32_t *bounds;
     fdb_link *links;
     double *weights; /* or NULL */
+    /* A factor for each destination, or NULL; only with weights. An edge's weight is multiplied by its destination's
+     * scale, and then by its source's if the slice has scales, or else by its destination's again. */
+    const double *scales;
 } fdb_strip;
 
 /* Sums are floats; or doubles, for a table of doubles or of integers of four bytes or more. With `heads`, a row of the
@@ -418,7 +421,7 @@ typedef struct {
     uint64_t claimed_strips;
 } fdb_slice;
 
-/* Fills a strip whose totals and bounds are zero. The caller has checked every node. */
+/* Fills a strip whose counts and bounds are zero. The caller has checked every node. */
 void fdb_deal_edges(const int64_t *src, const int64_t *dst, const double *weights, uint64_t count, int64_t first_dst,
                     uint64_t slice_bits, uint64_t slice_count, fdb_strip *strip);
 

@@ -17,7 +17,7 @@ void fdb_deal_edges(const int64_t *src, const int64_t *dst, const double *weight
     for (uint64_t i = 0; i < count; i++) {
         uint32_t at = cursors[(uint64_t)src[i] >> slice_bits]++;
         strip->links[at] = (fdb_link){(uint16_t)(src[i] & ((1 << slice_bits) - 1)), (uint16_t)(dst[i] - first_dst)};
-        strip->totals[dst[i] - first_dst] += weights ? weights[i] : 1;
+        strip->counts[dst[i] - first_dst] += 1;
         if (weights) strip->weights[at] = weights[i];
     }
 }
@@ -75,25 +75,51 @@ INLINE const uint8_t *row_of(const adder *self, const fdb_strip *strip, uint32_t
     return row;
 }
 
+/* What a weighted edge's row is multiplied by. Each is finite, but their product need not fit even a double. */
+typedef struct {
+    double weight, first_scale, second_scale;
+} factors;
+
+INLINE factors factors_of(const fdb_strip *strip, const double *source_scales, uint32_t at) {
+    fdb_link link = strip->links[at];
+    double own = strip->scales ? strip->scales[link.dst] : 1;
+    return (factors){strip->weights[at], own, source_scales ? source_scales[link.src] : own};
+}
+
+/* Not a normal number if any digits were lost on the way. */
+INLINE double product(factors edge) {
+    double partial = edge.weight * edge.first_scale;
+    return isnormal(partial) ? partial * edge.second_scale : 0;
+}
+
+/* Of its magnitude. A row that is multiplied by this twice leaves a double's range only if the result does. */
+INLINE double root_of_product(factors edge) { return sqrt(fabs(edge.weight)) * sqrt(edge.first_scale) * sqrt(edge.second_scale); }
+
 /* An attached file's rows may lie at any offset. */
-#define DEFINE_ADD(name, item_type, sum_type)                                                                      \
-    INLINE void name(const adder *self, const fdb_strip *strip, uint32_t at, uint32_t end) {                       \
-        typedef item_type item __attribute__((aligned(1), may_alias));                                             \
-        uint64_t columns = self->slice->pass->columns;                                                             \
-        const double *scales = self->slice->scales;                                                                \
-        for (uint32_t run = 0; at < end; at++) {                                                                   \
-            const item *restrict row = (const item *)row_of(self, strip, at, end);                                 \
-            fdb_link link = strip->links[at];                                                                      \
-            sum_type weight = (sum_type)((strip->weights ? strip->weights[at] : 1) * (scales ? scales[link.src] : 1)); \
-            sum_type *restrict sums = (sum_type *)(strip->sums + link.dst * self->sum_bytes);                      \
-            sum_type *restrict held = (sum_type *)self->run;                                                       \
-            bool goes_on = at + 1 < end && strip->links[at + 1].dst == link.dst && run < RUN_EDGES;                \
-            if (!run && !goes_on) for (uint64_t i = 0; i < columns; i++) sums[i] += weight * (sum_type)row[i];     \
-            else if (!run) for (uint64_t i = 0; i < columns; i++) held[i] = weight * (sum_type)row[i];             \
-            else if (goes_on) for (uint64_t i = 0; i < columns; i++) held[i] += weight * (sum_type)row[i];         \
-            else for (uint64_t i = 0; i < columns; i++) sums[i] += held[i] + weight * (sum_type)row[i];            \
-            run = goes_on ? run + 1 : 0;                                                                           \
-        }                                                                                                          \
+#define DEFINE_ADD(name, item_type, sum_type)                                                                                      \
+    INLINE void name(const adder *self, const fdb_strip *strip, uint32_t at, uint32_t end) {                                       \
+        typedef item_type item __attribute__((aligned(1), may_alias));                                                             \
+        uint64_t columns = self->slice->pass->columns;                                                                             \
+        const double *scales = self->slice->scales;                                                                                \
+        for (uint32_t run = 0; at < end; at++) {                                                                                   \
+            const item *restrict row = (const item *)row_of(self, strip, at, end);                                                 \
+            fdb_link link = strip->links[at];                                                                                      \
+            sum_type weight = (sum_type)(strip->weights ? product(factors_of(strip, scales, at)) : scales ? scales[link.src] : 1); \
+            sum_type *restrict sums = (sum_type *)(strip->sums + link.dst * self->sum_bytes);                                      \
+            sum_type *restrict held = (sum_type *)self->run;                                                                       \
+            bool goes_on = at + 1 < end && strip->links[at + 1].dst == link.dst && run < RUN_EDGES;                                \
+            if (__builtin_expect(strip->weights && !isnormal(weight), 0)) {                                                        \
+                double root = root_of_product(factors_of(strip, scales, at));                                                      \
+                double signed_root = copysign(root, strip->weights[at]);                                                           \
+                if (!run) memset(held, 0, columns * sizeof *held);                                                                 \
+                for (uint64_t i = 0; i < columns; i++) held[i] += (sum_type)(signed_root * (root * (double)row[i]));               \
+                if (!goes_on) for (uint64_t i = 0; i < columns; i++) sums[i] += held[i];                                           \
+            } else if (!run && !goes_on) for (uint64_t i = 0; i < columns; i++) sums[i] += weight * (sum_type)row[i];              \
+            else if (!run) for (uint64_t i = 0; i < columns; i++) held[i] = weight * (sum_type)row[i];                             \
+            else if (goes_on) for (uint64_t i = 0; i < columns; i++) held[i] += weight * (sum_type)row[i];                         \
+            else for (uint64_t i = 0; i < columns; i++) sums[i] += held[i] + weight * (sum_type)row[i];                            \
+            run = goes_on ? run + 1 : 0;                                                                                           \
+        }                                                                                                                          \
     }
 
 DEFINE_ADD(add_floats, float, float)

@@ -43,13 +43,16 @@ class NativePass:
     def deal(
         self, parts: Sequence[np.ndarray], first: int, src: np.ndarray, dst: np.ndarray, weights: np.ndarray | None
     ) -> Any:
-        """An fdb_strip in zeroed `parts`: its sums, totals, bounds, links and weights."""
-        types = "uint8_t", "double", "uint32_t", "fdb_link", "double"
+        """An fdb_strip in `parts`: its sums, counts and bounds, all zeroed; its links and weights; and its scales, if
+        that part is not empty."""
+        types = "uint8_t", "double", "uint32_t", "fdb_link", "double", "double"
         strip = ffi.new(
             "fdb_strip *", [ffi.cast(f"{own} *", pointer(part)) for own, part in zip(types, parts, strict=True)]
         )
         if weights is None:
             strip.weights = ffi.NULL
+        if not len(parts[-1]):
+            strip.scales = ffi.NULL
         ends = (
             pointer(src, "int64_t"),
             pointer(dst, "int64_t"),

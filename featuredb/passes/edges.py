@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,10 @@ from ..storage.records import GraphRecord, TableRecord
 from ..storage.scratch import Spool
 
 _NONE = np.empty(0, np.int64)
+_DEGREE_STRIP = 1 << 18, 1 << 19  # nodes and edges
+_SHRINK = 2.0**-128
+"""Finite weights times this have a finite sum, however many there are."""
+_DEGREE_BYTES = 40  # of a node: its sums, and what turns them into a scale
 
 
 class Strip(NamedTuple):
@@ -30,42 +35,67 @@ class Strip(NamedTuple):
     """Whether its last node has more edges in the next strip, which then starts with that node."""
 
 
-class Inflow:
-    """`loops` is "as stored"; "added", for one more at each node; or "one", for just one. Those weigh 1."""
+def _spliced(column: np.ndarray, dropped: np.ndarray, added: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.delete(column, dropped) if len(dropped) else column, added])
 
-    def __init__(self, folder: Path, graph: GraphRecord, num_dst: int, loops: str = "as stored") -> None:
-        self.graph, self.num_dst, self._folder, self._loops = graph, num_dst, folder, loops
-        self._weights: Spool | None = None
+
+def _add_degrees(degrees: np.ndarray, nodes: np.ndarray, weights: np.ndarray | None) -> None:
+    """`degrees` has two rows: the sums of the nodes' weights, and the same times `_SHRINK` for those that overflow."""
+    if weights is None:
+        np.add.at(degrees[0], nodes, 1.0)
+        return
+    with np.errstate(over="ignore", under="ignore"):
+        np.add.at(degrees[0], nodes, weights)
+        np.add.at(degrees[1], nodes, weights * _SHRINK)
+
+
+def _scales_of(degrees: np.ndarray) -> np.ndarray:
+    """One over each degree's root, which a float64 holds even where it cannot hold the degree; 0 for a degree of 0."""
+    plain, shrunk = degrees
+    scales = np.power(plain, -0.5, out=np.zeros(len(plain)), where=plain > 0)
+    overflowed = np.isinf(plain)
+    scales[overflowed] = shrunk[overflowed] ** -0.5 * _SHRINK**0.5
+    return scales
+
+
+@dataclass
+class Inflow:
+    folder: Path
+    graph: GraphRecord
+    num_dst: int
+    loops: str = "as stored"
+    """Or "added", for one more at each node; or "one", for just one, which is the last that is stored if any is."""
+    loop_weight: float = 1.0
+    """Of a self-loop that is not stored, if the edges have weights."""
+    weights: Spool | None = None
 
     @property
     def is_weighted(self) -> bool:
-        return self._weights is not None
+        return self.weights is not None
 
     def weigh(self, name: str, table: TableRecord, may_be_negative: bool) -> None:
         """Puts the weights in the order of the edges, in scratch."""
-        lookup, self._weights = Lookup(self._folder, name, table, self.graph.num_edges), Spool(self._folder)
-        for chunk in levels.live_edges(self._folder, self.graph):
+        lookup, self.weights = Lookup(self.folder, name, table, self.graph.num_edges), Spool(self.folder)
+        for chunk in levels.live_edges(self.folder, self.graph):
             lookup.ask(chunk.e_id)
         for number, rows in enumerate(lookup.answers()):
             weights = rows.astype(np.float64)
             if (wrong := ~(np.isfinite(weights) & (may_be_negative | (weights >= 0)))).any():
                 chunk, at = (
-                    next(itertools.islice(levels.live_edges(self._folder, self.graph), number, None)),
+                    next(itertools.islice(levels.live_edges(self.folder, self.graph), number, None)),
                     wrong.argmax(),
                 )
-                rule = "finite" if may_be_negative else 'finite, and not negative unless norm is "sum"'
+                rule = "finite" if may_be_negative else "finite, and not negative where it is divided by a degree"
                 raise InvalidInputError(
                     f"row {chunk.e_id[at]} of table {name!r} is {weights[at]}, but a weight must be {rule}"
                 )
-            self._weights.append(weights)
+            self.weights.append(weights)
 
     def _chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
         done = 0
-        for dst, src, _ in levels.live_edges(self._folder, self.graph):
-            weights = self._weights.read_into(np.empty(len(dst)), 8 * done) if self._weights else None
+        for dst, src, _ in levels.live_edges(self.folder, self.graph):
+            weights = self.weights.read_into(np.empty(len(dst)), 8 * done) if self.weights else None
             done += len(dst)
-            if self._loops == "one" and not (kept := src != dst).all():
-                src, dst, weights = src[kept], dst[kept], None if weights is None else weights[kept]
             yield src, dst, weights
 
     def _cut(self, most_rows: int, most_edges: int) -> Iterator[Strip]:
@@ -81,31 +111,58 @@ class Inflow:
                 at = stop
         for first in range(end, self.num_dst, most_rows):
             yield Strip(
-                first, min(first + most_rows, self.num_dst), _NONE, _NONE, np.empty(0) if self._weights else None
+                first, min(first + most_rows, self.num_dst), _NONE, _NONE, np.empty(0) if self.weights else None
             )
+
+    def _bare_strips(self, most_rows: int, most_edges: int) -> Iterator[Strip]:
+        for strip, following in itertools.pairwise(itertools.chain(self._cut(most_rows, most_edges), [None])):
+            assert strip is not None
+            yield strip._replace(goes_on=following is not None and following.first < strip.end)
+
+    def _with_loops(self, strips: Iterator[Strip]) -> Iterator[Strip]:
+        """A node's loop goes in its last strip."""
+        first_weight = self.loop_weight
+        for strip in strips:
+            nodes = np.arange(strip.first, strip.end - strip.goes_on)
+            replaced = np.flatnonzero(strip.src == strip.dst) if self.loops == "one" else _NONE
+            weights = None
+            if strip.weights is not None:
+                loop_weights = np.full(strip.end - strip.first, self.loop_weight)
+                loop_weights[0] = first_weight
+                loop_weights[strip.dst[replaced] - strip.first] = strip.weights[replaced]
+                first_weight = loop_weights[-1] if strip.goes_on else self.loop_weight
+                weights = _spliced(strip.weights, replaced, loop_weights[: len(nodes)])
+            src = _spliced(strip.src, replaced, nodes)
+            dst = _spliced(strip.dst, replaced, nodes)
+            yield strip._replace(src=src, dst=dst, weights=weights)
 
     def strips(self, most_rows: int, most_edges: int) -> Iterator[Strip]:
         """They cover every node. Self-loops come on top of `most_edges`."""
-        for strip, following in itertools.pairwise(itertools.chain(self._cut(most_rows, most_edges), [None])):
-            assert strip is not None
-            strip = strip._replace(goes_on=following is not None and following.first < strip.end)
-            if self._loops != "as stored":
-                nodes = np.arange(strip.first, strip.end - strip.goes_on)
-                weights = None if strip.weights is None else np.concatenate([strip.weights, np.ones(len(nodes))])
-                strip = strip._replace(
-                    src=np.concatenate([strip.src, nodes]), dst=np.concatenate([strip.dst, nodes]), weights=weights
-                )
-            yield strip
+        strips = self._bare_strips(most_rows, most_edges)
+        return strips if self.loops == "as stored" else self._with_loops(strips)
 
-    def source_scales(self, count: int, memory_bytes: int) -> Spool:
-        """For each of `count` sources, as float64: one over the root of its in-degree, or in a bipartite graph of its
-        out-degree; 0 where that is 0."""
-        scales, step = Spool(self._folder), max(memory_bytes // 16, 1)
+    def in_scales(self) -> Spool:
+        """For each destination, as float64: one over the root of its in-degree, or 0 where that is 0."""
+        scales = Spool(self.folder)
+        carried = np.zeros(2)
+        for strip in self.strips(*_DEGREE_STRIP):
+            degrees = np.zeros((2, strip.end - strip.first))
+            degrees[:, 0] = carried
+            _add_degrees(degrees, strip.dst - strip.first, strip.weights)
+            carried = degrees[:, -1] if strip.goes_on else np.zeros(2)
+            scales.append(_scales_of(degrees[:, : degrees.shape[1] - strip.goes_on]))
+        return scales
+
+    def out_scales(self, count: int, memory_bytes: int) -> Spool:
+        """The same for each of `count` sources, by its out-degree."""
+        scales = Spool(self.folder)
+        node_bytes = _DEGREE_BYTES if self.is_weighted else _DEGREE_BYTES // 2  # untouched zeros take no memory
+        step = max(memory_bytes // node_bytes, 1)
         for first in range(0, count, step):
-            degrees = np.zeros(min(step, count - first))
-            for strip in self.strips(1 << 18, 1 << 19):
-                nodes = (strip.src if self.graph.bipartite else strip.dst) - first
-                inside = slice(None) if step >= count else nodes.view(np.uint64) < len(degrees)
-                np.add.at(degrees, nodes[inside], 1.0 if strip.weights is None else strip.weights[inside])
-            scales.append(np.power(degrees, -0.5, out=degrees, where=degrees > 0))
+            degrees = np.zeros((2, min(step, count - first)))
+            for strip in self.strips(*_DEGREE_STRIP):
+                nodes = strip.src - first
+                inside = slice(None) if step >= count else nodes.view(np.uint64) < degrees.shape[1]
+                _add_degrees(degrees, nodes[inside], None if strip.weights is None else strip.weights[inside])
+            scales.append(_scales_of(degrees))
         return scales

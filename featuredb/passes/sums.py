@@ -16,9 +16,12 @@ from ..io.jobs import Job, Pipeline
 from ..io.native import PAGE_BYTES
 from ..io.passes import MAX_BITS, AddSlice, LoadSlice, NativePass, Slice
 from ..storage.rows import Rows
+from ..storage.scratch import Spool
 from .edges import Inflow, Strip
 
-NORMS = ("sum", "mean", "sym")
+_DEGREE_POWERS = {"sum": 0.0, "mean": 1.0, "sym": 0.5}
+"""Of the destination's degree, which a norm divides by."""
+NORMS = tuple(_DEGREE_POWERS)
 LEAST_BYTES = 16 << 20
 """A block may take this much, whatever the budget."""
 SLICE_BYTES = 8 << 20
@@ -42,7 +45,7 @@ class Attention:
 class _Held:
     goes_on: bool
     sums: np.ndarray
-    totals: np.ndarray
+    counts: np.ndarray
     bounds: np.ndarray
     native: Any
 
@@ -53,11 +56,16 @@ def dtype_of_sums(dtype: np.dtype) -> np.dtype:
 
 
 class Pass:
-    """Iterating gives each node's row of the result, in order, in matrices that the next step may reuse."""
+    """Iterating gives each node's row of the result, in order, in matrices that the next step may reuse.
 
-    def __init__(self, rows: Rows, edges: Inflow, norm: str | Attention, memory_bytes: int) -> None:
+    With `is_averaged`, a node's row is then divided by the number of its edges, whatever they weigh.
+    """
+
+    def __init__(
+        self, rows: Rows, edges: Inflow, norm: str | Attention, memory_bytes: int, is_averaged: bool = False
+    ) -> None:
         record, self._rows, self._edges = rows.record, rows, edges
-        self._norm, self._attention = norm, norm if isinstance(norm, Attention) else None
+        self._attention = norm if isinstance(norm, Attention) else None
         self._dtype, columns = dtype_of_sums(record.numpy_dtype), math.prod(record.row_shape)
         heads, slope = (norm.heads, norm.slope) if isinstance(norm, Attention) else (0, 0.0)
         self._values, self._width = columns - heads, columns + 2 * heads
@@ -69,14 +77,23 @@ class Pass:
         self._slice_row_bytes = record.sent_row_bytes  # only a row of fixed width is decoded as it is added
         bits = min(max(1, SLICE_BYTES // self._slice_row_bytes).bit_length() - 1, MAX_BITS)
         self._native = NativePass(rows.source, rows.decoder, record.numpy_dtype, columns, bits, sum_bytes, heads, slope)
-        self._scales = edges.source_scales(record.rows, self._memory_bytes) if norm == "sym" else None
+        # Weights are divided by the degrees edge by edge, since their plain sum may have any magnitude. Without
+        # weights a degree is a count, and dividing the finished sum by it is cheaper.
+        power = 0.0 if isinstance(norm, Attention) else _DEGREE_POWERS[norm]
+        self._count_power = (0.0 if edges.is_weighted else power) + is_averaged
+        self._dst_scales = edges.in_scales() if edges.is_weighted and power else None
+        self._src_scales: Spool | None = None
+        if norm == "sym" and edges.graph.bipartite:
+            self._src_scales = edges.out_scales(record.rows, self._memory_bytes)
+        elif norm == "sym":
+            self._src_scales = self._dst_scales or edges.in_scales()
         self._carried: tuple[np.ndarray, float] | None = None
 
     def _sizes(self, strip: Strip) -> list[int]:
-        """Of its sums, totals, bounds, links and weights."""
+        """Of its sums, counts, bounds, links, weights and scales."""
         rows, edges = strip.end - strip.first, len(strip.src)
         sizes = rows * self._width * self._dtype.itemsize, 8 * rows, 4 * self._native.slice_count + 4, 4 * edges
-        return [*sizes, 8 * edges * self._edges.is_weighted]
+        return [*sizes, 8 * edges * self._edges.is_weighted, 8 * rows * (self._dst_scales is not None)]
 
     def _hold(self, strip: Strip, parts: list[np.ndarray]) -> _Held:
         for part in parts[:3]:
@@ -85,6 +102,8 @@ class Pass:
         if attention := self._attention:
             sums[:, -2 * attention.heads : -attention.heads] = -np.inf
             sums[:, -attention.heads :] = attention.own_scores(strip.first, strip.end)
+        if self._dst_scales:
+            self._dst_scales.read_into(parts[-1], 8 * strip.first)
         native = self._native.deal(parts, strip.first, strip.src, strip.dst, strip.weights)
         return _Held(strip.goes_on, sums, parts[1].view(np.float64), parts[2].view(np.uint32), native)
 
@@ -119,9 +138,9 @@ class Pass:
                 job.check()
             if step < len(wanted):
                 room.struct.number = wanted[step]
-                if self._scales:
+                if self._src_scales:
                     offset = wanted[step] * room.scales.nbytes
-                    self._scales.read_into(room.scales[: (self._scales.nbytes - offset) // 8], offset)
+                    self._src_scales.read_into(room.scales[: (self._src_scales.nbytes - offset) // 8], offset)
                 pipeline.push(load)
                 for job in adds:
                     pipeline.push(job, after=load.struct.number)
@@ -132,32 +151,33 @@ class Pass:
             return earlier + later
         heads, both = self._attention.heads, np.stack([earlier, later])
         peaks = both[:, -2 * heads : -heads]
-        shares = np.exp(peaks - (peak := peaks.max(axis=0)))
+        peak = peaks.max(axis=0)
+        shares = np.where(peaks == peak, 1.0, np.exp(peaks - peak))  # both are -inf if neither strip kept an edge
         scales = np.concatenate([np.repeat(shares, self._values // heads, axis=1), shares], axis=1)
         return np.concatenate([(both[:, : -2 * heads] * scales).sum(axis=0), peak, later[-heads:]])
 
     def _finished(self, held: _Held) -> np.ndarray:
-        sums, totals, first = held.sums, held.totals, held.sums[0].astype(np.float64)
+        sums, counts, first = held.sums, held.counts, held.sums[0].astype(np.float64)
         if self._carried:
             sums[0] = first = self._joined(self._carried[0], first)
-            totals[0] += self._carried[1]
+            counts[0] += self._carried[1]
         self._carried = None
         if held.goes_on:
-            self._carried = first if len(sums) == 1 else sums[-1].astype(np.float64), totals[-1]
-            sums, totals = sums[:-1], totals[:-1]
+            self._carried = first if len(sums) == 1 else sums[-1].astype(np.float64), counts[-1]
+            sums, counts = sums[:-1], counts[:-1]
         if self._attention:
             heads, width = self._attention.heads, self._values // self._attention.heads
             weights = sums[:, self._values :][:, :heads, None]
             values = sums[:, : self._values].reshape(len(sums), heads, width) / np.where(weights == 0, 1, weights)
             return values.reshape(len(sums), self._values)
-        if self._norm != "sum":
-            np.power(totals, -1.0 if self._norm == "mean" else -0.5, out=totals, where=totals > 0)
-            sums *= totals.astype(self._dtype)[:, None]
+        if self._count_power:
+            np.power(counts, -self._count_power, out=counts, where=counts > 0)
+            sums *= counts.astype(self._dtype)[:, None]
         return sums
 
     def __iter__(self) -> Iterator[np.ndarray]:
         threads = min(cpu_count(), _MAX_THREADS)
-        slices = [Slice(self._native, self._slice_row_bytes, self._scales is not None) for _ in range(_SLICES)]
+        slices = [Slice(self._native, self._slice_row_bytes, self._src_scales is not None) for _ in range(_SLICES)]
         turns = [(room, [Job([kind(room)]) for kind in (LoadSlice, *[AddSlice] * threads)]) for room in slices]
         with contextlib.closing(Pipeline(self._rows.backend, threads + _SLICES - 1)) as pipeline:
             for block in self._blocks():

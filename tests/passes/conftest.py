@@ -11,6 +11,7 @@ def tight(monkeypatch):
     """Budgets of a few kilobytes give many blocks, strips and slices."""
     monkeypatch.setattr(sums, "LEAST_BYTES", 1)
     monkeypatch.setattr(sums, "SLICE_BYTES", 2048)
+    monkeypatch.setattr("featuredb.passes.edges._DEGREE_STRIP", (64, 250))
     monkeypatch.setattr(levels, "CHUNK_EDGES", 700)
     monkeypatch.setattr(_inference, "CHUNK_BYTES", 4096)
 

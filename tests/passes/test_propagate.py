@@ -1,5 +1,6 @@
 """`db.propagate` against SciPy's products."""
 
+import decimal
 import errno
 import os
 import signal
@@ -68,6 +69,60 @@ def test_a_bipartite_graph(db, x, edges, tight, norm, count):
     assert_close(
         db.propagate("x", "item/x", "user/buys/item", norm, memory="1x"), product(edges, x, (count, 300), norm)
     )
+
+
+def exact_product(edges, x, weights, count, norm, self_loops, is_bipartite):
+    """In decimals, which neither overflow nor underflow: the result, and the sum of its terms' magnitudes."""
+    triples = [(u, v, decimal.Decimal(w)) for u, v, w in zip(*edges.tolist(), weights.tolist(), strict=True)]
+    triples += [(v, v, decimal.Decimal(1)) for v in range(count) if self_loops]
+    into, out_of = [0] * count, [0] * len(x)
+    for u, v, w in triples:
+        into[v] += w
+        out_of[u] += w
+    rows = np.vectorize(decimal.Decimal, otypes=[object])(x.astype(float))
+    sums, sizes = np.zeros((2, count, x.shape[1]), object)
+    for u, v, w in triples:
+        divisor = {"sum": 1, "mean": into[v]}.get(norm)
+        if norm == "sym":
+            divisor = (into[v] * (out_of if is_bipartite else into)[u]).sqrt()
+        if divisor:
+            sums[v] += w / divisor * rows[u]
+            sizes[v] += abs(w / divisor * rows[u])
+    return sums.astype(float), sizes.astype(float)
+
+
+EXPONENTS = {
+    "tiny": lambda rng, dst: rng.uniform(-320, -315, len(dst)),
+    "huge": lambda rng, dst: rng.uniform(307, 308, len(dst)),
+    "by node": lambda rng, dst: rng.uniform(-320, 307, 300)[dst] + rng.random(len(dst)),
+    "mixed": lambda rng, dst: rng.uniform(-320, 308, len(dst)),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("spread", EXPONENTS)
+@pytest.mark.parametrize(
+    ("norm", "shape"),
+    [("sum", "plain"), *((norm, shape) for norm in ("mean", "sym") for shape in ("plain", "loops", "bipartite"))],
+)
+def test_weights_of_any_magnitude(db, rng, edges, tight, norm, shape, spread, dtype):
+    """The second column spans the dtype's range, and the third is mostly 0, so that the lightest edges show."""
+    limits = np.finfo(dtype)
+    x = rng.standard_normal((300, 3))
+    x[:, 1] *= 10 ** (rng.uniform(-1, 1, 300) * (np.log10(limits.max) - 2))
+    x[:, 2] = x[:, 1] * (rng.random(300) < 0.2)
+    weights = 10 ** EXPONENTS[spread](rng, edges[1]) * (rng.random(edges.shape[1]) < 0.95)
+    weights *= rng.choice([-1, 1], len(weights)) if norm == "sum" else 1
+    with db.write() as tx:
+        tx.put("x", x := x.astype(dtype))
+        tx.put_graph("g", edges, (300, 290) if shape == "bipartite" else 300)
+        tx.put("g/weight", weights)
+    found = db.propagate("x", "out", "g", norm, self_loops=shape == "loops", weight="g/weight", memory=20_000)[:]
+    expected, sizes = exact_product(edges, x, weights, len(found), norm, shape == "loops", shape == "bipartite")
+    fits = sizes < limits.max
+    assert fits.all() or norm != "mean"
+    bounds = 20 * float(limits.eps) * sizes[fits] + 1000 * float(limits.smallest_subnormal)
+    assert (np.abs(found[fits] - expected[fits]) <= bounds).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
