@@ -3,6 +3,7 @@ names."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,7 +26,9 @@ from ..storage.rows import Rows
 from ..storage.state import State
 from ..storage.writing import Staging
 from ..stream.options import check_options
-from ._layers import ByNeighbourhood, ByRow, Keep, Step, Summed, Trial, agree
+from ._edge_inputs import check_edge_features, weights_for
+from ._layers import ByNeighbourhood, ByRow, Keep, Step, Summed, flattened
+from ._trial import Trial
 
 CHUNK_BYTES = 2 << 20  # of the widest state; a layer's temporaries are several times that
 LEAST_HUB_BYTES = 64 << 20
@@ -38,14 +41,14 @@ class _Run:
     def __init__(
         self,
         staging: Staging,
-        state: State,
-        graph: str,
-        count: int,
+        edges: Inflow,
         memory_bytes: int,
         device: torch.device,
         widest: int,
     ) -> None:
-        self._staging, self._state, self._graph, self._count = staging, state, graph, count
+        self._staging = staging
+        self._edges = edges
+        self._count = edges.num_dst
         self._memory_bytes, self._device = memory_bytes, device
         self._widest = widest
         self._step = max(1, CHUNK_BYTES // widest)
@@ -77,15 +80,16 @@ class _Run:
             for dtype, a, p in zip(dtypes, arrays, parts, strict=True)
         ]
 
-    def _edges(self, loops: str = "as stored") -> Inflow:
-        return Inflow(self._staging.folder, self._state.graphs[self._graph], self._count, loops)
+    def _edges_of(self, step: Summed | ByNeighbourhood) -> Inflow:
+        return self._edges if step.takes_weights else dataclasses.replace(self._edges, weights=None)
 
     def summed(self, step: Summed, sent: TableRecord, own: TableRecord, dtype: torch.dtype) -> States:
         rows, first = self._rows(own), 0
         memory_bytes = max(self._memory_bytes - sum(file.sums.nbytes for file in rows.files), self._memory_bytes // 2)
         attention = Attention(step.heads, step.slope, lambda at, end: self._read(rows, at, end)[:, -step.heads :])
+        edges = dataclasses.replace(self._edges_of(step), loops=step.loops, loop_weight=step.loop_weight)
         for sums in Pass(
-            self._rows(sent), self._edges(step.loops), attention if step.heads else step.norm, memory_bytes
+            self._rows(sent), edges, attention if step.heads else step.norm, memory_bytes, step.is_averaged
         ):
             for part in torch.from_numpy(sums).split(self._step):
                 mine = as_tensor(self._read(rows, first, first := first + len(part)))
@@ -93,33 +97,37 @@ class _Run:
 
     def _whole_strips(self, step: ByNeighbourhood) -> Iterator[Strip]:
         most_bytes, held = max(self._memory_bytes, LEAST_HUB_BYTES), list[Strip]()
-        for strip in self._edges().strips(self._step, 2 * self._step):
+        for strip in self._edges_of(step).strips(self._step, 2 * self._step):
             first = held[0].first if held else strip.first
-            src, dst = (np.concatenate([own[end] for own in (*held, strip)]) for end in (2, 3))
+            parts = [*held, strip]
+            src = np.concatenate([part.src for part in parts])
+            dst = np.concatenate([part.dst for part in parts])
+            weights = None if strip.weights is None else np.concatenate([part.weights for part in parts])
             end = strip.end - strip.goes_on
             cut = int(np.searchsorted(dst, end))
             if end > first:
-                yield Strip(first, end, src[:cut], dst[:cut], None)
+                yield Strip(first, end, src[:cut], dst[:cut], None if weights is None else weights[:cut])
             if (len(dst) - cut) * self._widest > most_bytes:
                 raise InvalidInputError(
                     f"{step.label} needs all of a node's neighbours at once, and those of node {end} take over "
                     f"{format_size(most_bytes)}; raise memory"
                 )
-            held = [Strip(end, end + 1, src[cut:], dst[cut:], None)] if strip.goes_on else []
+            rest = Strip(end, end + 1, src[cut:], dst[cut:], None if weights is None else weights[cut:])
+            held = [rest] if strip.goes_on else []
 
     def by_neighbourhood(self, step: ByNeighbourhood, table: TableRecord, dtype: torch.dtype) -> States:
         def requests() -> Iterator[Request]:
-            for first, end, src, dst, *_ in self._whole_strips(step):
+            for first, end, src, dst, weights, _ in self._whole_strips(step):
                 is_own = (first <= src) & (src < end)
                 others, places = np.unique(src[~is_own], return_inverse=True)
                 edges = np.stack([src, dst]) - first
                 edges[0, ~is_own] = places + (end - first)
-                yield Request(
-                    np.concatenate([np.arange(first, end), others]),
-                    {"edges": edges.astype(np.int32), "count": np.array(end - first)},
-                )
+                payload = {"edges": edges.astype(np.int32), "count": np.array(end - first)}
+                if weights is not None:
+                    payload["weights"] = weights
+                yield Request(np.concatenate([np.arange(first, end), others]), payload)
 
-        folder, state = self._staging.folder, State(0, {"x": table}, {"graph": self._state.graphs[self._graph]})
+        folder, state = self._staging.folder, State(0, {"x": table}, {"graph": self._edges.graph})
         reading: dict[str, Any] = {
             "disk": None,
             "hot": None,
@@ -137,24 +145,29 @@ class _Run:
                     torch.tensor(own, dtype=torch.int64, device=self._device)
                     for own in (batch.payload["edges"], batch.ids)
                 )
-                yield step.apply(
-                    as_tensor(batch.features).to(self._device, dtype), edges, n_id, int(batch.payload["count"])
-                )
+                weights = None
+                if "weights" in batch.payload:
+                    weights = torch.tensor(batch.payload["weights"], device=self._device)
+                x = as_tensor(batch.features).to(self._device, dtype)
+                yield step.apply(x, edges, weights, n_id, int(batch.payload["count"]))
 
     def all(self, steps: Sequence[Step], dtypes: Sequence[torch.dtype], source: TableRecord, out: str) -> TableRecord:
         """Steps are chained lazily, so that a state goes to disk only where the next layer must read it by neighbours.
-        `dtypes` are those of each step's input."""
+        `dtypes` are those of each flattened step's input."""
         stored: TableRecord | None = source
         states: States = (h.to(dtypes[0]) for h in self.scan(source))
         kept, spent = list[TableRecord](), list[TableRecord]()
         label = "reading the features"
-        for step, dtype in zip(steps, dtypes, strict=True):
+        for step, dtype in zip(flattened(steps), dtypes, strict=True):
             if isinstance(step, ByRow):
                 states = (
                     map(step.apply, map(list, zip(*map(self.scan, kept), strict=True)))
                     if step.joins
                     else map(step.apply, states)
                 )
+                if step.joins:
+                    spent = [*spent, *kept]
+                    kept = []
                 stored = None
                 continue
             forms: list[Any] = [step.send, step.own] if isinstance(step, Summed) else [None]
@@ -183,10 +196,10 @@ class _Run:
 def device_of(device: Any, layers: Sequence[Any]) -> torch.device:
     if device is not None:
         return torch.device(DeviceTier(device).name)
-    return next((weight.device for weight in _weights(layers)), torch.device("cpu"))
+    return next((weight.device for weight in _parameters(layers)), torch.device("cpu"))
 
 
-def _weights(layers: Sequence[Any]) -> Iterator[Tensor]:
+def _parameters(layers: Sequence[Any]) -> Iterator[Tensor]:
     return (weight for layer in layers if isinstance(layer, torch.nn.Module) for weight in layer.parameters())
 
 
@@ -198,13 +211,13 @@ def infer_steps(
     out: str,
     table: str,
     graph: str,
+    weight: str | None,
     memory: Size,
     device: torch.device,
     replace: bool,
     progress: bool | None,
-    whole: Any = None,
 ) -> Table:
-    """`layers` are what the steps were made of. If they are one model, `whole`, the steps must give what it does."""
+    """`layers` are what the steps were made of."""
     if not isinstance(db, Database):
         Database(db)  # mode "a" would make a new store of a mistyped path
         db = Database(db, "a")
@@ -217,18 +230,15 @@ def infer_steps(
                 f"graph {graph!r} {'is bipartite' if count else 'has no nodes'}, so nothing can be inferred on it"
             )
         memory_bytes, like = parse_size(memory, "memory", source.nbytes), as_tensor(db.table(table, cache=0)[:8])
-        dtype = next((w.dtype for w in _weights(layers) if w.is_floating_point()), torch.float32)
-        trial = Trial(like.to(device, dtype), count)
-        states = trial.run(steps)
-        if (
-            whole is not None
-            and states[-1].element_size() > 2
-            and not agree(whole(trial.x, trial.edge_index), states[-1])
-        ):
-            raise InvalidInputError(
-                f"{type(whole).__name__} has a forward pass of its own; give its layers as a list of callables"
-            )
+        dtype = next((w.dtype for w in _parameters(layers) if w.is_floating_point()), torch.float32)
+        check_edge_features(steps, state, graph)
+        weight_name = weights_for(steps, state, graph, weight)
+        states = Trial(like.to(device, dtype), count, is_weighted=weight_name is not None).run(steps)
+        edges = Inflow(tx._staging.folder, state.graphs[graph], count)
+        if weight_name is not None:
+            needs_degrees = any(isinstance(s, Summed) and s.takes_weights and s.norm == "sym" for s in flattened(steps))
+            edges.weigh(weight_name, state.tables[weight_name], may_be_negative=not needs_degrees)
         widest = max(h[0].numel() * max(h.element_size(), 4) for h in states)
-        run = _Run(tx._staging, state, graph, count, memory_bytes, device, max(widest, 1))
+        run = _Run(tx._staging, edges, memory_bytes, device, max(widest, 1))
         tx._set("table", out, run.all(steps, [h.dtype for h in states[:-1]], source, out))
     return db.table(out)

@@ -280,6 +280,7 @@ def infer(
     *,
     table: str = "x",
     graph: str = "graph",
+    weight: str | None = "auto",
     memory: Size = "10%",
     device: Any = None,
     replace: bool = False,
@@ -288,9 +289,9 @@ def infer(
     """As `featuredb.adapters.pyg.infer`, for `layers`, a list of callables, without PyG.
 
     Each takes `x` alone, or `(x, edge_index)` for some nodes and all their neighbours, the former first. If it names
-    them, it also gets `batch_size`, the number of the former, and `n_id`, every row's node.
+    them, it also gets `batch_size`, the number of the former; `n_id`, every row's node; and `edge_weight`.
 
-    `db`, `out`, `table`, `graph`, `memory`, `device`, `replace`, `progress` and the errors are as there.
+    `db`, `out`, `table`, `graph`, `weight`, `memory`, `device`, `replace`, `progress` and the errors are as there.
 
     Example:
         layers = [lambda x, edges: x.index_add(0, edges[1], x[edges[0]]), torch.relu]
@@ -299,6 +300,6 @@ def infer(
     if not isinstance(layers, list | tuple | torch.nn.ModuleList) or not len(layers):
         raise InvalidInputError(f"layers must be a list of callables, not {layers!r:.60}")
     place = device_of(device, layers)
-    copies = [prepared(layer, place) for layer in layers]
+    copies = [prepared(layer, label_of(layer, number), place) for number, layer in enumerate(layers, 1)]
     steps = [step_of(layer, label_of(layer, number)) for number, layer in enumerate(copies, 1)]
-    return infer_steps(steps, copies, db, out, table, graph, memory, place, replace, progress)
+    return infer_steps(steps, copies, db, out, table, graph, weight, memory, place, replace, progress)

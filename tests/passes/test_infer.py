@@ -1,5 +1,7 @@
 """`infer` against PyG's own forward pass over the whole graph."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,15 @@ from featuredb.adapters import torch as plain
 from featuredb.adapters.pyg import infer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+
+
+class Weighing(nn.models.basic_gnn.BasicGNN):
+    supports_edge_weight, supports_edge_attr = True, False
+
+    def init_conv(self, in_channels, out_channels, **options):
+        return nn.GraphConv(in_channels, out_channels, **options)
+
+
 MODELS = {
     "sage": lambda: nn.GraphSAGE(10, 16, 3, 4, dropout=0.5),
     "sage, lazy": lambda: nn.GraphSAGE(-1, 6, 2, aggr="sum", project=False, normalize=True, root_weight=False),
@@ -23,6 +34,10 @@ MODELS = {
     "gat": lambda: nn.GAT(10, 12, 2, 5, heads=3, dropout=0.3),
     "gat, no loops": lambda: nn.GAT(10, 8, 2, heads=2, add_self_loops=False, residual=True, negative_slope=0.05),
     "gat, v2": lambda: nn.GAT(10, 8, 2, heads=2, v2=True),
+    "gat, mean": lambda: nn.GAT(10, 8, 2, aggr="mean"),
+    "gcn, mean": lambda: nn.GCN(10, 8, 2, aggr="mean", improved=True),
+    "decomposed": lambda: nn.GCN(10, 8, 2, decomposed_layers=2),
+    "own layers": lambda: Weighing(10, 8, 2),
     "gin": lambda: nn.GIN(10, 8, 2, 3, eps=0.3, train_eps=True, norm="batch_norm"),
     "float64": lambda: nn.GCN(10, 8, 2).double(),
 }
@@ -94,8 +109,10 @@ def wrapped(conv):
         (lambda: wrapped(nn.GCNConv(10, 8, cached=True)), "caches its graph"),
         (lambda: [nn.APPNP(2, 0.1)], "APPNP.*further hops"),
         (lambda: [lambda x: torch.nn.functional.dropout(x)], "chance"),
-        (lambda: nn.SAGEConv(10, 8, flow="target_to_source"), "SAGEConv.*does not compute"),
+        (lambda: nn.SAGEConv(10, 8, flow="target_to_source"), "SAGEConv has flow="),
         (lambda: Doubled(10, 8, 2), "Doubled has a forward pass of its own"),
+        (lambda: nn.SAGEConv(10, 8, aggr="median").bfloat16(), "counts edges in 16 bits"),
+        (lambda: nn.GINEConv(torch.nn.Linear(10, 8)), "GINEConv fails on rows"),
         (lambda: nn.GraphSAGE(-1, 8, 2), "never initialised"),
         (lambda: nn.GraphSAGE(11, 8, 2), r"fails on rows of shape \(10,\)"),
         (lambda: torch.nn.Linear(10, 2), "list of callables"),
@@ -108,6 +125,238 @@ def test_what_cannot_be_exact_is_refused_by_name(db, data, make, words):
     with pytest.raises(fdb.InvalidInputError, match=words):
         infer(make(), db, "emb")
     assert files_of(db.path) == before
+
+
+def hooked(model, path, kind):
+    """The hook does nothing, as one may on any small graph."""
+    getattr(model.get_submodule(path), f"register_{kind}_hook")(lambda *_: None)
+    return model
+
+
+def patched(model, path, name):
+    part = model.get_submodule(path)
+    original = getattr(part, name)
+    setattr(part, name, functools.wraps(original)(lambda *given, **named: original(*given, **named).clamp(max=1e4)))
+    return model
+
+
+@pytest.mark.parametrize("form", [lambda model: model, lambda model: [model], wrapped], ids=["alone", "list", "lambda"])
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: hooked(nn.GraphSAGE(10, 8, 1), "", "forward"), r"GraphSAGE has a hook \(forward hook"),
+        (lambda: hooked(nn.GraphSAGE(10, 8, 1), "convs.0.lin_l", "forward_pre"), r"Linear has a hook \(forward pre"),
+        (lambda: hooked(nn.GCN(10, 8, 2), "dropout", "forward"), "Dropout has a hook"),
+        (lambda: hooked(nn.SAGEConv(10, 8), "aggr_module", "forward"), "MeanAggregation has a hook"),
+        (lambda: hooked(nn.GIN(10, 8, 1), "convs.0", "message_forward"), r"hook \(message"),
+        (lambda: hooked(nn.GCNConv(10, 8), "", "aggregate_forward_pre"), r"hook \(aggregate"),
+        (lambda: hooked(nn.GraphConv(10, 8), "", "propagate_forward"), r"hook \(propagate"),
+        (lambda: hooked(nn.GATConv(10, 8), "", "edge_update_forward"), r"hook \(edge update"),
+        (lambda: patched(nn.GraphSAGE(10, 8, 1), "", "forward"), "GraphSAGE has its forward replaced"),
+        (lambda: patched(nn.GIN(10, 8, 1), "convs.0", "message"), "GINConv has its message replaced"),
+        (lambda: patched(nn.SAGEConv(10, 8), "", "propagate"), "SAGEConv has its propagate replaced"),
+        (lambda: nn.GIN(10, 8, 2, flow="target_to_source"), "GINConv has flow="),
+        (lambda: nn.GraphConv(10, 8, flow="target_to_source"), "GraphConv has flow="),
+    ],
+)
+def test_what_a_trial_may_not_show_is_refused_wherever_it_is(db, data, form, make, words):
+    with pytest.raises(fdb.InvalidInputError, match=words):
+        infer(form(make().eval()), db, "emb")
+
+
+def test_a_hook_on_all_modules_is_refused(db, data):
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
+    with hook, pytest.raises(fdb.InvalidInputError, match="for all modules"):
+        plain.infer([torch.nn.Linear(10, 2)], db, "emb")
+
+
+def test_a_lambdas_norm_in_training_mode_is_refused_before_it_learns(db, data):
+    norm = torch.nn.BatchNorm1d(10)
+    with pytest.raises(fdb.InvalidInputError, match="training mode"):
+        plain.infer([lambda x: norm(x)], db, "emb")
+    assert norm.num_batches_tracked == 0
+
+
+class Clamped(nn.SAGEConv):
+    """It differs from its parent only at a hub."""
+
+    def aggregate(self, inputs, index, dim_size):
+        return super().aggregate(inputs, index, dim_size=dim_size).clamp(-20, 20)
+
+
+class Clipping(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.clamp(-20, 20))
+
+
+def with_part(model, name, part):
+    setattr(model, name, part)
+    return model
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [Clamped(10, 4, aggr="sum")],
+        lambda: [with_part(nn.SAGEConv(10, 4, aggr="sum"), "lin_l", Clipping(10, 4))],
+        lambda: [with_part(nn.SAGEConv(10, 4), "aggr_module", nn.MaxAggregation())],
+        lambda: [with_part(nn.GCN(10, 8, 2), "dropout", torch.nn.Tanh())],
+        lambda: [nn.GINConv(torch.nn.utils.spectral_norm(torch.nn.Linear(10, 4)))],
+        lambda: [nn.GCN(10, 8, 2, jk="cat"), nn.GraphSAGE(8, 8, 2, jk="max")],
+        lambda: [nn.Sequential("x, edge_index", [(nn.SAGEConv(10, n), "x, edge_index -> x")]) for n in (10, 4)],
+    ],
+    ids=["subclass", "linear map", "aggregation", "dropout", "spectral norm", "two that jump", "sequential"],
+)
+def test_changed_and_combined_layers_are_exact(db, data, tight, make):
+    layers, (h, edge_index) = make(), data
+    for layer in layers:
+        h = layer.eval()(h, edge_index).detach()
+    assert_close(infer(layers, db, "emb", memory="10x"), h)
+    assert db.gc() == 0
+
+
+def test_attention_at_a_node_with_strips_of_nothing_but_self_loops(db, data, tight):
+    edge_index, model = torch.cat([torch.full((2, 500), 17), data[1]], 1), nn.GATConv(10, 4)
+    with db.write() as tx:
+        tx.put_graph("graph", edge_index, 300)
+    assert_close(infer(model, db, "emb", memory="4x"), model(data[0], edge_index).detach())
+
+
+def test_attention_in_float64_keeps_its_digits(db, data):
+    model = nn.GAT(10, 8, 2, heads=2).double()
+    expected = model(data[0].double(), data[1]).detach()
+    torch.testing.assert_close(torch.from_numpy(infer(model, db, "emb")[:]), expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["sage, projected", "sage, max", "gcn, no loops", "gcn, mean", "gat", "gin"])
+def test_a_16_bit_model_differs_only_by_rounding(db, data, name, dtype):
+    model = MODELS[name]().to(dtype).eval()
+    found = plain.as_tensor(infer(model, db, "emb")[:])
+    expected = model.double()(data[0].to(dtype).double(), data[1]).detach()
+    assert found.dtype == dtype
+    assert (found - expected).abs().max() < 4 * torch.finfo(dtype).eps * expected.abs().max()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_a_slight_dependence_is_refused_at_any_precision(db, data, dtype, monkeypatch):
+    first, conv = torch.nn.Linear(10, 10).to(dtype), nn.GCNConv(10, 10).to(dtype)
+    for layer, words in [
+        (lambda x, edges: x + conv(x, edges) / 100, "degrees"),
+        (lambda x, edges: torch.cat([1000 * x, conv(x, edges)], 1), "degrees"),
+        (lambda x: x - x.mean(0) / 100, "other nodes"),
+    ]:
+        with pytest.raises(fdb.InvalidInputError, match=words):
+            infer([first, layer], db, "emb")
+    with pytest.raises(fdb.InvalidInputError, match=r"layer 1 \(Doubled\) has a forward pass of its own"):
+        infer([Doubled(10, 8, 2).to(dtype)], db, "emb")
+    monkeypatch.setattr(nn.GCNConv, "update", lambda self, inputs: inputs * 1.01)
+    with pytest.raises(fdb.InvalidInputError, match="does not compute what its class does"):
+        infer(conv, db, "emb")
+
+
+@pytest.fixture
+def weights(db, data, rng):
+    """Some are 0, and the repeated self-loops' differ."""
+    count = data[1].shape[1]
+    with db.write() as tx:
+        tx.put("graph/weight", values := (rng.exponential(size=count) * (rng.random(count) < 0.9)).astype(np.float32))
+    return torch.from_numpy(values)
+
+
+class Handing(nn.GraphConv):
+    def forward(self, *given, **named):
+        return super().forward(*given, **named).tanh()
+
+
+WEIGHTED = {
+    "gcn": lambda: nn.GCN(10, 16, 2, 4),
+    "gcn, improved": lambda: nn.GCN(10, 16, 2, 4, improved=True),
+    "gcn, no loops": lambda: nn.GCNConv(10, 4, add_self_loops=False),
+    "gcn, mean": lambda: nn.GCNConv(10, 4, aggr="mean"),
+    **{
+        f"gcn, plain {aggr}": functools.partial(nn.GCN, 10, 8, 2, normalize=False, aggr=aggr)
+        for aggr in ("add", "mean", "max", "min")
+    },
+    "graph": lambda: nn.GraphConv(10, 4, aggr="mean"),
+    "le": lambda: nn.LEConv(10, 4),
+    "own layers": lambda: Weighing(10, 8, 2, jk="cat"),
+    "subclass": lambda: Handing(10, 4),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_a_model_that_takes_weights_gets_the_stored_ones(db, data, weights, tight, name, device):
+    model = WEIGHTED[name]()
+    assert_close(infer(model, db, "emb", memory="4x", device=device), model(*data, weights).detach())
+    assert_close(infer([model], db, "bare", weight=None, memory="4x", device=device), model(*data).detach())
+
+
+def test_the_last_self_loop_counts_though_a_hub_spans_strips(db, data, rng, tight):
+    edge_index, model = torch.cat([torch.full((2, 2), 17), data[1][:, data[1][0] != 17]], 1), nn.GCNConv(10, 4)
+    weights = torch.from_numpy(rng.random(edge_index.shape[1], np.float32))
+    weights[:2] = torch.tensor([500, 50])
+    with db.write() as tx:
+        tx.put_graph("graph", edge_index, 300)
+        tx.put("graph/edge_weight", weights[:, None])
+    assert_close(infer(model, db, "emb", memory="4x"), model(data[0], edge_index, weights).detach())
+
+
+def test_weights_go_only_where_the_model_sends_them(db, data, weights, tight):
+    deaf = with_part(Weighing(10, 10, 1), "supports_edge_weight", False)
+    sage, gcn, (x, edge_index) = nn.SAGEConv(10, 10), nn.GCNConv(10, 4), data
+    expected = gcn(sage(deaf(x, edge_index, weights), edge_index), edge_index, weights)
+    assert_close(infer([deaf, sage, gcn], db, "emb", memory="4x"), expected.detach())
+
+
+def test_a_callable_gets_the_named_weights_of_the_edges_that_remain(db, data, weights, tight):
+    def weighted_sum(x, edges, edge_weight):
+        return torch.zeros_like(x).index_add(0, edges[1], x[edges[0]] * edge_weight[:, None])
+
+    signs = np.arange(len(weights)) % 5 - 2
+    with db.write() as tx:
+        tx.put("graph/sign", signs)
+        tx.remove_edges("graph", np.arange(100))
+    matrix = np.zeros((300, 300), np.float32)
+    np.add.at(matrix, (data[1][1, 100:], data[1][0, 100:]), signs[100:])
+    assert_close(plain.infer([weighted_sum], db, "emb", weight="graph/sign"), torch.from_numpy(matrix) @ data[0])
+
+
+@pytest.mark.parametrize(
+    ("make", "weight", "words"),
+    [
+        (lambda: nn.GraphSAGE(10, 8, 2), "graph/weight", "no layer takes"),
+        (lambda: nn.GCN(10, 8, 2), "nope", "names no table"),
+        (lambda: nn.GCN(10, 8, 2), "x", "a number for each"),
+        (lambda: nn.GCN(10, 8, 2), False, "a table's name"),
+        (lambda: nn.GCN(10, 8, 2), "graph/negative", "not negative"),
+        (lambda: [lambda x, edges, **rest: x], "auto", "cannot tell"),
+        (lambda: nn.GAT(10, 8, 2, edge_dim=1), "auto", "edge_dim=1"),
+        (lambda: [lambda x, e, edge_weight: x / edge_weight.max()], "auto", "more than the edges into a node"),
+    ],
+)
+def test_weights_that_cannot_be_honoured_are_refused(db, weights, make, weight, words):
+    with db.write() as tx:
+        tx.put("graph/negative", -weights)
+    with pytest.raises(fdb.Error, match=words):
+        infer(make(), db, "emb", weight=weight)
+
+
+def test_a_layer_that_would_get_stored_edge_features_is_refused(db, data):
+    with db.write() as tx:
+        tx.put("graph/edge_attr", np.ones((data[1].shape[1], 10), np.float32))
+    for model in (
+        nn.GAT(10, 8, 2, edge_dim=10),
+        nn.GATConv(10, 8, edge_dim=10),
+        nn.TransformerConv(10, 8, edge_dim=10),
+        nn.GENConv(10, 10),
+        [lambda x, edges, edge_attr=None: x],
+    ):
+        with pytest.raises(fdb.InvalidInputError, match=r"takes edge features.*graph/edge_attr"):
+            infer(model, db, "emb")
+    model = nn.GAT(10, 8, 2)
+    assert_close(infer(model, db, "emb"), model(*data, edge_attr=torch.from_numpy(db["graph/edge_attr"][:])).detach())
 
 
 def test_nothing_is_overwritten_unasked_or_left_by_a_failure(db, data, tight, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -9,15 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch_geometric.nn import GATConv, GCNConv, GINConv, MessagePassing, SAGEConv
+from torch_geometric.nn import GATConv, GCNConv, GINConv, Linear, MessagePassing, SAGEConv
+from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from ... import Database, InvalidInputError, Table
 from ..._sizes import Size
 from .._inference import device_of, infer_steps
-from .._layers import ByRow, Keep, Step, Summed, label_of, prepared, step_of
-
-_NORMS = {"add": "sum", "sum": "sum", "mean": "mean"}
+from .._layers import (
+    ByNeighbourhood,
+    ByRow,
+    Keep,
+    Step,
+    Summed,
+    TakenApart,
+    label_of,
+    may_use_edge_features,
+    prepared,
+    step_of,
+)
+from .._obstacles import hooks_of
 
 
 def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -47,22 +59,24 @@ def _sage(conv: SAGEConv, label: str) -> Summed:
         return functional.normalize(out) if conv.normalize else out
 
     own = _nothing if not conv.root_weight else conv.lin_r if is_early else None
-    return Summed(label, _NORMS[conv.aggr], "as stored", send if is_early or conv.project else None, own, finish)
+    return Summed(label, send if is_early or conv.project else None, own, finish)
 
 
 def _gcn(conv: GCNConv, label: str) -> Summed:
     is_early = _narrows(conv.lin)
-    norm, loops = (
-        ("sym", "one" if conv.add_self_loops else "as stored") if conv.normalize else (_NORMS[conv.aggr], "as stored")
-    )
-    send = conv.lin if is_early else None
     return Summed(
-        label, norm, loops, send, _nothing, lambda sums, _: _plus(sums if is_early else conv.lin(sums), conv.bias)
+        label,
+        send=conv.lin if is_early else None,
+        own=_nothing,
+        finish=lambda sums, _: _plus(sums if is_early else conv.lin(sums), conv.bias),
+        norm="sym" if conv.normalize else "sum",
+        loops="one" if conv.normalize and conv.add_self_loops else "as stored",
+        loop_weight=2.0 if conv.improved else 1.0,
     )
 
 
 def _gin(conv: GINConv, label: str) -> Summed:
-    return Summed(label, _NORMS[conv.aggr], "as stored", None, None, lambda sums, own: sums + (1 + conv.eps) * own)
+    return Summed(label, None, None, lambda sums, own: sums + (1 + conv.eps) * own)
 
 
 def _gat(conv: GATConv, label: str) -> Summed:
@@ -83,39 +97,70 @@ def _gat(conv: GATConv, label: str) -> Summed:
         return _plus(out + own[:, :-heads] if residual else out, conv.bias)
 
     loops = "one" if conv.add_self_loops else "as stored"
-    return Summed(label, "sum", loops, send, own, finish, heads, conv.negative_slope)
+    return Summed(label, send, own, finish, loops=loops, heads=heads, slope=conv.negative_slope)
 
 
 _STOCK: dict[type, Any] = {SAGEConv: _sage, GCNConv: _gcn, GINConv: _gin, GATConv: _gat}
 
 
-def _steps_of(layer: Any, label: str) -> Iterator[Step]:
-    if isinstance(layer, BasicGNN):
-        yield from _steps_of_model(layer)
-    elif type(layer) in _STOCK and isinstance(layer.aggr, str) and layer.aggr in _NORMS:
-        step = _STOCK[type(layer)](layer, label)
-        if type(layer) is GINConv:  # its network is anyone's, so it is tried as a step of its own
-            yield from (step, ByRow(f"the network of {label}", layer.nn))
-        else:
-            step.reference = layer
-            yield step
-    else:
-        yield step_of(layer, label)
+def _is_stock(conv: Any) -> bool:
+    """Whether `_STOCK` stands for all that it does. The sums reach into its linear maps, and attend in float32."""
+    if type(conv) not in _STOCK or type(conv.aggr_module) not in (SumAggregation, MeanAggregation):
+        return False
+    if type(conv) is GATConv and (conv.att_src.dtype == torch.float64 or type(conv.aggr_module) is MeanAggregation):
+        return False
+    maps = [part for name, part in conv.named_children() if name.startswith(("lin", "res"))]
+    return all(type(part) is Linear and not any(hooks_of(part)) for part in maps)
+
+
+def _steps_of_conv(whole: ByNeighbourhood, conv: Any) -> Iterator[Step]:
+    yield dataclasses.replace(
+        _STOCK[type(conv)](conv, whole.label),
+        is_averaged=type(conv.aggr_module) is MeanAggregation,
+        takes_weights=whole.takes_weights,
+    )
+    if type(conv) is GINConv:  # its network is anyone's, so it is tried as a step of its own
+        yield ByRow(f"the network of {whole.label}", conv.nn)
+
+
+def _call_in(model: BasicGNN, layer: Any, label: str) -> ByNeighbourhood:
+    """As the model calls it. The model's class says what it hands on, whatever the layer would take."""
+    return ByNeighbourhood(
+        label,
+        layer,
+        keywords=frozenset(["edge_weight"] if model.supports_edge_weight else []),
+        takes_features=model.supports_edge_attr and layer is not model and may_use_edge_features(layer),
+    )
 
 
 def _steps_of_model(model: BasicGNN) -> Iterator[Step]:
     joins = hasattr(model, "jk")
     for number, (conv, norm) in enumerate(zip(model.convs, model.norms, strict=True), 1):
-        yield from _steps_of(conv, label_of(conv, number))
+        yield _taken_apart(_call_in(model, conv, label_of(conv, number)))
         if number < model.num_layers or model.jk_mode is not None:
-            for part in filter(None, (model.act, norm) if model.act_first else (norm, model.act)):
-                yield ByRow(label_of(part, number), part)
+            parts = (model.act, norm) if model.act_first else (norm, model.act)
+            yield from (ByRow(label_of(part, number), part) for part in (*parts, model.dropout) if part is not None)
             if joins:
                 yield Keep(label_of(conv, number))
     if joins:
         yield ByRow("jumping knowledge", model.jk, joins=True)
     if hasattr(model, "lin"):
         yield ByRow("the last linear map", model.lin)
+
+
+def _taken_apart(step: ByRow | ByNeighbourhood) -> Step:
+    """The step itself, unless it is a stock layer or model."""
+    if isinstance(step, ByRow):
+        return step
+    layer: Any = step.layer
+    if isinstance(layer, BasicGNN):
+        kind = type(layer)
+        if kind.forward is not BasicGNN.forward or kind.__call__ is not BasicGNN.__call__:
+            raise InvalidInputError(
+                f"{step.label} has a forward pass of its own; give its layers as a list of callables"
+            )
+        return TakenApart(_call_in(layer, layer, step.label), list(_steps_of_model(layer)))
+    return TakenApart(step, list(_steps_of_conv(step, layer))) if _is_stock(layer) else step
 
 
 def infer(
@@ -125,6 +170,7 @@ def infer(
     *,
     table: str = "x",
     graph: str = "graph",
+    weight: str | None = "auto",
     memory: Size = "10%",
     device: Any = None,
     replace: bool = False,
@@ -135,12 +181,14 @@ def infer(
     It goes layer by layer, with whole neighbourhoods, in evaluation mode; `model` itself is not changed. `model` is
     one of PyG's stock models, such as `GraphSAGE`, `GCN`, `GAT` or `GIN`; or one layer; or a list of layers and
     other callables, each of which takes `(x, edge_index)` or `x` alone. `table` and `graph` name its inputs.
+    A layer that takes `edge_weight` gets the table that `weight` names: by default the graph's stored weights, if it
+    has any; with None, no weights.
     `memory` is a size, or a share of `table`. The layers run on `device`, by default where their weights are.
     `progress=None` shows bars only on a terminal.
 
     Raises:
-        InvalidInputError: a layer, which it names, cannot be inferred exactly; or `out` exists, and `replace` is not
-            set.
+        InvalidInputError: a layer, which it names, cannot be inferred exactly; no layer takes the `weight` that was
+            named; or `out` exists, and `replace` is not set.
 
     Example:
         emb = infer([model.conv1, torch.relu, model.conv2], db, out="embeddings", memory="8GiB")
@@ -151,8 +199,9 @@ def infer(
             f"cannot tell the layers of {type(model).__name__}; give them as a list of callables, such as "
             "[model.conv1, torch.relu, model.conv2]"
         )
-    place = device_of(device, given := list(model) if is_list else [model])
-    layers = [prepared(layer, place) for layer in given]
-    steps = [step for number, layer in enumerate(layers, 1) for step in _steps_of(layer, label_of(layer, number))]
-    whole = None if is_list else layers[0]
-    return infer_steps(steps, layers, db, out, table, graph, memory, place, replace, progress, whole)
+    given = list(model) if is_list else [model]
+    labels = [label_of(layer, number) if is_list else type(layer).__name__ for number, layer in enumerate(given, 1)]
+    place = device_of(device, given)
+    layers = [prepared(layer, label, place) for layer, label in zip(given, labels, strict=True)]
+    steps = [_taken_apart(step_of(layer, label)) for layer, label in zip(layers, labels, strict=True)]
+    return infer_steps(steps, layers, db, out, table, graph, weight, memory, place, replace, progress)
