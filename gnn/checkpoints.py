@@ -15,6 +15,15 @@ from .config import Config
 from .model import AggregatorFactory, Model
 
 _FORMAT = "featuredb-gnn-1"
+LATER_SETTINGS: dict[str, Any] = {
+    "root": False,
+    "hops": 0,
+    "batching": "random",
+    "clusters": 1,
+    "schedule": "constant",
+    "device_memory": None,
+}
+"""What a run did if it was saved before these settings existed."""
 
 
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
@@ -27,6 +36,16 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     partial.replace(path)
 
 
+def _migrated(state: dict[str, Any]) -> dict[str, Any]:
+    """With every setting, though an earlier release wrote it."""
+    settings = LATER_SETTINGS | state["config"]
+    if settings["sampling"] is None:  # it meant offline, unless the sampler was learned along with the model
+        trained = len(state["optimizer"]["param_groups"][0]["params"])
+        is_learned = Config(**settings).sampler_name == "adaptive" or trained > len(state["averaged"])
+        settings["sampling"] = "online" if is_learned else "offline"
+    return state | {"config": settings}
+
+
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     if not Path(path).is_file():
         raise fdb.NotFoundError(f"there is no checkpoint at {path}")
@@ -36,7 +55,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         raise fdb.InvalidInputError(f"{path} is damaged, or is not a checkpoint") from error
     if not isinstance(state, dict) or state.get("format") != _FORMAT:
         raise fdb.InvalidInputError(f"{path} is not a checkpoint written by gnn")
-    return state
+    return _migrated(state)
 
 
 def load(path: str | Path, aggregator: AggregatorFactory | None = None) -> Model:
@@ -54,7 +73,7 @@ def load(path: str | Path, aggregator: AggregatorFactory | None = None) -> Model
     """
     state = read_checkpoint(path)
     in_dim, out_dim, multilabel = state["shape"]
-    model = Model(Config.restored(state["config"]), in_dim, out_dim, multilabel, aggregator)
+    model = Model(Config(**state["config"]), in_dim, out_dim, multilabel, aggregator)
     try:
         model.load_state_dict(state["best"])
     except RuntimeError as error:

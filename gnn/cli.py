@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("train", _train, "train a model, and print its score and the I/O counters")
     sub.add_argument("db", help="the store")
     sub.add_argument("--checkpoint", metavar="FILE", help="save the run here after every epoch")
-    sub.add_argument("--resume", action="store_true", help="continue from the checkpoint, if it exists")
+    sub.add_argument("--resume", action="store_true", help="continue the checkpoint's run, if it exists")
     sub.add_argument("--json", action="store_true", dest="as_json", help="print the result as one line of JSON")
     _add_settings(sub)
 

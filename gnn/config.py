@@ -26,7 +26,7 @@ BUDGETS = ("memory", "disk", "device_memory")
 """They change how rows are read, and never a result."""
 PLAN_ONLY = ("presample_epochs", "window", "keep_plan", "plan_per_host")
 EARLIER_DEFAULTS: dict[str, Any] = {"root": False, "batching": "random"}
-"""A resumed run that does not name these keeps its checkpoint's."""
+"""For a folder of results whose settings.json does not name these."""
 
 PRESETS: dict[str, dict[str, Any]] = {
     # Nothing that the paper does not mention.
@@ -73,13 +73,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _setting(default: Any, kind: type, text: str, *, kw_only: bool = False, **rules: Any) -> Any:
-    """`rules` are `choices`, `least` (inclusive) and `below` (exclusive). A later setting is `kw_only`, so that the
-    released ones keep their positions."""
-    return field(default=default, kw_only=kw_only, metadata={"kind": kind, "help": text, **rules})
+def _setting(default: Any, kind: type, text: str, **rules: Any) -> Any:
+    """`rules` are `choices`, `least` (inclusive) and `below` (exclusive)."""
+    return field(default=default, metadata={"kind": kind, "help": text, **rules})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """The settings of `train`. Where the paper gives a size or a rate, that is the default."""
 
@@ -93,11 +92,9 @@ class Config:
         "whom a node attends to after a layer-wise sampler",
         choices=("biased", "neighbors", "paper"),
     )
-    root: bool = _setting(
-        True, bool, "attention adds a map of a node's own state, as the mean aggregator does", kw_only=True
-    )
+    root: bool = _setting(True, bool, "attention adds a map of a node's own state, as the mean aggregator does")
     hops: int = _setting(
-        0, int, "add this many hops of mean neighbours' features, and the degree, to the input", kw_only=True, least=0
+        0, int, "add this many hops of mean neighbours' features, and the degree, to the input", least=0
     )
     layers: int = _setting(2, int, "depth", least=1)
     hidden: int = _setting(256, int, "width of every layer", least=1)
@@ -116,7 +113,7 @@ class Config:
         "grown makes clusters of neighbours; components keeps connected components together",
         choices=("random", "grown", "components"),
     )
-    clusters: int = _setting(4, int, "how many separate clusters make a grown batch", kw_only=True, least=1)
+    clusters: int = _setting(4, int, "how many separate clusters make a grown batch", least=1)
     eval_batch_size: int = _setting(1024, int, "nodes or edges in an evaluation batch", least=1)
     eval_samples: int = _setting(20000, int, "the most nodes that evaluation adds to each layer", least=1)
 
@@ -125,7 +122,6 @@ class Config:
         "constant",
         str,
         "linear warms the rate up, then lowers it to 0 by the last epoch",
-        kw_only=True,
         choices=("constant", "linear"),
     )
     weight_decay: float = _setting(0.0, float, "decoupled weight decay", least=0)
@@ -171,15 +167,11 @@ class Config:
     @classmethod
     def of(cls, preset: str | None = None, **settings: Any) -> Config:
         """The defaults, overlaid by a preset, overlaid by `settings`."""
-        if preset is not None and preset not in PRESETS:
-            raise fdb.InvalidInputError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
-        if unknown := settings.keys() - {setting.name for setting in fields(cls)}:
-            raise fdb.InvalidInputError(f"unknown setting {min(unknown)!r}")
-        return cls(**{**PRESETS.get(preset or "", {}), **settings})
+        return cls(**named_settings(preset, **settings))
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> Config:
-        """From a checkpoint, which may be older than some settings."""
+        """From a folder's settings.json, which may be older than some settings."""
         return cls(**EARLIER_DEFAULTS | saved)
 
     @property
@@ -196,6 +188,16 @@ class Config:
         if self.sampler_name in ("full", "node-wise"):
             return "neighbors"
         return self.attention
+
+
+def named_settings(preset: str | None = None, **settings: Any) -> dict[str, Any]:
+    """Those that a caller names: a preset's, overlaid by `settings`."""
+    if preset is not None and preset not in PRESETS:
+        raise fdb.InvalidInputError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
+    unknown = settings.keys() - {setting.name for setting in fields(Config)}
+    if unknown:
+        raise fdb.InvalidInputError(f"unknown setting {min(unknown)!r}")
+    return PRESETS.get(preset or "", {}) | settings
 
 
 def _takes_int(name: str, kind: type) -> bool:

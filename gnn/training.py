@@ -22,7 +22,7 @@ import featuredb as fdb
 
 from . import samplers
 from .checkpoints import read_checkpoint, write_checkpoint
-from .config import BUDGETS, EARLIER_DEFAULTS, PLAN_ONLY, Config
+from .config import BUDGETS, PLAN_ONLY, Config, named_settings
 from .coverage import KEYS, Coverage, warn_if_low
 from .features import check_finite
 from .feeds import Feeder, GatherFeed, Minibatch, PlanFeed, StreamFeed, draw, evaluation_sampler
@@ -107,11 +107,11 @@ def train(
 
     `settings` are the fields of `Config`, and `preset`. `sampler` and `aggregator` take a name or your own part.
     Offline sampling writes a plan, so an open `db` needs mode "a". `checkpoint` is written after every epoch;
-    `resume` continues from it if it exists. `progress=None` draws bars only on a terminal.
-    Under torchrun, every rank makes the same call.
+    `resume` continues from it if it exists, with its saved value for every setting that is not named.
+    `progress=None` draws bars only on a terminal. Under torchrun, every rank makes the same call.
 
     Raises:
-        InvalidInputError: a setting is unknown or out of range, or does not suit the store.
+        InvalidInputError: a setting is unknown or out of range, does not suit the store, or is not the resumed run's.
         NotFoundError: the store lacks a table or graph that the task needs.
 
     Example:
@@ -120,20 +120,24 @@ def train(
     for name, part in (("sampler", sampler), ("aggregator", aggregator)):
         if isinstance(part, str):
             settings[name] = part
-    config = Config.of(**settings)
+    named = named_settings(**settings)
+    config = Config(**named)
     path = None if checkpoint is None else Path(checkpoint)
     if resume and path is None:
         raise fdb.InvalidInputError("resume needs a checkpoint")
 
-    with join(config.device) as ranks, opened(db) as store, private_torch_state(ranks.device):
+    with ExitStack() as stack:
+        # The ranks must meet to learn the saved settings, and those may name another device.
+        state = _earlier_state(path, resume, stack.enter_context(join(config.device)))
+        if state:
+            config = _resumed(Config(**state["config"]), named, path)
+        ranks = stack.enter_context(join(config.device))
+        store = stack.enter_context(opened(db))
+        stack.enter_context(private_torch_state(ranks.device))
         progress = progress if ranks.rank == 0 else False
         own_sampler = None if isinstance(sampler, str) else sampler
-        state = _earlier_state(path, resume, ranks)
-        if state:
-            saved = asdict(Config.restored(state["config"]))
-            config = replace(config, **{name: saved[name] for name in EARLIER_DEFAULTS.keys() - settings.keys()})
         is_learned = config.sampler_name == "adaptive" if own_sampler is None else own_sampler.learned
-        config = _settled(config, [name for name in PLAN_ONLY if name in settings], is_learned, state, path)
+        config = _settled(config, [name for name in PLAN_ONLY if name in settings], is_learned)
         _warn_of_waste(config, settings, ranks)
         with closing(
             Trainer(store, config, ranks, own_sampler, None if isinstance(aggregator, str) else aggregator)
@@ -229,24 +233,25 @@ def _earlier_state(path: Path | None, resume: bool, ranks: Ranks) -> dict[str, A
     return ranks.gather(state)[0]
 
 
-def _settled(
-    config: Config, for_plans: list[str], is_learned: bool, state: dict[str, Any] | None, path: Path | None
-) -> Config:
+def _resumed(saved: Config, named: dict[str, Any], path: Path | None) -> Config:
+    """The saved settings, with the free ones that the caller names."""
+    if named.get("sampling") is None:  # which leaves the choice to the run
+        named = named | {"sampling": saved.sampling}
+    free = _FREE_SETTINGS - ({"epochs"} if saved.schedule == "linear" else set())
+    for name, value in named.items():
+        if name not in free and value != getattr(saved, name):
+            raise fdb.InvalidInputError(f"cannot resume with {name}={value!r}: {path} has {getattr(saved, name)!r}")
+    return replace(saved, **named)
+
+
+def _settled(config: Config, for_plans: list[str], is_learned: bool) -> Config:
     """With `sampling` decided. `for_plans` names the settings that were given, and that only a plan uses."""
     if config.sampling == "offline" and is_learned:
         raise fdb.InvalidInputError("a learned sampler depends on the weights, so it needs sampling 'online'")
-    earlier = state and asdict(Config.restored(state["config"]))
-    if earlier and earlier["sampling"] is None:  # such checkpoints are from when offline was the default
-        earlier["sampling"] = "online" if is_learned else "offline"
     if config.sampling is None:
-        usual = "offline" if for_plans and not is_learned else "online"
-        config = replace(config, sampling=earlier["sampling"] if earlier else usual)
+        config = replace(config, sampling="offline" if for_plans and not is_learned else "online")
     if for_plans and config.sampling == "online":
         warnings.warn(f"{for_plans[0]} has no effect: this run samples online, and makes no plan", stacklevel=3)
-    free = _FREE_SETTINGS - ({"epochs"} if config.schedule == "linear" else set())
-    for name, value in asdict(config).items():
-        if earlier and name not in free and earlier[name] != value:
-            raise fdb.InvalidInputError(f"cannot resume with {name}={value!r}: {path} has {earlier[name]!r}")
     return config
 
 

@@ -22,6 +22,14 @@ def test_train_then_predict(store, data, tmp_path, capsys):
         assert db["z"].shape == (300, 8)
 
 
+def test_resuming_needs_no_flag_repeated(store, data, tmp_path):
+    command = ["train", str(store(data)), "--checkpoint", str(tmp_path / "run.pt")]
+    assert main([*command, *SMALL, "--no-norm", "--no-root", "--model", "gat"]) == 0
+    assert main([*command, "--resume", "--epochs", "3"]) == 0
+    expected = gnn.Config(hidden=8, batch_size=60, epochs=3, norm=False, root=False, model="gat", sampling="online")
+    assert gnn.load(tmp_path / "run.pt").config == expected
+
+
 def test_an_error_is_one_line(store, data, capsys):
     assert main(["train", str(store({**data, "y": None}))]) == 1
     assert capsys.readouterr().err.splitlines() == [

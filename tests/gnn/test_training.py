@@ -48,16 +48,6 @@ def test_a_setting_that_only_plans_use_selects_one(db, small, setting):
             assert gnn.train(db, **setting, **online, **small).plan is None
 
 
-def test_a_checkpoint_that_names_no_sampling_resumes_offline(db, small, tmp_path):
-    gnn.train(db, checkpoint=(path := tmp_path / "run.pt"), sampling="offline", **{**small, "epochs": 1})
-    state = torch.load(path)
-    state["config"] |= {"sampling": None, "memory": "10%", "disk": "3x"}
-    del state["config"]["device_memory"]
-    torch.save(state, path)
-    resumed = gnn.train(db, checkpoint=path, resume=True, **small)
-    assert torch.equal(weights(resumed), weights(gnn.train(db, sampling="offline", **small)))
-
-
 @pytest.mark.parametrize("settings", [{"sampling": "online"}, {"presample_epochs": 2}, {"model": "as-gan"}])
 def test_a_seed_fixes_the_weights(db, small, settings):
     state = torch.get_rng_state()
@@ -414,18 +404,56 @@ def test_the_linear_schedule_warms_up_and_ends_at_zero(db, small, tmp_path, monk
         gnn.train(db, resume=True, **settings | {"epochs": 20})
 
 
-def test_a_checkpoint_from_before_a_default_changed_loads_and_resumes(db, small, tmp_path):
-    earlier, path = {"root": False, "batching": "random"}, tmp_path / "run.pt"
-    gnn.train(db, checkpoint=path, **earlier, **small | {"epochs": 1})
+class Learning(gnn.BiDiffusionSampler):
+    learned = True
+
+    def __init__(self):
+        super().__init__(30)
+        self.weight = torch.nn.Parameter(torch.zeros(1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "saved_sampling"),
+    [
+        ({"sampling": "offline"}, None),
+        ({"model": "as-gcn"}, None),
+        ({"sampler": Learning()}, None),
+        ({"sampling": "online"}, "online"),
+    ],
+)
+def test_an_earlier_releases_checkpoint_keeps_its_meaning(db, small, tmp_path, settings, saved_sampling):
+    settings, path = {"root": False, "batching": "random", **small, **settings}, tmp_path / "run.pt"
+    first = gnn.train(db, checkpoint=path, **settings | {"epochs": 1})
     state = torch.load(path)
-    state["config"] = {
-        name: value for name, value in state["config"].items() if name not in ("root", "hops", "schedule")
-    }
+    for name in ("root", "hops", "batching", "clusters", "schedule", "device_memory"):
+        del state["config"][name]
+    state["config"] |= {"sampling": saved_sampling, "memory": "10%", "disk": "3x"}
     state["history"] = [{key: state["history"][0][key] for key in ("loss", "val_score", "seconds")}]
     torch.save(state, path)
-    assert gnn.load(path).layers[0].aggregator.root is None
-    resumed = gnn.train(db, checkpoint=path, resume=True, **small)
-    assert torch.equal(weights(resumed), weights(gnn.train(db, **earlier, **small))) and resumed.coverage
+    torch.testing.assert_close(gnn.load(path).state_dict(), first.model.state_dict(), atol=0, rtol=0)
+    resumed = gnn.train(db, checkpoint=path, resume=True, epochs=3, sampler=settings.get("sampler"))
+    assert torch.equal(weights(resumed), weights(gnn.train(db, **settings))) and resumed.coverage
+
+
+def test_a_resumed_run_takes_what_is_not_named_from_its_checkpoint(db, small, tmp_path):
+    path, settings = tmp_path / "run.pt", small | {"model": "gcn", "seed": 4, "patience": 7, "memory": "50%"}
+    first = gnn.train(db, checkpoint=path, **settings | {"epochs": 1})
+    assert gnn.train(db, checkpoint=path, resume=True, sampling=None).model.config == first.model.config
+    for named, words in [({"preset": "paper"}, "attention='paper'"), ({"seed": 0}, "seed=0: .* has 4")]:
+        with pytest.raises(fdb.InvalidInputError, match=words):
+            gnn.train(db, checkpoint=path, resume=True, **named)
+    resumed, unbroken = gnn.train(db, checkpoint=path, resume=True, epochs=3), gnn.train(db, **settings)
+    assert resumed.model.config == unbroken.model.config and torch.equal(weights(resumed), weights(unbroken))
+
+
+def test_a_resumed_run_goes_to_its_saved_device_unless_another_is_named(db, small, tmp_path):
+    gnn.train(db, checkpoint=(path := tmp_path / "run.pt"), **small | {"epochs": 1})
+    state = torch.load(path)
+    state["config"]["device"] = "cuda:99"
+    torch.save(state, path)
+    with pytest.raises(fdb.InvalidInputError, match="no device cuda:99"):
+        gnn.train(db, checkpoint=path, resume=True)
+    assert gnn.train(db, checkpoint=path, resume=True, device="cpu").model.config.device == "cpu"
 
 
 def test_gc_clears_a_killed_runs_plan_and_not_a_running_ones(db, small, monkeypatch):
@@ -454,11 +482,9 @@ def test_predict_takes_whole_neighbourhoods_where_the_model_allows(db, data, sma
     np.testing.assert_allclose(db["embeddings"][:], expected, atol=1e-4)
 
 
-def test_released_settings_keep_their_positions():
-    config = gnn.Config(
-        "node", "gcn", None, None, "paper", 3, 8, 2, True, True, 0.1, 5, 4, 1, 9, "random", 7, 6, 0.5, 0.2
-    )
-    assert (config.layers, config.batch_size, config.eval_batch_size, config.weight_decay) == (3, 9, 7, 0.2)
+def test_settings_are_given_by_name():
+    with pytest.raises(TypeError, match="positional"):
+        gnn.Config("node")
 
 
 @pytest.mark.parametrize("settings", [{"clusters": 2, "batching": "random"}, {"batching": "grown", "task": "link"}])
