@@ -18,6 +18,7 @@ from .io.backend import probe
 from .io.stats import PlanStats, Stats, StreamStats
 from .plan.handle import Plan
 from .plan.replay import Epoch
+from .schema import GraphSchema, Schema, TableSchema
 from .snapshot import Snapshot
 from .storage.encoder import Loss
 from .stream.explain import Explanation
@@ -36,6 +37,7 @@ __all__ = [
     "Error",
     "Explanation",
     "Graph",
+    "GraphSchema",
     "InvalidInputError",
     "LockedError",
     "Loss",
@@ -45,6 +47,7 @@ __all__ = [
     "PlanStats",
     "Request",
     "Sample",
+    "Schema",
     "Snapshot",
     "StalePlanError",
     "Stats",
@@ -52,6 +55,7 @@ __all__ = [
     "Stream",
     "StreamStats",
     "Table",
+    "TableSchema",
     "Transaction",
     "open",
     "probe",

@@ -24,7 +24,7 @@ from .plan import manage
 from .plan.build import check_options
 from .plan.handle import Plan
 from .snapshot import Names, Snapshot
-from .storage import edits, indexes, merging, verify
+from .storage import edits, indexes, merging, temporary, verify
 from .storage.records import Origin, TagRecord
 from .storage.state import State
 from .storage.store import Store, check_name
@@ -117,14 +117,7 @@ class Database(Names):
             with db.snapshot() as held:
                 rows = held["x"][held.graph().sample([0], [5]).n_id]
         """
-
-        def held(state: State) -> Snapshot:
-            if tag is not None:
-                found = state.find("tag", tag)
-                state = State(found.version, found.tables, found.graphs)
-            return Snapshot(self._store, state)
-
-        return self._with_state(held)
+        return self._with_state(lambda state: Snapshot(self._store, state if tag is None else state.tagged(tag)))
 
     def tag(self, name: str, *, replace: bool = False) -> None:
         """Name the newest commit's tables and graphs, so that `db.snapshot(name)` opens them after any later change,
@@ -142,7 +135,7 @@ class Database(Names):
                 raise InvalidInputError(f"tag {name!r} exists; drop it, or replace it")
             state = _compacted(staging, state, only_erased=True)
             now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-            tag = TagRecord(state.version, dict(state.tables), dict(state.graphs), now)
+            tag = TagRecord(state.version, dict(state.tables), dict(state.graphs), now, dict(state.node_types))
             store.commit(state.changed("tag", name, tag), staging)
 
     def tags(self) -> list[str]:
@@ -214,9 +207,19 @@ class Database(Names):
         """
         with bars(progress), self.write() as tx:
             made = propagate(tx._staging, tx._state, table, out, graph, norm, self_loops, weight, hops, memory, replace)
-            for name, record in made.items():
-                tx._set("table", name, record)
-        return self.table(name)
+            tx._put_derived(made, table, graph, weight)
+        return self.table([*made][-1])
+
+    def temporary_folder(self) -> AbstractContextManager[Path]:
+        """A folder for what you derive from the store and need only for a while. It is removed on exit; after a kill,
+        `gc` removes it, so that no erased node lives on there. It lies in the store's folder if you may write to that,
+        and otherwise in the system's temporary one.
+
+        Example:
+            with db.temporary_folder() as folder:
+                np.save(folder / "scaled.npy", 2 * db["x"][:100])
+        """
+        return temporary.folder(self._store.root)
 
     def plans(self) -> list[str]:
         """The names of the plans, sorted."""
@@ -344,8 +347,8 @@ class Database(Names):
                 store.commit(state, staging)
 
     def gc(self) -> int:
-        """Delete the files that the newest commit, tags and live handles do not need, and the temporary plans that
-        nobody has open. Returns the bytes freed.
+        """Delete the files that the newest commit, tags and live handles do not need, and the temporary plans and
+        folders that nobody has open. Returns the bytes freed.
 
         Raises:
             CorruptionError: the catalog is damaged, so nothing is deleted.
@@ -356,4 +359,5 @@ class Database(Names):
         store = self._writable_store
         with store.writing() as state:
             kept = manage.without_abandoned(store, state)
-            return store.collect(state if kept is state else store.commit(kept))
+            freed_bytes = store.collect(state if kept is state else store.commit(kept))
+        return freed_bytes + temporary.remove_abandoned(store.root)

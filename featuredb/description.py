@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .plan.analysis import summary
+from .schema import Schema
 from .storage import blobs, indexes
 from .storage.records import GraphRecord, TableRecord, blobs_in
 from .storage.state import State
@@ -32,11 +33,11 @@ def _table_info(folder: Path, table: TableRecord) -> dict[str, Any]:
     }
 
 
-def _graph_info(graph: GraphRecord, state: State) -> dict[str, Any]:
+def _graph_info(name: str, graph: GraphRecord, state: State) -> dict[str, Any]:
     told, index_bytes = None, sum(blob.nbytes for blob in blobs_in(graph.index))
     if index := graph.index:
         told = {"time": index.time and index.time.name, "weight": index.weight and index.weight.name}
-        told |= {"bytes": index_bytes, "current": indexes.is_current(graph, state.tables)}  # type: ignore[dict-item]
+        told |= {"bytes": index_bytes, "current": indexes.is_current(name, graph, state.tables)}  # type: ignore[dict-item]
     return {
         "num_nodes": [graph.num_src, graph.num_dst] if graph.bipartite else graph.num_dst,
         "num_edges": graph.num_edges,
@@ -50,7 +51,11 @@ def _graph_info(graph: GraphRecord, state: State) -> dict[str, Any]:
 
 
 def _tags_info(state: State) -> dict[str, Any]:
-    newest = {*blobs_in((*state.tables.values(), *state.graphs.values()))} if state.tags else set()
+    newest = (
+        {*blobs_in((*state.tables.values(), *state.graphs.values(), *state.node_types.values()))}
+        if state.tags
+        else set()
+    )
     held = {name: {blob for blob in blobs_in(tag) if not blob.path} - newest for name, tag in state.tags.items()}
     holders = collections.Counter(blob for own in held.values() for blob in own)
     return {
@@ -68,10 +73,10 @@ def describe(store: Store, state: State) -> dict[str, Any]:
     return {
         "path": str(store.root),
         "format": state.format,
-        "requires": list(state.requires),
         "version": state.version,
+        "schema": Schema(store, state)._as_json(),
         "tables": {name: _table_info(store.data, table) for name, table in sorted(state.tables.items())},
-        "graphs": {name: _graph_info(graph, state) for name, graph in sorted(state.graphs.items())},
+        "graphs": {name: _graph_info(name, graph, state) for name, graph in sorted(state.graphs.items())},
         "plans": {name: summary(state, plan) for name, plan in sorted(state.plans.items())},
         "tags": _tags_info(state),
     }

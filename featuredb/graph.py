@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +16,17 @@ from ._sizes import Size, parse_size
 from .errors import InvalidInputError
 from .io.backend import check_io, fits_in_memory
 from .io.sampling import random_states
-from .sampling.relation import Column, Frontier, Relation, Timing, takes_last
+from .sampling.columns import Column
+from .sampling.relation import Frontier, Relation
+from .sampling.timing import Owner, Timing, takes_last, time_tables
 from .sampling.walk import Route, Start, Subgraph, Walk
-from .storage import indexes, values
+from .storage import indexes
 from .storage.adjacency import Adjacency
-from .storage.records import GraphRecord, IndexedTable, TableRecord, blobs_in
+from .storage.meanings import EDGE, NODE
+from .storage.records import IndexedTable, blobs_in
+from .storage.state import State
 from .storage.store import Store
+from .storage.times import Clock
 
 _END = object()
 
@@ -62,20 +67,13 @@ def _hops(fanout: Any) -> list[int]:
 class Graph:
     """A graph as of one commit; get one from `db.graph(name)`. Threads may share it, and it can be pickled."""
 
-    def __init__(
-        self,
-        store: Store,
-        name: str,
-        record: GraphRecord,
-        tables: Mapping[str, TableRecord] | None = None,
-        io: str = "auto",
-    ) -> None:
-        self._store, self._name, self._record, self._io = store, name, record, check_io(io)
-        self._tables, self._columns = tables or {}, dict[IndexedTable, Column]()
-        self._adjacency = Adjacency(store.data, name, record, "mmap" if io == "auto" else io)
+    def __init__(self, store: Store, name: str, state: State, io: str = "auto") -> None:
+        self._store, self._name, self._record, self._io = store, name, state.find("graph", name), check_io(io)
+        self._state, self._columns, self._time_names = state.data(), dict[IndexedTable, Column](), dict[str, list]()
+        self._adjacency = Adjacency(store.data, name, self._record, "mmap" if io == "auto" else io)
 
     def __reduce__(self) -> tuple:
-        return _reopen, (self._store, self._name, self._record, self._tables, self._io)
+        return _reopen, (self._store, self._name, self._state, self._io)
 
     def __repr__(self) -> str:
         return f"<featuredb.Graph {self._name!r} nodes={self.num_nodes} edges={self.num_edges}>"
@@ -160,9 +158,9 @@ class Graph:
         weight: str | None = None,
         disjoint: bool = False,
         time: str | None = None,
-        seed_time: ArrayLike | None = None,
+        seed_time: Any = None,
         temporal_strategy: str = "uniform",
-        time_window: float | None = None,
+        time_window: Any = None,
     ) -> Sample:
         """Draw up to `fanout[h]` incoming edges for each node that is new at hop h; -1 takes all.
 
@@ -170,9 +168,10 @@ class Graph:
         that has any edge draws exactly the fanout. `weight` names a table of the edges' weights; zero is never
         drawn. With `disjoint`, each seed has its own copies of the nodes that it finds.
 
-        `time` names a table of the edges' times, such as "graph/time", or of the nodes'. The sample is then
-        disjoint, and at every hop holds nothing later than its `seed_time`, or over `time_window` earlier. Node
-        times serve as the seeds' own by default. `temporal_strategy="last"` takes the latest.
+        `time` names a table of the edges' times, such as "graph/time", or of the nodes'; where both have times, both
+        apply. The sample is then disjoint, and at every hop holds nothing later than its `seed_time`, or over
+        `time_window` earlier. Those are dates and a timedelta, or numbers in the table's unit. Named node times serve
+        as the seeds' own by default. `temporal_strategy="last"` takes the latest.
 
         `seeds` come first in the result's `n_id`.
 
@@ -185,7 +184,7 @@ class Graph:
         """
         rules = replace, weight, disjoint, time, temporal_strategy, time_window
         walk = self._walk(self._adjacency, fanout, exclude_edges, *rules)
-        return _as_sample(walk.one(self._start(walk, seeds, _seed(seed), seed_time)))
+        return _as_sample(walk.one(self._start(walk, seeds, _seed(seed), time, seed_time)))
 
     def sample_many(
         self,
@@ -199,9 +198,9 @@ class Graph:
         weight: str | None = None,
         disjoint: bool = False,
         time: str | None = None,
-        seed_time: Iterable[ArrayLike] | None = None,
+        seed_time: Iterable[Any] | None = None,
         temporal_strategy: str = "uniform",
-        time_window: float | None = None,
+        time_window: Any = None,
     ) -> Iterator[Sample]:
         """The i-th is `sample(seed_batches[i], fanout, seed + i, ...)`; `seed_time` has an item for each batch.
 
@@ -227,7 +226,7 @@ class Graph:
             for at, seeds in enumerate(seed_batches):
                 if (own := next(times, _END)) is _END:
                     raise InvalidInputError(f"seed_time has no item for batch {at}")
-                yield self._start(walk, seeds, first + at, own)
+                yield self._start(walk, seeds, first + at, time, own)
 
         return map(_as_sample, walk.many(starts(), memory_bytes))
 
@@ -238,13 +237,27 @@ class Graph:
         check_range(excluded, self.num_edge_ids, f"the edges of graph {self._name!r}")
         return np.sort(excluded)
 
-    def _column(self, name: Any, what: str) -> Column:
-        """A table of times or of weights."""
-        key = indexes.column_of(self._name, self._record, self._tables, name, what)
+    def _column(self, key: IndexedTable) -> Column:
         if key not in self._columns:
-            with self._store.reopening(f"table {name!r}"):
-                self._columns[key] = Column(self._store.data, key, self._tables[name], self._io)
+            with self._store.reopening(f"table {key.name!r}"):
+                self._columns[key] = Column(self._store.data, key, self._state.tables[key.name], self._io)
         return self._columns[key]
+
+    def _weights(self, name: Any) -> Column:
+        return self._column(indexes.column_of(self._name, self._record, self._state.tables, name, "weight"))
+
+    def _timing(self, names: Sequence[str], clock: Clock, last: bool, window: float | None) -> Timing:
+        keys = indexes.time_columns(self._name, self._record, self._state.tables, names)
+        return Timing(keys, tuple(map(self._column, keys)), clock, last, window)
+
+    def _times_with(self, time: Any) -> list[str]:
+        """The tables that limit a sample whose `time` is that one."""
+        if not isinstance(time, str) or time not in self._time_names:
+            key = indexes.column_of(self._name, self._record, self._state.tables, time, "time")
+            edges, sources = Owner(EDGE, self._name), Owner(NODE, (self._record.meaning.ends or [""])[0])
+            named = {sources if key.of_nodes else edges: time}
+            self._time_names[time] = list(time_tables(self._state, [edges, sources], named, f"time={time!r}").values())
+        return self._time_names[time]
 
     def _walk(
         self,
@@ -256,27 +269,30 @@ class Graph:
         disjoint: bool,
         time: str | None,
         strategy: str,
-        window: float | None,
+        window: Any,
     ) -> Walk:
         if self._record.bipartite and self.num_src != self.num_dst:
             raise InvalidInputError(f"graph {self._name!r} is bipartite; draw one hop with neighbors(ids, fanout=...)")
         last, timing = takes_last(strategy, window, time is not None, "time"), None
         if time is not None:
-            timing = Timing(self._column(time, "time"), last, values.checked_window(window))
-        weights = None if weight is None else self._column(weight, "weight")
+            names = self._times_with(time)
+            clock = Clock.of({name: self._state.tables[name] for name in names})
+            timing = self._timing(names, clock, last, clock.window(window))
+        weights = None if weight is None else self._weights(weight)
         route = Route(Relation(adjacency, weights, timing, self._excluded(exclude_edges)), None, None, _hops(fanout))
         return Walk({None: self.num_dst}, {None: route}, bool(replace), bool(disjoint or timing))
 
-    def _start(self, walk: Walk, seeds: Any, seed: int, seed_time: Any) -> Start:
+    def _start(self, walk: Walk, seeds: Any, seed: int, time: str | None, seed_time: Any) -> Start:
         ids, timing, times = self._nodes(seeds, "seeds"), walk.routes[None].relation.timing, None
         if seed_time is not None:
             if timing is None:
                 raise InvalidInputError("seed_time needs time, the name of a table of times")
-            times = values.seed_times(seed_time, len(ids), "seed_time").copy()
+            times = timing.clock.seed_times(seed_time, len(ids), "seed_time").copy()
         elif timing is not None:
-            if not (key := timing.column.key).of_nodes:
-                raise InvalidInputError(f"time={key.name!r} has the edges' times, so it needs seed_time")
-            times = timing.column.times(ids)
+            named = next(column for column in timing.columns if column.key.name == time)
+            if not named.key.of_nodes:
+                raise InvalidInputError(f"time={time!r} has the edges' times, so it needs seed_time")
+            times = named.times_by(timing.clock, ids)
         return Start({None: ids.copy()}, seed, times)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import os
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from ._sizes import Size
 from .delivery.batch import Request
 from .errors import CorruptionError, InvalidInputError
 from .graph import Graph
+from .schema import Schema
 from .storage import blobs
 from .storage.records import blobs_in
 from .storage.state import State
@@ -51,6 +52,11 @@ class Names(abc.ABC):
     def version(self) -> int:
         """The number of the commit."""
         return self._state.version
+
+    @property
+    def schema(self) -> Schema:
+        """What the tables and graphs mean: their node and edge types, and what each table has a row for."""
+        return Schema(self._store, self._state)
 
     def tables(self) -> list[str]:
         """The names of the tables, sorted."""
@@ -97,7 +103,7 @@ class Names(abc.ABC):
         Example:
             g = db.graph("graph")
         """
-        return self._with_state(lambda state: Graph(self._store, name, state.find("graph", name), state.tables, io))
+        return self._with_state(lambda state: Graph(self._store, name, state, io))
 
     def stream(
         self,
@@ -148,10 +154,6 @@ class Names(abc.ABC):
 
         return self._with_state(start)
 
-    def _snapshot_of(self, names: Container[str]) -> Snapshot:
-        """Which pins only those."""
-        return self._with_state(lambda state: Snapshot(self._store, state.only(names)))
-
     def close(self) -> None:
         """Tables, graphs, streams and plans that were opened from it go on working."""
         self._closed = True
@@ -173,8 +175,8 @@ class Snapshot(Names):
 
     def __init__(self, store: Store, state: State) -> None:
         super().__init__(store)
-        self._held, self._pins = State(state.version, state.tables, state.graphs), []
-        for blob in blobs_in((*state.tables.values(), *state.graphs.values())):
+        self._held, self._pins = state.data(), []
+        for blob in blobs_in((*state.tables.values(), *state.graphs.values(), *state.node_types.values())):
             try:
                 self._pins.append(blobs.pin(store.data, blob))
             except CorruptionError:

@@ -156,16 +156,18 @@ class Table:
             raise InvalidInputError("reading a table copies it; view() maps it instead")
         return self[:].astype(dtype or self._dtype, copy=False)
 
-    def view(self) -> np.ndarray:
-        """The whole table, memory-mapped, read-only and unchecked.
+    def view(self, *, check: bool = True) -> np.ndarray:
+        """The whole table, memory-mapped and read-only. Unless `check` is False, every page is read and checked first;
+        damage that comes later is not seen.
 
         Raises:
+            CorruptionError: a page does not match its checksum.
             InvalidInputError: it has a codec; or it was appended to or updated, and not compacted since.
 
         Example:
             column_means = x.view().mean(axis=0)
         """
-        return self._rows.view()
+        return self._rows.view(bool(check))
 
     def warm(self, ids: ArrayLike) -> None:
         """Load the rows `ids` into the cache, such as the nodes of highest degree. Give no more than it holds.

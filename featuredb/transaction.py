@@ -5,19 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .erasure import Erasure, erase_nodes
+from . import declarations, schema
+from .erasure import Erasure, erase_nodes, refuse_edges_of_erased
 from .errors import InvalidInputError
-from .storage import edits, graphs, indexes, tables
+from .storage import edits, graphs, indexes, naming, tables
 from .storage.encoder import Loss
-from .storage.records import IMPORTED, Record, TableRecord, blobs_in
+from .storage.meanings import NODE, UNKNOWN, GraphMeaning
+from .storage.records import Record, TableRecord, blobs_in
 from .storage.state import State
 from .storage.store import Store, check_name
 from .storage.writing import Staging
@@ -34,7 +35,11 @@ class Transaction:
 
     def __init__(self, state: State, staging: Staging) -> None:
         self._state, self._staging, self._owner = state, staging, os.getpid()
-        self._ended = self._is_import = False
+        self._before, self._ended = state, False
+        self._fresh: set[str] = set()
+        """The tables and graphs that were put, whose meaning the naming rules may decide."""
+        self._owners: dict[str, str] = {}
+        """What `of=` said of each table."""
 
     def __repr__(self) -> str:
         return f"<featuredb.Transaction on commit {self._state.version}{', ended' * self._ended}>"
@@ -45,18 +50,55 @@ class Transaction:
         return self._staging
 
     def _set(self, kind: str, name: str, record: Record | None) -> None:
-        """Tables and graphs share one namespace. A table that an import wrote stays marked until it is dropped."""
-        if isinstance(record, TableRecord):
-            mark = IMPORTED if self._is_import else self._state.tables.get(name, record).lineage & IMPORTED
-            record = dataclasses.replace(record, lineage=record.lineage | mark)
+        """Tables and graphs share one namespace."""
         state = self._state
         self._state = state.changed("table" if kind == "graph" else "graph", name, None).changed(kind, name, record)
         earlier = {blob.id for blob in blobs_in(state.tables.get(name) or state.graphs.get(name))}
         self._staging.discard(earlier - {blob.id for blob in blobs_in(record)})
 
-    def put(self, name: str, rows: ArrayLike | Iterable[ArrayLike] | sparray, codec: str | None = None) -> None:
+    def _set_new_table(self, name: str, table: TableRecord, of: str | None = None) -> None:
+        self._set("table", name, declarations.carried_over(self._state.tables.get(name), table))
+        self._fresh.add(name)
+        if of is not None:
+            self._state = declarations.awaiting_owner(self._state, name)
+            self._owners[name] = of
+
+    def _put_derived(self, made: Mapping[str, TableRecord], table: str, graph: str, weight: str | None) -> None:
+        """The results of a pass, which have a row for each of the graph's destinations."""
+        state, record = self._state, self._state.graphs[graph]
+        source = state.tables[table].meaning
+        if record.meaning.ends:
+            per, owner = NODE, record.meaning.ends[1]
+        else:
+            per, owner = (NODE, source.owner) if source.per == NODE and not record.bipartite else (UNKNOWN, "")
+        for name, result in made.items():
+            derivation = schema.derivation(state, name, filter(None, (table, graph, weight)))
+            result = declarations.carried_over(state.tables.get(name), result)
+            meaning = naming.owned(name, result, per, owner, ids_of=(), is_declared=True, derivation=derivation)
+            self._set("table", name, dataclasses.replace(result, meaning=meaning))
+
+    def _settled(self, state: State, owners: Mapping[str, str], is_final: bool = False) -> State:
+        """With all the meaning that is known by now."""
+        state = naming.settled(state, self._before, self._fresh)
+        if owners := {name: of for name, of in owners.items() if name in state.tables}:
+            state = naming.settled(declarations.with_owners(state, owners, is_final), self._before, self._fresh)
+        for name in owners if is_final else ():
+            declarations.check_length(state, name)
+        return state
+
+    def put(
+        self,
+        name: str,
+        rows: ArrayLike | Iterable[ArrayLike] | sparray,
+        codec: str | None = None,
+        *,
+        of: str | None = None,
+    ) -> None:
         """Create or replace the table `name`. `rows` is an array, memmap, tensor or sparse matrix, or an iterator of
-        such chunks.
+        such chunks. Dates are stored as int64, and the schema keeps their unit.
+
+        `of` says what the table has a row for, as in `declare`. Without it, a table keeps what was declared of the one
+        that it replaces, and otherwise its name and length decide at the commit.
 
         `codec` stores the rows in fewer bytes; every read still gives their own dtype and shape. "float16",
         "bfloat16", "int8" and "int4" round. "bits" (for zeros and ones) and "sparse" lose nothing, and a sparse
@@ -71,7 +113,58 @@ class Transaction:
             with db.write() as tx:
                 tx.put("x", features, codec="int8")
         """
-        self._set("table", check_name(name), tables.put(self._open_staging(), name, rows, codec))
+        of = None if of is None else declarations.check_of(of)
+        self._set_new_table(check_name(name), tables.put(self._open_staging(), name, rows, codec), of)
+
+    def declare(
+        self,
+        name: str,
+        *,
+        of: str | None = None,
+        ids_of: str | Sequence[str] | None = None,
+        time: bool | str | None = None,
+        ends: Sequence[str] | None = None,
+        derived_from: Sequence[str] | None = None,
+    ) -> None:
+        """Record in the schema what the table or graph `name` means.
+
+        `of` is what a table has a row for: a node type, "nodes" (the untyped ones), a graph's edges, the items of a
+        table of ids, or "nothing". `ids_of` is the type of the nodes that its values name, or two types for pairs.
+        `derived_from` lists the tables and graphs that it was computed from, as they are now.
+
+        `time=True` makes a table its nodes' or edges' time. "s", "ms", "us" or "ns" also says that it counts those
+        since 1970, so that dates can be compared with it. False says that a table is no time, or that a node type or
+        graph has none. `ends` gives the types of a graph's sources and destinations.
+
+        Raises:
+            NotFoundError: the store lacks something that is named.
+            InvalidInputError: the table cannot mean that.
+
+        Example:
+            with db.write() as tx:
+                tx.put("val_pairs", [[0, 1], [2, 3], [4, 5]])
+                tx.declare("val_pairs", ids_of="nodes")
+        """
+        self._open_staging()
+        if all(given is None for given in (of, ids_of, time, ends, derived_from)):
+            raise InvalidInputError("declare needs one of of=, ids_of=, time=, ends= and derived_from=")
+        owners = dict(self._owners)
+        state = self._settled(self._state, owners)
+        check_name(name)
+        if ends is not None:
+            state = declarations.with_ends(state, name, ends)
+        if ids_of is not None:
+            state = declarations.with_ids(state, name, ids_of, has_owner=of is not None or name in owners)
+            of = of or owners.get(name) or schema.of_in_words(state.tables[name].meaning) or "nothing"
+        if of is not None:
+            owners[name] = declarations.check_of(of)
+            state = declarations.awaiting_owner(state, name)
+        state = self._settled(state, owners)
+        if time is not None:
+            state = declarations.with_time(state, name, time)
+        if derived_from is not None:
+            state = declarations.with_sources(state, name, derived_from)
+        self._state, self._owners = state, owners
 
     def convert(self, name: str, codec: str | None) -> Loss:
         """Store the table `name` with another `codec`, as for `put`, or with None as it reads. Plans over it become
@@ -101,11 +194,12 @@ class Transaction:
         dtype: DTypeLike | None = None,
         shape: tuple[int, ...] | None = None,
         offset: int | None = None,
+        of: str | None = None,
     ) -> None:
         """Make the table `name` of the .npy file at `path`, where it lies: it is checksummed, and never copied, changed
         or deleted.
 
-        A raw file needs `dtype` and `shape`, and `offset` if its rows do not start at byte 0.
+        A raw file needs `dtype` and `shape`, and `offset` if its rows do not start at byte 0. `of` is as for `put`.
 
         Raises:
             InvalidInputError: the file is too short, big-endian or in Fortran order.
@@ -114,13 +208,15 @@ class Transaction:
             with db.write() as tx:
                 tx.attach("x", "x.npy")
         """
-        self._set("table", check_name(name), tables.attach(self._open_staging(), Path(path), dtype, shape, offset))
+        of = None if of is None else declarations.check_of(of)
+        self._set_new_table(check_name(name), tables.attach(self._open_staging(), Path(path), dtype, shape, offset), of)
 
     def append(self, name: str, rows: ArrayLike | Iterable[ArrayLike] | sparray) -> None:
         """Add `rows`, given as to `put`, to the end of the table `name`. Plans stay valid.
 
         Raises:
-            InvalidInputError: they lack the table's dtype or row shape, or its codec cannot hold a value.
+            InvalidInputError: they lack the table's dtype or row shape, its codec cannot hold a value, or dates would
+                meet plain numbers.
 
         Example:
             with db.write() as tx:
@@ -156,7 +252,14 @@ class Transaction:
             with db.write() as tx:
                 tx.put_graph("graph", [[0, 1, 2], [1, 2, 0]], num_nodes=4)
         """
-        self._set("graph", check_name(name), graphs.put_graph(self._open_staging(), name, edge_index, num_nodes))
+        graph = graphs.put_graph(self._open_staging(), check_name(name), edge_index, num_nodes)
+        if earlier := self._state.graphs.get(name):
+            said = earlier.meaning
+            meaning = GraphMeaning(said.ends if said.is_declared else (), said.rank, is_declared=said.is_declared)
+        else:
+            meaning = GraphMeaning(rank=max((own.meaning.rank + 1 for own in self._state.graphs.values()), default=0))
+        self._set("graph", name, dataclasses.replace(graph, meaning=meaning))
+        self._fresh.add(name)
 
     def add_edges(
         self, name: str, edge_index: ArrayLike | Iterable[ArrayLike], num_nodes: int | tuple[int, int] | None = None
@@ -192,29 +295,25 @@ class Transaction:
         """
         self._set("graph", name, edits.remove_edges(self._open_staging(), name, self._state.find("graph", name), e_id))
 
-    def erase_nodes(
-        self, ids: ArrayLike, node_type: str | None = None, *, tables: Iterable[str] | None = None
-    ) -> Erasure:
-        """Zero the nodes' rows, remove their edges and zero those rows, take them out of the splits and the id map, and
-        drop the plans that hold them. No node is renumbered. After `compact` and `gc`, no file has their bytes.
+    def erase_nodes(self, ids: ArrayLike, node_type: str | None = None, *, copies: str | None = None) -> Erasure:
+        """Blank the nodes' rows, remove their edges and blank those rows, take them out of every table of ids, and drop
+        the plans that may hold them. No node is renumbered. After `compact` and `gc`, no file has their bytes.
 
-        `ids` are row numbers. `tables` names the tables that are indexed by these nodes; by default, those of the
-        type with about a row for each. It warns of what it guessed, and of what it could not reach, such as a tag.
-
-        `node_type` is None for nodes without a type.
+        `ids` are row numbers, and `node_type` is None for nodes without a type. Where a tag or a derived table holds
+        the nodes, `copies` must say whether to "drop" or "keep" those. It warns of an attached file, which it cannot
+        change.
 
         Raises:
+            InvalidInputError: the meaning of a table or graph is unknown, or `copies` is needed.
             OutOfRangeError: an id is past the last node.
             NotFoundError: the store has no nodes of that type.
 
         Example:
             with db.write() as tx:
-                print(tx.erase_nodes(IdMap(db).to_rows(["ana"])))
+                print(tx.erase_nodes(IdMap(db).to_rows(["ana"]), copies="drop"))
         """
-        state, done = erase_nodes(self._open_staging(), self._state, ids, node_type, tables)
-        for note in done.guesses + done.unreached:
-            warnings.warn(f"erase_nodes: {note}", stacklevel=2)
-        self._state = state
+        state = self._settled(self._state, self._owners, is_final=True)
+        self._state, done = erase_nodes(self._open_staging(), state, ids, node_type, copies)
         return done
 
     def index_graph(self, name: str = "graph", time: str | None = None, weight: str | None = None) -> None:
@@ -232,13 +331,18 @@ class Transaction:
             with db.write() as tx:
                 tx.index_graph("graph", time="graph/time")
         """
-        graph = self._state.find("graph", name)
-        self._set("graph", name, indexes.build(self._open_staging(), name, graph, self._state.tables, time, weight))
+        self._state = state = self._settled(self._state, self._owners)
+        graph = state.find("graph", name)
+        self._set("graph", name, indexes.build(self._open_staging(), name, graph, state.tables, time, weight))
 
-    def _keep_indexes_up(self) -> None:
+    def _finished(self) -> State:
+        """What is to be committed."""
+        self._state = self._settled(self._state, self._owners, is_final=True)
+        refuse_edges_of_erased(self._staging.folder, self._before, self._state)
         for name, graph in self._state.graphs.items():
             if (newer := indexes.kept_up(self._staging, graph, self._state.tables)) is not graph:
                 self._set("graph", name, newer)
+        return self._state
 
     def drop(self, name: str) -> None:
         """Remove the table or graph `name`. `db.gc()` frees its space.
@@ -254,6 +358,9 @@ class Transaction:
         if check_name(name) not in self._state.graphs:
             self._state.find("table", name)
         self._set("table", name, None)
+        self._owners.pop(name, None)
+        if any(known.erased_count for known in self._state.node_types.values()):
+            self._state = self._settled(self._state, self._owners)  # a type that is gone takes its erased nodes along
 
 
 @contextlib.contextmanager
@@ -266,5 +373,4 @@ def transaction(store: Store, timeout: float | None) -> Iterator[Transaction]:
         finally:
             changes._ended = True
         if changes._state != state:
-            changes._keep_indexes_up()
-            store.commit(changes._state, staging)
+            store.commit(changes._finished(), staging)

@@ -25,8 +25,6 @@ AGGREGATORS = ("attention", "gcn", "mean", "none")
 BUDGETS = ("memory", "disk", "device_memory")
 """They change how rows are read, and never a result."""
 PLAN_ONLY = ("presample_epochs", "window", "keep_plan", "plan_per_host")
-EARLIER_DEFAULTS: dict[str, Any] = {"root": False, "batching": "random"}
-"""For a folder of results whose settings.json does not name these."""
 
 PRESETS: dict[str, dict[str, Any]] = {
     # Nothing that the paper does not mention.
@@ -168,11 +166,6 @@ class Config:
     def of(cls, preset: str | None = None, **settings: Any) -> Config:
         """The defaults, overlaid by a preset, overlaid by `settings`."""
         return cls(**named_settings(preset, **settings))
-
-    @classmethod
-    def restored(cls, saved: dict[str, Any]) -> Config:
-        """From a folder's settings.json, which may be older than some settings."""
-        return cls(**EARLIER_DEFAULTS | saved)
 
     @property
     def sampler_name(self) -> str:

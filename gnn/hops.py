@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -66,8 +64,7 @@ def hop_stores(
     with ExitStack() as stack:
         folder = None
         if ranks.local_rank == 0:
-            beside = db.path.parent if os.access(db.path.parent, os.W_OK) else None
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gnn-hops-", dir=beside)))
+            folder = stack.enter_context(db.temporary_folder())
             check_features(x := db.table("x", cache=0))
             for name, graph in graphs.items():
                 _write(folder / name, x, graph, config)

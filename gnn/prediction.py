@@ -79,10 +79,15 @@ def predict(
             with hop_stores(store, {"all": view}, config, Ranks(place)) as stores:
                 _write(stores["all"], "out", network, view, output, progress)
                 with store.write() as tx:
-                    tx.put(table, stores["all"].table("out", cache=0))
+                    _put(tx, table, stores["all"].table("out", cache=0))
         else:
             _write(store, table, network, view, output, progress)
     return table
+
+
+def _put(tx: fdb.Transaction, table: str, rows: Any) -> None:
+    tx.put(table, rows, of="nodes")
+    tx.declare(table, derived_from=["x", "graph"])
 
 
 def _is_exact(model: Model) -> bool:
@@ -108,7 +113,7 @@ def _hubs_fit(db: fdb.Database, model: Model) -> bool:
 def _write(db: fdb.Database, table: str, model: Model, graph: GraphView, output: str, progress: bool | None) -> None:
     if not _is_exact(model) or model.config.sampler_name == "none" or not _hubs_fit(db, model):
         with db.write() as tx:
-            return tx.put(table, _by_batch(model, db["x"], graph, output, progress))
+            return _put(tx, table, _by_batch(model, db["x"], graph, output, progress))
     check_features(db.table("x", cache=0))
 
     def whole_layer(layer: nn.Module) -> Callable[..., Tensor]:
@@ -129,7 +134,7 @@ def _write(db: fdb.Database, table: str, model: Model, graph: GraphView, output:
         "memory": "10%" if model.config.memory is None else model.config.memory,
         "device": model.head.weight.device,
     }
-    infer(layers, db, table, replace=True, progress=progress, **options)
+    infer(layers, db, table, weight=None, replace=True, progress=progress, **options)
 
 
 def _head(model: Model, h: Tensor, output: str) -> Tensor:

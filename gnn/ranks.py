@@ -81,7 +81,8 @@ def join(device_name: str) -> Iterator[Ranks]:
     ours = env("WORLD_SIZE", 1) > 1 and not distributed.is_initialized()
     if ours:
         # The other ranks wait while one builds the plan, which can take hours.
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()  # a resumed run's device comes later
+        backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
         distributed.init_process_group(backend, timeout=timedelta(days=1))
     if not distributed.is_initialized():
         yield Ranks(device)

@@ -10,7 +10,8 @@ from typing import Any
 
 import featuredb as fdb
 
-from .config import BUDGETS, EARLIER_DEFAULTS, Config
+from .checkpoints import LATER_SETTINGS
+from .config import BUDGETS, Config
 
 _UNPINNED = ("seed", "device", "keep_plan", *BUDGETS)
 
@@ -41,19 +42,12 @@ class Log:
         print(json.dumps(run), file=sys.stderr, flush=True)
 
 
-def earlier_defaults(folder: Path, dataset: str) -> dict[str, Any]:
-    """What its runs so far have for the settings whose defaults have changed."""
-    path = folder / "settings.json"
-    saved = json.loads(path.read_text()).get(dataset) if path.exists() else None
-    return {} if saved is None else {name: saved.get(name, value) for name, value in EARLIER_DEFAULTS.items()}
-
-
 def pin_settings(folder: Path, dataset: str, config: Config, varied: tuple[str, ...] = ()) -> None:
     """Record a dataset's settings, and refuse to mix runs with other ones into its tables."""
     path = folder / "settings.json"
     pinned = json.loads(path.read_text()) if path.exists() else {}
     settings = {name: value for name, value in asdict(config).items() if name not in (*_UNPINNED, *varied)}
-    for name, earlier in asdict(Config.restored(pinned.setdefault(dataset, settings))).items():
+    for name, earlier in asdict(Config(**LATER_SETTINGS | pinned.setdefault(dataset, settings))).items():
         if settings.get(name, earlier) != earlier:
             raise fdb.InvalidInputError(
                 f"{folder} holds runs of {dataset} with {name}={earlier!r}, not {settings.get(name)!r}; "

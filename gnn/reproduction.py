@@ -18,7 +18,7 @@ from .config import MODELS, PLAN_ONLY, Config
 from .feeds import Minibatch, draw
 from .paper import DEPTHS
 from .ranks import Ranks, open_device
-from .records import Log, earlier_defaults, pin_settings
+from .records import Log, pin_settings
 from .report import render
 from .training import Trainer, opened, private_torch_state, train
 
@@ -67,9 +67,8 @@ def reproduce(
     folder = Path(out)
     folder.mkdir(parents=True, exist_ok=True)
     log = Log(folder / "runs.jsonl")
-    own = {name: settings if "preset" in settings else earlier_defaults(folder, name) | settings for name in stores}
     for name in stores:
-        pin_settings(folder, name, Config.of(**own[name]), ("model", "layers"))
+        pin_settings(folder, name, Config.of(**settings), ("model", "layers"))
 
     if only in (None, "scores"):
         # Seed by seed, so that a run cut short leaves every cell with some result.
@@ -78,7 +77,7 @@ def reproduce(
             if cell in log:
                 continue
             checkpoint = folder / f"{hashlib.sha256(repr(cell).encode()).hexdigest()[:10]}.pt"
-            run = {**own[name], "model": model, "layers": layers, "seed": seed}
+            run = {**settings, "model": model, "layers": layers, "seed": seed}
             if Config.of(**run).sampler_name == "adaptive":
                 run = {name: value for name, value in run.items() if name != "keep_plan"} | {"sampling": "online"}
             summary = train(store, checkpoint=checkpoint, resume=True, progress=progress, **run).summary()
@@ -89,7 +88,7 @@ def reproduce(
             shared: dict[str, object] = {"layers": layers, "seed": None}
             cells = {m: {"dataset": name, "model": m, **shared} for m in ("gcn", *models)}
             if not all(cell in log for cell in cells.values()):
-                configs = [Config.of(model=model, layers=layers, **own[name]) for model in cells]
+                configs = [Config.of(model=model, layers=layers, **settings) for model in cells]
                 for cell, timing in zip(cells.values(), _time_steps(store, configs), strict=True):
                     log.add({**cell, **timing})
     return render(log.runs, list(stores), folder)

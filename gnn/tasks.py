@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
@@ -64,8 +65,9 @@ class NodeTask:
         self.checksum = 0
 
         roles, self._nodes = np.full(graph.num_nodes, len(SPLITS), np.uint8), {}
+        erased = db.schema.erased()
         for role, split in enumerate(SPLITS):
-            members = _read_split(db, split, len(self._y))
+            members = np.setdiff1d(_read_split(db, split, len(self._y)), erased, assume_unique=True)
             if len(both := members[roles[members] < role]):
                 raise fdb.InvalidInputError(
                     f"node {both[0]} is in both '{SPLITS[roles[both[0]]]}_idx' and '{split}_idx'"
@@ -189,8 +191,11 @@ class LinkTask:
     metric = "auc"
     multilabel = False
 
-    def __init__(self, graph: fdb.Graph, config: Config) -> None:
+    def __init__(self, graph: fdb.Graph, config: Config, erased: ArrayLike = ()) -> None:
         self._config = config
+        erased = np.asarray(erased, np.int64)
+        self._live_below = erased - np.arange(len(erased))
+        """For each erased node, how many others come before it."""
         self.out_dim = config.hidden
         *positives, seen_in_test = GraphView.several(
             graph, [_percentiles(*s) for s in ((0, 85), (85, 90), (90, 100), (0, 90))]
@@ -216,7 +221,8 @@ class LinkTask:
         nodes = np.searchsorted(ends, rng.integers(ends[-1], size=key), side="right")
         degree = view.degree[nodes]
         neighbors = view.edges(nodes)[0][np.cumsum(degree) - degree + rng.integers(degree)]
-        negatives = rng.integers(view.num_nodes, size=(key, self._config.negatives))
+        negatives = rng.integers(view.num_nodes - len(self._live_below), size=(key, self._config.negatives))
+        negatives += np.searchsorted(self._live_below, negatives, "right")
         seeds, target = np.unique(np.column_stack([nodes, neighbors, negatives]), return_inverse=True)
         graph = self.graphs[split]
         if split == "train":  # the model must not see the edges that it is asked about

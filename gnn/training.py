@@ -300,7 +300,9 @@ class Trainer:
     ) -> None:
         self.config, self.ranks, self._temporary = config, ranks, ExitStack()
         graph = open_inputs(db)[1]
-        self.task: Task = NodeTask(db, graph, config) if config.task == "node" else LinkTask(graph, config)
+        self.task: Task = (
+            NodeTask(db, graph, config) if config.task == "node" else LinkTask(graph, config, db.schema.erased())
+        )
         self.inputs = dict.fromkeys(SPLITS, db)
         """The store whose `x` each split reads."""
         if config.hops:

@@ -1,7 +1,6 @@
 """A small store with one of everything, the changes that the fault tests interrupt, and what it should hold."""
 
 import os
-import warnings
 
 import numpy as np
 from cases import SSD, random_rows, skewed_batches
@@ -57,9 +56,8 @@ def change_edges(db):
 
 
 def erase(db):
-    with warnings.catch_warnings(), db.write() as tx:
-        warnings.simplefilter("ignore")  # of the tag
-        tx.erase_nodes(BATCHES[0][:2], tables=["x"])
+    with db.write() as tx:
+        tx.erase_nodes(BATCHES[0][:2], copies="keep")
 
 
 CHANGES = {

@@ -11,12 +11,7 @@ import featuredb
 
 from .display import add_command, counted, printable
 
-_TEXT_TABLES = (
-    "original_id",
-    "original_id_long",
-    "class_name",
-    "relation_name",
-)  # importers keep text as rows of UTF-8 bytes
+_TEXT_ROLES = ("id map", "long ids", "names")  # importers keep text as rows of UTF-8 bytes
 
 
 def _count(text: str) -> int:
@@ -41,20 +36,22 @@ def _values(values: np.ndarray, width: int) -> str:
     return f"{shown} ... ({len(values):,} in all)" if 0 < width < len(values) else shown
 
 
-def _table_lines(name: str, table: featuredb.Table, ids: range, width: int) -> Iterable[str]:
-    is_text = name.rpartition("/")[2] in _TEXT_TABLES and table.dtype == np.uint8
+def _table_lines(table: featuredb.Table, meaning: featuredb.TableSchema, ids: range, width: int) -> Iterable[str]:
+    is_text = meaning.role in _TEXT_ROLES and table.dtype == np.uint8
     for row in ids:
         values = table[row : row + 1].reshape(-1)
+        if meaning.unit and values.dtype.kind == "i":
+            values = values.astype(f"M8[{meaning.unit}]")
         text = values.tobytes().rstrip(b"\0").decode(errors="replace") if is_text else _values(values, width)
         if is_text and values[0] == 0xFF:  # stands for a row of the long ids
-            text = f"see row {int.from_bytes(values[1:8].tobytes(), 'little')} of {name}_long"
+            text = f"see row {int.from_bytes(values[1:8].tobytes(), 'little')} of {table.name}_long"
         yield f"{row}: {printable(text)}"
 
 
 def run(args: argparse.Namespace) -> int:
     with featuredb.open(args.db) as db:
         snapshot = db if args.names and args.tag is None else db.snapshot(args.tag)  # which pins every table
-        graphs = snapshot.graphs()
+        graphs, schema = snapshot.graphs(), snapshot.schema
         for index, name in enumerate(args.names or [*snapshot.tables(), *graphs]):
             if name in graphs:
                 graph = snapshot.graph(name)
@@ -64,7 +61,8 @@ def run(args: argparse.Namespace) -> int:
             else:
                 table = snapshot.table(name)
                 count, summary = len(table), f"{tuple(table.shape)} {table.dtype}"
-                lines = _table_lines(name, table, range(count)[args.start : args.start + args.rows], args.width)
+                ids = range(count)[args.start : args.start + args.rows]
+                lines = _table_lines(table, schema.tables[name], ids, args.width)
             if args.names and args.start and args.start >= count:
                 raise featuredb.OutOfRangeError(f"--start {args.start} is past the end of {name}, which has {count:,}")
             print("\n" * bool(index) + f"{printable(name)}: {summary}")

@@ -16,7 +16,7 @@ _ERASED = ["erased bytes until compact"]
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = add_command(
-        subparsers, "info", "list a store's tables, graphs, plans and tags", ["featuredb info g.fdb"], run
+        subparsers, "info", "list a store's nodes, tables, graphs, plans and tags", ["featuredb info g.fdb"], run
     )
     parser.add_argument("db", metavar="DB", help="the store")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -30,18 +30,25 @@ def _encoding(table: dict[str, Any]) -> str:
 
 
 def _table_row(name: str, table: dict[str, Any]) -> list[str]:
-    remarks = ["attached"] if table["attached"] else []
+    remarks = [f"ids of {' and '.join(table['ids_of'])}"] if table["ids_of"] else []
+    remarks += ["time"] if table["role"] == "time" else []
+    remarks += [f"dates in {table['unit']}"] if table["unit"] else []
+    remarks += [f"derived from {' and '.join(table['derived_from'])}"] if table["derived_from"] else []
+    remarks += [f"outdated by {' and '.join(table['outdated_by'])}"] if table["outdated_by"] else []
+    remarks += ["attached"] if table["attached"] else []
     remarks += [_encoding(table)] if table["codec"] else []
     remarks += [counted(table["segments"], "segment")] if table["segments"] > 1 else []
     remarks += [counted(table["patches"], "update")] if table["patches"] else []
     remarks += _ERASED * table["holds_erased"]
     shape = " x ".join(f"{length:,}" for length in table["shape"])
-    return [name, shape, table["dtype"], size(table["bytes"]), ", ".join(remarks)]
+    return [name, shape, table["dtype"], size(table["bytes"]), table["of"] or "unknown", ", ".join(remarks)]
 
 
 def _graph_row(name: str, graph: dict[str, Any]) -> list[str]:
     counts = [graph["num_nodes"]] if isinstance(graph["num_nodes"], int) else graph["num_nodes"]
-    remarks = [counted(graph["levels"], "level")] if graph["levels"] > 1 else []
+    remarks = ["undirected"] if graph["undirected"] else []
+    remarks += [] if graph["ends"] else ["unknown ends"]
+    remarks += [counted(graph["levels"], "level")] if graph["levels"] > 1 else []
     remarks += [f"{removed:,} removed"] if (removed := graph["num_edge_ids"] - graph["num_edges"]) else []
     remarks += _ERASED * graph["holds_erased"]
     if index := graph["index"]:
@@ -58,6 +65,10 @@ def _graph_row(name: str, graph: dict[str, Any]) -> list[str]:
     ]
 
 
+def _node_type_row(name: str, nodes: dict[str, Any]) -> list[str]:
+    return [name, f"{nodes['count']:,}", nodes["ids"], f"{nodes['erased']:,} erased" * bool(nodes["erased"])]
+
+
 def _plan_row(name: str, plan: dict[str, Any]) -> list[str]:
     sizes = [size(plan[f"{part}_bytes"]) for part in ("hot", "copy", "index", "payload")]
     described = [name, ", ".join(plan["tables"]), f"{plan['batches']:,}", str(plan["layout"]), str(plan["window"])]
@@ -69,8 +80,9 @@ def _tag_row(name: str, tag: dict[str, Any]) -> list[str]:
 
 
 _SECTIONS = [
-    ("tables", _table_row, ["table", "shape", "dtype", "size", ""], "<><><"),
+    ("tables", _table_row, ["table", "shape", "dtype", "size", "of", ""], "<><><<"),
     ("graphs", _graph_row, ["graph", "nodes", "edges", "mean in-degree", "max in-degree", "size", ""], "<>>>>><"),
+    ("node_types", _node_type_row, ["node type", "count", "ids", ""], "<><<"),
     (
         "plans",
         _plan_row,
@@ -83,11 +95,13 @@ _SECTIONS = [
 
 def print_contents(info: dict[str, Any], only: Collection[str] | None = None) -> None:
     """`only` names the tables and graphs to list, and leaves the rest out."""
-    gap = ""
+    gap, schema = "", info["schema"]
+    entries = {section: sorted(info[section].items()) for section in ("plans", "tags")}
+    entries["node_types"] = list(schema["node_types"].items())
+    for section in ("tables", "graphs"):
+        entries[section] = [(name, entry | schema[section][name]) for name, entry in sorted(info[section].items())]
     for section, describe, headings, alignment in _SECTIONS if only is None else _SECTIONS[:2]:
-        if rows := [
-            describe(name, entry) for name, entry in sorted(info[section].items()) if only is None or name in only
-        ]:
+        if rows := [describe(name, entry) for name, entry in entries[section] if only is None or name in only]:
             print(gap, end="")
             print_table([headings, *rows], alignment)
             gap = "\n"
@@ -101,7 +115,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     contents = ", ".join(counted(len(info[f"{noun}s"]), noun) for noun in ("table", "graph", "plan"))
     print(f"{printable(str(info['path']))}: {contents}; commit {info['version']}, format {info['format']}")
-    if any(info[section] for section, *_ in _SECTIONS):
+    if any(info[section] for section in ("tables", "graphs", "plans", "tags")):
         print()
         print_contents(info)
     return 0

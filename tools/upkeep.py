@@ -93,7 +93,8 @@ def tag(args: argparse.Namespace) -> int:
         if args.drop or args.replace:
             raise featuredb.InvalidInputError("--drop and --replace need the tag's name")
         info = featuredb.open(args.db).info()
-        print_contents(info | {"tables": {}, "graphs": {}, "plans": {}}) if info["tags"] else print("no tags")
+        only_tags: dict = info | {"tables": {}, "graphs": {}, "plans": {}, "schema": {"node_types": {}}}
+        print_contents(only_tags) if info["tags"] else print("no tags")
         return 0
     with open_for_writing(args.db) as db, working("tagging"):
         db.drop_tag(args.name) if args.drop else db.tag(args.name, replace=args.replace)

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .. import InvalidInputError
+from .. import InvalidInputError, schema
 from ..storage.indexes import column_of
+from ..storage.meanings import EDGE
 from ..storage.state import State
 from ._layers import Step, readers_of_edges
 
 
+def _by_attribute(state: State, graph: str) -> dict[str, str]:
+    return {schema.attribute_of(name, table): name for name, table in schema.tables_per(state, EDGE, graph).items()}
+
+
 def stored_weights(state: State, graph: str) -> str | None:
-    """The name of the graph's table of weights."""
-    return next((name for name in (f"{graph}/weight", f"{graph}/edge_weight") if name in state.tables), None)
-
-
-def stored_edge_features(state: State, graph: str) -> str | None:
-    """The name of the graph's table of edge features."""
-    name = f"{graph}/edge_attr"
-    return name if name in state.tables else None
+    """The table that a loader's batches have as `edge_weight`."""
+    tables = _by_attribute(state, graph)
+    is_renamed = "weight" in tables and not state.tables[tables["weight"]].meaning.attribute
+    return tables.get("edge_weight", tables["weight"] if is_renamed else None)
 
 
 def check_edge_features(steps: Sequence[Step], state: State, graph: str) -> None:
-    features = stored_edge_features(state, graph)
+    features = _by_attribute(state, graph).get("edge_attr")
     for layer in readers_of_edges(steps):
         if features and layer.takes_features:
             raise InvalidInputError(

@@ -240,5 +240,6 @@ def infer_steps(
             edges.weigh(weight_name, state.tables[weight_name], may_be_negative=not needs_degrees)
         widest = max(h[0].numel() * max(h.element_size(), 4) for h in states)
         run = _Run(tx._staging, edges, memory_bytes, device, max(widest, 1))
-        tx._set("table", out, run.all(steps, [h.dtype for h in states[:-1]], source, out))
+        result = run.all(steps, [h.dtype for h in states[:-1]], source, out)
+        tx._put_derived({out: result}, table, graph, weight_name)
     return db.table(out)

@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .. import schema
+from .._arrays import among
 from ..errors import InvalidInputError, NotFoundError, OutOfRangeError
-from ..storage.names import IDS, LONG_IDS, ORDER, long_rows, node_types, owner_of, table_name
+from ..snapshot import Snapshot
+from ..storage import meanings
+from ..storage.names import long_rows
+from ..storage.state import State
 
 if TYPE_CHECKING:
     from ..database import Database
-    from ..snapshot import Snapshot
-    from ..table import Table
 
 _SEARCH_IDS = 1 << 15  # bounds the memory of a search among long ids
 
@@ -21,8 +24,8 @@ _SEARCH_IDS = 1 << 15  # bounds the memory of a search among long ids
 class IdMap:
     """Translates between a store's row numbers and the ids that its nodes had before import.
 
-    Lookups read the store and hold nothing in memory. Where the ids were 0 to n - 1 already, the store has no map,
-    and this is the identity.
+    Lookups read the store, and hold in memory only which nodes were erased. Where the ids were 0 to n - 1 already, the
+    store has no map, and this is the identity.
 
     `node_type` is None for nodes without a type.
 
@@ -30,29 +33,34 @@ class IdMap:
         rows = IdMap(db).to_rows(["ana", "bo"])
     """
 
-    _ids: Table | None = None
-    _order: Table | None = None
-    _long: Table | None = None
-    _is_text = False
-
     def __init__(self, db: Database | Snapshot, node_type: str | None = None) -> None:
         """`node_type` may be left out if the nodes have none, or only one type has a map. Raises NotFoundError."""
-        own = node_type or _only_type(db)
-        names = [table_name(own, leaf) for leaf in (IDS, ORDER, LONG_IDS)]
-        if names[0] not in db:
-            self._count = self._live = _node_count(db, own)
-            return
-        snapshot = db._snapshot_of(names)
-        self._ids, self._order, self._long = (snapshot.table(name) if name in snapshot else None for name in names)
-        assert self._ids is not None
-        self._is_text, self._count = len(self._ids.shape) == 2, len(self._ids)
-        self._live = self._count if self._order is None else len(self._order)
+        self._open(db, node_type or _only_type(db._state))
 
     @classmethod
-    def _identity(cls, count: int) -> IdMap:
+    def _of(cls, db: Database | Snapshot, node_type: str) -> IdMap:
+        """Where "" is the untyped nodes."""
         ids = cls.__new__(cls)
-        ids._count = ids._live = count
+        ids._open(db, node_type)
         return ids
+
+    def _open(self, db: Database | Snapshot, node_type: str) -> None:
+        def tables(state: State) -> tuple[Snapshot, list[str | None]]:
+            roles = (meanings.ID_MAP, meanings.ID_ORDER, meanings.LONG_ID_MAP)
+            names = [schema.with_role(state, role, node_type) for role in roles]
+            return Snapshot(db._store, state.only(names)), names
+
+        snapshot, names = db._with_state(tables)
+        self._count = schema.find_node_type(snapshot._state, node_type).count
+        self._erased = snapshot.schema.erased(node_type)
+        self._ids, self._order, self._long = (snapshot.table(name) if name and names[0] else None for name in names)
+        self._is_text = self._ids is not None and len(self._ids.shape) == 2
+        self._mapped = self._count if self._ids is None else len(self._ids)
+        """Later nodes were added by row, and have no id."""
+        if self._ids is None:
+            self._live = self._count - len(self._erased)
+        else:
+            self._live = self._mapped if self._order is None else len(self._order)
 
     def __len__(self) -> int:
         return self._count
@@ -65,7 +73,7 @@ class IdMap:
 
         Raises:
             OutOfRangeError: a row is past the last node.
-            NotFoundError: a node was erased.
+            NotFoundError: a node was erased, or was added by row and has no id.
 
         Example:
             names = IdMap(db).to_ids([0, 1])
@@ -73,11 +81,11 @@ class IdMap:
         rows = _integers(np.asarray(rows), "row numbers")
         if (outside := rows[(rows < 0) | (rows >= self._count)]).size:
             raise OutOfRangeError(f"row {outside[0]} is outside the {self._count:,} nodes")
-        ids = self._read(rows.reshape(-1)).reshape(rows.shape)
-        if self._live < self._count:
-            blank = ids == np.zeros((), ids.dtype)
-            if (erased := rows[blank][self._search(ids[blank])[0] != rows[blank]]).size:
-                raise NotFoundError(f"node {erased[0]} was erased, and has no id; {ORDER} lists the nodes that have")
+        flat = rows.reshape(-1)
+        if (nameless := flat[~self._has_id(flat)]).size:
+            cause = "erased" if among(nameless[:1], self._erased)[0] else "added by row"
+            raise NotFoundError(f"node {nameless[0]} was {cause}, so it has no id")
+        ids = self._read(flat).reshape(rows.shape)
         return np.char.decode(ids, "utf-8") if self._is_text and ids.size else ids
 
     def to_rows(self, ids: ArrayLike) -> np.ndarray:
@@ -102,7 +110,8 @@ class IdMap:
     def _read(self, rows: np.ndarray) -> np.ndarray:
         if self._ids is None:
             return rows
-        ids = self._ids.gather(rows)
+        ids = self._ids.gather(rows.clip(max=self._mapped - 1))
+        ids[rows >= self._mapped] = 0
         if not self._is_text:
             return ids
         if self._long is not None and len((found := long_rows(ids))[0]):
@@ -110,7 +119,18 @@ class IdMap:
             ids[found[0]] = self._long.gather(found[1])
         return ids.view(f"S{ids.shape[1]}")[:, 0]
 
+    def _has_id(self, rows: np.ndarray) -> np.ndarray:
+        has_id = (rows < self._mapped) & ~among(rows, self._erased)
+        if self._order is not None and self._live < self._mapped:
+            ids = self._read(rows)
+            blank = np.flatnonzero(has_id & (ids == np.zeros((), ids.dtype)))
+            has_id[blank] = self._search(ids[blank])[0] == rows[blank]
+        return has_id
+
     def _row_at(self, ranks: np.ndarray) -> np.ndarray:
+        """Of the nodes that have an id, by rising id."""
+        if self._ids is None:
+            return ranks + np.searchsorted(self._erased - np.arange(len(self._erased)), ranks, "right")
         return ranks if self._order is None else self._order.gather(ranks)
 
     def _search(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -129,22 +149,13 @@ class IdMap:
         return rows, below
 
 
-def _only_type(db: Database | Snapshot) -> str:
-    if any(name in db for name in (IDS, "x", "graph")):
+def _only_type(state: State) -> str:
+    mapped = [name for name in schema.ranked_node_types(state) if state.node_types[name].id_kind != "rows"]
+    if "" in state.node_types or not mapped:
         return ""
-    types = [owner_of(name) for name in db.tables() if name.endswith("/" + IDS)]
-    if len(types) > 1:
-        raise NotFoundError(f"{db._store.root} has an id map for each of {', '.join(types)}; name the node type")
-    return next(iter(types), "")
-
-
-def _node_count(db: Database | Snapshot, node_type: str) -> int:
-    if (x := table_name(node_type, "x")) in db.tables():
-        return len(db[x])
-    for name in db.graphs():
-        if node_type in (types := node_types(name)) and (node_type or name == "graph"):
-            return db.graph(name).num_dst if types[1] == node_type else db.graph(name).num_src
-    raise NotFoundError(f"{db._store.root} has no id map: it lacks {table_name(node_type, IDS)}, {x} and their graph")
+    if len(mapped) > 1:
+        raise NotFoundError(f"the store has an id map for each of {', '.join(sorted(mapped))}; name the node type")
+    return mapped[0]
 
 
 def _integers(values: np.ndarray, what: str) -> np.ndarray:

@@ -19,9 +19,9 @@ from .base import limits
 from .base.lazy import LazyArray
 from .base.words import role_of
 from .base.work import Work
-from .datasets import graphbolt, graphsage, graphsaint, hgb, igb, ogb, planetoid, reddit
+from .datasets import graphbolt, graphsage, graphsaint, hgb, igb, ogb, planetoid, pyg, reddit
 from .formats.detect import Item, open_file, open_one, open_table
-from .formats.objects import flatten, is_pyg
+from .formats.objects import PygArrays, is_link_split, is_pyg
 from .formats.parts import PartsSheet, part_files, read_parts, table_folder
 from .formats.sheet import Sheet
 from .formats.sparse import Sparse
@@ -84,6 +84,8 @@ def _read_file(work: Work, file: File, depth: int = 0) -> Dataset:
     content = open_file(file)
     if isinstance(content, Folder):
         return _read_folder(work, content, depth)
+    if isinstance(content, PygArrays):
+        return pyg.read(work, content)
     return _read_arrays(work, file.origin, dict(content))
 
 
@@ -226,7 +228,9 @@ def read_source(work: Work, source: Any) -> Dataset:
         add_described(work, dataset := Dataset(), specs)
         return dataset
     if is_pyg(source):
-        return read_bundle(work, "the data", dict(flatten(work, source, "data")))
+        return pyg.read(work, PygArrays(work, source, "data"))
+    if is_link_split(source):
+        return pyg.read(work, PygArrays(work, source[0], "data", tuple(source[1:])))
     if isinstance(source, Mapping):
         items = {str(key): open_one(work, value, str(key)) for key, value in source.items() if value is not None}
         return read_bundle(work, "the given files", items)

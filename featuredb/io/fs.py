@@ -8,6 +8,7 @@ import errno
 import fcntl
 import os
 import resource
+import stat
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -46,12 +47,13 @@ def _raise_limit() -> bool:
 
 
 def _open(path: Path, flags: int) -> int:
+    """A file that this creates is private until `take_mode`."""
     try:
-        fd = os.open(path, flags, 0o666)
+        fd = os.open(path, flags, 0o600)
     except OSError as error:
         if error.errno != errno.EMFILE or not _raise_limit():
             raise
-        return os.open(path, flags, 0o666)
+        return os.open(path, flags, 0o600)
     if 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] - fd <= _SPARE_DESCRIPTORS:
         _raise_limit()
     return fd
@@ -74,9 +76,18 @@ def open_to_lock(path: Path, create: bool = False) -> int:
         return open_read(path)
 
 
-def create(path: Path, direct: bool = False) -> int:
-    """A new file, open to read and write. It bypasses the page cache if asked, where the file system can."""
+def take_mode(target: Path | int, folder: Path, is_folder: bool = False) -> None:
+    """Lets those read or write a new file or folder who may do so in `folder`, whatever the umask."""
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        mode = stat.S_IMODE(os.stat(folder).st_mode)
+        os.chmod(target, mode if is_folder else mode & 0o666)
+
+
+def create(path: Path, like: Path, direct: bool = False) -> int:
+    """A new file, open to read and write, with the mode of the folder `like`. It bypasses the page cache if asked,
+    where the file system can."""
     fd = _open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+    take_mode(fd, like)
     if direct:
         set_direct(fd, True)
     return fd

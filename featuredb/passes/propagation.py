@@ -10,9 +10,10 @@ import numpy as np
 from .._arrays import one_of, whole_number
 from .._sizes import Size, parse_size
 from ..errors import InvalidInputError
+from ..schema import UNTYPED
 from ..storage import indexes, tables
 from ..storage.inputs import Passes
-from ..storage.names import node_types, owner_of
+from ..storage.meanings import NODE
 from ..storage.records import TableRecord, blobs_in
 from ..storage.rows import Rows
 from ..storage.state import State
@@ -33,7 +34,13 @@ def check_out(state: State, out: Any, replace: bool) -> str:
 def destination_count(state: State, table: str, graph: str) -> int:
     """Checks that the table has a row for each source. A node type's further rows are nodes without edges."""
     rows, record = state.find("table", table), state.find("graph", graph)
-    is_of_sources = owner_of(table) == node_types(graph)[0] and (bool(owner_of(table)) or not record.bipartite)
+    meaning, ends = rows.meaning, record.meaning.ends
+    is_of_sources = meaning.per == NODE and (ends[0] == meaning.owner if ends else not record.bipartite)
+    if ends and meaning.per == NODE and meaning.owner not in ("", ends[0]):
+        raise InvalidInputError(
+            f"table {table!r} is not one of the sources of graph {graph!r}; if its rows are theirs, say so with "
+            f"tx.declare({table!r}, of={ends[0] or UNTYPED!r})"
+        )
     if rows.rows < record.num_src or (rows.rows > record.num_src and not is_of_sources):
         raise InvalidInputError(
             f"table {table!r} has {rows.rows:,} rows, but graph {graph!r} has {record.num_src:,} sources"

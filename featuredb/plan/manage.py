@@ -9,8 +9,7 @@ from typing import Any
 from .._progress import tracked
 from ..delivery.batch import check_batches
 from ..errors import InvalidInputError, NotFoundError, StalePlanError
-from ..storage import blobs, locks
-from ..storage.names import owner_of
+from ..storage import blobs, locks, meanings
 from ..storage.records import Origin, PlanOptions, PlanRecord, blobs_in
 from ..storage.state import State
 from ..storage.store import Store, check_name
@@ -58,7 +57,8 @@ def create(
     with Staging(store.data) as staging:
         trace = write_trace(store, staging, tracked(batches, "recording batches", progress), table)
         if origins is None:  # edge ids mean nothing in another graph
-            owners = sorted({owner_of(traced.name) for traced in trace.tables} & start.graphs.keys())
+            read = [start.tables[traced.name].meaning for traced in trace.tables if traced.name in start.tables]
+            owners = sorted({meaning.owner for meaning in read if meaning.per == meanings.EDGE})
             origins = tuple(Origin(owner, start.graphs[owner].lineage) for owner in owners)
         trace = dataclasses.replace(trace, origins=origins, is_temporary=is_temporary)
         record = store.open_current(lambda state: build_plan(staging, state, trace, options, progress))

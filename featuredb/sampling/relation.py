@@ -4,59 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays import stable_order
-from ..errors import InvalidInputError
 from ..io.sampling import EDGE, Hop, Rules
 from ..storage import indexes, values
 from ..storage.adjacency import Adjacency
-from ..storage.records import IndexedTable, TableRecord
-from ..storage.rows import Rows
+from .columns import Column
+from .timing import Timing
 
 _CANDIDATES = 1 << 17
 """About how many edges of whole neighbourhoods are held at once, or one node's if it has more."""
 CANDIDATE_BYTES = 96 * _CANDIDATES
 _NODE_BYTES, _LIMIT_BYTES, _BAN_BYTES = 48, 32, 32  # at the peak, with what sorts and joins them
 NO_IDS = np.empty(0, np.int64)
-
-
-class Column:
-    """A table of times or weights."""
-
-    def __init__(self, folder: Path, key: IndexedTable, record: TableRecord, io: str) -> None:
-        self.key, self.dtype, self.count = key, record.numpy_dtype, record.rows
-        self._rows = Rows(folder, key.name, record, io, may_map=True)
-        self._rows.copy_in_place(1)
-
-    def _gather(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, str]:
-        self._rows.gather(ids, out := np.empty(len(ids), self.dtype))
-        return out, ids, self._rows.label
-
-    def times(self, ids: np.ndarray) -> np.ndarray:
-        return values.as_times(*self._gather(ids))
-
-    def weights(self, ids: np.ndarray) -> np.ndarray:
-        return values.as_weights(*self._gather(ids))
-
-
-@dataclass(frozen=True)
-class Timing:
-    column: Column
-    takes_last: bool
-    window: float | None
-
-
-def takes_last(strategy: Any, window: Any, is_temporal: bool, what: str) -> bool:
-    if strategy not in ("uniform", "last"):
-        raise InvalidInputError(f'temporal_strategy must be "uniform" or "last", not {strategy!r}')
-    if not is_temporal and (strategy == "last" or window is not None):
-        raise InvalidInputError(f"{'time_window' if strategy == 'uniform' else 'temporal_strategy'} needs {what}")
-    return strategy == "last"
 
 
 class Frontier(NamedTuple):
@@ -137,7 +100,7 @@ class Relation:
         excluded: np.ndarray | None = None,
     ) -> None:
         self.adjacency, self.timing, self._weight, self._excluded = adjacency, timing, weight, excluded
-        keys = timing.column.key if timing else None, weight.key if weight else None
+        keys = timing.keys if timing else (), weight.key if weight else None
         self.lacks_index = any(keys) and not indexes.serves(adjacency.record, *keys)
         is_indexed = any(keys) and not self.lacks_index
         self._graph = adjacency.indexed(bool(timing), bool(weight)) if is_indexed else adjacency.plain
@@ -183,7 +146,7 @@ class Relation:
         """As an index orders times."""
         if not (timing := self.timing):
             return {}
-        each = [values.limits(own.times, timing.window, timing.column.dtype) for own in frontiers]  # type: ignore[arg-type]
+        each = [timing.limits(own.times) for own in frontiers]  # type: ignore[arg-type]
         named = zip(("earliest", "latest"), zip(*each, strict=True), strict=True)
         return {name: values.in_order(_all(parts)) for name, parts in named if parts[0] is not None}
 
@@ -213,8 +176,7 @@ class Relation:
             edges, places = np.empty(len(src), EDGE), hop.places[part]
             weights = self._weight.weights(e_id) if self._weight else np.ones(len(src))
             if self.timing:
-                column = self.timing.column
-                edges["time"] = times = values.in_order(column.times(src if column.key.of_nodes else e_id))
+                edges["time"] = times = values.in_order(self.timing.of_edges(src, e_id))
                 weights *= times <= limits["latest"][places][dst]
                 if "earliest" in limits:
                     weights *= times >= limits["earliest"][places][dst]

@@ -23,16 +23,13 @@ import xxhash
 
 from ..errors import CorruptionError, StorageError
 from ..io import fs
-from . import locks
+from . import locks, naming
 from .encoding import decode, encode
-from .state import KINDS, State
+from .state import FORMAT, KINDS, State
 
 CATALOG_FILE = "catalog.mdb"
 STAMP = re.compile(r"commit-([0-9]{1,19})")
 _HEAD_KEY = b"head"
-FORMAT = 2
-FEATURES: frozenset[str] = frozenset({"codecs", "erasure", "graph-changes", "graph-index", "plan-sources", "tags"})
-"""Those that this release knows. docs/format.md says what each means."""
 
 
 def refuse_newer(root: Path, version: int) -> None:
@@ -57,38 +54,29 @@ class _Entry(NamedTuple):
     sealed: bytes
     record: Any
     """None for a kind that this release does not know, which is kept as it is."""
-    features: set[str]
 
 
 def _digest(entries: Mapping[bytes, _Entry]) -> str:
     return xxhash.xxh3_64_hexdigest(b"".join([entries[key].sealed[:8] for key in sorted(entries)]))
 
 
-def _entry(key: bytes, record: Any) -> _Entry:
-    features: set[str] = set()
-    return _Entry(_seal(key, encode(record, features)), record, features)
-
-
 def _decoded(root: Path, items: dict[bytes, bytes], known: Mapping[bytes, _Entry]) -> tuple[State, dict[bytes, _Entry]]:
     """Raises ValueError, KeyError or TypeError on anything malformed."""
     head = _unseal(_HEAD_KEY, items.pop(_HEAD_KEY))
-    refuse_newer(root, decode(int, head["format"], set()))
-    requires = decode(tuple[str, ...], head.get("requires", []), set())
-    if unknown := sorted(set(requires) - FEATURES):
-        names = ", ".join(map(repr, unknown))
-        raise StorageError(f"{root} uses {names}, which this featuredb does not know; upgrade featuredb")
+    refuse_newer(root, version := decode(int, head["format"]))
     entries, records = {}, {kind: dict[str, Any]() for kind in KINDS}
     for key, sealed in items.items():
         kind, _, name = key.decode().partition("/")
         if (entry := known.get(key)) is None or entry.sealed != sealed:
-            value, features = _unseal(key, sealed), set[str]()
-            entry = _Entry(sealed, decode(KINDS[kind], value, features) if kind in KINDS else None, features)
+            value = _unseal(key, sealed)
+            entry = _Entry(sealed, decode(KINDS[kind], value) if kind in KINDS else None)
         entries[key] = entry
         records.get(kind, {})[name] = entry.record
     if head["digest"] != _digest(entries):
         raise ValueError("a record is missing or out of date")
     by_kind: Any = {f"{kind}s": found for kind, found in records.items()}
-    return State(decode(int, head["version"], set()), requires=requires, **by_kind), entries
+    state = State(decode(int, head["version"]), format=version, **by_kind)
+    return naming.migrated(state) if version < FORMAT else state, entries
 
 
 class Catalog:
@@ -103,7 +91,7 @@ class Catalog:
     @contextlib.contextmanager
     def _environment(self, **options: Any) -> Iterator[Any]:
         path = str(self._path)
-        with locks.fork_guard, lmdb.open(path, subdir=False, lock=False, lib_version=0, mode=0o666, **options) as env:
+        with locks.fork_guard, lmdb.open(path, subdir=False, lock=False, lib_version=0, mode=0o600, **options) as env:
             yield env
 
     def _damage(self, cause: object) -> CorruptionError:
@@ -152,21 +140,23 @@ class Catalog:
             raise self._damage(f"{type(error).__name__}: {error}") from error
 
     def write(self, state: State) -> State:
-        """The commit point, which writes only what differs. The caller holds the writer's lock, and has read the
-        catalog under it, unless there is none yet."""
+        """The commit point, which writes only what differs; after an earlier format, that is every record. The caller
+        holds the writer's lock, and has read the catalog under it, unless there is none yet."""
         _, earlier, entries = self._cached
+        differing = {(kind, name): record for kind, name, record in state.since(earlier)}
+        if earlier.format < FORMAT:
+            differing |= {(kind, name): record for kind, name, record in state.records()}
         entries, changes = dict(entries), dict[bytes, bytes | None]()
-        for kind, name, record in state.since(earlier):
+        for (kind, name), record in differing.items():
             key = f"{kind}/{name}".encode()
             if record is None:
-                del entries[key]
+                if entries.pop(key, None) is None:  # a node type that only the migration knew
+                    continue
             else:
-                entries[key] = _entry(key, record)
+                entries[key] = _Entry(_seal(key, encode(record)), record)
             changes[key] = entries[key].sealed if record else None
-        requires = sorted({feature for entry in entries.values() if entry.features for feature in entry.features})
-        state = dataclasses.replace(state, requires=tuple(requires))
-        head = {"format": state.format, "version": state.version, "digest": _digest(entries)}
-        changes[_HEAD_KEY] = _seal(_HEAD_KEY, head | ({"requires": requires} if requires else {}))
+        state = dataclasses.replace(state, format=FORMAT)
+        changes[_HEAD_KEY] = _seal(_HEAD_KEY, {"format": FORMAT, "version": state.version, "digest": _digest(entries)})
         with locks.locked(self._path, exclusive=True), fs.errors(f"commit to {self._path}"):
             self._apply(changes)
             self._stamp(state.version)
@@ -178,6 +168,8 @@ class Catalog:
         room_bytes = used_bytes + sum(4 * len(value or b"") + (64 << 10) for value in changes.values()) + (1 << 20)
         try:
             with self._environment(map_size=room_bytes) as env:
+                if not used_bytes:
+                    fs.take_mode(self._path, self._root)
                 writing = env.begin(write=True)
                 for key, value in changes.items():
                     if value is None:
@@ -202,5 +194,5 @@ class Catalog:
         if old:
             fs.rename(old[-1], new)
         else:
-            os.close(fs.create(new))
+            os.close(fs.create(new, self._root))
         fs.sync_path(self._root)

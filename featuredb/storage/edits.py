@@ -13,15 +13,18 @@ from .._arrays import among, as_flat_ids, check_range, run_starts
 from .._progress import tracked
 from ..errors import CorruptionError, InvalidInputError, NotFoundError
 from ..io.backend import fits_in_memory
+from ..io.kernels import partition
 from . import graphs, levels
 from .adjacency import Adjacency
 from .levels import Chunk
 from .records import GraphRecord, Level, blobs_in, new_id
+from .scratch import Buckets
 from .writing import Staging
 
 _RATIO = 10  # a level is over this many times the next: a sampler looks for each node in each level
 SMALL_EDGES = 1 << 12  # a level of fewer costs as much to write
 _NODE_STEP = 1 << 20
+_EDGE_ID_STEP = 1 << 22
 
 
 def _most_edges(folder: Path, name: str, graph: GraphRecord, parts: Iterable[np.ndarray]) -> int:
@@ -109,6 +112,32 @@ def edges_where(
         if (count := count + len(found[-1].dst)) == most:
             break
     return levels.joined(found)
+
+
+def live_edges_where(
+    folder: Path, graph: GraphRecord, within: Sequence[Level], wanted: Callable[[Chunk], np.ndarray]
+) -> Chunk:
+    """As `edges_where`, without those that were removed."""
+    stored = edges_where(folder, graph, within, wanted)
+    gone = edges_where(folder, graph, graph.removed if len(stored.e_id) else (), wanted)
+    return stored.at(~among(stored.e_id, np.sort(gone.e_id)))
+
+
+def compacted_away(folder: Path, graph: GraphRecord) -> Iterator[np.ndarray]:
+    """The ids of the edges that were removed and that no level holds any more, ascending, some at a time."""
+    if sum(map(graph.edges_in, graph.levels)) == graph.num_edge_ids:
+        return
+    firsts = range(0, graph.num_edge_ids, _EDGE_ID_STEP)
+    held = Buckets(folder, np.uint32, len(firsts))
+    for level in graph.levels:
+        for chunk in levels.scan(folder, graph, level):
+            buckets, rests = np.divmod(chunk.e_id, _EDGE_ID_STEP)
+            order, cuts = partition(buckets, len(firsts))
+            held.add(rests[order], cuts)
+    for bucket, first in enumerate(firsts):
+        is_gone = np.ones(min(_EDGE_ID_STEP, graph.num_edge_ids - first), bool)
+        is_gone[held.read(bucket)] = False
+        yield first + np.flatnonzero(is_gone)
 
 
 def _all_nodes(graph: GraphRecord) -> Iterator[np.ndarray]:

@@ -1,7 +1,6 @@
 """Records as JSON, in a way that lets them grow.
 
-A field that format 1 lacks is declared with `needing(feature)`. It is written only when it differs from its default,
-and the store then requires that feature. Fields that a reader does not know are ignored.
+A field that has a default is written only when it differs from it. Fields that a reader does not know are ignored.
 """
 
 from __future__ import annotations
@@ -11,7 +10,7 @@ import functools
 import math
 import types
 import typing
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def require(condition: object, what: str) -> None:
@@ -19,41 +18,36 @@ def require(condition: object, what: str) -> None:
         raise ValueError(what)
 
 
-def needing(feature: str, default: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"feature": feature})
-
-
-def ignorable(default: Any) -> Any:
-    """As `needing`, for a field that a reader may safely not know."""
-    return needing("", default)
+class _JsonField(NamedTuple):
+    name: str
+    kind: Any
+    default: Any
 
 
 @functools.cache
-def _fields_of(kind: Any) -> list[tuple[str, Any, str | None, Any]]:
+def _members_of(kind: Any) -> list[_JsonField]:
     hints = typing.get_type_hints(kind)
-    return [(f.name, hints[f.name], f.metadata.get("feature"), f.default) for f in dataclasses.fields(kind)]
+    members = []
+    for field in dataclasses.fields(kind):
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        members.append(_JsonField(field.name, hints[field.name], default))
+    return members
 
 
-def encode(value: Any, features: set[str]) -> Any:
-    """In types that JSON takes. `features` gains those that a reader must know."""
+def encode(value: Any) -> Any:
+    """In types that JSON takes."""
     if isinstance(value, tuple):
-        return [encode(item, features) for item in value]
+        return [encode(item) for item in value]
     if isinstance(value, dict):
-        return {name: encode(item, features) for name, item in value.items()}
+        return {name: encode(item) for name, item in value.items()}
     if not dataclasses.is_dataclass(value):
         return value
-    encoded = {}
-    for name, _, feature, default in _fields_of(type(value)):  # type: ignore[arg-type]
-        if feature is not None:
-            if getattr(value, name) == default:
-                continue
-            features.update([feature] if feature else ())
-        encoded[name] = encode(getattr(value, name), features)
-    return encoded
+    members = _members_of(type(value))  # type: ignore[arg-type]
+    return {name: encode(getattr(value, name)) for name, _, default in members if getattr(value, name) != default}
 
 
-def decode(kind: Any, value: Any, features: set[str]) -> Any:
-    """Builds `kind` from parsed JSON, or raises ValueError. `features` gains those that it uses."""
+def decode(kind: Any, value: Any) -> Any:
+    """Builds `kind` from parsed JSON, or raises ValueError."""
     if kind in (int, float, str, bool):
         if type(value) is not kind:
             raise ValueError(f"expected {kind.__name__}, found {value!r:.40}")
@@ -61,18 +55,17 @@ def decode(kind: Any, value: Any, features: set[str]) -> Any:
             raise ValueError(f"{value!r:.40} is out of range")
         return value
     if isinstance(kind, types.UnionType):
-        return None if value is None else decode(kind.__args__[0], value, features)
+        return None if value is None else decode(kind.__args__[0], value)
     if typing.get_origin(kind) is tuple:
         require(isinstance(value, list), "expected a list")
-        return tuple(decode(kind.__args__[0], item, features) for item in value)
+        return tuple(decode(kind.__args__[0], item) for item in value)
     require(isinstance(value, dict), "expected an object")
     if typing.get_origin(kind) is dict:
-        return {name: decode(kind.__args__[1], item, features) for name, item in value.items()}
+        return {name: decode(kind.__args__[1], item) for name, item in value.items()}
     fields = {}
-    for name, hint, feature, _ in _fields_of(kind):
-        if name in value:
-            fields[name] = decode(hint, value[name], features)
-            features.update([feature] if feature else ())
+    for member in _members_of(kind):
+        if member.name in value:
+            fields[member.name] = decode(member.kind, value[member.name])
         else:
-            require(feature is not None, f"{kind.__name__} lacks {name}")
+            require(member.default is not dataclasses.MISSING, f"{kind.__name__} lacks {member.name}")
     return kind(**fields)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +14,16 @@ from .._progress import tracked
 from ..errors import InvalidInputError, NotFoundError
 from ..io.kernels import partition
 from ..io.sampling import EDGE, order_edges
-from . import levels, values
+from . import levels, meanings, values
 from .records import GraphIndex, GraphRecord, IndexedTable, Level, Ordered, TableRecord
 from .rows import Rows
 from .scratch import Buckets, Spool
+from .times import Clock, rescaled
 from .writing import Staging
 
 BUCKET_IDS = 1 << 21
 Tables = Mapping[str, TableRecord]
+Times = tuple[IndexedTable, ...]
 
 
 def column_of(graph_name: str, graph: GraphRecord, tables: Tables, name: object, what: str) -> IndexedTable:
@@ -29,20 +32,57 @@ def column_of(graph_name: str, graph: GraphRecord, tables: Tables, name: object,
         raise InvalidInputError(f"{what} must be a table's name, not {name!r:.60}")
     if (table := tables.get(name)) is None:
         raise NotFoundError(f"{what}={name!r} names no table; the store has {sorted(tables)[:20]}")
-    may_be_of_nodes = what == "time" and not name.startswith(f"{graph_name}/")
-    omits_nodes = graph_name.count("/") == 2 and name.count("/") == 1  # a relation need not reach its type's last nodes
-    of_nodes = may_be_of_nodes and (table.rows == graph.num_src or (omits_nodes and table.rows > graph.num_src))
-    if table.row_shape not in ((), (1,)) or not (of_nodes or table.rows == graph.num_edge_ids):
+    meaning, ends = table.meaning, graph.meaning.ends
+    of_nodes = what != "weight" and meaning.per == meanings.NODE
+    if meaning.per == meanings.UNKNOWN and what != "weight":
+        fits = table.rows in (graph.num_src, graph.num_edge_ids)
+        wanted = f"{graph.num_edge_ids:,} edge ids or {graph.num_src:,} nodes"
+    elif of_nodes:
+        fits, wanted = table.rows >= graph.num_src, f"{graph.num_src:,} nodes"
+    else:
+        fits, wanted = table.rows == graph.num_edge_ids, f"{graph.num_edge_ids:,} edge ids"
+    if not table.is_scalar or not fits:
         raise InvalidInputError(
-            f"{what}={name!r} has the shape {table.shape}, but needs a number for each of graph {graph_name!r}'s "
-            f"{graph.num_edge_ids:,} edge ids{f' or {graph.num_src:,} nodes' * may_be_of_nodes}"
+            f"{what}={name!r} has the shape {table.shape}, but graph {graph_name!r} needs one for each of {wanted}"
+        )
+    is_of_edges = meaning.per == meanings.EDGE or (what == "weight" and meaning.per == meanings.UNKNOWN)
+    if not is_of_edges and not (of_nodes and ends[:1] in ((), (meaning.owner,))):
+        of_sources = f", or of={(ends[0] if ends else '') or 'nodes'!r} for its sources" * (what != "weight")
+        raise InvalidInputError(
+            f"{what}={name!r} is not known to belong to graph {graph_name!r}; say so with "
+            f"tx.declare({name!r}, of={graph_name!r}) for its edges{of_sources}"
         )
     return IndexedTable(name, table.lineage, of_nodes)
 
 
-def serves(graph: GraphRecord, time: IndexedTable | None, weight: IndexedTable | None) -> bool:
+def time_columns(graph_name: str, graph: GraphRecord, tables: Tables, names: Sequence[object]) -> Times:
+    """The edges' times, the sources' or both, in that order and on one scale."""
+    columns = sorted((column_of(graph_name, graph, tables, name, "time") for name in names), key=lambda c: c.of_nodes)
+    clock = Clock.of({column.name: tables[column.name] for column in columns})
+    return tuple(dataclasses.replace(c, scale=clock.scale_of(tables[c.name].meaning.unit)) for c in columns)
+
+
+def _times_with(graph_name: str, graph: GraphRecord, tables: Tables, name: object) -> Times:
+    """That table; and if it is the time of the edges or of their sources, the time of the others too."""
+    column = column_of(graph_name, graph, tables, name, "time")
+    others = []
+    if tables[column.name].meaning.role == meanings.TIME and graph.meaning.ends:
+        per, owner = (meanings.EDGE, graph_name) if column.of_nodes else (meanings.NODE, graph.meaning.ends[0])
+        timed = {own: table.meaning for own, table in tables.items() if table.meaning.role == meanings.TIME}
+        others = [own for own, meaning in timed.items() if meaning.is_per(per, owner)]
+    return time_columns(graph_name, graph, tables, [name, *others] if len(others) == 1 else [name])
+
+
+def latest(columns: Times, rows: Sequence[np.ndarray]) -> np.ndarray:
+    """When each edge came to be, from `values.as_times` of each column: the later of its own time and its source's."""
+    return functools.reduce(
+        np.maximum, [rescaled(own, column.scale) for column, own in zip(columns, rows, strict=True)]
+    )
+
+
+def serves(graph: GraphRecord, times: Times, weight: IndexedTable | None) -> bool:
     """Whether the graph has a whole index of these tables as they are now."""
-    if (index := graph.index) is None or time not in (None, index.time) or weight not in (None, index.weight):
+    if (index := graph.index) is None or times not in ((), index.times) or weight not in (None, index.weight):
         return False
     return len(index.levels) == len(graph.levels)
 
@@ -77,7 +117,7 @@ class Lookup:
 def _ordered(staging: Staging, graph: GraphRecord, level: Level, index: GraphIndex, tables: Tables) -> Ordered:
     folder, time, weight, count = staging.folder, index.time, index.weight, graph.edges_in(level)
     staging.require(count * ((2 * graph.width + 8) * bool(time) + 16 * bool(weight)), "the graph's index")
-    lookups = {own: Lookup(folder, own.name, tables[own.name], count) for own in (time, weight) if own}
+    lookups = {own: Lookup(folder, own.name, tables[own.name], count) for own in index.columns}
     for chunk in tracked(levels.whole_nodes(levels.scan(folder, graph, level)), "indexing"):
         for column, lookup in lookups.items():
             lookup.ask(chunk.src if column.of_nodes else chunk.e_id)
@@ -87,8 +127,11 @@ def _ordered(staging: Staging, graph: GraphRecord, level: Level, index: GraphInd
         edges, rows = np.zeros(len(chunk.dst), EDGE), {column: next(each) for column, each in answers.items()}
         edges["src"], edges["e_id"] = chunk.src, chunk.e_id
         if time:
-            ids = chunk.src if time.of_nodes else chunk.e_id
-            edges["time"] = values.in_order(values.as_times(rows[time], ids, f"table {time.name!r}"))
+            each = [
+                values.as_times(rows[own], chunk.src if own.of_nodes else chunk.e_id, f"table {own.name!r}")
+                for own in index.times
+            ]
+            edges["time"] = values.in_order(latest(index.times, each))
         if weight:
             edges["weight"] = values.as_weights(rows[weight], chunk.e_id, f"table {weight.name!r}")
         shares = order_edges(edges, chunk.dst, bool(time), bool(weight))
@@ -106,18 +149,25 @@ def _completed(staging: Staging, graph: GraphRecord, index: GraphIndex, tables: 
     return dataclasses.replace(graph, index=dataclasses.replace(index, levels=every))
 
 
+def _wanted(name: str, graph: GraphRecord, tables: Tables, time: object, weight: object) -> GraphIndex:
+    """An index of those tables as they are now, with no level built."""
+    times = () if time is None else _times_with(name, graph, tables, time)
+    by_weight = None if weight is None else column_of(name, graph, tables, weight, "weight")
+    return GraphIndex(times[0] if times else None, by_weight, (), times[1] if times[1:] else None)
+
+
 def build(staging: Staging, name: str, graph: GraphRecord, tables: Tables, time: object, weight: object) -> GraphRecord:
-    given = {"time": time, "weight": weight}
-    by_time, by_weight = (None if own is None else column_of(name, graph, tables, own, w) for w, own in given.items())
     if time is None and weight is None:
         return dataclasses.replace(graph, index=None)
-    if (index := graph.index) is None or (index.time, index.weight) != (by_time, by_weight):
-        index = GraphIndex(by_time, by_weight, ())
+    index = _wanted(name, graph, tables, time, weight)
+    if graph.index is not None and dataclasses.replace(graph.index, levels=()) == index:
+        index = graph.index
     return _completed(staging, graph, index, tables)
 
 
-def _columns_of(index: GraphIndex) -> list[IndexedTable]:
-    return [column for column in (index.time, index.weight) if column]
+def named_by(index: GraphIndex) -> tuple[str | None, str | None]:
+    """The `time` and `weight` that build it again."""
+    return index.time.name if index.time else None, index.weight.name if index.weight else None
 
 
 def kept_up(staging: Staging, graph: GraphRecord, tables: Tables) -> GraphRecord:
@@ -125,26 +175,30 @@ def kept_up(staging: Staging, graph: GraphRecord, tables: Tables) -> GraphRecord
     keeps only its tables' names, for `compact` to build it again."""
     if (index := graph.index) is None:
         return graph
-    columns = _columns_of(index)
-    if any(column.name not in tables for column in columns):
+    if any(name and name not in tables for name in named_by(index)):
         return dataclasses.replace(graph, index=None)
-    if any(tables[column.name].lineage != column.lineage for column in columns):
+    if any(c.name not in tables or tables[c.name].lineage != c.lineage for c in index.columns):
         return dataclasses.replace(graph, index=dataclasses.replace(index, levels=())) if index.levels else graph
-    has_rows = all(tables[c.name].rows >= (graph.num_src if c.of_nodes else graph.num_edge_ids) for c in columns)
+    has_rows = all(tables[c.name].rows >= (graph.num_src if c.of_nodes else graph.num_edge_ids) for c in index.columns)
     return _completed(staging, graph, index, tables) if has_rows and len(index.levels) < len(graph.levels) else graph
 
 
-def is_current(graph: GraphRecord, tables: Tables) -> bool:
-    columns = _columns_of(graph.index) if graph.index else []
-    return serves(graph, None, None) and all(c.name in tables and tables[c.name].lineage == c.lineage for c in columns)
+def is_current(name: str, graph: GraphRecord, tables: Tables) -> bool:
+    if graph.index is None:
+        return False
+    try:
+        wanted = _wanted(name, graph, tables, *named_by(graph.index))
+    except (InvalidInputError, NotFoundError):
+        return False
+    return serves(graph, wanted.times, wanted.weight)
 
 
 def rebuilt(staging: Staging, name: str, graph: GraphRecord, tables: Tables) -> GraphRecord:
     """With its index, if it has one, brought up to date. Tables that no longer suit one leave it unused."""
-    if (index := graph.index) is None or is_current(graph, tables):
+    if graph.index is None or is_current(name, graph, tables):
         return graph
     try:
-        return build(staging, name, graph, tables, *(column and column.name for column in (index.time, index.weight)))
+        return build(staging, name, graph, tables, *named_by(graph.index))
     except InvalidInputError as error:
         warnings.warn(f"graph {name!r} stays without its index: {error}", stacklevel=5)
         return graph

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ..codecs.entries import Entries, entries_of, is_sparse
 from ..errors import InvalidInputError
 from .records import MAX_DIMENSIONS, MAX_ROWS
 from .scratch import Spool
+from .times import with_dates
 
 STEP_BYTES = 8 << 20
 
@@ -63,7 +65,11 @@ def _holds_arrays(rows: list | tuple) -> bool:
 def as_chunk(rows: Any, what: str) -> Chunk:
     if isinstance(rows, Entries):
         return rows
-    return entries_of(rows, what) if is_sparse(rows) else as_array(rows, what)
+    if is_sparse(rows):
+        return entries_of(rows, what)
+    array = as_array(rows, what)
+    holds_dates = array.dtype.kind == "O" and array.size and isinstance(array.flat[0], datetime.date)
+    return with_dates(rows, what) if holds_dates else array
 
 
 def is_elsewhere(rows: Any) -> bool:

@@ -1,7 +1,6 @@
 """Locks between threads and processes, all by flock, which the kernel releases when a process dies.
 
-A lock is taken on a folder and then on a regular file. NFS carries only a file's lock to other hosts, and the first
-release takes only the folder's.
+Each is on a regular file, since NFS carries no other to its hosts.
 """
 
 from __future__ import annotations
@@ -56,13 +55,13 @@ def _opened(path: Path, opener: Callable[[Path], int]) -> Iterator[int]:
 
 @contextlib.contextmanager
 def locked(file: Path, *, exclusive: bool) -> Iterator[None]:
-    """For short waits: on the file's folder, and on the file if it is there."""
-    with contextlib.ExitStack() as stack:
-        for path, opener in ((file.parent, fs.open_read), (file, fs.open_to_lock if exclusive else fs.open_read)):
-            if path is not file or os.path.exists(file):
-                fd = stack.enter_context(_opened(path, opener))
-                with fs.errors(f"lock {path}"):
-                    fcntl.flock(fd, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+    """For short waits. A file that is not there has no readers."""
+    if not os.path.exists(file):
+        yield
+        return
+    with _opened(file, fs.open_to_lock if exclusive else fs.open_read) as fd:
+        with fs.errors(f"lock {file}"):
+            fcntl.flock(fd, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
         yield
 
 
@@ -86,19 +85,14 @@ def refuse_nested_writer(path: Path) -> tuple[int, int, int]:
 
 @contextlib.contextmanager
 def writer(folder: Path, file: Path, timeout: float | None = None, *, create: bool = False) -> Iterator[int]:
-    """Waits for the one writer's lock, up to `timeout` seconds or for ever, and gives the file's descriptor."""
+    """Waits for the one writer's lock, up to `timeout` seconds or for ever, and gives the descriptor of `file`,
+    which bears it. `folder` tells one store from another."""
     identity, start = refuse_nested_writer(folder), time.monotonic()
-
-    def wait(fd: int) -> None:
+    with _opened(file, lambda path: fs.open_to_lock(path, create)) as fd:
         with fs.errors(f"lock {folder.parent}"):
             while not try_exclusive(fd):
                 if timeout is not None and time.monotonic() - start >= timeout:
                     raise LockedError(f"another writer holds {folder.parent}; gave up after {timeout:g} s")
                 time.sleep(0.01)
-
-    with _opened(folder, fs.open_read) as near:
-        wait(near)
-        _held[near] = identity
-        with _opened(file, lambda path: fs.open_to_lock(path, create)) as far:
-            wait(far)
-            yield far
+        _held[fd] = identity
+        yield fd

@@ -1,4 +1,4 @@
-"""What the catalog says about each table, graph, plan and tag.
+"""What the catalog says about each table, graph, node type, plan and tag.
 
 Decoding checks types, and each record checks its own sizes, so that native code can trust them.
 """
@@ -18,17 +18,17 @@ from .._arrays import DTYPES, dtype_named
 from ..codecs import CODECS
 from ..io.native import page_ceil
 from ..io.sampling import MAX_LEVELS
-from .encoding import ignorable, needing, require
+from .encoding import require
+from .meanings import GraphMeaning, Meaning, Provenance
 
 MAX_ROWS = 1 << 40
 MAX_DIMENSIONS = 31
-IMPORTED = 1 << 62
-"""In a lineage: the table is part of the dataset, where others hold what was made from it."""
+_NO_MEANING, _NO_GRAPH_MEANING, _NO_PROVENANCE = Meaning(), GraphMeaning(), Provenance()
 
 
 def new_id() -> int:
     """Random, so that a page from another file or store never passes for this one's."""
-    return secrets.randbelow(IMPORTED - 1) + 1
+    return secrets.randbelow((1 << 62) - 1) + 1
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,13 @@ class TableRecord:
     dtype: str
     row_shape: tuple[int, ...]
     lineage: int
-    """Changes whenever an existing row may have, which makes plans stale. It may hold the IMPORTED bit."""
+    """Changes whenever an existing row may have, which makes plans stale."""
     segments: tuple[Segment, ...]
     patches: tuple[Segment, ...] = ()
-    holds_erased: bool = needing("erasure", False)
+    holds_erased: bool = False
     """Whether its files still have bytes of erased nodes."""
-    codec: CodecRecord | None = needing("codecs", None)
+    codec: CodecRecord | None = None
+    meaning: Meaning = _NO_MEANING
 
     def __post_init__(self) -> None:
         require(self.dtype in DTYPES, f"unknown dtype {self.dtype!r}")
@@ -112,6 +113,7 @@ class TableRecord:
         for part in self.parts:
             require(part.offset + part.rows * self.row_bytes <= part.blob.nbytes, "a segment outgrows its file")
         require(all(patch.offset >= 8 * patch.rows for patch in self.patches), "a patch has no room for its ids")
+        require(self.meaning.axis <= len(self.row_shape), "a table lacks the dimension that its nodes lie along")
 
     @property
     def parts(self) -> tuple[Segment, ...]:
@@ -128,6 +130,14 @@ class TableRecord:
     @property
     def numpy_dtype(self) -> np.dtype:
         return dtype_named(self.dtype)
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.row_shape in ((), (1,))
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.dtype
 
     @property
     def codec_name(self) -> str | None:
@@ -189,6 +199,8 @@ class IndexedTable:
     lineage: int
     of_nodes: bool
     """Whether it has a row for each source node, and not for each edge."""
+    scale: int = 1
+    """What brings its times to the unit of the index."""
 
 
 @dataclass(frozen=True)
@@ -207,6 +219,16 @@ class GraphIndex:
     weight: IndexedTable | None
     levels: tuple[Ordered, ...]
     """It is of use only once each of the graph's levels has one."""
+    source_time: IndexedTable | None = None
+    """The nodes' times, where `time` has the edges'. An edge is then ordered by the later of the two."""
+
+    @property
+    def times(self) -> tuple[IndexedTable, ...]:
+        return tuple(filter(None, (self.time, self.source_time)))
+
+    @property
+    def columns(self) -> tuple[IndexedTable, ...]:
+        return tuple(filter(None, (*self.times, self.weight)))
 
 
 @dataclass(frozen=True)
@@ -221,19 +243,18 @@ class GraphRecord:
     width: int
     offsets: Blob
     edges: Blob
-    added: tuple[Level, ...] = needing("graph-changes", ())
-    removed: tuple[Level, ...] = needing("graph-changes", ())
+    added: tuple[Level, ...] = ()
+    removed: tuple[Level, ...] = ()
     """Edges that the levels hold, and the graph does not."""
-    added_nodes: int = needing("graph-changes", 0)
+    added_nodes: int = 0
     """Those that `offsets` does not reach."""
-    removed_ids: int = needing("graph-changes", 0)
+    removed_ids: int = 0
     """How many edges were ever removed. Their ids are never given again."""
-    last_change: int = needing("graph-changes", 0)
+    last_change: int = 0
     """A random number for the latest edges added or removed."""
-    erased_ids: int = needing("erasure", 0)
-    """How many of the removed edges went with an erased node."""
-    holds_erased: bool = needing("erasure", False)
-    index: GraphIndex | None = needing("graph-index", None)
+    holds_erased: bool = False
+    index: GraphIndex | None = None
+    meaning: GraphMeaning = _NO_GRAPH_MEANING
 
     def __post_init__(self) -> None:
         require(self.width in (4, 8), "a bad edge width")
@@ -279,6 +300,35 @@ class GraphRecord:
 
 
 @dataclass(frozen=True)
+class NodeTypeRecord:
+    rank: int
+    """Node types are listed in this order, which is the one in which they were given."""
+    count: int
+    id_kind: str = "rows"
+    """"integer" or "text" where it has an id map."""
+    is_given: bool = False
+    """An import gave its count, and no graph, `x` or id map has one."""
+    numbering: int = 0
+    """A random number that changes when an import replaces the nodes by others."""
+    erased: TableRecord | None = None
+    """Their numbers, as ascending int64."""
+    survivors: TableRecord | None = None
+    survivors_among: int = 0
+    """From format 2: of so many first nodes, those that `survivors` does not list were erased too."""
+    provenance: Provenance = _NO_PROVENANCE
+
+    def __post_init__(self) -> None:
+        require(max(self.count, self.survivors_among) < MAX_ROWS, "a bad node count")
+        require(not self.erased or (self.erased.dtype, self.erased.row_shape) == ("int64", ()), "bad erased nodes")
+
+    @property
+    def erased_count(self) -> int:
+        if self.erased:
+            return self.erased.rows
+        return self.survivors_among - self.survivors.rows if self.survivors else 0
+
+
+@dataclass(frozen=True)
 class TraceTable:
     """The ids that every batch asks of one table, back to back, each `width` bytes."""
 
@@ -313,8 +363,8 @@ class TraceRecord:
     payloads: Blob
     offsets: Blob
     """An int64 matrix: where each batch starts in each table's ids and in the payloads, then where they end."""
-    origins: tuple[Origin, ...] = needing("plan-sources", ())
-    is_temporary: bool = ignorable(False)
+    origins: tuple[Origin, ...] = ()
+    is_temporary: bool = False
     """Whether gc drops the plan once nobody has `offsets` pinned."""
 
     def __post_init__(self) -> None:
@@ -411,11 +461,12 @@ class TagRecord:
     version: int
     tables: dict[str, TableRecord]
     graphs: dict[str, GraphRecord]
-    created: str = needing("tags", "")
+    created: str = ""
     """In UTC, as ISO 8601."""
+    node_types: dict[str, NodeTypeRecord] = dataclasses.field(default_factory=dict)
 
 
-Record = TableRecord | GraphRecord | PlanRecord | TagRecord
+Record = TableRecord | GraphRecord | NodeTypeRecord | PlanRecord | TagRecord
 
 
 def blobs_in(value: Any) -> Iterator[Blob]:
@@ -425,5 +476,5 @@ def blobs_in(value: Any) -> Iterator[Blob]:
     elif isinstance(value, tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from blobs_in(item)
-    elif dataclasses.is_dataclass(value):
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Meaning | GraphMeaning | Provenance):
         yield from blobs_in(vars(value))

@@ -163,7 +163,7 @@ class Rows:
             self.read(start, stop, buffer[: (stop - start) * row_bytes])
             yield buffer[: (stop - start) * row_bytes]
 
-    def view(self) -> np.ndarray:
+    def view(self, check: bool) -> np.ndarray:
         record, file = self.record, self.files[0]
         if record.codec:
             raise InvalidInputError(
@@ -176,7 +176,7 @@ class Rows:
                 "call db.compact() and take the table again, or use gather"
             )
         segment, info = record.segments[0], os.fstat(file.data.fd)
-        if info.st_size < file.nbytes or (file.attached and info.st_mtime_ns != segment.blob.modified_ns):
+        if check or info.st_size < file.nbytes or (file.attached and info.st_mtime_ns != segment.blob.modified_ns):
             check_whole(file, self.backend)
         with fs.errors(f"map {file.path}"):
             mapping = map_file(file.data.fd, file.nbytes, backend.fits_in_memory(file.nbytes))

@@ -8,9 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import NotFoundError
-from .records import GraphRecord, PlanRecord, Record, TableRecord, TagRecord, blobs_in
+from .records import GraphRecord, NodeTypeRecord, PlanRecord, Record, TableRecord, TagRecord, blobs_in
 
-KINDS: dict[str, Any] = {"table": TableRecord, "graph": GraphRecord, "plan": PlanRecord, "tag": TagRecord}
+FORMAT = 3
+KINDS: dict[str, Any] = {
+    "table": TableRecord,
+    "graph": GraphRecord,
+    "node_type": NodeTypeRecord,
+    "plan": PlanRecord,
+    "tag": TagRecord,
+}
 
 
 @dataclass(frozen=True)
@@ -18,14 +25,11 @@ class State:
     version: int = 0
     tables: Mapping[str, TableRecord] = field(default_factory=dict)
     graphs: Mapping[str, GraphRecord] = field(default_factory=dict)
+    node_types: Mapping[str, NodeTypeRecord] = field(default_factory=dict)
     plans: Mapping[str, PlanRecord] = field(default_factory=dict)
     tags: Mapping[str, TagRecord] = field(default_factory=dict)
-    requires: tuple[str, ...] = ()
-    """The features that a reader must know. The catalog sets them."""
-
-    @property
-    def format(self) -> int:
-        return 2 if self.requires else 1
+    format: int = FORMAT
+    """That of the catalog that it was read from."""
 
     def records(self) -> Iterator[tuple[str, str, Record]]:
         for kind in KINDS:
@@ -39,15 +43,23 @@ class State:
         known = getattr(self, f"{kind}s")
         if isinstance(name, str) and name in known:
             return known[name]
-        others = [other for other, found, _ in self.records() if found == name]
+        others = [other.replace("_", " ") for other, found, _ in self.records() if found == name]
         listed = ", ".join(map(repr, sorted(known)[:20])) + (", ..." if len(known) > 20 else "")
         hint = f"that is a {others[0]}" if others else f"its {kind}s are {listed}" if known else f"it has no {kind}s"
         raise NotFoundError(f"the store has no {kind} {name!r}; {hint}")
 
-    def only(self, names: Container[str]) -> State:
-        """Those of its tables and graphs."""
+    def data(self) -> State:
+        """Without its plans and tags."""
+        return State(self.version, self.tables, self.graphs, self.node_types)
+
+    def only(self, names: Container[Any]) -> State:
+        """Those of its tables and graphs, with all node types."""
         tables, graphs = ({n: each[n] for n in each if n in names} for each in (self.tables, self.graphs))
-        return State(self.version, tables, graphs)  # type: ignore[arg-type]
+        return State(self.version, tables, graphs, self.node_types)  # type: ignore[arg-type]
+
+    def tagged(self, name: str) -> State:
+        tag = self.find("tag", name)
+        return State(tag.version, tag.tables, tag.graphs, tag.node_types)
 
     def lineage_of(self, name: str) -> int | None:
         record = self.tables.get(name) or self.graphs.get(name)
@@ -62,6 +74,14 @@ class State:
             del records[name]
         changes: Any = {f"{kind}s": records}
         return dataclasses.replace(self, **changes)
+
+    def described(self, kind: str, name: str, **changes: Any) -> State:
+        """With those changes to the meaning of a table or a graph."""
+        record = self.find(kind, name)
+        meaning = dataclasses.replace(record.meaning, **changes)
+        if meaning == record.meaning:
+            return self
+        return self.changed(kind, name, dataclasses.replace(record, meaning=meaning))
 
     def since(self, earlier: State) -> Iterator[tuple[str, str, Record | None]]:
         """The records that were set or removed."""

@@ -22,7 +22,7 @@ from .writing import Staging
 T = TypeVar("T")
 
 _MARKER, _MARKER_DRAFT, _DATA = "FORMAT", "FORMAT.new", "data"
-_MARKER_LINE = "featuredb format 1"  # the folder's layout; the catalog's head may ask for a later format
+_MARKER_LINE = "featuredb format 1"  # the folder's layout; the catalog's head has the format of its records
 _MAX_NAME_BYTES = 255
 
 
@@ -60,12 +60,14 @@ class Store:
                 fs.make_folder(folder)
                 fs.sync_path(folder.parent)
             fs.make_folder(self.data)
+            fs.take_mode(self.data, self.root, is_folder=True)
             fs.sync_path(self.root)  # an empty data folder is what marks the files below as ours to replace
             with locks.writer(self.data, draft := self.root / _MARKER_DRAFT, create=True) as fd:
                 if not self._is_unborn():  # another process was first
                     return fs.remove(draft)
                 fs.remove(self.root / CATALOG_FILE)
                 self.catalog.write(State())
+                fs.take_mode(fd, self.root)
                 os.ftruncate(fd, 0)
                 fs.write(fd, f"{_MARKER_LINE}\n".encode(), 0)
                 fs.sync(fd)

@@ -21,7 +21,7 @@ from ..io import fs
 from ..io.buffers import aligned_bytes
 from ..io.files import Descriptor
 from ..io.native import page_ceil
-from . import npy
+from . import npy, times
 from .encoder import Encoder, Loss, pooled
 from .inputs import (
     STEP_BYTES,
@@ -36,8 +36,9 @@ from .inputs import (
     row_chunks,
     typed_like,
 )
+from .meanings import Meaning
 from .merging import LongRows, Part
-from .records import IMPORTED, Blob, CodecRecord, Segment, TableRecord, new_id
+from .records import Blob, CodecRecord, Segment, TableRecord, new_id
 from .rows import Rows, open_codec
 from .writing import Staging
 
@@ -93,12 +94,27 @@ def _length(staging: Staging, rows: Any, row_bytes: int, what: str) -> int | Non
     return next(iter(getattr(rows, "shape", ())), None)
 
 
+def _put_dates(staging: Staging, name: str, chunks: Iterable[Any], unit: str, codec: str | None) -> TableRecord:
+    what = f"the data for table {name!r}"
+
+    def counted() -> Iterator[np.ndarray]:
+        for chunk in chunks:
+            if not times.is_dated(chunk.dtype):
+                raise InvalidInputError(f"{what} has chunks of dates and chunks of plain numbers")
+            yield times.new_rows(chunk, unit, np.dtype(np.int64), what)
+
+    table = put(staging, name, counted(), codec)
+    return dataclasses.replace(table, meaning=Meaning(unit=unit, from_dates=True))
+
+
 def put(staging: Staging, name: str, rows: Any, codec: str | None = None) -> TableRecord:
     what = f"the data for table {name!r}"
     chunks = row_chunks(rows, what)
     first = next(chunks, None)
     if first is None:
         raise InvalidInputError(f"{what} has no chunks, so its shape is unknown; pass an empty array instead")
+    if times.is_dated(first.dtype):
+        return _put_dates(staging, name, itertools.chain([first], chunks), times.unit_for(first.dtype), codec)
     like = dtype, row_shape = storable_dtype(first.dtype, what), first.shape[1:]
     check_shape(first.shape, what)
     codec = "sparse" if codec is None and isinstance(first, Entries) else codec
@@ -140,7 +156,8 @@ def append(staging: Staging, name: str, table: TableRecord, rows: Any) -> TableR
     what, encoder = f"the data for table {name!r}", _encoder_of(staging, name, table)
     rows = typed_like(rows, table.numpy_dtype, what)
     total = _length(staging, rows, table.row_bytes, what)
-    pieces = _pieces(staging, name, encoder, row_chunks(rows, what), (table.numpy_dtype, table.row_shape))
+    chunks = (times.as_stored(chunk, name, table, what) for chunk in row_chunks(rows, what))
+    pieces = _pieces(staging, name, encoder, chunks, (table.numpy_dtype, table.row_shape))
     part, codec = _written(staging, name, encoder, pieces, total, table.codec)
     check_shape((table.rows + part.rows,), f"table {name!r}")
     return part.added_to(name, table, codec=codec)
@@ -152,7 +169,13 @@ def update(staging: Staging, name: str, table: TableRecord, ids: Any, rows: Any)
     if rows.shape != ids.shape + table.row_shape:
         raise InvalidInputError(f"{what} has shape {rows.shape}, but its ids need {ids.shape + table.row_shape}")
     ids, rows = ids.reshape(-1), rows if isinstance(rows, Entries) else rows.reshape(ids.size, *table.row_shape)
-    check_rows(rows, dtype, table.row_shape, what)
+    return patched(staging, name, table, ids, times.as_stored(rows, name, table, what))
+
+
+def patched(staging: Staging, name: str, table: TableRecord, ids: np.ndarray, rows: Chunk) -> TableRecord:
+    """`update`, with flat ids and with rows in the table's own dtype."""
+    what = f"the update for table {name!r}"
+    check_rows(rows, table.numpy_dtype, table.row_shape, what)
     check_range(ids, table.rows, f"table {name!r}")
     if not len(ids):
         return table
@@ -160,7 +183,7 @@ def update(staging: Staging, name: str, table: TableRecord, ids: Any, rows: Any)
     staging.require(len(order) * (8 + table.row_bytes), what)
     encoder = _encoder_of(staging, name, table, ids[order])
     part, codec = _written(staging, name, encoder, encoder.pieces(rows, order), len(order), table.codec)
-    return part.added_to(name, table, codec=codec, lineage=new_id() | table.lineage & IMPORTED)
+    return part.added_to(name, table, codec=codec, lineage=new_id())
 
 
 def convert(staging: Staging, name: str, table: TableRecord, codec: str | None) -> TableRecord:
@@ -176,7 +199,7 @@ def convert(staging: Staging, name: str, table: TableRecord, codec: str | None) 
         yield np.empty((0, *row_shape), dtype)
         yield from (data.view(dtype).reshape(-1, *row_shape) for data in rows.scan())
 
-    return put(staging, name, Passes(read, table.shape), codec)
+    return dataclasses.replace(put(staging, name, Passes(read, table.shape), codec), meaning=table.meaning)
 
 
 def _npy_layout(path: Path) -> tuple[np.dtype, tuple[int, ...], int] | None:

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import math
-import numbers
-from typing import Any
-
 import numpy as np
 
-from .._arrays import as_array
 from ..errors import InvalidInputError
 
 _LOWEST, _HIGHEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
@@ -38,28 +33,22 @@ def as_times(rows: np.ndarray, ids: np.ndarray | None, what: str) -> np.ndarray:
     return times
 
 
-def seed_times(given: Any, count: int, what: str) -> np.ndarray:
-    """One for each seed, from that or from one for all."""
-    times = as_array(given, what)
-    if times.shape not in ((), (count,), (count, 1)):
-        raise InvalidInputError(f"{what} has the shape {times.shape}, but there are {count:,} seeds")
-    return as_times(times if times.ndim else np.full(count, times), None, what)
-
-
-def checked_window(window: Any) -> Any:
-    if window is not None and not (isinstance(window, numbers.Real) and window >= 0):  # type: ignore[operator]
-        raise InvalidInputError(f"time_window must be a span in the times' own unit, at least 0, not {window!r}")
-    return None if window is None or window == math.inf else window
-
-
 def _whole(times: np.ndarray) -> np.ndarray:
     whole = np.clip(times, _LOWEST, _HIGHEST_FLOAT).astype(np.int64)
     return np.where(times > _HIGHEST_FLOAT, _HIGHEST, whole)
 
 
-def limits(times: np.ndarray, window: float | None, dtype: np.dtype) -> tuple[np.ndarray | None, np.ndarray]:
-    """The earliest and latest that seeds with these times may see, in the type that `as_times` gives that dtype."""
-    if dtype.kind not in "iub":
+def limits(
+    times: np.ndarray, window: float | None, is_whole: bool, scale: int = 1
+) -> tuple[np.ndarray | None, np.ndarray]:
+    """The earliest and latest that seeds with these times may see: int64 for a column that `is_whole`, else float64.
+    One of the column's units is `scale` of theirs."""
+    if scale > 1:
+        earliest, latest = limits(times, window, is_whole)
+        if not is_whole:
+            return None if earliest is None else earliest / scale, latest / scale
+        return None if earliest is None else earliest // scale + (earliest % scale > 0), latest // scale
+    if not is_whole:
         latest = times.astype(np.float64)
         if times.dtype == np.int64:
             latest = np.where(_whole(latest) > times, np.nextafter(latest, -np.inf), latest)

@@ -26,7 +26,7 @@ class BlobFile:
     """A blob written in whole pages, at any offsets, past the page cache. An attached one has only checksums."""
 
     def __init__(self, folder: Path, *, attached: bool) -> None:
-        self.id = new_id()
+        self.id, self._root = new_id(), folder.parent
         self.paths = [blobs.sums_path(folder, self.id)] + ([] if attached else [blobs.data_path(folder, self.id)])
         self._files: list[Descriptor] = []
         self._pin: object = None
@@ -37,7 +37,7 @@ class BlobFile:
     def create(self) -> None:
         with fs.errors(self._action):
             while len(self._files) < len(self.paths):
-                file = Descriptor(fs.create(self.paths[len(self._files)], direct=bool(self._files)))
+                file = Descriptor(fs.create(self.paths[len(self._files)], self._root, direct=bool(self._files)))
                 if blobs.hold(file.fd):  # or else gc took it in the instant before the pin
                     self._files.append(file)
 

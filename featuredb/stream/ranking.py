@@ -18,7 +18,7 @@ from ..io.lanes import count_rows
 from ..io.ops import Read
 from ..io.stats import Counters
 from ..storage.blobs import open_blob
-from ..storage.names import node_types, owner_of
+from ..storage.meanings import NODE, UNKNOWN
 from ..storage.records import GraphRecord
 from ..storage.state import State
 from .options import ID_STEP
@@ -92,10 +92,13 @@ def by_requests(rows: int, asked: np.ndarray, is_all: bool) -> Ranking:
 
 
 def graphs_from(table: str, state: State) -> dict[str, GraphRecord]:
-    """Those whose sources may be the table's rows, by the names that importers give: `x` and `graph`, or `author/x`
-    and `author/writes/paper`."""
-    rows, node_type = state.tables[table].rows, owner_of(table)
-    return {name: g for name, g in state.graphs.items() if node_types(name)[0] == node_type and g.num_src <= rows}
+    """Those whose sources may be the table's rows. A wrong choice costs only speed, so what is unknown counts as
+    untyped nodes."""
+    rows, meaning = state.tables[table].rows, state.tables[table].meaning
+    if meaning.per not in (NODE, UNKNOWN):
+        return {}
+    graphs = state.graphs.items()
+    return {name: g for name, g in graphs if (g.meaning.ends or [""])[0] == meaning.owner and g.num_src <= rows}
 
 
 def out_degrees(folder: Path, graphs: Iterable[GraphRecord], io: str, counters: Counters) -> np.ndarray:

@@ -52,8 +52,8 @@ def test_a_loader_over_a_tag_gives_the_same_batches_later(homogeneous):
     change(db, data)
     expected = epoch(db)
     db.tag("week51")
-    with pytest.warns(UserWarning, match="week51"), db.write() as tx:
-        tx.erase_nodes(range(30))
+    with db.write() as tx:
+        tx.erase_nodes(range(30), copies="keep")
     db.compact(), db.gc()
     torch.testing.assert_close(epoch(fdb.open(db.path).snapshot("week51")), expected, rtol=0, atol=0)
 

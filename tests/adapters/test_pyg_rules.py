@@ -25,15 +25,20 @@ def pairs_of(batch, key=None):
     return set(zip(src.n_id[edges.edge_index[0]].tolist(), dst.n_id[edges.edge_index[1]].tolist(), strict=True))
 
 
-@pytest.mark.parametrize("attr", ["time", "edge_time"])
+@pytest.mark.parametrize(
+    ("attr", "timed"), [("time", "nodes"), ("edge_time", "edges"), ("time", "both"), ("edge_time", "both")]
+)
 @pytest.mark.parametrize("strategy", ["uniform", "last"])
 @pytest.mark.parametrize("is_indexed", [False, True])
-def test_no_seed_sees_its_future_or_loses_its_past(homogeneous, check_batch, attr, strategy, is_indexed):
+def test_no_seed_sees_its_future_or_loses_its_past(homogeneous, check_batch, attr, timed, strategy, is_indexed):
     db, data = homogeneous
     put(db, {"time": (of_nodes := torch.randint(20, (200,))), "graph/time": (of_edges := torch.randint(20, (900,)))})
-    own = of_nodes[data.edge_index[0]] if attr == "time" else of_edges
+    of_sources = of_nodes[data.edge_index[0]]
+    own = {"nodes": of_sources, "edges": of_edges, "both": torch.maximum(of_sources, of_edges)}[timed]
     given = None if attr == "time" else "time"
     with db.write() as tx:
+        if timed != "both":
+            tx.declare("graph" if timed == "nodes" else "nodes", time=False)
         tx.index_graph(time={"time": "time", "edge_time": "graph/time"}[attr] if is_indexed else None)
     loader = NeighborLoader(db, [3, 2], None, given, time_attr=attr, temporal_strategy=strategy, batch_size=50)
     assert ("index_graph" in str(loader.explain())) != is_indexed
@@ -151,10 +156,11 @@ def test_pyg_is_told_that_edges_are_sorted_only_if_they_are_by_time(homogeneous)
         (NeighborLoader, {"time_attr": "when"}, "names no node or edge table"),
         (NeighborLoader, {"weight_attr": "y"}, "names no edge table"),
         (NeighborLoader, {"weight_attr": "edge_attr"}, r"shape \(900, 3\)"),
-        (NeighborLoader, {"time_attr": "y", "subgraph_type": "induced"}, "disjoint and induced"),
-        (NeighborLoader, {"time_attr": "y", "input_time": [1, 2]}, "200 seeds"),
+        (NeighborLoader, {"time_attr": "time", "subgraph_type": "induced"}, "disjoint and induced"),
+        (NeighborLoader, {"time_attr": "time", "input_time": [1, 2]}, "200 seeds"),
         (NeighborLoader, {"exclude_targets": True}, "for LinkNeighborLoader"),
-        (LinkNeighborLoader, {"time_attr": "y"}, "needs edge_label_time"),
+        (LinkNeighborLoader, {"time_attr": "time"}, "needs edge_label_time"),
+        (NeighborLoader, {"time_attr": "y"}, "leave 'graph' unlimited, though table 'graph/time'"),
         (LinkNeighborLoader, {"edge_label_time": "time"}, "needs time_attr"),
         (LinkNeighborLoader, {"time_attr": "time", "exclude_targets": True}, "earlier edges too"),
     ],

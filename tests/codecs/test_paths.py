@@ -139,7 +139,7 @@ def test_convert_there_and_back(db, rng, draw, codec, tmp_path):
         assert tx.convert("x", codec) == (0, 0)
     errors = (rows := close_to(db, given)).astype(float) - given
     assert (largest, rms) == pytest.approx((np.abs(errors).max(), np.sqrt((errors**2).mean())), 1e-4)
-    assert db.info()["requires"] == ["codecs"] and db["x"].stored_bytes <= 0.6 * given.nbytes
+    assert db["x"].stored_bytes <= 0.6 * given.nbytes
     with pytest.raises(fdb.StalePlanError):
         plan.epoch(0)
     assert_replays(db.refresh_plan("p"), rows, batches)

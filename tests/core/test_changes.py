@@ -132,7 +132,7 @@ def test_a_bad_change_names_its_cause_and_changes_nothing(db, compacts):
             (lambda: tx.remove_edges("graph", [0, 1]), fdb.NotFoundError, "no edge 1: it was removed"),
             (lambda: tx.erase_nodes([0, 4]), fdb.OutOfRangeError, "id 4 "),
             (lambda: tx.erase_nodes([0], "user"), fdb.NotFoundError, r"'user'.*\[None\]"),
-            (lambda: tx.erase_nodes([0], tables=["x", "w"]), fdb.NotFoundError, "no table 'w'"),
+            (lambda: tx.erase_nodes([0], copies="all"), fdb.InvalidInputError, "'all'"),
         ]:
             with pytest.raises(error, match=words):
                 call()

@@ -1,6 +1,7 @@
 """erase_nodes, judged by searching every file of the store for the bytes."""
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from cases import SSD, assert_replays, assert_same, files_of
 
@@ -77,23 +78,119 @@ def test_a_later_tag_holds_nothing_of_them(db, rng):
     assert found_in(db, [x[1].tobytes(), x[2].tobytes()]) == [x[2].tobytes()]
 
 
-def test_it_says_what_it_could_not_reach_and_what_it_guessed(db, tmp_path):
-    np.save(tmp_path / "x.npy", x := np.arange(1.0, 11))
+def erase(db, ids, *arguments, **options):
+    with db.write() as tx:
+        return tx.erase_nodes(ids, *arguments, **options)
+
+
+def test_what_is_unknown_stops_it_until_it_is_declared(db):
+    x = np.arange(1.0, 11)
+    with db.write() as tx:
+        tx.put("x", x), tx.put("emb", x[:8]), tx.put("class_weight", x[:3]), tx.put("emb/v1", x)
+        tx.put_graph("buys", [[1, 2], [0, 1]], (10, 4))
+    with pytest.raises(fdb.InvalidInputError, match=r"edges of 'buys' join.*tx.declare\('buys', ends="):
+        erase(db, [1])
+    with db.write() as tx:
+        tx.declare("buys", ends=("nodes", "item"))
+    with pytest.raises(fdb.InvalidInputError, match=r"'class_weight', 'emb', 'emb/v1' belong to.*tx.declare"):
+        erase(db, [1])
+    assert db["x"][1] == 2
+    with db.write() as tx:
+        tx.declare("emb", of="nodes"), tx.declare("emb/v1", of="nodes"), tx.declare("class_weight", of="nothing")
+        assert tx.erase_nodes([1, 9]).rows == {"x": 2, "emb": 1, "emb/v1": 2}
+    assert [db[name][1] for name in ("x", "emb", "emb/v1", "class_weight")] == [0, 0, 0, 2]
+    assert db.graph("buys").neighbors(range(4))[1].tolist() == [2] and db.schema.erased().tolist() == [1, 9]
+
+
+def test_it_warns_of_an_attached_file(db, tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(1.0, 11))
     with db.write() as tx:
         tx.attach("x", tmp_path / "x.npy")
-        tx.put("emb", x[:8]), tx.put("class_weight", x[:3])
-        tx.put_graph("graph", [[0, 1], [1, 2]], 10), tx.put("graph/weight", x[:2]), tx.remove_edges("graph", [0])
-        tx.put_graph("buys", [[1], [1]], (10, 4))
+    with pytest.warns(UserWarning, match="x.npy"):
+        assert "x.npy" in erase(db, [1]).unreached[0]
+    assert (db["x"][1], np.load(tmp_path / "x.npy")[1]) == (0, 2)
+
+
+@pytest.mark.parametrize("copies", ["drop", "keep"])
+def test_tags_and_derived_tables_need_a_decision(db, rng, copies):
+    with db.write() as tx:
+        tx.put("x", x := rng.random((3, 8)))
+        tx.put_graph("graph", [[0], [1]], 3)
+    db.propagate("x", out="early"), db.tag("early")
+    with db.write() as tx:
+        tx.append("x", secret := rng.random((1, 8)))
+        tx.add_edges("graph", [[3], [2]], 4)
+    db.propagate("x", out="x1"), db.propagate("x1", out="x2"), db.tag("late")
+    with pytest.raises(fdb.InvalidInputError, match="derived tables 'x1', 'x2' and the tags 'late' hold"):
+        erase(db, [3])
+    done = erase(db, [3], copies=copies)
+    db.compact(), db.gc()
+    assert_same(db["early"][1], x[0])
+    if copies == "drop":
+        assert (done.tables, done.tags, done.unreached) == (["x1", "x2"], ["late"], [])
+        assert (db.tables(), db.tags(), found_in(db, [secret.tobytes()])) == (["early", "x"], ["early"], [])
+    else:
+        assert len(done.unreached) == 3 and db.schema.tables["x1"].outdated_by == ("x", "graph")
+        assert_same(db["x1"][2], secret[0]), assert_same(db.snapshot("late")["x"][3], secret[0])
+
+
+def test_they_leave_every_table_of_ids_and_nobody_else_does(db):
+    with db.write() as tx:
+        tx.put("user/x", [1.0, 2, 3]), tx.put("item/x", [1.0, 2, 3]), tx.put("user/y", [2, 2, 2])
+        tx.put("user/train_masks", np.ones((2, 3), bool)), tx.put("user/label", [0.5, 0.5, 0.5])
+        tx.put("pairs", [[1, 0], [0, 1], [2, 2]]), tx.declare("pairs", ids_of=("user", "item"))
+        tx.put("ratings", [5, 6, 7], of="pairs")
+        tx.put("wide", [[0, 1, 2], [1, 0, 0]]), tx.declare("wide", ids_of=("item", "user"))
+        tx.put("item/fans", [[0, 1], [1, 2], [2, 2]]), tx.declare("item/fans", of="item", ids_of="user")
+    assert erase(db, [1], "user").lists == ["pairs", "ratings", "wide"]
+    assert np.isnan(db["user/label"][:]).tolist() == [False, True, False]
+    assert {name: db[name][:].tolist() for name in db.tables() if name != "user/label"} == {
+        "user/x": [1, 0, 3],
+        "item/x": [1, 2, 3],
+        "user/y": [2, -1, 2],
+        "user/train_masks": [[True, False, True]] * 2,
+        "pairs": [[0, 1], [2, 2]],
+        "ratings": [6, 7],
+        "wide": [[1, 2], [0, 0]],
+        "item/fans": [[0, -1], [-1, 2], [2, 2]],
+    }
+    erase(db, [2], "item")  # both are 2 by 2 now, and keep their directions
+    assert (db["pairs"][:].tolist(), db["wide"][:].tolist()) == ([[0, 1]], [[1], [0]])
+
+
+def test_the_rows_of_edges_that_were_compacted_away_go_too(db, rng):
+    with db.write() as tx:
+        tx.put_graph("graph", [[0, 1, 2], [1, 2, 3]]), tx.put("graph/weight", weights := rng.random(3))
+        tx.remove_edges("graph", [0])
     db.compact()
-    db.tag("week51")
-    with pytest.warns(UserWarning) as warned, db.write() as tx:
-        done = tx.erase_nodes([1])
-    assert [str(warning.message) for warning in warned] == [f"erase_nodes: {n}" for n in done.guesses + done.unreached]
-    for note, words in zip(done.unreached, ["'class_weight'", "x.npy", "'buys'", "compacted", "week51"], strict=True):
-        assert words in note
-    assert "'emb' has 8 rows for 10 nodes" in done.guesses[0]
-    assert [db[name][1] for name in ("x", "emb", "class_weight")] == [0, 0, 2] and np.load(tmp_path / "x.npy")[1] == 2
-    assert db.snapshot("week51")["x"][1] == 2
+    erase(db, [0])
+    db.compact(), db.gc()
+    assert found_in(db, [own.tobytes() for own in weights]) == [own.tobytes() for own in weights[1:]]
+
+
+def test_a_payload_is_taken_to_hold_them_unless_its_sources_clear_it(db, rng):
+    with db.write() as tx:
+        tx.put("user/x", x := rng.random((9, 4))), tx.put("user/y", np.arange(9)), tx.put("item/x", np.arange(9))
+    for name, table, sources in [("a", "user/y", ["user/y"]), ("b", "item/x", None), ("c", "item/x", ["item/x"])]:
+        payload = {"x": x if name != "c" else x[:1]}
+        db.create_plan(name, [fdb.Request([6], payload)], table, depends_on=sources, **SSD)
+    assert erase(db, [5], "user").plans == ["a", "b"]
+    db.compact(), db.gc()
+    assert found_in(db, [x[5].tobytes()]) == [] and db.plans() == ["c"]
+
+
+def test_no_new_edge_brings_them_back(db):
+    with db.write() as tx:
+        tx.put_graph("graph", [[0, 1], [1, 2]])
+        tx.erase_nodes([1])
+        tx.add_edges("graph", [[0], [2]])
+    for change in ("add_edges", "put_graph"):
+        with pytest.raises(fdb.InvalidInputError, match="end 1, a node that was erased"), db.write() as tx:
+            getattr(tx, change)("graph", [[0, 2], [2, 1]])
+    with db.write() as tx:
+        tx.drop("graph")
+        tx.put_graph("graph", [[0], [1]])
+    assert db.schema.erased().tolist() == []
 
 
 def test_only_their_type_is_touched(db):
@@ -117,7 +214,7 @@ def test_only_their_type_is_touched(db):
 
 
 @pytest.mark.parametrize(
-    "names", [["adalbert", "bartholomew", "cassiopeia", "desdemona"], [0, 987654321012, 2**40, 2**41]]
+    "names", [["adalbert", "bartholomew", "cassiopeia", "desdemona"], [0, 987654321012, 2**40, 2**41], [0, 1, 2, 3]]
 )
 def test_they_leave_the_id_map(tmp_path, names):
     (tmp_path / "edges.txt").write_text(
@@ -129,7 +226,12 @@ def test_they_leave_the_id_map(tmp_path, names):
         with db.write() as tx:
             tx.erase_nodes(IdMap(db).to_rows([name]))
     db.compact(), db.gc()
-    assert found_in(db, [n.encode() if isinstance(n, str) else n.to_bytes(8, "little") for n in names[1:2]]) == []
+    if names[1] != 1:
+        assert found_in(db, [n.encode() if isinstance(n, str) else n.to_bytes(8, "little") for n in names[1:2]]) == []
+    with db.write() as tx:
+        tx.put("emb", np.arange(4.0), of="nodes")
+    export_data(db, tmp_path / "out.parquet", ["emb"])
+    assert pq.read_table(tmp_path / "out.parquet").to_pydict() == {"id": names[::2], "emb": [0, 2]}
     export_data(db, tmp_path / "out")
     import_data(tmp_path / "out", tmp_path / "again.fdb")
     for ids in (IdMap(db), IdMap(fdb.open(tmp_path / "again.fdb").snapshot())):

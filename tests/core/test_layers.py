@@ -16,6 +16,7 @@ LAYERS = [
     {"io"},
     {"codecs"},
     {"storage"},
+    {"schema", "declarations"},
     {"delivery"},
     {"plan", "stream", "sampling", "passes"},
     {"database", "description", "snapshot", "transaction", "erasure", "table", "graph", "__init__"},
@@ -35,7 +36,7 @@ def imports_of(path):
 
 
 def layer_of(name):
-    return next((number for number, names in enumerate(LAYERS) if name in names), 6)
+    return next((number for number, names in enumerate(LAYERS) if name in names), 7)
 
 
 def test_the_core_imports_only_downwards():

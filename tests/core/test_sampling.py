@@ -58,7 +58,7 @@ def check(sample, edges, start, fanout, allowed, replace=False, lateness=None):
 @settings(max_examples=100)
 @given(
     seeds,
-    st.sampled_from([None, "time", "graph/time"]),
+    st.sampled_from([None, "time", "graph/time", "both"]),
     st.sampled_from([(NANOSECONDS, 1), (-20, 1), (-2.0, 0.25)]),
     st.tuples(*[st.booleans()] * 7),
     st.sampled_from(["auto", "pread"]),
@@ -72,11 +72,18 @@ def test_a_sample_obeys_every_rule(db, monkeypatch, seed, time, scale, flags, io
     rng, (base, step) = np.random.default_rng(seed), scale
     edges = np.stack([rng.integers(0, 60, 500), (rng.random(500) ** 3 * 55).astype(int)])
     times, weights = base + step * rng.integers(0, 30, 500), rng.integers(0, 3, 500).astype(np.float16)
+    tables = {"time": {"time": times[:60]}, "graph/time": {"edge_time": times}}
+    tables = tables["time"] | tables["graph/time"] if time == "both" else tables[time or "time"]
+    own = np.maximum(times, times[edges[0]]) if time == "both" else times[edges[0]] if time == "time" else times
+    time = ["time", "graph/time"][seed % 2] if time == "both" else time
     index = {"time": time or "time", "weight": "graph/weight"} if is_indexed else None
-    stored(db, edges, 60, index, time=times[:60], edge_time=times, edge_weight=weights)
+    with db.write() as tx:
+        for name in db.tables():
+            tx.drop(name)
+    stored(db, edges, 60, index, edge_weight=weights, **tables)
     graph = db.graph(io=io)
     start, seed_time = [0, 59, 1, 1, 20], base + step * rng.integers(0, 30, 5)
-    excluded, own = rng.integers(0, 500, 100 * excludes), times[edges[0]] if time == "time" else times
+    excluded = rng.integers(0, 500, 100 * excludes)
     options = {"replace": replace, "disjoint": disjoint, "weight": "graph/weight" if has_weights else None}
     if time:
         options |= {"time": time, "seed_time": seed_time, "temporal_strategy": "last" if last else "uniform"}
@@ -222,7 +229,7 @@ def test_an_index_follows_its_tables(db):
     assert db.graph().sample([0], [1], time="graph/time", seed_time=9, temporal_strategy="last").e_id.tolist() == [0]
     with db.write() as tx:
         tx.drop("graph/time")
-    assert (db.info()["graphs"]["graph"]["index"], db.info()["format"]) == (None, 1)
+    assert db.info()["graphs"]["graph"]["index"] is None
 
 
 @pytest.mark.parametrize("index", [{"weight": "graph/negative"}, {"time": "graph/nan"}, {"time": "graph/short"}])

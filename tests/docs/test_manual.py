@@ -17,7 +17,7 @@ from featuredb.adapters import pyg
 from featuredb.adapters import torch as datasets
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]}
 PRELUDES = {
     "sampling.md": "with db.write() as tx: tx.put('graph/weight', np.ones(g.num_edges))",
     "import.md": "x = features",
@@ -29,7 +29,7 @@ PRELUDES = {
     "batches, augment = [(ids, y[ids]) for ids in batches], lambda batch: batch",
 }
 CORE = [featuredb.Database, featuredb.Snapshot, featuredb.Transaction, featuredb.Table, featuredb.Graph, featuredb.Plan]
-CORE += [featuredb.Stream, ingest.IdMap]
+CORE += [featuredb.Stream, featuredb.Schema, ingest.IdMap]
 
 
 def blocks_of(page):

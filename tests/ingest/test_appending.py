@@ -1,11 +1,12 @@
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import featuredb as fdb
-from featuredb.ingest import Edges, IdMap, Nodes, import_data
+from featuredb.ingest import Edges, IdMap, Nodes, export_data, import_data
 
 SPELLINGS = {
     "text": lambda n: "u" * (1 + n % 7) + str(n),
@@ -60,9 +61,6 @@ def test_a_schema_serves_the_next_days_files(load, save):
     second = {"features": save("2/more.csv", "b,id,a\n4,ana,3\n"), "edges": save("2/links.csv", "q,p\nana,bo\n")}
     store = load(second, path, schema=schema, append=True)
     assert store["x"].tolist() == [[1, 2], [3, 4]] and store.edges()[1] == ("ana", "bo")
-    assert (
-        "took b, a for the features, in this order" in load({"features": second["features"]}, path, append=True).notes
-    )
 
 
 def test_relations_keep_their_numbers(load, save):
@@ -113,7 +111,10 @@ def test_an_erased_id_comes_back_as_a_new_node(load, save):
         ("edges", "src,dst\nana,bo\n", {}, "graph/weight needs rows for the 1 new edges"),
         ("edges", "src,dst,weight,cost\nana,bo,1,2\n", {}, "cost, which the stored edges of graph lack"),
         ("edges", "src,dst,weight\nana,bo,1\n", {"replace": True}, "does not go with"),
-        ("features", "id,a\nana,1\n", {}, r"shape \(1,\), but x has \(2,\)"),
+        ("features", "id,a\nana,1\n", {}, "lacks the column 'b' of the stored x"),
+        ("features", "id,a,c\nana,1,2\n", {}, "lacks the column 'b' of the stored x"),
+        ("features", "id,b,c\nana,1,2\n", {"columns": {"features": "b,c"}}, "lacks the column 'a' of the stored x"),
+        ("features", "id,a,b,c\nana,1,2,3\n", {}, "has the column 'c', which the stored x lacks"),
         ("features", "a,b\n1.5,2\n", {}, "no id column"),
         ("features", "id,a,b\nana,1,2\nana,3,4\n", {}, "line 3.*line 2"),
         ("features", "id,a,b,label\nana,1,2,7\n", {}, "imported from names, but the new rows have numbers"),
@@ -129,9 +130,11 @@ def test_what_does_not_fit_changes_nothing(load, contents, save, role, text, opt
 
 
 def test_types_are_not_guessed_anew(load, save):
-    store = load(path := save("r.csv", "userId,movieId\n1,1\n2,1\n"), node_types="user,rates,film")
+    store = load(save("r.csv", "userId,movieId\n1,1\n2,1\n"), node_types="user,rates,film")
+    store = load(save("s.csv", "movieId,userId\n7,2\n"), store.path, append=True)
+    assert store.edges("user/rates/film") == [(1, 1), (2, 1), (2, 7)]
     with pytest.raises(fdb.InvalidInputError, match="pass --node-types user,rates,film"):
-        import_data(path, store.path, append=True)
+        import_data(save("t.csv", "userId,itemId\n1,1\n2,1\n"), store.path, append=True)
     with pytest.raises(fdb.InvalidInputError, match="pass --node-types film or --node-types user"):
         import_data({"features": save("n.csv", "id,a\n1,5\n")}, store.path, append=True)
 
@@ -140,3 +143,175 @@ def test_arrays_of_edges_are_appended(load, sample):
     store = load({"edges": sample["graph"], "features": sample["x"]})
     store = load({"edges": sample["graph"][::-1]}, store.path, append=True)
     assert np.array_equal(store["graph"], np.hstack([sample["graph"], sample["graph"][::-1]]))
+
+
+def change(path, action):
+    with fdb.open(path, "a").write() as tx:
+        action(tx)
+
+
+def test_every_column_is_found_by_its_heading(load, save):
+    nodes = save("n.csv", "key,Age,income,note,p,q\na,30,500,7,0,1\nb,40,600,7,1,0\n")
+    edges = save("e.csv", "payer,payee,eur,fee,tax,when\na,b,1,2,3,4\n")
+    columns = {"id": "key", "skip": "note", "label": "p,q", "src": "payee", "dst": "payer", "weight": "eur"}
+    store = load({"features": nodes, "edges": edges}, columns=columns | {"edge_features": "fee,tax", "time": "when"})
+    nodes = save("n2.csv", "q,income,note,AGE,p,key\n0,510,7,31,1,a\n1,700,7,25,1,c\n")
+    edges = save("e2.csv", "when,tax,fee,eur,payee,payer\n8,7,6,5,c,a\n")
+    store = load({"features": nodes, "edges": edges}, store.path, append=True)
+    expected = {"x": [[31, 510], [40, 600], [25, 700]], "y": [[1, 0], [1, 0], [1, 1]], "graph/time": [4, 8]}
+    store.holds(expected | {"graph/weight": [1, 5], "graph/edge_attr": [[2, 3], [6, 7]]}, only=False)
+    assert store.edges() == [("b", "a"), ("c", "a")] and "skipped note, as before" in store.notes
+
+
+def test_renamed_columns_go_by_the_order_that_the_user_gives(load, save):
+    store = load({"features": save("a.csv", "id,a,b\nbo,1,2\n")})
+    new = {"features": save("b.csv", "id,d,c\nana,4,3\n")}
+    assert load(new, store.path, append=True, columns={"features": "c,d"})["x"].tolist() == [[1, 2], [3, 4]]
+
+
+def test_the_kind_of_id_stays(load, save):
+    store = load(save("a.csv", "src,dst\n1.0,1e3\n1,1000\n"), text_ids=True)
+    store = load(save("b.csv", "src,dst\n1e3,1.0\n"), store.path, append=True)
+    assert store.edges()[2] == ("1e3", "1.0") and store.num_nodes["graph"] == 4
+
+
+def test_the_spelling_of_dates_stays(load, save):
+    store = load(save("a.csv", "src,dst,date\n0,1,25/01/2024\n"))
+    store = load(save("b.csv", "src,dst,date\n1,0,02/03/2024\n"), store.path, append=True)
+    assert store["graph/time"].astype("M8[us]").astype("M8[D]").astype(str).tolist() == ["2024-01-25", "2024-03-02"]
+
+
+@pytest.mark.parametrize("heading", ["time", "timestamp"])
+@pytest.mark.parametrize("values", [("2024-01-01", "1735689600"), ("1735689600", "2024-01-01")])
+def test_dates_and_plain_numbers_never_meet(load, save, contents, tmp_path, heading, values):
+    paths = [save(f"parts/part-{at}.csv", f"src,dst,{heading}\n0,{at},{own}\n") for at, own in enumerate(values)]
+    store = load(paths[0])
+    with pytest.raises(fdb.InvalidInputError, match=r"plain numbers.*dates|dates.*plain numbers"):
+        load(paths[1], store.path, append=True)
+    contents(store.path).holds(store)
+    (tmp_path / "typed").mkdir()
+    for at, own in enumerate(values):
+        time = int(own) if own.isdecimal() else pd.Timestamp(own)
+        pd.DataFrame({"src": [0], "dst": [at], heading: [time]}).to_parquet(tmp_path / f"typed/part-{at}.parquet")
+    for source in ({"edges": paths[0].parent}, {"edges": tmp_path / "typed"}, [Edges(path) for path in paths]):
+        with pytest.raises(fdb.InvalidInputError, match=r"date|do not both have"):
+            load(source)
+
+
+def test_dates_join_numbers_whose_unit_was_declared(load, save):
+    store = load(save("a.csv", "src,dst,timestamp\n0,1,1700000000\n"))
+    change(store.path, lambda tx: tx.declare("graph/timestamp", time="s"))
+    store = load(save("b.csv", "src,dst,timestamp\n1,0,2025-01-01\n"), store.path, append=True)
+    assert store["graph/timestamp"].tolist() == [1700000000, 1735689600]
+
+
+def test_an_undirected_graph_stays_so(load, save):
+    store = load(save("a.csv", "src,dst\na,b\n"), undirected=True)
+    store = load(new := save("b.csv", "src,dst\nc,a\n"), store.path, append=True)
+    assert store.edges() == [("a", "b"), ("b", "a"), ("c", "a"), ("a", "c")]
+    with pytest.raises(fdb.InvalidInputError, match="graph is undirected"):
+        load(new, store.path, append=True, undirected=False)
+
+
+def test_it_asks_once_about_a_graph_that_only_looks_undirected(load, save):
+    store = load({"edges": np.array([[0, 1, 1, 2], [1, 0, 2, 1]])})
+    with pytest.raises(fdb.InvalidInputError, match="each stored edge of graph has its reverse"):
+        load(new := save("b.csv", "src,dst\n0,2\n"), store.path, append=True)
+    load(new, store.path, append=True, undirected=True)
+    assert load(save("c.csv", "src,dst\n3,0\n"), store.path, append=True).edges()[4:] == [
+        (0, 2),
+        (2, 0),
+        (3, 0),
+        (0, 3),
+    ]
+
+
+def test_a_reverse_twin_follows(load, save):
+    first = save("a.csv", "u,i,weight\nbo,tea,1\n")
+    both = [("user", "buys", "item"), "u", "i"], [("item", "rev_buys", "user"), "i", "u"]
+    store = load([Edges(first, type=kind, src=src, dst=dst) for kind, src, dst in both])
+    for kind, src, dst in both:
+        store = load(
+            [Edges(save("b.csv", "u,i,weight\nana,tea,2\n"), type=kind, src=src, dst=dst)], store.path, append=True
+        )
+        assert store.edges("item/rev_buys/user") == [("tea", "bo"), ("tea", "ana")]
+        assert store["user/buys/item/weight"].tolist() == store["item/rev_buys/user/weight"].tolist() == [1, 2]
+
+
+def test_the_same_edges_are_never_added_twice(load, save):
+    store = load(first := save("a.csv", "src,dst,time\na,b,1\n"))
+    store = load(second := save("b.csv", "src,dst,time\nb,c,2\n"), store.path, append=True)
+    change(store.path, lambda tx: tx.erase_nodes([2]))
+    version = fdb.open(store.path).version
+    for again in (first, second, pd.DataFrame({"time": [2], "dst": ["c"], "src": ["b"]})):
+        assert "not added again" in import_data({"edges": again}, store.path, append=True).notes[-1]
+    assert fdb.open(store.path).version == version
+    import_data(save("c.csv", "src,dst,time\na,b,3\n"), store.path, append=True)
+    assert fdb.open(store.path)["graph/time"][:].tolist() == [1, 0, 3]
+
+
+@pytest.mark.parametrize("ids", [["ana", "bo", "al"], [10, 20, 5], [0, 1, 7]])
+def test_nodes_that_were_added_by_row_keep_their_rows(load, save, tmp_path, ids):
+    store = load({"features": save("a.csv", f"id,f\n{ids[0]},1\n{ids[1]},2\n")})
+    change(store.path, lambda tx: tx.append("x", [[3.0]]))
+    store = load({"features": save("b.csv", f"id,f\n{ids[2]},99\n{ids[0]},4\n")}, store.path, append=True)
+    assert store["x"].ravel().tolist() == [4, 2, 3, 99]
+    assert IdMap(fdb.open(store.path)).to_rows(ids).tolist() == [0, 1, 3]
+    export_data(store.path, tmp_path / "out.parquet", ["x"])
+    assert pq.read_table(tmp_path / "out.parquet")["id"].to_pylist() == [*ids[:2], None if ids[0] else 2, ids[2]]
+
+
+def test_an_erased_row_number_comes_back_as_a_new_node(load, save):
+    store = load({"features": save("a.csv", "id,a\n0,1\n1,2\n2,3\n")})
+    change(store.path, lambda tx: tx.erase_nodes([1]))
+    store = load({"features": save("b.csv", "id,a\n3,4\n")}, store.path, append=True)
+    assert "original_id" not in store
+    store = load({"features": save("c.csv", "id,a\n1,5\n5,6\n")}, store.path, append=True)
+    assert store["x"].ravel().tolist() == [1, 0, 3, 4, 5, 6]
+    assert IdMap(fdb.open(store.path)).to_rows([0, 1, 2, 3, 5]).tolist() == [0, 4, 2, 3, 5]
+
+
+@pytest.mark.parametrize("ids", ["abc", "012"])
+def test_later_tables_leave_erased_nodes_blank(load, save, ids):
+    def nodes(values):
+        return save("n.csv", "id,f,label\n" + "".join(f"{ids[at]},{v},1\n" for at, v in values.items()))
+
+    store = load({"features": nodes({0: 1, 1: 2, 2: 3}), "edges": save("e.csv", f"src,dst\n{ids[0]},{ids[2]}\n")})
+    change(store.path, lambda tx: tx.erase_nodes([1]))
+    given = {0: 4, 2: 6} if ids == "abc" else {0: 4, 1: 5, 2: 6}
+    load({"features": nodes(given)}, store.path, replace=True).holds(
+        {"x": [[4], [0], [6]], "y": [1, -1, 1]}, only=False
+    )
+
+
+@pytest.mark.parametrize("index", [{"time": "graph/paid"}, {}])
+def test_the_users_index_stays(load, save, index):
+    store = load(save("a.csv", "src,dst,time,paid,weight\n0,1,1,2,1\n"))
+    change(store.path, lambda tx: tx.index_graph(**index))
+    load(save("b.csv", "src,dst,time,paid,weight\n1,0,1.5,1700000001,1\n"), store.path, append=True)
+    found = fdb.open(store.path).info()["graphs"]["graph"]["index"]
+    assert (found and (found["time"], found["weight"], found["current"])) == (
+        ("graph/paid", None, True) if index else None
+    )
+
+
+def test_replace_leaves_nothing_on_other_nodes(load, save, contents):
+    labels = save("y.csv", "id,label\nb,0\nc,1\nd,2\n")
+    store = load({"features": save("a.csv", "id,f\nb,1\nc,2\nd,3\n"), "labels": labels}, split=(1, 0, 0))
+    store = load({"features": save("b.csv", "id,f\nd,6\nc,5\nb,4\n")}, store.path, replace=True)
+    assert (store["x"].ravel().tolist(), store["y"].tolist()) == ([4, 5, 6], [0, 1, 2])
+    change(store.path, lambda tx: (tx.put("emb", [1, 2, 3]), tx.declare("emb", derived_from=["x"])))
+    store, other = contents(store.path), {"features": save("c.csv", "id,f\na,0\nb,1\nc,2\n")}
+    with pytest.raises(fdb.InvalidInputError, match="test_idx, train_idx, val_idx, y would be left on other nodes"):
+        load(other, store.path, replace=True)
+    contents(store.path).holds(store)
+    store = load(other | {"labels": save("y.csv", "id,label\nb,0\n")}, store.path, replace=True, split=(1, 0, 0))
+    assert (store["y"].tolist(), store["train_idx"].tolist()) == ([-1, 0, -1], [1]) and "dropped emb" in store.notes
+
+
+def test_dates_are_exported_as_dates(load, save, tmp_path):
+    store = load(save("a.csv", "src,dst,time\n0,1,2024-01-01\n"))
+    export_data(store.path, tmp_path / "out"), export_data(store.path, tmp_path / "out.parquet", ["graph"])
+    for source in (tmp_path / "out", {"edges": tmp_path / "out.parquet"}):
+        (again := load(source)).holds(store)
+        assert fdb.open(again.path).schema.tables["graph/time"].unit == "us"

@@ -28,7 +28,7 @@ from featuredb.ingest.sources.download import HASHES
 SPLITS = ("train_idx", "val_idx", "test_idx")
 
 
-def arrays_of(data):
+def arrays_of(data, has_masks=False):
     """What a PyG object should look like in a store."""
     arrays = {}
     for store in data.stores:
@@ -37,11 +37,12 @@ def arrays_of(data):
             if key == "edge_index":
                 arrays[prefix or "graph"] = value.numpy()
             elif isinstance(value, torch.Tensor):
-                leaf = key.replace("_mask", "_idx").replace("edge_weight", "weight")
                 owner = prefix or ("graph" if key.startswith("edge_") else None)
-                arrays[f"{owner}/{leaf}" if owner else leaf] = (
-                    value.nonzero()[:, 0] if "mask" in key else value
-                ).numpy()
+                name = (f"{owner}/{key}" if owner else key).replace("edge_weight", "weight")
+                if has_masks or "mask" not in key:
+                    arrays[name] = value.numpy()
+                if "mask" in key:
+                    arrays[name.replace("_mask", "_idx")] = value.nonzero()[:, 0].numpy()
     return arrays
 
 
@@ -331,7 +332,7 @@ def test_pyg_objects_and_their_files(load, tmp_path, sample):
         torch.save((value.to_dict(), None, type(value)), tmp_path / "processed.pt")
         for source in (value, tmp_path / "data.pt", tmp_path / "processed.pt"):
             store = load(source)
-            store.holds(arrays_of(value))
+            store.holds(arrays_of(value, has_masks=True))
             assert list(store.num_nodes.values()) == [30 if value is data else (35, 30)]
 
 

@@ -74,7 +74,7 @@ def test_pyg_link_splits_and_names(load):
     edges.edge_index, edges.train_mask = torch.tensor([[0, 1, 2], [1, 2, 0]]), torch.tensor([True, False, True])
     edges.edge_label_index, edges.edge_label = torch.tensor([[0], [2]]), torch.ones(1)
     store = load(data)
-    assert store["u/r/m/train_mask"].tolist() == [True, False, True] and "edge_label_index" in store.notes
+    assert store["u/r/m/train_mask"].tolist() == [True, False, True] and store["u/r/m/edge_label"].tolist() == [1]
     data["u", "/shop/sells", "m"].edge_index = edges.edge_index
     assert load(data).num_nodes.keys() == {"u/r/m", "u/_shop_sells/m"}
 

@@ -280,6 +280,6 @@ def test_gc_drops_a_temporary_plan_once_nobody_has_it_open(db):
     del plan
     db.refresh_plan("p", disk=0)
     assert db.gc() == 0 and [batch.features.tolist() for batch in other.epoch(0)] == [[3, 1]]
-    assert db.info()["plans"]["p"]["temporary"] and db.info()["format"] == 1
+    assert db.info()["plans"]["p"]["temporary"]
     del other
     assert db.gc() > 0 and db.plans() == ["kept"]

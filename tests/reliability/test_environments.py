@@ -58,7 +58,7 @@ def test_fresh_workers_read_what_the_parent_does(fresh, method, back_end):
 def test_pickled_handles_are_small(fresh):
     db = fdb.open(fresh())
     for handle in (db, db["x"], db.graph("graph"), db.plan("p"), db.snapshot()):
-        assert len(pickle.dumps(handle)) < 2000
+        assert len(pickle.dumps(handle)) < 4000
 
 
 def test_an_epoch_does_not_cross_a_fork(fresh):

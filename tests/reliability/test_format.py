@@ -1,4 +1,4 @@
-"""The format on disk: a stored version 1, newer versions, and parsers fed well-sealed nonsense."""
+"""The format on disk: a store of each version, newer versions, and parsers fed well-sealed nonsense."""
 
 import contextlib
 import json
@@ -8,14 +8,17 @@ from random import Random
 
 import lmdb
 import numpy as np
+import pandas as pd
 import pytest
 import xxhash
-from cases import assert_replays, assert_same
+from cases import assert_replays, assert_same, files_of
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scenarios import CAMPAIGN, contents
 
 import featuredb as fdb
+from featuredb.adapters.pyg import NeighborLoader
+from featuredb.ingest import import_data
 from featuredb.plan.payload import parse_payload
 from featuredb.storage.records import blobs_in
 
@@ -44,7 +47,6 @@ def test_format_1_opens_whole(tmp_path):
 def test_format_2_opens_whole(tmp_path):
     """tests/data/make_format_2.py wrote this store, which has every feature. It must never be written again."""
     db = fdb.open(shutil.copytree(Path(__file__).parents[1] / "data" / "format-2", tmp_path / "g.fdb"), "a")
-    assert db.info()["requires"] == ["erasure", "graph-changes", "graph-index", "plan-sources", "tags"]
     for _ in range(2):
         assert db.verify() == []
         assert db["x"][:].tolist() == [10, 11, 12, 0, 14, 15] and db["train_idx"][:].tolist() == [0, 4]
@@ -60,17 +62,60 @@ def test_format_2_opens_whole(tmp_path):
     assert db.info()["plans"]["train"]["outdated_by"] == ["graph"]
 
 
-def test_a_store_is_of_format_1_until_it_holds_something_else(tmp_path):
-    db = fdb.open(shutil.copytree(Path(__file__).parents[1] / "data" / "format-1", tmp_path / "copy") / "g.fdb", "a")
-    with db.write() as tx:
-        for _ in range(9):
-            tx.append("x", db["x"][:1])
-    db.compact()
-    assert db.info()["format"] == 1
-    db.tag("kept")
-    assert (db.info()["format"], db.info()["requires"]) == (2, ["tags"])
-    db.drop_tag("kept")
-    assert db.info()["format"] == 1
+def copy_of(name, tmp_path):
+    return fdb.open(shutil.copytree(Path(__file__).parents[1] / "data" / name, tmp_path / "g.fdb"), "a")
+
+
+def test_an_import_of_format_2_gains_its_schema(tmp_path):
+    """tests/data/make_format_2_imported.py wrote this store with that release. It must never be written again."""
+    db = copy_of("format-2-imported", tmp_path)
+    before = files_of(db.path)
+    for version in (2, 3):
+        schema = db.schema
+        assert (db.info()["format"], db.verify()) == (version, [])
+        assert (schema.node_types, schema.id_kinds, schema.erased().tolist()) == ({None: 5}, {None: "text"}, [1])
+        assert {name: own.of for name, own in schema.tables.items() if own.of != "nothing"} == {
+            **dict.fromkeys(["x", "y", "original_id", "score", "emb"], "nodes"),
+            "graph/time": "graph",
+            "pairs": None,
+        }
+        assert db.snapshot("first").schema.erased().tolist() == [] and db.info()["graphs"]["graph"]["index"]["current"]
+        assert [batch.ids.tolist() for batch in db.plan("train").epoch(0)] == [[4, 0]]
+        (batch,) = NeighborLoader(db, [-1], batch_size=9)
+        assert batch.n_id.tolist() == [0, 2, 3, 4] and "score" in batch and "emb" not in batch
+        if version == 2:
+            assert files_of(db.path) == before
+            db.tag("second"), db.compact(), db.gc()
+
+    with pytest.raises(fdb.InvalidInputError, match="plain numbers for graph/time, which holds dates"):
+        import_data(
+            pd.DataFrame({"src": ["ana"], "dst": ["ed"], "time": [1735689600]}), db, append=True, undirected=True
+        )
+    new = pd.DataFrame({"src": ["ana"], "dst": ["ed"], "time": ["2025-01-01"]})
+    with pytest.raises(fdb.InvalidInputError, match="each stored edge of graph has its reverse"):
+        import_data(new, db, append=True)
+    import_data(new, db, append=True, undirected=True)
+    assert db.graph().sample([0], [-1], time="graph/time", seed_time="2024-12-31").n_id.tolist() == [0, 2]
+    assert db.graph().sample([0], [-1], time="graph/time", seed_time="2025-01-01").n_id.tolist() == [0, 2, 4]
+
+
+def test_format_3_opens_whole(tmp_path):
+    """tests/data/make_format_3.py wrote this store. It must never be written again."""
+    db = copy_of("format-3", tmp_path)
+    for _ in range(2):
+        schema = db.schema
+        assert db.verify() == [] and list(schema.node_types.items()) == [("user", 3), ("item", 2)]
+        assert (schema.erased("user").tolist(), db.snapshot("before").schema.erased("user").tolist()) == ([1], [])
+        assert schema.tables["user/x"].headings == ("age", "income") and schema.tables["user/time"].unit == "s"
+        assert schema.tables["item/mean"].outdated_by == ("user/x", "user/buys/item")
+        assert (db["pairs"][:].tolist(), db["stars"][:].tolist()) == ([[0, 1], [2, 0]], [3, 5])
+        assert db.info()["graphs"]["user/buys/item"]["index"]["current"]
+        (batch,) = NeighborLoader(db, [-1], ("item", [0]), "2024-06-01", time_attr="time")
+        assert batch["user"].n_id.tolist() == [0] and batch["user"].x.tolist() == [[30, 5]]
+        assert [batch.features.tolist() for batch in db.plan("train").epoch(0)] == [[[50, 7]]]
+        db.compact(), db.gc()
+    edges = pd.DataFrame({"u": ["ana", "bo", "cy"], "i": [7, 9, 7], "day": pd.to_datetime(["2024"] * 3)})
+    assert "not added again" in import_data({"edges": edges}, db, append=True).notes[-1]
 
 
 def rewrite_catalog(path, change):
@@ -102,13 +147,6 @@ def test_a_newer_format_is_refused_by_name(fresh):
             fdb.open(path, "a")
 
 
-def test_an_unknown_feature_is_refused_by_name(fresh):
-    rewrite_catalog(path := fresh(), lambda records: records[b"head"].update(format=2, requires=["holograms"]))
-    with pytest.raises(fdb.StorageError, match=r"uses 'holograms'.*upgrade") as raised:
-        fdb.open(path)
-    assert not isinstance(raised.value, fdb.CorruptionError)
-
-
 def test_unknown_fields_and_kinds_are_ignored_and_kept(fresh):
     def add(records):
         records[b"table/x"]["comment"] = records[b"head"]["comment"] = records[b"note/first"] = {"by": "later"}
@@ -125,8 +163,8 @@ def test_unknown_fields_and_kinds_are_ignored_and_kept(fresh):
 
 
 def test_a_missing_field_is_damage(fresh):
-    rewrite_catalog(path := fresh(), lambda records: records[b"table/x"].pop("patches"))
-    with pytest.raises(fdb.CorruptionError, match="lacks patches"):
+    rewrite_catalog(path := fresh(), lambda records: records[b"table/x"].pop("segments"))
+    with pytest.raises(fdb.CorruptionError, match="lacks segments"):
         fdb.open(path)
 
 
@@ -148,6 +186,7 @@ def read_everything(path):
             lambda: list(db.plan("p").epoch(0, shuffle=True)),
             lambda: db.plan("p").explain(),
             lambda: db.snapshot("first")["y"][:],
+            lambda: (str(db.schema), db.schema.edge_types, db.schema.erased()),
             db.compact,
         ):
             with contextlib.suppress(fdb.Error):

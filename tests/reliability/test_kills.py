@@ -26,10 +26,10 @@ def advance(db, step):
         tx.put_graph("graph", [[step % 7], [0]], 7)
         tx.add_edges("graph", [[1, 2], [0, 0]])
         tx.remove_edges("graph", [1])
-        tx.put("step", [step])
-        tx.append("log/steps", [step]) if step else tx.put("log/steps", [0])
+        tx.put("step", [step], of="nothing")
+        tx.append("log/steps", [step]) if step else tx.put("log/steps", [0], of="nothing")
         tx.put("gone/x", [step + 1])
-        tx.erase_nodes([0], "gone")
+        tx.erase_nodes([0], "gone", copies="keep")
 
 
 def work(path, acknowledged, phase):

@@ -65,25 +65,11 @@ def test_a_commit_waits_for_another_hosts_reader(db, nfs):
     assert db.tables() == ["z"]
 
 
-def test_the_first_release_and_this_one_keep_each_other_out(db):
-    """That release locks the data folder alone."""
-    folder = os.open(db.path / "data", os.O_RDONLY)
-    with db.write(), pytest.raises(BlockingIOError):
-        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    fcntl.flock(folder, fcntl.LOCK_EX)
-    with pytest.raises(fdb.LockedError):
-        commit(db.path, timeout=0)
-    os.close(folder)
-
-
-@pytest.mark.parametrize("folders_lock", [True, False])
-def test_no_lock_service_gives_advice(fresh, monkeypatch, folders_lock):
-    db, real = fdb.open(fresh(), "a"), fcntl.flock
+def test_no_lock_service_gives_advice(fresh, monkeypatch):
+    db = fdb.open(fresh(), "a")
 
     def flock(fd, operation):
-        if not (folders_lock and stat.S_ISDIR(os.fstat(fd).st_mode)):
-            raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
-        real(fd, operation)
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     monkeypatch.setattr(fcntl, "flock", flock)
     for call in (lambda: db["x"], db.gc, db.verify, lambda: fdb.open(db.path.parent / "new", "a")):

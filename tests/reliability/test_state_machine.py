@@ -1,9 +1,8 @@
-"""The whole API against a dict of arrays."""
+"""Tables, graphs, plans and tags against a dict of arrays. test_schema_machine.py goes on from here."""
 
 import pickle
 import shutil
 import tempfile
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -49,19 +48,6 @@ class Store(RuleBasedStateMachine):
             assert tx.add_edges("g", new).tolist() == list(range(self.edges.shape[1], edges.shape[1]))
             tx.remove_edges("g", gone)
         edges[:, gone], self.edges = -1, edges
-
-    @precondition(lambda self: not self.graphs)
-    @rule(node=st.integers(0, 8))
-    def erase(self, node):
-        named = {"a"} & self.tables.keys()
-        with warnings.catch_warnings(), self.db.write() as tx:
-            warnings.simplefilter("ignore")
-            tx.erase_nodes([node], tables=named)
-        self.edges = np.where((self.edges == node).any(axis=0), -1, self.edges)
-        if named and node < len(rows := self.tables["a"].copy()):
-            rows[node], self.tables = 0, self.tables | {"a": rows}
-        if "a" in self.plans and node in np.array(self.plans["a"]) and (not named or node < len(rows)):
-            del self.plans["a"]
 
     @rule(name=tags, drops=st.booleans())
     def tag(self, name, drops):

@@ -199,7 +199,10 @@ def test_tags_are_made_listed_read_and_dropped(cli, db):
         tx.put("x", -X)
         tx.add_edges("graph", [[4], [0]])
         tx.remove_edges("graph", [0])
-    assert re.search(r"3 levels, 1 removed\n\ntag .*\nweek51 +1  20\S+Z  4.0 KiB  4.0 KiB", cli("info", db.path)[0])
+    assert re.search(
+        r"3 levels, 1 removed\n\nnode type .*\nnodes +\d+  rows\n\ntag .*\nweek51 +1  20\S+Z  4.0 KiB  4.0 KiB",
+        cli("info", db.path)[0],
+    )
     assert cli("compact", db.path)[0] == "merged 3 levels of edges into 1\n"
     cli("gc", db.path)
     assert "0 <- 1 2\n" in cli("head", db.path, "graph", "--tag", "week51")[0]

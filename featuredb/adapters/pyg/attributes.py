@@ -6,10 +6,9 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ... import InvalidInputError, NotFoundError
-from ...storage.names import NOT_BY_NODE
-from ...storage.records import IMPORTED
-from .schema import NodeType, Schema
+from ... import InvalidInputError
+from ...storage import meanings
+from .view import NodeType, PygView
 
 _NODE_NAMES = frozenset({"x", "y", "pos", "time", "train_mask", "val_mask", "test_mask"})
 _EDGE_NAMES = frozenset({"edge_attr", "edge_weight", "edge_type", "edge_time", "time"})
@@ -18,22 +17,22 @@ _EDGE_NAMES = frozenset({"edge_attr", "edge_weight", "edge_type", "edge_time", "
 class Attributes:
     """By default, the tables that an import wrote and those that have one of PyG's own names."""
 
-    def __init__(self, schema: Schema, attrs: Iterable[str] | None) -> None:
-        self._schema, self._records = schema, schema.snapshot._state.tables
+    def __init__(self, view: PygView, attrs: Iterable[str] | None) -> None:
+        self._view, self._records = view, view.state.tables
         self._attrs = None if attrs is None else frozenset([attrs] if isinstance(attrs, str) else attrs)
         self._named: set[str] = set()
-        self.left_out: list[str] = []
-        tables = {key: name for key, name in schema.node_tables().items() if schema.is_homogeneous == (key[0] is None)}
-        self.num_nodes = schema.num_nodes
+        self.left_out = [name for name, table in self._records.items() if table.meaning.per == meanings.UNKNOWN]
+        self.num_nodes = view.num_nodes
         self._nodes: dict[Any, dict[str, str]] = {node_type: {} for node_type in self.num_nodes}
-        self._edges: dict[Any, dict[str, str]] = {edge_type: {} for edge_type in schema.graphs}
-        for (node_type, attr), name in tables.items():
+        self._edges: dict[Any, dict[str, str]] = {edge_type: {} for edge_type in view.graphs}
+        for (node_type, attr), name in view.node_tables.items():
             if node_type in self._nodes and self._is_wanted(name, attr, _NODE_NAMES):
                 self._add_node_table(node_type, attr, name)
-        for edge_type in schema.graphs:
+        for edge_type in view.graphs:
             self._add_edge_tables(edge_type)
         if self._attrs and (unknown := self._attrs - self._named):
-            raise NotFoundError(f"attrs names {min(unknown)!r}, which is not a node or edge feature of this store")
+            name = min(unknown)
+            raise view.not_found(name, f"attrs names {name!r}, which is not a node or edge feature of this store")
 
     @property
     def nbytes(self) -> int:
@@ -44,9 +43,10 @@ class Attributes:
         if self._attrs is not None:
             self._named |= (found := self._attrs & {name, name.rpartition("/")[2], attr})
             return bool(found)
-        if attr in NOT_BY_NODE:
+        meaning = self._records[name].meaning
+        if meaning.role == meanings.ID_MAP:
             return False
-        is_wanted = attr in usual or bool(self._records[name].lineage & IMPORTED)
+        is_wanted = attr in usual or meaning.is_imported
         self.left_out += [] if is_wanted else [name]
         return is_wanted
 
@@ -62,10 +62,11 @@ class Attributes:
             self._nodes[node_type][attr] = name
 
     def _add_edge_tables(self, edge_type: Any) -> None:
-        tables, count = self._schema.edge_tables(edge_type), self._schema.graphs[edge_type].num_edge_ids
+        tables, count = self._view.edge_tables(edge_type), self._view.graphs[edge_type].num_edge_ids
         for leaf, name in tables.items():
             is_taken = edge_type is None and leaf in self._nodes[None]  # a Data has one namespace
-            is_renamed = is_taken or (leaf == "weight" and "edge_weight" not in tables)
+            is_weight = leaf == "weight" and "edge_weight" not in tables and not self._records[name].meaning.attribute
+            is_renamed = is_taken or is_weight
             if not self._is_wanted(name, attr := f"edge_{leaf}" if is_renamed else leaf, _EDGE_NAMES):
                 continue
             if (rows := self._records[name].rows) != count:

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 import torch_geometric.data as pyg
 
-from ... import Database, InvalidInputError, NotFoundError, OutOfRangeError, Snapshot, Table
+from ... import Database, InvalidInputError, OutOfRangeError, Snapshot, Table
 from ..._arrays import as_array, as_tensor
-from ...storage.names import NOT_BY_NODE
+from ...schema import UNTYPED
+from ...storage.meanings import ID_MAP
 from .._rows import are_host_ids, host_rows
-from .schema import EdgeType, NodeType, Schema, table_name
+from .view import EdgeType, NodeType, PygView
 
 _UNSET = pyg.TensorAttr().index
 
@@ -66,26 +67,28 @@ class FeatureStore(pyg.FeatureStore):
         self._attrs = None if attrs is None else frozenset([attrs] if isinstance(attrs, str) else attrs)
         self._io, self._cache = io, cache
         self._tables: dict[str, Table] = {}
-        self._follow(Schema(db, graph))
+        self._follow(PygView(db, graph))
         names = [*self._node_features.values(), *(n for each in self._edge_features.values() for n in each.values())]
-        known = {*names, *(name.rpartition("/")[2] for name in names)}
+        known = {*names, *(attr for _, attr in self._node_features)}
+        known |= {attr for tables in self._edge_features.values() for attr in tables}
         if self._attrs and (unknown := self._attrs - known):
-            raise NotFoundError(f"attrs names {min(unknown)!r}, which is not a node or edge feature of this store")
+            name = min(unknown)
+            raise self._view.not_found(name, f"attrs names {name!r}, which is not a node or edge feature of this store")
         for name in self._node_features.values():  # a bad `io` or `cache` fails here, not in a worker
             self._table(name)
 
-    def _follow(self, schema: Schema) -> None:
-        self._schema, self._names = schema, frozenset(schema.snapshot.tables())
+    def _follow(self, view: PygView) -> None:
+        self._view, self._names = view, frozenset(view.snapshot.tables())
         self._node_features: dict[tuple[NodeType, str], str] = {
-            key: name for key, name in schema.node_tables().items() if self._is_node_feature(name, *key)
+            key: name for key, name in view.node_tables.items() if self._is_node_feature(name, *key)
         }
         self._edge_features: dict[EdgeType, dict[str, str]] = {
-            edge_type: {attr: name for attr, name in schema.edge_tables(edge_type).items() if self._wanted(name, attr)}
-            for edge_type in schema.graphs or [None]
+            edge_type: {attr: name for attr, name in view.edge_tables(edge_type).items() if self._wanted(name, attr)}
+            for edge_type in view.graphs or [None]
         }
         # PyG's sampler learns the node types from the attributes, so a type without any lists its own ids.
         featured = {node_type for node_type, _ in self._node_features}
-        self._bare_types = [node_type for node_type in schema.linked_nodes if node_type not in featured]
+        self._bare_types = [node_type for node_type in view.num_nodes if node_type not in featured]
 
     def _wanted(self, name: str, attr: str) -> bool:
         return self._attrs is None or name in self._attrs or attr in self._attrs
@@ -93,7 +96,8 @@ class FeatureStore(pyg.FeatureStore):
     def _is_node_feature(self, name: str, node_type: NodeType, attr: str) -> bool:
         if self._attrs is not None or attr in ("x", "y"):  # if too short, an error is better than their absence
             return self._wanted(name, attr)
-        return attr not in NOT_BY_NODE and len(self._table(name)) >= self._schema.linked_nodes.get(node_type, 0)
+        table = self._view.state.tables[name]
+        return table.meaning.role != ID_MAP and table.rows >= self._view.num_nodes.get(node_type, 0)
 
     def _table(self, name: str) -> Table:
         if name not in self._tables:
@@ -101,18 +105,18 @@ class FeatureStore(pyg.FeatureStore):
                 cache = self._cache.get(name)
             else:
                 cache = self._cache if name.rpartition("/")[2] == "x" else None
-            self._tables[name] = self._schema.snapshot.table(name, self._io, cache)
+            self._tables[name] = self._view.snapshot.table(name, self._io, cache)
         return self._tables[name]
 
     def _changed(self, name: str) -> bool:
         self._tables.pop(name, None)  # the others keep their caches
-        self._follow(self._schema.newest())
+        self._follow(self._view.newest())
         return True
 
     def refresh(self) -> None:
         """Move to the newest commit, to see what others have written."""
         self._tables = {}
-        self._follow(self._schema.newest())
+        self._follow(self._view.newest())
 
     def add_edge_features(self, batch: Any) -> Any:
         """Add the edge features to a batch, by its `e_id`. Give it to a loader as `transform=`."""
@@ -130,7 +134,7 @@ class FeatureStore(pyg.FeatureStore):
         return batch
 
     def _edge_table(self, edge_type: EdgeType, name: str) -> Table:
-        table, graph = self._table(name), self._schema.graphs.get(edge_type)
+        table, graph = self._table(name), self._view.graphs.get(edge_type)
         if graph is not None and len(table) != graph.num_edge_ids:
             sizes = f"{len(table):,} rows, but its graph has {graph.num_edge_ids:,} edge ids"
             raise InvalidInputError(f"{name!r} has {sizes}")
@@ -147,8 +151,8 @@ class FeatureStore(pyg.FeatureStore):
     def _get_tensor(self, attr: pyg.TensorAttr) -> torch.Tensor:
         index = attr.index
         if self._is_own_ids(attr):
-            return as_tensor(_ids(index, self._schema.num_nodes[attr.group_name]))
-        table = self._table(table_name(attr.group_name, attr.attr_name))
+            return as_tensor(_ids(index, self._view.num_nodes[attr.group_name]))
+        table = self._table(self._view.table_of(attr.group_name, attr.attr_name))
         if are_host_ids(index):
             return host_rows(table, index)
         if index is None or isinstance(index, slice):
@@ -157,8 +161,8 @@ class FeatureStore(pyg.FeatureStore):
 
     def _get_tensor_size(self, attr: pyg.TensorAttr) -> torch.Size | None:
         if self._is_own_ids(attr):
-            shape: tuple[int, ...] = (self._schema.num_nodes[attr.group_name],)
-        elif (name := table_name(attr.group_name, attr.attr_name)) in self._names:
+            shape: tuple[int, ...] = (self._view.num_nodes[attr.group_name],)
+        elif (name := self._view.table_of(attr.group_name, attr.attr_name)) in self._names:
             shape = self._table(name).shape
         else:
             return None
@@ -166,21 +170,29 @@ class FeatureStore(pyg.FeatureStore):
 
     def _put_tensor(self, tensor: Any, attr: pyg.TensorAttr) -> bool:
         """Without an index, replace the table. With one, update those rows, and add those that follow its end."""
-        db, name = self._schema.writable, table_name(attr.group_name, attr.attr_name)
+        db, name = self._view.writable, self._view.table_of(attr.group_name, attr.attr_name)
         rows = as_array(tensor, f"the rows for {name!r}")
         with db.write() as tx:
             if attr.index is None:
                 tx.put(name, rows)
             else:
                 _write_rows(tx, name, len(db[name]) if name in db else None, attr.index, rows)
+            if self._is_new_type(db, attr.group_name):
+                tx.declare(name, of=attr.group_name or UNTYPED)
         return self._changed(name)
+
+    def _is_new_type(self, db: Database, group: Any) -> bool:
+        """In PyG a group's first tensor says how many nodes it has, whatever it is called."""
+        if not isinstance(group, str | None) or group == self._view.graph or group in db.graphs():
+            return False
+        return (self._view.stored_type(group) or None) not in db.schema.node_types
 
     def update_tensor(self, tensor: Any, *args: Any, **kwargs: Any) -> bool:
         """The same as `put_tensor`. PyG's default would drop the table's other rows first."""
         return self.put_tensor(tensor, *args, **kwargs)
 
     def _remove_tensor(self, attr: pyg.TensorAttr) -> bool:
-        db, name = self._schema.writable, table_name(attr.group_name, attr.attr_name)
+        db, name = self._view.writable, self._view.table_of(attr.group_name, attr.attr_name)
         with db.write() as tx:
             if name not in db.tables():
                 return False

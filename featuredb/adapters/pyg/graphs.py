@@ -11,7 +11,9 @@ from torch_geometric.data.graph_store import EdgeLayout
 
 from ... import Database, Graph, InvalidInputError, Snapshot
 from ..._arrays import as_array, as_tensor, stable_order
-from .schema import Schema, table_name
+from ...schema import with_role
+from ...storage.meanings import FEATURES
+from .view import PygView
 
 
 def _expanded(pointers: np.ndarray) -> np.ndarray:
@@ -53,38 +55,49 @@ class GraphStore(pyg.GraphStore):
 
     def __init__(self, db: Database | Snapshot, *, graph: str = "graph") -> None:
         super().__init__()
-        self._schema = Schema(db, graph)
+        self._view = PygView(db, graph)
         self._views: set[tuple[str, EdgeLayout]] = set()
         """The layouts that the caller believes are stored beside a graph."""
         self._put_as: dict[str, EdgeLayout] = {}
 
     def refresh(self) -> None:
         """Move to the newest commit, to see what others have written."""
-        self._schema = self._schema.newest()
+        self._view = self._view.newest()
 
     def get_all_edge_attrs(self) -> list[pyg.EdgeAttr]:
         """PyG's temporal sampler takes `is_sorted` to mean sorted by time, and refuses to run without it."""
-        graphs = self._schema.graphs.items()
-        attrs = [pyg.EdgeAttr(edge_type, "csc", size=(graph.num_src, graph.num_dst)) for edge_type, graph in graphs]
+        graphs = self._view.graphs.items()
+        attrs = [pyg.EdgeAttr(edge_type, "csc", size=self._size(edge_type, graph)) for edge_type, graph in graphs]
         for attr in attrs:
             attr.is_sorted = bool(self._time_tables())
         return attrs
 
+    def _size(self, edge_type: Any, graph: Graph) -> tuple[int, int]:
+        """PyG counts a type's nodes by its first relation, which need not reach the last of them."""
+        if not isinstance(edge_type, tuple):
+            return graph.num_src, graph.num_dst
+        counts = self._view.num_nodes
+        return max(graph.num_src, counts.get(edge_type[0], 0)), max(graph.num_dst, counts.get(edge_type[2], 0))
+
     def _time_tables(self) -> dict[Any, str]:
-        schema, records = self._schema, self._schema.snapshot._state.tables
-        named = schema.nodes_with("time").items()
-        return {key: name for key, name in named if records[name].shape == (schema.num_nodes[key],)}
+        view, records = self._view, self._view.state.tables
+        named = view.nodes_with("time").items()
+        return {key: name for key, name in named if records[name].shape == (view.num_nodes[key],)}
 
     def _in_layout(self, edge_type: Any, graph: Graph, layout: EdgeLayout) -> tuple[np.ndarray, np.ndarray, Any]:
         name = self._time_tables().get(edge_type and edge_type[0]) if layout == EdgeLayout.CSC else None
-        times = None if name is None else self._schema.snapshot[name][:]
-        return in_layout(graph, layout, times if times is not None and len(times) >= graph.num_src else None)
+        times = None if name is None else self._view.snapshot[name][:]
+        row, col, perm = in_layout(graph, layout, times if times is not None and len(times) >= graph.num_src else None)
+        num_src, num_dst = self._size(edge_type, graph)
+        row = np.pad(row, (0, num_src - graph.num_src), "edge") if layout == EdgeLayout.CSR else row
+        col = np.pad(col, (0, num_dst - graph.num_dst), "edge") if layout == EdgeLayout.CSC else col
+        return row, col, perm
 
     def _get_edge_index(self, edge_attr: pyg.EdgeAttr) -> tuple[torch.Tensor, torch.Tensor] | None:
-        name = self._schema.graph_name(edge_attr.edge_type)
-        if name not in self._schema.graph_names:
+        name = self._view.graph_name(edge_attr.edge_type)
+        if name not in self._view.graph_names:
             return None
-        graph = self._schema.snapshot.graph(name)
+        graph = self._view.snapshot.graph(name)
         if edge_attr.layout == EdgeLayout.COO and edge_attr.is_sorted:
             row, colptr, _ = self._in_layout(edge_attr.edge_type, graph, EdgeLayout.CSC)
             return as_tensor(row), as_tensor(_expanded(colptr))
@@ -93,7 +106,7 @@ class GraphStore(pyg.GraphStore):
 
     def _put_edge_index(self, edge_index: Any, edge_attr: pyg.EdgeAttr) -> bool:
         """Replace a graph. Edge ids become positions in `edge_index`, unless it is this graph's own CSR or CSC."""
-        db, name, layout = self._schema.writable, self._schema.graph_name(edge_attr.edge_type), edge_attr.layout
+        db, name, layout = self._view.writable, self._view.graph_name(edge_attr.edge_type), edge_attr.layout
         given = [as_array(part, "edge_index") for part in edge_index]
         if len(given) != 2 or any(part.ndim != 1 or part.dtype.kind not in "iu" for part in given):
             raise InvalidInputError("edge_index must be two one-dimensional arrays of integers")
@@ -115,7 +128,7 @@ class GraphStore(pyg.GraphStore):
 
     def _holds(self, edge_attr: pyg.EdgeAttr, graph: Graph, given: list[np.ndarray], size: tuple[int, int]) -> bool:
         """Whether these are the graph's own edges in another layout. Storing them would renumber them."""
-        if (graph.num_src, graph.num_dst) != tuple(size):
+        if self._size(edge_attr.edge_type, graph) != tuple(size):
             return False
         row, col, _ = self._in_layout(edge_attr.edge_type, graph, edge_attr.layout)
         return np.array_equal(row, given[0]) and np.array_equal(col, given[1])
@@ -132,17 +145,17 @@ class GraphStore(pyg.GraphStore):
         counts = []
         for part, compressed, node_type in zip((row, col), (EdgeLayout.CSR, EdgeLayout.CSC), node_types, strict=True):
             count = len(part) - 1 if edge_attr.layout == compressed else int(part.max()) + 1 if len(part) else 0
-            name = table_name(node_type, "x")
-            counts.append(max(count, len(db[name]) if name in db.tables() else 0))
+            features = with_role(db._state, FEATURES, node_type or "")
+            counts.append(max(count, len(db[features]) if features else 0))
         return (counts[0], counts[1]) if _is_bipartite(edge_type) else (max(counts), max(counts))
 
     def _remove_edge_index(self, edge_attr: pyg.EdgeAttr) -> bool:
         """Drops the graph, unless that layout is only a view of it."""
-        name, layout = self._schema.graph_name(edge_attr.edge_type), edge_attr.layout
+        name, layout = self._view.graph_name(edge_attr.edge_type), edge_attr.layout
         if (name, layout) in self._views:
             self._views.remove((name, layout))
             return True
-        db = self._schema.writable
+        db = self._view.writable
         with db.write() as tx:
             if name not in db.graphs() or (layout == EdgeLayout.CSR and self._put_as.get(name) != layout):
                 return False
@@ -162,13 +175,13 @@ class GraphStore(pyg.GraphStore):
         return self._converted(EdgeLayout.CSC, edge_types, store)
 
     def _converted(self, layout: EdgeLayout, edge_types: list[Any] | None, store: bool) -> Any:
-        graphs, (rows, cols, perms) = self._schema.graphs, (dict[Any, Any]() for _ in range(3))
+        graphs, (rows, cols, perms) = self._view.graphs, (dict[Any, Any]() for _ in range(3))
         for edge_type in graphs if edge_types is None else edge_types:
             if edge_type not in graphs:
                 raise InvalidInputError(f"the store has no edges of type {edge_type!r}, only {list(graphs)}")
             row, col, perm = self._in_layout(edge_type, graphs[edge_type], layout)
             if store:
-                self._note_view(self._schema.graph_name(edge_type), layout)
+                self._note_view(self._view.graph_name(edge_type), layout)
             rows[edge_type], cols[edge_type] = as_tensor(row), as_tensor(col)
             perms[edge_type] = None if perm is None else as_tensor(perm)
         return (rows[None], cols[None], perms[None]) if None in rows else (rows, cols, perms)

@@ -7,22 +7,22 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch_geometric.loader import LinkLoader, NodeLoader
 
 from ... import Batch, Explanation, InvalidInputError
 from ..._arrays import as_tensor, whole_number
-from ...storage.values import seed_times
 from .._epochs import Epochs, Place, Source, snapshot_of
 from . import topology
 from .attributes import Attributes
 from .features import FeatureStore
 from .graphs import GraphStore
-from .inputs import array_of, seed_edges, seed_nodes
+from .inputs import array_of, seed_edges, seed_nodes, times_of
 from .manifest import as_data
 from .sampler import NeighborSampler
 from .sampling import Batching, Sampling
-from .schema import Schema
+from .view import PygView
 
 _NO_PROCESSES = "there are no worker processes: num_workers counts sampling threads"
 # Each with the values that ask for nothing, and why others are refused.
@@ -58,7 +58,7 @@ class _Loader(Epochs):
         self,
         db: Source,
         num_neighbors: Any,
-        make_template: Callable[..., NodeLoader | LinkLoader],
+        make_template: Callable[..., tuple[NodeLoader | LinkLoader, np.ndarray]],
         *,
         subgraph_type: Any,
         directed: bool,
@@ -78,13 +78,15 @@ class _Loader(Epochs):
         self._rules = {name: options[name] for name in _SAMPLING if name in options}
         self._rules["subgraph_type"] = getattr(subgraph_type, "value", subgraph_type)
         sampler = NeighborSampler(snapshot, num_neighbors, graph=graph, **self._rules)
-        schema = Schema(snapshot, graph)
-        attributes = Attributes(schema, attrs)
+        view = sampler._view
+        if "time_window" in self._rules:
+            self._rules["time_window"] = sampler._window  # as a number, which a saved position can hold
+        attributes = Attributes(view, attrs)
         stores = FeatureStore(snapshot, [], graph=graph), GraphStore(snapshot, graph=graph)
-        template = make_template(schema, attributes.num_nodes, stores, sampler)
+        template, is_live = make_template(view, stores, sampler)
         count = len(template.dataset)
         if input_id is not None:
-            template.input_data.input_id = as_tensor(_one_each(schema, input_id, "input_id", count))
+            template.input_data.input_id = as_tensor(_one_each(view, input_id, "input_id", len(is_live))[is_live])
         self._batching = Batching(count, **{name: options[name] for name in _BATCHING if name in options})
         self._transform, self._device, self._left_out = transform, options.get("device"), attributes.left_out
         self._pins = bool(pin_memory) and self._device is None and torch.cuda.is_available()
@@ -137,19 +139,17 @@ class _Loader(Epochs):
         return told
 
 
-def _one_each(schema: Schema, given: Any, what: str, count: int, owner: str | None = None) -> Any:
-    values = array_of(schema, given, what, owner)
+def _one_each(view: PygView, given: Any, what: str, count: int) -> Any:
+    values = array_of(view, given, what)
     if values.shape[:1] != (count,):
         raise InvalidInputError(f"{what} has the shape {values.shape}, but there are {count:,} seeds")
     return values
 
 
-def _times(schema: Schema, given: Any, what: str, count: int, owner: str | None, time_attr: str | None) -> Any:
-    if given is None:
-        return None
-    if time_attr is None:
+def _times(sampler: NeighborSampler, given: np.ndarray, what: str, count: int) -> np.ndarray:
+    if not sampler._is_temporal:
         raise InvalidInputError(f"{what} needs time_attr")
-    return as_tensor(seed_times(array_of(schema, given, what, owner), count, what))
+    return sampler._clock.seed_times(given, count, what)
 
 
 class NeighborLoader(_Loader):
@@ -162,7 +162,8 @@ class NeighborLoader(_Loader):
 
     `memory`, `disk`, `scratch`, `io`, `hot`, `prefetch`, `device`, `device_memory` and `share` are those of
     `db.stream`. A graph that is too large to map, or any with io="io_uring" or "pread", is read from disk within the
-    same `memory`. `time_window` limits how far back a seed sees. `attrs` names the tables that batches hold, and
+    same `memory`. `input_time` takes dates, and `time_window`, which limits how far back a seed sees, a timedelta.
+    `attrs` names the tables that batches hold, and
     `graph` the homogeneous graph. The batches depend only on `seed` and the epoch. `rank`, `world_size` and `uneven`
     follow torch.distributed. See docs/pyg.md.
 
@@ -192,15 +193,17 @@ class NeighborLoader(_Loader):
         directed: bool = True,
         **options: Any,
     ) -> None:
-        def template(schema: Schema, counts: dict, stores: tuple, sampler: NeighborSampler) -> NodeLoader:
+        def template(view: PygView, stores: tuple, sampler: NeighborSampler) -> tuple[NodeLoader, np.ndarray]:
             if "exclude_targets" in options:
                 raise InvalidInputError("exclude_targets is for LinkNeighborLoader")
-            node_type, seeds = seed_nodes(schema, counts, input_nodes)
-            count = int(seeds.sum()) if seeds.dtype == torch.bool else len(seeds)
-            times = _times(schema, input_time, "input_time", count, node_type, time_attr)
-            if time_attr is not None and times is None and node_type not in sampler._times:
+            node_type, seeds, is_live = seed_nodes(view, input_nodes)
+            times = None
+            if input_time is not None:
+                given = times_of(view, input_time, "input_time", node_type)
+                times = as_tensor(_times(sampler, given, "input_time", len(is_live))[is_live])
+            elif time_attr is not None and node_type not in sampler._times:
                 raise InvalidInputError(f"time_attr={time_attr!r} gives the seeds no times, so it needs input_time")
-            return NodeLoader(stores, sampler, seeds if node_type is None else (node_type, seeds), times)
+            return NodeLoader(stores, sampler, seeds if node_type is None else (node_type, seeds), times), is_live
 
         super().__init__(
             data,
@@ -256,28 +259,32 @@ class LinkNeighborLoader(_Loader):
         directed: bool = True,
         **options: Any,
     ) -> None:
-        def template(schema: Schema, counts: dict, stores: tuple, sampler: NeighborSampler) -> LinkLoader:
+        def template(view: PygView, stores: tuple, sampler: NeighborSampler) -> tuple[LinkLoader, np.ndarray]:
             if neg_sampling is not None and neg_sampling_ratio:
                 raise InvalidInputError("neg_sampling_ratio would replace neg_sampling; give one of them")
-            edge_type, edges, e_id = seed_edges(schema, counts, edge_label_index)
-            owner = schema.graph_name(edge_type)
+            edge_type, edges, e_id = seed_edges(view, edge_label_index)
+            owner = view.graph_name(edge_type)
 
-            def of_seeds(given: Any, what: str) -> Any:
-                if e_id is None or given is None:
-                    return given
-                rows = array_of(schema, given, what, owner)  # an edge table has rows for removed edges too
-                return rows[e_id] if rows.shape[:1] == (schema.graphs[edge_type].num_edge_ids,) else rows
+            def of_seeds(rows: np.ndarray) -> np.ndarray:
+                """An edge table has rows for removed edges too."""
+                is_by_id = e_id is not None and rows.shape[:1] == (view.graphs[edge_type].num_edge_ids,)
+                return rows[e_id] if is_by_id else rows
 
-            labels, times = of_seeds(edge_label, "edge_label"), of_seeds(edge_label_time, "edge_label_time")
-            times = _times(schema, times, "edge_label_time", edges.shape[1], owner, time_attr)
-            if time_attr is not None and times is None:
+            count, labels, times = edges.shape[1], None, None
+            if edge_label_time is not None:
+                given = of_seeds(times_of(view, edge_label_time, "edge_label_time", owner))
+                times = as_tensor(_times(sampler, given, "edge_label_time", count))
+            elif time_attr is not None:
                 raise InvalidInputError("time_attr needs edge_label_time")
-            if labels is not None:
-                labels = as_tensor(_one_each(schema, labels, "edge_label", edges.shape[1], owner))
+            if edge_label is not None:
+                given = of_seeds(array_of(view, edge_label, "edge_label", owner))
+                labels = as_tensor(_one_each(view, given, "edge_label", count))
             try:
-                return LinkLoader(stores, sampler, (edge_type, edges), labels, times, neg_sampling, neg_sampling_ratio)
+                seeds = edge_type, edges
+                loader = LinkLoader(stores, sampler, seeds, labels, times, neg_sampling, neg_sampling_ratio)
             except (ValueError, TypeError) as error:
                 raise InvalidInputError(f"neg_sampling={neg_sampling!r} cannot be used: {error}") from error
+            return loader, np.ones(count, bool)
 
         super().__init__(
             data,

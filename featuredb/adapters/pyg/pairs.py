@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from ... import Graph
 from ..._arrays import as_tensor
 from ...io.sampling import number
 from ...sampling.relation import NO_IDS, Frontier, Relation
-from .schema import EdgeType, ends
+from .view import EdgeType, PygView, ends
 
 
 def _find(pairs: Any, among: Any) -> np.ndarray:
@@ -25,18 +24,22 @@ def _find(pairs: Any, among: Any) -> np.ndarray:
     return keys
 
 
-def _is_reverse(one: EdgeType, other: EdgeType) -> bool:
-    """Between two node types, every relation that runs the other way counts: a name proves little."""
+def _is_reverse(view: PygView, one: EdgeType, other: EdgeType) -> bool:
+    """Between two node types, every relation that runs the other way counts, twin or not."""
     if one is None or other is None or ends(one) != ends(other)[::-1]:
         return one == other is None
-    return one[0] != one[2] or one == other or f"rev_{one[1]}" == other[1] or one[1] == f"rev_{other[1]}"
+    return (
+        one[0] != one[2]
+        or one == other
+        or view.state.graphs[view.graph_name(one)].meaning.reverse == view.graph_name(other)
+    )
 
 
-def banned(edge_types: Iterable[EdgeType], target_type: EdgeType, targets: np.ndarray) -> dict[EdgeType, np.ndarray]:
+def banned(view: PygView, target_type: EdgeType, targets: np.ndarray) -> dict[EdgeType, np.ndarray]:
     """These (2, E) targets and their reverses, for each type that may hold them, as the sampler takes them."""
     found = {}
-    for key in edge_types:
-        if parts := [targets] * (key == target_type) + [targets[::-1]] * _is_reverse(key, target_type):
+    for key in view.graphs:
+        if parts := [targets] * (key == target_type) + [targets[::-1]] * _is_reverse(view, key, target_type):
             found[key] = (both := np.hstack(parts)).take(np.lexsort(both), 1)
     return found
 

@@ -32,7 +32,7 @@ def _without_fetching(loader: Any, db: Database, graph: str) -> tuple[Any, Featu
     if not isinstance(loader, NodeLoader | LinkLoader) or not isinstance(loader.data, tuple | list):
         return None
     kind, (store, graph_store) = type(loader), loader.data
-    if type(store) is not FeatureStore or getattr(store._schema.db, "path", None) != db.path:
+    if type(store) is not FeatureStore or getattr(store._view.db, "path", None) != db.path:
         return None
     is_stock = all(getattr(kind, name) in (getattr(NodeLoader, name), getattr(LinkLoader, name)) for name in _HOOKS)
     if not is_stock or loader.transform not in (None, store.add_edge_features):
@@ -101,10 +101,10 @@ def _origins(loader: Any, features: FeatureStore, db: Database) -> list[Graph | 
                 name for own in (sampler._weights, sampler._node_times, sampler._edge_times) for name in own.values()
             ]
             return [*sampler._graphs.values(), *map(sampler._snapshot.table, names)]
-    schema, data = features._schema, getattr(loader, "data", None)
+    view, data = features._view, getattr(loader, "data", None)
     if isinstance(data, tuple | list) and isinstance(data[-1], GraphStore):
-        schema = data[-1]._schema if data[-1]._schema.snapshot._store.root == db.path else schema
-    return list(schema.graphs.values())
+        view = data[-1]._view if data[-1]._view.snapshot._store.root == db.path else view
+    return list(view.graphs.values())
 
 
 def record_plan(

@@ -12,40 +12,26 @@ from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NumNeighbo
 from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
 from ... import Database, InvalidInputError, NotFoundError, OutOfRangeError, Snapshot
-from ..._arrays import as_array, as_tensor
-from ...sampling.relation import Column, Relation, Timing, takes_last
+from ..._arrays import among, as_array, as_tensor
+from ...sampling.columns import Column
+from ...sampling.relation import Relation
+from ...sampling.timing import Owner, takes_last, time_tables
 from ...sampling.walk import Route, Start, Subgraph, Walk
-from ...storage import values
+from ...storage import meanings, values
 from ...storage.records import IndexedTable
+from ...storage.times import Clock
 from . import pairs
-from .schema import EdgeType, NodeType, Schema, ends
+from .negatives import Negatives, NodeTimes
+from .view import EdgeType, NodeType, PygView, ends
 
 _SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
+_NO_CLOCK = Clock("", has_one_unit=True, is_whole=True, example="")
 _UNSAID: Any = type("Unsaid", (), {"__repr__": lambda self: "None"})()
-_SCAN_ROWS = 1 << 20
 
 
 def random_seed(generator: torch.Generator | None) -> int:
     """None is torch's own, which `torch.manual_seed` sets and which a DataLoader seeds apart in each worker."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
-
-
-class _NodeTimes:
-    """What PyG's negative sampling asks of a tensor of times, without loading them all."""
-
-    def __init__(self, column: Column) -> None:
-        self.column, self.of, self._earliest = column, column.times, -1
-
-    def __getitem__(self, ids: torch.Tensor) -> torch.Tensor:
-        return as_tensor(self.of(ids.reshape(-1).numpy().copy())).view(ids.shape)
-
-    def argmin(self) -> int:
-        if self._earliest < 0:
-            count = self.column.count
-            parts = (np.arange(at, min(at + _SCAN_ROWS, count)) for at in range(0, count, _SCAN_ROWS))
-            firsts = np.array([ids[self.of(ids).argmin()] for ids in parts])
-            self._earliest = int(firsts[self.of(firsts).argmin()])
-        return self._earliest
 
 
 class _Pending(NamedTuple):
@@ -54,6 +40,13 @@ class _Pending(NamedTuple):
 
     start: Start
     blank: Any
+
+
+def refuse_erased(view: PygView, node_type: NodeType, ids: np.ndarray, what: str) -> None:
+    if len(erased := view.erased(node_type)) and len(found := ids[among(ids, erased)]):
+        raise InvalidInputError(
+            f"node {found[0]} is among {what}, but it was erased; db.schema.erased() lists such nodes"
+        )
 
 
 def _restored(cls: type, state: dict[str, Any]) -> NeighborSampler:
@@ -89,21 +82,23 @@ class NeighborSampler(BaseSampler):
         weight_attr: str | None = _UNSAID,
         time_attr: str | None = _UNSAID,
         temporal_strategy: str = "uniform",
-        time_window: float | None = None,
+        time_window: Any = None,
         exclude_targets: bool = False,
     ) -> None:
-        schema = Schema(db, graph)
-        if not schema.graphs and not (schema.num_nodes and graph == "graph"):
+        view = PygView(db, graph)
+        if not view.graphs and not (view.num_nodes and graph == "graph"):
             raise NotFoundError(
                 f"the store has no graph called {graph!r}, and none named like 'author/writes/paper'; "
-                f"its graphs are {schema.graph_names}"
+                f"its graphs are {view.graph_names}"
             )
-        self._snapshot, self._graphs, self._num_nodes = schema.snapshot, schema.graphs, schema.num_nodes
-        self._weights = _tables(schema, weight_attr, "weight_attr", "weight")[1]
-        self._node_times, self._edge_times = _tables(schema, time_attr, "time_attr", "time")
-        self._is_temporal = bool(self._node_times or self._edge_times)
-        last = takes_last(temporal_strategy, time_window, self._is_temporal, "time_attr")
-        self._timing = last, values.checked_window(time_window)
+        self._view, self._snapshot, self._graphs, self._num_nodes = view, view.snapshot, view.graphs, view.num_nodes
+        self._weights = _weight_tables(view, weight_attr)
+        self._node_times, self._edge_times = _time_tables(view, time_attr)
+        timed = [*self._node_times.values(), *self._edge_times.values()]
+        self._is_temporal = bool(timed)
+        self._takes_last = takes_last(temporal_strategy, time_window, self._is_temporal, "time_attr")
+        self._clock = Clock.of({name: view.state.tables[name] for name in timed}) if timed else _NO_CLOCK
+        self._window = self._clock.window(time_window)
         self._disjoint, self._replace = bool(disjoint) or self._is_temporal, bool(replace)
         self._subgraph_type = getattr(subgraph_type, "value", subgraph_type)
         if self._subgraph_type not in _SUBGRAPH_TYPES:
@@ -115,21 +110,19 @@ class NeighborSampler(BaseSampler):
                 "exclude_targets would hide a pair's earlier edges too; give an edge_label_time before each target"
             )
         self._excludes, self._fanouts = bool(exclude_targets), self._checked_fanouts(num_neighbors)
-        self._featured = {edge_type for edge_type in schema.graphs if schema.edge_tables(edge_type)}
+        self._featured = {edge_type for edge_type in view.graphs if view.edge_tables(edge_type)}
         self._disk_io: str | None = None
         self._open()
 
     def _open(self) -> None:
-        self._times = {key: _NodeTimes(self._node_column(name, key)) for key, name in self._node_times.items()}
+        self._times = {key: self._times_of(key, name) for key, name in self._node_times.items()}
         routes = {}
         for key, graph in self._graphs.items():
             if self._disk_io:
                 graph = self._snapshot.graph(graph.name, self._disk_io)
-            weight, timing = graph._column(self._weights[key], "weight_attr") if key in self._weights else None, None
-            if key in self._edge_times:
-                timing = Timing(graph._column(self._edge_times[key], "time_attr"), *self._timing)
-            elif (source := ends(key)[0]) in self._times:
-                timing = Timing(self._times[source].column, *self._timing)
+            weight = graph._weights(self._weights[key]) if key in self._weights else None
+            timed = list(filter(None, (self._edge_times.get(key), self._node_times.get(ends(key)[0]))))
+            timing = graph._timing(timed, self._clock, self._takes_last, self._window) if timed else None
             relation = Relation(graph._on_disk() if self._disk_io else graph._adjacency, weight, timing)
             routes[key] = Route(relation, *ends(key), self._fanouts[key])
         self._walk = Walk(self._num_nodes, routes, self._replace, self._disjoint, self._subgraph_type == "induced")
@@ -138,12 +131,13 @@ class NeighborSampler(BaseSampler):
         self._disk_io = io
         self._open()
 
-    def _node_column(self, name: str, node_type: NodeType) -> Column:
-        record, count = self._snapshot._state.tables[name], self._num_nodes[node_type]
-        if record.shape not in ((count,), (count, 1)):
+    def _times_of(self, node_type: NodeType, name: str) -> NodeTimes:
+        record, count = self._view.state.tables[name], self._num_nodes[node_type]
+        if not record.is_scalar or record.rows < count:
             raise InvalidInputError(f"time_attr's table {name!r} has the shape {record.shape}, for {count:,} nodes")
         key = IndexedTable(name, record.lineage, of_nodes=True)
-        return Column(self._snapshot._store.data, key, record, self._disk_io or "auto")
+        column = Column(self._snapshot._store.data, key, record, self._disk_io or "auto")
+        return NodeTimes(column, self._clock, count, self._view.erased(node_type))
 
     def __reduce__(self) -> tuple:
         state = {name: value for name, value in vars(self).items() if name not in ("_walk", "_times")}
@@ -167,9 +161,16 @@ class NeighborSampler(BaseSampler):
         return f"<NeighborSampler of {', '.join(repr(graph.name) for graph in self._graphs.values())}>"
 
     def sample_from_nodes(self, index: Any, **kwargs: Any) -> SamplerOutput | HeteroSamplerOutput:
+        if index.time is not None:
+            self._clock.allow_numbers("input_time")
         return self._drawn(self._pending_nodes(index, None))
 
     def sample_from_edges(self, index: Any, neg_sampling: Any = None) -> SamplerOutput | HeteroSamplerOutput:
+        if index.time is not None:
+            self._clock.allow_numbers("edge_label_time")
+        self._check_input(index, list(ends(index.input_type)))
+        if neg_sampling is not None and any(len(self._view.erased(end)) for end in ends(index.input_type)):
+            neg_sampling = Negatives(neg_sampling, self._view, index.input_type)
         return self._drawn(self._pending_edges(index, None, neg_sampling))
 
     def _drawn(self, pending: _Pending) -> Any:
@@ -192,7 +193,7 @@ class NeighborSampler(BaseSampler):
         if not self._excludes:
             return _Pending(starts[0], blank)
         targets = np.stack([index.row.numpy(), index.col.numpy()]).astype(np.int64)
-        return _Pending(starts[0]._replace(banned=pairs.banned(self._graphs, index.input_type, targets)), blank)
+        return _Pending(starts[0]._replace(banned=pairs.banned(self._view, index.input_type, targets)), blank)
 
     def _check_input(self, index: Any, node_types: list[NodeType]) -> None:
         if index.time is not None and not self._is_temporal:
@@ -216,11 +217,16 @@ class NeighborSampler(BaseSampler):
             raise InvalidInputError(f"the seeds must be a list of integers, not {ids.dtype} of shape {ids.shape}")
         if len(wrong := ids[(ids < 0) | (ids >= count)]):
             raise OutOfRangeError(f"seed {wrong[0]} is out of range for the {count} nodes of type {node_type!r}")
-        return ids.astype(np.int64)
+        ids = ids.astype(np.int64)
+        refuse_erased(self._view, node_type, ids, "the seeds")
+        return ids
 
     def _seed_times(self, node_type: NodeType, ids: np.ndarray, given: Any) -> np.ndarray:
         if given is not None:
-            return values.seed_times(given, len(ids), "the seeds' times")
+            times = as_array(given, "the seeds' times")
+            if times.shape not in (ids.shape, (len(ids), 1)):
+                raise InvalidInputError(f"the seeds' times have the shape {times.shape}, for {len(ids):,} seeds")
+            return values.as_times(times, None, "the seeds' times")
         if node_type not in self._times:
             raise InvalidInputError("time_attr gives the seeds no times of their own, so it needs input_time")
         return self._times[node_type].of(ids)
@@ -257,23 +263,44 @@ class NeighborSampler(BaseSampler):
         return self._directed_as_asked(type(blank)(**own, metadata=blank.metadata))
 
 
-def _tables(schema: Schema, attr: Any, what: str, usual: str) -> tuple[dict[NodeType, str], dict[EdgeType, str]]:
-    """The node tables or the edge tables that an attribute's name means, by type."""
+def _is_given(view: PygView, attr: Any, what: str, role: str) -> bool:
+    """Warns if the argument was left out although the store has such tables."""
     if attr is _UNSAID:
-        found = [*schema.edges_with(f"edge_{usual}").values()]
-        found += schema.nodes_with(usual).values() if usual == "time" else ()
-        for name in found[:1]:
+        tables = [*view.node_tables.values(), *(n for key in view.graphs for n in view.edge_tables(key).values())]
+        for name in [name for name in tables if view.state.tables[name].meaning.role == role][:1]:
             warnings.warn(
                 f"the store has {name!r}, which this sampler will not follow, whatever a loader is told; give the "
                 f"sampler its own {what}, or {what}=None if that is meant",
-                stacklevel=3,
+                stacklevel=4,
             )
-    if attr is _UNSAID or attr is None:
+    elif not isinstance(attr, str | None):
+        raise InvalidInputError(f"{what} must be an attribute's name, not {attr!r:.60}")
+    return isinstance(attr, str)
+
+
+def _weight_tables(view: PygView, attr: Any) -> dict[EdgeType, str]:
+    if not _is_given(view, attr, "weight_attr", meanings.WEIGHT):
+        return {}
+    if not (found := view.edges_with(attr)):
+        raise view.not_found(attr, f"weight_attr={attr!r} names no edge table; the store has {view.snapshot.tables()}")
+    return found
+
+
+def _time_tables(view: PygView, attr: Any) -> tuple[dict[NodeType, str], dict[EdgeType, str]]:
+    """The table that limits each node type and each edge type. "time" means each one's own, whatever it is called."""
+    if not _is_given(view, attr, "time_attr", meanings.TIME):
         return {}, {}
-    nodes, edges = schema.nodes_with(attr) if usual == "time" else {}, schema.edges_with(attr)
-    if not nodes and not edges:
-        kind = "node or edge" if usual == "time" else "edge"
-        raise NotFoundError(f"{what}={attr!r} names no {kind} table; the store has {schema.snapshot.tables()}")
-    if nodes and edges and not schema.is_homogeneous:
-        raise InvalidInputError(f"both nodes and edges have {attr!r}; {what}='edge_{attr}' means the edges'")
-    return (nodes, {}) if nodes else ({}, edges)
+    nodes = {key: Owner(meanings.NODE, view.stored_type(key)) for key in view.num_nodes}
+    edges = {key: Owner(meanings.EDGE, graph.name) for key, graph in view.graphs.items()}
+    named = {nodes[key]: name for key, name in view.nodes_with(attr).items()}
+    named |= {edges[key]: name for key, name in view.edges_with(attr).items()}
+    named = {owner: name for owner, name in named.items() if not view.state.tables[name].meaning.is_no_time}
+    found = {}
+    if named or attr in ("time", "edge_time"):
+        found = time_tables(view.state, [*nodes.values(), *edges.values()], named, f"time_attr={attr!r}")
+    node_times = {key: found[owner] for key, owner in nodes.items() if owner in found}
+    edge_times = {key: found[owner] for key, owner in edges.items() if owner in found}
+    if not (edge_times if attr == "edge_time" else found):
+        message = f"time_attr={attr!r} names no node or edge table; the store has {view.snapshot.tables()}"
+        raise view.not_found(attr, message)
+    return node_times, edge_times

@@ -21,6 +21,7 @@ from ...plan import order
 from .._epochs import Feed, Place, ranks
 from .attributes import Attributes
 from .manifest import as_request
+from .negatives import Negatives
 from .sampler import NeighborSampler, _Pending, random_seed
 
 _MAX_THREADS = 4
@@ -103,29 +104,6 @@ class Batching:
             yield every[number * self.batch_size :][: self.batch_size], self._entropy(place.epoch, number), is_padding
 
 
-class _Negatives:
-    """Stands in for a NegativeSampling, which draws only from torch's global generator."""
-
-    def __init__(self, given: Any, counts: dict[str, int]) -> None:
-        self.amount, self.is_binary, self.is_triplet = given.amount, given.is_binary, given.is_triplet
-        self.generator: torch.Generator | None = None
-        self._sums = {}
-        for end, count in counts.items():
-            if (weight := getattr(given, f"{end}_weight")) is None:
-                continue
-            self._sums[end] = weight.cpu().double().flatten().cumsum(0)
-            if len(self._sums[end]) != count or not (weight >= 0).all() or not 0 < self._sums[end][-1] < torch.inf:
-                raise InvalidInputError(
-                    f"neg_sampling's {end}_weight needs a finite weight for each of {count:,} nodes, "
-                    "none below zero and not all zero"
-                )
-
-    def sample(self, count: int, endpoint: str, num_nodes: int) -> torch.Tensor:
-        if (sums := self._sums.get(endpoint)) is None:
-            return torch.randint(num_nodes, (count,), generator=self.generator)
-        return torch.searchsorted(sums, (1 - torch.rand(count, dtype=sums.dtype, generator=self.generator)) * sums[-1])
-
-
 class Sampling(Feed):
     """`template` is PyG's own loader over a store with no features. It holds the seeds, and shapes the batches.
     With `window_bytes`, the graph is on disk, and one thread samples as many batches together as those hold."""
@@ -150,9 +128,7 @@ class Sampling(Feed):
         )
         self._negatives = None
         if getattr(template, "neg_sampling", None) is not None:
-            src, *_, dst = template.input_data.input_type or (None, None)
-            counts = {"src": attributes.num_nodes[src], "dst": attributes.num_nodes[dst]}
-            self._negatives = _Negatives(template.neg_sampling, counts)
+            self._negatives = Negatives(template.neg_sampling, sampler._view, template.input_data.input_type)
 
     def _pending(self, positions: np.ndarray, entropy: np.random.SeedSequence) -> _Pending:
         generator = torch.Generator().manual_seed(int(entropy.generate_state(1, np.uint64)[0]))

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from ... import schema
 from ...errors import InvalidInputError
-from ...storage.names import NOT_BY_NODE, SPLITS, node_types, owner_of, table_name
-from ...storage.records import IMPORTED
+from ...storage import meanings
+from ...storage.meanings import EDGE, NODE
+from ...storage.names import SPLITS, leaf_of, table_name
+from ...storage.times import is_dated
 from ..base import words
 from ..base.bitmap import Bitmap
 from ..base.lazy import (
@@ -17,11 +20,11 @@ from ..base.lazy import (
     LazyArray,
     chained,
     converted,
+    filled,
     is_float,
     is_whole,
     moved,
     paired,
-    span,
     where_true,
 )
 from ..base.regroup import arranged
@@ -33,13 +36,12 @@ from .labels import normalised, with_missing
 from .parts import NodePart
 from .stored import stored_table
 
+_MICROSECONDS = range(10**14, 10**17)  # from 1973 to the year 5138; no other unit gives a modern date such a number
+
 
 def check_guessed_type(work: Work, origin: str, name: str, is_graph: bool) -> None:
     """Where no option gave the types, rows that fit nothing in the store are likelier a slip than a new kind."""
-    graphs = work.db.graphs()
-    types = {own for graph in graphs for own in node_types(graph)}
-    types |= {owner_of(table) for table in work.db.tables() if owner_of(table) not in graphs}
-    if (stored := graphs if is_graph else types) and name not in stored:
+    if (stored := work.state.graphs if is_graph else work.state.node_types) and name not in stored:
         flags = " or ".join(
             f"--node-types {own.replace('/', ',') if own not in ('', 'graph') else 'none'}"
             for own in sorted(stored)[:8]
@@ -53,9 +55,39 @@ def check_names(work: Work, table: str, names: str, are_names: bool) -> None:
         raise InvalidInputError(f"{table} was imported from {stored}, but the new rows have {given}")
 
 
+def _are_microseconds(times: LazyArray) -> bool:
+    return (
+        times.dtype.kind in "if"
+        and int(max((np.abs(c).max(initial=0) for c in times.read()), default=0)) in _MICROSECONDS
+    )
+
+
+def _check_times(work: Work, dataset: Dataset, name: str, values: LazyArray) -> None:
+    """Dates and plain numbers never meet. Formats 1 and 2 kept no unit, but their imports made dates microseconds."""
+    meaning, is_time = work.state.tables[name].meaning, is_dated(values.dtype) or words.TIME.fullmatch(leaf_of(name))
+    has_dates = meaning.from_dates
+    if is_time and meaning.is_imported and not meaning.is_declared and not meaning.unit and len(values):
+        has_dates = _are_microseconds(stored_table(work, name)) and not _are_microseconds(values)
+        if has_dates and is_dated(values.dtype):
+            dataset.dated.add(name)
+            work.note(f"{name} holds dates in microseconds, which the schema now says")
+            return
+    if has_dates and not is_dated(values.dtype) and len(values):
+        raise InvalidInputError(
+            f"{values.origin} has plain numbers for {name}, which holds dates; write them as dates, such as "
+            "2025-03-04 08:00:00"
+        )
+    if is_dated(values.dtype) and not meaning.unit:
+        raise InvalidInputError(
+            f"{values.origin} has dates for {name}, which holds plain numbers; if those count from 1970, give their "
+            f'unit first, with tx.declare("{name}", time="s"), or "ms", "us" or "ns"'
+        )
+
+
 def _like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> LazyArray:
     """In the stored table's dtype. A column that outgrows float32, as times do, is written again in a wider one."""
     stored, leaf = stored_table(work, name), name.rpartition("/")[2]
+    _check_times(work, dataset, name, values)
     if leaf == "y":
         values = values.flat() if is_float(stored.dtype) else normalised(values)
     if values.row_bytes // values.dtype.itemsize == 1 == stored.row_bytes // stored.dtype.itemsize:
@@ -64,6 +96,8 @@ def _like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> 
         raise InvalidInputError(
             f"{values.origin} has rows of shape {values.shape[1:]}, but {name} has {stored.shape[1:]}"
         )
+    if is_dated(values.dtype) or not len(values):
+        return values if len(values) else filled(0, stored, 0)
     if leaf == "x" and work.dtype is not None and work.dtype != stored.dtype:
         raise InvalidInputError(f"{name} holds {stored.dtype}, which --append cannot change to {work.dtype}")
     by = 0 if words.TIME.fullmatch(leaf) else ROUNDING
@@ -124,51 +158,80 @@ def change_rows(
     return None
 
 
-def _lagging(work: Work, dataset: Dataset, owner: str, old_count: int, what: str) -> None:
+def _refuse_lagging(work: Work, dataset: Dataset, per: str, owner: str, old_count: int, what: str) -> None:
     """What an import wrote must go on having a row for each; what was computed later may lag."""
-    for name, table in work.db.snapshot()._state.tables.items():
-        if owner_of(name) == owner and table.rows == old_count and name not in dataset.tails:
-            if name.rpartition("/")[2] in NOT_BY_NODE and what.endswith("nodes"):
-                continue
-            if table.lineage & IMPORTED:
+    for name, table in sorted(schema.tables_per(work.state, per, owner).items()):
+        is_served = name in dataset.tails or table.meaning.role == meanings.ID_MAP
+        is_served |= name in dataset.tables and len(dataset.tables[name]) > old_count
+        if table.rows == old_count and not table.meaning.axis and not is_served:
+            if table.meaning.is_imported:
                 raise InvalidInputError(f"{name} needs rows for the {what}; give its columns too, or drop it")
             work.note(f"{name} has no rows for the {what}")
 
 
+def _keep_masks_up(work: Work, dataset: Dataset, node_type: str, count: int) -> None:
+    """A mask goes on saying what the list of its split does."""
+    for name, table in schema.tables_per(work.state, NODE, node_type).items():
+        if table.meaning.role not in meanings.SUBSETS or table.meaning.axis or not table.meaning.is_imported:
+            continue
+        stored, listed = (
+            stored_table(work, name),
+            dataset.tables.get(table_name(node_type, f"{table.meaning.role}_idx")),
+        )
+        if listed is not None:
+            dataset.tables[name] = _with_first_split(chained(stored, filled(count - table.rows, stored, 0)), listed)
+            dataset.extended.add(name)
+        elif table.rows < count:
+            dataset.tails[name] = filled(count - table.rows, stored, 0)
+
+
+def _with_first_split(masks: LazyArray, listed: LazyArray) -> LazyArray:
+    members = Bitmap(listed.chunks(), listed.max())
+
+    def change(start: int, chunk: np.ndarray) -> np.ndarray:
+        rows = chunk.reshape(len(chunk), -1).copy()
+        rows[:, 0] = members.ranks(np.arange(start, start + len(rows))) >= 0
+        return rows.reshape(chunk.shape)
+
+    return masks.map(change, masks.dtype)
+
+
 def add_nodes(work: Work, dataset: Dataset, node_type: str, old_count: int, count: int) -> None:
-    """New nodes for which no label was given are unlabelled."""
+    """New nodes for which no label or split was given are unlabelled, and in no split."""
+    _keep_masks_up(work, dataset, node_type, count)
     if count == old_count:
         return
     what = f"{count - old_count:,} new {node_type + ' ' * bool(node_type)}nodes"
-    y = table_name(node_type, "y")
-    if y in work.db and y not in dataset.tails:
-        stored = stored_table(work, y)
-        able, missing = with_missing(stored)
-        if able.dtype == stored.dtype and len(stored) == old_count:
-            shape = stored.shape[1:]
-            dataset.tails[y] = span(old_count, count, y).map(
-                lambda _, c: np.full((len(c), *shape), missing, stored.dtype), stored.dtype, shape
-            )
-    _lagging(work, dataset, node_type, old_count, what)
+    for name, table in schema.tables_per(work.state, NODE, node_type).items():
+        if table.meaning.role == meanings.LABELS and name not in dataset.tails:
+            able, missing = with_missing(stored := stored_table(work, name))
+            if able.dtype == stored.dtype:
+                dataset.tails[name] = filled(count - table.rows, stored, missing)
+    _refuse_lagging(work, dataset, NODE, node_type, old_count, what)
     work.note(f"added {what}, numbered from {old_count:,}")
 
 
 def add_edges(work: Work, dataset: Dataset) -> None:
     """The features of edges that join a stored graph follow its tables' rows."""
-    graphs = work.db.info()["graphs"]
+    state = work.state
     for name, edges in dataset.graphs.items():
-        if name not in graphs or name not in dataset.extended:
+        if name not in state.graphs or name not in dataset.extended:
             continue
-        old_count = graphs[name]["num_edge_ids"]
+        old_count, stored = state.graphs[name].num_edge_ids, schema.tables_per(state, EDGE, name)
+        by_leaf = {
+            leaf_of(table): table for table in sorted(stored, key=lambda table: table == f"{name}/{leaf_of(table)}")
+        }
+        if "time" not in by_leaf and (time := schema.with_role(state, meanings.TIME, name)):
+            by_leaf["time"] = time
         for leaf, values in edges.features.items():
-            if (table := f"{name}/{leaf}") not in work.db or len(work.db[table]) != old_count:
-                has = [own.rpartition("/")[2] for own in work.db.tables() if owner_of(own) == name]
+            if leaf not in by_leaf or stored[by_leaf[leaf]].rows != old_count:
                 raise InvalidInputError(
                     f"{values.origin} has {leaf}, which the stored edges of {name} lack (they have "
-                    f"{', '.join(has) or 'no tables'}); skip it with --column skip=NAME, or rename it in a --schema"
+                    f"{', '.join(map(leaf_of, sorted(stored))) or 'no tables'}); skip it with --column skip=NAME, or "
+                    "rename it in a --schema"
                 )
-            dataset.tails[table] = _like_stored(work, dataset, table, values)
+            dataset.tails[by_leaf[leaf]] = _like_stored(work, dataset, by_leaf[leaf], values)
         edges.features = {}
         if len(edges.pairs):
-            _lagging(work, dataset, name, old_count, f"{len(edges.pairs):,} new edges")
+            _refuse_lagging(work, dataset, EDGE, name, old_count, f"{len(edges.pairs):,} new edges")
         work.note(f"added {len(edges.pairs):,} edges to {name}, with ids from {old_count:,}")

@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 
 from ...errors import InvalidInputError
-from ...storage.names import ALL_MASKS, SPLITS, table_name
-from ..base.lazy import LazyArray, integers, is_storable, paired
+from ...storage.names import ALL_MASKS, ERASED, SPLITS, table_name
+from ..base.lazy import LazyArray, integers, is_table, paired
 from ..base.words import role_of
 from ..base.work import Work
 from ..formats.detect import Item
@@ -82,7 +82,7 @@ def _counts(work: Work, item: Item) -> list[int]:
 
 
 def _keep(work: Work, tables: dict[str, LazyArray], name: str, rows: LazyArray) -> None:
-    if is_storable(rows.dtype) and rows.row_bytes:
+    if is_table(rows):
         tables[name] = rows
     elif name.rpartition("/")[2] in ("x", "y"):
         raise InvalidInputError(f"{rows.origin} holds {rows.dtype} of shape {rows.shape}, which a table cannot")
@@ -140,6 +140,9 @@ def read_bundle(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
     groups = {prefix: _by_role(work, origin, group) for prefix, group in groups.items()}
 
     dataset = Dataset()
+    for prefix, group in groups.items():
+        if ERASED in group:
+            dataset.erased[prefix] = integers(as_rows(work, group.pop(ERASED)))
     plain = groups.pop("")
     if "num_nodes" in plain:
         dataset.counts[""] = _counts(work, plain.pop("num_nodes"))[0]

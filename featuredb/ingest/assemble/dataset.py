@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import InvalidInputError
-from ...storage.names import SPLITS, node_types, table_name
+from ...storage.meanings import Meaning, Provenance
+from ...storage.names import SPLITS, ends_in_name, table_name
 from ..base.lazy import INT64, LazyArray, in_memory, integers, marked
 
 
@@ -19,11 +20,13 @@ class EdgeList:
     dst_type: str = ""
     features: dict[str, LazyArray] = field(default_factory=dict)
     undirected: LazyArray | None = None  # marks the edges that the source says go both ways
+    is_undirected: bool | None = None  # what the schema will say
+    digests: list[str] = field(default_factory=list)
 
     @classmethod
     def named(cls, name: str, pairs: LazyArray) -> EdgeList:
         """A name such as `author/writes/paper` gives the node types."""
-        return cls(pairs, *node_types(name))
+        return cls(pairs, *ends_in_name(name))
 
 
 @dataclass
@@ -38,9 +41,17 @@ class Dataset:
     numbered: dict[str, bool] = field(default_factory=dict)  # for a type, whether rows without ids can be matched
     follows_store: bool = False  # some ids were looked up in it
 
+    meanings: dict[str, Meaning] = field(default_factory=dict)  # of the tables that the source says more of than a name
+    provenance: dict[tuple[str, str], Provenance] = field(default_factory=dict)  # by NODE or EDGE, and owner
+    order: list[str] = field(default_factory=list)  # of the node types, where the source has one
+    erased: dict[str, LazyArray] = field(default_factory=dict)  # by node type
+    is_as_given: bool = False  # so labels keep their shape and dtype
+    has_repeats: bool = False  # edges that the store had been given, and that were left out
+
     tails: dict[str, LazyArray] = field(default_factory=dict)  # rows to append
     updates: dict[str, tuple[LazyArray, LazyArray]] = field(default_factory=dict)  # row numbers, and their rows
     extended: set[str] = field(default_factory=set)  # tables and graphs that go on from the stored ones
+    dated: set[str] = field(default_factory=set)  # stored tables that turned out to hold dates in microseconds
 
     schema: list[Any] = field(default_factory=list)  # the `Nodes` and `Edges` that were carried out
     needs_source: bool = False  # since those do not cover it

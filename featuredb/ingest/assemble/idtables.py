@@ -10,13 +10,12 @@ import pyarrow as pa
 
 from ...storage.names import IDS, LONG_IDS, LONG_MARK, ORDER, table_name
 from ..base import limits
-from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, chained, span
+from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, chained, filled, span
 from ..base.texts import Texts, laid_out, padded
 from ..base.work import Work
 from ..idmap import IdMap
 from .dataset import Dataset
 from .numbering import Numbering
-from .stored import stored_table
 
 PADDING_BYTES = 32 << 20
 """Up to this size, ids are all padded to the longest."""
@@ -96,26 +95,37 @@ def _merged_order(old: LazyArray, ranks: LazyArray, first_row: int) -> LazyArray
     return LazyArray("the order of the ids", (len(old) + len(ranks),), INT64, read)
 
 
+def _blank_integers(known: IdMap) -> LazyArray:
+    """The ids of the stored nodes, which were their rows; those of erased ones are zero."""
+    rows = span(0, len(known), "the node ids")
+    return rows.map(lambda _, chunk: np.where(known._has_id(chunk), chunk, 0), INT64)
+
+
+def _after_blanks(added: LazyArray, known: IdMap) -> LazyArray:
+    """Nodes that were added by row have no id, but keep their places."""
+    return chained(filled(len(known) - known._mapped, added, 0), added)
+
+
 def add_id_tables(work: Work, dataset: Dataset, node_type: str, numbering: Numbering, known: IdMap | None) -> None:
     if (added := numbering.added) is None:
         return
     name, order = (table_name(node_type, leaf) for leaf in (IDS, ORDER))
     old_count = len(known) if known is not None else 0
-    if isinstance(added, LazyArray):
-        if name in work.db and known is not None:
-            dataset.tails[name] = added
-        elif added.max() != numbering.count - 1:
-            dataset.tables[name] = chained(span(0, old_count, added.origin), added)
-    else:
+    if not isinstance(added, LazyArray):
         _add_texts(work, dataset, node_type, added, known)
+    elif known is not None and known._ids is not None:
+        dataset.tails[name] = _after_blanks(added, known)
+    elif added.max() == numbering.count - 1 and added.all(lambda chunk: chunk >= old_count):
+        return  # the ids are still the rows
+    else:
+        dataset.tables[name] = added if known is None else chained(_blank_integers(known), added)
     if known is None:
-        if name in dataset.tables:
-            work.note(f"numbered the nodes 0 to {numbering.count - 1} in the order of their ids, which {name} keeps")
+        work.note(f"numbered the nodes 0 to {numbering.count - 1} in the order of their ids, which {name} keeps")
         return
     ranks = numbering.ranks
     assert ranks is not None
-    if order in work.db or not ranks.all(lambda chunk: chunk == old_count):
-        old = stored_table(work, order) if order in work.db else span(0, old_count, order)
+    if order in work.db or known._live < old_count or not ranks.all(lambda chunk: chunk == old_count):
+        old = span(0, known._live, order).map(lambda _, chunk: known._row_at(chunk), INT64)
         dataset.tables[order] = _merged_order(old, ranks, old_count)
     dataset.extended |= {name, order, table_name(node_type, LONG_IDS)}
 
@@ -125,7 +135,7 @@ def _add_texts(work: Work, dataset: Dataset, node_type: str, added: Texts, known
     if known is not None:
         width = work.db[name].shape[1]
         if all(_lengths(texts).max() <= width for texts in added.chunks()):
-            dataset.tails[name] = padded_table(added.chunks, len(added), width, added.origin)
+            dataset.tails[name] = _after_blanks(padded_table(added.chunks, len(added), width, added.origin), known)
             return
 
     def chunks() -> Iterable[pa.Array]:

@@ -8,21 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays import among
 from ...errors import InvalidInputError
-from ...storage.names import CLASS_NAMES, IDS, RELATION_NAMES, SPLITS, node_types, table_name
+from ...storage.names import CLASS_NAMES, RELATION_NAMES, SPLITS, ends_in_name, prefix_of, table_name
 from ..base.bitmap import Bitmap
-from ..base.lazy import BOOL, LazyArray, chained, converted, marked, paired, span
+from ..base.lazy import BOOL, LazyArray, chained, converted, filled, in_memory, marked, paired, span, where_true
 from ..base.regroup import arranged
 from ..base.texts import Ids, Texts
 from ..base.work import Work
 from ..formats.sparse import Sparse
 from ..idmap import IdMap
-from . import appending, labels
+from . import appending, labels, repeats
 from .dataset import Dataset, EdgeList
 from .idtables import add_id_tables
 from .numbering import Numbering, by_position, by_value
-from .parts import EdgePart, NodePart
-from .stored import stored_counts
+from .parts import EdgePart, NodePart, meaning_of
+from .stored import stored_counts, stored_erased
 
 
 @dataclass
@@ -43,7 +44,7 @@ class _Type:
         self.work, self.type = work, node_type
         self.nodes = [part for part in parts.nodes if part.type == node_type]
         self.sides = [
-            (part, side) for part in parts.edges for side in (0, 1) if node_types(part.name)[side] == node_type
+            (part, side) for part in parts.edges for side in (0, 1) if ends_in_name(part.name)[side] == node_type
         ]
         self.ends = list({id(ids): ids for part, side in self.sides for ids in [part.ends[-side]]}.values())
         self.keyed = [part.ids for part in self.nodes if part.ids is not None]
@@ -52,6 +53,7 @@ class _Type:
         self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists]
         self.known: IdMap | None = None
         self.old_count = 0
+        self.erased = np.empty(0, np.int64)  # among the stored nodes, if those stay
 
     def _by_value(self, defining: list[Ids], basis: str) -> Numbering:
         others = [ids for ids in self.columns if not any(ids is own for own in defining)]
@@ -71,12 +73,12 @@ class _Type:
         return by_position(self.work, self.columns, count, basis, first)
 
     def _stored(self, kept: dict[str, int]) -> Numbering:
-        work, self.old_count = self.work, max(kept.values())
+        work, stored = self.work, self.work.state.node_types[self.type]
+        self.old_count, self.erased = max(kept.values(), default=stored.count), stored_erased(work, self.type)
         basis = f"already in {work.db.path}"
-        has_map = table_name(self.type, IDS) in work.db
-        if not work.append and not has_map:
+        if not work.append and stored.id_kind == "rows":
             return by_position(work, self.columns, self.old_count, basis)
-        self.known = IdMap(work.db, self.type or None) if has_map else IdMap._identity(self.old_count)
+        self.known = IdMap._of(work.db, self.type)
         self.old_count = len(self.known)
         if not work.append:
             return self._by_value([], f"{basis}; --append adds nodes")
@@ -92,7 +94,8 @@ class _Type:
         """The first thing that says which nodes exist decides. None leaves it to the largest id of an edge array."""
         work = self.work
         counts = stored_counts(work, self.type)
-        if kept := {name: count for name, count in counts.items() if work.append or name not in written}:
+        kept = {name: count for name, count in counts.items() if work.append or name not in written}
+        if kept or (not counts and not work.replace and self.type in work.state.node_types):
             return self._stored(kept)
         if declared is not None:
             return self._by_position(declared, "that were declared")
@@ -130,13 +133,24 @@ class _Type:
                     )
 
 
-def _in_order(work: Work, part: NodePart, leaf: str, positions: LazyArray | None, count: int) -> LazyArray:
-    values = part.values[leaf]
+def _without_erased(values: LazyArray, positions: LazyArray, erased: np.ndarray, fill: float) -> tuple[LazyArray, ...]:
+    """Erased nodes have blank rows, whether or not the source has any for them."""
+    is_live = positions.map(lambda _, chunk: ~among(chunk, erased), BOOL)
+    values = chained(where_true(is_live, values), filled(len(erased), values, fill))
+    return values, chained(where_true(is_live, positions), in_memory(erased, positions.origin))
+
+
+def _in_order(own: _Type, part: NodePart, leaf: str, positions: LazyArray | None, count: int) -> LazyArray:
+    work, values = own.work, part.values[leaf]
     if positions is not None and leaf == "x" and part.feature_numbers is not None:
         width = part.feature_numbers.max() + 1 if work.dim is None else work.dim
-        values = Sparse((count, width), paired(positions, part.feature_numbers), values).rows(work)
-    elif positions is not None:
+        values, positions = Sparse((count, width), paired(positions, part.feature_numbers), values).rows(work), None
+    if positions is None and len(own.erased) and len(values) == count:
+        positions = span(0, count, values.origin)
+    if positions is not None:
         values, missing = labels.with_missing(values) if leaf == "y" else (values, False if leaf in SPLITS else None)
+        if len(own.erased):
+            values, positions = _without_erased(values, positions, own.erased, missing or 0)
         values = arranged(work, values, positions, count, missing)
     elif leaf in SPLITS and len(values) != count:
         raise InvalidInputError(f"{values.origin} has {len(values):,} rows, but there are {count:,} nodes")
@@ -164,7 +178,9 @@ def _add_nodes(work: Work, dataset: Dataset, own: _Type, numbering: Numbering, r
             if work.append and name in work.db and positions is not None:
                 appending.change_rows(work, dataset, name, part, leaf, positions, numbering.count)
             else:
-                dataset.tables[name] = _in_order(work, part, leaf, positions, numbering.count)
+                dataset.tables[name] = _in_order(own, part, leaf, positions, numbering.count)
+                if leaf not in SPLITS:
+                    dataset.meanings[name] = meaning_of(part, leaf)
 
 
 def _joined(columns: list[LazyArray]) -> LazyArray:
@@ -172,6 +188,8 @@ def _joined(columns: list[LazyArray]) -> LazyArray:
     for other in columns:
         if other.shape[1:] != columns[0].shape[1:]:
             raise InvalidInputError(f"{other.origin} and {columns[0].origin} differ in the width of a table")
+        if (other.dtype.kind == "M") != (columns[0].dtype.kind == "M"):
+            raise InvalidInputError(f"of {other.origin} and {columns[0].origin}, one has dates and one plain numbers")
     dtype = np.result_type(*(column.dtype for column in columns)) if len(columns) > 1 else columns[0].dtype
     return chained(*(converted(column, dtype) for column in columns)) if len(columns) > 1 else columns[0]
 
@@ -202,6 +220,9 @@ def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[i
         edges.features = {leaf: _joined([part.values[leaf] for part in own]) for leaf in own[0].values}
         if any(part.undirected is not False for part in own):
             edges.undirected = chained(*map(_undirected_mask, own))
+        edges.digests = [part.digest for part in own]
+        edges.is_undirected = False if all(part.is_table for part in own) else None
+        dataset.meanings |= {f"{name}/{leaf}": meaning_of(own[0], leaf) for leaf in own[0].values}
         dataset.extended.add(name)
 
 
@@ -213,16 +234,24 @@ def _undirected_mask(part: EdgePart) -> LazyArray:
 
 def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     """Add the parts to `dataset`, with row numbers in place of their ids."""
+    given = repeats.with_twins(work, parts.edges)
+    parts.edges = repeats.without_repeats(work, given)
+    dataset.has_repeats |= len(parts.edges) < len(given)
     for part in parts.edges:
-        if len(set(node_types(part.name))) == 2 and isinstance(pairs := part.ends[0], LazyArray) and not part.ends[1:]:
+        if (
+            len(set(ends_in_name(part.name))) == 2
+            and isinstance(pairs := part.ends[0], LazyArray)
+            and not part.ends[1:]
+        ):
             part.ends = [pairs.column(0), pairs.column(1)]
     written = {_name(part, leaf) for part in parts.nodes for leaf in part.values} | {own.name for own in parts.edges}
-    types = {part.type for part in parts.nodes} | {own for part in parts.edges for own in node_types(part.name)}
-    types |= {name.rpartition("/")[0] for name in parts.lists}
+    named = [*(part.type for part in parts.nodes), *(own for part in parts.edges for own in ends_in_name(part.name))]
+    types = dict.fromkeys([*named, *map(prefix_of, parts.lists)])
     if work.num_nodes is not None and len(types) > 1:
         raise InvalidInputError(f"--num-nodes is for one type of node, not for {' and '.join(sorted(types))}")
     rows: dict[int, LazyArray] = {}  # by the identity of each column of ids
-    for node_type in sorted(types):
+    grown, erased_by_type = dict[str, int](), dict[str, Any]()
+    for node_type in types:
         own = _Type(work, node_type, parts)
         numbering = own.number(written, dataset.counts.get(node_type) if work.num_nodes is None else work.num_nodes)
         if numbering is None:
@@ -236,13 +265,18 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
         add_id_tables(work, dataset, node_type, numbering, own.known)
         _add_nodes(work, dataset, own, numbering, rows)
         if work.append and own.known is not None:
-            appending.add_nodes(work, dataset, node_type, own.old_count, numbering.count)
+            grown[node_type] = own.old_count
+        erased_by_type[node_type] = own.erased
     _add_edges(work, dataset, parts.edges, rows)
     for name, ids in parts.lists.items():
         if not isinstance(found := rows.get(id(ids), ids), LazyArray):
             raise InvalidInputError(f"{ids.origin} names its nodes with text, but nothing else does")
         if name in dataset.tables:
             raise InvalidInputError(f"{ids.origin} and a column would both be stored as {name}; skip the column")
+        if len(erased := erased_by_type.get(prefix_of(name), ())):
+            found = where_true(found.map(lambda _, chunk, erased=erased: ~among(chunk, erased), BOOL), found)  # type: ignore[misc]
         dataset.tables[name] = found
         if work.append and name in work.db:
             appending.change_split(work, dataset, name, found, found)
+    for node_type, old_count in grown.items():
+        appending.add_nodes(work, dataset, node_type, old_count, dataset.counts[node_type])

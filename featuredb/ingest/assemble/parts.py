@@ -12,8 +12,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InvalidInputError
+from ...storage.meanings import EDGE, NODE, TIME, Meaning
+from ...storage.names import ends_in_name
 from ..base import words
-from ..base.lazy import BOOL, FLOAT32, FLOAT64, INT64, LazyArray, converted, in_memory, integers, is_float, is_whole
+from ..base.lazy import (
+    BOOL,
+    DATES,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    LazyArray,
+    converted,
+    in_memory,
+    integers,
+    is_float,
+    is_whole,
+)
 from ..base.texts import Ids, Texts, as_texts
 from ..base.work import Work
 from ..formats.sheet import Pick, Sheet, narrowed, noting_rounding
@@ -33,6 +47,8 @@ class NodePart:
     values: dict[str, Any] = field(default_factory=dict)  # a LazyArray, or `Texts` for the names of classes
     feature_numbers: LazyArray | None = None  # with these, `x` is the entries of a sparse matrix
     name: str | None = None  # of the one table, in place of its usual name
+    headings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by leaf
+    time_leaf: str = ""
 
 
 @dataclass
@@ -44,6 +60,15 @@ class EdgePart:
     are_rows: bool = False  # the ids are an array's, so their gaps stay
     undirected: bool | LazyArray = False
     nodes: Texts | None = None  # that a matrix names, with or without edges
+    headings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by leaf
+    time_leaf: str = ""
+    is_table: bool = False  # so that it is directed unless it says otherwise
+    digest: str = ""
+
+
+def meaning_of(part: NodePart | EdgePart, leaf: str) -> Meaning:
+    per, owner = (NODE, part.type) if isinstance(part, NodePart) else (EDGE, part.name)
+    return Meaning(per, owner, role=TIME if leaf == part.time_leaf else "", headings=part.headings.get(leaf, ()))
 
 
 def as_ids(work: Work, rows: LazyArray) -> Ids:
@@ -74,6 +99,7 @@ class _Picker:
     def __init__(self, sheet: Sheet, spec: Nodes | Edges) -> None:
         self.sheet, self.spec, self.headings = sheet, spec, Headings(sheet)
         self.ids: list[Pick] = []
+        self.time_leaf = ""
         self._wanted: dict[str, tuple[Pick, Any]] = {}
 
     def want(self, leaf: str, pick: Pick, finish: Any = None) -> None:
@@ -88,17 +114,24 @@ class _Picker:
         is_time = len(columns) == 1 and bool(words.TIME.fullmatch(leaf))
 
         def finish(values: LazyArray) -> LazyArray:
-            if not all(self.sheet.kinds[column] == "time" for column in columns):
+            if all(self.sheet.kinds[column] == "time" for column in columns):
+                values = _as_dates(values)
+            else:
                 values = narrowed(self.sheet.work, values, self.precision(columns), is_time)
             return values if stays_matrix else values.flat()
 
         self.want(leaf, Pick(columns, "exact"), finish)
 
+    def _want_time(self, leaf: str, column: int) -> None:
+        finish = _as_dates if self.sheet.kinds[column] == "time" else _as_times
+        self.want(leaf, Pick([column], "exact"), lambda values: finish(values).flat())
+        self.time_leaf = leaf
+
     def want_shared(self, mask_leaf: str) -> None:
         """The fields that nodes and edges both have."""
         spec, headings = self.spec, self.headings
         if spec.time is not None:
-            self.want("time", Pick([headings.one(spec.time)], "exact"), _as_times)
+            self._want_time("time", headings.one(spec.time))
         if isinstance(spec.split, Mapping):
             for subset, column in spec.split.items():
                 self.want(mask_leaf.format(subset), Pick([headings.one(column)], FLOAT64, optional=True), _as_mask)
@@ -107,8 +140,11 @@ class _Picker:
         tables = spec.tables or {}
         if not isinstance(tables, Mapping):
             tables = {self.sheet.title(c).replace(" ", "_"): headings.name(c) for c in headings.find(tables)}
-        for leaf, columns in tables.items():
-            self.want_numbers(leaf, headings.find(columns))
+        found = {leaf: headings.find(columns) for leaf, columns in tables.items()}
+        single = [leaf for leaf, own in found.items() if len(own) == 1 and self.sheet.kinds[own[0]] != "list"]
+        time = words.likeliest_time(single) if spec.time is None else None
+        for leaf, columns in found.items():
+            self._want_time(leaf, columns[0]) if leaf == time else self.want_numbers(leaf, columns)
 
     def read(self, mask_leaf: str) -> tuple[list[Ids], dict[str, Any]]:
         self.want_shared(mask_leaf)
@@ -126,7 +162,16 @@ class _Picker:
 
 
 def _as_times(values: LazyArray) -> LazyArray:
-    return converted(values, INT64 if values.dtype == INT64 or values.all(is_whole) else FLOAT64).flat()
+    return converted(values, INT64 if values.dtype == INT64 or values.all(is_whole) else FLOAT64)
+
+
+def _as_dates(microseconds: LazyArray) -> LazyArray:
+    return microseconds.map(lambda _, chunk: chunk.view(DATES), DATES)
+
+
+def _id_pick(sheet: Sheet, column: int, node_type: str) -> Pick:
+    """Ids that look like numbers are text where the store's are."""
+    return Pick([column], "text" if sheet.work.has_text_ids(node_type) else "id")
 
 
 def _as_mask(values: LazyArray) -> LazyArray:
@@ -160,7 +205,7 @@ def _labels(values: LazyArray) -> LazyArray:
 def read_nodes(sheet: Sheet, spec: Nodes) -> NodePart:
     work, reader = sheet.work, _Picker(sheet, spec)
     if spec.id is not False:
-        reader.ids.append(Pick([reader.headings.one(spec.id)], "id"))
+        reader.ids.append(_id_pick(sheet, reader.headings.one(spec.id), spec.type or ""))
     features = reader.headings.find(spec.features)
     if spec.layout == "coo" and features:
         if len(features) > 2 or spec.id is False or column_fields(spec).keys() & {"label", "time", "split", "tables"}:
@@ -184,6 +229,7 @@ def read_nodes(sheet: Sheet, spec: Nodes) -> NodePart:
         if words.TOTAL.fullmatch(last.lower()):
             work.note(f"{own.where(len(own) - 1)}: {last!r} became a node; delete the row if it sums the others")
     part = NodePart(sheet.origin, spec.type or "", next(iter(ids), None), values, values.pop("/numbers", None))
+    part.time_leaf = reader.time_leaf
     if part.feature_numbers is not None:
         ones = part.feature_numbers.map(lambda _, chunk: np.ones(chunk.shape, FLOAT32), FLOAT32)
         values["x"] = values.get("x", ones).flat()
@@ -208,7 +254,9 @@ def read_edges(sheet: Sheet, spec: Edges, name: str) -> EdgePart:
         return part
     reader = _Picker(sheet, spec)
     one = reader.headings.one
-    reader.ids += [Pick([one(spec.src)], "id"), Pick([one(spec.dst)], "id")]
+    reader.ids += [
+        _id_pick(sheet, one(end), own) for end, own in zip((spec.src, spec.dst), ends_in_name(name), strict=True)
+    ]
     if spec.weight is not None:
         reader.want_numbers("weight", [one(spec.weight)])
     if spec.relation is not None:
@@ -221,7 +269,7 @@ def read_edges(sheet: Sheet, spec: Edges, name: str) -> EdgePart:
     if not isinstance(spec.undirected, bool | None):
         reader.want("/direction", Pick([one(spec.undirected)], "text", optional=True))
     ends, values = reader.read("{}_mask")
-    part = EdgePart(name, ends, values, undirected=spec.undirected is True)
+    part = EdgePart(name, ends, values, undirected=spec.undirected is True, time_leaf=reader.time_leaf, is_table=True)
     if "/direction" in values and not (mask := _saying(values.pop("/direction"), "undirected")).all(np.logical_not):
         part.undirected = mask
         sheet.work.note(f"{sheet.origin}: its Undirected edges got their reverses; --no-undirected leaves them out")
@@ -259,12 +307,12 @@ def _matrix(sheet: Sheet, name: str) -> EdgePart:
     return part
 
 
-def read_ids(sheet: Sheet) -> Ids:
+def read_ids(sheet: Sheet, node_type: str) -> Ids:
     """A list of nodes, beside an index that pandas may have added."""
     columns = _with_data(sheet)
     if len(columns) == 2 and sheet.has_header and not sheet.names[columns[0]]:
         columns = columns[1:]
     if len(columns) != 1:
         raise InvalidInputError(f"{sheet.origin} has {len(columns)} columns, but a split is one column of node ids")
-    (ids,) = sheet.read(Pick(columns, "id"))
+    (ids,) = sheet.read(_id_pick(sheet, columns[0], node_type))
     return ids if isinstance(ids, Texts) else ids.flat()

@@ -7,15 +7,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...errors import InvalidInputError
-from ...storage.names import SPLITS, table_name
+from ...storage.meanings import NODE
+from ...storage.names import MASKS, SPLITS, table_name
 from ..base import limits
 from ..base.bitmap import Bitmap
-from ..base.lazy import INT64, LazyArray, converted, in_memory, integers, is_float, is_storable, marked
+from ..base.lazy import BOOL, INT64, LazyArray, converted, in_memory, integers, is_float, is_table, marked, span
 from ..base.work import Work
 from . import appending, labels
 from .dataset import Dataset
 from .numbering import within
-from .undirected import add_reverse_edges
+from .undirected import settle_direction
 
 
 def _parts(name: str) -> tuple[str, str]:
@@ -46,7 +47,7 @@ def _check(work: Work, dataset: Dataset) -> None:
     if work.num_nodes is not None and dataset.counts.setdefault(own, work.num_nodes) != work.num_nodes:
         raise InvalidInputError(f"--num-nodes is {work.num_nodes:,}, but there are {dataset.counts[own]:,} nodes")
     for name, rows in dataset.all_tables().items():
-        if not is_storable(rows.dtype) or rows.row_bytes == 0:
+        if not is_table(rows):
             raise InvalidInputError(f"{rows.origin} holds {rows.dtype} of shape {rows.shape}, which a table cannot")
         if rows.row_bytes > limits.ROW_BYTES and not rows.attachment:
             raise InvalidInputError(
@@ -54,15 +55,16 @@ def _check(work: Work, dataset: Dataset) -> None:
                 f"{limits.ROW_BYTES:,}"
             )
         node_type, leaf = _parts(name)
-        if leaf in ("x", "y") and name in dataset.tables:
+        is_by_node = name not in dataset.meanings or dataset.meanings[name].per == NODE
+        if leaf in ("x", "y") and name in dataset.tables and is_by_node:
             count = dataset.counts.setdefault(node_type, len(rows))
             if len(rows) != count:
                 raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows, but there are {count:,} nodes")
-            if leaf == "y":
+            if leaf == "y" and not dataset.is_as_given:
                 dataset.tables[name] = labels.normalised(rows)
 
     for edges in dataset.graphs.values():
-        for node_type in {edges.src_type, edges.dst_type} - dataset.counts.keys():
+        for node_type in [own for own in (edges.src_type, edges.dst_type) if own not in dataset.counts]:
             masks = [mask for name, mask in dataset.masks.items() if _parts(name)[0] == node_type]
             dataset.counts[node_type] = max([_count_from_edges(dataset, node_type), *(max(m.shape) for m in masks)])
         edges.pairs = _within(edges.pairs, dataset.counts[edges.src_type], dataset.counts[edges.dst_type])
@@ -78,10 +80,13 @@ def _check(work: Work, dataset: Dataset) -> None:
             dataset.tables[name] = _listed(work, integers(rows.flat()), dataset.counts[node_type])
     for name, mask in dataset.masks.items():
         node_type = _parts(name)[0]
+        if name in dataset.tables and dataset.is_as_given:
+            continue
         if name in dataset.tables or not dataset.numbered.get(node_type, True):
             cause = f"{name} is given twice" if name in dataset.tables else "the nodes' ids are not 0, 1, 2 and so on"
             raise InvalidInputError(f"{mask.origin} cannot be matched to the nodes: {cause}")
         dataset.tables[name] = _from_mask(work, mask, dataset.counts.get(node_type, max(mask.shape)))
+    dataset.counts = {node_type: dataset.counts.get(node_type, 0) for node_type in dataset.order} | dataset.counts
 
 
 def _listed(work: Work, ids: LazyArray, count: int) -> LazyArray:
@@ -140,7 +145,8 @@ def _convert_features(work: Work, dataset: Dataset) -> None:
 
 def _draw_splits(dataset: Dataset, fractions: Sequence[float], seed: int) -> None:
     """Replace the splits with random ones over the labelled nodes, or over all nodes where there are no labels."""
-    node_types = [node_type for node_type, leaf in map(_parts, dataset.tables) if leaf == "y"]
+    by_node = [name for name in dataset.tables if name not in dataset.meanings or dataset.meanings[name].per == NODE]
+    node_types = [node_type for node_type, leaf in map(_parts, by_node) if leaf == "y"]
     if not node_types and "" not in dataset.counts and len(dataset.counts) != 1:
         raise InvalidInputError("--split needs labels, or nodes of a single type")
     for node_type in node_types or ([""] if "" in dataset.counts else list(dataset.counts)):
@@ -151,6 +157,16 @@ def _draw_splits(dataset: Dataset, fractions: Sequence[float], seed: int) -> Non
         roles = np.repeat(np.arange(4, dtype=np.uint8), [*sizes, count - sizes.sum()])
         np.random.default_rng(seed).shuffle(roles)
         dataset.add_splits(node_type, *(_drawn(eligible, roles, role, int(size)) for role, size in enumerate(sizes)))
+        for mask, listed in zip(MASKS, SPLITS, strict=True):
+            if (name := table_name(node_type, mask)) in dataset.tables:
+                dataset.tables[name] = _as_mask(
+                    dataset.tables[table_name(node_type, listed)], dataset.counts[node_type]
+                )
+
+
+def _as_mask(listed: LazyArray, count: int) -> LazyArray:
+    members = Bitmap(listed.chunks(), count)
+    return span(0, count, listed.origin).map(lambda _, chunk: members.ranks(chunk) >= 0, BOOL)
 
 
 def _drawn(eligible: LazyArray | None, roles: np.ndarray, role: int, size: int) -> LazyArray:
@@ -174,10 +190,6 @@ def finish(work: Work, dataset: Dataset, fractions: Sequence[float] | None, seed
     if fractions := fractions or dataset.fractions:
         _draw_splits(dataset, fractions, seed)
     for graph, edges in dataset.graphs.items():
-        if work.undirected or (work.undirected is None and edges.undirected is not None):
-            if edges.src_type == edges.dst_type:
-                add_reverse_edges(work, edges, None if work.undirected else edges.undirected)
-            else:
-                work.note(f"{graph} stays directed: it joins two node types")
+        settle_direction(work, graph, edges)
     if work.append:
         appending.add_edges(work, dataset)

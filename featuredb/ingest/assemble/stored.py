@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from ...storage.names import IDS, node_types, table_name
+import numpy as np
+
+from ... import schema
+from ...storage import meanings
 from ..base.lazy import LazyArray
 from ..base.work import Work
 
@@ -15,13 +18,21 @@ def stored_table(work: Work, name: str) -> LazyArray:
 
 
 def stored_counts(work: Work, node_type: str) -> dict[str, int]:
-    """What says which nodes of a type exist, each with its count of them: x and the graphs, or failing those y."""
-    info = work.db.info()
-    x, y, ids = (table_name(node_type, leaf) for leaf in ("x", "y", IDS))
-    counts = {x: info["tables"][x]["shape"][0]} if x in info["tables"] else {}
-    for name, graph in info["graphs"].items():
-        sizes = graph["num_nodes"]
-        if node_type in (types := node_types(name)) and (node_type or (name == "graph" and isinstance(sizes, int))):
-            counts[name] = sizes if isinstance(sizes, int) else sizes[types.index(node_type)]
-    lesser = [name for name in ([y] if work.replace else [y, ids]) if name in info["tables"]]
-    return counts or {name: info["tables"][name]["shape"][0] for name in lesser[:1]}
+    """What says which nodes of a type exist, each with its count of them: x and the graphs, or failing those any of
+    its tables. Under --replace, an id map alone does not."""
+    state = work.state
+    tables = schema.tables_per(state, meanings.NODE, node_type)
+    counts = {name: table.rows for name, table in tables.items() if table.meaning.role == meanings.FEATURES}
+    for name, graph in state.graphs.items():
+        for end, count in zip(graph.meaning.ends, (graph.num_src, graph.num_dst), strict=False):
+            if end == node_type:
+                counts[name] = max(count, counts.get(name, 0))
+    if counts or node_type not in state.node_types:
+        return counts
+    others = [name for name, table in tables.items() if not (work.replace and table.meaning.role == meanings.ID_MAP)]
+    return dict.fromkeys(others, state.node_types[node_type].count)
+
+
+def stored_erased(work: Work, node_type: str) -> np.ndarray:
+    known = work.state.node_types.get(node_type)
+    return schema.erased_nodes(work.db._store.data, known) if known else np.empty(0, np.int64)

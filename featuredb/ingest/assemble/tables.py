@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import InvalidInputError
-from ...storage.names import SPLITS, node_types, owner_of, table_name
+from ...storage.meanings import EDGE, NODE
+from ...storage.names import SPLITS, ends_in_name, prefix_of, table_name
 from ..base.lazy import LazyArray, paired
 from ..base.texts import Texts
 from ..base.work import Work
@@ -15,11 +16,11 @@ from ..formats.detect import Item, open_one
 from ..formats.sheet import Sheet
 from ..formats.sparse import Sparse
 from ..schema import flags
-from ..schema.columns import Headings
 from ..schema.edges import propose_edges
 from ..schema.nodes import propose_nodes
 from ..schema.spec import Edges, Nodes, column_fields
 from ..schema.types import UNNAMED_TYPES
+from . import recalling
 from .appending import check_guessed_type
 from .dataset import Dataset
 from .joining import Parts, assemble
@@ -41,8 +42,14 @@ class _Gatherer:
     def __init__(self, work: Work, dataset: Dataset) -> None:
         self.work, self.dataset, self.parts = work, dataset, Parts()
 
-    def _record(self, sheet: Sheet, spec: Any) -> None:
-        origin = sheet.origin
+    def _record(self, sheet: Sheet, given: Any, spec: Any, per: str, owner: str) -> None:
+        """`given` is what the user said of the table, and `spec` that with all else filled in."""
+        origin, found = sheet.origin, recalling.provenance_of(sheet, given, spec)
+        stored = self.work.state.node_types.get(owner) if per == NODE else None
+        earlier = self.dataset.provenance.get((per, owner), stored and stored.provenance)
+        if earlier and per == NODE:
+            found = recalling.merged(earlier, replace(found, skipped_times=()) if self.work.append else found)
+        self.dataset.provenance[per, owner] = found
         self.dataset.needs_source |= not sheet.is_file
         self.dataset.schema.append(replace(spec, source=os.path.abspath(origin) if sheet.is_file else origin))
 
@@ -52,13 +59,23 @@ class _Gatherer:
     def add_edges(self, spec: Edges, may_have_types: bool = False, has_nodes: bool = False) -> None:
         work, item = self.work, spec.source
         spec = flags.with_options(work, spec)
+        is_said_directed = (spec.undirected if work.undirected is None else work.undirected) is False
         if isinstance(item, Sheet):
             if work.undirected is not None and spec.undirected is None:
                 spec = replace(spec, undirected=False)  # the option decides, for all graphs alike
-            spec = propose_edges(item, spec, may_have_types, has_nodes)
+            if work.append and may_have_types and (known := recalling.graph_by_headings(work, item)):
+                spec, may_have_types = replace(spec, type=known.split("/") if "/" in known else None), False
+            given, recall = spec, recalling.Recall(item, spec, self._graph_name(spec))
+            spec = propose_edges(item, recall.before_inference(), may_have_types, has_nodes)
+            if spec.type != given.type:  # it is for another graph than it seemed
+                recall = recalling.Recall(item, replace(given, type=spec.type), self._graph_name(spec))
+                if work.append and self._graph_name(spec) in work.state.graphs:
+                    spec = propose_edges(item, recall.before_inference(), False, has_nodes)
+            spec = recall.after_inference(spec)
             work.claim(name := self._graph_name(spec))
-            self._record(item, spec)
+            self._record(item, given, spec, EDGE, name)
             part = read_edges(item, spec, name)
+            part.headings = recalling.headings_by_leaf(item, spec)
         else:
             _refuse_columns(spec)
             if may_have_types and isinstance(item, Sparse) and item.shape[0] != item.shape[1]:
@@ -75,23 +92,24 @@ class _Gatherer:
             self.dataset.needs_source = True
         if work.append and may_have_types:
             check_guessed_type(work, part.ends[0].origin, name, is_graph=True)
+        stored = work.state.graphs.get(name)
+        if work.append and stored and stored.meaning.is_undirected and is_said_directed:
+            raise InvalidInputError(f"{name} is undirected, and --append keeps it so; leave out --no-undirected")
         self.parts.edges.append(part)
 
     def add_nodes(self, spec: Nodes, role: str = "x", has_labels: bool = False) -> None:
         work, item, node_type = self.work, spec.source, spec.type or ""
         if isinstance(item, Sheet):
             edges = self.parts.edges
-            ends = [p.ends[-side] for p in edges for side in (0, 1) if node_types(p.name)[side] == node_type]
-            is_guess, spec = (
-                spec.features is None,
-                propose_nodes(item, flags.with_options(work, spec), ends, role, has_labels),
-            )
-            if work.append and is_guess and spec.features and spec.layout != "coo":
-                listed = Headings(item).listed(Headings(item).find(spec.features))
-                work.note(f"{item.origin}: took {listed} for the features, in this order; --schema fixes the order")
+            ends = [p.ends[-side] for p in edges for side in (0, 1) if ends_in_name(p.name)[side] == node_type]
+            given = flags.with_options(work, spec)
+            recall = recalling.Recall(item, given, node_type)
+            spec = propose_nodes(item, recall.before_inference(has_labels), ends, role, has_labels, recall.may_add_time)
+            spec = recall.after_inference(spec) if work.name is None else spec
             work.claim(*([work.name or table_name(node_type, role)] if spec.features or role == "y" else []))
-            self._record(item, spec)
+            self._record(item, given, spec, NODE, node_type)
             part = read_nodes(item, spec)
+            part.headings = recalling.headings_by_leaf(item, spec)
         else:
             _refuse_columns(spec)
             rows = as_rows(work, item)
@@ -130,6 +148,7 @@ def add_described(work: Work, dataset: Dataset, specs: list[Any]) -> None:
     if (work.name is not None and len(specs) > 1) or work.keys:
         raise InvalidInputError("--name and --key do not apply to Nodes and Edges: their types fix the names")
     gatherer, specs = _Gatherer(work, dataset), _opened(work, specs)
+    dataset.order = [spec.type or "" for spec in specs if isinstance(spec, Nodes)]
     gatherer.add_specs(specs, Edges)
     gatherer.add_specs(specs, Nodes)
     assemble(work, dataset, gatherer.parts)
@@ -142,7 +161,7 @@ def _type_by_name(work: Work, role: str) -> Any:
         return None
     if role == "edge_index":
         return tuple(parts) if len(parts) == 3 else None
-    return parts[0] if len(parts) == 2 and owner_of(name) not in work.db.graphs() else None
+    return parts[0] if len(parts) == 2 and prefix_of(name) not in work.db.graphs() else None
 
 
 def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
@@ -177,8 +196,9 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
             gatherer.add_nodes(nodes, role, has_labels=role == "x" and "y" in items)
     for role in SPLITS:
         if (split := items.get(role)) is not None:
-            ids = read_ids(split) if isinstance(split, Sheet) else as_ids(work, as_rows(work, split).flat())
-            gatherer.parts.lists[work.name or table_name(node_type(role) or "", role)] = ids
+            own = node_type(role) or ""
+            ids = read_ids(split, own) if isinstance(split, Sheet) else as_ids(work, as_rows(work, split).flat())
+            gatherer.parts.lists[work.name or table_name(own, role)] = ids
             dataset.needs_source = True
     work.claim(*gatherer.parts.lists)
     assemble(work, dataset, gatherer.parts)

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..base.lazy import BOOL, LazyArray, Spill, chained, in_memory, together, where_true
+from ...errors import InvalidInputError
+from ...storage import levels
+from ..base.lazy import BOOL, INT64, LazyArray, Spill, chained, in_memory, together, where_true
 from ..base.regroup import Records, place, regroup
 from ..base.work import Work
 from .dataset import EdgeList
@@ -53,5 +55,45 @@ def add_reverse_edges(work: Work, edges: EdgeList, only: LazyArray | None = None
     if only is not None:
         mask = replace(lonely, read=lambda: (ours & theirs for ours, theirs in together(lonely, only)))
     reverses = where_true(mask, edges.pairs).map(lambda _, chunk: chunk[:, ::-1], edges.pairs.dtype)
+    if only is None or only.all(lambda chunk: chunk):
+        edges.is_undirected = True
     edges.pairs = chained(edges.pairs, reverses)
     edges.features = {name: chained(rows, where_true(mask, rows)) for name, rows in edges.features.items()}
+
+
+def _is_symmetric(work: Work, pairs: LazyArray) -> bool:
+    return not any(len(lonely) for lonely, _ in _one_way(work, pairs))
+
+
+def _stays_undirected(work: Work, name: str, edges: EdgeList) -> bool:
+    """Whether edges that join a stored graph get their reverses, though nobody asked."""
+    graph = work.state.graphs.get(name) if work.append else None
+    if graph is None or graph.meaning.is_undirected is not None:
+        return bool(graph and graph.meaning.is_undirected)
+    edges.is_undirected = None
+    if edges.undirected is not None or not graph.num_edges or _is_symmetric(work, edges.pairs):
+        return False
+
+    def read() -> Iterator[np.ndarray]:
+        return (np.stack([own.src, own.dst], 1) for own in levels.live_edges(work.db._store.data, graph))
+
+    if _is_symmetric(work, LazyArray(name, (graph.num_edges, 2), INT64, read)):
+        raise InvalidInputError(
+            f"each stored edge of {name} has its reverse, but not each of {edges.pairs.origin}; pass --undirected to "
+            "add those, or --no-undirected. The store will remember"
+        )
+    edges.is_undirected = False
+    return False
+
+
+def settle_direction(work: Work, name: str, edges: EdgeList) -> None:
+    """By the option, or else by the stored graph, or else by what the source says of itself."""
+    if work.undirected is False:
+        edges.is_undirected = bool(edges.is_undirected)
+    elif edges.src_type != edges.dst_type:
+        if work.undirected or edges.undirected is not None:
+            work.note(f"{name} stays directed: it joins two node types")
+    elif work.undirected or _stays_undirected(work, name, edges):
+        add_reverse_edges(work, edges)
+    elif edges.undirected is not None:
+        add_reverse_edges(work, edges, edges.undirected)

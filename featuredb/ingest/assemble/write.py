@@ -10,13 +10,15 @@ import numpy as np
 
 from ..._progress import bars
 from ...errors import InvalidInputError
+from ...storage import times
 from ...storage.inputs import Passes
-from ...storage.names import CLASS_NAMES, IDS, LONG_IDS, ORDER, RELATION_NAMES, SPLITS, node_types, owner_of, table_name
+from ...storage.meanings import EDGE, Meaning
+from ...storage.names import prefix_of
 from ...storage.tables import check_encodable
 from ...transaction import Transaction
 from ..base.lazy import LazyArray, together
 from ..base.work import Work
-from . import encoding
+from . import describing, encoding, replacing
 from .dataset import Dataset
 from .prepare import is_float_matrix, is_main_features
 from .stored import stored_counts
@@ -55,24 +57,6 @@ def _attachable(work: Work, tables: dict[str, LazyArray]) -> set[str]:
     return names
 
 
-def _outdated(work: Work, dataset: Dataset, written: set[str]) -> list[str]:
-    """Tables that describe edges or nodes which are about to be replaced, and would be wrong for the new ones."""
-    stored, replaced = work.db.tables(), set(work.db.graphs()) & dataset.graphs.keys()
-    stale = {name for name in stored if owner_of(name) in replaced}
-    if all(name in stale for name in stored if name.endswith("/edge_type")) and replaced:
-        stale.add(RELATION_NAMES)
-    for node_type in {"", *dataset.counts}:
-        ids, anchors = table_name(node_type, IDS), stored_counts(work, node_type).keys()
-        if ids in written or (anchors and anchors <= written):
-            stale |= {table_name(node_type, leaf) for leaf in (IDS, LONG_IDS, ORDER)}
-            others = (table_name(node_type, leaf) for leaf in ("y", *SPLITS))
-            if (ids in stored or ids in written) and (kept := [n for n in others if n in stored and n not in written]):
-                work.note(f"kept {', '.join(kept)} from before, though the nodes may be numbered differently now")
-        if table_name(node_type, "y") in written:
-            stale.add(table_name(node_type, CLASS_NAMES))
-    return sorted(name for name in stale - written if name in stored)
-
-
 def _check_against_store(work: Work, dataset: Dataset, written: set[str]) -> None:
     work.claim(*sorted(written - dataset.extended))
     if work.append and (taken := sorted(name for name in written - dataset.extended if name in work.db)):
@@ -84,29 +68,12 @@ def _check_against_store(work: Work, dataset: Dataset, written: set[str]) -> Non
                     f"the source has {dataset.counts[node_type]:,} nodes, but {name} in {work.db.path} has {count:,}; "
                     "import into a new store"
                 )
-    graphs = work.db.info()["graphs"]
+    graphs = work.state.graphs
     for name, rows in dataset.tables.items():
-        owner = owner_of(name)
-        if owner in graphs and owner not in written and len(rows) != (count := graphs[owner]["num_edge_ids"]):
+        owner = prefix_of(name)
+        is_by_edge = owner in graphs and (name not in dataset.meanings or dataset.meanings[name].per == EDGE)
+        if is_by_edge and owner not in written and len(rows) != (count := graphs[owner].num_edge_ids):
             raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {count:,} edges")
-
-
-def _index(work: Work, tx: Transaction, graph: str, written: set[str]) -> None:
-    """By the times and weights that the loaders' usual `time_attr` and `weight_attr` mean."""
-    of_nodes = table_name(node_types(graph)[0], "time")
-    usual = {
-        "time": [f"{graph}/time", f"{graph}/edge_time", of_nodes],
-        "weight": [f"{graph}/weight", f"{graph}/edge_weight"],
-    }
-    found = {what: next(filter(tx._state.tables.__contains__, names), None) for what, names in usual.items()}
-    if written.isdisjoint([graph, *found.values()]):
-        return
-    given = {what: name for what, name in found.items() if name}
-    for attempt in [given, *({what: name} for what, name in given.items() if len(given) > 1)] if given else ():
-        try:
-            return tx.index_graph(graph, **attempt)
-        except InvalidInputError as error:
-            work.note(f"{graph} cannot be sampled by every table of times and weights: {error}")
 
 
 def _write_graphs(work: Work, tx: Transaction, dataset: Dataset, grown: set[str]) -> None:
@@ -116,31 +83,44 @@ def _write_graphs(work: Work, tx: Transaction, dataset: Dataset, grown: set[str]
         chunks = (chunk.T for chunk in _streamed(work, name, edges.pairs))
         num_nodes = counts[0] if edges.src_type == edges.dst_type else counts
         (tx.add_edges if name in grown else tx.put_graph)(name, chunks, num_nodes)
+        describing.graph(tx, dataset, name)
     for name, graph in tx._state.graphs.items() if work.append else ():
-        old, types = (graph.num_src, graph.num_dst), node_types(name)
-        new = tuple(max(count, dataset.counts.get(own, 0)) for own, count in zip(types, old, strict=True))
-        if new != old and (all(types) or not graph.bipartite):
-            tx.add_edges(name, np.empty((2, 0), np.int64), (new[0], new[1]) if graph.bipartite else new[0])
+        old = graph.num_src, graph.num_dst
+        new = [max(count, dataset.counts.get(own, 0)) for own, count in zip(graph.meaning.ends, old, strict=False)]
+        if new and tuple(new) != old:
+            tx.add_edges(name, np.empty((2, 0), np.int64), (new[0], new[1]) if graph.bipartite else max(new))
 
 
-def _update(work: Work, tx: Transaction, name: str, positions: LazyArray, values: LazyArray) -> bool:
+def _update(work: Work, tx: Transaction, name: str, positions: LazyArray, values: LazyArray) -> None:
     """Rows that are as they were are left alone, so that the plans over them stay fresh."""
     table, count = work.db.table(name, io="pread"), 0
     for ids, rows in together(positions, values):
-        old = table[ids]
-        if (differs := ((old != rows) & ((old == old) | (rows == rows))).reshape(len(ids), -1).any(axis=1)).any():
+        old, new = table[ids], times.as_stored(rows, name, tx._state.tables[name], values.origin)
+        if (differs := ((old != new) & ((old == old) | (new == new))).reshape(len(ids), -1).any(axis=1)).any():
             tx.update(name, ids[differs], rows[differs])
             count += int(differs.sum())
     if count:
         work.note(f"changed {count:,} rows of {name}")
-    return bool(count)
+
+
+def _replaced(work: Work, dataset: Dataset, written: set[str]) -> tuple[dict[str, bool], list[str]]:
+    """For each node type that is replaced, whether it is renumbered; and the tables that go with what is replaced."""
+    types = {
+        own: replacing.is_renumbered(work, dataset, own) for own in replacing.replaced_types(work, dataset, written)
+    }
+    return types, replacing.outdated(work, dataset, written, types) if work.replace else []
 
 
 def write(work: Work, dataset: Dataset, attach: bool, version: int, dry_run: bool) -> None:
     """`version` is the store's when the import began. A dry run reads it all, which finds the faults."""
     tables = dataset.all_tables()
+    for graph, edges in dataset.graphs.items():
+        for leaf in edges.features:
+            dataset.meanings.setdefault(f"{graph}/{leaf}", Meaning(EDGE, graph))
     written = tables.keys() | dataset.graphs.keys()
     if not written and not dataset.tails:
+        if dataset.has_repeats:
+            return
         raise InvalidInputError("the source holds nothing that a store can keep")
     attached = _attachable(work, tables) if attach else set()
     copied = [(name, rows) for name, rows in [*tables.items(), *dataset.tails.items()] if name not in attached]
@@ -150,6 +130,7 @@ def write(work: Work, dataset: Dataset, attach: bool, version: int, dry_run: boo
     work.need_disk(byte_count, "the import")
     if dry_run:
         _check_against_store(work, dataset, written)
+        _replaced(work, dataset, written)
         for name, rows in [*((name, edges.pairs) for name, edges in dataset.graphs.items()), *copied]:
             if name in codecs and name in tables:
                 check_encodable(
@@ -160,13 +141,16 @@ def write(work: Work, dataset: Dataset, attach: bool, version: int, dry_run: boo
         return
 
     with bars(work.progress), work.db.write() as tx:
-        tx._is_import = True
         if dataset.follows_store and work.db.version != version:
             raise InvalidInputError(f"{work.db.path} was changed while the import read its ids; run the import again")
         _check_against_store(work, dataset, written)  # now that no other writer can come between
-        for name in _outdated(work, dataset, written) if work.replace else ():
+        replaced, outdated = _replaced(work, dataset, written)
+        for name in outdated:
             tx.drop(name)
             work.note(f"dropped {name}, which belonged to what was replaced")
+        describing.node_types(tx, dataset, replaced)
+        for name in dataset.dated:
+            tx._state = tx._state.described("table", name, unit="us", from_dates=True)
         grown = dataset.graphs.keys() & tx._state.graphs.keys() if work.append else set()
         _write_graphs(work, tx, dataset, grown)  # first, as bad ids are the likeliest fault
         for name, rows in tables.items():
@@ -174,8 +158,12 @@ def write(work: Work, dataset: Dataset, attach: bool, version: int, dry_run: boo
                 tx.attach(name, **rows.attachment)
             else:
                 _put(work, tx, name, rows, codecs.get(name))
-        written |= {name for name, change in dataset.updates.items() if _update(work, tx, name, *change)}
+            describing.table(tx, dataset, name)
+        for name, change in dataset.updates.items():
+            _update(work, tx, name, *change)
         for name, rows in dataset.tails.items():
             tx.append(name, _streamed(work, name, rows, codecs.get(name)))
+        tx._state = tx._settled(tx._state, {})
+        describing.erased(tx, dataset)
         for name in tx._state.graphs:
-            _index(work, tx, name, written - grown)
+            describing.index(work, tx, name, written - grown - dataset.extended.intersection(tables))

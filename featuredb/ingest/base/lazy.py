@@ -18,6 +18,7 @@ INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 BOOL = np.dtype(bool)
+DATES = np.dtype("M8[us]")
 ROUNDING = 1e-4
 """float32 may move a number by this much unremarked. It holds all below 2,048 more closely."""
 
@@ -28,6 +29,10 @@ def is_float(dtype: np.dtype) -> bool:
 
 def is_storable(dtype: np.dtype) -> bool:
     return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype.name == "bfloat16"
+
+
+def is_table(rows: LazyArray) -> bool:
+    return bool(rows.row_bytes) and (is_storable(rows.dtype) or rows.dtype.kind == "M")
 
 
 def is_whole(values: np.ndarray) -> np.ndarray:
@@ -167,6 +172,15 @@ def span(start: int, stop: int, origin: str) -> LazyArray:
     step = CHUNK_BYTES // 8
     firsts = range(start, stop, step)
     return LazyArray(origin, (stop - start,), INT64, lambda: (np.arange(i, min(i + step, stop)) for i in firsts))
+
+
+def filled(count: int, like: LazyArray, value: float) -> LazyArray:
+    """So many rows that hold only `value`."""
+    shape, step = like.shape[1:], like.chunk_rows
+    sizes = [min(step, count - first) for first in range(0, count, step)]
+    return LazyArray(
+        like.origin, (count, *shape), like.dtype, lambda: (np.full((n, *shape), value, like.dtype) for n in sizes)
+    )
 
 
 def where_true(mask: LazyArray, rows: LazyArray) -> LazyArray:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ...storage.names import LIKE_A_TIME, plain_name
+
 _NODE = r"(_?(node|vertex))?(_?(id|idx|index|name))?"
 _FROM, _TO = "src|source|from|start|head|citing|subject", "dst|dest|destination|target|tgt|to|end|tail|cited|object"
 SOURCE = re.compile(rf"({_FROM}){_NODE}|u|row|(node|id|vertex)_?(1|a|from)")
@@ -19,7 +21,13 @@ VALUE = re.compile(r"value|val|count|weight")
 EDGE_ID = re.compile(r"(e|edge)?_?id")
 WEIGHT = re.compile(r"(edge_)?weights?|w")
 RELATION = re.compile(r"(rel|relation|relationship)(_(type|id|name))?|predicate|edge_type")
-TIME = re.compile(r"(.*_)?(time|timestamp|ts|date|datetime|year|at)|t|(time|date|timestamp)_.*")
+TIME = LIKE_A_TIME
+# Numbers under such a heading are a time, where `travel_time` or `birth_year` may be a measure.
+INSTANT = re.compile(
+    r"(.*_)?(timestamp|ts|date|datetime|at)|((event|edge|node|unix|start|creat(e|ed|ion))_?)?time"
+    r"|(time|date|timestamp)_(stamp|s|sec|seconds|ms|us|ns|utc|epoch|unix)"
+)
+INSTANT_OR_FEATURE = re.compile(r"t|year")
 MEASURE = re.compile(rf"(.*_)?(amount|weight|value|rating|score|count|price|distance|cost|duration)|{TIME.pattern}")
 PROSE = re.compile(r"(.*_)?(name|title|description|abstract|text|url|comment|note)s?")
 TOTAL = re.compile(r"(grand )?totals?|sum")
@@ -48,10 +56,12 @@ _ROLES = {
 }
 
 
-def plain_name(text: str) -> str:
-    """`FromNodeId`, `from node id` and `FROM-NODE-ID` all become `from_node_id`."""
-    name = re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text)).strip("_").lower()
-    return "" if name in ("unnamed_0", "index_level_0") else name  # what pandas calls an index without a name
+def likeliest_time(names: list[str]) -> str | None:
+    """Among the plain names of columns of numbers; None if two are as likely."""
+    for pattern in ("time", INSTANT, INSTANT_OR_FEATURE):
+        if found := [name for name in names if re.fullmatch(pattern, name)]:
+            return found[0] if len(found) == 1 else None
+    return None
 
 
 def is_column_name(text: str) -> bool:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from ...errors import InvalidInputError
 from ...io import fs
 from ...storage.scratch import Spool
+from ...storage.state import State
 
 if TYPE_CHECKING:
     from ...database import Database
@@ -57,6 +58,16 @@ class Work:
 
     def __exit__(self, *error: object) -> None:
         self.resources.close()
+
+    @property
+    def state(self) -> State:
+        """The store's newest commit."""
+        return self.db._state
+
+    def has_text_ids(self, node_type: str) -> bool:
+        """Whether the stored nodes of that type have, and stay."""
+        known = self.state.node_types.get(node_type)
+        return known is not None and known.id_kind == "text" and not self.replace
 
     def note(self, text: str) -> None:
         if text not in self.notes:

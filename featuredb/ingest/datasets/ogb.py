@@ -191,7 +191,7 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
         _read_csv(dataset, folder)
         if folder.match(_ONE_WAY):
             edges = dataset.graphs["graph"]
-            edges.pairs = _doubled(edges.pairs, flip=True)
+            edges.pairs, edges.is_undirected = _doubled(edges.pairs, flip=True), True
             edges.features = {name: _doubled(rows, flip=False) for name, rows in edges.features.items()}
             work.note("followed each edge with its reverse, as OGB's loader does for this dataset")
     _add_splits(work, dataset, folder)

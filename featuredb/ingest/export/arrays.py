@@ -13,9 +13,11 @@ import numpy as np
 
 import featuredb
 
+from ... import schema
 from ...errors import InvalidInputError, NotFoundError
 from ...io import fs
-from ...storage.names import owner_of
+from ...storage.meanings import EDGE
+from ...storage.names import ERASED, table_name
 from ...storage.scratch import Spool
 from ...storage.state import State
 from ..base.lazy import CHUNK_BYTES, INT64, in_memory
@@ -70,6 +72,12 @@ def _npy(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[IO[byt
         yield file
 
 
+def exported_dtype(table: featuredb.Table) -> np.dtype:
+    """Dates go out as they came in. They have the bytes of the stored int64."""
+    meaning = table._record.meaning
+    return np.dtype(f"M8[{meaning.unit}]") if meaning.from_dates else table.dtype
+
+
 def _write_table(work: Work, name: str, table: featuredb.Table, path: Path, ids: Spool | None = None) -> None:
     """All of its rows, or those of the ascending `ids` that it has."""
     step = max(1, CHUNK_BYTES // max(8, table.nbytes // max(1, len(table))))
@@ -77,7 +85,7 @@ def _write_table(work: Work, name: str, table: featuredb.Table, path: Path, ids:
     if ids is not None:
         count = sum(int((part < len(table)).sum()) for part in _read_back(ids, _EDGES_AT_ONCE))
         chunks = (table[part[part < len(table)]] for part in _read_back(ids, step))
-    with _npy(path, (count, *table.shape[1:]), table.dtype) as file, work.bar(name, table.nbytes) as bar:
+    with _npy(path, (count, *table.shape[1:]), exported_dtype(table)) as file, work.bar(name, table.nbytes) as bar:
         for rows in chunks:
             bar.update(file.write(rows.reshape(-1).view(np.uint8).data))
 
@@ -119,8 +127,14 @@ def _write_graph(work: Work, name: str, graph: featuredb.Graph, paths: list[Path
     return ids
 
 
-def _paths(state: State, folder: Path, replace: bool) -> dict[str, list[Path]]:
-    leaves = {name: [name] for name in sorted(state.tables)}
+def _erased_lists(whole: State, names: Iterable[str]) -> dict[str, str]:
+    """For each node type that has erased nodes and is exported, the name of the list of those."""
+    types = {node_type for name in names for node_type in schema.node_types_in(whole, name)}
+    return {table_name(own, ERASED): own for own in sorted(types) if whole.node_types[own].erased_count}
+
+
+def _paths(state: State, lists: Iterable[str], folder: Path, replace: bool) -> dict[str, list[Path]]:
+    leaves = {name: [name] for name in [*sorted(state.tables), *lists]}
     for name, graph in sorted(state.graphs.items()):
         leaves[name] = [f"{name}/edge_index", f"{name}/num_nodes"]
         leaves[name] += [f"{name}/e_id"] if graph.removed_ids and f"{name}/e_id" not in state.tables else []
@@ -146,8 +160,8 @@ def export_data(
 
     A table becomes NAME.npy. A graph becomes NAME/edge_index.npy, of shape (2, E) and in `e_id` order, and
     NAME/num_nodes.npy, with the counts of sources and destinations. If edges were removed, NAME/e_id.npy has the ids
-    of the others, and the graph's tables that are exported with it have only their rows. Only `replace` overwrites a
-    file.
+    of the others, and the graph's tables that are exported with it have only their rows. Erased nodes keep
+    their places, blank, and erased_idx.npy lists them. Only `replace` overwrites a file.
 
     If `folder` ends in .parquet, it is one file: of a node type's tables, with the original ids in `id`, or of a
     graph's edges, with those of their ends in `src` and `dst`.
@@ -176,11 +190,13 @@ def export_data(
     if names is None:
         source = source.snapshot() if isinstance(source, featuredb.Database) else source  # one commit's names
         names = [*source.tables(), *source.graphs()]
-    snapshot, root = source._snapshot_of(set(names)), source._store.root
+    root, wanted = source._store.root, set(names)
+    commit, snapshot = source._with_state(lambda state: (state, featuredb.Snapshot(source._store, state.only(wanted))))
     for name in names:
         if name not in snapshot:
             raise NotFoundError(f"{root} has no table or graph named {name!r}")
-    files, state = _paths(snapshot._state, Path(folder), replace), snapshot._state
+    state, erased = snapshot._state, _erased_lists(commit, wanted)
+    files = _paths(state, erased, Path(folder), replace)
     sizes = [table.nbytes for table in state.tables.values()] + [
         16 * graph.num_edges for graph in state.graphs.values()
     ]
@@ -190,6 +206,11 @@ def export_data(
     with Work(featuredb.open(root), Path(folder), progress=progress) as work:
         work.need_disk(max(sum(sizes) - replaced, *sizes, 0), "the export")
         live = {name: _write_graph(work, name, snapshot.graph(name), files[name]) for name in state.graphs}
-        for name in state.tables:
-            _write_table(work, name, snapshot.table(name, io="pread"), files[name][0], live.get(owner_of(name)))
-    return [path for name in dict.fromkeys(names) for path in files[name]]
+        for name, table in state.tables.items():
+            e_id = live.get(table.meaning.owner) if table.meaning.per == EDGE else None
+            _write_table(work, name, snapshot.table(name, io="pread"), files[name][0], e_id)
+        for name, node_type in erased.items():
+            ids = snapshot.schema.erased(node_type)
+            with _npy(files[name][0], ids.shape, INT64) as file:
+                file.write(ids.data)
+    return [path for name in dict.fromkeys([*names, *erased]) for path in files[name]]

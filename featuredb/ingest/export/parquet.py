@@ -8,22 +8,18 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import featuredb
 
+from ... import schema
+from ..._arrays import among
 from ...errors import InvalidInputError, NotFoundError
-from ...storage.names import (
-    CLASS_NAMES,
-    IDS,
-    NOT_BY_NODE,
-    ORDER,
-    RELATION_NAMES,
-    SPLITS,
-    node_types,
-    owner_of,
-    table_name,
-)
+from ...storage import meanings
+from ...storage.meanings import EDGE, NODE
+from ...storage.names import CLASS_NAMES, RELATION_NAMES, leaf_of, table_name
+from ...storage.state import State
 from ..assemble.idtables import stored_ids
 from ..base.bitmap import Bitmap
 from ..base.lazy import CHUNK_BYTES, FLOAT32, INT64, in_memory
@@ -31,7 +27,7 @@ from ..base.regroup import place
 from ..base.texts import as_strings
 from ..base.work import Work
 from ..idmap import IdMap
-from .arrays import edges_by_id, finished
+from .arrays import edges_by_id, exported_dtype, finished
 
 _STEP_ROWS = 1 << 18
 
@@ -47,23 +43,23 @@ def _column(rows: np.ndarray) -> pa.Array:
 
 class _Export:
     def __init__(self, work: Work, snapshot: featuredb.Snapshot, names: list[str]) -> None:
-        self.work, self.snapshot = work, snapshot
+        self.work, self.snapshot, self.state = work, snapshot, snapshot._state
         self.tables = {name: snapshot.table(name, io="pread") for name in names if name in snapshot.tables()}
         row_bytes = sum(table.nbytes // max(1, len(table)) for table in self.tables.values())
         self.step = max(1, min(_STEP_ROWS, 4 * CHUNK_BYTES // max(1, row_bytes)))
-        self._maps: dict[str, IdMap | None] = {}
+        self._maps: dict[str, IdMap] = {}
         self._names: dict[str, pa.Array] = {}
 
-    def id_map(self, node_type: str) -> IdMap | None:
-        if node_type not in self._maps:
-            has_map = table_name(node_type, IDS) in self.snapshot
-            self._maps[node_type] = IdMap(self.snapshot, node_type or None) if has_map else None
-        return self._maps[node_type]
-
-    def ids(self, node_type: str, rows: np.ndarray) -> pa.Array:
-        if (known := self.id_map(node_type)) is None:
+    def ids(self, node_type: str | None, rows: np.ndarray) -> pa.Array:
+        """Null for a node that was added by row. Without a known type, the rows themselves."""
+        if node_type is None:
             return pa.array(rows)
-        return stored_ids(known, rows).cast(pa.string() if known._is_text else pa.int64())
+        if node_type not in self._maps:
+            self._maps[node_type] = IdMap._of(self.snapshot, node_type)
+        known = self._maps[node_type]
+        ids = stored_ids(known, rows).cast(pa.string() if known._is_text else pa.int64())
+        has_id = known._has_id(rows)
+        return ids if has_id.all() else pc.if_else(pa.array(has_id), ids, None)
 
     def members(self, name: str, count: int) -> Bitmap:
         table = self.snapshot.table(name, io="pread")
@@ -72,15 +68,15 @@ class _Export:
 
     def add_values(self, columns: Columns, name: str, rows: np.ndarray) -> None:
         """A table's rows; and beside classes and relations, their names."""
-        owner, _, leaf = name.rpartition("/")
+        owner, leaf = self.state.tables[name].meaning.owner, schema.attribute_of(name, self.state.tables[name])
         if leaf in columns:
             raise InvalidInputError(f"{name} would take the place of the column {leaf}; export it to a folder")
-        columns[leaf] = _column(values := self.tables[name][rows])
+        columns[leaf] = _column(values := self.tables[name][rows].view(exported_dtype(self.tables[name])))
         names = {"y": table_name(owner, CLASS_NAMES), "edge_type": RELATION_NAMES}.get(leaf, "")
         if names and names in self.snapshot and values.ndim == 1:
             if names not in self._names:
                 self._names[names] = pa.array(as_strings(self.snapshot[names][:]), pa.binary()).cast(pa.string())
-            columns[names.rpartition("/")[2]] = self._names[names].take(pa.array(values, mask=values < 0))
+            columns[leaf_of(names)] = self._names[names].take(pa.array(values, mask=values < 0))
 
     def require_rows(self, names: list[str], count: int, what: str) -> None:
         for name in names:
@@ -89,16 +85,17 @@ class _Export:
 
     def nodes(self, node_type: str) -> Iterator[Columns]:
         """Without the erased ones. A split becomes a mask."""
-        names = [name for name in self.tables if name.rpartition("/")[2] not in NOT_BY_NODE]
-        known = self.id_map(node_type)
-        count = len(self.tables[names[0]]) if names and known is None else len(IdMap(self.snapshot, node_type or None))
+        known = {name: self.state.tables[name].meaning for name in self.tables}
+        names = [
+            name for name, own in known.items() if own.per == NODE and own.role != meanings.ID_MAP and not own.axis
+        ]
+        count, erased = self.state.node_types[node_type].count, self.snapshot.schema.erased(node_type)
         self.require_rows(names, count, "nodes")
-        splits = {leaf: table_name(node_type, leaf) for leaf in SPLITS}
-        masks = {leaf[:-3] + "mask": self.members(name, count) for leaf, name in splits.items() if name in self.tables}
-        live = self.members(table_name(node_type, ORDER), count) if known and known._live < count else None
+        splits = {own.role: name for name, own in known.items() if own.ids_of and own.role in meanings.SUBSETS}
+        masks = {f"{role}_mask": self.members(splits[role], count) for role in meanings.SUBSETS if role in splits}
         for start in range(0, max(1, count), self.step):
             rows = np.arange(start, min(start + self.step, count))
-            rows = rows if live is None else rows[live.ranks(rows) >= 0]
+            rows = rows[~among(rows, erased)]
             columns = {"id": self.ids(node_type, rows)}
             for name in names:
                 self.add_values(columns, name, rows)
@@ -117,7 +114,9 @@ class _Export:
             live = np.flatnonzero(pairs[:, 0] >= 0)
             for start in range(0, max(1, len(live)), self.step):
                 own = live[start : start + self.step]
-                ends = zip(("src", "dst"), node_types(name), pairs[own].T, strict=True)
+                ends = zip(
+                    ("src", "dst"), self.state.graphs[name].meaning.ends or (None, None), pairs[own].T, strict=True
+                )
                 columns = {end: self.ids(node_type, np.ascontiguousarray(rows)) for end, node_type, rows in ends}
                 for table in self.tables:
                     self.add_values(columns, table, first + own)
@@ -125,23 +124,38 @@ class _Export:
             first += len(pairs)
 
 
+def _owner(state: State, name: str) -> tuple[str, str] | None:
+    """NODE or EDGE, and the node type or graph whose file would hold it."""
+    if name in state.graphs:
+        return EDGE, name
+    meaning = state.tables[name].meaning
+    if meaning.per in (NODE, EDGE):
+        return meaning.per, meaning.owner
+    return (NODE, meaning.owner) if meaning.role and name != RELATION_NAMES else None
+
+
 def write_parquet(work: Work, snapshot: featuredb.Snapshot, path: Path, names: list[str] | None) -> None:
     """No names mean all tables of the one node type, and a graph's name alone all of its tables too."""
-    graphs, tables = snapshot.graphs(), snapshot.tables()
+    state = snapshot._state
     for name in names or ():
         if name not in snapshot:
             raise NotFoundError(f"{work.db.path} has no table or graph named {name!r}")
+        if _owner(state, name) is None:
+            raise InvalidInputError(
+                f"{name} is not known to have a row for each node or edge; export it to a folder, or "
+                f"{schema.how_to_declare(name)}"
+            )
     if names is None:
-        names = [name for name in tables if owner_of(name) not in graphs and name != RELATION_NAMES]
-    owners = sorted({name if name in graphs else owner_of(name) for name in names})
+        names = [name for name in snapshot.tables() if (_owner(state, name) or [""])[0] == NODE]
+    owners = sorted({_owner(state, name) or ("", "") for name in names}, key=lambda own: own[1])
     if len(owners) != 1:
-        found = ", ".join(owner or "the untyped nodes" for owner in owners) or "none"
+        found = ", ".join(owner or "the untyped nodes" for _, owner in owners) or "none"
         raise InvalidInputError(f"a Parquet file holds one type of node or one graph, not {found}; name its tables")
-    (owner,) = owners
-    if names == [owner]:
-        names = [name for name in tables if owner_of(name) == owner]
+    ((per, owner),) = owners
+    if names == [owner] and per == EDGE:
+        names = sorted(schema.tables_per(state, EDGE, owner))
     export = _Export(work, snapshot, names)
-    chunks = map(pa.table, export.edges(owner) if owner in graphs else export.nodes(owner))
+    chunks = map(pa.table, export.edges(owner) if per == EDGE else export.nodes(owner))
     first = next(chunks)
     with (
         finished(path) as file,

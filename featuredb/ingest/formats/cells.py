@@ -203,6 +203,8 @@ class Cells:
             cause = f"which is not a date in the form {spelling}; --date-format names another"
             times = self._changed(texts, lambda v: dates.parse(v, spelling), cause)
             finer = np.asarray(pc.match_substring_regex(texts, r"\.\d{6}0*[1-9]").fill_null(False))
+        elif not pa.types.is_temporal(self.values.type) and not pa.types.is_null(self.values.type):
+            self.refuse(0, "a plain number, but other parts of this table have dates there")
         else:
             in_ns = getattr(self.values.type, "unit", None) == "ns"
             unit = pa.timestamp("us", getattr(self.values.type, "tz", None))

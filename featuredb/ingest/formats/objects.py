@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import pickle
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,20 @@ def is_pyg(value: Any) -> bool:
     return hasattr(value, "node_stores") and hasattr(value, "to_dict")
 
 
+class PygArrays(dict):
+    """The arrays of one of PyG's objects, and that object. `later` are the other two results of RandomLinkSplit."""
+
+    def __init__(self, work: Work, data: Any, origin: str, later: tuple = ()) -> None:
+        notes = list(work.notes)
+        super().__init__(flatten(work, data, origin))
+        work.notes[:] = notes  # whoever takes the arrays says what they skip
+        self.data, self.origin, self.later = data, origin, later
+
+
+def is_link_split(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 3 and all(map(is_pyg, value))
+
+
 def flatten(work: Work, value: Any, origin: str, name: str = "") -> dict[str, LazyArray | Sparse]:
     """Name every array inside `value`: nested keys are joined with slashes, and so are the parts of an edge type."""
     has_types = is_pyg(value)
@@ -66,7 +81,7 @@ def flatten(work: Work, value: Any, origin: str, name: str = "") -> dict[str, La
         raise InvalidInputError(f"{origin}: its dictionaries nest without end")
     arrays, parts = {}, set()
     for key, item in value.items():
-        part = _type_name(work, key) if has_types or isinstance(key, tuple) else str(key)
+        part = type_name(work, key) if has_types or isinstance(key, tuple) else str(key)
         if part in parts:
             raise InvalidInputError(f"{origin}: two of its keys would both be stored as {part}; rename one")
         parts.add(part)
@@ -74,12 +89,31 @@ def flatten(work: Work, value: Any, origin: str, name: str = "") -> dict[str, La
     return arrays
 
 
-def _type_name(work: Work, key: Any) -> str:
+def type_name(work: Work, key: Any) -> str:
     words = list(map(str, key if isinstance(key, tuple) else [key]))
     name = "/".join(word.replace("/", "_") for word in words)
     if name != "/".join(words):
         work.note(f"stored {key!r} as {name}, since slashes part a store's names")
     return name
+
+
+def _unbatched(_: type, base: type) -> Any:
+    """An empty `Data` or `HeteroData` for a batch's attributes."""
+    if base.__name__ not in ("Data", "HeteroData", "TemporalData"):
+        raise pickle.UnpicklingError(f"GLOBAL {base.__name__}")
+    return base()
+
+
+def _plain_dict(*_: Any) -> dict:
+    """torch's safe loader fills no defaultdict, in which PyG caches which attributes are whose."""
+    return {}
+
+
+class _BatchMaker:
+    """Stands in for the object that PyG's pickle calls to make a class for a batch."""
+
+    def __new__(cls) -> Any:
+        return _unbatched
 
 
 def _allowed_globals(needs_pyg: bool) -> list[Any]:
@@ -88,11 +122,34 @@ def _allowed_globals(needs_pyg: bool) -> list[Any]:
     allowed: list[Any] = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLefd"}]
     allowed += [(rebuild, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")]
     if needs_pyg:
-        from torch_geometric.data import data, hetero_data, storage
+        from torch_geometric.data import batch, data, hetero_data, storage, temporal
 
         allowed += [data.Data, data.DataEdgeAttr, data.DataTensorAttr, hetero_data.HeteroData]
         allowed += [storage.BaseStorage, storage.GlobalStorage, storage.NodeStorage, storage.EdgeStorage]
+        allowed += [
+            temporal.TemporalData,
+            storage.AttrType,
+            batch.Batch,
+            (_plain_dict, "collections.defaultdict"),
+            dict,
+            set,
+            _unbatched,
+        ]
+        allowed += [(_BatchMaker, "torch_geometric.data.batch.DynamicInheritanceGetter")]
     return allowed
+
+
+@contextlib.contextmanager
+def _allowing(serialization: Any, allowed: list[Any]) -> Iterator[None]:
+    """As torch's `safe_globals`, but without the real defaultdict, which would rival its stand-in."""
+    earlier = serialization.get_safe_globals()
+    serialization.clear_safe_globals()
+    serialization.add_safe_globals([*(own for own in earlier if own is not collections.defaultdict), *allowed])
+    try:
+        yield
+    finally:
+        serialization.clear_safe_globals()
+        serialization.add_safe_globals(earlier)
 
 
 def read_pt(file: File) -> dict[str, LazyArray | Sparse]:
@@ -109,7 +166,7 @@ def read_pt(file: File) -> dict[str, LazyArray | Sparse]:
         named = torch.serialization.get_unsafe_globals_in_checkpoint(stream) if is_zip else []
         stream.seek(0)
         needs_pyg = "torch_geometric" in sys.modules or any(name.startswith("torch_geometric.") for name in named)
-        with torch.serialization.safe_globals(_allowed_globals(needs_pyg)), warnings.catch_warnings():
+        with _allowing(torch.serialization, _allowed_globals(needs_pyg)), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with torch.sparse.check_sparse_tensor_invariants():
                 value = torch.load(file.path or stream, "cpu", weights_only=True, mmap=is_zip and bool(file.path))
@@ -124,8 +181,11 @@ def read_pt(file: File) -> dict[str, LazyArray | Sparse]:
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InvalidInputError(f"{file.origin} is truncated or damaged ({str(error).split('. ')[0]})") from None
 
+    if is_link_split(value):
+        return PygArrays(file.work, value[0], file.origin, tuple(value[1:]))
     if isinstance(value, tuple) and len(value) in (2, 3) and (isinstance(value[0], Mapping) or is_pyg(value[0])):
         if value[1] is not None:  # PyG's processed file: the data, then how to slice it into graphs
             raise InvalidInputError(f"{file.origin} holds many graphs; join them with Batch.from_data_list first")
-        value = value[0]
-    return flatten(file.work, value, file.origin)
+        is_class = len(value) == 3 and isinstance(value[0], Mapping) and hasattr(value[2], "from_dict")
+        value = value[2].from_dict(value[0]) if is_class else value[0]
+    return PygArrays(file.work, value, file.origin) if is_pyg(value) else flatten(file.work, value, file.origin)

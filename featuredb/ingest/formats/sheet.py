@@ -73,6 +73,7 @@ class Sheet(ABC):
         self.declared = Declared()
         self.is_file = os.path.exists(origin)  # so that a schema can name it
         self.widths: dict[int, int] = {}  # of the vectors in a column
+        self.earlier_date_format: str | None = None  # that of the store's dates, which settles a doubt
         self.remarks: set[str] = set()
         self._spellings: dict[int, list[str]] = {}
 
@@ -111,7 +112,8 @@ class Sheet(ABC):
             return [given]
         if column not in self._spellings:
             self._spellings[column] = dates.spellings([c for c in self.sample(column) if cell_kind(c) == "time"])
-        return self._spellings[column]
+        found = self._spellings[column]
+        return [spelling for spelling in found if spelling == self.earlier_date_format] or found
 
     def date_spelling(self, column: int) -> str:
         if len(found := self.date_spellings(column)) == 1:

@@ -120,7 +120,7 @@ def _take_first(draft: Draft[Nodes], columns: list[int]) -> None:
     draft.note("read the first column as node ids; --no-id-column keeps it as values")
 
 
-def _take_features(draft: Draft[Nodes], ends: Sequence[Ids], has_labels: bool) -> None:
+def _take_features(draft: Draft[Nodes], ends: Sequence[Ids], has_labels: bool, may_add_time: bool) -> None:
     sheet = draft.sheet
     labels = draft.named(words.LABEL)
     if any(sheet.names[column] == "x" and sheet.kinds[column] != "list" for column in draft.free):
@@ -139,6 +139,12 @@ def _take_features(draft: Draft[Nodes], ends: Sequence[Ids], has_labels: bool) -
         and all(sheet.sample(dates[0]))
     ):
         draft.take("time", dates[0])
+    numbers = {sheet.names[column]: column for column in draft.of_kind("int", "float")}
+    if may_add_time and draft.spec.time is None and (name := words.likeliest_time(list(numbers))):
+        column = numbers[name]
+        is_feature_too = words.INSTANT_OR_FEATURE.fullmatch(sheet.names[column])
+        draft.set(time=draft.headings.name(column)) if is_feature_too else draft.take("time", column)
+        draft.note(f"read {sheet.title(column)} as the nodes' time, {'and' if is_feature_too else 'not'} as a feature")
     if draft.spec.id is None:
         _take_unheaded_id(draft, draft.of_kind("int", "float", "list"), ends, is_subset=False)
     draft.take("features", draft.of_kind("int", "float", "list"))
@@ -170,7 +176,9 @@ def _take_label(draft: Draft[Nodes], ends: Sequence[Ids]) -> None:
     return draft.take("label", numbers + texts)
 
 
-def propose_nodes(sheet: Sheet, spec: Nodes, ends: Sequence[Ids], role: str = "x", has_labels: bool = False) -> Nodes:
+def propose_nodes(
+    sheet: Sheet, spec: Nodes, ends: Sequence[Ids], role: str = "x", has_labels: bool = False, may_add_time: bool = True
+) -> Nodes:
     """`spec`, with all that it left open filled in.
 
     `role` is "y" for a table of labels, and `has_labels` whether there is one beside this. `ends` are the edges' ids.
@@ -182,7 +190,7 @@ def propose_nodes(sheet: Sheet, spec: Nodes, ends: Sequence[Ids], role: str = "x
     if not draft.is_closed and not is_coo:
         draft.take_split()
         if role == "x":
-            _take_features(draft, ends, has_labels)
+            _take_features(draft, ends, has_labels, may_add_time)
         elif spec.label is None:
             _take_label(draft, ends)
     is_keyed = draft.spec.id is not None and not isinstance(draft.spec.id, bool)

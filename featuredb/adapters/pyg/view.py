@@ -1,0 +1,169 @@
+"""A store's schema as PyG's node types, edge types and attributes."""
+
+from __future__ import annotations
+
+import itertools
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ... import Database, Error, Graph, InvalidInputError, NotFoundError, Snapshot, schema
+from ...storage import meanings
+from ...storage.meanings import EDGE, NODE
+from ...storage.records import TableRecord
+
+NodeType = str | None
+EdgeType = tuple[str, str, str] | None
+"""None is the one type of a homogeneous graph."""
+
+
+def _part(text: Any) -> str:
+    if not isinstance(text, str) or not text or "/" in text:
+        raise InvalidInputError(f"{text!r} cannot name a type or an attribute: it must be text without a slash")
+    return text
+
+
+def type_name(key: Any) -> str:
+    """`paper`, or `author/writes/paper`."""
+    if not isinstance(key, tuple | list):
+        return _part(key)
+    if len(key) != 3:
+        raise InvalidInputError(f"an edge type is (source, relation, destination), not {key!r}")
+    return "/".join(map(_part, key))
+
+
+def table_name(group: Any, attr: Any) -> str:
+    return _part(attr) if group is None else f"{type_name(group)}/{_part(attr)}"
+
+
+def ends(edge_type: EdgeType) -> tuple[NodeType, NodeType]:
+    return (None, None) if edge_type is None else (edge_type[0], edge_type[2])
+
+
+class PygView:
+    """The graphs of one commit: the one called `graph` if there is one, or else all whose ends have types."""
+
+    def __init__(self, db: Database | Snapshot, graph: str) -> None:
+        if not isinstance(db, Database | Snapshot):
+            raise InvalidInputError(f"expected a store from featuredb.open(path), or its snapshot, not {db!r:.60}")
+        self.db, self.graph = db, graph
+        self.snapshot = db.snapshot() if isinstance(db, Database) else db
+        self.graph_names = self.snapshot.graphs()
+        self.is_homogeneous = graph in self.graph_names
+        self.state, self._schema = self.snapshot._state, self.snapshot.schema
+        own_ends = self.state.graphs[graph].meaning.ends if self.is_homogeneous else ()
+        self._own_type = own_ends[0] if len(set(own_ends)) == 1 else ""
+        self._erased: dict[NodeType, np.ndarray] = {}
+
+    @property
+    def writable(self) -> Database:
+        if not isinstance(self.db, Database):
+            raise InvalidInputError('a snapshot cannot be changed; pass featuredb.open(path, mode="a") in its place')
+        return self.db
+
+    def newest(self) -> PygView:
+        return PygView(self.db, self.graph)
+
+    def stored_type(self, node_type: NodeType) -> str:
+        """The schema's name for it."""
+        return self._own_type if node_type is None else node_type
+
+    def node_type(self, stored: str) -> NodeType:
+        return None if stored == self._own_type else stored
+
+    def graph_name(self, edge_type: Any) -> str:
+        if edge_type is None:
+            return self.graph
+        name = type_name(edge_type)
+        return self._schema.edge_types.get(tuple(name.split("/")), name)
+
+    @cached_property
+    def graphs(self) -> dict[EdgeType, Graph]:
+        if self.is_homogeneous:
+            return {None: self.snapshot.graph(self.graph)}
+        return {key: self.snapshot.graph(name) for key, name in self._schema.edge_types.items() if key and all(key)}
+
+    @cached_property
+    def num_nodes(self) -> dict[NodeType, int]:
+        counts = self._schema.node_types
+        if not self.is_homogeneous:
+            return {node_type: count for node_type, count in counts.items() if node_type is not None}
+        graph = self.graphs[None]
+        return {None: max(counts.get(self._own_type or None, 0), graph.num_src, graph.num_dst)}
+
+    def erased(self, node_type: NodeType) -> np.ndarray:
+        if node_type not in self._erased:
+            stored = self.stored_type(node_type)
+            self._erased[node_type] = self._schema.erased(stored) if stored in self.state.node_types else np.arange(0)
+        return self._erased[node_type]
+
+    @cached_property
+    def _attributes(self) -> dict[tuple[str, str], dict[str, str]]:
+        """For each owner, its tables by attribute. Of two that would share one, the later gets an underscore."""
+        found: dict[tuple[str, str], dict[str, str]] = {}
+        tables = self.state.tables
+        for name in sorted(tables, key=lambda name: (not name.startswith(f"{tables[name].meaning.owner}/"), name)):
+            meaning = tables[name].meaning
+            if meaning.per in (NODE, EDGE) and not meaning.axis:
+                attr, known = (
+                    schema.attribute_of(name, tables[name]),
+                    found.setdefault((meaning.per, meaning.owner), {}),
+                )
+                while attr in known:
+                    attr += "_"
+                known[attr] = name
+        return found
+
+    def edge_tables(self, edge_type: Any) -> dict[str, str]:
+        """The names of the tables that have a row for each of these edges, by attribute."""
+        return self._attributes.get((EDGE, self.graph_name(edge_type)), {})
+
+    @cached_property
+    def node_tables(self) -> dict[tuple[NodeType, str], str]:
+        """The names of the tables that have a row for each node, by type and attribute."""
+        found: dict[tuple[NodeType, str], str] = {}
+        for (per, owner), tables in self._attributes.items():
+            if per == NODE and (owner == self._own_type or not self.is_homogeneous):
+                found |= {(self.node_type(owner), attr): name for attr, name in tables.items()}
+        return found
+
+    def table_of(self, group: Any, attr: Any) -> str:
+        """The table that holds this attribute of a node type or an edge type, or that would."""
+        usual = table_name(self._own_type or None if group is None else group, attr)
+        if usual in self.state.tables:
+            return usual
+        if isinstance(group, tuple | list) or group in self.graph_names:
+            return self._attributes.get((EDGE, self.graph_name(group)), {}).get(attr, usual)
+        return self.node_tables.get((group, attr), usual)
+
+    def _called(self, tables: dict[str, str], attrs: list[Any]) -> str | None:
+        """The table with the first of these attributes; or else with that name, or from a column of that heading."""
+        by_attribute = (tables[attr] for attr in attrs if attr in tables)
+        by_name = (name for name in tables.values() if name == attrs[0])
+        by_heading = (name for name in tables.values() if self._is_column(self.state.tables[name], attrs[0]))
+        return next(itertools.chain(by_attribute, by_name, by_heading), None)
+
+    @staticmethod
+    def _is_column(table: TableRecord, heading: Any) -> bool:
+        return table.meaning.headings == (heading,) and table.meaning.role in (meanings.TIME, meanings.WEIGHT)
+
+    def edges_with(self, attr: str) -> dict[EdgeType, str]:
+        """The table of each edge type that has this attribute, with or without `edge_` in front."""
+        spellings = [attr, attr.removeprefix("edge_"), f"edge_{attr}"]
+        found = {edge_type: self._called(self.edge_tables(edge_type), spellings) for edge_type in self.graphs}
+        return {edge_type: name for edge_type, name in found.items() if name}
+
+    def nodes_with(self, attr: str) -> dict[NodeType, str]:
+        tables = {key: self._attributes.get((NODE, self.stored_type(key)), {}) for key in self.num_nodes}
+        found = {node_type: self._called(own, [attr]) for node_type, own in tables.items()}
+        return {node_type: name for node_type, name in found.items() if name}
+
+    def not_found(self, name: str, message: str) -> Error:
+        """The error for a name that matched no attribute, which may be that of a table of unknown meaning."""
+        table = self.state.tables.get(name)
+        if table is not None and table.meaning.per == meanings.UNKNOWN:
+            return InvalidInputError(
+                f"it is not known what the rows of {name!r} belong to; {schema.how_to_declare(name)}"
+            )
+        return NotFoundError(message)

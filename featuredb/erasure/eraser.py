@@ -1,0 +1,264 @@
+"""One erasure, from its first check to its last plan."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .. import schema
+from .._arrays import among, as_flat_ids, check_range
+from ..errors import InvalidInputError
+from ..plan.analysis import changed_origins
+from ..plan.trace import Trace
+from ..storage import edits, meanings, names, naming, tables
+from ..storage.meanings import EDGE, ITEM, NODE, NOTHING, Meaning
+from ..storage.records import GraphRecord, IndexedTable, PlanRecord, TableRecord
+from ..storage.rows import Rows
+from ..storage.state import State
+from ..storage.writing import Staging
+from . import guards, rewriting
+
+_STEP_ROWS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """What `erase_nodes` did."""
+
+    rows: dict[str, int] = field(default_factory=dict)
+    """How many rows it blanked in each table."""
+    edges: dict[str, int] = field(default_factory=dict)
+    """How many edges it removed from each graph."""
+    lists: list[str] = field(default_factory=list)
+    """The tables of node ids that it took them out of, and those whose rows go with these."""
+    plans: list[str] = field(default_factory=list)
+    """Those that it dropped."""
+    unreached: list[str] = field(default_factory=list)
+    """A sentence for each place that may still hold their data."""
+    tables: list[str] = field(default_factory=list)
+    """The derived tables that it dropped."""
+    tags: list[str] = field(default_factory=list)
+    """Those that it dropped."""
+
+
+class _Eraser:
+    def __init__(self, staging: Staging, state: State, node_type: str, ids: np.ndarray) -> None:
+        self._staging, self._folder, self._before = staging, staging.folder, state
+        self._type, self._ids = node_type, ids
+        self.state, self.done = state, Erasure()
+        self.beyond_reach: list[str] = []
+        self._blanked: dict[str, np.ndarray] = {}
+        """The rows that were theirs, by table, whether or not the table still reaches so far."""
+
+    def _replace(self, name: str, table: TableRecord) -> None:
+        if path := self._before.tables[name].segments[0].blob.path:
+            note = f"{path}, which is attached as table {name!r}, is never changed"
+            if note not in self.beyond_reach:
+                self.beyond_reach.append(note)
+        self.state = self.state.changed("table", name, table)
+
+    def _note_rows(self, name: str, ids: np.ndarray) -> None:
+        self._blanked[name] = np.union1d(self._blanked.get(name, ids), ids)
+        table = self.state.tables[name]
+        if count := int(np.searchsorted(self._blanked[name], table.shape[table.meaning.axis])):
+            self.done.rows[name] = count
+
+    def _blank(self, name: str, ids: np.ndarray) -> None:
+        table = self.state.tables[name]
+        self._note_rows(name, ids)
+        reached = ids[ids < table.shape[table.meaning.axis]]
+        if len(reached) and table.nbytes:
+            self._replace(name, rewriting.blanked(self._staging, name, table, reached))
+
+    def settle_copies(self, copies: str | None) -> None:
+        """Raises unless it is known what to do with every table, graph and tag."""
+        derived = guards.derived_holders(self.state, self._type, self._ids)
+        tags = guards.tag_holders(self._folder, self.state, self._type, self._ids)
+        if copies == "drop":
+            for kind, name in [*(("table", name) for name in derived), *(("tag", name) for name in tags)]:
+                self.state = self.state.changed(kind, name, None)
+            self.state = naming.without_orphans(self.state)
+            self.done.tables.extend(derived)
+            self.done.tags.extend(tags)
+        guards.refuse_unknown(self.state)
+        if copies == "keep":
+            self.done.unreached.extend(f"table {name!r} keeps what its other rows took from them" for name in derived)
+            self.done.unreached.extend(f"tag {name!r} keeps them as they were, until drop_tag and gc" for name in tags)
+        elif copies is None and (derived or tags):
+            holders = [f"the derived tables {guards.listed(derived)}"] * bool(derived)
+            holders += [f"the tags {guards.listed(tags)}"] * bool(tags)
+            raise InvalidInputError(
+                f"nothing was erased, since {' and '.join(holders)} hold the nodes too; pass "
+                'copies="drop" to drop those, or copies="keep" to leave the nodes in them'
+            )
+
+    def from_id_map(self) -> None:
+        """Before the map's own rows are blanked. Blank ids would break its order, so that is listed from now on."""
+        name = schema.with_role(self.state, meanings.ID_MAP, self._type)
+        if name is None:
+            return
+        ids = self.state.tables[name]
+        if long := schema.with_role(self.state, meanings.LONG_ID_MAP, self._type):
+            rows = self._ids[self._ids < ids.rows]
+            cells = np.empty((len(rows), *ids.row_shape), np.uint8)
+            Rows(self._folder, name, ids, "auto").gather(rows, cells)
+            self._blank(long, np.sort(names.long_rows(cells)[1]))
+        if schema.with_role(self.state, meanings.ID_ORDER, self._type) is None and self._ids[0] < ids.rows:
+            every = (np.arange(at, min(at + _STEP_ROWS, ids.rows)) for at in range(0, ids.rows, _STEP_ROWS))
+            order = names.table_name(self._type, names.ORDER)
+            table = tables.put(self._staging, order, (rows[~among(rows, self._ids)] for rows in every))
+            meaning = Meaning(NOTHING, self._type, ids_of=(self._type,), role=meanings.ID_ORDER, is_imported=True)
+            self.state = self.state.changed("table", order, dataclasses.replace(table, meaning=meaning))
+            self.done.lists.append(order)
+
+    def from_node_tables(self) -> None:
+        for name in sorted(schema.tables_per(self.state, NODE, self._type)):
+            self._blank(name, self._ids)
+
+    def from_ids(self, name: str) -> None:
+        """A list loses the items that name them. Where rows must stay in their places, -1 takes the name's."""
+        table = self.state.tables[name]
+        if table.meaning.per in (NODE, EDGE) and self._type in table.meaning.ids_of:
+            newer, rows = rewriting.without_names(self._staging, name, table, self._type, self._ids)
+            if len(rows):
+                self._replace(name, newer)
+                self._note_rows(name, rows)
+        elif table.meaning.per == NOTHING:
+            self._from_list({name: table} | schema.tables_per(self.state, ITEM, name))
+
+    def _from_list(self, group: dict[str, TableRecord]) -> None:
+        found = [
+            rewriting.items_naming(self._folder, name, table, self._type, self._ids)
+            for name, table in group.items()
+            if self._type in table.meaning.ids_of
+        ]
+        if any(map(len, found)):
+            positions = np.unique(np.concatenate(found))
+            for name, table in group.items():
+                self._replace(name, rewriting.without_items(self._staging, name, table, positions))
+                self.done.lists.append(name)
+
+    def from_graph(self, name: str, graph: GraphRecord) -> None:
+        if self._type not in graph.meaning.ends:
+            return
+        edge_tables = sorted(schema.tables_per(self.state, EDGE, name))
+        if edge_tables:
+            self._blank_untraceable(graph, edge_tables)
+        is_theirs = guards.touching(graph, {self._type: self._ids})
+        stored = edits.edges_where(self._folder, graph, graph.levels, is_theirs)
+        if not len(stored.e_id):
+            return
+        gone = edits.edges_where(self._folder, graph, graph.removed, is_theirs)
+        live = stored.at(~among(stored.e_id, np.sort(gone.e_id)))
+        graph = dataclasses.replace(edits.without(self._staging, name, graph, live), holds_erased=True)
+        self.state = self.state.changed("graph", name, graph)
+        self.done.edges[name] = len(live.e_id)
+        for table in edge_tables:
+            self._blank(table, np.sort(stored.e_id))
+
+    def _blank_untraceable(self, graph: GraphRecord, edge_tables: list[str]) -> None:
+        """Nothing says whose the edges were that were removed and compacted away, and no sample reads their rows."""
+        for e_id in edits.compacted_away(self._folder, graph):
+            for name in edge_tables:
+                table = self.state.tables[name]
+                if table.nbytes:
+                    self._blank(name, rewriting.not_blank(self._folder, name, table, e_id[e_id < table.rows]))
+
+    def _lineage(self, name: str, known: int) -> int:
+        """For what was made from a table, and has none of the rows that were blanked."""
+        is_fresh = name in self.done.rows and self._before.tables[name].lineage == known
+        return self.state.tables[name].lineage if is_fresh else known
+
+    def keep_index(self, name: str, graph: GraphRecord) -> None:
+        """The blanked rows of its own edges and sources are those of edges that it no longer has."""
+
+        def kept(column: IndexedTable | None) -> IndexedTable | None:
+            if column is None or column.name not in self.state.tables:
+                return column
+            meaning = self.state.tables[column.name].meaning
+            if meaning.ids_of or not (meaning.is_per(EDGE, name) or meaning.is_per(NODE, graph.meaning.ends[0])):
+                return column
+            return dataclasses.replace(column, lineage=self._lineage(column.name, column.lineage))
+
+        if index := graph.index:
+            columns = {"time": index.time, "source_time": index.source_time, "weight": index.weight}
+            kept_columns: dict[str, Any] = {key: kept(column) for key, column in columns.items()}
+            graph = dataclasses.replace(graph, index=dataclasses.replace(index, **kept_columns))
+            self.state = self.state.changed("graph", name, graph)
+
+    def _may_hold_type(self, name: str) -> bool:
+        """Whether a table or a graph that a plan was made from may have had their data."""
+        if name not in self._before.tables and name not in self._before.graphs:
+            return True
+        return self._type in schema.node_types_in(self._before, name)
+
+    def _plan_holds(self, plan: PlanRecord) -> bool:
+        trace = plan.trace
+        origins = [origin.name for origin in trace.origins]
+        # A payload is opaque, so only what the plan says that it was made from can clear it.
+        made_from = [*origins, *(table.name for table in trace.tables)]
+        if trace.payloads.nbytes and (not origins or any(map(self._may_hold_type, made_from))):
+            return True
+        if any(map(self._may_hold_type, changed_origins(self.state, trace.origins))):
+            return True  # its ids may tell who their neighbours were, and it can never be replayed
+        opened = Trace(self._folder, trace, "auto")
+        for number, (traced, laid) in enumerate(zip(trace.tables, plan.tables, strict=True)):
+            table = self.state.tables.get(traced.name)
+            if table is None or traced.name in self.done.lists or (table.meaning.axis and traced.name in self._blanked):
+                return True
+            if self._before.tables[traced.name].lineage != laid.lineage and self._may_hold_type(traced.name):
+                return True  # its copies are of rows that the table no longer has
+            rows = self._blanked.get(traced.name, self._ids[:0])
+            if len(rows) and any(among(asked, rows).any() for asked in opened.every_id(number, _STEP_ROWS)):
+                return True
+        return False
+
+    def from_plan(self, name: str, plan: PlanRecord) -> None:
+        if self._plan_holds(plan):
+            self.state = self.state.changed("plan", name, None)
+            self.done.plans.append(name)
+            return
+        pairs = zip(plan.trace.tables, plan.tables, strict=True)
+        laid = tuple(dataclasses.replace(own, lineage=self._lineage(table.name, own.lineage)) for table, own in pairs)
+        self.state = self.state.changed("plan", name, dataclasses.replace(plan, tables=laid))
+
+
+def with_erased(staging: Staging, state: State, node_type: str, ids: np.ndarray) -> State:
+    """The schema's own note of them."""
+    known = state.node_types[node_type]
+    erased = tables.put(staging, "of erased nodes", np.union1d(schema.erased_nodes(staging.folder, known), ids))
+    known = dataclasses.replace(known, erased=erased, survivors=None, survivors_among=0)
+    return state.changed("node_type", node_type, known)
+
+
+def erase_nodes(staging: Staging, state: State, ids: Any, node_type: Any, copies: Any) -> tuple[State, Erasure]:
+    if node_type is not None and (not isinstance(node_type, str) or not node_type):
+        raise InvalidInputError(f"node_type must be a type's name or None, not {node_type!r}")
+    if not (copies is None or (isinstance(copies, str) and copies in ("drop", "keep"))):
+        raise InvalidInputError(f'copies must be "drop" or "keep", not {copies!r:.60}')
+    count = schema.find_node_type(state, node_type).count
+    nodes = as_flat_ids(ids)
+    check_range(nodes, count, f"the nodes of the type {node_type!r}" if node_type else "the nodes")
+    nodes = np.unique(nodes)
+    if not len(nodes):
+        return state, Erasure()
+    eraser = _Eraser(staging, state, node_type or "", nodes)
+    eraser.settle_copies(copies)
+    eraser.from_id_map()
+    eraser.from_node_tables()
+    for name, graph in sorted(state.graphs.items()):
+        eraser.from_graph(name, graph)
+    for name in sorted(eraser.state.tables.keys() & state.tables.keys()):
+        eraser.from_ids(name)
+    for name, graph in eraser.state.graphs.items():
+        eraser.keep_index(name, graph)
+    for name, plan in sorted(state.plans.items()):
+        eraser.from_plan(name, plan)
+    for note in eraser.beyond_reach:
+        warnings.warn(f"erase_nodes: {note}", stacklevel=3)
+    eraser.done.unreached.extend(eraser.beyond_reach)
+    return with_erased(staging, eraser.state, node_type or "", nodes), eraser.done

@@ -1,0 +1,93 @@
+"""What stops an erasure, and what an erasure stops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from .. import schema
+from .._arrays import among
+from ..errors import InvalidInputError
+from ..storage import edits
+from ..storage.levels import Chunk
+from ..storage.meanings import EDGE, ITEM, UNKNOWN
+from ..storage.records import GraphRecord, TableRecord
+from ..storage.state import State
+
+_LISTED_NAMES = 10
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED_NAMES:,} more" * (len(names) > _LISTED_NAMES)
+    return ", ".join(map(repr, names[:_LISTED_NAMES])) + more
+
+
+def _is_unknown(state: State, table: TableRecord) -> bool:
+    """Also one that no longer lines up with its graph or list."""
+    per, owner = table.meaning.per, table.meaning.owner
+    if per == EDGE:
+        return table.rows > state.graphs[owner].num_edge_ids
+    if per == ITEM:
+        return table.rows != state.tables[owner].shape[state.tables[owner].meaning.axis]
+    return per == UNKNOWN and table.nbytes > 0
+
+
+def refuse_unknown(state: State) -> None:
+    if graphs := sorted(name for name, graph in state.graphs.items() if not graph.meaning.ends):
+        raise InvalidInputError(
+            f"nothing was erased, since it is not known which nodes the edges of {listed(graphs)} join; say so with "
+            f'tx.declare({graphs[0]!r}, ends=("user", "item")), where "{schema.UNTYPED}" stands for the untyped ones'
+        )
+    if tables := sorted(name for name, table in state.tables.items() if _is_unknown(state, table)):
+        raise InvalidInputError(
+            f"nothing was erased, since it is not known what the rows of {listed(tables)} belong to; for each, "
+            f"{schema.how_to_declare(tables[0])}"
+        )
+
+
+def derived_holders(state: State, node_type: str, ids: np.ndarray) -> list[str]:
+    """The derived tables that these nodes may have gone into."""
+    made = {name: table.meaning.derivation for name, table in sorted(state.tables.items())}
+    return [name for name, own in made.items() if own and own.reach.get(node_type, 0) > ids[0]]
+
+
+def _tag_holds(folder: Path, state: State, tag: State, node_type: str, ids: np.ndarray) -> bool:
+    has_unknown = any(_is_unknown(tag, table) for table in tag.tables.values())
+    if has_unknown or not all(graph.meaning.ends for graph in tag.graphs.values()):
+        return True
+    if (known := tag.node_types.get(node_type)) is None:
+        return bool(derived_holders(tag, node_type, ids))
+    if known.numbering != state.node_types[node_type].numbering:
+        return True
+    is_there = (ids < known.count) & ~among(ids, schema.erased_nodes(folder, known))
+    return bool(is_there.any() or derived_holders(tag, node_type, ids))
+
+
+def tag_holders(folder: Path, state: State, node_type: str, ids: np.ndarray) -> list[str]:
+    return [name for name in sorted(state.tags) if _tag_holds(folder, state, state.tagged(name), node_type, ids)]
+
+
+def touching(graph: GraphRecord, nodes: dict[str, np.ndarray]) -> Callable[[Chunk], np.ndarray]:
+    """Marks the edges that start or end at those nodes, which ascend, by type."""
+    sources, destinations = (nodes.get(end, np.empty(0, np.int64)) for end in graph.meaning.ends)
+    return lambda chunk: among(chunk.src, sources) | among(chunk.dst, destinations)
+
+
+def refuse_edges_of_erased(folder: Path, before: State, state: State) -> None:
+    """Among the edges that are new since `before`. An erased node would come back into samples through one."""
+    for name, graph in state.graphs.items():
+        earlier, ends = before.graphs.get(name), graph.meaning.ends
+        known = earlier.levels if earlier and earlier.meaning.ends == ends else ()
+        levels = [level for level in graph.levels if level not in known] if graph is not earlier else []
+        if not levels or not any(state.node_types[end].erased_count for end in ends):
+            continue
+        erased = {end: schema.erased_nodes(folder, state.node_types[end]) for end in ends}
+        found = edits.live_edges_where(folder, graph, levels, touching(graph, erased))
+        if len(found.e_id):
+            node = found.src[0] if among(found.src[:1], erased[ends[0]])[0] else found.dst[0]
+            raise InvalidInputError(
+                f"edge {found.e_id[0]} of graph {name!r} has the end {node}, a node that was erased; one who comes "
+                "back needs a new node. To replace all nodes, first drop their tables and graphs"
+            )

@@ -1,0 +1,95 @@
+"""Records in the schema what an import knows of the things that it writes."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from ... import schema
+from ...erasure.eraser import with_erased
+from ...errors import InvalidInputError
+from ...storage import indexes, meanings, naming
+from ...storage.meanings import EDGE, NODE, Meaning, Provenance
+from ...storage.records import NodeTypeRecord, new_id
+from ...transaction import Transaction
+from ..base.work import Work
+from .dataset import Dataset
+
+
+def node_types(tx: Transaction, dataset: Dataset, replaced: dict[str, bool]) -> None:
+    """Before their tables, so that they keep the source's order and counts."""
+    state = tx._state
+    for node_type, count in dataset.counts.items():
+        if "/" in node_type:  # stands for an end of a bipartite graph whose name has no types
+            continue
+        known = state.node_types.get(node_type)
+        if known is None:
+            known = NodeTypeRecord(max((own.rank + 1 for own in state.node_types.values()), default=0), count)
+        elif node_type in replaced:  # which brings back any that were erased
+            known = NodeTypeRecord(known.rank, count, numbering=new_id() if replaced[node_type] else known.numbering)
+        provenance = dataset.provenance.get((NODE, node_type), known.provenance)
+        known = dataclasses.replace(known, count=max(count, known.count), is_given=True, provenance=provenance)
+        state = state.changed("node_type", node_type, known)
+    tx._state = state
+
+
+def graph(tx: Transaction, dataset: Dataset, name: str) -> None:
+    edges, known = dataset.graphs[name], tx._state.graphs[name].meaning
+    provenance = dataset.provenance.get((EDGE, name), Provenance())
+    tx._state = tx._state.described(
+        "graph",
+        name,
+        is_undirected=edges.is_undirected if known.is_undirected is None else known.is_undirected,
+        provenance=known.provenance if known.provenance.keys else provenance,
+        digests=(*known.digests, *edges.digests),
+    )
+
+
+def table(tx: Transaction, dataset: Dataset, name: str) -> None:
+    """Of one that was just put. Where the source does not say what it belongs to, the naming rules do."""
+    record = tx._state.tables[name]
+    if name in dataset.extended and name in tx._before.tables:
+        meaning = tx._before.tables[name].meaning
+    else:
+        said = dataset.meanings.get(name, Meaning())
+        meaning = dataclasses.replace(
+            said, unit=record.meaning.unit, from_dates=record.meaning.from_dates, is_imported=True
+        )
+        if said.per in (NODE, EDGE):
+            by_name = naming.owned(name, dataclasses.replace(record, meaning=meaning), said.per, said.owner)
+            meaning = dataclasses.replace(by_name, role=said.role or by_name.role, is_declared=True)
+    tx._state = tx._state.changed("table", name, dataclasses.replace(record, meaning=meaning))
+
+
+def erased(tx: Transaction, dataset: Dataset) -> None:
+    """Those that an export lists."""
+    for node_type, listed in dataset.erased.items():
+        ids = listed.load().reshape(-1)
+        count = tx._state.node_types[node_type].count if node_type in tx._state.node_types else 0
+        if ((ids < 0) | (ids >= count)).any():
+            raise InvalidInputError(f"{listed.origin} lists erased nodes that are not among the {count:,} nodes")
+        tx._state = with_erased(tx._staging, tx._state, node_type, np.unique(ids))
+
+
+def index(work: Work, tx: Transaction, name: str, written: set[str]) -> None:
+    """A graph keeps the index that it has, and gains the times and weights that were just written."""
+    state, record = tx._state, tx._state.graphs[name]
+    time = schema.with_role(state, meanings.TIME, name)
+    if time is None and record.meaning.ends:
+        time = schema.with_role(state, meanings.TIME, record.meaning.ends[0])
+    usual = time, schema.with_role(state, meanings.WEIGHT, name)
+    kept = indexes.named_by(record.index) if record.index else (None, None)
+    added = [own if name in written or own in written else None for own in usual]
+    wanted = {
+        what: own if own in state.tables else new
+        for what, own, new in zip(("time", "weight"), kept, added, strict=True)
+    }
+    given = {what: own for what, own in wanted.items() if own}
+    if not given or (tuple(wanted.values()) == kept and indexes.is_current(name, record, state.tables)):
+        return
+    for attempt in [given, *({what: own} for what, own in given.items() if len(given) > 1 and not record.index)]:
+        try:
+            return tx.index_graph(name, **attempt)
+        except InvalidInputError as error:
+            work.note(f"{name} cannot be sampled by every table of times and weights: {error}")

@@ -1,0 +1,73 @@
+"""Tells edges that the store was given before, so that a job which runs twice adds nothing twice."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import xxhash
+
+from ... import schema
+from ..._arrays import as_bytes
+from ...storage.meanings import EDGE
+from ...storage.names import leaf_of
+from ..base.lazy import LazyArray
+from ..base.texts import Ids, Texts, laid_out
+from ..base.work import Work
+from .parts import EdgePart
+
+
+def _digests(values: Ids, is_pairs: bool) -> list[bytes]:
+    """They depend on the values alone, not on how those are cut into chunks."""
+    hashes = [xxhash.xxh3_128(), xxhash.xxh3_128()]
+    if isinstance(values, Texts):
+        for texts in values.chunks():
+            bounds, data = laid_out(texts)
+            hashes[0].update(np.diff(bounds).data)
+            hashes[1].update(data.data)
+        return [own.digest() for own in hashes]
+    for chunk in values.read():
+        for own, column in zip(hashes, chunk.T if is_pairs else [chunk], strict=False):
+            own.update(as_bytes(column).data)
+    return [own.digest() for own in hashes[: 1 + is_pairs]]
+
+
+def digest_of(part: EdgePart) -> str:
+    """Of the edges as they were given: the same for another file name, compression or order of columns."""
+    whole = xxhash.xxh3_128()
+    for ids in part.ends:
+        whole.update(b"".join(_digests(ids, is_pairs=len(part.ends) == 1)))
+    for leaf in sorted(part.values):
+        whole.update(leaf.encode() + b"".join(_digests(part.values[leaf], is_pairs=False)))
+    return whole.hexdigest()
+
+
+def _mirrored(work: Work, part: EdgePart, twin: str) -> EdgePart:
+    ends = part.ends
+    if isinstance(pairs := ends[0], LazyArray) and len(ends) == 1:
+        ends = [pairs.column(0), pairs.column(1)]
+    leaves = set(map(leaf_of, schema.tables_per(work.state, EDGE, twin)))
+    values = {leaf: rows for leaf, rows in part.values.items() if leaf in leaves}
+    return replace(part, name=twin, ends=ends[::-1], values=values, shape=None, nodes=None)
+
+
+def with_twins(work: Work, parts: list[EdgePart]) -> list[EdgePart]:
+    """A graph that has mirrored another so far goes on doing so, unless it is given edges of its own."""
+    graphs, given, mirrored = work.state.graphs, {part.name for part in parts}, []
+    for part in parts if work.append else ():
+        twin = graphs[part.name].meaning.reverse if part.name in graphs else ""
+        if twin and twin not in given and graphs[twin].num_edge_ids == graphs[part.name].num_edge_ids:
+            mirrored.append(_mirrored(work, part, twin))
+    return parts + mirrored
+
+
+def without_repeats(work: Work, parts: list[EdgePart]) -> list[EdgePart]:
+    """Each of the others has its digest."""
+    fresh = []
+    for part in parts:
+        part.digest, graph = digest_of(part), work.state.graphs.get(part.name)
+        if work.append and graph and part.digest in graph.meaning.digests:
+            work.note(f"{part.name} was given the edges of {part.ends[0].origin} before, so they were not added again")
+        else:
+            fresh.append(part)
+    return fresh

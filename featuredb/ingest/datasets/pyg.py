@@ -1,0 +1,231 @@
+"""PyG's `Data`, `HeteroData` and `TemporalData`, stored as given. What belongs to what follows PyG's own rules."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from ...errors import InvalidInputError
+from ...storage import meanings
+from ...storage.meanings import EDGE, ITEM, NODE, NOTHING, Meaning
+from ...storage.names import GRAPH, MASKS, SPLITS, table_name
+from ..assemble.dataset import Dataset, edge_pairs
+from ..assemble.joining import Parts, assemble
+from ..assemble.parts import EdgePart
+from ..assemble.repeats import digest_of
+from ..assemble.tables import as_rows
+from ..base.lazy import LazyArray, integers, is_storable, paired
+from ..base.work import Work
+from ..formats.objects import PygArrays, as_array, type_name
+from ..formats.sparse import Sparse
+
+_PAIRS = re.compile(r"(.*edge(_label)?)_index")
+_SUPERVISION = re.compile(r"(\w+_)?edge_label(_\w+)?")
+_LATER_SPLITS = ("val_", "test_")  # of the three that RandomLinkSplit gives
+
+Arrays = dict[str, LazyArray | Sparse]
+
+
+class _PygReader:
+    def __init__(self, work: Work, source: PygArrays) -> None:
+        self._work, self._source, self._origin = work, source, source.origin
+        self.dataset = Dataset(needs_source=True, is_as_given=True)
+        self._used_keys: set[str] = set()
+
+    def _arrays(self, store: Any, prefix: str) -> Arrays:
+        """By attribute, after --key."""
+        found: Arrays = {}
+        for attr, value in store.items():
+            where = f"{self._origin}/{table_name(prefix, attr)}"
+            array = None if attr == "num_nodes" else as_array(value, where)
+            if isinstance(array, Sparse) or (array is not None and is_storable(array.dtype) and array.row_bytes):
+                found[type_name(self._work, attr)] = array
+            elif attr != "num_nodes":
+                self._work.note(f"skipped {where}: a table cannot hold this {type(value).__name__}")
+        for name, key in self._work.keys.items():
+            attr = key.removeprefix(f"{prefix}/")
+            if attr in found and key == table_name(prefix, attr):
+                found["edge_index" if name == GRAPH else name.rpartition("/")[2]] = found.pop(attr)
+                self._used_keys.add(key)
+        return found
+
+    def _add(self, name: str, item: LazyArray | Sparse, meaning: Meaning) -> None:
+        self.dataset.tables[name] = as_rows(self._work, item)
+        self.dataset.meanings[name] = meaning
+
+    def _add_graph(self, name: str, arrays: Arrays) -> None:
+        """Takes the edges out of `arrays`."""
+        edges = arrays.pop("edge_index", None)
+        is_transposed = edges is None and isinstance(arrays.get("adj_t"), Sparse)
+        edges = arrays.pop("adj_t") if is_transposed else edges
+        if isinstance(edges, Sparse):
+            pairs = (
+                edges.pairs.map(lambda _, chunk: chunk[:, ::-1], edges.pairs.dtype) if is_transposed else edges.pairs
+            )
+            self.dataset.add_graph(name, pairs)
+            if not edges.values.all(lambda chunk: chunk == 1):
+                arrays.setdefault("edge_weight", edges.values)
+        elif edges is not None:
+            self.dataset.add_graph(name, edge_pairs(edges))
+
+    def _add_edge_table(self, graph: str, attr: str, arrays: Arrays, role: str = "") -> None:
+        """The store calls the edges' weights `weight`, and a batch calls that `edge_weight` again."""
+        leaf = "weight" if attr == "edge_weight" and "weight" not in arrays else attr
+        self.dataset.graphs[graph].features[leaf] = as_rows(self._work, arrays[attr])
+        self.dataset.meanings[f"{graph}/{leaf}"] = Meaning(EDGE, graph, role=role, attribute=attr * (leaf == attr))
+
+    def _add_node_table(self, node_type: str, attr: str, item: LazyArray | Sparse) -> None:
+        name = table_name(node_type, attr)
+        self._add(name, item, Meaning(NODE, node_type))
+        if attr in MASKS:
+            self.dataset.masks[table_name(node_type, SPLITS[MASKS.index(attr)])] = self.dataset.tables[name]
+
+    def _add_pairs(self, prefix: str, arrays: Arrays, ends: tuple[str, str]) -> None:
+        """Takes them out of `arrays`: pairs such as `edge_label_index`, and their labels."""
+        for attr in [attr for attr in arrays if _PAIRS.fullmatch(attr)]:
+            pairs = arrays[attr]
+            if (
+                not isinstance(pairs, LazyArray)
+                or len(pairs.shape) != 2
+                or len(pairs) != 2
+                or pairs.dtype.kind not in "iu"
+            ):
+                continue
+            name, stem = table_name(prefix, attr), attr.removesuffix("_index")
+            self._add(name, arrays.pop(attr), Meaning(NOTHING, axis=1, ids_of=ends, is_declared=True))
+            for other in [own for own in arrays if own == stem or own.startswith(f"{stem}_")]:
+                if _SUPERVISION.fullmatch(other) and arrays[other].shape[0] == pairs.shape[1]:
+                    self._add(table_name(prefix, other), arrays.pop(other), Meaning(ITEM, name, is_declared=True))
+
+    def _add_other(self, prefix: str, attr: str, item: LazyArray | Sparse) -> None:
+        """It has no row for each node or edge. If it holds integers, they may name nodes, which only the user knows."""
+        may_be_ids = isinstance(item, LazyArray) and item.dtype.kind in "iu" and item.shape != (1,)
+        if attr in SPLITS and may_be_ids:
+            meaning = Meaning()
+        elif attr in ("x", "edge_attr", "edge_weight"):
+            origin = item.values.origin if isinstance(item, Sparse) else item.origin
+            raise InvalidInputError(f"{origin} has {item.shape[0]:,} rows, but not one for each of its nodes or edges")
+        else:
+            is_graph_level = attr in ("y", "ptr") or item.shape == (1,)
+            meaning = Meaning(NOTHING if is_graph_level else meanings.UNKNOWN, is_declared=True)
+        self._add(table_name(prefix, attr), item, meaning)
+
+    def _later_pairs(self, key: Any, prefix: str) -> Arrays:
+        """The pairs to predict of RandomLinkSplit's other two results."""
+        found: Arrays = {}
+        for split, other in zip(_LATER_SPLITS, self._source.later, strict=False):
+            arrays = self._arrays(other if key is None else other[key], prefix)
+            found |= {split + attr: rows for attr, rows in arrays.items() if _SUPERVISION.fullmatch(attr)}
+        return found
+
+    def _count(self, node_type: str, store: Any, arrays: Arrays) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that it had to go by the edges
+            count = arrays["x"].shape[0] if "x" in arrays and "num_nodes" not in store else store.num_nodes
+        if count is not None:
+            self.dataset.counts[node_type] = int(count)
+
+    def homogeneous(self, data: Any) -> None:
+        arrays = self._arrays(data, "") | self._later_pairs(None, "")
+        self._count("", data.stores[0], arrays)
+        if self._work.num_nodes is not None and "x" not in arrays and "num_nodes" not in data:
+            self.dataset.counts[""] = self._work.num_nodes
+        self._add_graph(GRAPH, arrays)
+        self._add_pairs("", arrays, ("", ""))
+        edge_count = len(self.dataset.graphs[GRAPH].pairs) if self.dataset.graphs else None
+        for attr, item in arrays.items():
+            fits_nodes = item.shape[0] == self.dataset.counts.get("") and attr not in SPLITS
+            if item.shape[0] == edge_count and ("edge" in attr or not fits_nodes) and attr not in ("x", *SPLITS):
+                self._add_edge_table(GRAPH, attr, arrays)
+            elif fits_nodes:
+                self._add_node_table("", attr, item)
+            else:
+                self._add_other("", attr, item)
+
+    def heterogeneous(self, data: Any) -> None:
+        typed = {type_name(self._work, key): data[key] for key in (*data.node_types, *data.edge_types)}
+        if len(typed) < len(data.node_types) + len(data.edge_types):
+            raise InvalidInputError(f"{self._origin}: two of its types would be stored under one name; rename one")
+        self.dataset.order = [type_name(self._work, key) for key in data.node_types]
+        for name, store in typed.items():
+            arrays = self._arrays(store, name)
+            if isinstance(store._key, tuple):
+                self._edge_store(name, arrays | self._later_pairs(store._key, name))
+                continue
+            self._count(name, store, arrays)
+            if name not in self.dataset.counts and (
+                lengths := [a.shape[0] for k, a in arrays.items() if k not in SPLITS]
+            ):
+                self.dataset.counts[name] = max(lengths)
+            for attr, item in arrays.items():
+                if item.shape[0] == self.dataset.counts.get(name) and attr not in SPLITS:
+                    self._add_node_table(name, attr, item)
+                else:
+                    self._add_other(name, attr, item)
+        for attr, item in self._arrays(data._global_store, "").items():
+            self._add_other("", attr, item)
+
+    def _edge_store(self, name: str, arrays: Arrays) -> None:
+        self._add_graph(name, arrays)
+        src, _, dst = name.split("/")
+        self._add_pairs(name, arrays, (src, dst))
+        for attr, item in arrays.items():
+            if name in self.dataset.graphs and item.shape[0] == len(self.dataset.graphs[name].pairs):
+                self._add_edge_table(name, attr, arrays)
+            else:
+                self._add_other(name, attr, item)
+
+    def temporal(self, data: Any) -> None:
+        """Every row is an event."""
+        arrays = self._arrays(data.stores[0], "")
+        if not {"src", "dst"} <= arrays.keys():
+            raise InvalidInputError(f"{self._origin} lacks src or dst")
+        ends = [as_rows(self._work, arrays.pop(end)) for end in ("src", "dst")]
+        self.dataset.add_graph(GRAPH, paired(*ends))
+        for attr, item in arrays.items():
+            if item.shape[0] == len(ends[0]):
+                self._add_edge_table(GRAPH, attr, arrays, role=meanings.TIME if attr == "t" else "")
+            else:
+                self._add_other("", attr, item)
+
+    def check_keys(self) -> None:
+        if unused := sorted(set(self._work.keys.values()) - self._used_keys):
+            raise InvalidInputError(
+                f"{self._origin} has no array {unused[0]!r}; it has {', '.join(list(self._source)[:30])}"
+            )
+
+
+def _appended(work: Work, given: Dataset, origin: str) -> Dataset:
+    """Its edges' ends are ids of the store's nodes."""
+    if given.tables:
+        raise InvalidInputError(
+            f"{origin} has {', '.join(given.tables)}, but no ids, which --append needs; give only its edges"
+        )
+    parts = [
+        EdgePart(name, [integers(own.pairs)], dict(own.features), are_rows=True) for name, own in given.graphs.items()
+    ]
+    dataset = replace(given, graphs={}, counts={}, order=[])
+    assemble(work, dataset, Parts(edges=parts))
+    return dataset
+
+
+def read(work: Work, source: PygArrays) -> Dataset:
+    if work.name is not None:
+        raise InvalidInputError("--name serves a source with one array; for others use --key NAME=KEY")
+    reading, data = _PygReader(work, source), source.data
+    if hasattr(data, "edge_types") and hasattr(data, "_global_store"):
+        reading.heterogeneous(data)
+    elif any(kind.__name__ == "TemporalData" for kind in type(data).__mro__):
+        reading.temporal(data)
+    else:
+        reading.homogeneous(data)
+    reading.check_keys()
+    if source.later:
+        work.note(f"{source.origin} is a split of links: stored the training graph, and each part's pairs to predict")
+    if work.append:
+        return _appended(work, reading.dataset, source.origin)
+    for name, edges in reading.dataset.graphs.items():
+        edges.digests = [digest_of(EdgePart(name, [edges.pairs], dict(edges.features)))]
+    return reading.dataset

@@ -1,0 +1,286 @@
+"""What each table and graph of a commit means. Nothing above this reads meaning from a name or a row count."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import NotFoundError
+from .storage import meanings, names
+from .storage.meanings import EDGE, ITEM, NODE, NOTHING, Derivation, Ingredient, Meaning
+from .storage.records import NodeTypeRecord, TableRecord
+from .storage.rows import Rows
+from .storage.state import State
+from .storage.store import Store
+
+UNTYPED = "nodes"
+"""What `of=` calls the nodes that have no type."""
+_LISTED_HEADINGS = 6
+
+
+def tables_per(state: State, per: str, owner: str) -> dict[str, TableRecord]:
+    """Those with a row for each node of a type, each edge of a graph, or each item of a list."""
+    return {name: table for name, table in state.tables.items() if table.meaning.is_per(per, owner)}
+
+
+def with_role(state: State, role: str, owner: str) -> str | None:
+    """The table that has this role for a node type or a graph; the one with the shortest name, if several have."""
+    found = [name for name, table in state.tables.items() if (table.meaning.role, table.meaning.owner) == (role, owner)]
+    return min(found, key=lambda name: (len(name), name), default=None)
+
+
+def attribute_of(name: str, table: TableRecord) -> str:
+    """What a batch calls the table: its name, without its owner's in front."""
+    return table.meaning.attribute or name.removeprefix(f"{table.meaning.owner}/").replace("/", "_")
+
+
+def of_in_words(meaning: Meaning) -> str | None:
+    """As `of=` would say it."""
+    words = {NODE: meaning.owner or UNTYPED, EDGE: meaning.owner, ITEM: meaning.owner, NOTHING: "nothing"}
+    return words.get(meaning.per)
+
+
+def how_to_declare(name: str) -> str:
+    return (
+        f"say what it has a row for with tx.declare({name!r}, of=...), which takes a node type, a graph, "
+        f'"{UNTYPED}" or "nothing"; or, if its values are node ids, ids_of=...'
+    )
+
+
+def find_node_type(state: State, node_type: Any) -> NodeTypeRecord:
+    """None, like "", is the nodes without a type."""
+    key = "" if node_type is None else node_type
+    if not isinstance(key, str) or key not in state.node_types:
+        known = [name or None for name in ranked_node_types(state)]
+        raise NotFoundError(f"the store has no nodes of the type {node_type or None!r}; its node types are {known}")
+    return state.node_types[key]
+
+
+def ranked_node_types(state: State) -> list[str]:
+    return sorted(state.node_types, key=lambda name: state.node_types[name].rank)
+
+
+def erased_nodes(folder: Path, known: NodeTypeRecord) -> np.ndarray:
+    """Ascending."""
+    if known.erased:
+        ids = np.empty(known.erased.rows, np.int64)
+        Rows(folder, "of erased nodes", known.erased, "auto").read(0, len(ids), ids)
+    elif known.survivors:
+        is_erased = np.ones(known.survivors_among, bool)
+        for data in Rows(folder, names.ORDER, known.survivors, "auto").scan():
+            rows = data.view(known.survivors.numpy_dtype)
+            is_erased[rows[(rows >= 0) & (rows < len(is_erased))]] = False
+        ids = np.flatnonzero(is_erased)
+    else:
+        return np.empty(0, np.int64)
+    return ids[ids < known.count]
+
+
+def _ingredient(state: State, name: str) -> Ingredient | None:
+    if name in state.tables:
+        return Ingredient(name, state.tables[name].lineage, state.tables[name].rows)
+    return Ingredient(name, state.graphs[name].lineage, 0) if name in state.graphs else None
+
+
+def node_types_in(state: State, name: str) -> Iterable[str]:
+    """Those whose data a table or a graph may hold."""
+    if name in state.graphs:
+        return state.graphs[name].meaning.ends or state.node_types
+    meaning = state.tables[name].meaning
+    if meaning.per in (EDGE, ITEM) and meaning.owner != name:
+        return [*node_types_in(state, meaning.owner), *meaning.ids_of]
+    if meaning.per == NODE:
+        return [meaning.owner, *meaning.ids_of]
+    return meaning.ids_of if meaning.per == NOTHING else state.node_types
+
+
+def derivation(state: State, name: str, sources: Iterable[str]) -> Derivation:
+    """Of the table `name`, made just now of those tables and graphs. They may include its own earlier rows."""
+    ingredients: dict[Ingredient, None] = {}
+    reach: dict[str, int] = {}
+    for source in sources:
+        if (ingredient := _ingredient(state, source)) is None:
+            raise NotFoundError(f"the store has no table or graph {source!r} for {name!r} to be derived from")
+        earlier = state.tables[source].meaning.derivation if source in state.tables else None
+        counts = [(own, state.node_types[own].count) for own in node_types_in(state, source)]
+        for node_type, count in [*counts, *(earlier.reach.items() if earlier else ())]:
+            reach[node_type] = max(reach.get(node_type, 0), count)
+        if source != name:
+            ingredients[ingredient] = None
+        elif earlier:
+            ingredients |= dict.fromkeys(earlier.sources)
+    return Derivation(tuple(ingredients), reach)
+
+
+def outdated_by(state: State, name: str) -> list[str]:
+    """The tables and graphs that have changed since the table was derived from them, however indirectly."""
+    changed, seen, waiting = [], {name}, [name]
+    while waiting:
+        made = state.tables[waiting.pop()].meaning.derivation
+        for source in made.sources if made else ():
+            if _ingredient(state, source.name) != source:
+                changed.append(source.name)
+            elif source.name in state.tables and source.name not in seen:
+                seen.add(source.name)
+                waiting.append(source.name)
+    return list(dict.fromkeys(changed))
+
+
+@dataclass(frozen=True)
+class TableSchema:
+    """What a table means, in the words that `tx.declare` takes."""
+
+    of: str | None
+    """What it has a row for: a node type, "nodes", a graph, a table of ids, or "nothing". None if that is unknown."""
+    ids_of: tuple[str, ...]
+    """The type of the nodes that its values name, or one for each end of a pair."""
+    role: str | None
+    """Such as "features", "labels", "time", "weight" or "train"."""
+    unit: str | None
+    """Its values are dates, in this unit since 1970."""
+    headings: tuple[str, ...]
+    derived_from: tuple[str, ...]
+    outdated_by: tuple[str, ...]
+    """What it was derived from that has changed since."""
+
+    def __str__(self) -> str:
+        words = [self.role or ""]
+        words.append(f"ids of {' and '.join(self.ids_of)}" * bool(self.ids_of))
+        words.append(f"dates in {self.unit}" * bool(self.unit))
+        if 1 < len(self.headings) <= _LISTED_HEADINGS:
+            words.append(f"columns {' '.join(self.headings)}")
+        words.append(f"derived from {' and '.join(self.derived_from)}" * bool(self.derived_from))
+        words.append(f"outdated by {' and '.join(self.outdated_by)}" * bool(self.outdated_by))
+        return ", ".join(filter(None, words))
+
+
+@dataclass(frozen=True)
+class GraphSchema:
+    """What a graph means."""
+
+    ends: tuple[str, ...] | None
+    """The types of its sources and destinations, where "nodes" are the untyped ones. None if they are unknown."""
+    undirected: bool | None
+    """Whether an import gave each edge its reverse. None if nobody has said."""
+    reverse: str | None
+    """The graph that has its edges the other way round."""
+    split: dict[str, str]
+    """The masks of its edges, by "train", "val" and "test"."""
+
+    def __str__(self) -> str:
+        words = [" -> ".join(self.ends) if self.ends else "unknown ends", "undirected" * bool(self.undirected)]
+        words.append(f"the reverse of {self.reverse}" * bool(self.reverse))
+        return ", ".join(filter(None, words))
+
+
+class Schema:
+    """What the tables and graphs of one commit mean; get it from `db.schema`, and print it. See docs/schema.md."""
+
+    def __init__(self, store: Store, state: State) -> None:
+        self._store, self._state = store, state.data()
+
+    @cached_property
+    def node_types(self) -> dict[str | None, int]:
+        """How many nodes each type has, erased ones included, in the order given. None is the untyped nodes."""
+        return {name or None: self._state.node_types[name].count for name in ranked_node_types(self._state)}
+
+    @cached_property
+    def id_kinds(self) -> dict[str | None, str]:
+        """For each node type, "integer" or "text"; or "rows" where the ids are 0 to n - 1."""
+        return {name: self._state.node_types[name or ""].id_kind for name in self.node_types}
+
+    @cached_property
+    def edge_types(self) -> dict[Any, str]:
+        """Each edge type's graph, in the order given. The graph called "graph" has the type None, and another among
+        untyped nodes (None, its name, None). A graph whose ends are unknown is left out."""
+        found: dict[Any, str] = {}
+        for name in self.graphs:
+            if ends := self._state.graphs[name].meaning.ends:
+                relation = name.removeprefix(f"{ends[0]}/").removesuffix(f"/{ends[1]}")
+                is_plain = name == names.GRAPH and not any(ends)
+                found[None if is_plain else (ends[0] or None, relation, ends[1] or None)] = name
+        return found
+
+    @cached_property
+    def graphs(self) -> dict[str, GraphSchema]:
+        """By name, in the order given."""
+        splits: dict[str, dict[str, str]] = {name: {} for name in self._state.graphs}
+        for name, table in sorted(self._state.tables.items()):
+            if table.meaning.per == EDGE and table.meaning.role in meanings.SUBSETS:
+                splits[table.meaning.owner].setdefault(table.meaning.role, name)
+        found = {}
+        for name, graph in sorted(self._state.graphs.items(), key=lambda item: item[1].meaning.rank):
+            ends = tuple(end or UNTYPED for end in graph.meaning.ends) or None
+            found[name] = GraphSchema(ends, graph.meaning.is_undirected, graph.meaning.reverse or None, splits[name])
+        return found
+
+    @cached_property
+    def tables(self) -> dict[str, TableSchema]:
+        """By name, sorted."""
+        return {name: self._table(name) for name in sorted(self._state.tables)}
+
+    def _table(self, name: str) -> TableSchema:
+        meaning = self._state.tables[name].meaning
+        return TableSchema(
+            of=of_in_words(meaning),
+            ids_of=tuple(node_type or UNTYPED for node_type in meaning.ids_of),
+            role=meaning.role or None,
+            unit=meaning.unit or None,
+            headings=meaning.headings,
+            derived_from=tuple(source.name for source in meaning.derivation.sources) if meaning.derivation else (),
+            outdated_by=tuple(outdated_by(self._state, name)),
+        )
+
+    def erased(self, node_type: str | None = None) -> np.ndarray:
+        """The nodes of `node_type` that were erased, ascending.
+
+        Raises:
+            NotFoundError: the store has no nodes of that type.
+
+        Example:
+            live = np.setdiff1d(np.arange(db.schema.node_types[None]), db.schema.erased())
+        """
+        with self._store.reopening("the list of erased nodes"):
+            return erased_nodes(self._store.data, find_node_type(self._state, node_type))
+
+    def _as_json(self) -> dict[str, Any]:
+        def plain(record: Any) -> dict[str, Any]:
+            return {key: list(v) if isinstance(v, tuple) else v for key, v in dataclasses.asdict(record).items()}
+
+        node_types = {}
+        for name, count in self.node_types.items():
+            known = self._state.node_types[name or ""]
+            node_types[name or UNTYPED] = {"count": count, "ids": known.id_kind, "erased": known.erased_count}
+        return {
+            "node_types": node_types,
+            "graphs": {name: plain(graph) for name, graph in self.graphs.items()},
+            "tables": {name: plain(table) for name, table in self.tables.items()},
+        }
+
+    def _lines(self) -> Iterator[str]:
+        groups: dict[tuple[str, str], list[str]] = {}
+        for name, table in self.tables.items():
+            meaning = self._state.tables[name].meaning
+            key = (meaning.per, meaning.owner) if meaning.per in (NODE, EDGE) else (NOTHING if table.of else "", "")
+            remarks = ", ".join(filter(None, [f"of {table.of}" * (meaning.per == ITEM), str(table)]))
+            groups.setdefault(key, []).append(f"  {name}: {remarks}" if remarks else f"  {name}")
+        for node_type, count in self.node_types.items():
+            known = self._state.node_types[node_type or ""]
+            ids = f", with {known.id_kind} ids" * (known.id_kind != "rows")
+            erased = f", {known.erased_count:,} erased" * bool(known.erased_count)
+            yield f"{count:,} {f'{node_type} ' if node_type else ''}nodes{ids}{erased}"
+            yield from groups.get((NODE, node_type or ""), ())
+        for name, graph in self.graphs.items():
+            yield f"{self._state.graphs[name].num_edges:,} edges in {name}: {graph}"
+            yield from groups.get((EDGE, name), ())
+        for key, title in (((NOTHING, ""), "other tables"), (("", ""), "tables of unknown meaning")):
+            yield from [title, *groups[key]] if key in groups else ()
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines()) or "an empty store"

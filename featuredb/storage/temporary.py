@@ -1,0 +1,73 @@
+"""Folders for what a process derives from a store for a while. `gc` removes those whose process has died."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from ..io import fs
+from ..io.files import Descriptor
+from . import blobs, locks
+
+_LOCK_ENDING = ".lock"  # of the file beside each folder, which its process keeps locked
+
+
+def _homes(root: Path) -> list[tuple[Path, str]]:
+    """Where they lie, and how their names begin: in the store, or apart for a user who may not write to it."""
+    return [(root, "tmp-"), (Path(tempfile.gettempdir()), f"featuredb-{xxhash.xxh3_64_hexdigest(bytes(root))}-")]
+
+
+def _remove(lock: Path) -> int:
+    folder = lock.with_suffix("")
+    nbytes = sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file())
+    if folder.exists():
+        shutil.rmtree(folder)
+    lock.unlink(missing_ok=True)
+    return nbytes
+
+
+@contextlib.contextmanager
+def folder(root: Path) -> Iterator[Path]:
+    home, prefix = _homes(root)[0 if os.access(root, os.W_OK) else 1]
+    with fs.errors(f"make a temporary folder in {home}"):
+        while True:
+            fd, name = tempfile.mkstemp(_LOCK_ENDING, prefix, home)
+            file, lock = Descriptor(fd), Path(name)
+            if blobs.hold(fd):  # or else gc took it in the instant before the lock
+                break
+        made = lock.with_suffix("")
+        made.mkdir(0o700)
+    if home == root:  # so that whoever may run gc there can remove it
+        fs.take_mode(lock, root)
+        fs.take_mode(made, root, is_folder=True)
+    owner = os.getpid()
+    try:
+        yield made
+    finally:
+        if os.getpid() == owner:
+            with fs.errors(f"remove {made}"):
+                _remove(lock)
+            file.close()
+
+
+def remove_abandoned(root: Path) -> int:
+    """Returns the bytes freed. Apart from the store, only this user's own are touched."""
+    freed = 0
+    for home, prefix in _homes(root):
+        for lock in home.glob(f"{prefix}*{_LOCK_ENDING}"):
+            with fs.errors(f"remove {lock.with_suffix('')}"), contextlib.suppress(FileNotFoundError):
+                if home != root and lock.lstat().st_uid != os.getuid():
+                    continue
+                file = Descriptor(fs.open_to_lock(lock))
+                try:
+                    freed += _remove(lock) if locks.try_exclusive(file.fd) else 0
+                finally:
+                    locks.unlock(file.fd)
+                    file.close()
+    return freed
