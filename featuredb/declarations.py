@@ -49,12 +49,7 @@ def _owner(state: State, name: str, of: str, is_final: bool) -> tuple[str, str] 
         return NODE, of
     if of in (schema.UNTYPED, "nothing"):
         return NODE if of == schema.UNTYPED else NOTHING, ""
-    if (
-        of != name
-        and of in state.tables
-        and state.tables[of].meaning.ids_of
-        and state.tables[of].meaning.per == NOTHING
-    ):
+    if of != name and naming.is_list(state, of):
         return ITEM, of
     if not is_final:
         return None
@@ -106,7 +101,8 @@ def check_length(state: State, name: str) -> None:
         return
     length = table.shape[table.meaning.axis]
     if length > count or (per == ITEM and length < count):
-        raise InvalidInputError(f"table {name!r} has {length:,} rows, but there are {count:,} {what}")
+        cure = "; if there are more, first append to their x, or give their graph a larger num_nodes" * (per == NODE)
+        raise InvalidInputError(f"table {name!r} has {length:,} rows, but there are {count:,} {what}{cure}")
 
 
 def _node_type(state: State, given: Any) -> str:

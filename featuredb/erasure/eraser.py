@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,9 +22,10 @@ from ..storage.records import GraphRecord, IndexedTable, PlanRecord, TableRecord
 from ..storage.rows import Rows
 from ..storage.state import State
 from ..storage.writing import Staging
-from . import guards, rewriting
+from . import edges, guards, rewriting
 
 _STEP_ROWS = 1 << 20
+MOST_PATCHED_ROWS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class _Eraser:
         self.beyond_reach: list[str] = []
         self._blanked: dict[str, np.ndarray] = {}
         """The rows that were theirs, by table, whether or not the table still reaches so far."""
+        self._rewritten: set[str] = set()
+        """The tables in which those were too many to list."""
 
     def _replace(self, name: str, table: TableRecord) -> None:
         if path := self._before.tables[name].segments[0].blob.path:
@@ -62,10 +67,10 @@ class _Eraser:
         self.state = self.state.changed("table", name, table)
 
     def _note_rows(self, name: str, ids: np.ndarray) -> None:
-        self._blanked[name] = np.union1d(self._blanked.get(name, ids), ids)
-        table = self.state.tables[name]
-        if count := int(np.searchsorted(self._blanked[name], table.shape[table.meaning.axis])):
-            self.done.rows[name] = count
+        earlier, table = self._blanked.get(name, ids[:0]), self.state.tables[name]
+        self._blanked[name] = np.union1d(earlier, ids)
+        if count := np.count_nonzero(ids[~among(ids, earlier)] < table.shape[table.meaning.axis]):
+            self.done.rows[name] = self.done.rows.get(name, 0) + int(count)
 
     def _blank(self, name: str, ids: np.ndarray) -> None:
         table = self.state.tables[name]
@@ -145,28 +150,32 @@ class _Eraser:
     def from_graph(self, name: str, graph: GraphRecord) -> None:
         if self._type not in graph.meaning.ends:
             return
-        edge_tables = sorted(schema.tables_per(self.state, EDGE, name))
-        if edge_tables:
-            self._blank_untraceable(graph, edge_tables)
-        is_theirs = guards.touching(graph, {self._type: self._ids})
-        stored = edits.edges_where(self._folder, graph, graph.levels, is_theirs)
-        if not len(stored.e_id):
-            return
-        gone = edits.edges_where(self._folder, graph, graph.removed, is_theirs)
-        live = stored.at(~among(stored.e_id, np.sort(gone.e_id)))
-        graph = dataclasses.replace(edits.without(self._staging, name, graph, live), holds_erased=True)
-        self.state = self.state.changed("graph", name, graph)
-        self.done.edges[name] = len(live.e_id)
-        for table in edge_tables:
-            self._blank(table, np.sort(stored.e_id))
+        folder, is_theirs = self._folder, edges.touching(graph, {self._type: self._ids})
+        live = edges.Parked(folder, edges.live_and_marked(folder, graph, graph.levels, is_theirs))
+        removed = (chunk for level in graph.removed for chunk in edges.marked_in(folder, graph, level, is_theirs))
+        ranges = edges.by_range(folder, graph.num_edge_ids, itertools.chain(live.as_edges(), removed))
+        theirs = edges.Parked(folder, (first + np.flatnonzero(is_there) for first, is_there in ranges))
+        if theirs.count:
+            newer = edits.without(self._staging, name, graph, live.as_edges, live.count)
+            self.state = self.state.changed("graph", name, dataclasses.replace(newer, holds_erased=True))
+            self.done.edges[name] = live.count
+        edge_tables = {own: table for own, table in schema.tables_per(self.state, EDGE, name).items() if table.nbytes}
+        # Nothing says whose these were, and no sample reads their rows.
+        untraceable = edges.Parked(folder, edges.compacted_away(folder, graph) if edge_tables else ())
+        for own, table in sorted(edge_tables.items()):
+            self._blank_edges(own, theirs)
+            reached = (e_id[e_id < table.rows] for e_id in untraceable)
+            self._blank_edges(own, (rewriting.not_blank(folder, own, table, e_id) for e_id in reached))
 
-    def _blank_untraceable(self, graph: GraphRecord, edge_tables: list[str]) -> None:
-        """Nothing says whose the edges were that were removed and compacted away, and no sample reads their rows."""
-        for e_id in edits.compacted_away(self._folder, graph):
-            for name in edge_tables:
-                table = self.state.tables[name]
-                if table.nbytes:
-                    self._blank(name, rewriting.not_blank(self._folder, name, table, e_id[e_id < table.rows]))
+    def _blank_edges(self, name: str, e_id: Iterable[np.ndarray]) -> None:
+        table = self.state.tables[name]
+        reached = edges.Parked(self._folder, (part[part < table.rows] for part in e_id))
+        if reached.count > MOST_PATCHED_ROWS:
+            self._replace(name, rewriting.blanked_in_bulk(self._staging, name, table, reached))
+            self._rewritten.add(name)
+            self.done.rows[name] = self.done.rows.get(name, 0) + reached.count
+        elif reached.count:
+            self._blank(name, np.concatenate(list(reached)))
 
     def _lineage(self, name: str, known: int) -> int:
         """For what was made from a table, and has none of the rows that were blanked."""
@@ -208,7 +217,9 @@ class _Eraser:
         opened = Trace(self._folder, trace, "auto")
         for number, (traced, laid) in enumerate(zip(trace.tables, plan.tables, strict=True)):
             table = self.state.tables.get(traced.name)
-            if table is None or traced.name in self.done.lists or (table.meaning.axis and traced.name in self._blanked):
+            if table is None or traced.name in self.done.lists or traced.name in self._rewritten:
+                return True
+            if table.meaning.axis and traced.name in self._blanked:
                 return True
             if self._before.tables[traced.name].lineage != laid.lineage and self._may_hold_type(traced.name):
                 return True  # its copies are of rows that the table no longer has

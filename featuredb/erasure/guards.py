@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,10 @@ import numpy as np
 from .. import schema
 from .._arrays import among
 from ..errors import InvalidInputError
-from ..storage import edits
-from ..storage.levels import Chunk
 from ..storage.meanings import EDGE, ITEM, UNKNOWN
-from ..storage.records import GraphRecord, TableRecord
+from ..storage.records import TableRecord
 from ..storage.state import State
+from . import edges
 
 _LISTED_NAMES = 10
 
@@ -69,12 +67,6 @@ def tag_holders(folder: Path, state: State, node_type: str, ids: np.ndarray) -> 
     return [name for name in sorted(state.tags) if _tag_holds(folder, state, state.tagged(name), node_type, ids)]
 
 
-def touching(graph: GraphRecord, nodes: dict[str, np.ndarray]) -> Callable[[Chunk], np.ndarray]:
-    """Marks the edges that start or end at those nodes, which ascend, by type."""
-    sources, destinations = (nodes.get(end, np.empty(0, np.int64)) for end in graph.meaning.ends)
-    return lambda chunk: among(chunk.src, sources) | among(chunk.dst, destinations)
-
-
 def refuse_edges_of_erased(folder: Path, before: State, state: State) -> None:
     """Among the edges that are new since `before`. An erased node would come back into samples through one."""
     for name, graph in state.graphs.items():
@@ -84,8 +76,7 @@ def refuse_edges_of_erased(folder: Path, before: State, state: State) -> None:
         if not levels or not any(state.node_types[end].erased_count for end in ends):
             continue
         erased = {end: schema.erased_nodes(folder, state.node_types[end]) for end in ends}
-        found = edits.live_edges_where(folder, graph, levels, touching(graph, erased))
-        if len(found.e_id):
+        for found in edges.live_and_marked(folder, graph, levels, edges.touching(graph, erased)):
             node = found.src[0] if among(found.src[:1], erased[ends[0]])[0] else found.dst[0]
             raise InvalidInputError(
                 f"edge {found.e_id[0]} of graph {name!r} has the end {node}, a node that was erased; one who comes "

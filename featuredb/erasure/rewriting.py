@@ -60,6 +60,29 @@ def blanked(staging: Staging, name: str, table: TableRecord, ids: np.ndarray) ->
     return _put_like(staging, name, table, rewritten())
 
 
+def blanked_in_bulk(staging: Staging, name: str, table: TableRecord, ids: Iterable[np.ndarray]) -> TableRecord:
+    """As `blanked`, for ascending ids that are too many for a patch, which every handle would hold in memory."""
+    if table.codec:  # writing it anew would round the other rows again
+        for part in ids:
+            table = blanked(staging, name, table, part)
+        return table
+    blank, coming = blank_value(table), iter(ids)
+
+    def rewritten() -> Iterator[np.ndarray]:
+        waiting = next(coming, None)
+        for first, rows in chunks(staging.folder, name, table):
+            while waiting is not None:
+                due = int(np.searchsorted(waiting, first + len(rows)))
+                rows[waiting[:due] - first] = blank
+                if due < len(waiting):
+                    waiting = waiting[due:]
+                    break
+                waiting = next(coming, None)
+            yield rows
+
+    return _put_like(staging, name, table, rewritten())
+
+
 def not_blank(folder: Path, name: str, table: TableRecord, ids: np.ndarray) -> np.ndarray:
     source, step = Rows(folder, name, table, "auto"), max(1, _STEP_BYTES // table.decoded_row_bytes)
     blank = np.full(table.row_shape, blank_value(table)).reshape(-1).view(np.uint8)

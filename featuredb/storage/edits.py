@@ -13,18 +13,15 @@ from .._arrays import among, as_flat_ids, check_range, run_starts
 from .._progress import tracked
 from ..errors import CorruptionError, InvalidInputError, NotFoundError
 from ..io.backend import fits_in_memory
-from ..io.kernels import partition
 from . import graphs, levels
 from .adjacency import Adjacency
 from .levels import Chunk
 from .records import GraphRecord, Level, blobs_in, new_id
-from .scratch import Buckets
 from .writing import Staging
 
 _RATIO = 10  # a level is over this many times the next: a sampler looks for each node in each level
 SMALL_EDGES = 1 << 12  # a level of fewer costs as much to write
 _NODE_STEP = 1 << 20
-_EDGE_ID_STEP = 1 << 22
 
 
 def _most_edges(folder: Path, name: str, graph: GraphRecord, parts: Iterable[np.ndarray]) -> int:
@@ -102,7 +99,7 @@ def add_edges(staging: Staging, name: str, graph: GraphRecord, edge_index: Any, 
     return _changed(graph, max_degree=max(graph.max_degree, most))
 
 
-def edges_where(
+def _edges_where(
     folder: Path, graph: GraphRecord, within: Sequence[Level], wanted: Callable[[Chunk], np.ndarray], most: int = -1
 ) -> Chunk:
     """In no order. It reads the newest levels first, and stops once it has found `most`."""
@@ -114,43 +111,19 @@ def edges_where(
     return levels.joined(found)
 
 
-def live_edges_where(
-    folder: Path, graph: GraphRecord, within: Sequence[Level], wanted: Callable[[Chunk], np.ndarray]
-) -> Chunk:
-    """As `edges_where`, without those that were removed."""
-    stored = edges_where(folder, graph, within, wanted)
-    gone = edges_where(folder, graph, graph.removed if len(stored.e_id) else (), wanted)
-    return stored.at(~among(stored.e_id, np.sort(gone.e_id)))
-
-
-def compacted_away(folder: Path, graph: GraphRecord) -> Iterator[np.ndarray]:
-    """The ids of the edges that were removed and that no level holds any more, ascending, some at a time."""
-    if sum(map(graph.edges_in, graph.levels)) == graph.num_edge_ids:
-        return
-    firsts = range(0, graph.num_edge_ids, _EDGE_ID_STEP)
-    held = Buckets(folder, np.uint32, len(firsts))
-    for level in graph.levels:
-        for chunk in levels.scan(folder, graph, level):
-            buckets, rests = np.divmod(chunk.e_id, _EDGE_ID_STEP)
-            order, cuts = partition(buckets, len(firsts))
-            held.add(rests[order], cuts)
-    for bucket, first in enumerate(firsts):
-        is_gone = np.ones(min(_EDGE_ID_STEP, graph.num_edge_ids - first), bool)
-        is_gone[held.read(bucket)] = False
-        yield first + np.flatnonzero(is_gone)
-
-
 def _all_nodes(graph: GraphRecord) -> Iterator[np.ndarray]:
     return (np.arange(at, min(at + _NODE_STEP, graph.num_dst)) for at in range(0, graph.num_dst, _NODE_STEP))
 
 
-def without(staging: Staging, name: str, graph: GraphRecord, edges: Chunk) -> GraphRecord:
-    """`edges` are some that the graph has."""
-    if not (count := len(edges.dst)):
+def without(
+    staging: Staging, name: str, graph: GraphRecord, edges: Callable[[], Iterable[Chunk]], count: int
+) -> GraphRecord:
+    """`edges` gives `count` that the graph has, by destination and then by id."""
+    if not count:
         return graph
-    graph, edges = _wide_enough(staging, name, graph, 0), edges.at(np.lexsort((edges.e_id, edges.dst)))
-    had_most = _most_edges(staging.folder, name, graph, [edges.dst]) == graph.max_degree
-    removed = _with_level(staging, name, graph, [edges], count, removed=True)
+    graph = _wide_enough(staging, name, graph, 0)
+    had_most = _most_edges(staging.folder, name, graph, (chunk.dst for chunk in edges())) == graph.max_degree
+    removed = _with_level(staging, name, graph, edges(), count, removed=True)
     counts = {"num_edges": graph.num_edges - count, "removed_ids": graph.removed_ids + count}
     graph = _changed(graph, removed=removed, last_change=new_id(), **counts)
     return (
@@ -163,9 +136,10 @@ def remove_edges(staging: Staging, name: str, graph: GraphRecord, e_id: Any) -> 
     if not len(ids := np.unique(ids)):
         return graph
     gone, stored = (
-        edges_where(staging.folder, graph, within, lambda chunk: among(chunk.e_id, ids), len(ids))
+        _edges_where(staging.folder, graph, within, lambda chunk: among(chunk.e_id, ids), len(ids))
         for within in (graph.removed, graph.levels)
     )
     if len(unknown := np.union1d(gone.e_id, ids[~among(ids, np.sort(stored.e_id))])):
         raise NotFoundError(f"graph {name!r} has no edge {unknown[0]}: it was removed earlier")
-    return without(staging, name, graph, stored)
+    ordered = stored.at(np.lexsort((stored.e_id, stored.dst)))
+    return without(staging, name, graph, lambda: [ordered], len(ids))

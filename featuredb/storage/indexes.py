@@ -66,8 +66,10 @@ def _times_with(graph_name: str, graph: GraphRecord, tables: Tables, name: objec
     """That table; and if it is the time of the edges or of their sources, the time of the others too."""
     column = column_of(graph_name, graph, tables, name, "time")
     others = []
-    if tables[column.name].meaning.role == meanings.TIME and graph.meaning.ends:
-        per, owner = (meanings.EDGE, graph_name) if column.of_nodes else (meanings.NODE, graph.meaning.ends[0])
+    if tables[column.name].meaning.role == meanings.TIME:
+        per, owner = (
+            (meanings.EDGE, graph_name) if column.of_nodes else (meanings.NODE, (graph.meaning.ends or [""])[0])
+        )
         timed = {own: table.meaning for own, table in tables.items() if table.meaning.role == meanings.TIME}
         others = [own for own, meaning in timed.items() if meaning.is_per(per, owner)]
     return time_columns(graph_name, graph, tables, [name, *others] if len(others) == 1 else [name])

@@ -116,26 +116,24 @@ def _ends(name: str, graph: GraphRecord, state: State) -> tuple[str, ...]:
     return ("", "") if name == names.GRAPH or fits else ()
 
 
-def _id_kind(table: TableRecord) -> str:
-    return "text" if table.row_shape else "integer"
-
-
 def _counted(state: State, remembered: Mapping[str, NodeTypeRecord]) -> State:
     """With a record for each node type that anything speaks of. Its graphs, `x` and id map say how many nodes it has;
     without any of those, its other tables do. A `remembered` type that is spoken of again goes on as it was."""
-    firm, loose, id_kinds = defaultdict[str, int](int), defaultdict[str, int](int), {}
-    for name, table in state.tables.items():
+    firm, id_kinds = defaultdict[str, int](int), {}
+    loose, listed = defaultdict[str, list[TableRecord]](list), set[str]()
+    for table in state.tables.values():
         meaning = table.meaning
         if meaning.per == NODE:
-            counts = firm if meaning.role in _COUNTING_ROLES.values() else loose
-            counts[meaning.owner] = max(counts[meaning.owner], table.shape[meaning.axis])
-            loose.setdefault(meaning.owner, 0)
+            loose[meaning.owner].append(table)
+        if meaning.role in (meanings.FEATURES, meanings.ID_MAP):
+            firm[meaning.owner] = max(firm[meaning.owner], table.rows)
         if meaning.role == meanings.ID_MAP:
-            id_kinds[meaning.owner] = _id_kind(state.tables[name])
+            id_kinds[meaning.owner] = "text" if table.row_shape else "integer"
+        if meaning.ids_of:
+            listed.update(meaning.ids_of)
     for graph in sorted(state.graphs.values(), key=lambda graph: graph.meaning.rank):
         for node_type, count in zip(graph.meaning.ends, (graph.num_src, graph.num_dst), strict=False):
             firm[node_type] = max(firm[node_type], count)
-    listed = {node_type for table in state.tables.values() for node_type in table.meaning.ids_of}
     standing = [name for name, known in state.node_types.items() if known.is_given or name in listed]
     rank = max((known.rank + 1 for known in (*state.node_types.values(), *remembered.values())), default=0)
     node_types = {}
@@ -147,7 +145,8 @@ def _counted(state: State, remembered: Mapping[str, NodeTypeRecord]) -> State:
         if name in firm:
             count = firm[name]
         else:
-            count = max(loose.get(name, 0), known.count if known.is_given or name not in loose else 0)
+            lengths = [table.shape[table.meaning.axis] for table in loose.get(name, ())]
+            count = max(lengths + [known.count] * (known.is_given or not lengths))
         is_given = known.is_given and name not in firm
         newer = dataclasses.replace(known, count=count, id_kind=id_kinds.get(name, "rows"), is_given=is_given)
         node_types[name] = known if newer == known else newer
@@ -161,12 +160,19 @@ def _with_meanings(state: State, decided: dict[str, Meaning]) -> State:
     return dataclasses.replace(state, tables={**state.tables, **tables})
 
 
+def is_list(state: State, name: str) -> bool:
+    """Whether it is a table of nodes or pairs, whose items may be taken out."""
+    return (
+        name in state.tables and state.tables[name].meaning.per == NOTHING and bool(state.tables[name].meaning.ids_of)
+    )
+
+
 def without_orphans(state: State) -> State:
     """A table whose graph or list is gone has rows for nobody knows what."""
     orphans = {}
     for name, table in state.tables.items():
         per, owner = table.meaning.per, table.meaning.owner
-        if (per == EDGE and owner not in state.graphs) or (per == ITEM and owner not in state.tables):
+        if (per == EDGE and owner not in state.graphs) or (per == ITEM and not is_list(state, owner)):
             orphans[name] = owned(name, table, UNKNOWN, "", is_declared=False)
     return _with_meanings(state, orphans)
 
@@ -190,8 +196,10 @@ def settled(state: State, before: State, fresh: Collection[str]) -> State:
     counted = functools.partial(_counted, remembered=state.node_types)
 
     def decided(state: State, rule: Any) -> State:
+        has_new_owner = state.graphs.keys() - before.graphs.keys() or state.node_types.keys() - before.node_types.keys()
         found = {}
-        for name, table in state.tables.items():
+        for name in [own for own in state.tables if has_new_owner or own in fresh] if has_new_owner or fresh else ():
+            table = state.tables[name]
             if table.meaning.per == UNKNOWN and not table.meaning.is_declared and (meaning := rule(name, table, state)):
                 earlier = before.graphs if meaning.per == EDGE else before.node_types
                 if name in fresh or meaning.owner not in earlier:

@@ -6,6 +6,7 @@ import pytest
 from cases import SSD, assert_replays, assert_same, files_of
 
 import featuredb as fdb
+from featuredb.erasure import eraser
 from featuredb.ingest import IdMap, export_data, import_data
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -16,7 +17,12 @@ def found_in(db, secrets):
     return [secret for secret in secrets if any(secret in data for data in files)]
 
 
-def test_their_bytes_are_in_no_file(db, rng):
+@pytest.mark.parametrize("is_hub", [False, True])
+def test_their_bytes_are_in_no_file(db, rng, monkeypatch, is_hub):
+    if is_hub:
+        monkeypatch.setattr(eraser, "MOST_PATCHED_ROWS", 5)
+        monkeypatch.setattr("featuredb.erasure.edges.RANGE_IDS", 700)
+        monkeypatch.setattr("featuredb.storage.rows._SCAN_BYTES", 4096)
     x, edges, times = rng.random((200, 8)), rng.integers(0, 200, (2, 3000)), rng.integers(1 << 60, size=3000)
     gone, older = [7, 150], rng.random((2, 8))
     theirs = np.isin(edges, gone).any(axis=0)
@@ -156,6 +162,22 @@ def test_they_leave_every_table_of_ids_and_nobody_else_does(db):
     }
     erase(db, [2], "item")  # both are 2 by 2 now, and keep their directions
     assert (db["pairs"][:].tolist(), db["wide"][:].tolist()) == ([[0, 1]], [[1], [0]])
+
+
+def test_published_links_lose_whole_items(db):
+    tables = {
+        "val_source_node": [0, 1, 2],
+        "val_target_node": [3, 3, 1],
+        "val_target_node_neg": [[2, 3], [0, 0], [0, 3]],
+    }
+    tables |= {"train_edge": [[0, 1], [2, 3]], "train_year": [2001, 2002], "test_edge_neg": [[0, 2], [3, 1]]}
+    with db.write() as tx:
+        tx.put_graph("graph", [[0], [3]])
+        for key, rows in tables.items():
+            tx.put(f"link/{key}", rows)
+    erase(db, [1])
+    left = [db[f"link/{key}"][:].tolist() for key in tables]
+    assert left == [[0], [3], [[2, 3]], [[2, 3]], [2002], [[0, 2]]]
 
 
 def test_the_rows_of_edges_that_were_compacted_away_go_too(db, rng):

@@ -49,11 +49,11 @@ def test_names_and_lengths_decide_once(db):
 
 def test_a_length_that_fits_nodes_and_edges_decides_nothing(db):
     with db.write() as tx:
-        tx.put_graph("graph", [[0, 1, 2], [1, 2, 0]])
+        tx.put_graph("graph", [[2, 1, 0], [1, 2, 0]])
         tx.put("ts", [5, 6, 7])
     with pytest.raises(fdb.InvalidInputError, match=r"tx.declare\('ts', of='graph'\).*of='nodes'"):
         db.graph().sample([1], [-1], time="ts", seed_time=5)
-    for of, e_id in [("graph", [0]), ("nodes", [0])]:
+    for of, e_id in [("graph", [0]), ("nodes", [])]:
         with db.write() as tx:
             tx.declare("ts", of=of)
         assert db.graph().sample([1], [-1], time="ts", seed_time=5).e_id.tolist() == e_id
@@ -146,6 +146,16 @@ def test_a_derived_table_is_marked_once_its_sources_change(db):
         tx.add_edges("graph", [[0], [0]])
         tx.put("x2", np.zeros((4, 2)))
     assert outdated() == {"x1": ("graph",)}
+
+
+def test_a_view_is_checked_unless_told_not_to(db):
+    write(db, x=np.zeros(5000))
+    with open(db.info()["tables"]["x"]["file"], "r+b") as file:
+        file.seek(8 * 4999)
+        file.write(np.float64(7).tobytes())
+    with pytest.raises(fdb.CorruptionError, match="page 9"):
+        db["x"].view()
+    assert db["x"].view(check=False)[4999] == 7
 
 
 @pytest.mark.parametrize(("folder_mode", "file_mode"), [(0o700, 0o600), (0o750, 0o640), (0o2770, 0o660)])
