@@ -8,7 +8,7 @@ from typing import Any
 
 from . import schema
 from .errors import InvalidInputError, NotFoundError
-from .storage import meanings, names, naming
+from .storage import meanings, names, naming, settling
 from .storage.meanings import EDGE, ITEM, NODE, NOTHING, UNKNOWN, Meaning
 from .storage.records import TableRecord
 from .storage.state import State
@@ -31,6 +31,21 @@ def carried_over(earlier: TableRecord | None, table: TableRecord) -> TableRecord
     return dataclasses.replace(table, meaning=meaning)
 
 
+def as_result(state: State, name: str, result: TableRecord, table: str, graph: str, weight: str | None) -> TableRecord:
+    """What a pass made of those inputs. It has a row for each of the graph's destinations."""
+    record, source = state.graphs[graph], state.tables[table].meaning
+    if record.meaning.ends:
+        per, owner = NODE, record.meaning.ends[1]
+    elif source.per == NODE and not record.bipartite:
+        per, owner = NODE, source.owner
+    else:
+        per, owner = UNKNOWN, ""
+    derivation = schema.derivation(state, name, filter(None, (table, graph, weight)))
+    result = carried_over(state.tables.get(name), result)
+    meaning = naming.owned(name, result, per, owner, ids_of=(), is_declared=True, derivation=derivation)
+    return dataclasses.replace(result, meaning=meaning)
+
+
 def check_of(of: Any) -> str:
     if not isinstance(of, str) or not of or not of.isprintable():
         raise InvalidInputError(f'of must name a node type or a graph, or be "nodes" or "nothing", not {of!r:.60}')
@@ -49,7 +64,7 @@ def _owner(state: State, name: str, of: str, is_final: bool) -> tuple[str, str] 
         return NODE, of
     if of in (schema.UNTYPED, "nothing"):
         return NODE if of == schema.UNTYPED else NOTHING, ""
-    if of != name and naming.is_list(state, of):
+    if of != name and settling.is_list(state, of):
         return ITEM, of
     if not is_final:
         return None

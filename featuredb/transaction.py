@@ -15,9 +15,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from . import declarations, schema
 from .erasure import Erasure, erase_nodes, refuse_edges_of_erased
 from .errors import InvalidInputError
-from .storage import edits, graphs, indexes, naming, tables
+from .storage import edits, graphs, indexes, settling, tables
 from .storage.encoder import Loss
-from .storage.meanings import NODE, UNKNOWN, GraphMeaning
+from .storage.meanings import GraphMeaning
 from .storage.records import Record, TableRecord, blobs_in
 from .storage.state import State
 from .storage.store import Store, check_name
@@ -38,7 +38,7 @@ class Transaction:
         self._before, self._ended = state, False
         self._fresh: set[str] = set()
         """The tables and graphs that were put, whose meaning the naming rules may decide."""
-        self._owners: dict[str, str] = {}
+        self._said_of: dict[str, str] = {}
         """What `of=` said of each table."""
 
     def __repr__(self) -> str:
@@ -61,27 +61,19 @@ class Transaction:
         self._fresh.add(name)
         if of is not None:
             self._state = declarations.awaiting_owner(self._state, name)
-            self._owners[name] = of
+            self._said_of[name] = of
 
     def _put_derived(self, made: Mapping[str, TableRecord], table: str, graph: str, weight: str | None) -> None:
-        """The results of a pass, which have a row for each of the graph's destinations."""
-        state, record = self._state, self._state.graphs[graph]
-        source = state.tables[table].meaning
-        if record.meaning.ends:
-            per, owner = NODE, record.meaning.ends[1]
-        else:
-            per, owner = (NODE, source.owner) if source.per == NODE and not record.bipartite else (UNKNOWN, "")
+        """The results of a pass over those inputs."""
+        state = self._state
         for name, result in made.items():
-            derivation = schema.derivation(state, name, filter(None, (table, graph, weight)))
-            result = declarations.carried_over(state.tables.get(name), result)
-            meaning = naming.owned(name, result, per, owner, ids_of=(), is_declared=True, derivation=derivation)
-            self._set("table", name, dataclasses.replace(result, meaning=meaning))
+            self._set("table", name, declarations.as_result(state, name, result, table, graph, weight))
 
     def _settled(self, state: State, owners: Mapping[str, str], is_final: bool = False) -> State:
         """With all the meaning that is known by now."""
-        state = naming.settled(state, self._before, self._fresh)
+        state = settling.settled(state, self._before, self._fresh)
         if owners := {name: of for name, of in owners.items() if name in state.tables}:
-            state = naming.settled(declarations.with_owners(state, owners, is_final), self._before, self._fresh)
+            state = settling.settled(declarations.with_owners(state, owners, is_final), self._before, self._fresh)
         for name in owners if is_final else ():
             declarations.check_length(state, name)
         return state
@@ -148,7 +140,7 @@ class Transaction:
         self._open_staging()
         if all(given is None for given in (of, ids_of, time, ends, derived_from)):
             raise InvalidInputError("declare needs one of of=, ids_of=, time=, ends= and derived_from=")
-        owners = dict(self._owners)
+        owners = dict(self._said_of)
         state = self._settled(self._state, owners)
         check_name(name)
         if ends is not None:
@@ -164,7 +156,7 @@ class Transaction:
             state = declarations.with_time(state, name, time)
         if derived_from is not None:
             state = declarations.with_sources(state, name, derived_from)
-        self._state, self._owners = state, owners
+        self._state, self._said_of = state, owners
 
     def convert(self, name: str, codec: str | None) -> Loss:
         """Store the table `name` with another `codec`, as for `put`, or with None as it reads. Plans over it become
@@ -312,7 +304,7 @@ class Transaction:
             with db.write() as tx:
                 print(tx.erase_nodes(IdMap(db).to_rows(["ana"]), copies="drop"))
         """
-        state = self._settled(self._state, self._owners, is_final=True)
+        state = self._settled(self._state, self._said_of, is_final=True)
         self._state, done = erase_nodes(self._open_staging(), state, ids, node_type, copies)
         return done
 
@@ -331,13 +323,13 @@ class Transaction:
             with db.write() as tx:
                 tx.index_graph("graph", time="graph/time")
         """
-        self._state = state = self._settled(self._state, self._owners)
+        self._state = state = self._settled(self._state, self._said_of)
         graph = state.find("graph", name)
         self._set("graph", name, indexes.build(self._open_staging(), name, graph, state.tables, time, weight))
 
     def _finished(self) -> State:
         """What is to be committed."""
-        self._state = self._settled(self._state, self._owners, is_final=True)
+        self._state = self._settled(self._state, self._said_of, is_final=True)
         refuse_edges_of_erased(self._staging.folder, self._before, self._state)
         for name, graph in self._state.graphs.items():
             if (newer := indexes.kept_up(self._staging, graph, self._state.tables)) is not graph:
@@ -358,9 +350,9 @@ class Transaction:
         if check_name(name) not in self._state.graphs:
             self._state.find("table", name)
         self._set("table", name, None)
-        self._owners.pop(name, None)
+        self._said_of.pop(name, None)
         if any(known.erased_count for known in self._state.node_types.values()):
-            self._state = self._settled(self._state, self._owners)  # a type that is gone takes its erased nodes along
+            self._state = self._settled(self._state, self._said_of)  # a type that is gone takes its erased nodes along
 
 
 @contextlib.contextmanager

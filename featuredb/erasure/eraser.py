@@ -16,7 +16,7 @@ from .._arrays import among, as_flat_ids, check_range
 from ..errors import InvalidInputError
 from ..plan.analysis import changed_origins
 from ..plan.trace import Trace
-from ..storage import edits, meanings, names, naming, tables
+from ..storage import edits, meanings, names, settling, tables
 from ..storage.meanings import EDGE, ITEM, NODE, NOTHING, Meaning
 from ..storage.records import GraphRecord, IndexedTable, PlanRecord, TableRecord
 from ..storage.rows import Rows
@@ -86,7 +86,7 @@ class _Eraser:
         if copies == "drop":
             for kind, name in [*(("table", name) for name in derived), *(("tag", name) for name in tags)]:
                 self.state = self.state.changed(kind, name, None)
-            self.state = naming.without_orphans(self.state)
+            self.state = settling.without_orphans(self.state)
             self.done.tables.extend(derived)
             self.done.tags.extend(tags)
         guards.refuse_unknown(self.state)

@@ -23,8 +23,9 @@ import xxhash
 
 from ..errors import CorruptionError, StorageError
 from ..io import fs
-from . import locks, naming
+from . import locks
 from .encoding import decode, encode
+from .migration import migrated
 from .state import FORMAT, KINDS, State
 
 CATALOG_FILE = "catalog.mdb"
@@ -76,7 +77,7 @@ def _decoded(root: Path, items: dict[bytes, bytes], known: Mapping[bytes, _Entry
         raise ValueError("a record is missing or out of date")
     by_kind: Any = {f"{kind}s": found for kind, found in records.items()}
     state = State(decode(int, head["version"]), format=version, **by_kind)
-    return naming.migrated(state) if version < FORMAT else state, entries
+    return migrated(state) if version < FORMAT else state, entries
 
 
 class Catalog:
