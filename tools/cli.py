@@ -14,6 +14,7 @@ import featuredb
 
 from . import bench, doctor, explain, export, head, importer, info, propagate, report, upkeep
 from .display import printable
+from .flags import as_flags
 
 _COMMANDS = (importer, export, info, head, upkeep, propagate, explain, report, doctor, bench)
 
@@ -38,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, featuredb.Error):
-        return str(error)
+        return as_flags(str(error))
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}" if error.filename else str(error)
     return f"{type(error).__name__}: {error} (set FEATUREDB_DEBUG=1 for a traceback)"

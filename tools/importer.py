@@ -11,6 +11,7 @@ from typing import Any
 import featuredb
 
 from .display import add_command, printable
+from .flags import as_flags
 from .info import print_contents
 from .upkeep import CODECS
 
@@ -20,11 +21,8 @@ _PARTS = {
     "labels": "a class or row of labels for each node, in order or with an id column",
     "edge_features": "a row for each edge, in the order of the edges",
 }
-_OPTIONS = (
-    *("replace", "attach", "name", "dtype", "dim", "undirected", "split", "seed", "num_nodes"),
-    *("features_format", "edges_format", "header", "id_column", "text_ids", "one_based", "encoding", "date_format"),
-    *("append", "dry_run", "schema", "node_types", "codec"),
-)
+_SWITCH: dict[str, Any] = {"action": "store_true", "default": None}  # None leaves it to the schema
+_OWN_ARGUMENTS = ("run", "source", "db", "key", "column", *_PARTS)  # the others are keywords of `import_data`
 
 
 def _pair(form: str, text: str) -> tuple[str, str]:
@@ -71,20 +69,21 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     roles = "src, dst, time, weight, relation, edge_features; id, features, label, split, train, val, test; skip"
     add("--column", **_repeated("ROLE=NAME"), help=f"by heading or number. Roles: {roles}")
     add("--node-types", metavar="A,B", help="of the sources and destinations, or user,buys,item; none for no types")
-    add("--dry-run", action="store_true", help="write nothing, and print what was inferred as a schema; DB is optional")
+    add("--dry-run", **_SWITCH, help="write nothing, and print what was inferred as a schema; DB is optional")
     add("--schema", metavar="FILE", help="a schema as --dry-run prints it")
 
     add = parser.add_argument_group("what to store").add_argument
-    add("--append", action="store_true", help="add new nodes and edges, and change rows, by their original ids")
-    add("--replace", action="store_true", help="overwrite tables and graphs that have the same names")
-    add("--attach", action="store_true", help="use the feature file in place, without copying it")
+    add("--append", **_SWITCH, help="add new nodes and edges, and change rows, by their original ids")
+    add("--replace", **_SWITCH, help="overwrite tables and graphs that have the same names")
+    add("--attach", **_SWITCH, help="use the feature file in place, without copying it")
     add("--dtype", help="convert the features, as to float16 or bfloat16; for a raw file, what it holds")
     add("--codec", choices=CODECS, help="store the features in fewer bytes; only bits and sparse lose nothing")
     add(
         "--undirected", action=either, help="add the reverse of each edge that lacks one (default: if the file says so)"
     )
+    add("--allow-leaks", **_SWITCH, help="accept splits that overlap, and a feature that equals the label")
     add("--split", help="fractions for train, val and test, as in 0.6,0.2,0.2, or the name of a published split")
-    add("--seed", type=int, default=0, metavar="N", help="seed of the random split (default: 0)")
+    add("--seed", type=int, metavar="N", help="seed of the random split (default: 0)")
     add("--name", help="the name for a source of one array (default: x, y or graph)")
     add("--key", **_repeated("NAME=KEY"), help="store the array KEY as NAME; may be repeated")
 
@@ -93,11 +92,14 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--num-nodes", type=int, metavar="N", help="ids are row numbers below N, so keep their gaps")
     add("--features-format", choices=["dense", "coo"], help="a row for each node, or (node, feature, value)")
     add("--header", action=either, help="whether a first line that could be either is a header")
+    add("--comments", action=either, help="whether a line that starts with # or %% and could be a row is a comment")
+    add("--null-words", action=either, help="whether NULL, NA and the like mean no value among ids and classes")
+    add("--negative-labels", choices=["unlabelled", "classes", "values"], help="what labels below zero are")
     add("--id-column", action=either, help="whether features and labels start with the node's id")
-    add("--text-ids", action="store_true", help="ids are names, even where they look like numbers")
+    add("--text-ids", **_SWITCH, help="ids are names, even where they look like numbers")
     add("--edges-format", choices=["list", "matrix", "lines"], help="a row for each edge, or for each node, or (2, E)")
-    add("--one-based", action="store_true", help="ids count the rows from 1")
-    add("--encoding", metavar="NAME", help="of text files, if not UTF-8, UTF-16 or Windows-1252")
+    add("--one-based", **_SWITCH, help="ids count the rows from 1")
+    add("--encoding", metavar="NAME", help="of text files, if not UTF-8 or UTF-16; Excel on Windows saves cp1252")
     add("--date-format", metavar="FORMAT", help="as for strptime: %%d/%%m/%%Y")
 
 
@@ -119,16 +121,18 @@ def run(args: argparse.Namespace) -> int:
     from featuredb.ingest import import_data
 
     db = paths[0] if paths else f"dry-run-{os.getpid()}.fdb"
-    options = {name: getattr(args, name) for name in _OPTIONS}
+    options = {name: value for name, value in vars(args).items() if name not in _OWN_ARGUMENTS}
     imported = import_data(
         source, db, keys=dict(args.key or []) or None, columns=_columns(args.column or []), **options
     )
     for note in imported.notes:
-        print(f"note: {printable(note)}", file=sys.stderr)
+        print(f"note: {printable(as_flags(note))}", file=sys.stderr)
     if args.dry_run:
         print(f"# Would write {printable(', '.join(imported.graphs + imported.tables))}", flush=True)
         sys.stdout.buffer.write(imported.schema.encode())  # a schema is UTF-8 in any locale
         return 0
     with featuredb.open(db) as store:
         print_contents(store.info(), only={*imported.tables, *imported.graphs})
+    if imported.rows_read:
+        print(f"{imported.rows_read:,} rows read, {imported.rows_stored:,} stored")
     return 0

@@ -2,48 +2,24 @@
 
 from __future__ import annotations
 
-import io
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import featuredb
 
-from .._arrays import dtype_named
-from ..codecs import CODECS
 from ..errors import Error, InvalidInputError
-from .base.lazy import is_storable
+from ..io import fs
+from .base.options import OPTIONS
 from .base.work import Work
 from .schema.spec import column_fields
 
-# The options that a schema can hold, with their defaults.
-_OPTIONS: dict[str, Any] = {
-    **dict.fromkeys(("name", "keys", "dtype", "dim", "undirected", "split", "num_nodes", "header", "id_column")),
-    **dict.fromkeys(("features_format", "edges_format", "encoding", "date_format", "node_types", "codec")),
-    **dict.fromkeys(("attach", "text_ids", "one_based"), False),
-    "seed": 0,
-}
-_CHOICES = {"features_format": ("dense", "coo"), "edges_format": ("list", "matrix", "lines"), "codec": tuple(CODECS)}
-_KINDS: dict[str, Any] = {
-    **dict.fromkeys(("attach", "text_ids", "one_based", "undirected", "header", "id_column"), int | np.bool_),
-    **dict.fromkeys(("name", "date_format"), str),
-    "keys": Mapping,
-}
-_HONOURED_BY = {
-    "columns": "tables whose columns are not fixed by a layout or a schema",
-    "node_types": "edges, features and labels whose types are not fixed by their names or a schema",
-    "edges_format": "edges",
-    "encoding": "text files",
-    "date_format": "columns of dates",
-    "one_based": "a first import whose ids count rows",
-}
+_NOT_FOR_APPENDING = ("split", "num_nodes", "one_based", "negative_labels")  # of a schema's options
 
 
 @dataclass(frozen=True)
@@ -55,62 +31,10 @@ class Imported:
     notes: list[str]
     schema: str = field(default="", repr=False)
     """What was inferred, as YAML that can be edited and given back as `schema=`."""
-
-
-def _dtype(given: Any) -> np.dtype:
-    try:
-        dtype = dtype_named(given) if isinstance(given, str) else np.dtype(given)
-    except (TypeError, ValueError):
-        dtype = np.dtype(object)
-    if not is_storable(dtype) or not dtype.isnative:
-        raise InvalidInputError(f"{given!r} is not a table's dtype; use float32, float16, bfloat16, int8 or the like")
-    return dtype
-
-
-def _fractions(split: str | Sequence[float]) -> list[float]:
-    try:
-        fractions = [float(part) for part in (split.split(",") if isinstance(split, str) else split)]
-    except (TypeError, ValueError):
-        fractions = []
-    if len(fractions) != 3 or not (all(part >= 0 for part in fractions) and 0 < sum(fractions) <= 1 + 1e-9):
-        raise InvalidInputError(f"the split {split!r} is not three fractions that sum to at most 1, like 0.6,0.2,0.2")
-    return fractions
-
-
-def _node_types(given: str | Sequence[str]) -> tuple[str, ...]:
-    types: Any = given.split(",") if isinstance(given, str) else given if isinstance(given, list | tuple) else [None]
-    if len(types) > 3 or not all(isinstance(own, str) and own.strip() and "/" not in own for own in types):
-        raise InvalidInputError(f"node_types is user, or user,item, or user,buys,item, or none; not {given!r}")
-    return () if list(types) == ["none"] else tuple(own.strip() for own in types)
-
-
-def _apply(work: Work, options: dict[str, Any]) -> None:
-    """Check the options, and give `work` those that readers use."""
-    from .schema.flags import ROLES, headings_in
-
-    for option, kind in _KINDS.items():
-        if not isinstance(options[option], kind | None):
-            raise InvalidInputError(f"{option} cannot be {options[option]!r}")
-    for option, least in [("dim", 1), ("num_nodes", 0), ("seed", 0)]:
-        if (value := options[option]) is not None and (not isinstance(value, int | np.integer) or value < least):
-            raise InvalidInputError(f"{option} must be a whole number of at least {least}, not {value!r}")
-    for option, choices in _CHOICES.items():
-        if options[option] not in (None, *choices):
-            raise InvalidInputError(f"{option} is {' or '.join(map(repr, choices))}, not {options[option]!r}")
-    if unknown := sorted(map(str, work.columns.keys() - set(ROLES))):
-        raise InvalidInputError(f"a column's role is one of {', '.join(ROLES)}, not {unknown[0]}")
-    try:
-        io.TextIOWrapper(io.BytesIO(), options["encoding"] or "utf-8")
-    except (LookupError, TypeError):
-        raise InvalidInputError(f"{options['encoding']!r} is no encoding; try utf-8, cp1252 or cp1251") from None
-    for option in options.keys() - {"attach", "split", "seed"}:
-        setattr(work, option, options[option])
-    work.headings = headings_in([work.columns, *map(column_fields, work.described)])
-    work.keys = dict(options["keys"] or {})
-    work.dtype = None if work.dtype is None else _dtype(work.dtype)
-    work.node_types = None if work.node_types is None else _node_types(work.node_types)
-    work.split_name = split if isinstance(split := options["split"], str) and split[:1].isalpha() else None
-    work.unused = {option for option in _HONOURED_BY if getattr(work, option)}
+    rows_read: int = 0
+    """Of all tables. Arrays do not count, nor do headers, blank lines and comments."""
+    rows_stored: int = 0
+    """Fewer only by edges that the store had been given before, and by the rows of erased nodes."""
 
 
 @contextmanager
@@ -119,7 +43,7 @@ def _opened(db: featuredb.Database | str | os.PathLike[str], dry_run: bool) -> I
     if isinstance(db, featuredb.Database):
         yield db
         return
-    path = Path(db).expanduser().absolute()
+    path = fs.local_path(db).expanduser().absolute()
     is_new = not os.path.lexists(path)
     if dry_run and is_new:  # its scratch belongs on the disk that the store would be on
         with (
@@ -150,35 +74,22 @@ def _written_source(source: Any) -> Any:
     return None
 
 
+def _refuse_unused(work: Work) -> None:
+    if isinstance(work.split, str) and "split" not in work.used:
+        raise InvalidInputError(f"this source has no split named {work.split!r}; give fractions, like 0.6,0.2,0.2")
+    if work.described:
+        raise InvalidInputError("the schema describes tables, but the source has none whose columns are open")
+    for name, option in OPTIONS.items():
+        if option.metadata["serves"] and name not in work.used and getattr(work, name) not in (option.default, {}, ()):
+            raise InvalidInputError(f"`{name}=` is for {option.metadata['serves']}, and this import has none")
+
+
 def import_data(
     source: Any,
     db: featuredb.Database | str | os.PathLike[str],
     *,
-    replace: bool = False,
-    append: bool = False,
-    dry_run: bool = False,
     schema: str | os.PathLike[str] | None = None,
-    columns: Mapping[str, Any] | None = None,
-    node_types: str | Sequence[str] | None = None,
-    attach: bool = False,
-    name: str | None = None,
-    keys: Mapping[str, str] | None = None,
-    dtype: Any = None,
-    codec: str | None = None,
-    dim: int | None = None,
-    undirected: bool | None = None,
-    split: str | Sequence[float] | None = None,
-    seed: int = 0,
-    num_nodes: int | None = None,
-    features_format: str | None = None,
-    edges_format: str | None = None,
-    header: bool | None = None,
-    id_column: bool | None = None,
-    text_ids: bool = False,
-    one_based: bool = False,
-    encoding: str | None = None,
-    date_format: str | None = None,
-    progress: bool | None = None,
+    **options: Any,
 ) -> Imported:
     """Import `source` into `db`, a path or a store open for writing: all of it, or on any error none of it. Read the
     result's notes.
@@ -196,7 +107,8 @@ def import_data(
     a feature row's width, and `num_nodes` the count of nodes. `features_format` is "dense" or "coo", and
     `edges_format` "list", "matrix" or "lines". `header` and `id_column` say whether there is one. With `text_ids`
     ids are names, and with `one_based` they count from 1. `encoding` and `date_format` are for text. docs/import.md
-    has more on each. `progress=None` shows bars only on a terminal.
+    has more on each, and on `comments`, `null_words`, `negative_labels` and `allow_leaks`, which answer questions that
+    an import may ask. `progress=None` shows bars only on a terminal.
 
     Raises:
         InvalidInputError: the input is bad or ambiguous. It names the option that settles it.
@@ -205,50 +117,41 @@ def import_data(
         users = Nodes("users.csv", type="user", id="user_id")
         import_data([users, Edges("follows.csv", type=("user", "follows", "user"))], "new.fdb")
     """
-    options = {option: value for option, value in locals().items() if option in _OPTIONS}
     # These load pyarrow and SciPy, which lookups and exports do without.
     from .assemble import prepare
     from .assemble.write import write
     from .reading import read_source
-    from .schema import document
+    from .schema import document, flags
 
-    if append and (replace or attach or split is not None or num_nodes is not None):
-        raise InvalidInputError("--append does not go with --replace, --attach, --split or --num-nodes")
-    with _opened(db, dry_run) as store, Work(store, Path(store.path), replace, append, progress=progress) as work:
-        version, work.columns = store.version, dict(columns or {})
-        if schema is not None:
-            given = document.load(work, schema, set(_OPTIONS))
-            unsaid = [option for option in given.options if options[option] is _OPTIONS[option]]
-            options |= {
-                o: given.options[o] for o in unsaid if not (append and o in ("split", "num_nodes", "one_based"))
-            }
-            source = given.source if source is None else source
-            source, work.described = (given.entries, []) if source is None else (source, given.entries)
-        if source is None or (isinstance(source, list) and not source):
-            raise InvalidInputError("nothing was given to import")
-        _apply(work, options)
-        if work.codec and options["attach"]:
-            raise InvalidInputError("--attach uses a file as it is, so it does not go with --codec")
-        fractions = None if options["split"] is None or work.split_name else _fractions(options["split"])
+    if unknown := sorted(options.keys() - OPTIONS.keys()):
+        raise TypeError(f"import_data() got an unexpected keyword argument {unknown[0]!r}")
+    options = {name: value for name, value in options.items() if value is not None}
+    written = document.Document() if schema is None else document.load(schema)
+    ignored = _NOT_FOR_APPENDING if options.get("append") else ()
+    options = {name: value for name, value in written.options.items() if name not in ignored} | options
+    source = written.source if source is None else source
+    if source is None:
+        source, written.entries = written.entries, []
+    if isinstance(source, list) and not source:
+        raise InvalidInputError("nothing was given to import")
+
+    with _opened(db, options.get("dry_run", False)) as store, Work(store, Path(store.path), **options) as work:
         if isinstance(source, str | os.PathLike) and os.path.exists(source) and os.path.samefile(source, store.path):
             raise InvalidInputError(f"{source} is both the source and the store; give the store another name")
-
+        version = store.version
+        work.described = written.entries
+        work.headings = flags.headings_in([work.columns, *map(column_fields, work.described)])
         dataset = read_source(work, source)
-        if work.split_name is not None:
-            raise InvalidInputError(f"this source has no split named {split!r}; give fractions, like 0.6,0.2,0.2")
-        if work.described:
-            raise InvalidInputError(f"{schema} describes tables, but the source has none whose columns are open")
-        for option in sorted(work.unused):
-            flag = "--" + option.replace("_", "-").replace("columns", "column")
-            raise InvalidInputError(f"{flag} is for {_HONOURED_BY[option]}, and this import has none")
-        prepare.finish(work, dataset, fractions, options["seed"])
-        write(work, dataset, options["attach"], version, dry_run)
+        _refuse_unused(work)
+        prepare.finish(work, dataset)
+        write(work, dataset, version)
 
-    said = {option: value for option, value in options.items() if value is not _OPTIONS[option] and value != {}}
+    said = {name: value for name, value in options.items() if OPTIONS[name].metadata["in_schema"] and value != {}}
     said |= {"dtype": work.dtype.name} if work.dtype is not None else {}
     if not dataset.needs_source:  # the entries say it all
-        said = {option: value for option, value in said.items() if option not in ("keys", "node_types")}
-    text = document.dump(
-        document.Document(_written_source(source) if dataset.needs_source else None, said, dataset.schema)
+        said = {name: value for name, value in said.items() if name not in ("keys", "node_types")}
+    inferred = document.Document(_written_source(source) if dataset.needs_source else None, said, dataset.schema)
+    tables, rows_read = sorted({*dataset.all_tables(), *dataset.tails}), sum(work.rows_read.values())
+    return Imported(
+        tables, sorted(dataset.graphs), work.notes, document.dump(inferred), rows_read, rows_read - work.rows_left_out
     )
-    return Imported(sorted({*dataset.all_tables(), *dataset.tails}), sorted(dataset.graphs), work.notes, text)

@@ -6,26 +6,27 @@ import os
 import re
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from ..errors import InvalidInputError, NotFoundError
+from ..io import fs
 from ..storage.names import SPLITS
 from .assemble.bundle import read_bundle
 from .assemble.dataset import Dataset
+from .assemble.recalling import graph_by_headings
 from .assemble.tables import add_described
 from .base import limits
 from .base.lazy import LazyArray
+from .base.manifest import name_of_file
+from .base.options import EDGE_ROLES, NODE_ROLES
 from .base.words import role_of
 from .base.work import Work
-from .datasets import graphbolt, graphsage, graphsaint, hgb, igb, ogb, planetoid, pyg, reddit
+from .datasets import exported, graphbolt, graphsage, graphsaint, hgb, igb, ogb, planetoid, pyg, reddit
 from .formats.detect import Item, open_file, open_one, open_table
 from .formats.objects import PygArrays, is_link_split, is_pyg
-from .formats.parts import PartsSheet, part_files, read_parts, table_folder
+from .formats.parts import PartsSheet, part_files, read_parts, refuse_lake_table, table_folder
 from .formats.sheet import Sheet
 from .formats.sparse import Sparse
-from .schema import flags
 from .schema.edges import looks_like_edges
 from .schema.spec import Edges, Nodes
 from .sources import download
@@ -38,6 +39,7 @@ _ARRAY_ENDINGS = r"npy|npz|pt|pth|safetensors|parquet|pq|mtx|mat"
 _TABLE_ENDINGS = r"csv|tsv|txt|tab|dat|edges|edgelist|el|cites|content|bin|raw"
 _DATA_FILE = re.compile(rf"(?si)(.+?)\.(?:({_ARRAY_ENDINGS})|({_TABLE_ENDINGS}))(?:\.(?:gz|bz2|xz))?")
 _ROLE_ENDINGS = {"edges": "edge_index", "edgelist": "edge_index", "cites": "edge_index", "content": "x"}
+_EDGES_OR_FEATURES = "could hold edges or features; pass it as `source['edges']` or `source['features']`"
 _PROSE = r"(?i)(.*/)?(readme|licen[cs]e)"
 
 
@@ -57,10 +59,12 @@ def _role_of_file(name: str) -> str | None:
 
 def _lone_role(work: Work, origin: str, item: Item) -> str:
     role = _role_of_file(origin)
-    if work.edges_format or work.columns.keys() & set(flags.EDGE_ROLES) or len(work.node_types or ()) == 3:
+    if work.edges_format or work.columns.keys() & set(EDGE_ROLES) or len(work.node_types or ()) == 3:
         return "edge_index"
-    if work.columns.keys() & set(flags.NODE_ROLES):
+    if work.columns.keys() & set(NODE_ROLES):
         return "y" if role == "y" and "features" not in work.columns else "x"
+    if work.append and isinstance(item, Sheet) and item.has_header and not role and graph_by_headings(work, item):
+        return "edge_index"
     if isinstance(item, Sparse):
         is_graph = item.shape[0] == item.shape[1] or len(work.node_types or ()) == 2
         return "edge_index" if is_graph and role != "x" else "x"
@@ -70,13 +74,16 @@ def _lone_role(work: Work, origin: str, item: Item) -> str:
     if role and (is_one_column or role not in SPLITS):  # test.csv is more often a trial than a split
         return role
     if isinstance(item, Sheet) and not work.described:
-        if len(work.node_types or ()) == 2 or (work.features_format is None and looks_like_edges(item)):
+        is_edges = work.features_format is None and looks_like_edges(item)
+        if is_edges or len(work.node_types or ()) == 2:
             return "edge_index"
+        if is_edges is None and not work.name:
+            raise InvalidInputError(f"{origin} {_EDGES_OR_FEATURES}")
         if not (work.name or work.features_format):
-            work.note(f"read {origin} as the nodes' features; give it as --edges or --labels if it holds those")
+            work.note(f"read {origin} as the nodes' features; give it as `source['labels']` if it holds those")
     is_whole = isinstance(item, LazyArray) and item.dtype.kind in "iu"
     if isinstance(item, LazyArray) and is_whole and len(item.shape) == 2 and 2 in item.shape and not work.name:
-        raise InvalidInputError(f"{origin} could hold edges or features; pass it as --edges or --features")
+        raise InvalidInputError(f"{origin} {_EDGES_OR_FEATURES}")
     return "x"
 
 
@@ -92,6 +99,8 @@ def _read_file(work: Work, file: File, depth: int = 0) -> Dataset:
 def _read_arrays(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
     if len(items) == 1 and not work.keys:
         ((key, item),) = items.items()
+        if (dataset := exported.read_sheet(work, item)) is not None:
+            return dataset
         if "/" not in key and role_of(key) is None:
             items = {_lone_role(work, origin, item): item}
     return read_bundle(work, origin, items)
@@ -112,6 +121,9 @@ def _parents(name: str) -> list[str]:
 
 
 def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
+    refuse_lake_table(folder)
+    if (dataset := exported.read_folder(work, folder)) is not None:
+        return dataset
     found = {
         (match[1] or "", match[2]): layout for layout in _LAYOUTS for match in folder.match(f"(.*/)?{layout.MARKER}")
     }
@@ -123,7 +135,7 @@ def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
     for match in folder.match(r"(.*)_graph_indicator\.txt"):
         raise InvalidInputError(
             f"{folder.origin} is a TU dataset, a set of many graphs; to store them as one, pass "
-            f"--edges {folder.origin}/{match[1]}_A.txt with --labels or --features for the nodes"
+            f"{match[1]}_A.txt as `source['edges']` with `source['labels']` or `source['features']` for the nodes"
         )
 
     common = os.path.commonpath([os.path.dirname(name) for name in folder.files] or [""])
@@ -151,7 +163,7 @@ def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
 def _read_layout(work: Work, folder: Folder, layout: Any, prefix: str) -> Dataset:
     if work.name or work.keys or work.append:
         raise InvalidInputError(
-            f"--name, --key and --append do not apply to {folder.origin}: its layout fixes the names"
+            f"`name=`, `keys=` and `append=True` do not apply to {folder.origin}: its layout fixes the names"
         )
     dataset = layout.read(work, folder, prefix)
     dataset.needs_source = True
@@ -182,13 +194,15 @@ def _loose_items(work: Work, folder: Folder, files: list[re.Match[str]], homes: 
 
     def add(name: str, item: Item) -> None:
         if name in items:
-            raise InvalidInputError(f"{folder.origin}: two files hold {name}; name them with --edges and --features")
+            raise InvalidInputError(
+                f"{folder.origin}: two files hold {name}; name them with `source['edges']` and `source['features']`"
+            )
         items[name] = item
 
     def taken_as(stem: str, role: str | None, origin: str) -> str | None:
         if stem not in chosen and (role is None or "/" in stem):
             if os.path.abspath(origin) not in described:
-                work.note(f"skipped {origin}: its name does not say what it holds; --key NAME={stem} takes it")
+                work.note(f"skipped {origin}: its name does not say what it holds; `keys={ {'NAME': stem} }` takes it")
             return None
         return stem if stem in chosen else role
 
@@ -200,7 +214,7 @@ def _loose_items(work: Work, folder: Folder, files: list[re.Match[str]], homes: 
             add(name, read_parts(folder.under(home), open_table))
     roles = [_role_of_file(match[0]) for match in files]
     for match, role in zip(files, roles, strict=True):
-        file, stem = folder.files[match[0]], unquote(match[1].replace("%/", ""))
+        file, stem = folder.files[match[0]], name_of_file(match[1])
         if match[3]:
             if (stem := taken_as(stem, role, file.origin) or "") == "":
                 continue
@@ -215,7 +229,7 @@ def _loose_items(work: Work, folder: Folder, files: list[re.Match[str]], homes: 
     if not items:
         raise InvalidInputError(
             f"{folder.origin} holds no dataset in a known layout, and no arrays or tables whose names say what they "
-            "hold; name them with --edges and --features, or in a --schema"
+            "hold; name them with `source['edges']` and `source['features']`, or in a `schema=`"
         )
     return items
 
@@ -238,11 +252,13 @@ def read_source(work: Work, source: Any) -> Dataset:
         name = "the table" if hasattr(source, "columns") else "the array"
         return _read_arrays(work, name, {"": open_one(work, source, name)})
 
-    path = Path(source)
+    path = fs.local_path(source)
     if not path.exists():
         if str(source).lower() not in download.DATASETS:
             raise NotFoundError(f"{source}: no such file or folder, nor one of {', '.join(download.DATASETS)}")
-        path = download.fetch(work, str(source).lower())
+        dataset = _read_folder(work, open_directory(work, download.fetch(work, str(source).lower())))
+        download.check_counts(str(source).lower(), dataset.node_count(), dataset.edge_count())
+        return dataset
     if path.is_dir():
         return _read_folder(work, open_directory(work, path))
     for layout in (planetoid, graphsage):  # several of these datasets may share a folder

@@ -7,6 +7,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import resource
 import stat
 import tempfile
@@ -15,15 +16,26 @@ from pathlib import Path
 from typing import Any
 
 from .._sizes import format_size
-from ..errors import Error, StorageError
+from ..errors import Error, InvalidInputError, StorageError
 
 O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 _SPARE_DESCRIPTORS = 16  # for LMDB, io_uring and Python, which open their own
+_NEEDS_FLOCK = (
+    "; a store needs flock. On Lustre, mount with flock. On NFS, start the lock service, or mount with "
+    "local_lock=flock if no other host writes to the store or reads it meanwhile"
+)
 _HINTS: dict[int | None, str] = {
     errno.EMFILE: "; raise `ulimit -n`",
-    errno.ENOLCK: "; a store needs flock. On NFS, start the lock service, or mount with local_lock=flock if no other "
-    "host writes to the store or reads it meanwhile",
+    errno.ENOLCK: _NEEDS_FLOCK,
+    errno.ENOSYS: _NEEDS_FLOCK,
 }
+
+
+def local_path(given: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, also one whose two slashes `Path` has made one."""
+    if found := re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", os.fspath(given)):
+        raise InvalidInputError(f"{found[1]}:// begins a URL, but only local paths can be used; copy the files")
+    return Path(given)
 
 
 @contextlib.contextmanager

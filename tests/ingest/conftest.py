@@ -1,7 +1,9 @@
 import itertools
+import re
 
 import numpy as np
 import pytest
+from featuredb_tools.flags import as_flags
 
 import featuredb as fdb
 from featuredb.ingest import IdMap, import_data
@@ -11,7 +13,7 @@ class Contents(dict):
     """A whole store in memory: each table as an array, and each graph as its (2, E) edges in e_id order."""
 
     def __init__(self, path, notes=()):
-        self.path, self.notes, self.num_nodes = path, "\n".join(notes), {}
+        self.path, self.notes, self.num_nodes = path, as_flags("\n".join(notes)), {}
         with fdb.open(path) as db:
             for name in db.tables():
                 self[name] = db[name][0 : len(db[name])]
@@ -55,18 +57,24 @@ def load(tmp_path):
 
     def load(source, db=None, **options):
         db = db or tmp_path / f"store{next(numbers)}.fdb"
-        return Contents(db, import_data(source, db, **options).notes)
+        imported = import_data(source, db, **options)
+        store = Contents(db, imported.notes)
+        store.rows = imported.rows_read, imported.rows_stored
+        return store
 
     return load
 
 
 @pytest.fixture
 def refused(tmp_path):
-    """Assert that an import fails with a message that matches, and leaves no store."""
+    """Assert that an import fails with a message that matches as the command shows it, and leaves no store."""
 
     def refused(source, pattern, error=fdb.InvalidInputError, **options):
-        with pytest.raises(error, match=pattern):
+        with pytest.raises(error) as raised:
             import_data(source, tmp_path / "refused.fdb", **options)
+        assert not re.search(r" --[a-z]", str(raised.value))
+        message = as_flags(str(raised.value))
+        assert re.search(pattern, message), message
         assert not (tmp_path / "refused.fdb").exists()
 
     return refused

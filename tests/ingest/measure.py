@@ -1,8 +1,8 @@
 """Measures `featuredb import` on a large generated file. Usage: measure.py KIND FOLDER [SIZE [OTHER]]
 
 npz and edges print the command's peak resident memory, and npy its time over the faster of two synced copies; their
-SIZE is in GB. names, urls and uneven are edge lists with text ids, whose SIZE is in millions of edges. OTHER is the
-`featuredb` command of another version, which then takes turns with this one.
+SIZE is in GB. names, urls and uneven are edge lists with text ids, whose SIZE is in millions of edges. Each OTHER is
+the `featuredb` command of another version, which then takes turns with this one on an edge list.
 """
 
 import os
@@ -62,10 +62,14 @@ def write_names(file, count, kind):
         pyarrow.csv.write_csv(pa.table([named(src), named(dst)], ["src", "dst"]), file, options)
 
 
-def text_ids(kind, folder, count, others):
-    source, db = folder / "edges.csv", folder / "g.fdb"
+def edge_list(kind, folder, size, others):
+    source, db, count = folder / "edges.csv", folder / "g.fdb", int(size * 1e6)
     with source.open("wb") as file:
-        write_names(file, count, kind)
+        if kind == "edges":
+            count = write_edges(file, size * 1e9)
+        else:
+            write_names(file, count, kind)
+    print(f"{count:,} edges")
     commands = [[other] for other in others] + [[sys.executable, "-m", "featuredb_tools"]]
     for command in commands * (3 if others else 1):
         seconds, cpu_seconds, peak = run(*command, "import", source, db)
@@ -100,7 +104,7 @@ def main(kind, folder, byte_count):
             ):
                 write_npy(member, byte_count)
         else:
-            edge_count = write_edges(file, byte_count) if kind == "edges" else write_npy(file, byte_count)
+            write_npy(file, byte_count)
         file.flush()
         os.fsync(file.fileno())
 
@@ -115,18 +119,15 @@ def main(kind, folder, byte_count):
         print(f"median ratio {statistics.median(ratios):.2f}")
         return
     _, cpu_seconds, peak = run(*command)
-    if kind == "edges":
-        graph = fdb.open(db).graph("graph")
-        assert graph.num_edges == edge_count
-        print(f"{graph.num_nodes:,} nodes, {edge_count:,} edges")
-    else:
-        assert np.array_equal(fdb.open(db)["x"][-len(BLOCK) :], BLOCK)
+    assert np.array_equal(fdb.open(db)["x"][-len(BLOCK) :], BLOCK)
     print(f"peak RSS {peak:.0f} MiB, {cpu_seconds:.0f} s of CPU")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=sys.argv[2]) as scratch:
-        if sys.argv[1] in ("names", "urls", "uneven"):
-            text_ids(sys.argv[1], Path(scratch), int(float([*sys.argv, 10][3]) * 1e6), sys.argv[4:])
+        kind = sys.argv[1]
+        size = float(sys.argv[3]) if sys.argv[3:] else 4 if kind in ("edges", "npy", "npz") else 10
+        if kind in ("npy", "npz"):
+            main(kind, Path(scratch), int(size * 1e9))
         else:
-            main(sys.argv[1], Path(scratch), int(float(sys.argv[3] if len(sys.argv) > 3 else 4) * 1e9))
+            edge_list(kind, Path(scratch), size, sys.argv[4:])

@@ -109,7 +109,7 @@ def test_an_erased_id_comes_back_as_a_new_node(load, save):
     [
         ("edges", "src,dst,weight\nana,zed,1\n", {}, "line 2: node 'zed'.*needs a row for x"),
         ("edges", "src,dst\nana,bo\n", {}, "graph/weight needs rows for the 1 new edges"),
-        ("edges", "src,dst,weight,cost\nana,bo,1,2\n", {}, "cost, which the stored edges of graph lack"),
+        ("edges", "src,dst,weight,cost\nana,bo,1,2\n", {}, "'cost', which the stored edges lack"),
         ("edges", "src,dst,weight\nana,bo,1\n", {"replace": True}, "does not go with"),
         ("features", "id,a\nana,1\n", {}, "lacks the column 'b' of the stored x"),
         ("features", "id,a,c\nana,1,2\n", {}, "lacks the column 'b' of the stored x"),
@@ -133,9 +133,9 @@ def test_types_are_not_guessed_anew(load, save):
     store = load(save("r.csv", "userId,movieId\n1,1\n2,1\n"), node_types="user,rates,film")
     store = load(save("s.csv", "movieId,userId\n7,2\n"), store.path, append=True)
     assert store.edges("user/rates/film") == [(1, 1), (2, 1), (2, 7)]
-    with pytest.raises(fdb.InvalidInputError, match="pass --node-types user,rates,film"):
+    with pytest.raises(fdb.InvalidInputError, match="pass `node_types='user,rates,film'`"):
         import_data(save("t.csv", "userId,itemId\n1,1\n2,1\n"), store.path, append=True)
-    with pytest.raises(fdb.InvalidInputError, match="pass --node-types film or --node-types user"):
+    with pytest.raises(fdb.InvalidInputError, match="pass `node_types='film'` or `node_types='user'`"):
         import_data({"features": save("n.csv", "id,a\n1,5\n")}, store.path, append=True)
 
 

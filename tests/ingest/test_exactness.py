@@ -22,10 +22,11 @@ def test_large_numbers_on_edges_stay_exact(load, save, name, values):
     assert load(edges_with(save, name, values))[f"graph/{name}"].tolist() == values
 
 
-def test_features_that_float32_rounds_are_noted(load, save):
+def test_integers_among_features_stay_distinct(load, save):
     table = pa.table({"id": [0, 1], "views": [67_000_001, 67_000_002]})
     for source in (table, save("n.csv", table.to_pandas().to_csv(index=False))):
-        assert "views) holds" in load({"features": source}).notes
+        assert load({"features": source})["x"].ravel().tolist() == [67_000_001, 67_000_002]
+        assert "views) holds" in load({"features": source}, dtype="float32").notes
         assert load({"features": source}, dtype="float64")["x"].ravel().tolist() == [67_000_001, 67_000_002]
     assert "rounded" not in load({"features": save("n.csv", "id,a\n0,0.1\n1,123.456\n")}).notes
 
@@ -61,7 +62,7 @@ def test_typed_times(load, kind):
 
 def test_doubtful_and_impossible_dates(load, refused, save):
     source = edges_with(save, "date", ["01/02/2024", "03/04/2024"])
-    refused(source, "--date-format '%d/%m/%Y' or --date-format '%m/%d/%Y'")
+    refused(source, "--date-format %d/%m/%Y or --date-format %m/%d/%Y")
     expected = microseconds(pd.to_datetime(["2024-02-01", "2024-04-03"]))
     assert np.array_equal(load(source, date_format="%d/%m/%Y")["graph/time"], expected)
     refused(edges_with(save, "date", ["13/02/2024", "31/02/2024"]), "line 3.*31/02/2024", date_format="%d/%m/%Y")
@@ -86,9 +87,10 @@ def test_utf8_is_never_taken_for_anything_else(load, save, name):
 
 def test_a_stray_byte_garbles_nothing(load, refused, save):
     good, stray = "zoë,andré\nrené,zoë\n".encode(), b"jos\xe9,ana\n"
-    refused(save("edges.csv", b"src,dst\n" + good + stray), "line 4: the byte 0xe9.*--encoding")
-    refused(save("edges.csv", b"src,dst\n" + stray + good), "line 2: the byte 0xe9.*--encoding")
-    refused(save("edges.csv", b"src,dst\n" + stray + b"ana,bo\n" * 200_000 + good), "line 200003.*UTF-8.*--encoding")
+    refused(save("edges.csv", b"src,dst\n" + good + stray), "line 4: .*--encoding cp1252")
+    refused(save("edges.csv", b"src,dst\n" + stray + good), "line 2: .*--encoding cp1252")
+    assert load(save("edges.csv", b"src,dst\n" + stray), encoding="cp1252").edges() == [("josé", "ana")]
+    assert load(save("edges.csv", b"src,dst,note\nbo,ana,caf\xe9\n")).edges() == [("bo", "ana")]
     path = save("edges.csv", "\n".join(["src,dst", "Москва,Казань", "Казань,Пермь"]).encode("cp1251"))
     refused(path, "line 2.*--encoding")
     assert load(path, encoding="cp1251").edges() == [("Москва", "Казань"), ("Казань", "Пермь")]

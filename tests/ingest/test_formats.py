@@ -151,5 +151,5 @@ def test_parquet_export_has_the_original_ids(load, save, tmp_path, tiny_chunks):
     assert exported("graph") == {**expected, "edge_type": [1, 1]}
     with pytest.raises(fdb.InvalidInputError, match="one type of node or one graph"):
         exported("x", "graph")
-    with pytest.raises(fdb.InvalidInputError, match="--replace"):
+    with pytest.raises(fdb.InvalidInputError, match="replace=True"):
         export_data(store.path, out, ["x"])

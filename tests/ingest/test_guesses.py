@@ -121,7 +121,7 @@ def test_adjacency_matrices(load, refused, save):
     store = load({"edges": save("named.csv", pd.DataFrame(matrix * 2.5, names, names).to_csv())})
     assert store.edges() == [(names[a], names[b]) for a, b in edges] and set(store["graph/weight"]) == {2.5}
     square = {"edges": save("square.csv", "0,2,3\n2,0,1\n3,1,0\n")}
-    refused(square, "--edges-format list or matrix")
+    refused(square, "--edges-format list or --edges-format matrix")
     assert [len(load(square, edges_format=layout).edges()) for layout in ("list", "matrix")] == [3, 6]
 
 

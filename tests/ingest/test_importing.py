@@ -43,9 +43,9 @@ def test_an_id_that_would_make_billions_of_nodes(refused):
 
 @pytest.mark.parametrize("missing", [np.nan, -1])
 def test_random_splits_cover_exactly_the_labelled_nodes(load, tiny_chunks, missing):
-    y = np.where(np.arange(150) % 3, 1.0, missing)[:, None]
+    y = np.where(np.arange(150) % 3, 2.0, missing)[:, None]
     store, again, other = (load({"labels": y}, split="0.6,0.2,0.2", seed=seed) for seed in (1, 1, 2))
-    store.holds({"y": np.where(np.arange(150) % 3, 1, -1)}, only=False)
+    store.holds({"y": np.where(np.arange(150) % 3, 2, -1)}, only=False)
     assert [len(store[name]) for name in SPLITS] == [60, 20, 20]
     assert sorted(np.concatenate([store[name] for name in SPLITS])) == [node for node in range(150) if node % 3]
     again.holds(store)
@@ -68,7 +68,7 @@ def test_undirected_appends_only_the_missing_reverses(load, tiny_chunks, edges):
 
 def test_an_existing_table_is_replaced_only_on_request(load, contents, sample):
     db = load(sample).path
-    with pytest.raises(fdb.InvalidInputError, match="already has x; pass --replace"):
+    with pytest.raises(fdb.InvalidInputError, match="already has x; pass `replace=True`"):
         import_data(sample["x"] + 1, db)
     contents(db).holds(sample)
     load(sample["x"] + 1, db, replace=True).holds({**sample, "x": sample["x"] + 1})
@@ -123,7 +123,7 @@ def test_export_writes_what_numpy_reads_and_import_takes_back(load, contents, sa
             tx.put("../50%", np.arange(3))
             tx.put("/tmp//odd", np.arange(4))
     paths = export_data(tmp_path / "g.fdb", tmp_path / "out")
-    assert sorted(paths) == sorted(path.resolve() for path in (tmp_path / "out").rglob("*") if path.is_file())
+    assert sorted(paths) == sorted(path.resolve() for path in (tmp_path / "out").rglob("*.npy"))
     assert np.array_equal(np.load(tmp_path / "out/graph/edge_index.npy"), sample["graph"])
     assert np.array_equal(np.load(tmp_path / "out/y.npy"), sample["y"])
     assert np.load(tmp_path / "out/x.npy").tobytes() == sample["x"].astype(ml_dtypes.bfloat16).tobytes()
@@ -136,11 +136,11 @@ def test_export_writes_what_numpy_reads_and_import_takes_back(load, contents, sa
 def test_export_of_some_names_and_over_old_files(load, sample, tmp_path):
     db, out = load(sample).path, tmp_path / "out"
     assert export_data(db, out, ["y"]) == [out / "y.npy"]
-    with pytest.raises(fdb.InvalidInputError, match=r"y\.npy exists; pass --replace"):
+    with pytest.raises(fdb.InvalidInputError, match=r"y\.npy exists; pass `replace=True`"):
         export_data(db, out)
     with pytest.raises(fdb.NotFoundError, match="'z'"):
         export_data(db, out, ["x", "z"])
-    assert [path.name for path in out.iterdir()] == ["y.npy"]
+    assert sorted(path.name for path in out.iterdir()) == ["_schema.json", "y.npy"]
     assert len(export_data(db, out, replace=True)) == 7
     export_data(db, tmp_path / "one", ["graph"])
     load(tmp_path / "one").holds({"graph": sample["graph"]})

@@ -132,9 +132,9 @@ def test_runs_of_columns_further_tables_and_skips(load, save):
         ({"columns": {"colour": "a"}}, "role is one of"),
         ({"columns": {"label": "a"}}, "for a table of nodes"),
         ({"columns": {"weight": "note"}}, "line 2.*not a number"),
-        ({"node_types": "a/b,c"}, "node_types is"),
+        ({"node_types": "a/b,c"}, "--node-types is"),
         ({"date_format": "%d.%m.%Y"}, "--date-format is for columns of dates"),
-        ({"edges_format": "grid"}, "edges_format is"),
+        ({"edges_format": "grid"}, "--edges-format is"),
     ],
 )
 def test_options_are_honoured_or_refused(refused, save, options, message):
@@ -197,8 +197,8 @@ def test_a_schema_repeats_an_import_of_arrays_and_odd_headings(load, save, sampl
         ("edges: [{source: e.csv, type: user}]", "an edge type is"),
         ("edges: [{source: e.csv, undirected: 'no'}]", "no column 'no'"),
         ("edges: [{source: 5}]", "give it a path"),
-        ("{edges: [{source: e.csv}], options: {keys: 5}}", "keys"),
-        ("{edges: [{source: e.csv}], options: {text_ids: 'no'}}", "text_ids"),
+        ("{edges: [{source: e.csv}], options: {keys: 5}}", "--key cannot"),
+        ("{edges: [{source: e.csv}], options: {text_ids: 'no'}}", "--text-ids cannot"),
         ("{edges: [{source: e.csv}], options: {name: 5}}", "name"),
     ],
 )

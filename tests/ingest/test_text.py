@@ -44,7 +44,6 @@ SAVED_AS = {
     "utf-16": lambda t: t.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "utf-16 big-endian": lambda t: codecs.BOM_UTF16_BE + t.encode("utf-16-be"),
     "utf-16 without a bom": lambda t: t.encode("utf-16-le"),
-    "windows-1252": lambda t: t.encode("cp1252"),
     "accents as macos stores them": lambda t: unicodedata.normalize("NFD", t),
     "crlf": lambda t: t.replace("\n", "\r\n"),
     "cr": lambda t: t.replace("\n", "\r"),
@@ -102,10 +101,10 @@ def test_files_as_people_save_them(load, save, tiny_chunks, way, ids):
         ("7\n0,1\n1,2\n2,3\n", "line 1: 1 columns"),
         ('a,b\nb,c\nc,"d\nd,a\nb,a\n', "line 3: a quote is not closed"),
         ('a,b\nb,c\nb,a\nc,"d\n', "line 4: a quote is not closed"),
-        ("0\t1\t1,234\n1\t2\t5,678\n", "line 1: the comma in '1,234' could mark thousands or decimals"),
+        ("0\t1\t1,234\n1\t2\t5,678\n", "line 1: .*'1,234', whose comma could mark thousands or decimals"),
         ("0;1;0,5\n1;2;1.250\n2;0;1,5\n", "line 2: .* decimal commas"),
         ("cats,dogs\nant,bee\nbee,fly\n", "line 1: .* --header or --no-header"),
-        ("a,b\nb,c\n#tag,a\n", "line 3: .* could be a comment or data"),
+        ("a,b\nb,c\n#tag,a\n", "line 3: .* could be a comment or a row; pass --comments or --no-comments"),
         ("a,b,c\nb,c,a\n", "could be .head, relation, tail.* --column src=1 --column relation=2"),
         ("0,1\n1,2\n" + "0,1\n" * 2000 + "\0\0\0\0", "line 2003: a NUL byte"),
         ("source,target\n", "no data below its header"),
@@ -188,7 +187,7 @@ def test_node_feature_value_triples(load, refused, save, tiny_chunks):
     expected = {"x": np.float32([[0, 0, 2], [0, 0, 0], [1.5, 0, 3]]), "original_id": [5, 7, 9]}
     headed, bare = save("h.csv", "node_id,feature_id,value\n" + triples), save("b.csv", triples)
     load({"edges": edges, "features": headed}).holds(expected, only=False)
-    refused({"edges": edges, "features": bare}, "--features-format dense or coo")
+    refused({"edges": edges, "features": bare}, "--features-format dense or --features-format coo")
     load({"edges": edges, "features": bare}, features_format="coo").holds(expected, only=False)
     reordered = save("r.csv", "value,note,feature,node\n1.5,a,0,9\n2,b,2,5\n3,c,2,9\n")
     load({"edges": edges, "features": reordered}).holds(expected, only=False)

@@ -1,4 +1,4 @@
-"""`--append`: new nodes, changed rows and new edges, beside what the store has."""
+"""`append=True`: new nodes, changed rows and new edges, beside what the store has."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ from ..base.lazy import (
     paired,
     where_true,
 )
+from ..base.options import saying
 from ..base.regroup import arranged
 from ..base.work import Work
-from ..formats.sheet import noting_rounding
+from ..formats.picking import noting_rounding, vanishing
 from ..formats.sparse import Sparse
 from .dataset import Dataset
 from .labels import normalised, with_missing
@@ -43,16 +44,10 @@ def check_guessed_type(work: Work, origin: str, name: str, is_graph: bool) -> No
     """Where no option gave the types, rows that fit nothing in the store are likelier a slip than a new kind."""
     if (stored := work.state.graphs if is_graph else work.state.node_types) and name not in stored:
         flags = " or ".join(
-            f"--node-types {own.replace('/', ',') if own not in ('', 'graph') else 'none'}"
+            f"`node_types={own.replace('/', ',') if own not in ('', 'graph') else 'none'!r}`"
             for own in sorted(stored)[:8]
         )
         raise InvalidInputError(f"cannot tell which {'graph' if is_graph else 'nodes'} {origin} adds to; pass {flags}")
-
-
-def check_names(work: Work, table: str, names: str, are_names: bool) -> None:
-    if table in work.db and are_names != (names in work.db):
-        stored, given = ("numbers", "names") if are_names else ("names", "numbers")
-        raise InvalidInputError(f"{table} was imported from {stored}, but the new rows have {given}")
 
 
 def _are_microseconds(times: LazyArray) -> bool:
@@ -99,14 +94,14 @@ def _like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> 
     if is_dated(values.dtype) or not len(values):
         return values if len(values) else filled(0, stored, 0)
     if leaf == "x" and work.dtype is not None and work.dtype != stored.dtype:
-        raise InvalidInputError(f"{name} holds {stored.dtype}, which --append cannot change to {work.dtype}")
+        raise InvalidInputError(f"{name} holds {stored.dtype}, which `append=True` cannot change to {work.dtype}")
     by = 0 if words.TIME.fullmatch(leaf) else ROUNDING
-    if values.dtype == stored.dtype or values.all(lambda chunk: ~moved(chunk, stored.dtype, by)):
-        return converted(values, stored.dtype)
-    if leaf in ("x", "y") or stored.dtype.itemsize < 4:
-        return (
-            noting_rounding(work, values, stored.dtype) if is_float(stored.dtype) else converted(values, stored.dtype)
-        )
+    if values.dtype == stored.dtype:
+        return values
+    fits = values.all(lambda chunk: ~moved(chunk, stored.dtype, by) & ~vanishing(chunk))
+    if fits or leaf in ("x", "y") or stored.dtype.itemsize < 4:
+        is_noted = is_float(stored.dtype) and not (fits and leaf == "x")
+        return noting_rounding(work, values, stored.dtype) if is_noted else converted(values, stored.dtype)
     wider = INT64 if values.dtype == INT64 and stored.all(is_whole) else FLOAT64
     if not all(own.all(lambda chunk: ~moved(chunk, wider, 0)) for own in (stored, values)):
         raise InvalidInputError(
@@ -227,8 +222,8 @@ def add_edges(work: Work, dataset: Dataset) -> None:
             if leaf not in by_leaf or stored[by_leaf[leaf]].rows != old_count:
                 raise InvalidInputError(
                     f"{values.origin} has {leaf}, which the stored edges of {name} lack (they have "
-                    f"{', '.join(map(leaf_of, sorted(stored))) or 'no tables'}); skip it with --column skip=NAME, or "
-                    "rename it in a --schema"
+                    f"{', '.join(map(leaf_of, sorted(stored))) or 'no tables'}); skip it with "
+                    f"{saying(skip='NAME')}, or rename it in a `schema=`"
                 )
             dataset.tails[by_leaf[leaf]] = _like_stored(work, dataset, by_leaf[leaf], values)
         edges.features = {}

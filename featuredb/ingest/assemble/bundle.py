@@ -11,8 +11,10 @@ from ..base.lazy import LazyArray, integers, is_table, paired
 from ..base.words import role_of
 from ..base.work import Work
 from ..formats.detect import Item
-from ..formats.sheet import Sheet, narrowed
+from ..formats.picking import narrowed
+from ..formats.sheet import Sheet
 from ..formats.sparse import Sparse
+from . import labels
 from .dataset import Dataset, EdgeList, edge_index
 from .tables import ROLES, add_by_role, add_named_graph, as_rows
 
@@ -20,13 +22,13 @@ _SUPERVISION = re.compile(r"((pos|neg)_)?edge_label(_\w+)?")
 
 
 def _with_keys(work: Work, origin: str, items: dict[str, Item]) -> dict[str, Item]:
-    """Apply --key NAME=KEY."""
+    """Apply `keys=`."""
     for key in work.keys.values():
         if key not in items:
             raise InvalidInputError(f"{origin} has no array {key!r}; it has {', '.join(sorted(items)[:30])}")
     chosen = {"edge_index" if name == "graph" else name: items[key] for name, key in work.keys.items()}
     for name in chosen.keys() & items.keys() - set(work.keys.values()):
-        work.note(f"{origin}: skipped {name}, whose name --key gave to another array")
+        work.note(f"{origin}: skipped {name}, whose name `keys=` gave to another array")
     return {**{key: item for key, item in items.items() if key not in work.keys.values()}, **chosen}
 
 
@@ -56,7 +58,9 @@ def _by_role(work: Work, origin: str, items: dict[str, Item]) -> dict[str, Item]
 
 def _chosen(origin: str, role: str, keys: list[str]) -> str:
     if role not in keys and len(keys) > 1:
-        raise InvalidInputError(f"{origin}: {' and '.join(keys)} could each be {role}; choose with --key {role}=KEY")
+        raise InvalidInputError(
+            f"{origin}: {' and '.join(keys)} could each be {role}; choose with `keys={ {role: 'KEY'} }`"
+        )
     return role if role in keys else keys[0]
 
 
@@ -113,6 +117,9 @@ def _add_node_type(work: Work, dataset: Dataset, node_type: str, items: dict[str
             dataset.counts[node_type] = _counts(work, item)[0]
         else:
             _keep(work, dataset.tables, table_name(node_type, leaf), as_rows(work, item))
+    if "y" in items:
+        name = table_name(node_type, "y")
+        dataset.tables[name] = labels.settled(work, dataset, name, node_type, dataset.tables[name])
 
 
 def _is_edge_feature(work: Work, leaf: str, item: Item, edges: EdgeList, node_count: int | None) -> bool:
@@ -147,7 +154,7 @@ def read_bundle(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
     if "num_nodes" in plain:
         dataset.counts[""] = _counts(work, plain.pop("num_nodes"))[0]
     if work.name is not None and not any(role_of(key) in ROLES for key in plain):
-        raise InvalidInputError("--name serves a source with one array; for others use --key NAME=KEY")
+        raise InvalidInputError("`name=` serves a source with one array; for others use `keys={'NAME': 'KEY'}`")
     _take_splits(work, dataset, origin, "", plain)
     if core := {role: plain.pop(role) for role in ROLES if role in plain}:
         add_by_role(work, dataset, core)
@@ -170,5 +177,5 @@ def read_bundle(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
             _take_splits(work, dataset, origin, prefix, group)
             _add_node_type(work, dataset, prefix, group)
     if len(items) > 1 and not dataset.graphs and not any(role_of(key.split("/")[-1]) for key in [*items, *work.keys]):
-        work.note(f"{origin}: no array has a usual name, so each kept its own; --key x=KEY renames one")
+        work.note(f"{origin}: no array has a usual name, so each kept its own; `keys={{'x': 'KEY'}}` renames one")
     return dataset

@@ -11,6 +11,7 @@ from ...errors import InvalidInputError
 from ...storage.meanings import Meaning, Provenance
 from ...storage.names import SPLITS, ends_in_name, table_name
 from ..base.lazy import INT64, LazyArray, in_memory, integers, marked
+from ..base.manifest import Manifest
 
 
 @dataclass
@@ -46,6 +47,8 @@ class Dataset:
     order: list[str] = field(default_factory=list)  # of the node types, where the source has one
     erased: dict[str, LazyArray] = field(default_factory=dict)  # by node type
     is_as_given: bool = False  # so labels keep their shape and dtype
+    is_export: bool = False  # so nothing in it is doubted
+    manifest: Manifest | None = None  # of an exported folder, which says all that its store knew
     has_repeats: bool = False  # edges that the store had been given, and that were left out
 
     tails: dict[str, LazyArray] = field(default_factory=dict)  # rows to append
@@ -69,6 +72,14 @@ class Dataset:
         """Splits from one code for each node."""
         for leaf, code in zip(SPLITS, codes, strict=True):
             self.tables[table_name(node_type, leaf)] = _holding(roles, code)
+
+    def node_count(self) -> int:
+        """Of the papers, where nodes have types."""
+        node_type = "paper" if "paper" in self.counts else ""
+        return self.counts.get(node_type, len(self.tables.get("x", ())))
+
+    def edge_count(self) -> int:
+        return sum(len(edges.pairs) for edges in self.graphs.values())
 
     def all_tables(self) -> dict[str, LazyArray]:
         """Edge features included, under the names that they get in the store."""

@@ -10,9 +10,10 @@ from ... import schema
 from ...erasure.eraser import with_erased
 from ...errors import InvalidInputError
 from ...storage import indexes, meanings, naming
-from ...storage.meanings import EDGE, NODE, Meaning, Provenance
+from ...storage.meanings import EDGE, NODE, Derivation, Ingredient, Meaning, Provenance
 from ...storage.records import NodeTypeRecord, new_id
 from ...transaction import Transaction
+from ..base.manifest import Manifest
 from ..base.work import Work
 from .dataset import Dataset
 
@@ -54,12 +55,36 @@ def table(tx: Transaction, dataset: Dataset, name: str) -> None:
     else:
         said = dataset.meanings.get(name, Meaning())
         meaning = dataclasses.replace(
-            said, unit=record.meaning.unit, from_dates=record.meaning.from_dates, is_imported=True
+            said, unit=record.meaning.unit or said.unit, from_dates=record.meaning.from_dates, is_imported=True
         )
         if said.per in (NODE, EDGE):
             by_name = naming.owned(name, dataclasses.replace(record, meaning=meaning), said.per, said.owner)
             meaning = dataclasses.replace(by_name, role=said.role or by_name.role, is_declared=True)
     tx._state = tx._state.changed("table", name, dataclasses.replace(record, meaning=meaning))
+
+
+def exported(tx: Transaction, manifest: Manifest, changed: set[str]) -> None:
+    """Gives an export's tables and graphs the meanings that they had. Those that are `changed` are new to any table
+    that was derived from them."""
+    state = tx._state
+
+    def renewed(source: Ingredient) -> Ingredient:
+        is_same = manifest.lineages.get(source.name) == source.lineage and source.name not in changed
+        return dataclasses.replace(source, lineage=state.lineage_of(source.name) or 0) if is_same else source
+
+    for name, record in manifest.node_types.items():
+        state = state.changed(
+            "node_type", name, dataclasses.replace(state.node_types[name], provenance=record.provenance)
+        )
+    for name, graph in manifest.graphs.items():
+        is_undirected = state.graphs[name].meaning.is_undirected or graph.is_undirected
+        state = state.described("graph", name, **vars(graph) | {"is_undirected": is_undirected})
+    for name, meaning in manifest.tables.items():
+        if made := meaning.derivation:
+            meaning = dataclasses.replace(meaning, derivation=Derivation(tuple(map(renewed, made.sources)), made.reach))
+        if name in state.tables:
+            state = state.described("table", name, **vars(meaning))
+    tx._state = state
 
 
 def erased(tx: Transaction, dataset: Dataset) -> None:

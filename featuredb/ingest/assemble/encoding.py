@@ -1,4 +1,4 @@
-"""`--codec`: which tables it applies to, and what it lost or would save."""
+"""`codec=`: which tables it applies to, and what it lost or would save."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ def codecs_of(work: Work, dataset: Dataset) -> dict[str, str]:
     codecs = {name: codec for name, codec in stored.items() if codec}
     features = [name for name in {*dataset.tables, *stored} if is_main_features(work, name)]
     if work.codec and not features and not work.append:
-        raise InvalidInputError("--codec is for the nodes' features, and this import has none; see featuredb convert")
+        raise InvalidInputError("`codec=` is for the nodes' features, and this import has none; see featuredb convert")
     for name in features if work.codec else ():
         if stored.get(name, work.codec) != work.codec:
-            raise InvalidInputError(f"{name} is not stored as {work.codec}, and --append cannot change that")
+            raise InvalidInputError(f"{name} is not stored as {work.codec}, and `append=True` cannot change that")
         codecs[name] = str(work.codec)
     return codecs
 
@@ -69,6 +69,6 @@ def noting_savings(work: Work, name: str, rows: LazyArray, chunks: Iterable[np.n
     sizes |= {"sparse": sparse.bytes_for(lengths)} if is_mostly_zero else {}
     if sizes and _WORTH_TIMES * sizes[best := min(sizes, key=sizes.__getitem__)] <= nbytes:
         work.note(
-            f"{name} takes {format_size(nbytes)}; with --codec {best} it would take {format_size(sizes[best])}, "
+            f"{name} takes {format_size(nbytes)}; with `codec={best!r}` it would take {format_size(sizes[best])}, "
             "and lose nothing"
         )

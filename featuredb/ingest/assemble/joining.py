@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._arrays import among
 from ...errors import InvalidInputError
-from ...storage.names import CLASS_NAMES, RELATION_NAMES, SPLITS, ends_in_name, prefix_of, table_name
+from ...storage.names import RELATION_NAMES, SPLITS, ends_in_name, prefix_of, table_name
 from ..base.bitmap import Bitmap
 from ..base.lazy import BOOL, LazyArray, chained, converted, filled, in_memory, marked, paired, span, where_true
 from ..base.regroup import arranged
@@ -67,9 +67,9 @@ class _Type:
         if may_guess and is_table and not first and all(ids.all(lambda chunk: chunk > 0) for ids in numbers):
             if max((ids.max() for ids in numbers), default=0) == count > 0:
                 first = 1
-                self.work.note(f"ids run from 1 to {count:,} for as many nodes {basis}: read them as --one-based")
+                self.work.note(f"ids run from 1 to {count:,} for as many nodes {basis}: read them as `one_based=True`")
             elif any(len(ids) >= count for ids in numbers):
-                self.work.note("no id is 0, yet they were read as counting from 0; --one-based counts from 1")
+                self.work.note("no id is 0, yet they were read as counting from 0; `one_based=True` counts from 1")
         return by_position(self.work, self.columns, count, basis, first)
 
     def _stored(self, kept: dict[str, int]) -> Numbering:
@@ -81,9 +81,11 @@ class _Type:
         self.known = IdMap._of(work.db, self.type)
         self.old_count = len(self.known)
         if not work.append:
-            return self._by_value([], f"{basis}; --append adds nodes")
+            return self._by_value([], f"{basis}; `append=True` adds nodes")
         if bare := [part.origin for part in self.nodes if part.ids is None]:
-            raise InvalidInputError(f"{bare[0]} has no id column, which --append needs; name it with --column id=NAME")
+            raise InvalidInputError(
+                f"{bare[0]} has no id column, which `append=True` needs; name it with `columns={{'id': 'NAME'}}`"
+            )
         if self.dense is not None and self.dense.ids is not None:
             return self._by_value([self.dense.ids], f"{basis} or in {self.dense.origin}")
         if (x := table_name(self.type, "x")) in work.db and not any("x" in part.values for part in self.nodes):
@@ -118,7 +120,7 @@ class _Type:
             return self._by_position(max(0, *(ids.max() for ids in numbers)), "of the graph")
         if not has_ids:
             return None
-        named = [part.nodes for part, side in self.sides if part.nodes is not None and not side]
+        named = [part.nodes[side] for part, side in self.sides if part.nodes]
         return self._by_value([*self.keyed, *self.ends, *named], "of the graph")
 
     def refuse_strangers(self, count: int, rows: dict[int, LazyArray]) -> None:
@@ -129,7 +131,7 @@ class _Type:
                 if all(rows[id(ids)].all(lambda chunk, own=own: own.ranks(chunk) < 0) for ids in self.ends):  # type: ignore[misc]
                     raise InvalidInputError(
                         f"no id in {part.origin} occurs in {self.ends[0].origin}; if another of its columns holds the "
-                        "ids, pass --column id=NAME, and if these nodes have no edges, --num-nodes"
+                        "ids, pass `columns={'id': 'NAME'}`, and if these nodes have no edges, `num_nodes=`"
                     )
 
 
@@ -148,7 +150,11 @@ def _in_order(own: _Type, part: NodePart, leaf: str, positions: LazyArray | None
     if positions is None and len(own.erased) and len(values) == count:
         positions = span(0, count, values.origin)
     if positions is not None:
-        values, missing = labels.with_missing(values) if leaf == "y" else (values, False if leaf in SPLITS else None)
+        if part.ids is not None and len(own.erased) and leaf == next(iter(part.values)):
+            work.rows_left_out += sum(int(among(chunk, own.erased).sum()) for chunk in positions.read())
+        missing: float | None = False if leaf in SPLITS else None
+        if leaf == "y" and (len(values) < count or len(own.erased)):
+            values, missing = labels.with_missing(values)
         if len(own.erased):
             values, positions = _without_erased(values, positions, own.erased, missing or 0)
         values = arranged(work, values, positions, count, missing)
@@ -164,17 +170,12 @@ def _add_nodes(work: Work, dataset: Dataset, own: _Type, numbering: Numbering, r
                 f"{part.origin} has no id column, so its rows cannot be matched to the nodes {numbering.basis}, "
                 "whose ids are not 0, 1, 2 and so on"
             )
-        is_named = isinstance(names := part.values.get("y"), Texts)
-        if work.append and "y" in part.values:
-            appending.check_names(work, _name(part, "y"), table_name(own.type, CLASS_NAMES), is_named)
-        if isinstance(names, Texts):
-            (part.values["y"],) = labels.coded(work, dataset, table_name(own.type, CLASS_NAMES), [names], work.append)
+        if "y" in part.values:
+            part.values["y"] = labels.settled(work, dataset, _name(part, "y"), own.type, part.values["y"])
         positions = None if part.ids is None else rows[id(part.ids)]
         for leaf in part.values:
             if (name := _name(part, leaf)) in dataset.tables or name in dataset.tails:
                 raise InvalidInputError(f"{part.origin} and another table would both be stored as {name}")
-            if leaf == "y" and part.ids is not None and not (work.append and name in work.db):
-                part.values[leaf] = labels.normalised(part.values[leaf])
             if work.append and name in work.db and positions is not None:
                 appending.change_rows(work, dataset, name, part, leaf, positions, numbering.count)
             else:
@@ -198,7 +199,7 @@ def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[i
     named = [part for part in parts if isinstance(part.values.get("edge_type"), Texts)]
     for part in parts if work.append else ():
         if "edge_type" in part.values:
-            appending.check_names(work, f"{part.name}/edge_type", RELATION_NAMES, any(part is own for own in named))
+            labels.check_names(work, f"{part.name}/edge_type", RELATION_NAMES, any(part is own for own in named))
     if named:
         others = [name for name in work.db.tables() if name.endswith("/edge_type")]
         keeps = work.append or bool(set(others) - {f"{part.name}/edge_type" for part in parts})
@@ -248,7 +249,7 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     named = [*(part.type for part in parts.nodes), *(own for part in parts.edges for own in ends_in_name(part.name))]
     types = dict.fromkeys([*named, *map(prefix_of, parts.lists)])
     if work.num_nodes is not None and len(types) > 1:
-        raise InvalidInputError(f"--num-nodes is for one type of node, not for {' and '.join(sorted(types))}")
+        raise InvalidInputError(f"`num_nodes=` is for one type of node, not for {' and '.join(sorted(types))}")
     rows: dict[int, LazyArray] = {}  # by the identity of each column of ids
     grown, erased_by_type = dict[str, int](), dict[str, Any]()
     for node_type in types:

@@ -9,10 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InvalidInputError
+from ...storage.names import CLASS_NAMES, table_name
 from ..base import limits
-from ..base.lazy import BOOL, INT64, LazyArray, converted, is_float, is_whole
+from ..base.lazy import BOOL, FLOAT32, INT64, LazyArray, converted, is_float, is_whole
 from ..base.texts import Texts, as_strings, longest
 from ..base.work import Work
+from ..formats.picking import noting_rounding
 from .dataset import Dataset
 from .idtables import padded_table
 from .stored import stored_table
@@ -25,9 +27,61 @@ def normalised(labels: LazyArray) -> LazyArray:
         return labels
     if not is_float(labels.dtype):
         return converted(labels, INT64)
-    if not labels.all(lambda chunk: np.isnan(chunk) | is_whole(chunk)):
+    if not labels.all(lambda chunk: np.isnan(chunk) | (is_whole(chunk) & (chunk >= -1))):
         return labels
     return labels.map(lambda _, chunk: np.where(np.isnan(chunk), -1, chunk).astype(INT64), INT64)
+
+
+def check_names(work: Work, table: str, names: str, are_names: bool) -> None:
+    if table in work.db and are_names != (names in work.db):
+        stored, given = ("numbers", "names") if are_names else ("names", "numbers")
+        raise InvalidInputError(f"{table} was imported from {stored}, but the new rows have {given}")
+
+
+def _as_names(work: Work, classes: LazyArray) -> Texts:
+    arrays = (pa.array(chunk, from_pandas=True).cast(pa.int64()).cast(pa.string()) for chunk in classes.chunks())
+    return Texts(work, classes.origin, classes.locate).extend(array.fill_null("") for array in arrays)
+
+
+def _with_negatives_read(work: Work, labels: LazyArray) -> LazyArray | Texts:
+    """-1 marks an unlabelled node. But beside only +1 it is as likely a class, and a lower number may be either."""
+    flat = labels.flat()
+    if len(flat.shape) != 1 or flat.dtype.kind not in "if" or not flat.all(lambda c: np.isnan(c) | (c == np.floor(c))):
+        return labels
+    negatives = {int(value) for chunk in flat.read() for value in np.unique(chunk[chunk < 0])[:2]}
+    choice = work.use("negative_labels")
+    if choice is None and len(negatives) > 1:  # no mark for a missing label comes in several values
+        work.note(f"{labels.origin} has several negative labels, so all were kept as values for regression")
+        choice = "values"
+    if choice == "classes":
+        return _as_names(work, flat)
+    if choice == "values":
+        return labels if is_float(labels.dtype) else noting_rounding(work, labels, FLOAT32)
+    are_signs = flat.all(lambda chunk: np.isnan(chunk) | (np.abs(chunk) == 1)) and not flat.all(lambda c: c != 1)
+    if choice is None and negatives and (are_signs or negatives != {-1}):
+        raise InvalidInputError(
+            f"{labels.origin} has the label {min(negatives)}{' beside only +1' * are_signs}, which may or may not mean "
+            "unlabelled; pass `negative_labels='classes'`, `negative_labels='values'` for regression, or "
+            "`negative_labels='unlabelled'`"
+        )
+    return labels.map(lambda _, chunk: np.maximum(chunk, -1), labels.dtype) if negatives - {-1} else labels
+
+
+def settled(work: Work, dataset: Dataset, name: str, node_type: str, labels: LazyArray | Texts) -> LazyArray:
+    """The values for the table `name`. Names are numbered, and their table is added."""
+    names, is_appended = table_name(node_type, CLASS_NAMES), work.append and name in work.db
+    if isinstance(labels, LazyArray) and not is_appended and not dataset.is_export:
+        labels = _with_negatives_read(work, labels)
+    elif isinstance(labels, LazyArray) and is_appended and names in work.db:
+        are_numbers = all(text.lstrip(b"-").isdigit() for text in as_strings(work.db[names][:]))
+        labels = _as_names(work, labels.flat()) if are_numbers and labels.flat().all(lambda c: ~(c % 1 > 0)) else labels
+    if is_appended:
+        check_names(work, name, names, isinstance(labels, Texts))
+    if isinstance(labels, Texts):
+        return coded(work, dataset, names, [labels], work.append)[0]
+    if work.negative_labels == "values" and not dataset.is_as_given:
+        return labels.flat()
+    return labels if is_appended or dataset.is_as_given else normalised(labels)
 
 
 def coded(work: Work, dataset: Dataset, table: str, columns: list[Texts], keeps_stored: bool) -> list[LazyArray]:

@@ -80,7 +80,7 @@ def as_numbers(work: Work, ids: Ids, reason: str) -> LazyArray:
         pass
     raise InvalidInputError(
         f"{ids.origin} names its nodes with text, but {reason} have only numbers; give the features an id column, "
-        "or pass --text-ids from the first import on"
+        "or pass `text_ids=True` from the first import on"
     )
 
 
@@ -154,7 +154,7 @@ def by_value(work: Work, defining: list[Ids], others: list[Ids], basis: str, kno
         is_text = True  # and the first that is no node is reported
     if is_text:
         if known is None and any(isinstance(ids, Texts) and ids.are_numbers for ids in defining):
-            work.note("some ids have leading zeros, so all were kept as text, as --text-ids would")
+            work.note("some ids have leading zeros, so all were kept as text, as `text_ids=True` would")
         return _by_sorting(work, defining, others, True, known, basis)
     numbers = [[as_numbers(work, ids, f"the nodes {basis}") for ids in own] for own in (defining, others)]
     if known is None and (largest := max(ids.max() for ids in numbers[0])) < BITMAP_IDS:

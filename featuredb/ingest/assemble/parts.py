@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -27,10 +27,12 @@ from ..base.lazy import (
     integers,
     is_float,
     is_whole,
+    together,
 )
 from ..base.texts import Ids, Texts, as_texts
 from ..base.work import Work
-from ..formats.sheet import Pick, Sheet, narrowed, noting_rounding
+from ..formats.picking import Pick, narrowed, noting_rounding, read_columns
+from ..formats.sheet import Sheet
 from ..formats.sparse import Sparse, from_dense
 from ..schema.columns import Headings
 from ..schema.spec import Edges, Nodes, column_fields
@@ -59,11 +61,14 @@ class EdgePart:
     shape: tuple[int, int] | None = None  # of a matrix
     are_rows: bool = False  # the ids are an array's, so their gaps stay
     undirected: bool | LazyArray = False
-    nodes: Texts | None = None  # that a matrix names, with or without edges
+    nodes: list[Texts] | None = None  # the sources and destinations that a matrix names, with or without edges
     headings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by leaf
     time_leaf: str = ""
     is_table: bool = False  # so that it is directed unless it says otherwise
     digest: str = ""
+
+
+Part = TypeVar("Part", NodePart, EdgePart)
 
 
 def meaning_of(part: NodePart | EdgePart, leaf: str) -> Meaning:
@@ -98,80 +103,78 @@ class _Picker:
 
     def __init__(self, sheet: Sheet, spec: Nodes | Edges) -> None:
         self.sheet, self.spec, self.headings = sheet, spec, Headings(sheet)
-        self.ids: list[Pick] = []
-        self.time_leaf = ""
-        self._wanted: dict[str, tuple[Pick, Any]] = {}
+        self.columns = self.headings.by_leaf(spec)
+        self.time_leaf = "time"
+        if "time" not in self.columns:
+            single = [
+                leaf for leaf, found in self.columns.items() if len(found) == 1 and sheet.kinds[found[0]] != "list"
+            ]
+            self.time_leaf = words.likeliest_time(single) or ""
+        self._wanted: dict[str, tuple[Pick, Callable[[Any], Any]]] = {}
 
-    def want(self, leaf: str, pick: Pick, finish: Any = None) -> None:
-        if leaf in self._wanted:
-            raise InvalidInputError(f"{self.sheet.origin}: two columns would both be stored as {leaf}; skip one")
-        self._wanted[leaf] = pick, finish or (lambda values: values)
+    def want(self, leaf: str, pick: Pick, finish: Callable[[Any], Any] = lambda values: values) -> None:
+        self._wanted[leaf] = pick, finish
 
     def precision(self, columns: list[int]) -> np.dtype:
         return (self.sheet.float_dtype(columns) if self.spec.keep_precision else None) or FLOAT32
 
-    def want_numbers(self, leaf: str, columns: list[int], stays_matrix: bool = False) -> None:
-        is_time = len(columns) == 1 and bool(words.TIME.fullmatch(leaf))
+    def _want_numbers(self, leaf: str, columns: list[int], is_asked_for: bool) -> None:
+        is_time = leaf == self.time_leaf or (len(columns) == 1 and bool(words.TIME.fullmatch(leaf)))
+        is_needed = leaf in (self.time_leaf, "weight")
+        if is_needed and len(columns) > 1:
+            if leaf == "weight" or len(columns) > 2 or self.sheet.kinds[columns[0]] != "time":
+                raise InvalidInputError(f"{self.sheet.origin}: {leaf} is {len(columns)} columns, where one is needed")
+            self.want("/clock", Pick(columns[1:], "clock"), LazyArray.flat)
+            columns = columns[:1]
 
         def finish(values: LazyArray) -> LazyArray:
             if all(self.sheet.kinds[column] == "time" for column in columns):
-                values = _as_dates(values)
+                values = values.map(lambda _, chunk: chunk.view(DATES), DATES)
+            elif leaf == self.time_leaf:
+                values = converted(values, INT64 if values.dtype == INT64 or values.all(is_whole) else FLOAT64)
             else:
                 values = narrowed(self.sheet.work, values, self.precision(columns), is_time)
-            return values if stays_matrix else values.flat()
+            return values if leaf == "edge_attr" else values.flat()
 
-        self.want(leaf, Pick(columns, "exact"), finish)
+        may_fail = not (is_needed or is_asked_for or leaf == "edge_attr")
+        self.want(leaf, Pick(columns, "exact", optional=not is_needed, may_fail=may_fail), finish)
 
-    def _want_time(self, leaf: str, column: int) -> None:
-        finish = _as_dates if self.sheet.kinds[column] == "time" else _as_times
-        self.want(leaf, Pick([column], "exact"), lambda values: finish(values).flat())
-        self.time_leaf = leaf
-
-    def want_shared(self, mask_leaf: str) -> None:
-        """The fields that nodes and edges both have."""
-        spec, headings = self.spec, self.headings
-        if spec.time is not None:
-            self._want_time("time", headings.one(spec.time))
+    def read(self, ids: dict[Any, str], mask_leaf: str, has_asked: bool = True) -> tuple[list[Ids], dict[str, Any]]:
+        """`ids` has the node type of each column of ids. `has_asked` is whether the user chose the further tables."""
+        spec, sheet, one = self.spec, self.sheet, self.headings.one
+        for leaf, columns in self.columns.items():
+            if leaf not in self._wanted:
+                self._want_numbers(leaf, columns, has_asked)
         if isinstance(spec.split, Mapping):
             for subset, column in spec.split.items():
-                self.want(mask_leaf.format(subset), Pick([headings.one(column)], FLOAT64, optional=True), _as_mask)
+                self.want(mask_leaf.format(subset), Pick([one(column)], FLOAT64, optional=True), _as_mask)
         elif spec.split is not None:
-            self.want("/split", Pick([headings.one(spec.split)], "text", optional=True))
-        tables = spec.tables or {}
-        if not isinstance(tables, Mapping):
-            tables = {self.sheet.title(c).replace(" ", "_"): headings.name(c) for c in headings.find(tables)}
-        found = {leaf: headings.find(columns) for leaf, columns in tables.items()}
-        single = [leaf for leaf, own in found.items() if len(own) == 1 and self.sheet.kinds[own[0]] != "list"]
-        time = words.likeliest_time(single) if spec.time is None else None
-        for leaf, columns in found.items():
-            self._want_time(leaf, columns[0]) if leaf == time else self.want_numbers(leaf, columns)
-
-    def read(self, mask_leaf: str) -> tuple[list[Ids], dict[str, Any]]:
-        self.want_shared(mask_leaf)
-        if not self.ids and not self._wanted:
-            raise InvalidInputError(f"{self.sheet.origin} has no column of numbers")
-        results = self.sheet.read(*self.ids, *(pick for pick, _ in self._wanted.values()))
-        ids = [own if isinstance(own, Texts) else own.flat() for own in results[: len(self.ids)]]
-        values = {
-            leaf: finish(own)
-            for (leaf, (_, finish)), own in zip(self._wanted.items(), results[len(ids) :], strict=True)
-        }
+            self.want("/split", Pick([one(spec.split)], "text", optional=True))
+        if not ids and not self._wanted:
+            raise InvalidInputError(f"{sheet.origin} has no column of numbers")
+        results = read_ids(sheet, {one(key): ids[key] for key in ids}, *(pick for pick, _ in self._wanted.values()))
+        found = zip(self._wanted.items(), results[len(ids) :], strict=True)
+        values = {leaf: finish(rows) for (leaf, (_, finish)), rows in found if rows is not None}
         if (split := values.pop("/split", None)) is not None:
-            values |= {mask_leaf.format(subset): mask for subset, mask in _subsets(self.sheet.work, split).items()}
-        return ids, values
+            values |= {mask_leaf.format(subset): mask for subset, mask in _subsets(sheet.work, split).items()}
+        if (clock := values.pop("/clock", None)) is not None:
+            days = values["time"]
+            values["time"] = replace(days, read=lambda: (day + time for day, time in together(days, clock)))
+        return results[: len(ids)], values
+
+    def described(self, part: Part) -> Part:
+        """With what the schema keeps of how it was read."""
+        part.time_leaf = self.time_leaf
+        if self.spec.layout != "coo":
+            part.headings = {leaf: tuple(map(self.headings.name, found)) for leaf, found in self.columns.items()}
+        return part
 
 
-def _as_times(values: LazyArray) -> LazyArray:
-    return converted(values, INT64 if values.dtype == INT64 or values.all(is_whole) else FLOAT64)
-
-
-def _as_dates(microseconds: LazyArray) -> LazyArray:
-    return microseconds.map(lambda _, chunk: chunk.view(DATES), DATES)
-
-
-def _id_pick(sheet: Sheet, column: int, node_type: str) -> Pick:
-    """Ids that look like numbers are text where the store's are."""
-    return Pick([column], "text" if sheet.work.has_text_ids(node_type) else "id")
+def read_ids(sheet: Sheet, node_types: dict[int, str], *others: Pick) -> list[Any]:
+    """Those columns, then the others. Ids that look like numbers are text where the store's are."""
+    picks = [Pick([column], "text" if sheet.work.has_text_ids(own) else "id") for column, own in node_types.items()]
+    results = read_columns(sheet, *picks, *others)
+    return [ids if isinstance(ids, Texts) else ids.flat() for ids in results[: len(picks)]] + results[len(picks) :]
 
 
 def _as_mask(values: LazyArray) -> LazyArray:
@@ -196,94 +199,70 @@ def _subsets(work: Work, split: Texts) -> dict[str, LazyArray]:
     return {subset: _saying(split, names) for subset, names in words.SUBSETS.items()}
 
 
-def _labels(values: LazyArray) -> LazyArray:
-    if values.shape[1] > 1 and values.all(lambda chunk: np.isin(chunk, (-1, 0, 1))):
-        return converted(values, np.dtype(np.int8))
-    return values
-
-
 def read_nodes(sheet: Sheet, spec: Nodes) -> NodePart:
     work, reader = sheet.work, _Picker(sheet, spec)
-    if spec.id is not False:
-        reader.ids.append(_id_pick(sheet, reader.headings.one(spec.id), spec.type or ""))
-    features = reader.headings.find(spec.features)
+    features, labels = reader.columns.get("x", []), reader.columns.get("y", [])
     if spec.layout == "coo" and features:
         if len(features) > 2 or spec.id is False or column_fields(spec).keys() & {"label", "time", "split", "tables"}:
-            raise InvalidInputError(
-                f"{sheet.origin}: layout coo has an id, a feature's number and a value, and no more"
-            )
+            raise InvalidInputError(f"{sheet.origin}: layout coo has only an id, a feature's number and a value")
         reader.want("/numbers", Pick([features.pop(0)], INT64), LazyArray.flat)
-    if features:
-        # Parse at full precision where float32 would lose what --dtype can hold.
-        is_wide = work.dtype is not None and work.dtype.itemsize >= 4 and work.dtype != FLOAT32
-        exactly = FLOAT64 if work.dtype is not None and is_float(work.dtype) else "exact"
-        reader.want("x", Pick(features, exactly if is_wide else reader.precision(features)))  # type: ignore[arg-type]
-    if spec.label is not None and (labels := reader.headings.find(spec.label)):
-        if len(labels) == 1 and sheet.kinds[labels[0]] in ("text", "time"):
-            reader.want("y", Pick(labels, "text", optional=True))
-        else:
-            reader.want("y", Pick(labels, "exact", optional=True), lambda values: _targets(work, _labels(values)))
-    ids, values = reader.read("{}_idx")
-    for own in (own for own in ids if isinstance(own, Texts) and len(own)):
-        last = deque(own.chunks(), 1)[0][-1].as_py().decode()
+        del reader.columns["x"]
+    if features and work.dtype is not None and work.dtype.itemsize >= 4 and work.dtype != FLOAT32:
+        reader.want("x", Pick(features, FLOAT64 if is_float(work.dtype) else "exact"))  # float32 would lose digits
+    elif features:
+        reader.want("x", Pick(features, reader.precision(features), may_widen=work.dtype is None))
+    if len(labels) == 1 and sheet.kinds[labels[0]] in ("text", "time"):
+        reader.want("y", Pick(labels, "text", optional=True))
+    elif labels:
+        reader.want("y", Pick(labels, "exact", optional=True), lambda values: _targets(work, values))
+    ids, values = reader.read({} if spec.id is False else {spec.id: spec.type or ""}, "{}_idx")
+    if ids and isinstance(names := ids[0], Texts) and len(names):
+        last = deque(names.chunks(), 1)[0][-1].as_py().decode()
         if words.TOTAL.fullmatch(last.lower()):
-            work.note(f"{own.where(len(own) - 1)}: {last!r} became a node; delete the row if it sums the others")
+            work.note(f"{names.where(len(names) - 1)}: {last!r} became a node; delete the row if it sums the others")
     part = NodePart(sheet.origin, spec.type or "", next(iter(ids), None), values, values.pop("/numbers", None))
-    part.time_leaf = reader.time_leaf
     if part.feature_numbers is not None:
         ones = part.feature_numbers.map(lambda _, chunk: np.ones(chunk.shape, FLOAT32), FLOAT32)
         values["x"] = values.get("x", ones).flat()
-    return part
+    return reader.described(part)
 
 
 def _targets(work: Work, values: LazyArray) -> LazyArray:
-    """One whole number for each node is a class. Anything else is for regression."""
-    if values.dtype == np.int8 or (values.shape[1] == 1 and values.all(lambda c: (c != c) | (c == np.floor(c)))):
+    """One whole number for each node is a class, and several flags are multi-label. Anything else is for regression."""
+    if values.shape[1] > 1 and values.all(lambda chunk: np.isin(chunk, (-1, 0, 1))):
+        return converted(values, np.dtype(np.int8))
+    if values.shape[1] == 1 and values.all(lambda chunk: np.isnan(chunk) | (chunk == np.floor(chunk))):
         return values
     return noting_rounding(work, values, FLOAT32)
 
 
-def read_edges(sheet: Sheet, spec: Edges, name: str) -> EdgePart:
+def read_edges(sheet: Sheet, spec: Edges, name: str, has_asked: bool = True) -> EdgePart:
+    """Unless the user `has_asked` for its tables, one that turns out to hold words is left out."""
     if spec.layout in ("matrix", "lines"):
         if given := column_fields(spec):
-            raise InvalidInputError(
-                f"{sheet.origin}: layout {spec.layout} has no columns to name as {next(iter(given))}"
-            )
+            raise InvalidInputError(f"{sheet.origin}: layout {spec.layout} has no column for {next(iter(given))}")
         part = _matrix(sheet, name) if spec.layout == "matrix" else _lines(sheet, name)
         part.undirected = spec.undirected is True
         return part
     reader = _Picker(sheet, spec)
-    one = reader.headings.one
-    reader.ids += [
-        _id_pick(sheet, one(end), own) for end, own in zip((spec.src, spec.dst), ends_in_name(name), strict=True)
-    ]
-    if spec.weight is not None:
-        reader.want_numbers("weight", [one(spec.weight)])
-    if spec.relation is not None:
-        is_named = sheet.kinds[one(spec.relation)] == "text"
-        reader.want(
-            "edge_type", Pick([one(spec.relation)], "text" if is_named else INT64), None if is_named else LazyArray.flat
-        )
-    if spec.features is not None and (features := reader.headings.find(spec.features)):
-        reader.want_numbers("edge_attr", features, stays_matrix=True)
+    if spec.relation is not None and sheet.kinds[relation := reader.headings.one(spec.relation)] == "text":
+        reader.want("edge_type", Pick([relation], "text"))
+    elif spec.relation is not None:
+        reader.want("edge_type", Pick([relation], INT64), LazyArray.flat)
     if not isinstance(spec.undirected, bool | None):
-        reader.want("/direction", Pick([one(spec.undirected)], "text", optional=True))
-    ends, values = reader.read("{}_mask")
-    part = EdgePart(name, ends, values, undirected=spec.undirected is True, time_leaf=reader.time_leaf, is_table=True)
+        reader.want("/direction", Pick([reader.headings.one(spec.undirected)], "text", optional=True))
+    ends, values = reader.read(dict(zip((spec.src, spec.dst), ends_in_name(name), strict=True)), "{}_mask", has_asked)
+    part = reader.described(EdgePart(name, ends, values, undirected=spec.undirected is True, is_table=True))
     if "/direction" in values and not (mask := _saying(values.pop("/direction"), "undirected")).all(np.logical_not):
         part.undirected = mask
-        sheet.work.note(f"{sheet.origin}: its Undirected edges got their reverses; --no-undirected leaves them out")
+        sheet.work.note(f"{sheet.origin}: its Undirected edges got their reverses; `undirected=False` leaves them out")
     if spec.split is not None:
         sheet.work.note(f"{name} has the edges of every split: train only on those in {name}/train_mask")
     return part
 
 
-def _with_data(sheet: Sheet) -> list[int]:
-    return [column for column, kind in enumerate(sheet.kinds) if kind != "empty"]
-
-
 def _lines(sheet: Sheet, name: str) -> EdgePart:
-    (ids,) = sheet.read(Pick(_with_data(sheet), INT64))
+    (ids,) = read_columns(sheet, Pick(sheet.filled(), INT64))
     if len(ids) != 2:
         raise InvalidInputError(f"{sheet.origin} has {len(ids):,} lines, not one of sources and one of targets")
     return EdgePart(name, [in_memory(ids.load().T, sheet.origin)])
@@ -291,28 +270,32 @@ def _lines(sheet: Sheet, name: str) -> EdgePart:
 
 def _matrix(sheet: Sheet, name: str) -> EdgePart:
     """Its rows are the sources. With a header, the first column names them too."""
-    work, columns = sheet.work, _with_data(sheet)
-    if not sheet.has_header or sheet.row_count(len(columns)) == len(columns):
-        return array_edges(work, name, sheet.read(Pick(columns, FLOAT32))[0], "matrix")
-    labels, values = sheet.read(Pick(columns[:1], "text"), Pick(columns[1:], FLOAT32))
-    names = pa.array([sheet.headings[column] for column in columns[1:]], pa.binary())
-    if not pa.chunked_array(labels.chunks(), pa.binary()).equals(pa.chunked_array([names])):
-        raise InvalidInputError(f"{sheet.origin}: the matrix's rows are not named as its columns are")
+    work, columns = sheet.work, sheet.filled()
+    is_typed = len(set(ends_in_name(name))) == 2
+    is_named = not sheet.names[columns[0]] or sheet.kinds[columns[0]] == "text"
+    if not sheet.has_header or (not is_named and sheet.row_count(len(columns)) == len(columns)):
+        return array_edges(work, name, read_columns(sheet, Pick(columns, FLOAT32))[0], "matrix")
+    labels, values = read_columns(sheet, Pick(columns[:1], "text"), Pick(columns[1:], FLOAT32))
+    headings = pa.array([sheet.headings[column] for column in columns[1:]], pa.binary())
+    names = [pa.concat_arrays(list(labels.chunks())), headings]
+    if not is_typed and not names[0].equals(names[1]):
+        raise InvalidInputError(
+            f"{sheet.origin}: the matrix's rows are not named as its columns are; if they are two kinds of node, "
+            "name those, as in `node_types='person,event'`"
+        )
     part = array_edges(work, name, values, "matrix")
-    if names.to_pylist() != [b"%d" % node for node in range(len(names))]:
+    if any(side.to_pylist() != [b"%d" % node for node in range(len(side))] for side in names):
         (pairs,) = part.ends
         assert isinstance(pairs, LazyArray)
-        part.ends = [Texts(work, sheet.origin).extend(map(names.take, pairs.column(s).chunks())) for s in (0, 1)]
-        part.nodes, part.shape, part.are_rows = labels, None, False
+        part.ends = [Texts(work, sheet.origin).extend(map(names[s].take, pairs.column(s).chunks())) for s in (0, 1)]
+        part.nodes = [Texts(work, sheet.origin).extend([side]) for side in names]
+        part.shape, part.are_rows = None, False
     return part
 
 
-def read_ids(sheet: Sheet, node_type: str) -> Ids:
+def read_split(sheet: Sheet, node_type: str) -> Ids:
     """A list of nodes, beside an index that pandas may have added."""
-    columns = _with_data(sheet)
-    if len(columns) == 2 and sheet.has_header and not sheet.names[columns[0]]:
-        columns = columns[1:]
+    columns = [column for column in sheet.filled() if column not in Headings(sheet).indexes()] or sheet.filled()
     if len(columns) != 1:
         raise InvalidInputError(f"{sheet.origin} has {len(columns)} columns, but a split is one column of node ids")
-    (ids,) = sheet.read(_id_pick(sheet, columns[0], node_type))
-    return ids if isinstance(ids, Texts) else ids.flat()
+    return read_ids(sheet, {columns[0]: node_type})[0]

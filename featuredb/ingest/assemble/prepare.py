@@ -13,7 +13,7 @@ from ..base import limits
 from ..base.bitmap import Bitmap
 from ..base.lazy import BOOL, INT64, LazyArray, converted, in_memory, integers, is_float, is_table, marked, span
 from ..base.work import Work
-from . import appending, labels
+from . import appending, labels, leaks
 from .dataset import Dataset
 from .numbering import within
 from .undirected import settle_direction
@@ -36,7 +36,7 @@ def _count_from_edges(dataset: Dataset, node_type: str) -> int:
     if largest > max(1 << 24, 1000 * edge_count):
         raise InvalidInputError(
             f"{origin}: the node id {largest} is too large for a graph of {edge_count:,} edges; "
-            "if there are that many nodes, pass --num-nodes"
+            "if there are that many nodes, pass `num_nodes=`"
         )
     return largest + 1
 
@@ -45,7 +45,7 @@ def _check(work: Work, dataset: Dataset) -> None:
     """Settle the count of each node type, and make every id fail, once it is read, if it lies outside."""
     own = next(iter(dataset.numbered), "")
     if work.num_nodes is not None and dataset.counts.setdefault(own, work.num_nodes) != work.num_nodes:
-        raise InvalidInputError(f"--num-nodes is {work.num_nodes:,}, but there are {dataset.counts[own]:,} nodes")
+        raise InvalidInputError(f"`num_nodes=` is {work.num_nodes:,}, but there are {dataset.counts[own]:,} nodes")
     for name, rows in dataset.all_tables().items():
         if not is_table(rows):
             raise InvalidInputError(f"{rows.origin} holds {rows.dtype} of shape {rows.shape}, which a table cannot")
@@ -56,11 +56,11 @@ def _check(work: Work, dataset: Dataset) -> None:
             )
         node_type, leaf = _parts(name)
         is_by_node = name not in dataset.meanings or dataset.meanings[name].per == NODE
-        if leaf in ("x", "y") and name in dataset.tables and is_by_node:
+        if leaf in ("x", "y") and name in dataset.tables and is_by_node and not dataset.manifest:
             count = dataset.counts.setdefault(node_type, len(rows))
             if len(rows) != count:
                 raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows, but there are {count:,} nodes")
-            if leaf == "y" and not dataset.is_as_given:
+            if leaf == "y" and not dataset.is_as_given and work.negative_labels != "values":
                 dataset.tables[name] = labels.normalised(rows)
 
     for edges in dataset.graphs.values():
@@ -74,7 +74,7 @@ def _check(work: Work, dataset: Dataset) -> None:
 
     for name, rows in dataset.tables.items():
         node_type, leaf = _parts(name)
-        if leaf in SPLITS and node_type in dataset.counts:
+        if leaf in SPLITS and node_type in dataset.counts and not dataset.manifest:
             if len(rows.flat().shape) != 1:
                 raise InvalidInputError(f"{rows.origin} has shape {rows.shape}, but a split is a list of node ids")
             dataset.tables[name] = _listed(work, integers(rows.flat()), dataset.counts[node_type])
@@ -133,12 +133,12 @@ def is_float_matrix(name: str, rows: LazyArray) -> bool:
 
 
 def _convert_features(work: Work, dataset: Dataset) -> None:
-    """--dtype applies to the features, and where it is a float to every other matrix of floats too."""
+    """`dtype=` applies to the features, and where it is a float to every other matrix of floats too."""
     for tables in (dataset.tables, *(edges.features for edges in dataset.graphs.values())):
         for name, rows in tables.items():
             is_main = is_main_features(work, name)
             if is_main and work.dim is not None and rows.row_bytes != work.dim * rows.dtype.itemsize:
-                raise InvalidInputError(f"{rows.origin} has shape {rows.shape}, but --dim is {work.dim}")
+                raise InvalidInputError(f"{rows.origin} has shape {rows.shape}, but `dim=` is {work.dim}")
             if work.dtype is not None and (is_main or (is_float(work.dtype) and is_float_matrix(name, rows))):
                 tables[name] = converted(rows, work.dtype)
 
@@ -148,7 +148,7 @@ def _draw_splits(dataset: Dataset, fractions: Sequence[float], seed: int) -> Non
     by_node = [name for name in dataset.tables if name not in dataset.meanings or dataset.meanings[name].per == NODE]
     node_types = [node_type for node_type, leaf in map(_parts, by_node) if leaf == "y"]
     if not node_types and "" not in dataset.counts and len(dataset.counts) != 1:
-        raise InvalidInputError("--split needs labels, or nodes of a single type")
+        raise InvalidInputError("`split=` needs labels, or nodes of a single type")
     for node_type in node_types or ([""] if "" in dataset.counts else list(dataset.counts)):
         y = dataset.tables.get(table_name(node_type, "y"))
         eligible = None if y is None else labels.is_labelled(y)
@@ -184,12 +184,14 @@ def _drawn(eligible: LazyArray | None, roles: np.ndarray, role: int, size: int) 
     return LazyArray("the split", (size,), INT64, read)
 
 
-def finish(work: Work, dataset: Dataset, fractions: Sequence[float] | None, seed: int) -> None:
+def finish(work: Work, dataset: Dataset) -> None:
     _check(work, dataset)
     _convert_features(work, dataset)
-    if fractions := fractions or dataset.fractions:
-        _draw_splits(dataset, fractions, seed)
-    for graph, edges in dataset.graphs.items():
-        settle_direction(work, graph, edges)
+    if fractions := work.split if isinstance(work.split, list) else dataset.fractions:
+        _draw_splits(dataset, fractions, work.seed)
+    if not (work.allow_leaks or dataset.is_export):
+        leaks.refuse_leaks(work, dataset)
+    for graph in dataset.graphs:
+        settle_direction(work, dataset, graph)
     if work.append:
         appending.add_edges(work, dataset)

@@ -48,7 +48,7 @@ def _mirrored(work: Work, part: EdgePart, twin: str) -> EdgePart:
         ends = [pairs.column(0), pairs.column(1)]
     leaves = set(map(leaf_of, schema.tables_per(work.state, EDGE, twin)))
     values = {leaf: rows for leaf, rows in part.values.items() if leaf in leaves}
-    return replace(part, name=twin, ends=ends[::-1], values=values, shape=None, nodes=None)
+    return replace(part, name=twin, ends=ends[::-1], values=values, shape=None, nodes=None, is_table=False)
 
 
 def with_twins(work: Work, parts: list[EdgePart]) -> list[EdgePart]:
@@ -68,6 +68,7 @@ def without_repeats(work: Work, parts: list[EdgePart]) -> list[EdgePart]:
         part.digest, graph = digest_of(part), work.state.graphs.get(part.name)
         if work.append and graph and part.digest in graph.meaning.digests:
             work.note(f"{part.name} was given the edges of {part.ends[0].origin} before, so they were not added again")
+            work.rows_left_out += len(part.ends[0]) * part.is_table
         else:
             fresh.append(part)
     return fresh

@@ -1,4 +1,4 @@
-"""`--replace`: what goes with the things that are replaced, and what must not be left on other nodes."""
+"""`replace=True`: what goes with the things that are replaced, and what must not be left on other nodes."""
 
 from __future__ import annotations
 
@@ -80,6 +80,6 @@ def outdated(work: Work, dataset: Dataset, written: set[str], replaced: dict[str
             raise InvalidInputError(
                 f"the new {f'{node_type} nodes'.strip()} are not numbered as the stored ones, so {', '.join(left)} "
                 "would be left on other nodes; give those too, drop them first with tx.drop, or import into a new "
-                "store. --append adds and changes nodes by their ids"
+                "store. `append=True` adds and changes nodes by their ids"
             )
     return sorted((stale - written) & state.tables.keys())

@@ -19,7 +19,7 @@ def stored_table(work: Work, name: str) -> LazyArray:
 
 def stored_counts(work: Work, node_type: str) -> dict[str, int]:
     """What says which nodes of a type exist, each with its count of them: x and the graphs, or failing those any of
-    its tables. Under --replace, an id map alone does not."""
+    its tables. Under `replace=True`, an id map alone does not."""
     state = work.state
     tables = schema.tables_per(state, meanings.NODE, node_type)
     counts = {name: table.rows for name, table in tables.items() if table.meaning.role == meanings.FEATURES}

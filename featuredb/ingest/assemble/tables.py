@@ -8,14 +8,16 @@ from typing import Any
 
 from ...errors import InvalidInputError
 from ...storage.meanings import EDGE, NODE
-from ...storage.names import SPLITS, ends_in_name, prefix_of, table_name
+from ...storage.names import SPLITS, ends_in_name, plain_name, prefix_of, table_name
 from ..base.lazy import LazyArray, paired
 from ..base.texts import Texts
 from ..base.work import Work
 from ..formats.detect import Item, open_one
+from ..formats.picking import read_numbers
 from ..formats.sheet import Sheet
 from ..formats.sparse import Sparse
 from ..schema import flags
+from ..schema.columns import Headings
 from ..schema.edges import propose_edges
 from ..schema.nodes import propose_nodes
 from ..schema.spec import Edges, Nodes, column_fields
@@ -24,7 +26,8 @@ from . import recalling
 from .appending import check_guessed_type
 from .dataset import Dataset
 from .joining import Parts, assemble
-from .parts import NodePart, array_edges, as_ids, read_edges, read_ids, read_nodes
+from .leaks import headings_of
+from .parts import EdgePart, NodePart, array_edges, as_ids, read_edges, read_nodes, read_split
 from .stored import stored_counts
 
 ROLES = ("edge_index", "x", "y", *SPLITS)
@@ -32,7 +35,7 @@ ROLES = ("edge_index", "x", "y", *SPLITS)
 
 def as_rows(work: Work, item: Item) -> LazyArray:
     if isinstance(item, Sheet):
-        return item.numbers()
+        return read_numbers(item)
     return item.rows(work) if isinstance(item, Sparse) else item
 
 
@@ -65,17 +68,16 @@ class _Gatherer:
                 spec = replace(spec, undirected=False)  # the option decides, for all graphs alike
             if work.append and may_have_types and (known := recalling.graph_by_headings(work, item)):
                 spec, may_have_types = replace(spec, type=known.split("/") if "/" in known else None), False
-            given, recall = spec, recalling.Recall(item, spec, self._graph_name(spec))
-            spec = propose_edges(item, recall.before_inference(), may_have_types, has_nodes)
-            if spec.type != given.type:  # it is for another graph than it seemed
+            given = spec
+            recall = recalling.Recall(item, given, self._graph_name(spec))
+            spec = propose_edges(item, recall.recalled(), may_have_types, has_nodes)
+            if work.append and spec.type != given.type:  # it is for another graph than it seemed
                 recall = recalling.Recall(item, replace(given, type=spec.type), self._graph_name(spec))
-                if work.append and self._graph_name(spec) in work.state.graphs:
-                    spec = propose_edges(item, recall.before_inference(), False, has_nodes)
-            spec = recall.after_inference(spec)
+                spec = propose_edges(item, recall.recalled(), False, has_nodes)
+            spec = recall.checked(spec)
             work.claim(name := self._graph_name(spec))
-            self._record(item, given, spec, EDGE, name)
-            part = read_edges(item, spec, name)
-            part.headings = recalling.headings_by_leaf(item, spec)
+            part = read_edges(item, spec, name, has_asked=work.append or given.tables is not None)
+            self._record(item, given, _without_failed(item, spec, part), EDGE, name)
         else:
             _refuse_columns(spec)
             if may_have_types and isinstance(item, Sparse) and item.shape[0] != item.shape[1]:
@@ -85,7 +87,7 @@ class _Gatherer:
                     )
                 else:
                     spec = replace(spec, type=UNNAMED_TYPES)
-                    work.note(f"{item.pairs.origin} is not square: read it as two node types; --node-types names them")
+                    work.note(f"{item.pairs.origin} is not square: read it as two node types; `node_types=` names them")
             work.claim(name := self._graph_name(spec))
             part = array_edges(work, name, item, spec.layout)
             part.undirected = spec.undirected is True
@@ -94,22 +96,30 @@ class _Gatherer:
             check_guessed_type(work, part.ends[0].origin, name, is_graph=True)
         stored = work.state.graphs.get(name)
         if work.append and stored and stored.meaning.is_undirected and is_said_directed:
-            raise InvalidInputError(f"{name} is undirected, and --append keeps it so; leave out --no-undirected")
+            raise InvalidInputError(
+                f"{name} is undirected, and `append=True` keeps it so; leave out `undirected=False`"
+            )
         self.parts.edges.append(part)
 
+    def _label_headings(self, node_type: str) -> set[str]:
+        stored = headings_of(self.work, self.dataset, table_name(node_type, "y"))
+        parts = [part for part in self.parts.nodes if part.type == node_type]
+        return stored | {plain_name(heading) for part in parts for heading in part.headings.get("y", ())}
+
     def add_nodes(self, spec: Nodes, role: str = "x", has_labels: bool = False) -> None:
+        """`has_labels` is whether another table has them."""
         work, item, node_type = self.work, spec.source, spec.type or ""
         if isinstance(item, Sheet):
             edges = self.parts.edges
             ends = [p.ends[-side] for p in edges for side in (0, 1) if ends_in_name(p.name)[side] == node_type]
             given = flags.with_options(work, spec)
             recall = recalling.Recall(item, given, node_type)
-            spec = propose_nodes(item, recall.before_inference(has_labels), ends, role, has_labels, recall.may_add_time)
-            spec = recall.after_inference(spec) if work.name is None else spec
+            labels = self._label_headings(node_type) if has_labels else None
+            spec = propose_nodes(item, recall.recalled(has_labels), ends, role, labels, recall.may_add_time)
+            spec = recall.checked(spec) if work.name is None else spec
             work.claim(*([work.name or table_name(node_type, role)] if spec.features or role == "y" else []))
             self._record(item, given, spec, NODE, node_type)
             part = read_nodes(item, spec)
-            part.headings = recalling.headings_by_leaf(item, spec)
         else:
             _refuse_columns(spec)
             rows = as_rows(work, item)
@@ -123,8 +133,21 @@ class _Gatherer:
         self.parts.nodes.append(part)
 
     def add_specs(self, specs: list[Any], kind: Any) -> None:
+        labelled = {spec.type for spec in specs if isinstance(spec, Nodes) and spec.label is not None}
         for spec in (spec for spec in specs if isinstance(spec, kind)):
-            (self.add_edges if kind is Edges else self.add_nodes)(spec)
+            if kind is Edges:
+                self.add_edges(spec)
+            else:
+                self.add_nodes(spec, has_labels=spec.type in labelled and spec.label is None)
+
+
+def _without_failed(sheet: Sheet, spec: Edges, part: EdgePart) -> Edges:
+    """With the columns that turned out to hold words among the skipped."""
+    tables = spec.tables if isinstance(spec.tables, dict) else {}
+    if not (failed := [tables[leaf] for leaf in tables if leaf not in part.values]):
+        return spec
+    skipped = list(map(Headings(sheet).name, Headings(sheet).find([spec.skip or [], failed])))
+    return replace(spec, tables={leaf: tables[leaf] for leaf in tables if leaf in part.values}, skip=skipped)
 
 
 def _refuse_columns(spec: Nodes | Edges) -> None:
@@ -146,7 +169,7 @@ def _opened(work: Work, specs: list[Any]) -> list[Any]:
 def add_described(work: Work, dataset: Dataset, specs: list[Any]) -> None:
     """Tables that came as `Nodes` and `Edges`."""
     if (work.name is not None and len(specs) > 1) or work.keys:
-        raise InvalidInputError("--name and --key do not apply to Nodes and Edges: their types fix the names")
+        raise InvalidInputError("`name=` and `keys=` do not apply to Nodes and Edges: their types fix the names")
     gatherer, specs = _Gatherer(work, dataset), _opened(work, specs)
     dataset.order = [spec.type or "" for spec in specs if isinstance(spec, Nodes)]
     gatherer.add_specs(specs, Edges)
@@ -155,7 +178,7 @@ def add_described(work: Work, dataset: Dataset, specs: list[Any]) -> None:
 
 
 def _type_by_name(work: Work, role: str) -> Any:
-    """`--name user/x` and `--name user/buys/item` say the types too."""
+    """`name='user/x'` and `name='user/buys/item'` say the types too."""
     name = work.name or ""
     if not all(parts := name.split("/")):
         return None
@@ -167,7 +190,7 @@ def _type_by_name(work: Work, role: str) -> Any:
 def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
     """Arrays and tables that came as edge_index, x, y or a split."""
     if work.name is not None and len(items) != 1:
-        raise InvalidInputError("--name serves a source with one array; for others use --key NAME=KEY")
+        raise InvalidInputError("`name=` serves a source with one array; for others use `keys={'NAME': 'KEY'}`")
     sheets = {role: item for role in ROLES[:3] if isinstance(item := items.get(role), Sheet)}
     described, further = flags.described(work, sheets)
     specs = flags.from_options(work, {role: sheet for role, sheet in sheets.items() if role not in described})
@@ -190,14 +213,14 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
         )
         gatherer.add_edges(spec, edge_type is None and work.node_types is None and not work.name, has_nodes)
     gatherer.add_specs(explicit, Nodes)
-    for role in ("x", "y"):
+    for role in ("y", "x"):  # so that the labels are known, and can be kept out of the features
         if role in items and role not in described:
             nodes = replace(specs.get(role) or Nodes(items[role]), type=node_type(role))
             gatherer.add_nodes(nodes, role, has_labels=role == "x" and "y" in items)
     for role in SPLITS:
         if (split := items.get(role)) is not None:
             own = node_type(role) or ""
-            ids = read_ids(split, own) if isinstance(split, Sheet) else as_ids(work, as_rows(work, split).flat())
+            ids = read_split(split, own) if isinstance(split, Sheet) else as_ids(work, as_rows(work, split).flat())
             gatherer.parts.lists[work.name or table_name(own, role)] = ids
             dataset.needs_source = True
     work.claim(*gatherer.parts.lists)
@@ -211,6 +234,8 @@ def add_named_graph(work: Work, dataset: Dataset, name: str, item: Item) -> None
     else:
         part = array_edges(work, name, item)
     if any(isinstance(own, Texts) for own in [*part.ends, *part.values.values()]):
-        raise InvalidInputError(f"{part.ends[0].origin} holds text; import it with --edges and --name {name}")
+        raise InvalidInputError(
+            f"{part.ends[0].origin} holds text; import it with `source['edges']` and `name={name!r}`"
+        )
     ends: list[Any] = part.ends
     dataset.add_graph(name, paired(*ends) if ends[1:] else ends[0]).features = part.values

@@ -2,54 +2,95 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from ..._arrays import run_starts
 from ...errors import InvalidInputError
 from ...storage import levels
+from ...storage.meanings import TIME, Meaning
+from ...storage.names import LIKE_A_TIME
 from ..base.lazy import BOOL, INT64, LazyArray, Spill, chained, in_memory, together, where_true
 from ..base.regroup import Records, place, regroup
 from ..base.work import Work
-from .dataset import EdgeList
+from .dataset import Dataset, EdgeList
 from .numbering import refuse_negative
 
 BUCKET_EDGES = 1 << 20
 
 
-def _one_way(work: Work, pairs: LazyArray) -> Iterator[Records]:
-    """(edge numbers, True) for the edges whose reverse is absent. An edge and its reverse meet in one bucket."""
+def _mixed(words: np.ndarray) -> np.ndarray:
+    """One to one on uint64, with every bit in the upper half depending on many."""
+    return (words ^ (words >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+
+
+def _fingerprints(chunks: Sequence[np.ndarray]) -> np.ndarray:
+    """64 bits for each row of these tables. Those of a single column never collide."""
+    prints = np.zeros(len(chunks[0]), np.uint64)
+    for chunk in chunks:
+        for column in chunk.reshape(len(chunk), -1).T:
+            prints = _mixed(prints) ^ np.ascontiguousarray(column).view(f"u{column.itemsize}")
+    return prints
+
+
+def _one_way(work: Work, pairs: LazyArray, events: Sequence[LazyArray] = ()) -> Iterator[Records]:
+    """(edge numbers, True) for the edges that no other reverses with the same `events`. Those meet in one bucket."""
     bucket_count = len(pairs) // BUCKET_EDGES + 1
 
     def dealt() -> Iterator[tuple[np.ndarray, Records]]:
-        for start, chunk in pairs.numbered():
+        start = 0
+        for chunk, *values in together(pairs, *events):
             refuse_negative(pairs, start, chunk)
-            pairs.refuse(start, chunk, chunk >= 2**31, "the node id {} is over the limit of 2**31 for --undirected")
-            src, dst = chunk.T
+            pairs.refuse(
+                start, chunk, chunk >= 2**31, "the node id {} is over the limit of 2**31 for `undirected=True`"
+            )
+            numbers = np.flatnonzero(chunk[:, 0] != chunk[:, 1])
+            src, dst = chunk[numbers].T
             pair = np.minimum(src, dst) << 31 | np.maximum(src, dst)
-            mixed = (pair.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
-            numbers = np.flatnonzero(src != dst)
+            prints = [_fingerprints(values)[numbers]] if values else []
+            mixed = _mixed(sum(prints, pair.view(np.uint64))) >> np.uint64(32)
             if len(numbers):
-                yield (
-                    mixed.view(np.int64)[numbers] % bucket_count,
-                    ((pair << 1 | (src < dst))[numbers], numbers + start),
-                )
+                yield mixed.view(np.int64) % bucket_count, (numbers + start, pair << 1 | (src < dst), *prints)
+            start += len(chunk)
 
     for bucket in regroup(work, dealt(), bucket_count):
         if pieces := list(bucket):
-            keys, numbers = (np.concatenate(column) for column in zip(*pieces, strict=True))
-            order = np.argsort(keys)
+            numbers, keys, *prints = (np.concatenate(column) for column in zip(*pieces, strict=True))
+            order = np.lexsort((*prints, keys >> 1)) if prints else np.argsort(keys)
             keys = keys[order]
-            reverse = keys[np.minimum(np.searchsorted(keys, keys ^ 1), len(keys) - 1)]
-            lonely = numbers[order[reverse != keys ^ 1]]
+            is_first = np.logical_or.reduce([run_starts(keys >> 1), *(run_starts(own[order]) for own in prints)])
+            firsts = np.flatnonzero(is_first)
+            sizes, rising = np.diff(firsts, append=len(keys)), np.add.reduceat(keys & 1, firsts)
+            lonely = numbers[order[np.repeat((rising == 0) | (rising == sizes), sizes)]]
             yield lonely, np.ones(len(lonely), bool)
 
 
-def add_reverse_edges(work: Work, edges: EdgeList, only: LazyArray | None = None) -> None:
+def _events(dataset: Dataset, name: str) -> list[LazyArray]:
+    """The tables that tell one event between two nodes from another: times, relations, and columns without a heading,
+    which may be either."""
+    found = []
+    for leaf, rows in dataset.graphs[name].features.items():
+        meaning = dataset.meanings.get(f"{name}/{leaf}", Meaning())
+        is_unheaded = any(heading.startswith("column ") for heading in meaning.headings)
+        if (
+            meaning.role == TIME
+            or LIKE_A_TIME.fullmatch(leaf)
+            or rows.dtype.kind == "M"
+            or leaf == "edge_type"
+            or is_unheaded
+        ):
+            found.append(rows)
+    return found
+
+
+def add_reverse_edges(
+    work: Work, edges: EdgeList, events: Sequence[LazyArray] = (), only: LazyArray | None = None
+) -> None:
     """Append the reverse of each edge that lacks one, with the same features. The given edges keep their `e_id`."""
     spill, like = Spill(work), in_memory(np.empty(0, bool), "")
-    for block in place(work, _one_way(work, edges.pairs), len(edges.pairs), like, False):
+    for block in place(work, _one_way(work, edges.pairs, events), len(edges.pairs), like, False):
         spill.append(block)
     lonely = mask = spill.rows(edges.pairs.origin, BOOL)
     if only is not None:
@@ -79,21 +120,22 @@ def _stays_undirected(work: Work, name: str, edges: EdgeList) -> bool:
 
     if _is_symmetric(work, LazyArray(name, (graph.num_edges, 2), INT64, read)):
         raise InvalidInputError(
-            f"each stored edge of {name} has its reverse, but not each of {edges.pairs.origin}; pass --undirected to "
-            "add those, or --no-undirected. The store will remember"
+            f"each stored edge of {name} has its reverse, but not each of {edges.pairs.origin}; pass "
+            "`undirected=True` to add those, or `undirected=False`. The store will remember"
         )
     edges.is_undirected = False
     return False
 
 
-def settle_direction(work: Work, name: str, edges: EdgeList) -> None:
+def settle_direction(work: Work, dataset: Dataset, name: str) -> None:
     """By the option, or else by the stored graph, or else by what the source says of itself."""
+    edges = dataset.graphs[name]
     if work.undirected is False:
         edges.is_undirected = bool(edges.is_undirected)
     elif edges.src_type != edges.dst_type:
         if work.undirected or edges.undirected is not None:
             work.note(f"{name} stays directed: it joins two node types")
     elif work.undirected or _stays_undirected(work, name, edges):
-        add_reverse_edges(work, edges)
+        add_reverse_edges(work, edges, _events(dataset, name))
     elif edges.undirected is not None:
-        add_reverse_edges(work, edges, edges.undirected)
+        add_reverse_edges(work, edges, _events(dataset, name), edges.undirected)

@@ -47,13 +47,13 @@ def _attachable(work: Work, tables: dict[str, LazyArray]) -> set[str]:
         if is_main_features(work, name) and rows.attachment is None:
             raise InvalidInputError(
                 f"cannot attach {rows.origin}: only uncompressed little-endian rows in C order can be used in place, "
-                "without conversion; leave out --attach to copy them"
+                "without conversion; leave out `attach=True` to copy them"
             )
     names = {
         n for n, rows in tables.items() if rows.attachment and (is_main_features(work, n) or is_float_matrix(n, rows))
     }
     if not names:
-        raise InvalidInputError("--attach found no features to use in place")
+        raise InvalidInputError("`attach=True` found no features to use in place")
     return names
 
 
@@ -77,7 +77,7 @@ def _check_against_store(work: Work, dataset: Dataset, written: set[str]) -> Non
 
 
 def _write_graphs(work: Work, tx: Transaction, dataset: Dataset, grown: set[str]) -> None:
-    """With --append, every stored graph also grows with its nodes."""
+    """With `append=True`, every stored graph also grows with its nodes."""
     for name, edges in dataset.graphs.items():
         counts = dataset.counts[edges.src_type], dataset.counts[edges.dst_type]
         chunks = (chunk.T for chunk in _streamed(work, name, edges.pairs))
@@ -111,7 +111,7 @@ def _replaced(work: Work, dataset: Dataset, written: set[str]) -> tuple[dict[str
     return types, replacing.outdated(work, dataset, written, types) if work.replace else []
 
 
-def write(work: Work, dataset: Dataset, attach: bool, version: int, dry_run: bool) -> None:
+def write(work: Work, dataset: Dataset, version: int) -> None:
     """`version` is the store's when the import began. A dry run reads it all, which finds the faults."""
     tables = dataset.all_tables()
     for graph, edges in dataset.graphs.items():
@@ -122,13 +122,13 @@ def write(work: Work, dataset: Dataset, attach: bool, version: int, dry_run: boo
         if dataset.has_repeats:
             return
         raise InvalidInputError("the source holds nothing that a store can keep")
-    attached = _attachable(work, tables) if attach else set()
+    attached = _attachable(work, tables) if work.attach else set()
     copied = [(name, rows) for name, rows in [*tables.items(), *dataset.tails.items()] if name not in attached]
     codecs = encoding.codecs_of(work, dataset)
     byte_count = sum(encoding.least_bytes(name, rows, codecs.get(name)) for name, rows in copied)
     byte_count += sum(8 * (len(edges.pairs) + dataset.counts[edges.dst_type]) for edges in dataset.graphs.values())
     work.need_disk(byte_count, "the import")
-    if dry_run:
+    if work.dry_run:
         _check_against_store(work, dataset, written)
         _replaced(work, dataset, written)
         for name, rows in [*((name, edges.pairs) for name, edges in dataset.graphs.items()), *copied]:
@@ -163,6 +163,8 @@ def write(work: Work, dataset: Dataset, attach: bool, version: int, dry_run: boo
             _update(work, tx, name, *change)
         for name, rows in dataset.tails.items():
             tx.append(name, _streamed(work, name, rows, codecs.get(name)))
+        if dataset.manifest:
+            describing.exported(tx, dataset.manifest, changed=set(dataset.graphs) if work.undirected else set())
         tx._state = tx._settled(tx._state, {})
         describing.erased(tx, dataset)
         for name in tx._state.graphs:

@@ -14,9 +14,14 @@ _ONE = np.uint64(1)
 class Bitmap:
     def __init__(self, chunks: Iterable[np.ndarray], largest: int) -> None:
         self._words = np.zeros(max(0, largest) // 64 + 1, np.uint64)
+        octets = self._words.view(np.uint8)
         for chunk in chunks:
             ids = chunk.reshape(-1)
-            np.bitwise_or.at(self._words, ids >> 6, _ONE << (ids & 63).astype(np.uint64))
+            places, bits = ids >> 3, np.uint8(1) << (ids.astype(np.uint8) & np.uint8(7))
+            while len(places):  # of several bits for one byte, one is set in each round; `bitwise_or.at` is slower
+                octets[places] |= bits
+                lost = np.flatnonzero(octets.take(places) & bits == 0)
+                places, bits = places[lost], bits[lost]
         self._below = np.zeros(len(self._words) + 1, np.int32 if largest < 2**31 - 1 else np.int64)
         for start in range(0, len(self._words), 1 << 20):
             counts = _popcount(self._words[start : start + (1 << 20)])
@@ -25,22 +30,25 @@ class Bitmap:
 
     def ranks(self, ids: np.ndarray) -> np.ndarray:
         """How many members are below each, or -1 for one that is no member."""
-        index = np.clip(ids >> 6, 0, len(self._words) - 1)
-        words, bits = self._words[index], _ONE << (ids & 63).astype(np.uint64)
-        is_member = ((words & bits) != 0) & (index == ids >> 6)
-        return np.where(is_member, self._below[index] + _popcount(words & (bits - _ONE)), -1)
+        ids = ids.astype(INT64, copy=False)
+        index = ids >> 6
+        shifted = self._words.take(index, mode="clip") << (~ids & 63).view(np.uint64)  # its own bit is the highest
+        ranks = self._below.take(index, mode="clip") + _popcount(shifted) - 1
+        ranks[(shifted.view(np.int64) >= 0) | (index.view(np.uint64) >= len(self._words))] = -1
+        return ranks
 
     def members(self, origin: str) -> LazyArray:
         def read() -> Iterator[np.ndarray]:
             for start in range(0, len(self._words), 1 << 14):
                 bits = np.unpackbits(self._words[start : start + (1 << 14)].view(np.uint8), bitorder="little")
-                yield np.flatnonzero(bits) + 64 * start
+                yield np.flatnonzero(bits.view(bool)) + 64 * start
 
         return LazyArray(origin, (self.count,), INT64, read)
 
 
 def _popcount(words: np.ndarray) -> np.ndarray:
-    """NumPy 1 has no `bitwise_count`."""
+    if hasattr(np, "bitwise_count"):  # from NumPy 2 on
+        return np.bitwise_count(words).astype(INT64)
     pairs, nibbles, octets, ones = (np.uint64(0x0101010101010101 * byte) for byte in (0x55, 0x33, 0x0F, 0x01))
     words = words - ((words >> _ONE) & pairs)
     words = (words & nibbles) + ((words >> np.uint64(2)) & nibbles)

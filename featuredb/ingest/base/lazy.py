@@ -11,6 +11,7 @@ import numpy as np
 
 from ...codecs.entries import Entries
 from ...errors import InvalidInputError
+from .options import is_storable
 from .work import Work
 
 CHUNK_BYTES = 8 << 20
@@ -25,10 +26,6 @@ ROUNDING = 1e-4
 
 def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
-
-
-def is_storable(dtype: np.dtype) -> bool:
-    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype.name == "bfloat16"
 
 
 def is_table(rows: LazyArray) -> bool:
@@ -213,7 +210,7 @@ def cast(rows: LazyArray, start: int, chunk: np.ndarray, dtype: np.dtype) -> np.
     with np.errstate(all="ignore"):
         result = chunk.astype(dtype)
         lost = np.isinf(result) & np.isfinite(chunk) if is_float(dtype) else result != chunk
-    rows.refuse(start, chunk, lost, f"the value {{}} does not fit {dtype}; choose a wider --dtype")
+    rows.refuse(start, chunk, lost, f"the value {{}} does not fit {dtype}; choose a wider `dtype=`")
     return result
 
 

@@ -18,7 +18,9 @@ NODE_ID = re.compile(rf"{PLAIN_ID.pattern}|.*_id|(node_)?name|idx|index|key")
 LABEL = re.compile(r"(node_|ml_)?(label|class|category|target)(s|_id|_name)?|y")
 FEATURE = re.compile(r"(feat|feature|attr|attribute|word|col|column|dim)(_?(id|idx|index))?|(f|feat|feature)_?\d+")
 VALUE = re.compile(r"value|val|count|weight")
-EDGE_ID = re.compile(r"(e|edge)?_?id")
+EDGE_ID = re.compile(r"(e|edge)?_?(id|idx|index)")
+INDEX = re.compile(r"index|(index_)?level_\d+|unnamed_\d+(_\d+)?")  # as pandas heads one that it saves
+END_TYPE = re.compile(rf"({_FROM}|{_TO})_(node_)?(type|kind)")
 WEIGHT = re.compile(r"(edge_)?weights?|w")
 RELATION = re.compile(r"(rel|relation|relationship)(_(type|id|name))?|predicate|edge_type")
 TIME = LIKE_A_TIME
@@ -40,7 +42,7 @@ THING = re.compile(
     r"item|movie|film|book|product|song|track|artist|album|article|paper|post|video|game|business|venue|anime|recipe"
     r"|news|ad|tag|category|course|repo|shop|store|merchant|hotel|restaurant|place|poi|location"
 )
-PEERS = re.compile(r"friend|neighbou?r|parent|child|other|peer|trust(or|er|ee)|ref|reference|citation")
+PEERS = re.compile(r"friend|neighbou?r|parent|child|other|peer|trust(or|er|ee)|ref|reference|citation|left|right")
 
 # The store's name for an array or file, and the other names that it goes by.
 _ROLES = {

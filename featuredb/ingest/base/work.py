@@ -8,49 +8,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from tqdm import tqdm
 
 from ...errors import InvalidInputError
 from ...io import fs
 from ...storage.scratch import Spool
 from ...storage.state import State
+from .options import Options
 
 if TYPE_CHECKING:
     from ...database import Database
 
 
 @dataclass
-class Work:
-    """The options are those of `import_data`. Leaving the `with` block closes the archives that were opened."""
+class Work(Options):
+    """Leaving the `with` block closes the archives that were opened."""
 
     db: Database
     scratch_folder: Path
-    replace: bool = False
-    append: bool = False
-    name: str | None = None
-    keys: dict[str, str] = field(default_factory=dict)
-    columns: dict[str, Any] = field(default_factory=dict)
-    node_types: tuple[str, ...] | None = None  # empty for the untyped graph
-    dtype: np.dtype | None = None
-    codec: str | None = None
-    dim: int | None = None
-    undirected: bool | None = None
-    features_format: str | None = None
-    edges_format: str | None = None
-    num_nodes: int | None = None
-    header: bool | None = None
-    id_column: bool | None = None
-    text_ids: bool = False
-    one_based: bool = False
-    encoding: str | None = None
-    date_format: str | None = None
-    split_name: str | None = None  # None again once a reader has used it
-    progress: bool | None = False
     described: list[Any] = field(default_factory=list)  # the schema's entries that no table has matched yet
     headings: set[str] = field(default_factory=set)  # plain names of the columns that were asked for
-    unused: set[str] = field(default_factory=set)  # options that were given, until something honours them
+    used: set[str] = field(default_factory=set)  # options that something has honoured
     notes: list[str] = field(default_factory=list)
+    rows_read: dict[object, int] = field(default_factory=dict)  # by sheet
+    rows_left_out: int = 0
     resources: ExitStack = field(default_factory=ExitStack)
 
     def __enter__(self) -> Work:
@@ -74,19 +55,19 @@ class Work:
             self.notes.append(text)
 
     def use(self, option: str) -> Any:
-        self.unused.discard(option)
+        self.used.add(option)
         return getattr(self, option)
 
     def claim(self, *names: str) -> None:
         """Refuse to overwrite unless asked to. Readers call this early, before any long parse."""
         if not (self.replace or self.append) and (taken := [name for name in names if name in self.db]):
             raise InvalidInputError(
-                f"{self.db.path} already has {', '.join(taken)}; pass --replace to overwrite, or --append to add"
+                f"{self.db.path} already has {', '.join(taken)}; pass `replace=True`, or `append=True` to add"
             )
 
     def choose_split(self, names: list[str]) -> str:
         """The published split that was asked for, or else the first."""
-        name, self.split_name = self.split_name, None
+        name = self.use("split") if isinstance(self.split, str) else None
         if name is not None and name not in names:
             raise InvalidInputError(f"this dataset has no split {name!r}; it has {', '.join(names)}")
         return name or names[0]

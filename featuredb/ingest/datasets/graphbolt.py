@@ -21,7 +21,7 @@ from ..base.words import role_of
 from ..base.work import Work
 from ..formats.npy import read_npy
 from ..formats.objects import read_pt
-from ..formats.sheet import Pick
+from ..formats.picking import Pick, read_columns
 from ..formats.text import TextSheet
 from ..sources.files import File, Folder
 
@@ -85,7 +85,7 @@ def _read(work: Work, folder: Folder, metadata: dict[str, Any]) -> Dataset:
     for entry in graph["edges"]:
         file = _file(folder, entry)
         if entry["format"] == "csv":
-            (pairs,) = TextSheet(file, bare=True).require_width(2).read(Pick([0, 1], INT64))
+            (pairs,) = read_columns(TextSheet(file, bare=True).require_width(2), Pick([0, 1], INT64))
         else:
             pairs = edge_pairs(read_npy(file))
         dataset.add_graph(_type(entry) or "graph", pairs)

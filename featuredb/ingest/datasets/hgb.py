@@ -19,7 +19,7 @@ from ..base import limits
 from ..base.lazy import FLOAT32, INT64, Spill, in_memory, together
 from ..base.work import Work
 from ..formats.lines import blocks, lines
-from ..formats.sheet import Pick
+from ..formats.picking import Pick, read_columns
 from ..formats.text import TextSheet
 from ..sources.files import File, Folder
 
@@ -97,8 +97,8 @@ def _add_links(
     names: dict[int, str],
     meanings: dict[int, str],
 ) -> None:
-    ends, kinds, weights = (
-        TextSheet(file, bare=True).require_width(4).read(Pick([0, 1], INT64), Pick([2], INT64), Pick([3], FLOAT32))
+    ends, kinds, weights = read_columns(
+        TextSheet(file, bare=True).require_width(4), Pick([0, 1], INT64), Pick([2], INT64), Pick([3], FLOAT32)
     )
     spills: dict[tuple[int, int, int], tuple[Spill, Spill]] = defaultdict(lambda: (Spill(work), Spill(work)))
     for pairs, kind, weight in together(within(ends, len(types), "in node.dat"), kinds, weights):

@@ -61,7 +61,7 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
         add_split_dict(work, dataset, folder["split_dict.pt"], paper)
     elif work.choose_split(["contiguous", "random"][:: 1 if count == _FULL_PAPERS and not paper else -1]) == "random":
         dataset.fractions = 0.6, 0.2, 0.2
-        work.note("IGB's loader splits at random, as --seed did here; --split contiguous takes the papers in order")
+        work.note("IGB's loader splits at random, as `seed=` did here; `split='contiguous'` takes the papers in order")
     else:
         labelled = _FULL_LABELLED if count == _FULL_PAPERS else count
         train, validation = int(labelled * 0.6), int(labelled * 0.2)

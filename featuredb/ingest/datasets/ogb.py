@@ -17,7 +17,7 @@ from ..formats.detect import Item
 from ..formats.lines import blocks, lines
 from ..formats.npy import read_npz
 from ..formats.objects import read_pt
-from ..formats.sheet import Pick
+from ..formats.picking import Pick, read_columns, read_numbers
 from ..formats.text import TextSheet
 from ..sources.files import File, Folder, open_zip
 
@@ -30,7 +30,7 @@ _ONE_WAY = r"split/(sales_ranking|species|throughput|target)/.*|raw/edge_year\.c
 
 
 def _numbers(file: File) -> LazyArray:
-    return TextSheet(file, bare=True).numbers()
+    return read_numbers(TextSheet(file, bare=True))
 
 
 def _only_count(rows: LazyArray) -> int:
@@ -58,7 +58,7 @@ def _add_edge_table(edges: EdgeList, key: str, rows: LazyArray) -> None:
 
 
 def _add_csv_edges(dataset: Dataset, folder: Folder, name: str, prefix: str) -> None:
-    (pairs,) = TextSheet(folder[prefix + "edge.csv.gz"], bare=True).require_width(2).read(Pick([0, 1], INT64))
+    (pairs,) = read_columns(TextSheet(folder[prefix + "edge.csv.gz"], bare=True).require_width(2), Pick([0, 1], INT64))
     edges = dataset.add_graph(name, _check_count(pairs, _numbers(folder[prefix + "num-edge-list.csv.gz"])))
     for found in folder.under(prefix).match(r"(edge[-_]\w+)\.csv\.gz"):
         _add_edge_table(edges, found[1], _numbers(folder[prefix + found[0]]))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from ...errors import InvalidInputError
 from ..assemble.dataset import Dataset
 from ..base.lazy import INT64, in_memory
 from ..base.work import Work
-from ..formats.sheet import Pick
+from ..formats.picking import Pick, read_columns
 from ..formats.sparse import Sparse
 from ..formats.text import TextSheet
 from ..formats.unpickle import load_pickle
@@ -39,7 +39,9 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
         if getattr(value, "ndim", 0) != 2 or 0 in value.shape or (scipy.sparse.issparse(value) and "y" in part):
             raise InvalidInputError(f"{folder[prefix + part].origin} does not hold a matrix")
     allx, tx, y, ally, ty = parts.values()
-    test = TextSheet(folder[prefix + "test.index"], bare=True).require_width(1).read(Pick([0], INT64))[0].load()[:, 0]
+    test = read_columns(TextSheet(folder[prefix + "test.index"], bare=True).require_width(1), Pick([0], INT64))[
+        0
+    ].load()[:, 0]
     known = len(ally)
     fits = (allx.shape[0], tx.shape, ty.shape) == (known, (len(test), allx.shape[1]), (len(test), ally.shape[1]))
     if not fits or test.min() < known or len(np.unique(test)) != len(test):

@@ -11,6 +11,7 @@ from ...errors import InvalidInputError
 from ...storage import meanings
 from ...storage.meanings import EDGE, ITEM, NODE, NOTHING, Meaning
 from ...storage.names import GRAPH, MASKS, SPLITS, table_name
+from ..assemble import labels
 from ..assemble.dataset import Dataset, edge_pairs
 from ..assemble.joining import Parts, assemble
 from ..assemble.parts import EdgePart
@@ -35,7 +36,7 @@ class _PygReader:
         self._used_keys: set[str] = set()
 
     def _arrays(self, store: Any, prefix: str) -> Arrays:
-        """By attribute, after --key."""
+        """By attribute, after `keys=`."""
         found: Arrays = {}
         for attr, value in store.items():
             where = f"{self._origin}/{table_name(prefix, attr)}"
@@ -79,6 +80,10 @@ class _PygReader:
     def _add_node_table(self, node_type: str, attr: str, item: LazyArray | Sparse) -> None:
         name = table_name(node_type, attr)
         self._add(name, item, Meaning(NODE, node_type))
+        if attr == "y":
+            self.dataset.tables[name] = labels.settled(
+                self._work, self.dataset, name, node_type, self.dataset.tables[name]
+            )
         if attr in MASKS:
             self.dataset.masks[table_name(node_type, SPLITS[MASKS.index(attr)])] = self.dataset.tables[name]
 
@@ -201,7 +206,7 @@ def _appended(work: Work, given: Dataset, origin: str) -> Dataset:
     """Its edges' ends are ids of the store's nodes."""
     if given.tables:
         raise InvalidInputError(
-            f"{origin} has {', '.join(given.tables)}, but no ids, which --append needs; give only its edges"
+            f"{origin} has {', '.join(given.tables)}, but no ids, which `append=True` needs; give only its edges"
         )
     parts = [
         EdgePart(name, [integers(own.pairs)], dict(own.features), are_rows=True) for name, own in given.graphs.items()
@@ -213,7 +218,7 @@ def _appended(work: Work, given: Dataset, origin: str) -> Dataset:
 
 def read(work: Work, source: PygArrays) -> Dataset:
     if work.name is not None:
-        raise InvalidInputError("--name serves a source with one array; for others use --key NAME=KEY")
+        raise InvalidInputError("`name=` serves a source with one array; for others use `keys={'NAME': 'KEY'}`")
     reading, data = _PygReader(work, source), source.data
     if hasattr(data, "edge_types") and hasattr(data, "_global_store"):
         reading.heterogeneous(data)

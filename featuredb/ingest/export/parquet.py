@@ -15,19 +15,20 @@ import featuredb
 
 from ... import schema
 from ..._arrays import among
-from ...errors import InvalidInputError, NotFoundError
+from ...errors import InvalidInputError
 from ...storage import meanings
-from ...storage.meanings import EDGE, NODE
+from ...storage.meanings import EDGE, NODE, Meaning
 from ...storage.names import CLASS_NAMES, RELATION_NAMES, leaf_of, table_name
+from ...storage.records import NodeTypeRecord
 from ...storage.state import State
 from ..assemble.idtables import stored_ids
 from ..base.bitmap import Bitmap
-from ..base.lazy import CHUNK_BYTES, FLOAT32, INT64, in_memory
-from ..base.regroup import place
+from ..base.lazy import CHUNK_BYTES, FLOAT32, INT64
+from ..base.manifest import EXPORT_KEY, Manifest
 from ..base.texts import as_strings
 from ..base.work import Work
 from ..idmap import IdMap
-from .arrays import edges_by_id, exported_dtype, finished
+from .output import edges_in_order, exported_dtype, finished
 
 _STEP_ROWS = 1 << 18
 
@@ -47,6 +48,7 @@ class _Export:
         self.tables = {name: snapshot.table(name, io="pread") for name in names if name in snapshot.tables()}
         row_bytes = sum(table.nbytes // max(1, len(table)) for table in self.tables.values())
         self.step = max(1, min(_STEP_ROWS, 4 * CHUNK_BYTES // max(1, row_bytes)))
+        self.meanings: dict[str, Meaning] = {}  # by column
         self._maps: dict[str, IdMap] = {}
         self._names: dict[str, pa.Array] = {}
 
@@ -71,6 +73,7 @@ class _Export:
         owner, leaf = self.state.tables[name].meaning.owner, schema.attribute_of(name, self.state.tables[name])
         if leaf in columns:
             raise InvalidInputError(f"{name} would take the place of the column {leaf}; export it to a folder")
+        self.meanings[leaf] = self.state.tables[name].meaning
         columns[leaf] = _column(values := self.tables[name][rows].view(exported_dtype(self.tables[name])))
         names = {"y": table_name(owner, CLASS_NAMES), "edge_type": RELATION_NAMES}.get(leaf, "")
         if names and names in self.snapshot and values.ndim == 1:
@@ -103,25 +106,16 @@ class _Export:
 
     def edges(self, name: str) -> Iterator[Columns]:
         """By `e_id`, without the removed ones."""
-        graph, first = self.snapshot.graph(name), 0
+        graph, none = self.state.graphs[name], np.empty((0, 2), INT64)
         self.require_rows(list(self.tables), graph.num_edge_ids, "edges")
-        none = np.empty((0, 2), INT64)
-        for pairs in (
-            place(self.work, edges_by_id(graph), graph.num_edge_ids, in_memory(none, name), -1)
-            if graph.num_edges
-            else [none]
-        ):
-            live = np.flatnonzero(pairs[:, 0] >= 0)
-            for start in range(0, max(1, len(live)), self.step):
-                own = live[start : start + self.step]
-                ends = zip(
-                    ("src", "dst"), self.state.graphs[name].meaning.ends or (None, None), pairs[own].T, strict=True
-                )
-                columns = {end: self.ids(node_type, np.ascontiguousarray(rows)) for end, node_type, rows in ends}
+        src_type, dst_type = graph.meaning.ends or (None, None)
+        for e_id, pairs in edges_in_order(self.work, self.snapshot, name) if graph.num_edges else [(none[:, 0], none)]:
+            for start in range(0, max(1, len(e_id)), self.step):
+                src, dst = np.ascontiguousarray(pairs[start : start + self.step].T)
+                columns = {"src": self.ids(src_type, src), "dst": self.ids(dst_type, dst)}
                 for table in self.tables:
-                    self.add_values(columns, table, first + own)
+                    self.add_values(columns, table, e_id[start : start + self.step])
                 yield columns
-            first += len(pairs)
 
 
 def _owner(state: State, name: str) -> tuple[str, str] | None:
@@ -138,8 +132,6 @@ def write_parquet(work: Work, snapshot: featuredb.Snapshot, path: Path, names: l
     """No names mean all tables of the one node type, and a graph's name alone all of its tables too."""
     state = snapshot._state
     for name in names or ():
-        if name not in snapshot:
-            raise NotFoundError(f"{work.db.path} has no table or graph named {name!r}")
         if _owner(state, name) is None:
             raise InvalidInputError(
                 f"{name} is not known to have a row for each node or edge; export it to a folder, or "
@@ -157,10 +149,13 @@ def write_parquet(work: Work, snapshot: featuredb.Snapshot, path: Path, names: l
     export = _Export(work, snapshot, names)
     chunks = map(pa.table, export.edges(owner) if per == EDGE else export.nodes(owner))
     first = next(chunks)
+    types = {owner: NodeTypeRecord(0, 0)} if per == NODE else {}
+    manifest = Manifest(types, export.meanings, {owner: state.graphs[owner].meaning} if per == EDGE else {}, {})
+    described = first.schema.with_metadata({EXPORT_KEY: manifest.dumped()})
     with (
         finished(path) as file,
         work.bar(path.name, None) as bar,
-        pq.ParquetWriter(file, first.schema, write_page_checksum=True) as writer,
+        pq.ParquetWriter(file, described, write_page_checksum=True) as writer,
     ):
         for chunk in itertools.chain([first], chunks):
             writer.write_table(chunk)

@@ -14,60 +14,120 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ...errors import InvalidInputError
+from ..base import limits
 from ..base.lazy import CHUNK_BYTES
+from ..base.manifest import EXPORT_KEY
+from ..base.texts import from_lengths, laid_out
 from ..base.work import Work
 from ..sources.files import File
 from .kinds import Kind, column_kind
 from .sheet import Sheet, Slab, by_column
 
 _SAMPLE_ROWS = 2000
-Batches = Callable[[int], Iterator[pa.RecordBatch]]
-"""Gives all rows, in batches of up to so many."""
+_HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
+_UUID_DASHES = [8, 12, 16, 20]  # after so many digits
+_SPARK_VECTOR = ["type", "size", "indices", "values"]
+
+Batches = Callable[[int, Sequence[int]], Iterator[dict[int, pa.Array]]]
+"""Gives all rows of these columns, in batches of up to so many."""
+
+
+def _is_spark_vector(datatype: pa.DataType) -> bool:
+    return pa.types.is_struct(datatype) and [member.name for member in datatype] == _SPARK_VECTOR
 
 
 def _kind(datatype: pa.DataType) -> Kind:
+    datatype = getattr(datatype, "storage_type", datatype)
     if pa.types.is_list(datatype) or pa.types.is_large_list(datatype) or pa.types.is_fixed_size_list(datatype):
         return "list" if _kind(datatype.value_type) in ("int", "float") else "text"
+    if _is_spark_vector(datatype):
+        return "list"
     if pa.types.is_dictionary(datatype):
         return _kind(datatype.value_type)
+    if pa.types.is_decimal(datatype):
+        return "float" if datatype.scale > 0 else "int"
     if pa.types.is_integer(datatype) or pa.types.is_boolean(datatype):
         return "int"
     if pa.types.is_timestamp(datatype) or pa.types.is_date(datatype):
         return "time"
-    if pa.types.is_null(datatype):
-        return "empty"
-    return "float" if pa.types.is_floating(datatype) or pa.types.is_decimal(datatype) else "text"
+    return "empty" if pa.types.is_null(datatype) else "float" if pa.types.is_floating(datatype) else "text"
+
+
+def _uuid_texts(cells: pa.Array) -> pa.Array:
+    octets = laid_out(cells.fill_null(bytes(16)).cast(pa.binary()))[1]
+    digits = _HEX[np.stack([octets >> 4, octets & 15], axis=1).reshape(-1, 32)]
+    texts = from_lengths(np.full(len(cells), 36), np.insert(digits, _UUID_DASHES, ord("-"), axis=1).reshape(-1))
+    return pc.if_else(cells.is_valid(), texts.cast(pa.string()), None)
+
+
+def _dense_vectors(cells: pa.Array) -> pa.Array:
+    """Spark's sparse vectors have a size and indices. In its dense ones those are null."""
+    _, sizes, indices, values = cells.flatten()
+    counts = pc.list_value_length(values).fill_null(0).to_numpy()
+    bounds = np.append(0, np.cumsum(np.where(sizes.is_valid(), sizes.fill_null(0), counts)))
+    rows = np.repeat(np.arange(len(cells)), counts)
+    places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    is_sparse = np.asarray(sizes.is_valid())[rows]
+    given = indices.filter(sizes.is_valid()).flatten().to_numpy(zero_copy_only=False)
+    if len(given) != is_sparse.sum() or not ((given >= 0) & (given < np.diff(bounds)[rows[is_sparse]])).all():
+        raise pa.ArrowInvalid("a sparse vector's indices do not fit its size and values")
+    if bounds[-1] * 8 > limits.ROW_BYTES:
+        raise pa.ArrowInvalid(f"its sparse vectors are too wide to make dense: {np.diff(bounds).max():,} values")
+    places[is_sparse] = given
+    dense = np.zeros(bounds[-1])
+    dense[bounds[rows] + places] = values.flatten().to_numpy(zero_copy_only=False)
+    return pa.ListArray.from_arrays(bounds.astype(np.int32), dense, mask=cells.is_null())
+
+
+def _dense_bytes(cells: pa.Array) -> int:
+    return 8 * max(0, pc.sum(cells.field("size")).as_py() or 0) if _is_spark_vector(cells.type) else 0
 
 
 def _plain(cells: pa.Array) -> pa.Array:
+    """Decimals go by their digits, as text does, so that none is lost on the way."""
+    cells = cells.storage if isinstance(cells, pa.ExtensionArray) else cells
     cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
-    return cells.cast(pa.string()) if str(cells.type) in ("large_string", "string_view") else cells
+    if cells.type == pa.binary(16):
+        return _uuid_texts(cells)
+    if _is_spark_vector(cells.type):
+        return _dense_vectors(cells)
+    is_text = pa.types.is_decimal(cells.type) or str(cells.type) in ("large_string", "string_view")
+    return cells.cast(pa.string()) if is_text else cells
 
 
 class ArrowSheet(Sheet):
     def __init__(self, work: Work, origin: str, schema: pa.Schema, batches: Batches) -> None:
-        self._types, self._batches, self._range = list(schema.types), batches, None
-        first = next(batches(16), None)
-        self._step = max(16, CHUNK_BYTES * len(first) // max(1, first.nbytes)) if first else 1
-        self._top = next(batches(min(self._step, _SAMPLE_ROWS)), None)
+        self.types, self.batches, self._range = list(schema.types), batches, None
+        every = range(len(self.types))
+        self.step = 1
+        if first := next(batches(16, every), None):
+            sizes = [cells.nbytes + _dense_bytes(cells) for cells in first.values()]
+            self.step = max(16, CHUNK_BYTES * len(first[0]) // max(1, sum(sizes)))
+        self._top = next(batches(min(self.step, _SAMPLE_ROWS), every), None)
         headings, index = list(schema.names), (schema.pandas_metadata or {}).get("index_columns", [])
         if len(index) == 1 and isinstance(spec := index[0], dict):  # pandas keeps an even index as its bounds alone
             if spec["name"] is not None or (spec["start"], spec["step"]) != (0, 1):
                 self._range = spec["start"], spec["step"]
                 headings.append(str(spec["name"] or ""))
-                self._types.append(pa.int64())
+                self.types.append(pa.int64())
             index = headings[-1:] if self._range else []
-        super().__init__(work, origin, headings, list(map(_kind, self._types)))
-        if len(index) == 1 and index[0] in headings:
-            self.declared.id_column = headings.index(index[0])
-        for column in (column for column, kind in enumerate(self.kinds) if kind == "text"):
-            if (kind := column_kind(self.sample(column))) in ("list", "time"):
-                self.kinds[column] = kind
+        super().__init__(work, origin, headings, list(map(_kind, self.types)))
+        self.declared.index_columns = [headings.index(name) for name in index if name in headings]
+        self.declared.export = (schema.metadata or {}).get(EXPORT_KEY)
+        for column, kind in enumerate(self.kinds):
+            is_decimal = pa.types.is_decimal(self.types[column])
+            if kind == "text" or is_decimal:
+                seen = column_kind(self.sample(column))
+                self.kinds[column] = seen if seen in (("int",) if is_decimal else ("list", "time")) else kind
 
-    def _cells(self, batch: pa.RecordBatch, column: int, start: int) -> pa.Array:
-        if self._range and column == batch.num_columns:
-            return pa.array(self._range[0] + self._range[1] * np.arange(start, start + len(batch)))
-        return _plain(batch.column(column))
+    def _cells(self, batch: dict[int, pa.Array], column: int, start: int) -> pa.Array:
+        if self._range and column not in batch:
+            count = len(next(iter(batch.values())))
+            return pa.array(self._range[0] + self._range[1] * np.arange(start, start + count))
+        try:
+            return _plain(batch[column])
+        except pa.ArrowInvalid as error:
+            raise InvalidInputError(f"{self.origin}: cannot read {self.title(column)}: {error}") from None
 
     def sample(self, column: int) -> list[str]:
         try:
@@ -77,18 +137,20 @@ class ArrowSheet(Sheet):
         return pc.utf8_trim_whitespace(cells).fill_null("").to_pylist()
 
     def float_dtype(self, columns: Sequence[int]) -> np.dtype | None:
-        types = [getattr(self._types[column], "value_type", self._types[column]) for column in columns]
+        types = [getattr(self.types[column], "value_type", self.types[column]) for column in columns]
         if not types or not all(map(pa.types.is_floating, types)):
             return None
         return np.dtype(f"f{max(datatype.byte_width for datatype in types)}")
 
     def slabs(self, wanted: Sequence[int]) -> Iterator[tuple[int, Slab]]:
         start = 0
+        stored = [column for column in wanted if not self._range or column < len(self.types) - 1] or [0]
         with self.work.bar(self.origin, None) as bar:
-            for batch in filter(len, self._batches(self._step)):
-                bar.update(batch.nbytes)
-                yield len(batch), partial(by_column, {column: self._cells(batch, column, start) for column in wanted})
-                start += len(batch)
+            for batch in self.batches(self.step, stored):
+                count = len(batch[stored[0]])
+                bar.update(sum(cells.nbytes for cells in batch.values()))
+                yield count, partial(by_column, {column: self._cells(batch, column, start) for column in wanted})
+                start += count
 
 
 def read_parquet(file: File) -> Sheet:
@@ -96,16 +158,27 @@ def read_parquet(file: File) -> Sheet:
     def opened() -> Iterator[pq.ParquetFile]:
         with file.seekable() as stream:
             try:
-                yield pq.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
+                yield pq.ParquetFile(
+                    stream,
+                    buffer_size=1 << 16,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                    coerce_int96_timestamp_unit="us",  # nanoseconds would overflow in the year 2262
+                )
             except (pa.ArrowException, OSError) as error:
                 raise InvalidInputError(f"{file.origin} is truncated or damaged ({error})") from None
 
-    def batches(step: int) -> Iterator[pa.RecordBatch]:
-        with opened() as reader:
-            yield from reader.iter_batches(step, use_threads=False)
-
     with opened() as reader:
         schema = reader.schema_arrow
+    names = schema.names
+    are_distinct = len(set(names)) == len(names) and "." not in "".join(names)
+
+    def batches(step: int, wanted: Sequence[int]) -> Iterator[dict[int, pa.Array]]:
+        chosen = [names[column] for column in wanted] if are_distinct else None
+        with opened() as reader:
+            for batch in filter(len, reader.iter_batches(step, columns=chosen, use_threads=False)):
+                yield {column: batch.column(names[column] if are_distinct else column) for column in wanted}
+
     return ArrowSheet(file.work, file.origin, schema, batches)
 
 
@@ -117,9 +190,24 @@ def is_frame(value: Any) -> bool:
     )
 
 
+def _of_one_type(column: Any) -> Any:
+    """A pandas column of mixed objects is text, so that it stops no import that does not use it."""
+    try:
+        pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        return column.astype("string")
+    return column
+
+
 def read_frame(work: Work, frame: Any, origin: str) -> Sheet:
     try:
+        if hasattr(frame, "iloc") and any(dtype == "object" for dtype in frame.dtypes):
+            frame = frame.apply(_of_one_type)
         table = pa.Table.from_pandas(frame) if hasattr(frame, "iloc") else pa.table(frame)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise InvalidInputError(f"{origin} cannot become an Arrow table: {error}") from None
-    return ArrowSheet(work, origin, table.schema, lambda step: filter(len, table.to_batches(step)))
+
+    def batches(step: int, wanted: Sequence[int]) -> Iterator[dict[int, pa.Array]]:
+        return ({column: batch.column(column) for column in wanted} for batch in filter(len, table.to_batches(step)))
+
+    return ArrowSheet(work, origin, table.schema, batches)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -13,20 +13,30 @@ import pyarrow.compute as pc
 
 from ...errors import InvalidInputError
 from ..base import limits
-from ..base.lazy import is_float, moved
+from ..base.lazy import is_float, is_whole, moved
+from ..base.options import saying
 from ..base.texts import laid_out
 from . import dates
-from .kinds import MISSING
-from .lines import BREAK
-
-if TYPE_CHECKING:
-    from .sheet import Sheet
+from .kinds import MISSING, SQL_NULL, THOUSANDS, WRAPPER
+from .lines import BREAK, ENCODING_CURE, STRAY
+from .sheet import Sheet
 
 _FAILED = (pa.ArrowInvalid, pa.ArrowNotImplementedError)
+_NULL_WORDS = ("NULL", "null", "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "None")  # as programs write them
+_NULL_DOUBT = "which may mean no value; if it is a name, pass `null_words=False`"
 
 
 class ZeroPadded(Exception):
     """An id would lose its leading zeros as a number."""
+
+
+class IntegersRounded(Exception):
+    """Distinct integers could become equal floats."""
+
+
+class WordAmongNumbers(InvalidInputError):
+    cell = ""
+    """Where it is, and what it holds."""
 
 
 @dataclass(frozen=True)
@@ -46,15 +56,27 @@ class Cells:
         value = self.values[index : index + 1]
         value = (value.cast(pa.string()) if pa.types.is_temporal(value.type) else value)[0].as_py()
         shown = "nothing" if value in (None, "") else repr(value)
+        shown = shown.replace(repr(STRAY)[1:-1], "?")
         shown = shown if len(shown) <= 60 else f"{shown[:57]}..."
         return f"{self.sheet.where(self.start + row)}: column {column + 1}{name} holds {shown}"
 
     def refuse(self, index: int, cause: str) -> NoReturn:
-        raise InvalidInputError(f"{self._describe(index)}, {cause}")
+        """In `cause`, SKIP stands for the option that leaves the column out."""
+        column = self.columns[index // self.repeat % len(self.columns)]
+        skip = saying(skip=self.sheet.headings[column] or str(column + 1))
+        is_word = cause.startswith("which is not a number") and any(map(str.isalpha, str(self.values[index])))
+        cell = self._describe(index)
+        error = (WordAmongNumbers if is_word else InvalidInputError)(f"{cell}, {cause.replace('SKIP', skip)}")
+        if isinstance(error, WordAmongNumbers):
+            error.cell = cell
+        raise error
 
     def _require(self, good: pa.Array, cause: str) -> None:
         if (index := pc.index(good.fill_null(False), False).as_py()) >= 0:
             self.refuse(index, cause)
+
+    def _forbid(self, bad: pa.Array, cause: str) -> None:
+        self._require(pc.invert(bad.fill_null(False)), cause)
 
     def _changed(self, values: pa.Array, change: Callable[[pa.Array], pa.Array], cause: str) -> pa.Array:
         """Arrow does not say which value it could not convert, so find that by halving."""
@@ -84,30 +106,43 @@ class Cells:
     def _trimmed(self) -> pa.Array:
         return pc.utf8_trim_whitespace(self._changed(self.values, lambda v: v.cast(pa.string()), "not text"))
 
-    def _given(self, but: str) -> pa.Array:
+    def _given(self, but: str = "\0") -> pa.Array:
         """Trimmed, with null for the words that mean no value."""
         texts = self._trimmed()
         missing = pa.array([word for word in MISSING if word != but])
         return pc.if_else(pc.is_in(pc.utf8_lower(texts), missing), None, texts)
 
-    def names(self, optional: bool) -> pa.Array:
-        """Ids, or where `optional` the names of classes, with the empty text for none."""
-        texts = (self._given(but="none") if optional else self._trimmed()).fill_null("")
+    def _checked(self, texts: pa.Array) -> pa.Array:
         bounds, data = laid_out(texts)
-        lengths = np.diff(bounds)
-        if lengths.max() > limits.ID_BYTES:
+        if (lengths := np.diff(bounds)).max() > limits.ID_BYTES:
             self.refuse(int(lengths.argmax()), f"which is over the limit of {limits.ID_BYTES:,} bytes")
         if data.min(initial=255) <= ord(BREAK):
-            self._require(
-                pc.invert(pc.match_substring_regex(texts, rf"[{BREAK}\x00]")), "which spans lines or has a NUL"
-            )
-        if lengths.min() == 0 and not optional:
-            self.refuse(int(lengths.argmin()), "where an id or a name is expected")
-        if lengths.min() == 0:
-            self._remark(
-                (lengths == 0) & np.asarray(pc.not_equal(self._trimmed(), "").fill_null(False)), "read as none"
-            )
+            self._forbid(pc.match_substring_regex(texts, rf"[{BREAK}\n\x00]"), "which spans lines or has a NUL")
+        if data.max(initial=0) >= STRAY.encode()[0]:
+            self._forbid(pc.match_substring(texts, STRAY), f"with a byte that is not text; {ENCODING_CURE}")
         return texts
+
+    def names(self) -> pa.Array:
+        """Of nodes or relations, which no row may lack."""
+        texts = self._checked(self._trimmed().fill_null(""))
+        if pc.min(pc.binary_length(texts)).as_py() <= max(map(len, _NULL_WORDS)):
+            null_words = self.sheet.work.null_words
+            nulls = ["", SQL_NULL, *(_NULL_WORDS if null_words is not False else ())]
+            if (index := pc.index(pc.is_in(texts, pa.array(nulls)), True).as_py()) >= 0:
+                is_doubtful = null_words is None and texts[index].as_py() in _NULL_WORDS
+                self.refuse(index, _NULL_DOUBT if is_doubtful else "where an id or a name is expected")
+        return texts
+
+    def classes(self) -> pa.Array:
+        """Names, with the empty text for none. `none` is a usual class, and among codes such as EU, so is NA."""
+        null_words, texts = self.sheet.work.null_words, self._trimmed().fill_null("")
+        if null_words is False:
+            return self._checked(pc.if_else(pc.equal(texts, SQL_NULL), "", texts))
+        names = self._given(but="\0" if null_words else "none").fill_null("")
+        if null_words is None and pc.any(pc.match_substring_regex(pc.unique(names), "^[A-Z]{2}$")).as_py():
+            self._forbid(pc.equal(texts, "NA"), f"{_NULL_DOUBT}, or else `null_words=True`")
+        self._remark(np.asarray(pc.not_equal(names, texts)), "read as none")
+        return self._checked(names)
 
     def _remark(self, changed: np.ndarray, fate: str) -> None:
         """One example for each table."""
@@ -125,8 +160,8 @@ class Cells:
                 if refuse_zeros and ((data[bounds[:-1]] == ord("0")) & (np.diff(bounds) > 1)).any():
                     raise ZeroPadded
                 return plain.to_numpy()
-            ids = self._trimmed()
-            self._require(pc.not_equal(ids, ""), "where an id is expected")
+            ids = self._given()
+            self._require(ids.is_valid(), "where an id is expected")
             if refuse_zeros and pc.any(pc.match_substring_regex(ids, r"^0\d+$")).as_py():
                 raise ZeroPadded
             # Three zeros after a comma, or after a point where commas are decimal, may mark thousands.
@@ -134,14 +169,15 @@ class Cells:
             ids = pc.replace_substring_regex(ids, rf"^\+?(-?\d+){zeros}$", r"\1")
             if pc.any(pc.match_substring_regex(ids, r"^[-+\d.,]+[eE][-+]?\d+$")).as_py():
                 ids = pa.array(self.floats(optional=False))
-                # A spreadsheet shortens long ids to 1.23457E+11, and the digits that it drops are gone.
+                # Spreadsheets and %g cut long ids to six digits: 1.23457E+11. R writes 1e+06 only where that is exact.
                 digits = pc.utf8_length(pc.replace_substring_regex(self.values, r"[eE].*|\D", "")).to_numpy()
+                is_from_r = np.asarray(pc.match_substring(self.values, "e+")) & (digits < 6)
                 complete = np.abs(ids.to_numpy()) < np.maximum(10.0 ** np.minimum(digits, 20), 1e6)
-                self._require(pa.array(complete), "an id that has lost digits")
+                self._require(pa.array(complete | is_from_r), "an id that has lost digits")
         if pa.types.is_floating(ids.type):
             exact = np.abs(ids.to_numpy()) < 2.0 ** (np.finfo(ids.to_numpy().dtype).nmant + 1)
             self._require(pa.array(exact), "which a float cannot hold exactly")
-        cause = "not a whole number of up to 64 bits; if the ids are names, pass --text-ids"
+        cause = "not a whole number of up to 64 bits; if the ids are names, pass `text_ids=True`"
         return self._changed(ids, lambda v: v.cast(pa.int64()), cause).to_numpy()
 
     def numbers(self, optional: bool) -> np.ndarray:
@@ -152,44 +188,59 @@ class Cells:
         if may_be_whole and not self.values.null_count and self.sheet.kinds[self.columns[0]] == "int":
             whole = self._plainly(pa.int64())
             with contextlib.suppress(*_FAILED):
-                return (self._trimmed().cast(pa.int64()) if whole is None else whole).to_numpy()
+                if whole is None:
+                    whole = pc.replace_substring_regex(self._trimmed(), r"\.0{0,2}$|\.0{4,}$", "").cast(pa.int64())
+                return whole.to_numpy()
         return self.floats(optional)
 
     def floats(self, optional: bool) -> np.ndarray:
         values, sheet = self.values, self.sheet
         if self._is_text:
-            for mark in ".,":
-                if sheet.decimal_mark is None and (laid_out(values)[1] == ord(mark)).any():
-                    sheet.decimal_mark = mark
+            sheet.decimal_mark = sheet.decimal_mark or self._decimal_mark()
             has_commas = sheet.decimal_mark == "," and self.repeat == 1
             if has_commas or (values := self._plainly(pa.float64())) is None:
                 values = pc.utf8_lower(self._given(but="nan"))
                 if has_commas:
-                    plain = pc.invert(pc.match_substring(values, ".")).fill_null(True)
-                    self._require(plain, "but other numbers in this file have decimal commas")
+                    self._forbid(pc.match_substring(values, "."), "but other numbers in this file have decimal commas")
                     values = pc.replace_substring(values, ",", ".")
                 values = pc.if_else(pc.equal(values, "true"), "1", pc.if_else(pc.equal(values, "false"), "0", values))
         if values.null_count and not optional:
-            self._require(values.is_valid(), "where a number is expected; write 0 or nan")
-        if pa.types.is_floating(values.type):
-            return values.to_numpy(zero_copy_only=False)
-        floats = self._changed(values, lambda v: v.cast(pa.float64(), safe=False), "which is not a number")
-        return floats.to_numpy(zero_copy_only=False)
+            self._require(values.is_valid(), "where a number is expected; write 0 or nan, or pass SKIP")
+        if not pa.types.is_floating(values.type):
+            cause = "which is not a number; mend it, or pass SKIP"
+            values = self._changed(values, lambda v: v.cast(pa.float64(), safe=False), cause)
+        return values.to_numpy(zero_copy_only=False)
 
-    def rounded(self, dtype: np.dtype, optional: bool) -> np.ndarray:
+    def _decimal_mark(self) -> str | None:
+        data = laid_out(self.values)[1]
+        if (data == ord(".")).any() or not (data == ord(",")).any():
+            return "." if (data == ord(".")).any() else None
+        is_grouped = pc.match_substring_regex(self._trimmed(), f"^{THOUSANDS.pattern}$")
+        if pc.all(pc.equal(is_grouped, pc.match_substring(self.values, ","))).as_py():
+            self._forbid(is_grouped, "whose comma could mark thousands or decimals; save the numbers without it")
+        return ","
+
+    def rounded(self, dtype: np.dtype, optional: bool, may_widen: bool) -> np.ndarray:
         """As floats of that dtype, with a note if that changes them by more than text to float32 always does."""
         values = self.numbers(optional)
         if values.dtype != dtype and is_float(dtype):
             per_cell = values.reshape(len(self.values), -1)
             changed = moved(per_cell, dtype) if self._is_text else moved(per_cell, dtype, by=0)
+            if may_widen and changed.any():
+                is_integer = np.resize([self.sheet.kinds[column] == "int" for column in self.columns], len(changed))
+                if (changed & is_whole(per_cell))[is_integer].any():
+                    raise IntegersRounded
             self._remark(np.asarray(changed.any(axis=1)), f"rounded to {dtype}")
         return values
 
     def _vectors(self) -> np.ndarray:
         vectors = self.values
         if self._is_text:
-            bare = pc.utf8_trim(self._trimmed(), f"[](){{}}, \t\n{BREAK}")
-            vectors = pc.utf8_split_whitespace(pc.replace_substring(pc.replace_substring(bare, ",", " "), ";", " "))
+            self._forbid(pc.match_substring(vectors, "..."), "a vector that was shortened when it was saved")
+            bare = pc.replace_substring(vectors, ",", " ")
+            if pc.any(pc.match_substring_regex(bare, "[;)]")).as_py():
+                bare = pc.replace_substring_regex(bare, f"{WRAPPER}|[;)]", " ")
+            vectors = pc.utf8_split_whitespace(pc.utf8_trim(bare, f"[]({{}} \t\r\n{BREAK}"))
         lengths = pc.list_value_length(vectors)
         width = self.sheet.widths.setdefault(self.columns[0], lengths[0].as_py() or 0)
         self._require(pc.equal(lengths, width), f"but the first row has {width} values")
@@ -199,8 +250,9 @@ class Cells:
     def times(self) -> np.ndarray:
         """Microseconds since 1970."""
         if self._is_text:
-            texts, spelling = self._given(but="\0"), self.sheet.date_spelling(self.columns[0])
-            cause = f"which is not a date in the form {spelling}; --date-format names another"
+            texts, spelling = self._given(), self.sheet.date_spelling(self.columns[0])
+            cause = f"which is not a date in the form {spelling}; `date_format=` names another"
+            cause += ". Of zones, only UTC has a name; write the others as in +02:00, for %z" * ("%Z" in spelling)
             times = self._changed(texts, lambda v: dates.parse(v, spelling), cause)
             finer = np.asarray(pc.match_substring_regex(texts, r"\.\d{6}0*[1-9]").fill_null(False))
         elif not pa.types.is_temporal(self.values.type) and not pa.types.is_null(self.values.type):
@@ -211,6 +263,14 @@ class Cells:
             times = self._changed(self.values, lambda v: v.cast(unit, safe=not in_ns), "too far off").cast(pa.int64())
             finer = np.asarray(self.values.cast(pa.int64()).fill_null(0)) % 1000 != 0 if in_ns else np.zeros(1, bool)
         if times.null_count:
-            self._require(times.is_valid(), "where a time is expected; fill it in, or skip the column")
+            self._require(times.is_valid(), "where a time is expected; fill it in, or pass SKIP")
         self._remark(finer, "cut to microseconds")
         return times.to_numpy()
+
+    def clocks(self) -> np.ndarray:
+        """Microseconds since midnight."""
+        texts = pc.replace_substring_regex(self._given(), r"^(\d:)", r"0\1")
+        self._require(texts.is_valid(), "where a time of day is expected; fill it in, or pass SKIP")
+        spelling = "%Y-%m-%d" if pc.any(pc.ends_with(texts, "M", ignore_case=True)).as_py() else dates.ISO
+        texts = pc.binary_join_element_wise("1970-01-01", texts, " ")
+        return self._changed(texts, lambda v: dates.parse(v, spelling), "which is not a time of day").to_numpy()

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 ISO = "iso"
+CLOCK = re.compile(r"(?i)\d\d?:\d\d(:\d\d(\.\d+)?)?( [AP]M|Z)?")
 _YEAR_LAST = ["%d.%m.", "%d/%m/", "%m/%d/", "%d-%m-", "%m-%d-", "%d %b ", "%d-%b-", "%b %d, ", "%b %d "]
 _DAYS = ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", *(day + year for day in _YEAR_LAST for year in ("%Y", "%y"))]
 _CLOCKS = ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
@@ -28,14 +29,17 @@ def parse(texts: pa.Array, spelling: str) -> pa.Array:
     """`spelling` is ISO or a format of strptime, whose time of day may be left out. Raises ArrowInvalid."""
     if spelling == ISO:
         return _iso(texts)
+    if "%Z" in spelling:  # strptime reads any name of a zone, and ignores it
+        texts, spelling = pc.replace_substring(texts, "GMT", "UTC"), spelling.replace("%Z", "UTC")
     times = pa.nulls(len(texts), pa.timestamp("us"))
     for clock in [""] if re.search("%[HIT]", spelling) else _CLOCKS:
         if times.null_count > texts.null_count:
-            times = pc.coalesce(times, pc.strptime(texts, spelling + clock, "us", error_is_null=True))
+            times = pc.coalesce(times, pc.strptime(texts, spelling + clock, "us", error_is_null=True).cast(times.type))
     wrong = pc.and_(texts.is_valid(), times.is_null())
-    if "%Y" in spelling:  # strptime takes 24 for the year 24, and the 31st of February for a day in March
+    if "%z" not in spelling and re.search("%[YF]", spelling):  # strptime takes the 31st of February for a day in March
         late = pc.match_substring_regex(texts, r"^\D*(\d+[^\d:]+){0,2}(29|30|31)\b")
         wrong = pc.or_kleene(wrong, pc.and_(late, pc.less(pc.day(times), 4)))
+    if "%Y" in spelling:  # and 24 for the year 24
         wrong = pc.or_kleene(wrong, pc.invert(pc.match_substring_regex(texts, r"\d{4}")))
     if pc.any(wrong).as_py():
         raise pa.ArrowInvalid(spelling)

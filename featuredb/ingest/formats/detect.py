@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ...errors import InvalidInputError
+from ...io import fs
 from ...storage.npy import MAGIC
 from ..base.lazy import LazyArray
 from ..base.words import role_of
@@ -93,8 +93,8 @@ def open_file(file: File, header: bool | None = None) -> Mapping[str, Item] | Fo
     if head.startswith((b"\x89HDF", b"ARROW1")):
         raise InvalidInputError(f"{file.origin} is an HDF5 or Feather file; open it in Python, and pass what it holds")
     raise InvalidInputError(
-        f"{file.origin} has no header that says what it holds; for raw rows pass --dtype and --dim, "
-        "such as --dtype float32 --dim 128"
+        f"{file.origin} has no header that says what it holds; for raw rows pass `dtype=` and `dim=`, "
+        "such as `dtype='float32'` and `dim=128`"
     )
 
 
@@ -111,7 +111,7 @@ def open_one(work: Work, value: Any, role: str) -> Item:
     if is_frame(value):
         return read_frame(work, value, role)
     if isinstance(value, str | os.PathLike):
-        origin, path = str(value), Path(value)
+        origin, path = str(value), fs.local_path(value)
         content = open_directory(work, path) if path.is_dir() else open_file(File.at(work, path))
         if isinstance(content, Folder):
             if path.is_dir() or len(content.files) != 1:
@@ -123,5 +123,5 @@ def open_one(work: Work, value: Any, role: str) -> Item:
         raise InvalidInputError(f"{origin} does not hold one array to use as {role}")
     keys = list(content) if len(content) == 1 else [key for key in content if role_of(key) == role_of(role)]
     if len(keys) != 1:
-        raise InvalidInputError(f"{origin} holds {', '.join(list(content)[:30])}; give it as SOURCE, with --key")
+        raise InvalidInputError(f"{origin} holds {', '.join(list(content)[:30])}; give it as SOURCE, with `keys=`")
     return content[keys[0]]

@@ -11,17 +11,18 @@ from ...errors import InvalidInputError
 from ..base import limits
 from ..base.words import FROM, NODE_ID, are_two_kinds, is_column_name, plain_name
 from ..sources.files import File
-from .kinds import NUMBER, Kind, cell_kind, column_kind
-from .lines import lines, records
+from .kinds import NUMBER, THOUSANDS, Kind, cell_kind, column_kind
+from .lines import ENCODING_CURE, STRAY, lines, records
 from .sheet import Declared
 
-BLANK = r"[ \t,;|\x1a]*|\"\"(?:[ \t,;|]\"\")+"
 # A spreadsheet's #N/A or #DIV/0! is a cell, and must not make its line vanish.
-COMMENT = r"[ \t]*(?:[#%](?!N/A\b|[A-Z/0]{3,6}[!?])|\"# ).*"
+MARKED = r'[ \t]*[#%](?!N/A\b|[A-Z/0]{3,6}[!?]).*|"# (?:[^"\n]|"")*"[\t,;|]*'
+"""A line that looks like a comment."""
 
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARS = 1 << 18
 _TITLE_LINES = 10
+_IF_MARKED = "; if its rows start with # or %, pass `comments=False`"
 _QUOTED = re.compile(r'"[^"]*"')
 
 
@@ -40,6 +41,12 @@ class Dialect:
     def separator(self) -> str:
         """What parts the cells once a block is tidy."""
         return _separator(self.delimiter)
+
+
+def blank(delimiters: str) -> str:
+    """The pattern of a line with nothing in its cells."""
+    between = f"[ \t{re.escape(delimiters)}\x1a]"
+    return f'{between}*|""(?:{between}"")+'
 
 
 def _separator(delimiter: str) -> str:
@@ -75,7 +82,7 @@ def _delimiter(top: list[str], body: list[str]) -> str:
         for cells in (line.split(delimiter) for line in top if count and line.count(delimiter) == count):
             if any(map(is_column_name, cells)) and not any(re.search("[\t;|]|^\\s*\\d", cell) for cell in cells):
                 return delimiter
-    if all(re.match(r"\w+::\w", line) and "\t" not in line for line in bare) and not all("," in line for line in bare):
+    if all(re.match(r"\w+::", line) and "\t" not in line for line in bare) and not all("," in line for line in bare):
         return "::"  # MovieLens
     for delimiter in "\t;|, ":
         if 2 * sum(delimiter in line.strip("\t") for line in bare) >= len(bare):
@@ -87,39 +94,34 @@ def _delimiter(top: list[str], body: list[str]) -> str:
     return "\t" if any("\t" in line for line in bare) else ","
 
 
-def _sample(file: File) -> tuple[list[tuple[int, str]], list[str]]:
-    """The first lines that are neither blank nor comments, and the comments above them."""
+def _sample(file: File) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
+    """The first lines that are neither blank nor marked as comments, and the marked ones above them; all numbered."""
     kept: list[tuple[int, str]] = []
-    comments, kept_chars, skipped_chars = [""], 0, 0
-    blank, commented = re.compile(BLANK), re.compile(COMMENT)
+    comments, kept_chars, skipped_chars = [(0, "")], 0, 0
+    is_blank, is_marked = re.compile(blank(",;|")).fullmatch, re.compile(MARKED).fullmatch
+    has_comments = file.work.use("comments") is not False
     for number, line in lines(records(file, "\t;|,")):
-        if blank.fullmatch(line) or commented.fullmatch(line):
-            comments += [line] if not kept and commented.fullmatch(line) else []
+        if is_blank(line) or (has_comments and is_marked(line)):
+            if not kept and not is_blank(line):
+                comments.append((number, line))
             skipped_chars += len(line) + 16
-            if skipped_chars > limits.HEADER_BYTES:
-                if kept:
-                    break
-                raise InvalidInputError(f"{file.origin}: no data by line {number}, the limit for comments and blanks")
-            continue
-        kept.append((number, line))
-        kept_chars += len(line)
-        if len(kept) >= _SAMPLE_LINES or (kept_chars > _SAMPLE_CHARS and len(kept) > 5):
+        else:
+            kept.append((number, line))
+            kept_chars += len(line)
+        is_enough = len(kept) >= _SAMPLE_LINES or (kept_chars > _SAMPLE_CHARS and len(kept) > 5)
+        if is_enough or skipped_chars > limits.HEADER_BYTES:
             break
     if not kept:
-        raise InvalidInputError(f"{file.origin} holds no data")
+        raise InvalidInputError(f"{file.origin} holds no data in its first lines{_IF_MARKED}")
     return kept, comments
 
 
-def _decimal_mark(origin: str, delimiter: str, rows: list[tuple[int, list[str]]]) -> str | None:
-    numbers = [(number, cell) for number, cells in rows for cell in cells if NUMBER.fullmatch(cell)]
-    commas = [(number, cell) for number, cell in numbers if "," in cell]
-    points = sum("." in cell for _, cell in numbers)
-    if commas and delimiter != ";" and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for _, cell in commas):
-        raise InvalidInputError(
-            f"{origin}, line {commas[0][0]}: the comma in {commas[0][1]!r} could mark thousands or decimals; "
-            "save the numbers without it"
-        )
-    return "," if len(commas) >= max(1, points) else "." if points else None
+def _decimal_mark(delimiter: str, rows: list[list[str]]) -> str | None:
+    """None while no number tells."""
+    numbers = [cell for cells in rows for cell in cells if NUMBER.fullmatch(cell)]
+    commas = sum("," in cell and (delimiter == ";" or not THOUSANDS.fullmatch(cell)) for cell in numbers)
+    points = sum("." in cell for cell in numbers)
+    return "," if commas >= max(1, points) else "." if points else None
 
 
 class _Top:
@@ -129,8 +131,6 @@ class _Top:
         self.file, self.delimiter = file, delimiter
         self.header = header if file.work.header is None else file.work.header
         self.width = Counter(sorted(map(len, body), reverse=True)).most_common(1)[0][0]
-        if self.width > limits.COLUMNS:
-            raise InvalidInputError(f"{file.origin} has {self.width:,} columns; the limit is {limits.COLUMNS:,}")
         self.kinds = self.kinds_of(body)
         self.numeric = [column for column, kind in enumerate(self.kinds) if kind not in ("text", "empty")]
 
@@ -173,7 +173,7 @@ class _Top:
             return "title"
         if not self.numeric:
             return self._classify_words(number, cells, below)
-        if worded and (is_known or not has_numbers):
+        if worded and (is_known or not has_numbers or self.header):
             return "header"
         return "title" if self.delimiter == " " and len(worded) > 1 else "data"
 
@@ -186,26 +186,42 @@ class _Top:
         return set(self.kinds) == {"float"} or (self.width > 3 and self._ask(number, cells))
 
     def _classify_words(self, number: int, cells: list[str], below: list[list[str]]) -> str:
-        """Where all columns are text, data shows by coming again or by being numbered like the rest."""
+        """Where all columns are text, a header shows by its names, and data by coming again. Both or neither: ask."""
+        names = list(map(plain_name, cells))
+        if all(map(self.is_heading, cells)) and cells in below:
+            return "header"  # files joined end to end, or a row just like it: reading the rows tells the user
+        is_headed = any(map(self.is_heading, cells)) or are_two_kinds(*[*names, ""][:2])
+        is_headed |= any("_" in name and FROM.fullmatch(name) for name in names)
+        is_headed |= len(names) > 1 and names[0].endswith("1") and names[1] == names[0][:-1] + "2"  # as user1, user2
         patterns = {re.sub(r"\d+", "0", cell) for row in below for cell in row}
-        known = list(map(self.is_heading, cells))
-        if all(known) and any(row == cells for row in below) and self.width > 1:
-            return "header"  # files joined end to end
-        if any(re.sub(r"\d+", "0", cell) in patterns for cell in cells if cell):
-            return "data"
-        if any(known) or any(FROM.fullmatch(plain_name(cell)) for cell in cells if "_" in plain_name(cell)):
-            return "header"
-        if are_two_kinds(*map(plain_name, [*cells, ""][:2])):
-            return "header"
-        if below and all(is_column_name(cell) for cell in below[0]):
+        comes_again = any(re.sub(r"\d+", "0", cell) in patterns for cell in cells if cell)
+        if is_headed != comes_again:
+            return "header" if is_headed else "data"
+        if not is_headed and below and all(map(is_column_name, below[0])):
             return "title"
         return "header" if self._ask(number, cells) else "data"
+
+    def is_commented_header(self, line: str) -> bool:
+        """np.savetxt and SNAP put it there. `#name,ana` is as likely a row."""
+        cells = self.fitted(line.lstrip("#% \t"))
+        is_no_row = self.numeric or line[1:2] == " "
+        return len(cells) == self.width and (any if is_no_row else all)(map(is_column_name, cells))
+
+    def require_title(self, number: int, cells: list[str]) -> None:
+        """A line of several cells right above the data may be a header or a row that does not fit it."""
+        count = sum(map(bool, cells))
+        is_prose = self.delimiter == " " and not any("_" in cell or self.is_heading(cell) for cell in cells)
+        if count > 1 and not is_prose and self.header is not False:
+            raise InvalidInputError(
+                f"{self.file.origin}, line {number}: {count} names for the {self.width} columns below; give each "
+                "column one, or pass `header=False` to skip the line"
+            )
 
     def _ask(self, number: int, cells: list[str]) -> bool:
         if self.header is None:
             raise InvalidInputError(
                 f"{self.file.origin}, line {number}: cannot tell whether {', '.join(cells[:4])[:80]!r} is a header "
-                "or data; pass --header or --no-header"
+                "or data; pass `header=True` or `header=False`"
             )
         return self.header
 
@@ -225,10 +241,12 @@ def _is_count_line(sample: list[tuple[int, str]]) -> bool:
 
 def sniff(file: File, bare: bool, has_header: bool | None) -> Dialect:
     sample, comments = _sample(file)
-    facts = _declared(comments)
+    facts = _declared([line for _, line in comments])
+    top_line = 0  # the last that is above the data
     if not bare and _is_count_line(sample) and "." in sample[1][1]:
-        file.work.note(f"{file.origin}: read line {sample.pop(0)[0]} as word2vec's counts, and the first column as ids")
-        facts.id_column, bare = 0, True
+        top_line = sample.pop(0)[0]
+        file.work.note(f"{file.origin}: read line {top_line} as word2vec's counts, and the first column as ids")
+        facts.index_columns, bare = [0], True
     start = min(len(sample) // 2, _TITLE_LINES)
     above, body = [line for _, line in sample[:start]], [line for _, line in sample[start:]]
     declared = re.fullmatch(r'"?sep=(.)"?', sample[0][1], re.IGNORECASE)
@@ -236,23 +254,31 @@ def sniff(file: File, bare: bool, has_header: bool | None) -> Dialect:
     rows = [(number, cells_of(line, delimiter)) for number, line in sample]
     top = _Top(file, delimiter, [cells for _, cells in rows[-len(body) :]], has_header)
 
-    header_line, first = None, 0
+    header_line, misfit, first = None, None, 0
     for first, (number, line) in enumerate(sample[: _TITLE_LINES + 2]):
         below = [cells for _, cells in rows[first + 1 :]]
         role = "data" if bare else top.classify(number, line, below, header_line)
         if role == "data":
             break
+        top_line = number
         if role == "header":
             header_line = line
         else:
+            misfit = rows[first]
             file.work.note(f"{file.origin}, line {number}: skipped as a title: {line[:60]!r}")
     if role != "data" or (len(sample) == 1 and not bare and all(map(is_column_name, rows[0][1]))):
-        raise InvalidInputError(f"{file.origin} holds no data below its header")
+        raise InvalidInputError(f"{file.origin} holds no data below its header{_IF_MARKED}")
 
     header = None if header_line is None else top.fitted(header_line)
-    if header is None and not bare:  # np.savetxt and SNAP put the header in a comment
-        cells = top.fitted(comments[-1].lstrip("#% \t"))
-        header = cells if len(cells) == top.width and any(map(is_column_name, cells)) else None
+    if header is None and not bare and top.is_commented_header(comments[-1][1]):
+        header = top.fitted(comments[-1][1].lstrip("#% \t"))
+        top_line = max(top_line, comments[-1][0])
+    if header is None and misfit:
+        top.require_title(*misfit)
+    if header and STRAY in "".join(header):
+        raise InvalidInputError(f"{file.origin}, line {top_line}: a byte of the header is not text; {ENCODING_CURE}")
+    if file.work.header == (header is not None):
+        file.work.use("header")
     data = [cells for _, cells in rows[first:] if len(cells) == top.width]
-    mark = _decimal_mark(file.origin, delimiter, rows[first:])
-    return Dialect(delimiter, mark, rows[first][0], header, header_line, top.kinds_of(data), data, facts)
+    mark = _decimal_mark(delimiter, data)
+    return Dialect(delimiter, mark, top_line + 1, header, header_line, top.kinds_of(data), data, facts)

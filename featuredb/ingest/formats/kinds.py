@@ -10,10 +10,17 @@ from typing import Literal
 
 Kind = Literal["int", "float", "text", "list", "time", "empty"]
 
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?")
+SQL_NULL = "\\N"
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "\\n", "<na>")
 NUMBER = re.compile(r"[+-]?((\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|inf|infinity)|true|false", re.IGNORECASE)
 _VALUE = r"[+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|nan|inf)"
-_VECTOR = re.compile(rf"(?i)[\[({{]\s*{_VALUE}([,;\s]+{_VALUE})*[,\s]*[\])}}]|{_VALUE}([,;\s]+{_VALUE})+")
+WRAPPER = r"[A-Za-z][\w.]*\("
+"""How `np.float32(0.5)` and `tensor([1, 2])` begin."""
+_VECTOR = re.compile(
+    rf"(?i)(?:array\(|tensor\()?[\[({{](?=.*\d)(?:[-+\d\s.,;e\[\]()]|nan|inf|np\.[a-z]+)*[\])}}]|{_VALUE}([,;\s]+{_VALUE})+",
+    re.DOTALL,
+)
+THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([, ]\d{3})+(\.\d+)?")
 _DAY = r"\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(\d\d){1,2}|\d\d?[- ]MON[- ](\d\d){1,2}|MON \d\d?,? \d{4}"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -43,9 +50,10 @@ def column_kind(cells: Sequence[str]) -> Kind:
     """A few words among numbers are faults to report, and do not make the column text."""
     counts = Counter(map(cell_kind, cells))
     worded: tuple[Kind, ...] = ("text", "list", "time")
-    if sum(counts[kind] for kind in worded) > counts["int"] + counts["float"]:
+    words = sum(counts[kind] for kind in worded)
+    if words + min(words, counts["empty"]) > counts["int"] + counts["float"]:
         return max(worded, key=counts.__getitem__)
-    return "float" if counts["float"] else "int" if any(cells) else "empty"
+    return "float" if counts["float"] else "int" if counts["int"] or "nan" in map(str.lower, cells) else "empty"
 
 
 def widest(kinds: Iterable[Kind]) -> Kind:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
 import io
+import json
 import re
 import unicodedata
 from collections.abc import Iterator
-from weakref import WeakKeyDictionary
 
-import charset_normalizer
 import numpy as np
 
 from ...errors import InvalidInputError
@@ -18,35 +18,16 @@ from ..sources.files import File
 BLOCK_CHARS = 4 << 20
 BREAK = "\v"
 """Stands for a line break inside a quoted cell."""
+STRAY = "\ufdd0"
+"""Stands for bytes that the encoding lacks, which are a fault only in a cell that is used. No text has this code."""
+ENCODING_CURE = "name the file's encoding, as in `encoding='cp1252'` for Excel on Windows"
 
-# French puts a no-break space between an accent and a closing quote or a dash.
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}(?<!\xa0[\xbb\x96\x97])")
-_encodings: WeakKeyDictionary[File, str] = WeakKeyDictionary()
-
-
-def _guess(file: File) -> str:
-    """charset-normalizer's choice, from the first lines that are not ASCII.
-
-    It chooses among few encodings and only where the text reads well, since ids are too short to tell one code page
-    from another. Anything else fails as UTF-8, with its line. It is not shown lines among which some are UTF-8: it
-    would take a Chinese name for Windows-1252.
-    """
-    evidence, among, chaos = file.head(4096), ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"], 0.2
-    if b"\0" not in evidence:
-        with file.open() as stream:
-            while (block := stream.read(1 << 20)) and block.isascii():
-                pass
-            odd = [line for line in (block + stream.readline(1 << 20)).splitlines(keepends=True) if not line.isascii()]
-        has_utf8 = any(line.decode(errors="ignore").encode() == line for line in odd)
-        evidence, among, chaos = b"" if has_utf8 else b"".join(odd), ["cp1252"], 0.05
-    best = charset_normalizer.from_bytes(evidence, cp_isolation=among, threshold=chaos).best()
-    return best.encoding if best else "utf_8"
+codecs.register_error("featuredb.stray", lambda error: (STRAY, error.end))
 
 
 def _encoding(file: File) -> str:
-    if file not in _encodings:
-        _encodings[file] = file.work.use("encoding") or _guess(file)
-    return _encodings[file]
+    """UTF-8, unless the first bytes have the marks of UTF-16 or UTF-32."""
+    return file.work.use("encoding") or json.detect_encoding(file.head(4))
 
 
 def is_text(file: File) -> bool:
@@ -58,34 +39,26 @@ def blocks(file: File) -> Iterator[tuple[int, str]]:
     if not is_text(file):
         raise InvalidInputError(f"{file.origin} is not a text file: it starts with NUL or other control bytes")
     line, encoding = 1, _encoding(file)
-    if is_guess := encoding == "cp1252" and not file.work.encoding:
-        file.work.note(f"{file.origin} is not UTF-8: read it as Windows-1252; --encoding names another")
 
     def refuse(at: int, cause: str) -> InvalidInputError:
         return InvalidInputError(f"{file.origin}, line {line + block.count(chr(10), 0, at)}: {cause}")
 
-    with file.open() as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
-        try:
-            while block := text.read(BLOCK_CHARS):
-                block += text.readline(limits.LINE_CHARS + 1)
-                if len(block) - block.rfind("\n", 0, -1) - 2 > limits.LINE_CHARS:
-                    raise refuse(-1, f"the line is over the limit of {limits.LINE_CHARS:,} characters")
-                if "\0" in block:
-                    raise refuse(block.index("\0"), "a NUL byte; the file is damaged or unfinished")
-                if not block.isascii():
-                    if stray := re.search("[\udc80-\udcff]", block):
-                        cure = "mend it, or name the file's encoding, as in --encoding cp1251"
-                        raise refuse(stray.start(), f"the byte {ord(stray[0]) & 0xFF:#x} is not {encoding}; {cure}")
-                    if is_guess and (garbled := _UTF8_LETTER.search(block.encode(encoding))):
-                        raise refuse(
-                            garbled.start(), "this line is UTF-8, but another is not; --encoding utf-8 finds that one"
-                        )
-                    # Names that look the same are made the same.
-                    block = unicodedata.normalize("NFC", block).replace("\ufeff", "").replace("\xa0", " ")
-                yield line, block if block.endswith("\n") else block + "\n"
-                line += block.count("\n")
-        except UnicodeError as error:
-            raise InvalidInputError(f"{file.origin} is truncated or damaged after line {line} ({error})") from None
+    with file.open() as stream, io.TextIOWrapper(stream, encoding, "featuredb.stray") as text:
+        while block := text.read(BLOCK_CHARS):
+            block += text.readline(limits.LINE_CHARS + 1)
+            if len(block) - block.rfind("\n", 0, -1) - 2 > limits.LINE_CHARS:
+                raise refuse(-1, f"the line is over the limit of {limits.LINE_CHARS:,} characters")
+            if "\0" in block:
+                raise refuse(block.index("\0"), "a NUL byte; the file is damaged or unfinished")
+            if not block.isascii():  # names that look the same are made the same
+                block = unicodedata.normalize("NFC", block).replace("\ufeff", "").replace("\xa0", " ")
+            yield line, block if block.endswith("\n") else block + "\n"
+            line += line_count(block)
+
+
+def line_count(block: str) -> int:
+    """Several times as fast as `str.count`."""
+    return int(np.count_nonzero(np.frombuffer(block.encode(), np.uint8) == ord("\n")))
 
 
 def _has_open_quote(block: str) -> bool:
@@ -98,6 +71,7 @@ def records(file: File, delimiters: str) -> Iterator[tuple[int, str]]:
     edge = rf"[^\n{re.escape(delimiters)}]"
     opened = rf'(?<!{edge})"[^"]*(?:""[^"]*)*'
     record = re.compile(rf'[#%].*\n|(?:[^"\n]+|{opened}"(?!{edge})|(?P<open>{opened}\Z)|")*(?:\n|\Z)')
+    escaped = re.compile(rf'{opened}\\"(?:(?!"){edge}|"(?!{edge}))')
     held, held_from = "", 0
 
     def joined(found: re.Match[str]) -> str:
@@ -111,6 +85,11 @@ def records(file: File, delimiters: str) -> Iterator[tuple[int, str]]:
     for first, block in blocks(file):
         if held:
             first, block, held = held_from, held + block, ""
+        if "\\" in block and '\\"' in block and (found := escaped.search(block)):
+            raise InvalidInputError(
+                f"{file.origin}, line {first + block.count(chr(10), 0, found.end())}: a backslash escapes a quote, as "
+                "Spark does by default; save the file with doubled quotes (in Spark, escape='\"'), or as Parquet"
+            )
         if '"' in block and _has_open_quote(block):
             block = record.sub(joined, block)
             held_from = first + block.count("\n")

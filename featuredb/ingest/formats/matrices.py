@@ -6,7 +6,7 @@ import io
 import re
 from typing import Any
 
-import scipy.io
+import scipy  # which loads `scipy.io` only once it is used
 
 from ...errors import Error, InvalidInputError
 from ..base.lazy import LazyArray

@@ -81,6 +81,6 @@ def read_raw(file: File, dtype: np.dtype, row_shape: tuple[int, ...]) -> LazyArr
     if rest:
         raise InvalidInputError(
             f"{file.origin} has {file.size:,} bytes, not a multiple of the {row_bytes:,} in a row of "
-            f"{math.prod(row_shape)} {dtype}: it is truncated, or --dtype or --dim is wrong"
+            f"{math.prod(row_shape)} {dtype}: it is truncated, or `dtype=` or `dim=` is wrong"
         )
     return stored_array(file, 0, (count, *row_shape), dtype)

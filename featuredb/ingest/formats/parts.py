@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
@@ -19,6 +21,14 @@ from .sheet import Sheet, Slab
 
 _PART = re.compile(r"(?i)(part|data|chunk|shard)[-_.]?\d.*|[0-9a-f]{32}-\d+\..*|\d+(_\d+)*\..*|.*-\d+-of-\d+.*")
 _TABLE = re.compile(r"(?i).*\.(parquet|pq|csv|tsv)(\.(gz|bz2|xz))?|part-\d+")
+_NULL_PARTITIONS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
+# What gives each away: among a folder's files, and in a folder above it.
+_LAKES = {
+    "Delta": (r"_delta_log/.*", "_delta_log"),
+    "Hudi": (r"\.hoodie/.*", ".hoodie"),
+    "Iceberg": (r"metadata/[^/]*\.metadata\.json(\.gz)?", "metadata/*.metadata.json*"),
+}
+_LAKE_DEPTH = 3  # folders of partitions
 
 Part = tuple[File, dict[str, str]]
 """A file, and the values that all of its rows have in further columns."""
@@ -37,17 +47,28 @@ def table_folder(name: str) -> str | None:
     return head if is_part and _TABLE.fullmatch(leaf) else None
 
 
+def refuse_lake_table(folder: Folder) -> None:
+    """Also one that the folder is only a part of."""
+    above = list(Path(folder.origin).absolute().parents)[:_LAKE_DEPTH] if os.path.isdir(folder.origin) else []
+    for layout, (pattern, mark) in _LAKES.items():
+        if folder.match(f"(.*/)?{pattern}") or any(next(parent.glob(mark), None) for parent in above):
+            raise InvalidInputError(
+                f"{folder.origin} is in the layout of {layout}, which keeps outdated files; read the table with its "
+                "own library, and pass that or save it as Parquet"
+            )
+
+
+def _partition(name: str) -> dict[str, str]:
+    pairs = re.findall(r"([^/=]+)=([^/]*)/", name)
+    return {key: "" if value in _NULL_PARTITIONS else unquote(value) for key, value in pairs}
+
+
 def read_parts(folder: Folder, open_part: Callable[[File], Sheet]) -> Sheet:
-    if folder.match(r"_delta_log/.*"):
-        raise InvalidInputError(f"{folder.origin} is a Delta table, which keeps outdated files; save it as Parquet")
+    refuse_lake_table(folder)
     names = [name for name in part_files(folder) if folder.files[name].known_size]
     if strays := [name for name in names if not _TABLE.fullmatch(name.rpartition("/")[2])]:
         folder.files[strays[0]].work.note(f"{folder.origin}: skipped {', '.join(strays[:8])}: not Parquet or CSV")
-    parts = [
-        (folder.files[name], {key: unquote(value) for key, value in re.findall(r"([^/=]+)=([^/]*)/", name)})
-        for name in names
-        if _TABLE.fullmatch(name.rpartition("/")[2])
-    ]
+    parts = [(folder.files[name], _partition(name)) for name in names if name not in strays]
     if not parts:
         raise InvalidInputError(f"{folder.origin} holds no Parquet or CSV files")
     return PartsSheet(folder.origin, parts, open_part)

@@ -15,8 +15,9 @@ import pyarrow.csv
 
 from ...errors import InvalidInputError
 from ..sources.files import File
-from .dialect import BLANK, COMMENT, cells_of, sniff, tidy
-from .lines import records
+from .dialect import MARKED, blank, cells_of, sniff, tidy
+from .kinds import cell_kind
+from .lines import line_count, records
 from .sheet import Sheet, Slab, by_column
 
 WIDE_COLUMNS = 200
@@ -32,47 +33,76 @@ class TextSheet(Sheet):
         self.decimal_mark, self.declared = dialect.decimal_mark, dialect.declared
         top = dialect.header_line or ""  # files joined end to end repeat it
         repeated = [re.escape(top)] if any(map(str.isalpha, top)) and len(top) < 1 << 16 else []
-        skipped = [BLANK, COMMENT, *repeated]
-        starts = [r"[\n \t,;|#%\x1a]", '"["#]', *repeated]
-        self._maybe_skipped = re.compile(rf"\n(?:{'|'.join(starts)})")  # a far quicker search
-        self._skipped = re.compile(rf"(?m)^(?:{'|'.join(skipped)})\n")
+        doubtful = "|".join([*([] if file.work.comments is False else [MARKED]), *repeated]) or "(?!)"
+        self._odd_line = re.compile(rf"(?m)^(?:{blank(dialect.delimiter)}|(?P<doubtful>{doubtful}))\n")
+        starts = [r"[\n \t,;|:#%\x1a]", '"["#]', *repeated]
+        self._odd_start = re.compile(rf"\n(?:{'|'.join(starts)})")  # a far quicker search
+        self._numeric = [column for column, kind in enumerate(self.kinds) if kind in ("int", "float", "time")]
+        self._skipped_lines = 0
 
     def sample(self, column: int) -> list[str]:
         return [row[column] for row in self._dialect.rows]
 
-    def _data_lines(self, first: int, block: str) -> Iterator[tuple[int, str]]:
-        numbered = enumerate(block.split("\n")[:-1], first)
-        return ((number, line) for number, line in numbered if not self._skipped.match(line + "\n"))
+    def _could_be_row(self, line: str) -> bool:
+        cells = cells_of(line, self._dialect.delimiter)
+        if len(cells) != len(self.kinds) or (len(cells) > 1 and not any(cells[1:])):
+            return False
+        return all(cell_kind(cells[column]) != "text" for column in self._numeric if column or not self.work.text_ids)
 
-    def _blocks(self, check_comments: bool = False) -> Iterator[tuple[int, str]]:
+    def _is_row(self, first: int, found: re.Match[str]) -> bool:
+        """Of an odd line in the block that starts at line `first`. Where it could be a row or not, the user says."""
+        line = found["doubtful"]
+        if line is None:
+            return False
+        is_header = line == self._dialect.header_line
+        if (self.work.comments and not is_header) or not self._could_be_row(line):
+            self._skipped_lines += 1
+            return False
+        if self._numeric and cells_of(line, self._dialect.delimiter)[0] in ("#", "%"):
+            return True  # the mark is a cell of its own, as in a list of tokens
+        doubt = "a comment or a row; pass `comments=True` or `comments=False`"
+        doubt = "the header again or a row; delete it, or put its cells in quotes" if is_header else doubt
+        number = first + found.string.count("\n", 0, found.start())
+        raise InvalidInputError(f"{self.origin}, line {number}: {line[:60]!r} could be {doubt}")
+
+    def _rows_of(self, first: int, block: str, filler: str = "") -> str:
+        """With `filler` in place of each line that is no row."""
+        if not self._odd_start.search("\n" + block):
+            return block
+        return self._odd_line.sub(lambda found: found[0] if self._is_row(first, found) else filler, block)
+
+    def _numbered_rows(self, first: int, block: str) -> Iterator[tuple[int, str]]:
+        numbered = enumerate(self._rows_of(first, block, "\n").split("\n"), first)
+        return ((number, line) for number, line in numbered if line)
+
+    def _blocks(self) -> Iterator[tuple[int, str]]:
         for first, block in records(self._file, self._dialect.delimiter):
-            if check_comments and ("#" in block or "%" in block):
-                self._refuse_doubtful_comments(first, block)
             if first < self._dialect.first_line:
                 above = min(self._dialect.first_line - first, block.count("\n"))
                 first, block = first + above, block.split("\n", above)[-1]
             if block:
                 yield first, block
 
-    def _without_skipped(self, block: str) -> str:
-        return self._skipped.sub("", block) if self._maybe_skipped.search("\n" + block) else block
-
     def where(self, row: int) -> str:
         for first, block in self._blocks():
-            count = self._without_skipped(block).count("\n")
+            count = line_count(self._rows_of(first, block))
             if row < count:
-                return f"{self.origin}, line {next(itertools.islice(self._data_lines(first, block), row, None))[0]}"
+                return f"{self.origin}, line {next(itertools.islice(self._numbered_rows(first, block), row, None))[0]}"
             row -= count
         return self.origin
 
     def slabs(self, wanted: Sequence[int]) -> Iterator[tuple[int, Slab]]:
         empty = {column for column, kind in enumerate(self.kinds) if kind == "empty" and not self.names[column]}
         parse = self._parse_wide if len(self.kinds) >= WIDE_COLUMNS else self._parse
+        skipped = 0
         with self.work.bar(self.origin, self._file.known_size) as bar:
-            for first, block in self._blocks(check_comments=self.kinds[0] == "text"):
-                if not (clean := tidy(self._without_skipped(block), self._dialect.delimiter)):
+            for first, block in self._blocks():
+                self._skipped_lines = 0
+                clean = tidy(self._rows_of(first, block), self._dialect.delimiter)
+                skipped += self._skipped_lines
+                if not clean:
                     continue
-                count = clean.count("\n")
+                count = line_count(clean)
                 if (slab := parse(clean, count)) is None:
                     self._refuse_block(first, block)
                 for _, cells in slab(sorted(empty.difference(wanted))):
@@ -80,6 +110,8 @@ class TextSheet(Sheet):
                         self._refuse_block(first, block)
                 bar.update(len(block))
                 yield count, slab
+        if skipped:
+            self.work.note(f"{self.origin}: skipped {skipped:,} lines that are comments, or the header again")
 
     def _columns(self, block: str, width: int) -> list[pa.Array] | None:
         data, names = block.encode(), [str(column) for column in range(width)]
@@ -116,7 +148,7 @@ class TextSheet(Sheet):
         return [(run, cells.take((starts + run).reshape(-1))) for run in (list(group) for _, group in apart)]
 
     def _refuse_block(self, first: int, block: str) -> NoReturn:
-        for number, line in self._data_lines(first, block):
+        for number, line in self._numbered_rows(first, block):
             cells = cells_of(line, self._dialect.delimiter)
             if line.count('"') % 2:
                 cause = "a quote is not closed"
@@ -128,14 +160,3 @@ class TextSheet(Sheet):
                 continue
             raise InvalidInputError(f"{self.origin}, line {number}: {cause}: {line[:60]!r}")
         raise InvalidInputError(f"{self.origin}: cannot parse the lines from {first} on")
-
-    def _refuse_doubtful_comments(self, first: int, block: str) -> None:
-        """Where ids are text, `#python,#rust` may well be data."""
-        for found in re.finditer(r"(?m)^[#%]\w.*", block):
-            if len(cells_of(found[0], self._dialect.delimiter)) == len(self.kinds):
-                number = first + block.count("\n", 0, found.start())
-                if not self.has_header or number >= self._dialect.first_line:
-                    raise InvalidInputError(
-                        f"{self.origin}, line {number}: {found[0][:60]!r} could be a comment or data; "
-                        f"put the id in quotes, or a space after the {found[0][0]}"
-                    )

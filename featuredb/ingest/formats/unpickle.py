@@ -12,7 +12,7 @@ import re
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from ...errors import InvalidInputError
 from ..base import limits

@@ -11,16 +11,17 @@ from typing import Any, Generic, TypeVar
 
 from ...errors import InvalidInputError
 from ..base import words
-from ..formats.kinds import MISSING
+from ..formats.dates import CLOCK
+from ..formats.kinds import MISSING, SQL_NULL
 from ..formats.sheet import Sheet
-from .spec import Edges, Nodes, column_fields
+from .spec import Edges, Nodes, column_fields, fields_by_leaf
 
 Spec = TypeVar("Spec", Nodes, Edges)
 
 _WHY_UNUSED = {
     "text": "text, not numbers",
     "empty": "empty",
-    "time": "dates; --column time=NAME keeps one that has no gaps",
+    "time": "dates; `columns={'time': 'NAME'}` keeps one that has no gaps",
 }
 _RUN_COLUMNS = 8
 
@@ -60,8 +61,9 @@ class Headings:
 
     def find(self, given: Any) -> list[int]:
         if (found := self.lookup(given)) is None:
-            if isinstance(given, list | tuple):
-                given = next(part for part in given if self.lookup(part) is None)
+            parts = given.values() if isinstance(given, Mapping) else given if isinstance(given, list | tuple) else ()
+            for part in parts:  # to name the one that is missing
+                self.find(part)
             raise InvalidInputError(f"{self._sheet.origin} has no column {given!r}; it has {self.listed()}")
         return found
 
@@ -69,6 +71,38 @@ class Headings:
         if len(found := self.find(given)) != 1:
             raise InvalidInputError(f"{self._sheet.origin}: {given!r} is {len(found)} columns, where one is needed")
         return found[0]
+
+    def present(self, headings: Iterable[str]) -> list[int]:
+        """The columns for those of a stored table's headings that this one has."""
+        found = []
+        for heading in headings:
+            columns = self._exact.get(heading) or self._plain.get(words.plain_name(heading) or "\0") or []
+            if heading.startswith("column ") and not columns:
+                columns = [column for column in self.lookup(heading) or () if self.name(column) == heading]
+            found += columns[:1] if heading else []
+        return found
+
+    def indexes(self) -> list[int]:
+        """The columns that only say which row it is. pandas and R save theirs without a heading."""
+        sheet, filled = self._sheet, self._sheet.filled()
+        ends = {filled[0], filled[-1]} if sheet.has_header and len(filled) > 1 else ()
+        saved = [c for c in filled if words.INDEX.fullmatch(sheet.names[c]) or (c in ends and not sheet.names[c])]
+        return sorted({*sheet.declared.index_columns, *saved})
+
+    def by_leaf(self, spec: Nodes | Edges) -> dict[str, list[int]]:
+        """The columns of each table that the spec names."""
+        given, tables = column_fields(spec), spec.tables or {}
+        found = {leaf: self.find(given[field]) for leaf, field in fields_by_leaf(spec).items() if field in given}
+        if not isinstance(tables, Mapping):
+            tables = {self.leaf(column): self.name(column) for column in self.find(tables)}
+        if twice := [leaf for leaf in tables if found.get(leaf)]:
+            raise InvalidInputError(f"{self._sheet.origin}: two columns would both be stored as {twice[0]}; skip one")
+        found |= {leaf: self.find(columns) for leaf, columns in tables.items()}
+        return {leaf: columns for leaf, columns in found.items() if columns}
+
+    def leaf(self, column: int) -> str:
+        """Of the table that keeps a column under its heading."""
+        return self._sheet.title(column).replace(" ", "_")
 
     def name(self, column: int) -> str:
         heading = self._sheet.headings[column]
@@ -93,19 +127,18 @@ class Draft(Generic[Spec]):
         self.sheet, self.headings = sheet, Headings(sheet)
         self.spec: Spec = spec
         self.is_closed = spec.features is not None or spec.tables is not None
+        """The user has listed the columns to keep. Those with a role of their own are inferred all the same."""
         used = self._used()
         self.free = [
             column
             for column, (kind, name) in enumerate(zip(sheet.kinds, sheet.names, strict=True))
             if column not in used and (kind != "empty" or (isinstance(spec, Nodes) and words.LABEL.fullmatch(name)))
         ]
-        # pandas and R save their index in a column without a heading.
-        ends = [self.free[0], self.free[-1]] if sheet.has_header and len(self.free) > 1 else []
-        self.index = next((column for column in ends if not sheet.names[column]), None)
-        self.leave(self.index)
+        self.indexes = [column for column in self.headings.indexes() if column in self.free]
+        self.leave(*(column for column in self.indexes if not sheet.names[column]))
 
     def _used(self) -> set[int]:
-        return {column for given in column_fields(self.spec).values() for column in self.headings.find(given)}
+        return set(self.headings.find(column_fields(self.spec)))
 
     def note(self, text: str) -> None:
         self.sheet.work.note(f"{self.sheet.origin}: {text}")
@@ -143,6 +176,28 @@ class Draft(Generic[Spec]):
             self.set(**{role: self.headings.name(columns)})
             self.leave(columns)
 
+    def has_plain_dates(self, column: int) -> bool:
+        return len(self.sheet.date_spellings(column)) == 1 and set(MISSING).isdisjoint(
+            map(str.lower, self.sheet.sample(column))
+        )
+
+    def is_mostly_null(self, column: int) -> bool:
+        cells = self.sheet.sample(column)
+        return 2 * cells.count(SQL_NULL) > len(cells)
+
+    def take_dates(self, column: int) -> None:
+        """As the time, with the column that has their time of day."""
+        sheet = self.sheet
+        clocks = [
+            c for c in self.of_kind("text") if sheet.names[c] in ("time", sheet.names[column].replace("date", "time"))
+        ]
+        is_clock = [bool(CLOCK.fullmatch(cell)) for cell in sheet.sample(clocks[0])] if clocks else []
+        if any(is_clock) and not any(":" in cell for cell in sheet.sample(column)):
+            if all(is_clock):
+                return self.take("time", [column, clocks[0]])
+            self.note(f"the time is {sheet.title(column)} alone, at midnight, since {sheet.title(clocks[0])} has gaps")
+        return self.take("time", column)
+
     def take_split(self) -> None:
         if self.spec.split is not None:
             return
@@ -165,7 +220,8 @@ class Draft(Generic[Spec]):
         for column, kind in enumerate(sheet.kinds):
             if column not in used and (kind != "empty" or sheet.names[column]):
                 why = "not in the schema" if self.is_closed else _WHY_UNUSED.get(kind, "it has no role")
-                unused["an index" if column == self.index else why].append(column)
+                why = "mostly null" if self.is_mostly_null(column) else why
+                unused["an index" if column in self.indexes else why].append(column)
         for why, columns in unused.items():
             self.note(f"skipped {', '.join(map(sheet.title, columns))}: {why}")
         skipped = sorted({*self.headings.find(self.spec.skip or []), *itertools.chain(*unused.values())})

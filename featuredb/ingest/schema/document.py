@@ -12,8 +12,8 @@ import yaml
 
 from ...errors import InvalidInputError
 from ..base import limits
-from ..base.work import Work
-from ..sources.files import File
+from ..base.options import OPTIONS
+from ..sources.files import existing_file
 from .spec import Edges, Nodes
 
 _KINDS: dict[str, Any] = {"nodes": Nodes, "edges": Edges}
@@ -54,10 +54,13 @@ def _beside(path: Path, source: Any) -> Any:
     return str(found.absolute()) if isinstance(source, str) and (found := path.parent / source).exists() else source
 
 
-def load(work: Work, given: str | os.PathLike[str], known_options: set[str]) -> Document:
-    path = Path(given)
+def load(given: str | os.PathLike[str]) -> Document:
+    path = existing_file(given)
+    if path.stat().st_size > limits.YAML_BYTES:
+        raise InvalidInputError(f"{path} is over the limit of {limits.YAML_BYTES:,} bytes for a schema")
+    known_options = {name for name, option in OPTIONS.items() if option.metadata["in_schema"]}
     try:
-        tree = yaml.safe_load(File.at(work, path).read_all(limits.YAML_BYTES))
+        tree = yaml.safe_load(path.read_bytes())
     except (yaml.YAMLError, RecursionError) as error:
         raise InvalidInputError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
 

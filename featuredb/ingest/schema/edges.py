@@ -8,10 +8,11 @@ import numpy as np
 
 from ...errors import InvalidInputError
 from ..base import words
+from ..base.options import saying
 from ..formats.sheet import Sheet
 from .columns import Draft
 from .spec import Edges, column_fields
-from .types import propose_types
+from .types import propose_types, refuse_mixed_types
 
 _ID_KINDS = ("int", "text")
 _MATRIX_COLUMNS = 6  # from here on, a square table is as likely a matrix as a list
@@ -21,6 +22,8 @@ def _headed_ends(draft: Draft[Edges]) -> list[list[int]]:
     """The columns whose headings could mean the source, and those for the destination."""
     names = draft.sheet.names
     strict = [draft.named(pattern, *_ID_KINDS, "float") for pattern in (words.SOURCE, words.TARGET)]
+    if draft.named(re.compile("u")) and not strict[1]:
+        strict[1] = draft.named(re.compile("i"), *_ID_KINDS)  # as JODIE's and DyGLib's files have it
     if all(strict):
         return [found[:1] for found in strict]
     types = [words.plain_name(own) for own in (draft.spec.type or ())[::2]]
@@ -29,15 +32,8 @@ def _headed_ends(draft: Draft[Edges]) -> list[list[int]]:
         typed = [[c for c in found if names[c].endswith("id")] or found for found in typed]
         if all(typed):
             return typed
-        if (
-            any(typed)
-            and len(
-                rest := [
-                    c for c in draft.free if c not in typed[0] + typed[1] and not words.MEASURE.fullmatch(names[c])
-                ]
-            )
-            == 1
-        ):
+        rest = [c for c in draft.free if c not in typed[0] + typed[1] and not words.MEASURE.fullmatch(names[c])]
+        if any(typed) and len(rest) == 1:
             return [found or rest for found in typed]
     loose = [
         own or [c for c in draft.named(pattern, *_ID_KINDS) if not words.MEASURE.fullmatch(names[c])]
@@ -63,28 +59,33 @@ def _relation_in_the_middle(draft: Draft[Edges]) -> bool | None:
 
 
 def _ends_by_place(draft: Draft[Edges], headed: list[list[int]]) -> list[int]:
-    sheet, names = draft.sheet, draft.sheet.names
-    columns = [column for column in draft.free if not words.RELATION.fullmatch(names[column])]
-    if len(columns) > 2 and words.EDGE_ID.fullmatch(names[columns[0]]):
-        columns = columns[1:]
-    if len(columns) > 2:
-        columns = [c for c in columns if not words.MEASURE.fullmatch(names[c]) and sheet.kinds[c] != "time"]
+    """Without a header, the first two columns. With one, the only two that could be the ends. Else none."""
+    sheet, names, columns = draft.sheet, draft.sheet.names, draft.free
     if len(columns) < 2:
-        if len(draft.free) < 2:
-            raise InvalidInputError(f"{sheet.origin} has one column, but an edge needs two")
-        return []
-    if not sheet.has_header and len(draft.free) == 3 == len(columns):
+        raise InvalidInputError(f"{sheet.origin} has one column, but an edge needs two")
+    if not sheet.has_header and len(columns) == 3:
         if (is_triple := _relation_in_the_middle(draft)) is None:
             raise draft.ask(
                 "three columns could be (head, relation, tail) or (source, target, value); pass "
-                "--column src=1 --column relation=2 --column dst=3, or --column src=1 --column dst=2"
+                f"{saying(src=1, relation=2, dst=3)}, or {saying(src=1, dst=2)}"
             )
         return columns[::2] if is_triple else columns[:2]
-    keyed = [column for column in columns if names[column].endswith("id")]
-    if len(columns) > 2 and len(keyed) == 2:
+    if not sheet.has_header:
+        return [] if len(columns) > 2 and draft.of_kind("text")[:3] == columns[:3] else columns[:2]
+    if any(sheet.kinds[column] == "text" for column in draft.indexes):
+        return []  # names down the side, as a matrix has them
+    for role in (words.RELATION, words.EDGE_ID, words.MEASURE, words.LABEL, words.PROSE):
+        if len(others := [c for c in columns if not role.fullmatch(names[c])]) >= 2:
+            columns = others
+    if len(columns) > 2:
+        columns = [column for column in columns if sheet.kinds[column] in _ID_KINDS]
+    if len(keyed := [column for column in columns if names[column].endswith("id")]) == 2:
         columns = keyed
-    is_doubtful = len(columns) > 2 and all(sheet.kinds[column] == "text" for column in columns[:3])
-    return [] if is_doubtful or any(own and own != [columns[at]] for at, own in enumerate(headed)) else columns[:2]
+    kinds = [words.kind_of_node(names[column]) for column in columns]
+    is_pair = len(columns) == 2 or (len(columns) > 2 and (kinds.count(kinds[0]) == 2 and kinds[0] == kinds[1]))
+    is_pair |= len(columns) > 2 and words.are_two_kinds(*kinds[:2])
+    fits = is_pair and all(found in ([], [column]) for found, column in zip(headed, columns, strict=False))
+    return columns[:2] if fits else []
 
 
 def _take_ends(draft: Draft[Edges]) -> None:
@@ -100,11 +101,11 @@ def _take_ends(draft: Draft[Edges]) -> None:
         src, dst = found
         if len(draft.free) > 2 or draft.sheet.has_header:
             pair = f"{headings.name(src)} to {headings.name(dst)}"
-            draft.note(f"read the edges as going from {pair}; --column src=NAME and dst=NAME say otherwise")
+            draft.note(f"read the edges as going from {pair}; {saying(src='NAME', dst='NAME')} says otherwise")
     else:
         raise draft.ask(
-            f"cannot tell which of {headings.listed(draft.free)} hold the ends of an edge; "
-            "pass --column src=NAME --column dst=NAME"
+            f"cannot tell which of {headings.listed(draft.free)} hold the ends of an edge; pass "
+            f"{saying(src='NAME', dst='NAME')}, or `edges_format='matrix'` if each column is a node"
         )
     if src == dst:
         raise draft.ask(f"{headings.name(src)} cannot be both ends of an edge")
@@ -130,7 +131,7 @@ def _layout(draft: Draft[Edges]) -> str:
         if width == 3 or (_are_times(sheet.sample(draft.free[-1])) and not _are_times(sheet.sample(draft.free[0]))):
             raise InvalidInputError(
                 f"{sheet.where(0)}: two lines of {width} numbers could be two weighted edges or (2, E); "
-                "pass --edges-format list or lines"
+                "pass `edges_format='list'` or `edges_format='lines'`"
             )
         return "lines"
     if count != width:
@@ -140,56 +141,69 @@ def _layout(draft: Draft[Edges]) -> str:
     if all(map(draft.is_binary, draft.free[:100])) or draft.of_kind("float")[:1] in ([0], [1]):
         return "matrix"
     if width >= _MATRIX_COLUMNS or (corner == corner.T).all():
-        raise draft.ask("a square table could be a list of edges or a matrix; pass --edges-format list or matrix")
+        raise draft.ask(
+            "a square table could be a list of edges or a matrix; pass `edges_format='list'` or `edges_format='matrix'`"
+        )
     return "list"
 
 
-def _take_others(draft: Draft[Edges]) -> None:
-    sheet, spec = draft.sheet, draft.spec
-    src, dst = draft.headings.one(spec.src), draft.headings.one(spec.dst)
+def _take_relation(draft: Draft[Edges]) -> None:
+    sheet = draft.sheet
+    src, dst = draft.headings.one(draft.spec.src), draft.headings.one(draft.spec.dst)
     relations = draft.named(words.RELATION, "text") + [c for c in draft.free if sheet.headings[c] == ":TYPE"]
     if sheet.names[src] == "subject":
         relations += draft.named(words.RELATION, "int")
     if not sheet.has_header and (src, dst) == (0, 2):
         relations += [column for column in draft.of_kind("text") if column == 1]
-    if relations and spec.relation is None:
+    if relations and draft.spec.relation is None:
         draft.take("relation", relations[0])
         draft.note(f"kept {sheet.title(relations[0])} as edge_type")
+    if draft.spec.relation is not None:
+        draft.leave(*draft.named(re.compile("edge_type")))  # the same relations, as an export numbers them
 
+
+def _take_values(draft: Draft[Edges]) -> None:
+    sheet, spec = draft.sheet, draft.spec
     dates = draft.of_kind("time")
     main = dates if len(dates) == 1 else draft.named(words.TIME, "time")
+    main = list(filter(draft.has_plain_dates, main)) if len(main) > 1 else main
     is_open = spec.time is None and not draft.named(re.compile("time"), "int", "float")
-    if len(main) == 1 and is_open and (words.TIME.fullmatch(sheet.names[main[0]]) or _has_plain_dates(sheet, main[0])):
-        draft.take("time", main[0])
+    if len(main) == 1 and is_open and (words.TIME.fullmatch(sheet.names[main[0]]) or draft.has_plain_dates(main[0])):
+        draft.take_dates(main[0])
+    weights = draft.named(words.WEIGHT, "int", "float")
+    if not sheet.has_header and len(sheet.filled()) == 3:
+        weights = draft.of_kind("int", "float")
+    if weights and spec.weight is None:
+        draft.take("weight", weights[0])
+
     numbers = draft.of_kind("int", "float", "list")
-    if sheet.has_header:
-        if spec.weight is None and (weights := draft.named(words.WEIGHT, "int", "float")):
-            draft.take("weight", weights[0])
-        kept = draft.of_kind("int", "float", "list") + [c for c in draft.of_kind("time") if _has_plain_dates(sheet, c)]
-        tables = {sheet.title(column).replace(" ", "_"): column for column in kept}
+    if not sheet.has_header and numbers and not draft.is_closed:
+        draft.take("features", numbers)
+    if not sheet.has_header and (weights or numbers) and spec.time is None and not draft.is_closed:
+        stored = f"{draft.headings.listed(weights or numbers)} as {'weight' if weights else 'edge_attr'}"
+        draft.note(f"stored {stored}; {saying(time='N')} or {saying(weight='N')} says otherwise")
+    kept = numbers + list(filter(draft.has_plain_dates, draft.of_kind("time"))) if sheet.has_header else []
+    tables = {draft.headings.leaf(column): column for column in kept}
+    if not draft.is_closed:
         if len(tables) < len(kept):
             raise draft.ask("two columns have the same heading")
         draft.take("tables", tables)
-    elif numbers:
-        is_weight = len(numbers) == 1 and spec.weight is None and sheet.kinds[numbers[0]] != "list"
-        draft.take(*(("weight", numbers[0]) if is_weight else ("features", numbers)))
-        became = "weight" if is_weight else "edge_attr"
-        draft.note(f"stored {draft.headings.listed(numbers)} as {became}; --column time=N and weight=N say otherwise")
-
-
-def _has_plain_dates(sheet: Sheet, column: int) -> bool:
-    return len(sheet.date_spellings(column)) == 1 and all(sheet.sample(column))
+    elif draft.spec.time is None and (time := words.likeliest_time(list(tables))):
+        listed = draft.headings.by_leaf(Edges(None, tables=spec.tables))
+        name = draft.headings.name(tables[time])
+        if words.likeliest_time([*listed, time]) == time:
+            draft.set(tables={leaf: draft.headings.names(found) for leaf, found in listed.items()} | {time: name})
 
 
 def _take_direction(draft: Draft[Edges]) -> None:
     if draft.spec.undirected is not None:
         return
     said = [c for c in draft.of_kind("text") if set() < draft.words_in(c) <= {"directed", "undirected"}]
-    if said and not draft.is_closed:
+    if said:
         draft.take("undirected", said[0])
     elif draft.sheet.declared.is_undirected:
         draft.set(undirected=True)
-        draft.note("it says that it is undirected, so each edge got its reverse; --no-undirected leaves them out")
+        draft.note("it says that it is undirected, so each edge got its reverse; `undirected=False` leaves them out")
 
 
 def propose_edges(sheet: Sheet, spec: Edges, may_have_types: bool, has_nodes: bool) -> Edges:
@@ -199,37 +213,41 @@ def propose_edges(sheet: Sheet, spec: Edges, may_have_types: bool, has_nodes: bo
     if layout != "list":
         if spec.layout is None:
             how = "an adjacency matrix" if layout == "matrix" else "a line of sources above a line of targets"
-            draft.note(f"read it as {how}; --edges-format list reads a row as an edge")
+            draft.note(f"read it as {how}; `edges_format='list'` reads a row as an edge")
         draft.set(layout=layout)
         return draft.spec
     _take_direction(draft)
-    if not draft.is_closed:
-        draft.take_split()
+    draft.take_split()
     _take_ends(draft)
+    draft.leave(*draft.indexes)
+    refuse_mixed_types(draft)
     if may_have_types:
         propose_types(draft, has_nodes)
-    if not draft.is_closed:
-        _take_others(draft)
+    _take_relation(draft)
+    _take_values(draft)
     draft.set(tables=draft.spec.tables or {})
     return draft.finish()
 
 
-def looks_like_edges(sheet: Sheet) -> bool:
-    """For a table whose name and place do not say."""
+def looks_like_edges(sheet: Sheet) -> bool | None:
+    """For a table whose name and place do not say. None where it could as well be features."""
     draft = Draft(sheet, Edges(None))
     if all(_headed_ends(draft)) or sheet.declared.is_bipartite or sheet.declared.is_undirected:
         return True
     kinds = [sheet.kinds[column] for column in draft.free]
     if any(draft.named(pattern) for pattern in (words.PLAIN_ID, words.FEATURE, words.LABEL)) or len(kinds) < 2:
         return False
-    if len(kinds) == 3 and kinds == ["int", "text", "int"]:
+    if kinds == ["int", "text", "int"]:
         return not sheet.has_header and len(draft.words_in(draft.free[1])) < len(sheet.sample(0))
     if kinds[0] != kinds[1] or kinds[0] not in _ID_KINDS:
         return False
-    if len(kinds) <= 3:
-        return True
-    first, last = sheet.sample(draft.free[0]), sheet.sample(draft.free[-1])
+    first, second = (draft.words_in(column) for column in draft.free[:2])
     names = [sheet.names[column] for column in draft.free[:2]]
     is_keyed = all(name.endswith("id") for name in names) or words.are_two_kinds(*names)
-    is_timed = len(kinds) == 4 and _are_times(last)
-    return len(set(first)) < len(first) and (is_keyed or (is_timed and not sheet.has_header))
+    is_keyed |= sheet.has_header and words.kind_of_node(names[0]) == words.kind_of_node(names[1])
+    if len(kinds) <= 3:
+        return True if not sheet.has_header or is_keyed or first & second else None
+    if len(first) == len(sheet.sample(0)) or all(map(draft.is_binary, draft.free[:2])):
+        return False
+    is_timed = not sheet.has_header and len(kinds) == 4 and _are_times(sheet.sample(draft.free[-1]))
+    return True if is_timed or (is_keyed and names[0][-1].isalpha()) else None if first & second else False

@@ -11,14 +11,11 @@ from typing import Any
 from ...errors import InvalidInputError
 from ..base import words
 from ..base.lazy import FLOAT32
+from ..base.options import EDGE_ROLES, NODE_ROLES
 from ..base.work import Work
 from ..formats.sheet import Sheet
 from .columns import Headings
 from .spec import Edges, Nodes, column_fields
-
-EDGE_ROLES = ("src", "dst", "weight", "relation", "edge_features")
-NODE_ROLES = ("id", "features", "label", *words.SUBSETS)
-ROLES = (*EDGE_ROLES, *NODE_ROLES, "time", "split", "skip")
 
 
 def headings_in(given: Any) -> set[str]:
@@ -46,8 +43,8 @@ def node_type(work: Work, origin: str, names: list[str]) -> str | None:
             work.note(f"{origin}: read its rows as nodes of the type {found[0]}")
             return found[0]
     raise InvalidInputError(
-        f"cannot tell whether {origin} is about {' or '.join(types)}; import it on its own with --node-types, "
-        "or give a --schema"
+        f"cannot tell whether {origin} is about {' or '.join(types)}; import it on its own with `node_types=`, "
+        "or give a `schema=`"
     )
 
 
@@ -59,7 +56,7 @@ def from_options(work: Work, sheets: dict[str, Sheet]) -> dict[str, Any]:
         keys = ["edge_index"] if role in EDGE_ROLES else ["y", "x"] if role in NODE_ROLES else ["edge_index", "x", "y"]
         keys = [key for key in (["x"] if role == "features" else keys) if key in sheets]
         if not keys:
-            raise InvalidInputError(f"--column {role} is for a table of {'edges' if role in EDGE_ROLES else 'nodes'}")
+            raise InvalidInputError(f"the role {role} is for a table of {'edges' if role in EDGE_ROLES else 'nodes'}")
         if role == "skip":
             for column in columns.split(",") if isinstance(columns, str) else columns:
                 for key in _having(headings, keys, column):

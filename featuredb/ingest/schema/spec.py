@@ -19,8 +19,8 @@ class Nodes:
 
     `source` is a CSV or Parquet file, a folder of such parts, a DataFrame or an Arrow table; or an array of
     features. A column is given by its heading or as "column 1", and a run of them as "f0..f127". What is not given
-    is inferred, but once `features` or `tables` is given, only `id` is. Every column that ends up unused is named in
-    a note.
+    is inferred, but once `features` or `tables` is given, no other column joins those. Every column that ends up
+    unused is named in a note.
 
     Example:
         Nodes(users, type="user", id="user_id", features=["age", "vector"], label="churned")
@@ -36,7 +36,8 @@ class Nodes:
     """Numbers or vectors, side by side in `x`."""
     label: Columns | None = None
     """Becomes `y`. Several columns are multi-label rows."""
-    time: Column | None = None
+    time: Columns | None = None
+    """One column, or a date and its time of day."""
     split: Column | Mapping[str, Column] | None = None
     """A column of the words train, val and test, or a mask for each, as in {"train": "train_mask"}."""
     tables: Mapping[str, Columns] | Columns | None = None
@@ -57,8 +58,6 @@ class Nodes:
 class Edges:
     """A table with a row for each edge, for `import_data`. Sources and columns are given as for `Nodes`.
 
-    What is not given is inferred, but once `features` or `tables` is given, only `src` and `dst` are.
-
     Example:
         Edges("clicks/", type=("user", "clicks", "item"), src="user_id", dst="item_id", time="ts", weight="count")
     """
@@ -69,7 +68,7 @@ class Edges:
     """(source type, relation, destination type). None is the untyped graph, whose two ends share their ids."""
     src: Column | None = None
     dst: Column | None = None
-    time: Column | None = None
+    time: Columns | None = None
     """Becomes `time`: int64, with dates in microseconds since 1970, or float64 if it has fractions."""
     weight: Column | None = None
     relation: Column | None = None
@@ -115,3 +114,10 @@ def column_fields(spec: Nodes | Edges) -> dict[str, Any]:
     others = ("source", "type", "layout", "keep_precision")
     given = {role: value for role, value in vars(spec).items() if role not in others}
     return {role: value for role, value in given.items() if value is not None and not isinstance(value, bool)}
+
+
+def fields_by_leaf(spec: Nodes | Edges) -> dict[str, str]:
+    """The field that fills each table. Any other table is among `tables`."""
+    if isinstance(spec, Nodes):
+        return {"x": "features", "y": "label", "time": "time"}
+    return {"edge_attr": "features", "time": "time", "weight": "weight", "edge_type": "relation"}

@@ -46,6 +46,38 @@ HASHES = {
     "igb_heterogeneous_small.tar.gz": "md5:2f42077be60a074aec24f7c60089e1bd",
     "igb_heterogeneous_medium.tar.gz": "md5:7f0df4296eca36553ff3a6a63abbd347",
 }
+# The others' published counts: of nodes, or of papers where there are types; and of edges as they are stored, where
+# sources agree on how to count them.
+COUNTS: dict[str, tuple[int, int | None]] = {
+    "cora": (2_708, 10_556),
+    "citeseer": (3_327, 9_104),
+    "pubmed": (19_717, 88_648),
+    "ppi": (56_944, None),
+    "reddit": (232_965, 114_615_892),
+    "coauthor-cs": (18_333, None),
+    "coauthor-physics": (34_493, 495_924),
+    "ogbn-arxiv": (169_343, 1_166_243),
+    "ogbn-products": (2_449_029, 2 * 61_859_140),
+    "ogbn-proteins": (132_534, 2 * 39_561_252),
+    "ogbn-mag": (736_389, None),
+    "ogbn-papers100m": (111_059_956, 1_615_685_872),
+    "mag240m": (121_751_666, None),
+    "friendster": (65_608_366, 1_806_067_135),
+}
+
+
+def check_counts(name: str, *found: int) -> None:
+    for what, count, published in zip(("nodes", "edges"), found, COUNTS.get(name, ()), strict=False):
+        if published not in (None, count):
+            raise StorageError(
+                f"the download of {name} has {count:,} {what}, but the published dataset has {published:,}; delete "
+                f"{_folder(name)} to fetch it again, or import that folder if you trust it"
+            )
+
+
+def _folder(name: str) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "featuredb")
+    return Path(os.environ.get("FEATUREDB_CACHE") or home, name)
 
 
 def _download(work: Work, url: str, target: Path) -> None:
@@ -75,8 +107,7 @@ def _download(work: Work, url: str, target: Path) -> None:
 
 def fetch(work: Work, name: str) -> Path:
     """The folder that holds the dataset's files. FEATUREDB_MIRROR names a server that has them as NAME/FILE."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "featuredb")
-    folder = Path(os.environ.get("FEATUREDB_CACHE") or home, name)
+    folder = _folder(name)
     folder.mkdir(parents=True, exist_ok=True)
     mirror = os.environ.get("FEATUREDB_MIRROR", "").rstrip("/")
     for url in DATASETS[name]:

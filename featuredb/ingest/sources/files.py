@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error, InvalidInputError, NotFoundError
+from ...io import fs
 from ...storage.scratch import Spool
 from ..base import limits
 from ..base.work import Work
@@ -91,6 +92,15 @@ class _Unpacked(io.RawIOBase):
         return len(out)
 
 
+def existing_file(given: str | os.PathLike[str]) -> Path:
+    path = fs.local_path(given)
+    if not path.exists():
+        raise NotFoundError(f"{path}: no such file")
+    if not path.is_file():
+        raise InvalidInputError(f"{path} is not a regular file")
+    return path
+
+
 class File:
     """Bytes that can be read any number of times. `origin` names them in messages; `path` is set for a plain file."""
 
@@ -107,11 +117,8 @@ class File:
         self._copy: Spool | None = None
 
     @classmethod
-    def at(cls, work: Work, path: Path) -> File:
-        if not path.exists():
-            raise NotFoundError(f"{path}: no such file")
-        if not path.is_file():
-            raise InvalidInputError(f"{path} is not a regular file")
+    def at(cls, work: Work, given: str | os.PathLike[str]) -> File:
+        path = existing_file(given)
         return cls(work, str(path), partial(open, path, "rb"), path.stat().st_size, path)
 
     @property
@@ -188,7 +195,8 @@ class Folder:
 
 
 def _is_hidden(name: str) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+    """Hudi's folder is not, since it says that the other files are no plain table."""
+    return any((part.startswith(".") and part != ".hoodie") or part == "__MACOSX" for part in name.split("/"))
 
 
 def _check_count(origin: str, count: int) -> None:
