@@ -59,7 +59,7 @@ def test_a_schema_keeps_the_codec_and_an_append_follows_the_table(tmp_path):
     (tmp_path / "b.csv").write_text("id,f0,f1\nbob,1,1\ncyd,0,0\n")
     (tmp_path / "s.yaml").write_text(import_data({"features": "a.csv"}, "g.fdb", codec="bits", dry_run=True).schema)
     import_data(None, "g.fdb", schema="s.yaml")
-    with pytest.raises(fdb.InvalidInputError, match="--append cannot change"):
+    with pytest.raises(fdb.InvalidInputError, match="`append=True` cannot change"):
         import_data({"features": "b.csv"}, "g.fdb", append=True, codec="sparse")
     import_data({"features": "b.csv"}, "g.fdb", append=True)
     assert (x := fdb.open("g.fdb")["x"]).codec == "bits" and x[:].tolist() == [[0, 1], [1, 1], [0, 0]]
