@@ -19,7 +19,7 @@ from .base.options import OPTIONS
 from .base.work import Work
 from .schema.spec import column_fields
 
-_NOT_FOR_APPENDING = ("split", "num_nodes", "one_based", "negative_labels")  # of a schema's options
+_NOT_FOR_APPENDING = ("split", "num_nodes", "one_based")  # of a schema's options
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def import_data(
     array, a DataFrame, an Arrow table, or a PyG `Data` or `HeteroData`; or a dict from "edges", "features", "labels"
     and "edge_features" to files, arrays or tables. It may be None if `schema`, a YAML file, names the files.
 
-    What is stored: `replace` overwrites names that exist, `append` adds to them by original id, and `dry_run` writes
+    The `options` are keywords. `replace` overwrites names, `append` adds to them by original id, and `dry_run` writes
     nothing. `attach` uses the features' file in place; `dtype` converts them, and `codec` encodes them. `undirected`
     adds reverse edges. `split` is three fractions, drawn with `seed`, or a published split's name. `name` names a
     lone array, and `keys` maps names to the source's arrays.

@@ -109,7 +109,7 @@ def test_an_erased_id_comes_back_as_a_new_node(load, save):
     [
         ("edges", "src,dst,weight\nana,zed,1\n", {}, "line 2: node 'zed'.*needs a row for x"),
         ("edges", "src,dst\nana,bo\n", {}, "graph/weight needs rows for the 1 new edges"),
-        ("edges", "src,dst,weight,cost\nana,bo,1,2\n", {}, "'cost', which the stored edges lack"),
+        ("edges", "src,dst,weight,cost\nana,bo,1,2\n", {}, "cost, which the stored edges of graph lack"),
         ("edges", "src,dst,weight\nana,bo,1\n", {"replace": True}, "does not go with"),
         ("features", "id,a\nana,1\n", {}, "lacks the column 'b' of the stored x"),
         ("features", "id,a,c\nana,1,2\n", {}, "lacks the column 'b' of the stored x"),

@@ -70,6 +70,7 @@ def test_rows_that_were_given_before_are_read_but_not_stored(load, save):
         ('src,dst,note\nana,bo,"5\\""\nbo,cy,x\ncy,ana,"6\\""\n', "line 2: a backslash"),
         ("src,dst\nana,bo\nbo,NULL\n", "line 3: .*--no-null-words"),
         ("src,dst\nana,bo\nbo,\\N\n", "line 3: .*where an id or a name is expected"),
+        ("src,dst,n\n1,NULL,4\n2,NULL,5\n", "line 2: .*--no-null-words"),
         ("src,dst\n1,2\n2,NA\n", "line 3: .*where an id is expected"),
         ("src,dst\n1,2\n2,1.23457e+11\n", "lost digits"),
     ],
@@ -118,6 +119,11 @@ def test_naming_some_columns_keeps_the_other_guesses(load, refused, save):
     store.holds({"y": [0, 0, 1, 1], "graph/weight": [1, 2], "graph/timestamp": [5, 6]}, only=False)
     refused({"labels": save("z.csv", "label,paper\n1,3\n0,0\n")}, "--column id=paper, or --no-id-column")
     assert "graph/weight" not in load({"edges": save("b.csv", "1,2,4,50\n2,1,3,60\n1,1,3,70\n")}, columns={"time": 4})
+
+
+def test_zero_padded_ids_of_one_type_leave_the_other_as_numbers(load, save):
+    store = load(save("e.csv", "user,item\n007,10\n7,9\n"), node_types="user,item")
+    assert store.edges("user/to/item") == [("007", 10), ("7", 9)]
 
 
 def test_declared_types(load, parquet):

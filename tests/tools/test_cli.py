@@ -166,6 +166,13 @@ def test_compact_then_gc(cli, db):
     assert np.array_equal(db["x"].view(), [X[0] + 1, *X[1:], *X])
 
 
+def test_an_import_counts_its_rows_and_asks_in_flags(cli, tmp_path):
+    (tmp_path / "tags.csv").write_text("src,dst\nana,bo\n\n#tag,ana\n")
+    assert main(["import", "tags.csv", "tags.fdb"]) == 1
+    out, err = cli("import", "tags.csv", "tags.fdb", "--no-comments")
+    assert "pass --comments or --no-comments" in err and out.endswith("2 rows read, 2 stored\n")
+
+
 def test_export(cli, db):
     assert cli("export", db.path, "out", "x")[0] == "out/x.npy\n"
     assert np.array_equal(np.load("out/x.npy"), X)

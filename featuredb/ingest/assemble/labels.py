@@ -70,7 +70,7 @@ def _with_negatives_read(work: Work, labels: LazyArray) -> LazyArray | Texts:
 def settled(work: Work, dataset: Dataset, name: str, node_type: str, labels: LazyArray | Texts) -> LazyArray:
     """The values for the table `name`. Names are numbered, and their table is added."""
     names, is_appended = table_name(node_type, CLASS_NAMES), work.append and name in work.db
-    if isinstance(labels, LazyArray) and not is_appended and not dataset.is_export:
+    if isinstance(labels, LazyArray) and (work.negative_labels or not (is_appended or dataset.is_export)):
         labels = _with_negatives_read(work, labels)
     elif isinstance(labels, LazyArray) and is_appended and names in work.db:
         are_numbers = all(text.lstrip(b"-").isdigit() for text in as_strings(work.db[names][:]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...errors import InvalidInputError
 from ...storage.meanings import NODE
-from ...storage.names import MASKS, SPLITS, table_name
+from ...storage.names import MASKS, SPLITS, leaf_of, prefix_of, table_name
 from ..base import limits
 from ..base.bitmap import Bitmap
 from ..base.lazy import BOOL, INT64, LazyArray, converted, in_memory, integers, is_float, is_table, marked, span
@@ -17,11 +17,6 @@ from . import appending, labels, leaks
 from .dataset import Dataset
 from .numbering import within
 from .undirected import settle_direction
-
-
-def _parts(name: str) -> tuple[str, str]:
-    node_type, _, leaf = name.rpartition("/")
-    return node_type, leaf
 
 
 def _count_from_edges(dataset: Dataset, node_type: str) -> int:
@@ -54,7 +49,7 @@ def _check(work: Work, dataset: Dataset) -> None:
                 f"{rows.origin} has shape {rows.shape}: a row of {rows.row_bytes:,} bytes is over the limit of "
                 f"{limits.ROW_BYTES:,}"
             )
-        node_type, leaf = _parts(name)
+        node_type, _, leaf = name.rpartition("/")
         is_by_node = name not in dataset.meanings or dataset.meanings[name].per == NODE
         if leaf in ("x", "y") and name in dataset.tables and is_by_node and not dataset.manifest:
             count = dataset.counts.setdefault(node_type, len(rows))
@@ -65,7 +60,7 @@ def _check(work: Work, dataset: Dataset) -> None:
 
     for edges in dataset.graphs.values():
         for node_type in [own for own in (edges.src_type, edges.dst_type) if own not in dataset.counts]:
-            masks = [mask for name, mask in dataset.masks.items() if _parts(name)[0] == node_type]
+            masks = [mask for name, mask in dataset.masks.items() if prefix_of(name) == node_type]
             dataset.counts[node_type] = max([_count_from_edges(dataset, node_type), *(max(m.shape) for m in masks)])
         edges.pairs = _within(edges.pairs, dataset.counts[edges.src_type], dataset.counts[edges.dst_type])
         for rows in edges.features.values():
@@ -73,13 +68,13 @@ def _check(work: Work, dataset: Dataset) -> None:
                 raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {len(edges.pairs):,} edges")
 
     for name, rows in dataset.tables.items():
-        node_type, leaf = _parts(name)
+        node_type, _, leaf = name.rpartition("/")
         if leaf in SPLITS and node_type in dataset.counts and not dataset.manifest:
             if len(rows.flat().shape) != 1:
                 raise InvalidInputError(f"{rows.origin} has shape {rows.shape}, but a split is a list of node ids")
             dataset.tables[name] = _listed(work, integers(rows.flat()), dataset.counts[node_type])
     for name, mask in dataset.masks.items():
-        node_type = _parts(name)[0]
+        node_type = prefix_of(name)
         if name in dataset.tables and dataset.is_as_given:
             continue
         if name in dataset.tables or not dataset.numbered.get(node_type, True):
@@ -125,11 +120,11 @@ def _within(pairs: LazyArray, src_count: int, dst_count: int) -> LazyArray:
 
 
 def is_main_features(work: Work, name: str) -> bool:
-    return _parts(name)[1] == "x" or name == work.name
+    return leaf_of(name) == "x" or name == work.name
 
 
 def is_float_matrix(name: str, rows: LazyArray) -> bool:
-    return _parts(name)[1] != "y" and is_float(rows.dtype) and len(rows.shape) > 1
+    return leaf_of(name) != "y" and is_float(rows.dtype) and len(rows.shape) > 1
 
 
 def _convert_features(work: Work, dataset: Dataset) -> None:
@@ -146,7 +141,7 @@ def _convert_features(work: Work, dataset: Dataset) -> None:
 def _draw_splits(dataset: Dataset, fractions: Sequence[float], seed: int) -> None:
     """Replace the splits with random ones over the labelled nodes, or over all nodes where there are no labels."""
     by_node = [name for name in dataset.tables if name not in dataset.meanings or dataset.meanings[name].per == NODE]
-    node_types = [node_type for node_type, leaf in map(_parts, by_node) if leaf == "y"]
+    node_types = [prefix_of(name) for name in by_node if leaf_of(name) == "y"]
     if not node_types and "" not in dataset.counts and len(dataset.counts) != 1:
         raise InvalidInputError("`split=` needs labels, or nodes of a single type")
     for node_type in node_types or ([""] if "" in dataset.counts else list(dataset.counts)):

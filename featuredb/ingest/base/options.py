@@ -35,7 +35,7 @@ def _option(kind: Any, default: Any = None, serves: str = "", in_schema: bool = 
 
 
 @dataclass(kw_only=True)
-class Options:
+class ImportOptions:
     replace: bool = _option(bool, False, in_schema=False)
     append: bool = _option(bool, False, in_schema=False)
     dry_run: bool = _option(bool, False, in_schema=False)
@@ -57,7 +57,7 @@ class Options:
     header: bool | None = _option(bool, serves="text files whose first line could be so read")
     comments: bool | None = _option(bool, serves="text files")
     null_words: bool | None = _option(bool)
-    negative_labels: str | None = _option(("unlabelled", "classes", "values"), serves="new labels that are numbers")
+    negative_labels: str | None = _option(("unlabelled", "classes", "values"), serves="labels that are numbers")
     allow_leaks: bool = _option(bool, False)
     id_column: bool | None = _option(bool)
     text_ids: bool = _option(bool, False)
@@ -88,7 +88,7 @@ class Options:
             self.split = _fractions(self.split)
 
 
-OPTIONS = {option.name: option for option in fields(Options)}
+OPTIONS = {option.name: option for option in fields(ImportOptions)}
 
 
 def _check(name: str, value: Any, kind: Any) -> None:

@@ -14,14 +14,14 @@ from ...errors import InvalidInputError
 from ...io import fs
 from ...storage.scratch import Spool
 from ...storage.state import State
-from .options import Options
+from .options import ImportOptions
 
 if TYPE_CHECKING:
     from ...database import Database
 
 
 @dataclass
-class Work(Options):
+class Work(ImportOptions):
     """Leaving the `with` block closes the archives that were opened."""
 
     db: Database

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ...errors import InvalidInputError
 from ...storage.meanings import EDGE, SUBSETS, TIME
-from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, leaf_of, table_name
+from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, table_name
 from ..assemble.dataset import Dataset, EdgeList, edge_pairs
 from ..assemble.joining import Parts, assemble
 from ..assemble.parts import EdgePart, NodePart, read_ids
@@ -103,7 +103,7 @@ def read_sheet(work: Work, sheet: object) -> Dataset | None:
     values: dict = {leaf: _as_written(sheet, places[leaf], len(ids[0])) for leaf in manifest.tables}
     values |= {listed: _as_written(sheet, places[mask], len(ids[0])) for mask, listed in masks.items()}
     for leaf, names in [("y", CLASS_NAMES), ("edge_type", RELATION_NAMES)]:
-        if leaf in values and leaf_of(names) in places:
+        if leaf in values and names in places:
             (values[leaf],) = read_columns(sheet, Pick([places[names]], "text", optional=True))
     time = next((leaf for leaf, meaning in manifest.tables.items() if meaning.role == TIME), "")
 

@@ -23,11 +23,12 @@ from .sheet import Sheet
 
 _FAILED = (pa.ArrowInvalid, pa.ArrowNotImplementedError)
 _NULL_WORDS = ("NULL", "null", "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "None")  # as programs write them
+_NO_NUMBER = "which is not a number; mend it, or pass SKIP"
 _NULL_DOUBT = "which may mean no value; if it is a name, pass `null_words=False`"
 
 
 class ZeroPadded(Exception):
-    """An id would lose its leading zeros as a number."""
+    """An id in these columns would lose its leading zeros as a number."""
 
 
 class IntegersRounded(Exception):
@@ -35,8 +36,7 @@ class IntegersRounded(Exception):
 
 
 class WordAmongNumbers(InvalidInputError):
-    cell = ""
-    """Where it is, and what it holds."""
+    """Its message starts with where the cell is, and what it holds."""
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,9 @@ class Cells:
         """In `cause`, SKIP stands for the option that leaves the column out."""
         column = self.columns[index // self.repeat % len(self.columns)]
         skip = saying(skip=self.sheet.headings[column] or str(column + 1))
-        is_word = cause.startswith("which is not a number") and any(map(str.isalpha, str(self.values[index])))
-        cell = self._describe(index)
-        error = (WordAmongNumbers if is_word else InvalidInputError)(f"{cell}, {cause.replace('SKIP', skip)}")
-        if isinstance(error, WordAmongNumbers):
-            error.cell = cell
-        raise error
+        is_word = cause == _NO_NUMBER and any(map(str.isalpha, str(self.values[index])))
+        error = WordAmongNumbers if is_word else InvalidInputError
+        raise error(f"{self._describe(index)}, {cause.replace('SKIP', skip)}")
 
     def _require(self, good: pa.Array, cause: str) -> None:
         if (index := pc.index(good.fill_null(False), False).as_py()) >= 0:
@@ -158,12 +155,12 @@ class Cells:
             if (plain := self._plainly(pa.int64())) is not None:
                 bounds, data = laid_out(ids)
                 if refuse_zeros and ((data[bounds[:-1]] == ord("0")) & (np.diff(bounds) > 1)).any():
-                    raise ZeroPadded
+                    raise ZeroPadded(self.columns)
                 return plain.to_numpy()
             ids = self._given()
             self._require(ids.is_valid(), "where an id is expected")
             if refuse_zeros and pc.any(pc.match_substring_regex(ids, r"^0\d+$")).as_py():
-                raise ZeroPadded
+                raise ZeroPadded(self.columns)
             # Three zeros after a comma, or after a point where commas are decimal, may mark thousands.
             zeros = r"[.,](0{0,2}|0{4,})" if self.sheet.decimal_mark == "," else r"(\.0*|,0{1,2})"
             ids = pc.replace_substring_regex(ids, rf"^\+?(-?\d+){zeros}$", r"\1")
@@ -207,14 +204,15 @@ class Cells:
         if values.null_count and not optional:
             self._require(values.is_valid(), "where a number is expected; write 0 or nan, or pass SKIP")
         if not pa.types.is_floating(values.type):
-            cause = "which is not a number; mend it, or pass SKIP"
-            values = self._changed(values, lambda v: v.cast(pa.float64(), safe=False), cause)
+            values = self._changed(values, lambda v: v.cast(pa.float64(), safe=False), _NO_NUMBER)
         return values.to_numpy(zero_copy_only=False)
 
     def _decimal_mark(self) -> str | None:
         data = laid_out(self.values)[1]
-        if (data == ord(".")).any() or not (data == ord(",")).any():
-            return "." if (data == ord(".")).any() else None
+        if (data == ord(".")).any():
+            return "."
+        if not (data == ord(",")).any():
+            return None
         is_grouped = pc.match_substring_regex(self._trimmed(), f"^{THOUSANDS.pattern}$")
         if pc.all(pc.equal(is_grouped, pc.match_substring(self.values, ","))).as_py():
             self._forbid(is_grouped, "whose comma could mark thousands or decimals; save the numbers without it")

@@ -16,8 +16,8 @@ from .lines import ENCODING_CURE, STRAY, lines, records
 from .sheet import Declared
 
 # A spreadsheet's #N/A or #DIV/0! is a cell, and must not make its line vanish.
-MARKED = r'[ \t]*[#%](?!N/A\b|[A-Z/0]{3,6}[!?]).*|"# (?:[^"\n]|"")*"[\t,;|]*'
-"""A line that looks like a comment."""
+MARKED = r'[ \t]*[#%](?!N/A\b|[A-Z/0]{3,6}[!?])[^\v\n]*|"# (?:[^"\n]|"")*"[\t,;|]*'
+"""A line that looks like a comment. One whose quotes hold a line break does not."""
 
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARS = 1 << 18
@@ -131,6 +131,8 @@ class _Top:
         self.file, self.delimiter = file, delimiter
         self.header = header if file.work.header is None else file.work.header
         self.width = Counter(sorted(map(len, body), reverse=True)).most_common(1)[0][0]
+        if self.width > limits.COLUMNS:
+            raise InvalidInputError(f"{file.origin} has {self.width:,} columns; the limit is {limits.COLUMNS:,}")
         self.kinds = self.kinds_of(body)
         self.numeric = [column for column, kind in enumerate(self.kinds) if kind not in ("text", "empty")]
 

@@ -53,7 +53,7 @@ def column_kind(cells: Sequence[str]) -> Kind:
     words = sum(counts[kind] for kind in worded)
     if words + min(words, counts["empty"]) > counts["int"] + counts["float"]:
         return max(worded, key=counts.__getitem__)
-    return "float" if counts["float"] else "int" if counts["int"] or "nan" in map(str.lower, cells) else "empty"
+    return "float" if counts["float"] else "int" if any(cells) else "empty"
 
 
 def widest(kinds: Iterable[Kind]) -> Kind:

@@ -70,7 +70,7 @@ def records(file: File, delimiters: str) -> Iterator[tuple[int, str]]:
     """Blocks in which each record is one line. Empty lines follow one that took several, so that the numbers hold."""
     edge = rf"[^\n{re.escape(delimiters)}]"
     opened = rf'(?<!{edge})"[^"]*(?:""[^"]*)*'
-    record = re.compile(rf'[#%].*\n|(?:[^"\n]+|{opened}"(?!{edge})|(?P<open>{opened}\Z)|")*(?:\n|\Z)')
+    record = re.compile(rf'[#%] .*\n|(?:[^"\n]+|{opened}"(?!{edge})|(?P<open>{opened}\Z)|")*(?:\n|\Z)')
     escaped = re.compile(rf'{opened}\\"(?:(?!"){edge}|"(?!{edge}))')
     held, held_from = "", 0
 

@@ -13,6 +13,7 @@ from ..base.lazy import FLOAT32, FLOAT64, INT64, LazyArray, Spill, cast, convert
 from ..base.texts import Texts
 from ..base.work import Work
 from .cells import Cells, IntegersRounded, WordAmongNumbers, ZeroPadded
+from .kinds import MISSING
 from .sheet import Sheet, Slab
 
 _FLOAT32_DIGITS = 7
@@ -53,7 +54,7 @@ class _Reading:
         except WordAmongNumbers as error:
             if not pick.may_fail:
                 raise
-            sheet.work.note(f"{error.cell}: skipped that column, which nobody asked for")
+            sheet.work.note(f"{str(error).rpartition('; mend')[0]}: skipped that column, which nobody asked for")
             self._has_failed = True
             return
         chunk = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
@@ -94,7 +95,10 @@ def read_columns(sheet: Sheet, *picks: Pick) -> list[Any]:
     """The file is parsed again if a late row shows that ids are text, or that integers need float64."""
 
     def has_text_ids(pick: Pick) -> bool:
-        return pick.want == "id" and (sheet.work.text_ids or sheet.kinds[pick.columns[0]] in ("text", "time", "list"))
+        if pick.want != "id":
+            return False
+        is_all_null = all(cell and cell.lower() in MISSING for cell in sheet.sample(pick.columns[0]) or [""])
+        return sheet.work.text_ids or is_all_null or sheet.kinds[pick.columns[0]] in ("text", "time", "list")
 
     readings = [_Reading(sheet, replace(pick, want="text") if has_text_ids(pick) else pick) for pick in picks]
     start = 0
@@ -103,8 +107,8 @@ def read_columns(sheet: Sheet, *picks: Pick) -> list[Any]:
             for reading in readings:
                 reading.add(slab, start, count)
             start += count
-    except ZeroPadded:
-        padded = [replace(p, want="digits") if p.want == "id" and not has_text_ids(p) else p for p in picks]
+    except ZeroPadded as error:
+        padded = [replace(p, want="digits") if p.want == "id" and p.columns[0] in error.args[0] else p for p in picks]
         return read_columns(sheet, *padded)
     except IntegersRounded:
         return read_columns(sheet, *(replace(p, want=FLOAT64, may_widen=False) if p.may_widen else p for p in picks))

@@ -34,7 +34,8 @@ class TextSheet(Sheet):
         top = dialect.header_line or ""  # files joined end to end repeat it
         repeated = [re.escape(top)] if any(map(str.isalpha, top)) and len(top) < 1 << 16 else []
         doubtful = "|".join([*([] if file.work.comments is False else [MARKED]), *repeated]) or "(?!)"
-        self._odd_line = re.compile(rf"(?m)^(?:{blank(dialect.delimiter)}|(?P<doubtful>{doubtful}))\n")
+        self._doubtful_line = re.compile(rf"(?m)^(?:{doubtful})$")
+        self._blank_line = re.compile(rf"(?m)^(?:{blank(dialect.delimiter)})\n")
         starts = [r"[\n \t,;|:#%\x1a]", '"["#]', *repeated]
         self._odd_start = re.compile(rf"\n(?:{'|'.join(starts)})")  # a far quicker search
         self._numeric = [column for column, kind in enumerate(self.kinds) if kind in ("int", "float", "time")]
@@ -50,10 +51,8 @@ class TextSheet(Sheet):
         return all(cell_kind(cells[column]) != "text" for column in self._numeric if column or not self.work.text_ids)
 
     def _is_row(self, first: int, found: re.Match[str]) -> bool:
-        """Of an odd line in the block that starts at line `first`. Where it could be a row or not, the user says."""
-        line = found["doubtful"]
-        if line is None:
-            return False
+        """Of a doubtful line in the block that starts at line `first`. If it could be a row, the user says."""
+        line = found[0]
         is_header = line == self._dialect.header_line
         if (self.work.comments and not is_header) or not self._could_be_row(line):
             self._skipped_lines += 1
@@ -69,7 +68,8 @@ class TextSheet(Sheet):
         """With `filler` in place of each line that is no row."""
         if not self._odd_start.search("\n" + block):
             return block
-        return self._odd_line.sub(lambda found: found[0] if self._is_row(first, found) else filler, block)
+        block = self._doubtful_line.sub(lambda found: found[0] if self._is_row(first, found) else "", block)
+        return self._blank_line.sub(filler, block)
 
     def _numbered_rows(self, first: int, block: str) -> Iterator[tuple[int, str]]:
         numbered = enumerate(self._rows_of(first, block, "\n").split("\n"), first)

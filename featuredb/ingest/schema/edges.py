@@ -176,7 +176,7 @@ def _take_values(draft: Draft[Edges]) -> None:
     if weights and spec.weight is None:
         draft.take("weight", weights[0])
 
-    numbers = draft.of_kind("int", "float", "list")
+    numbers = [column for column in draft.of_kind("int", "float", "list") if not draft.is_mostly_null(column)]
     if not sheet.has_header and numbers and not draft.is_closed:
         draft.take("features", numbers)
     if not sheet.has_header and (weights or numbers) and spec.time is None and not draft.is_closed:

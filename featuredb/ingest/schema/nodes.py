@@ -222,9 +222,10 @@ def propose_nodes(
     `ends` are the edges' ids.
     """
     draft = Draft(sheet, spec)
-    if not (role == "x" and _take_coo(draft)):
-        if draft.spec.id is None or draft.spec.id is True:
-            _take_headed_id(draft)
+    is_coo = role == "x" and _take_coo(draft)
+    if draft.spec.id is None or draft.spec.id is True:
+        _take_headed_id(draft)
+    if not is_coo:
         draft.leave(*(column for column in draft.indexes if not words.LABEL.fullmatch(sheet.names[column])))
         draft.take_split()
         if role == "x":
@@ -233,8 +234,6 @@ def propose_nodes(
             _take_label(draft, ends)
         if draft.spec.id is None:
             _ask_about_ids(draft)
-    elif draft.spec.id is None or draft.spec.id is True:
-        _take_headed_id(draft)
     is_keyed = draft.spec.id is not None and not isinstance(draft.spec.id, bool)
     draft.set(id=draft.spec.id if is_keyed else False, features=draft.spec.features or [])
     return draft.finish()
