@@ -46,7 +46,7 @@ def test_a_batch_has_the_datas_own_attributes(stored, edge_count):
     data = Data(
         edge_index=torch.randint(4, (2, edge_count)), num_nodes=6, **of_nodes, **of_edges, classes=torch.ones(1)
     )
-    (batch,) = NeighborLoader(db := stored(data), [-1], batch_size=6)
+    (batch,) = NeighborLoader(db := stored(data, allow_leaks=True), [-1], batch_size=6)
     for attributes, index in [(of_nodes, batch.n_id), (of_edges, batch.e_id)]:
         for name, values in attributes.items():
             torch.testing.assert_close(batch[name], values[index], rtol=0, atol=0)

@@ -50,7 +50,7 @@ def test_an_import_stays_dense_and_says_what_it_could_save(rng, scale, codec):
     (note,) = import_data({"features": rows}, "g.fdb").notes
     import_data({"features": rows}, "small.fdb", codec=codec)
     assert fdb.open("g.fdb")["x"].codec is None
-    assert f"--codec {codec} it would take {format_size(fdb.open('small.fdb')['x'].stored_bytes)}" in note
+    assert f"`codec={codec!r}` it would take {format_size(fdb.open('small.fdb')['x'].stored_bytes)}" in note
     assert import_data({"features": rows + 0.5}, "dense.fdb").notes == []
 
 
@@ -68,8 +68,8 @@ def test_a_schema_keeps_the_codec_and_an_append_follows_the_table(tmp_path):
 @pytest.mark.parametrize(
     ("source", "options", "words"),
     [
-        ({"features": "x.npy"}, {"codec": "int8", "attach": True}, "--attach"),
-        ({"features": "x.npy"}, {"codec": "zip"}, "codec is"),
+        ({"features": "x.npy"}, {"codec": "int8", "attach": True}, "`attach=True`"),
+        ({"features": "x.npy"}, {"codec": "zip"}, "`codec=` is"),
         ({"features": "x.npy"}, {"codec": "bits", "dry_run": True}, "row 0, column 2"),
         ({"edges": np.array([[0, 1, 2], [1, 2, 0]])}, {"codec": "int8"}, "has none"),
     ],
