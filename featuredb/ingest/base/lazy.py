@@ -15,6 +15,7 @@ from .options import is_storable
 from .work import Work
 
 CHUNK_BYTES = 8 << 20
+CHUNK_ROWS = 1 << 18  # ids pass through several steps, each of which holds a chunk
 INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
@@ -65,7 +66,7 @@ class LazyArray:
 
     @property
     def chunk_rows(self) -> int:
-        return max(1, CHUNK_BYTES // max(8, self.row_bytes))
+        return max(1, min(CHUNK_ROWS, CHUNK_BYTES // max(8, self.row_bytes)))
 
     def where(self, row: int) -> str:
         return self.locate(row) if self.locate else f"{self.origin}, row {row}"
