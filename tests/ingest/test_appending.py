@@ -133,9 +133,9 @@ def test_types_are_not_guessed_anew(load, save):
     store = load(save("r.csv", "userId,movieId\n1,1\n2,1\n"), node_types="user,rates,film")
     store = load(save("s.csv", "movieId,userId\n7,2\n"), store.path, append=True)
     assert store.edges("user/rates/film") == [(1, 1), (2, 1), (2, 7)]
-    with pytest.raises(fdb.InvalidInputError, match="pass --node-types user,rates,film"):
+    with pytest.raises(fdb.InvalidInputError, match="pass `node_types='user,rates,film'`"):
         import_data(save("t.csv", "userId,itemId\n1,1\n2,1\n"), store.path, append=True)
-    with pytest.raises(fdb.InvalidInputError, match="pass --node-types film or --node-types user"):
+    with pytest.raises(fdb.InvalidInputError, match="pass `node_types='film'` or `node_types='user'`"):
         import_data({"features": save("n.csv", "id,a\n1,5\n")}, store.path, append=True)
 
 

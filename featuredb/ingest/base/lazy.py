@@ -11,9 +11,11 @@ import numpy as np
 
 from ...codecs.entries import Entries
 from ...errors import InvalidInputError
+from .options import is_storable
 from .work import Work
 
 CHUNK_BYTES = 8 << 20
+CHUNK_ROWS = 1 << 18  # ids pass through several steps, each of which holds a chunk
 INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
@@ -25,10 +27,6 @@ ROUNDING = 1e-4
 
 def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
-
-
-def is_storable(dtype: np.dtype) -> bool:
-    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype.name == "bfloat16"
 
 
 def is_table(rows: LazyArray) -> bool:
@@ -68,7 +66,7 @@ class LazyArray:
 
     @property
     def chunk_rows(self) -> int:
-        return max(1, CHUNK_BYTES // max(8, self.row_bytes))
+        return max(1, min(CHUNK_ROWS, CHUNK_BYTES // max(8, self.row_bytes)))
 
     def where(self, row: int) -> str:
         return self.locate(row) if self.locate else f"{self.origin}, row {row}"
@@ -213,7 +211,7 @@ def cast(rows: LazyArray, start: int, chunk: np.ndarray, dtype: np.dtype) -> np.
     with np.errstate(all="ignore"):
         result = chunk.astype(dtype)
         lost = np.isinf(result) & np.isfinite(chunk) if is_float(dtype) else result != chunk
-    rows.refuse(start, chunk, lost, f"the value {{}} does not fit {dtype}; choose a wider --dtype")
+    rows.refuse(start, chunk, lost, f"the value {{}} does not fit {dtype}; choose a wider `dtype=`")
     return result
 
 
