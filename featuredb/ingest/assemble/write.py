@@ -118,7 +118,7 @@ def write(work: Work, dataset: Dataset, attach: bool, version: int, dry_run: boo
         for leaf in edges.features:
             dataset.meanings.setdefault(f"{graph}/{leaf}", Meaning(EDGE, graph))
     written = tables.keys() | dataset.graphs.keys()
-    if not written and not dataset.tails:
+    if not written and not dataset.tails and (work.append or not any(dataset.counts.values())):
         if dataset.has_repeats:
             return
         raise InvalidInputError("the source holds nothing that a store can keep")

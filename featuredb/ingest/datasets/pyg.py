@@ -40,7 +40,8 @@ class _PygReader:
         for attr, value in store.items():
             where = f"{self._origin}/{table_name(prefix, attr)}"
             array = None if attr == "num_nodes" else as_array(value, where)
-            if isinstance(array, Sparse) or (array is not None and is_storable(array.dtype) and array.row_bytes):
+            has_values = array is not None and (isinstance(array, Sparse) or array.row_bytes or attr == "edge_index")
+            if isinstance(array, Sparse) or (array is not None and is_storable(array.dtype) and has_values):
                 found[type_name(self._work, attr)] = array
             elif attr != "num_nodes":
                 self._work.note(f"skipped {where}: a table cannot hold this {type(value).__name__}")
