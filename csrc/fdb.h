@@ -24,7 +24,9 @@ enum {
     FDB_TRUNCATED = -1001, /* fault.file ends before fault.page */
     FDB_UNMAPPED = -1002,  /* the mapped address fault.value could not be read */
     FDB_BAD_ID = -1003,    /* the id fault.value is out of range */
-    FDB_MALFORMED = -1004  /* an encoded row matches its checksum, but cannot be decoded */
+    FDB_MALFORMED = -1004, /* an encoded row matches its checksum, but cannot be decoded */
+    FDB_TOO_MANY = -1005,  /* a hop would draw over 2^FDB_DRAW_BITS edges */
+    FDB_BAD_EDGE = -1006   /* the graph of route number fault.value holds an edge that cannot exist */
 };
 
 typedef struct {
@@ -144,9 +146,6 @@ typedef struct {
 /* Lists the ids that are not hot, and returns how many. `first_tier` gets the number that are in that tier. */
 uint64_t fdb_lane_cold(const fdb_lane *lane, const int64_t *ids, uint64_t count, int64_t *cold, uint64_t *first_tier);
 
-/* Deals ids by range, keeping their order: range r gets offsets bounds[r] to bounds[r + 1]. */
-void fdb_lane_deal(const fdb_lane *lane, const int64_t *cold, uint64_t count, int64_t *bounds, uint8_t *offsets);
-
 /* Adds to the counts, which stop at their limit, for ids of 4 or 8 bytes that lie `stride` bytes apart. */
 int fdb_count_rows(const uint8_t *ids, uint64_t count, uint64_t width, uint64_t stride, uint16_t *counts,
                    uint64_t row_count);
@@ -224,6 +223,26 @@ typedef struct {
     int64_t *slots;
 } fdb_locate;
 
+/* Deals the cold ids by range, keeping their order: range r gets offsets bounds[r] to bounds[r + 1]. The word after
+ * those bounds gets the number of ids that are in the first tier. */
+typedef struct {
+    const fdb_lane *lane;
+    const int64_t *ids;
+    uint64_t count;
+    int64_t *bounds;
+    uint8_t *offsets;
+} fdb_deal;
+
+/* Words, and the same in fewer bytes. To squeeze into, `bytes` needs 8 for each word, one more for each run of
+ * FDB_SQUEEZE_WORDS, and 8 to spare. */
+enum { FDB_SQUEEZE_WORDS = 512 };
+typedef struct {
+    int64_t *words;
+    uint64_t count;
+    uint8_t *bytes;
+    uint64_t *nbytes; /* gets how many were used; restoring needs none */
+} fdb_squeeze;
+
 enum {
     FDB_OP_READ,  /* fdb_range, checked */
     FDB_OP_WRITE, /* fdb_range, hashed first */
@@ -232,7 +251,11 @@ enum {
     FDB_OP_FILL, /* fdb_take: reads its distinct cold rows into its window, as many as fit, and points `rows` at them */
     FDB_OP_PACK,
     FDB_OP_LOCATE,
+    FDB_OP_DEAL,
+    FDB_OP_SQUEEZE,
+    FDB_OP_RESTORE, /* fdb_squeeze, the other way */
     FDB_OP_HOP,
+    FDB_OP_WALK, /* a pointer to an fdb_sample */
     FDB_OP_LOAD, /* a pointer to an fdb_slice: reads the rows of it that the strips want */
     FDB_OP_ADD   /* the same: adds those rows to the strips that no other thread has claimed */
 };
@@ -288,7 +311,7 @@ void fdb_pipeline_destroy(fdb_pipeline *pipeline);
 
 /* ---- Sampling --------------------------------------------------------------------------------------- */
 
-enum { FDB_MAX_LEVELS = 64 };
+enum { FDB_MAX_LEVELS = 64, FDB_DRAW_BITS = 36 };
 
 /* A file, or none, whose page p is row `first_page + p` of its graph's `pages`. */
 typedef struct {
@@ -333,7 +356,13 @@ typedef struct {
     const int64_t *banned;
     const int64_t *excluded; /* edge ids, ascending */
     uint64_t excluded_count;
-    int reads_all; /* counts only the edges that are not excluded, so that the others have no effect on a draw */
+    const fdb_source *const *masks; /* a byte for each edge id, hot or mapped; if there are any, one must allow an edge */
+    uint64_t mask_count;
+    int spares_earlier; /* a ban spares the edges that are earlier than `latest` */
+    int reads_all;      /* but in a hub, counts only the edges that are allowed, so that others have no effect on a draw */
+    /* Or NULL. With it, nothing is drawn: counts are of the stored edges, removed ones too, and each place lists the
+     * allowed ones among as many as it has room for, from its own first on. */
+    const int64_t *firsts;
     fdb_rules rules;
     uint8_t *pairs;
 } fdb_hop;
@@ -372,6 +401,49 @@ typedef struct {
  * `known` needs one place to spare, and the capacity must be below 2^32 - 1. Returns the new count, or -errno. */
 int64_t fdb_number_keys(int64_t *known, uint64_t known_count, uint64_t capacity, const fdb_keys *lists,
                         uint64_t list_count);
+
+/* A relation between two node types. `like` has its graph, its rules, and the edges that no sample may draw. */
+typedef struct {
+    const fdb_hop *like;
+    uint64_t source, destination;
+    const int64_t *fanouts; /* one for each hop */
+} fdb_route;
+
+typedef struct {
+    const fdb_route *routes;
+    const int64_t *node_counts;
+    uint64_t route_count, type_count, hop_count;
+    int disjoint; /* each seed starts a tree, with its own copies of the nodes; trees and ids must fit 63 bits together */
+} fdb_walk;
+
+typedef struct {
+    uint64_t type;
+    const int64_t *ids; /* in range */
+    uint64_t count;
+} fdb_seeds;
+
+/* What one sample may not draw along one route. */
+typedef struct {
+    const int64_t *earliest, *latest; /* by tree; either may be NULL */
+    const int64_t *banned; /* sources, then as many destinations, which are seeds; ascending by the latter, then the former */
+    uint64_t ban_count;
+} fdb_limits;
+
+/* A walk gives the same sample as its hops would one by one. `words` has each type's ids and, if disjoint, their trees;
+ * then each route's sources, destinations and edge ids. `sizes`, zero at first, gets each type's number of seeds and
+ * of new nodes at each hop; then each route's number of edges at each hop. */
+typedef struct {
+    const fdb_walk *walk;
+    uint64_t seed;
+    const fdb_seeds *seeds; /* at most one for each type */
+    uint64_t seeds_count;
+    const fdb_limits *limits; /* one for each route */
+    int64_t group_count;      /* unless it is zero, trees are given modulo this */
+    int64_t *sizes;
+    int64_t *words; /* NULL at first; fdb_sample_free frees it */
+    uint64_t word_count;
+} fdb_sample;
+void fdb_sample_free(fdb_sample *sample);
 
 /* ---- Passes over the whole graph -------------------------------------------------------------------- */
 

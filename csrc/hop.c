@@ -1,7 +1,7 @@
 /* One hop: finding each node's edges in a graph's levels, and drawing from them while reading as few as the rules allow. */
 #include "sampling.h"
 
-enum { AHEAD = 8, NEAR_BYTES = 4 * FDB_PAGE_BYTES, FEW_EDGES = 48, MOST_SKIPS = 2048, PROBES = 8 };
+enum { AHEAD = 8, NEAR_BYTES = 4 * FDB_PAGE_BYTES, FEW_EDGES = 48, MOST_SKIPS = 2048, PROBES = 8, HUB_EDGES = 4096 };
 
 typedef struct {
     uint64_t first, end;
@@ -21,6 +21,7 @@ typedef struct {
     span spans[FDB_MAX_LEVELS];
     uint64_t stored, removed;
     span bans;
+    int64_t spared_before; /* the bans spare the edges that are earlier than this */
     uint8_t *pairs;
     uint64_t slots; /* the room there */
 } hopper;
@@ -171,15 +172,31 @@ static inline bool holds(const int64_t *ids, span within, int64_t id) {
 }
 
 static inline bool may_hide(const hopper *self) {
-    return self->removed || self->hop->excluded_count || self->bans.first < self->bans.end;
+    return self->removed || self->hop->excluded_count || self->hop->mask_count || self->bans.first < self->bans.end;
 }
 
-static bool is_hidden(hopper *self, const void *pair) {
+static bool is_in_mask(hopper *self, const fdb_source *mask, uint64_t e_id) {
+    if (e_id >= mask->row_count) return true; /* fdb_collect reports it */
+    if (e_id < mask->hot_rows) return mask->hot[e_id];
+    uint64_t row = patched_row(mask, e_id);
+    const fdb_piece *piece = find_piece(mask, row);
+    uint64_t offset = row_offset(piece, row, 1);
+    int status = check_mapped(piece->file, offset, 1, &self->base.pages.job->fault);
+    return status ? !fdb_give_up(&self->base.pages, status) : piece->file->map[offset];
+}
+
+static bool is_hidden(hopper *self, const fdb_level *level, uint64_t at) {
+    const fdb_hop *hop = self->hop;
     const fdb_graph *graph = self->graph;
+    const void *pair = pair_at(self, level, at);
     int64_t e_id = load_id(pair, 1, graph->width);
-    if (holds(self->hop->excluded, (span){0, self->hop->excluded_count}, e_id) ||
-        holds(self->hop->banned, self->bans, load_id(pair, 0, graph->width)))
+    if (holds(hop->excluded, (span){0, hop->excluded_count}, e_id)) return true;
+    if (holds(hop->banned, self->bans, load_id(pair, 0, graph->width)) &&
+        (!hop->spares_earlier || *(const int64_t *)item(self, &level->times, at, 8) >= self->spared_before))
         return true;
+    bool is_allowed = !hop->mask_count;
+    for (uint64_t i = 0; i < hop->mask_count && !is_allowed; i++) is_allowed = is_in_mask(self, hop->masks[i], (uint64_t)e_id);
+    if (!is_allowed) return true;
     for (uint64_t i = graph->level_count; self->removed && i < graph->level_count + graph->removed_count; i++) {
         uint64_t end = first_above(self, &graph->levels[i].edges, self->spans[i], graph->width, 2, e_id);
         if (end > self->spans[i].first && load_id(pair_at(self, &graph->levels[i], end - 1), 1, graph->width) == e_id)
@@ -188,14 +205,17 @@ static bool is_hidden(hopper *self, const void *pair) {
     return false;
 }
 
+static inline bool reads_all(const hopper *self) { return self->hop->reads_all && self->stored <= HUB_EDGES; }
+
 static void count_edges(visitor *base, uint64_t at) {
     hopper *self = (hopper *)base;
     prefetch_levels(self, at);
     locate(self, at);
-    uint64_t count = self->hop->reads_all ? 0 : self->stored - min_u64(self->removed, self->stored);
-    for (uint64_t i = 0; self->hop->reads_all && !missed(self) && i < self->graph->level_count; i++)
+    uint64_t count = self->hop->firsts ? self->stored : self->stored - min_u64(self->removed, self->stored);
+    if (reads_all(self)) count = 0;
+    for (uint64_t i = 0; reads_all(self) && !missed(self) && i < self->graph->level_count; i++)
         for (uint64_t edge = self->spans[i].first; edge < self->spans[i].end; edge++)
-            count += !is_hidden(self, pair_at(self, &self->graph->levels[i], edge));
+            count += !is_hidden(self, &self->graph->levels[i], edge);
     self->hop->counts[place_of(self->hop, at)] = (int64_t)count;
 }
 
@@ -223,7 +243,7 @@ static uint64_t draw_from_all(hopper *self, uint64_t done, uint64_t random) {
             fdb_edge edge = {load_id(pair, 0, width), load_id(pair, 1, width), 0, 1};
             if (rules.takes_last) edge.time = *(const int64_t *)item(self, &level->times, at, 8);
             if (rules.is_weighted) edge.weight = share_at(self, level, at)->weight;
-            bool is_out = !(edge.weight > 0) || (hides && is_hidden(self, pair)) ||
+            bool is_out = !(edge.weight > 0) || (hides && is_hidden(self, level, at)) ||
                           (!rules.replace && was_drawn(self, done, edge.e_id));
             if (is_out && !missed(self)) continue;
             edges[count++] = edge;
@@ -232,13 +252,37 @@ static uint64_t draw_from_all(hopper *self, uint64_t done, uint64_t random) {
     }
     if (missed(self)) return 0;
     rules.fanout = (int64_t)(self->slots - done);
-    if (!self->hop->reads_all) random = next_random(&random); /* apart from a draw that was given up */
+    if (!reads_all(self)) random = next_random(&random); /* apart from a draw that was given up */
     int64_t drawn = fdb_choose(edges, count, &rules, random, &self->workspace, self->pairs + 2 * width * done, width);
     if (drawn < 0) return fdb_give_up(&self->base.pages, (int)drawn), 0;
     return done + (uint64_t)drawn;
 }
 
-/* A draw that hit no hidden edge is uniform over the others, so only one that did starts again. */
+/* The level of the node's stored edge number `*at`, which becomes its position there. */
+static inline const fdb_level *level_of(const hopper *self, uint64_t *at) {
+    uint64_t i = 0;
+    for (; *at >= self->spans[i].end - self->spans[i].first; i++) *at -= self->spans[i].end - self->spans[i].first;
+    *at += self->spans[i].first;
+    return &self->graph->levels[i];
+}
+
+/* Tries random edges until `wanted` are drawn, or until reading them all would have been as quick. From disk, a visit
+ * that lacks a page goes on for as long again, to ask for the pages of its later tries too. */
+static uint64_t draw_the_rest(hopper *self, uint64_t done, uint64_t wanted, uint64_t random) {
+    uint64_t width = self->graph->width, most_tries = self->stored <= FEW_EDGES ? 0 : self->stored / 2;
+    random = next_random(&random); /* apart from the next node's numbers */
+    for (uint64_t tries = 0; done < wanted && tries < most_tries; tries++) {
+        uint64_t at = scale_below(next_random(&random), self->stored);
+        const fdb_level *level = level_of(self, &at);
+        const void *pair = pair_at(self, level, at);
+        bool is_out = is_hidden(self, level, at) || (!self->hop->rules.replace && was_drawn(self, done, load_id(pair, 1, width)));
+        if (missed(self)) most_tries = min_u64(most_tries, 2 * tries + wanted);
+        else if (!is_out) memcpy(self->pairs + 2 * width * done++, pair, 2 * width);
+    }
+    return done == wanted || missed(self) ? done : draw_from_all(self, done, random);
+}
+
+/* The picks that are not hidden are uniform over the allowed edges, so they stay, and only the others are replaced. */
 static inline uint64_t draw_uniform(hopper *self, uint64_t wanted, uint64_t random) {
     const fdb_graph *graph = self->graph;
     uint64_t pair_bytes = 2 * graph->width, *picks = reserve(&self->picks, 8 * wanted);
@@ -249,19 +293,28 @@ static inline uint64_t draw_uniform(hopper *self, uint64_t wanted, uint64_t rand
     if (missed(self)) return 0;
     pick_uniform(self->stored, wanted, self->hop->rules.replace, &random, picks);
     bool hides = may_hide(self);
-    uint64_t base_count = self->spans[0].end - self->spans[0].first;
+    uint64_t done = 0;
     for (uint64_t i = 0; i < wanted; i++) {
-        uint64_t rest = picks[i], level = 0;
-        if (rest >= base_count)
-            for (; rest >= self->spans[level].end - self->spans[level].first; level++)
-                rest -= self->spans[level].end - self->spans[level].first;
-        const void *pair = pair_at(self, &graph->levels[level], self->spans[level].first + rest);
+        const fdb_level *level = level_of(self, &picks[i]);
+        const void *pair = pair_at(self, level, picks[i]);
         __builtin_prefetch(pair);
-        if (!hides) copy_row(&self->copies, self->pairs + i * pair_bytes, pair);
-        else if (is_hidden(self, pair) && !missed(self)) return draw_from_all(self, 0, random);
-        else memcpy(self->pairs + i * pair_bytes, pair, pair_bytes);
+        if (!hides) copy_row(&self->copies, self->pairs + done++ * pair_bytes, pair);
+        else if (!is_hidden(self, level, picks[i])) memcpy(self->pairs + done++ * pair_bytes, pair, pair_bytes);
     }
-    return wanted;
+    return done == wanted || missed(self) ? done : draw_the_rest(self, done, wanted, random);
+}
+
+/* The allowed edges among the next `slots` that are stored, from number `first` on. */
+static uint64_t list_edges(hopper *self, uint64_t first) {
+    uint64_t pair_bytes = 2 * self->graph->width, done = 0;
+    bool hides = may_hide(self);
+    for (uint64_t number = first; number < min_u64(first + self->slots, self->stored); number++) {
+        uint64_t at = number;
+        const fdb_level *level = level_of(self, &at);
+        const void *pair = pair_at(self, level, at);
+        if (!hides || !is_hidden(self, level, at)) memcpy(self->pairs + done++ * pair_bytes, pair, pair_bytes);
+    }
+    return done;
 }
 
 /* The last edge of the span whose share starts at or below `target`. */
@@ -314,7 +367,8 @@ static uint64_t draw_weighted(hopper *self, uint64_t wanted, uint64_t random) {
         bool is_repeat = false;
         for (uint64_t other = 0; other < skip_count; other++) is_repeat |= skips[other].pair == pair;
         if (is_repeat || !(own.weight > 0)) continue;
-        bool is_out = may_hide(self) && is_hidden(self, pair);
+        bool is_out = may_hide(self) && is_hidden(self, level, at);
+        tries += is_out;
         if (!is_out) memcpy(self->pairs + 2 * graph->width * done++, pair, 2 * graph->width);
         if (replace && !is_out) continue;
         memmove(skips + after + 1, skips + after, (skip_count++ - after) * sizeof *skips);
@@ -337,7 +391,8 @@ static void draw_edges(visitor *base, uint64_t at) {
     if (missed(self)) return;
     uint64_t place = place_of(hop, at), live = self->stored - min_u64(self->removed, self->stored);
     uint64_t slots = (uint64_t)(hop->indptr[place + 1] - hop->indptr[place]), random = hop->states[place], count = 0;
-    if (hop->reads_all ? slots > live : slots != wanted_of(live, rules)) { /* a file changed between the two passes */
+    bool is_exact = reads_all(self);
+    if (!hop->firsts && (is_exact ? slots > live : slots != wanted_of(live, rules))) { /* a file changed between the passes */
         fdb_give_up(&base->pages, fdb_fail(FDB_CORRUPT, self->graph->levels->offsets.file, 0, &base->pages.job->fault));
         return;
     }
@@ -346,10 +401,12 @@ static void draw_edges(visitor *base, uint64_t at) {
     self->pairs = hop->pairs + 2 * self->graph->width * (uint64_t)hop->indptr[place];
     self->slots = slots;
     if (hop->bans) self->bans = (span){(uint64_t)hop->bans[2 * place], (uint64_t)hop->bans[2 * place + 1]};
+    if (hop->spares_earlier) self->spared_before = hop->latest[place];
     uint64_t wanted = wanted_of(self->stored, rules);
-    if (self->removed && !hop->reads_all) random = next_random(&random); /* it may need more than were set aside */
+    if (self->removed && !is_exact) random = next_random(&random); /* it may need more than were set aside */
     if (!slots || !wanted) count = 0;
-    else if (hop->reads_all) count = draw_from_all(self, 0, random);
+    else if (hop->firsts) count = list_edges(self, (uint64_t)hop->firsts[place]);
+    else if (is_exact) count = draw_from_all(self, 0, random);
     else if (rules->takes_last || (may_hide(self) && !rules->replace && (slots == live || wanted == self->stored)))
         count = draw_from_all(self, 0, random);
     else if (!rules->is_weighted) count = draw_uniform(self, wanted, random);
@@ -365,7 +422,11 @@ int fdb_run_hop(fdb_reader *reader, const fdb_hop *hop, fdb_job *job) {
     hopper self = {.base = {{.graph = hop->graph, .reader = reader, .job = job}, hop->pairs ? draw_edges : count_edges,
                             settle, hop->count}, .hop = hop, .graph = hop->graph};
     fdb_copier_start(&self.copies, 2 * hop->graph->width, 0);
-    int status = fdb_visit_all(&self.base);
+    int status = 0;
+    for (uint64_t i = 0; i < hop->mask_count; i++)
+        for (uint64_t piece = 0; piece < hop->masks[i]->piece_count && !status; piece++)
+            status = fdb_file_refresh(hop->masks[i]->pieces[piece].file, &job->fault);
+    if (!status) status = fdb_visit_all(&self.base);
     free(self.picks.data);
     free(self.candidates.data);
     free(self.workspace.data);

@@ -195,6 +195,10 @@ int fdb_read_as_they_lie(fdb_reader *reader, const fdb_source *source, uint64_t 
                          const uint8_t **rows, fdb_job *job);
 int fdb_write_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job);
 void fdb_widen_integers(const fdb_widen *widen);
+int fdb_run_walk(fdb_reader *reader, fdb_sample *sample, fdb_job *job);
+int fdb_deal_rows(const fdb_deal *deal);
+void fdb_squeeze_words(const fdb_squeeze *squeeze);
+void fdb_restore_words(const fdb_squeeze *squeeze);
 int fdb_run_take(fdb_reader *reader, const fdb_take *take, fdb_job *job);
 int fdb_take_rows(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
 /* `workspace` is two words for each row, or NULL for the reader's own. */

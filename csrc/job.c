@@ -38,6 +38,10 @@ ONE_BY_ONE(take_all, fdb_take, fdb_run_take(reader, item, job))
 ONE_BY_ONE(fill_all, fdb_take, fdb_fill_window(reader, item, NULL, job))
 ONE_BY_ONE(pack_all, fdb_pack, fdb_pack_range(reader, item, job))
 ONE_BY_ONE(locate_all, fdb_locate, (fdb_locate_rows(item), 0))
+ONE_BY_ONE(deal_all, fdb_deal, fdb_deal_rows(item))
+ONE_BY_ONE(squeeze_all, fdb_squeeze, (fdb_squeeze_words(item), 0))
+ONE_BY_ONE(restore_all, fdb_squeeze, (fdb_restore_words(item), 0))
+ONE_BY_ONE(walk_all, fdb_sample *, fdb_run_walk(reader, *item, job))
 ONE_BY_ONE(hop_all, fdb_hop, fdb_run_hop(reader, item, job))
 ONE_BY_ONE(load_all, fdb_slice *, fdb_load_slice(reader, *item, job))
 ONE_BY_ONE(add_all, fdb_slice *, fdb_add_slice(reader, *item))
@@ -45,7 +49,8 @@ ONE_BY_ONE(add_all, fdb_slice *, fdb_add_slice(reader, *item))
 static operation *const OPERATIONS[] = {
     [FDB_OP_READ] = read_all, [FDB_OP_WRITE] = write_all, [FDB_OP_WIDEN] = widen_all,   [FDB_OP_TAKE] = take_all,
     [FDB_OP_FILL] = fill_all, [FDB_OP_PACK] = pack_all,   [FDB_OP_LOCATE] = locate_all, [FDB_OP_HOP] = hop_all,
-    [FDB_OP_LOAD] = load_all, [FDB_OP_ADD] = add_all,
+    [FDB_OP_LOAD] = load_all, [FDB_OP_ADD] = add_all,     [FDB_OP_DEAL] = deal_all,     [FDB_OP_WALK] = walk_all,
+    [FDB_OP_SQUEEZE] = squeeze_all, [FDB_OP_RESTORE] = restore_all,
 };
 
 int fdb_run(fdb_reader *reader, fdb_job *job) {

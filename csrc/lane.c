@@ -57,7 +57,7 @@ static inline void deal_as(const fdb_lane *lane, const int64_t *cold, uint64_t c
     }
 }
 
-void fdb_lane_deal(const fdb_lane *lane, const int64_t *cold, uint64_t count, int64_t *bounds, uint8_t *offsets) {
+static void deal_cold(const fdb_lane *lane, const int64_t *cold, uint64_t count, int64_t *bounds, uint8_t *offsets) {
     int64_t *cursors = bounds + 1, total = 0; /* each ends as the next range's start */
     memset(bounds, 0, (lane->range_count + 1) * sizeof *bounds);
     uint64_t range_rows = lane->range_rows, inverse = UINT64_MAX / range_rows;
@@ -71,6 +71,15 @@ void fdb_lane_deal(const fdb_lane *lane, const int64_t *cold, uint64_t count, in
     case 3: deal_as(lane, cold, count, cursors, offsets, 3); break;
     default: deal_as(lane, cold, count, cursors, offsets, lane->width);
     }
+}
+
+int fdb_deal_rows(const fdb_deal *deal) {
+    int64_t *cold = malloc(8 * deal->count + 8);
+    if (!cold) return -ENOMEM;
+    uint64_t *first_tier = (uint64_t *)deal->bounds + deal->lane->range_count + 1;
+    deal_cold(deal->lane, cold, fdb_lane_cold(deal->lane, deal->ids, deal->count, cold, first_tier), deal->bounds, deal->offsets);
+    free(cold);
+    return 0;
 }
 
 void fdb_locate_rows(const fdb_locate *locate) {

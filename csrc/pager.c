@@ -58,7 +58,8 @@ static int visit_run(visitor *self, uint64_t first, uint64_t count, uint32_t *pe
 }
 
 /* Each run is sized by the last, to fill most of the pool. The pool grows only for a node that alone outgrows it. */
-static int visit_paged(visitor *self) {
+static int visit_paged(void *argument) {
+    visitor *self = argument;
     pager *pages = &self->pages;
     uint32_t *pending = malloc(LONGEST_RUN * sizeof *pending);
     int status = pending ? make_pool(pages, (uint64_t)1 << bit_length(pages->graph->pool_pages / 2)) : -ENOMEM;
@@ -93,7 +94,8 @@ static int visit_mapped(void *argument) {
 
 int fdb_visit_all(visitor *self) {
     const fdb_source *files = self->pages.graph->pages;
-    if (files->access == fdb_by_requests) return visit_paged(self);
+    /* A graph on disk may still have a mapped mask. */
+    if (files->access == fdb_by_requests) return fdb_guarded(visit_paged, self, &self->pages.job->fault);
     for (uint64_t i = 0; i < files->piece_count; i++) {
         int status = fdb_file_refresh(files->pieces[i].file, &self->pages.job->fault);
         if (status) return status;

@@ -15,7 +15,7 @@ from ._arrays import as_flat_ids, as_ids, check_range, whole_number
 from ._sizes import Size, parse_size
 from .errors import InvalidInputError
 from .io.backend import check_io, fits_in_memory
-from .io.sampling import random_states
+from .io.sampling import Hidden, random_states
 from .sampling.columns import Column
 from .sampling.relation import Frontier, Relation
 from .sampling.timing import Owner, Timing, takes_last, time_tables
@@ -142,7 +142,7 @@ class Graph:
         Example:
             indptr, src, e_id = g.neighbors([0, 1], fanout=5, seed=7)
         """
-        relation = Relation(self._adjacency, excluded=self._excluded(exclude_edges))
+        relation = Relation(self._adjacency, hidden=self._excluded(exclude_edges))
         drawn = relation.draw([Frontier(self._nodes(ids))], _hops([fanout])[0], random_states([_seed(seed)]))
         src, _, e_id = drawn.edges(with_dst=False)
         return np.concatenate([[0], np.cumsum(drawn.counts(0))]), src, e_id
@@ -230,12 +230,12 @@ class Graph:
 
         return map(_as_sample, walk.many(starts(), memory_bytes))
 
-    def _excluded(self, exclude_edges: Any) -> np.ndarray | None:
+    def _excluded(self, exclude_edges: Any) -> Hidden:
         if exclude_edges is None:
-            return None
+            return Hidden()
         excluded = as_flat_ids(exclude_edges, "exclude_edges")
         check_range(excluded, self.num_edge_ids, f"the edges of graph {self._name!r}")
-        return np.sort(excluded)
+        return Hidden(np.sort(excluded))
 
     def _column(self, key: IndexedTable) -> Column:
         if key not in self._columns:
@@ -297,6 +297,6 @@ class Graph:
 
 
 def _as_sample(subgraph: Subgraph) -> Sample:
-    nodes, links = subgraph.nodes[None], subgraph.links[None]
-    node_counts = np.diff(nodes.hop_ends).tolist()
-    return Sample(nodes.ids, links.edge_index, links.e_id, node_counts, links.hop_counts, nodes.trees)
+    arrays = {name: array for (_, name), array in subgraph.arrays().items()}
+    counts = subgraph.node_counts[None], subgraph.edge_counts[None]
+    return Sample(arrays["n_id"], arrays["edge_index"], arrays["e_id"], *counts, arrays.get("batch"))

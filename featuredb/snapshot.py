@@ -165,7 +165,7 @@ class Names(abc.ABC):
         self.close()
 
 
-def _reopen(store: Store, state: State) -> Snapshot:
+def reopened(store: Store, state: State) -> Snapshot:
     with store.reopening(f"the snapshot of commit {state.version}"):
         return Snapshot(store, state)
 
@@ -188,7 +188,7 @@ class Snapshot(Names):
         return f"<featuredb.Snapshot {str(self._opened_store.root)!r} commit={self._held.version}>"
 
     def __reduce__(self) -> tuple:
-        return _reopen, (self._store, self._held)
+        return reopened, (self._store, self._held)
 
     def _with_state(self, opener: Callable[[State], T]) -> T:
         assert self._store

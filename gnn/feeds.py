@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+from collections import deque
 from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -23,6 +25,7 @@ from .ranks import Ranks
 from .samplers import BiDiffusionSampler, Block, NoSampler, Sample, Sampler
 from .tasks import SPLITS, Task
 
+_BATCHES_AHEAD = 2
 # The settings that decide a plan's batches and layout.
 _PLAN_SETTINGS = (
     *("task", "sampler_name", "layers", "samples", "fanout", "negatives", "batch_size", "batching", "seed"),
@@ -47,7 +50,13 @@ class Minibatch:
         if device.type == "cpu":
             return self
         blocks = [block.to(device) for block in self.blocks]
-        return Minibatch(self.index, self.n_id, self.x.to(device), blocks, self.target.to(device))
+        return Minibatch(
+            self.index,
+            self.n_id,
+            self.x.to(device, non_blocking=True),
+            blocks,
+            self.target.to(device, non_blocking=True),
+        )
 
 
 def _keys(task: Task, config: Config, split: str, epoch: int) -> list[Any]:
@@ -78,6 +87,22 @@ def draw(
             yield index, sampler.sample(examples.graph, examples.seeds, config.layers, rng), examples.target
 
     return len(keys), batches()
+
+
+def _ahead(items: Iterator[Any], sampler: Sampler) -> Generator[Any]:
+    """Makes the items on another thread. A learned sampler needs the step's weights, and a caller's may use torch's
+    random numbers, so those keep to this one."""
+    if sampler.learned or type(sampler).__module__ != Sampler.__module__:
+        yield from items
+        return
+    pool = ThreadPoolExecutor(1, "gnn-sample")
+    try:
+        coming = deque(pool.submit(next, items, None) for _ in range(_BATCHES_AHEAD))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(pool.submit(next, items, None))
+            yield item
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Feeder(Protocol):
@@ -114,7 +139,7 @@ class StreamFeed:
 
         self._drawn, self._layers = drawn, config.layers
         options = {"memory": config.memory, "disk": config.disk, **_device_options(config, ranks)}
-        self._dataset = StreamDataset(db, requests, "x", **options)
+        self._dataset = StreamDataset(db, lambda number: _ahead(requests(number), sampler), "x", **options)
 
     @property
     def stats(self) -> Any:
@@ -130,7 +155,7 @@ class StreamFeed:
 
 
 class GatherFeed:
-    """Samples a batch only when it is needed, then gathers its rows: for evaluation, and for a learned sampler."""
+    """Samples a batch, then gathers its rows: for evaluation, and for a learned sampler."""
 
     plan_name = None
 
@@ -145,7 +170,7 @@ class GatherFeed:
     def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
         ranks = self._ranks
         count, drawn = draw(self._task, self._sampler, self._config, self._split, number, ranks.rank, ranks.size)
-        return count, (Minibatch.gather(self._x, *batch) for batch in drawn)
+        return count, _ahead((Minibatch.gather(self._x, *batch) for batch in drawn), self._sampler)
 
 
 def evaluation_sampler(config: Config) -> Sampler:

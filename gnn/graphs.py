@@ -3,24 +3,39 @@
 from __future__ import annotations
 
 import copy
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 import featuredb as fdb
 
-EdgeFilter = Callable[[np.ndarray, np.ndarray], np.ndarray]
-
 _SCAN_NODES = 1 << 20
 _SCAN_EDGES = 1 << 20
+
+
+class InMasks(NamedTuple):
+    """Keeps the edges that one of these tables marks, by edge id."""
+
+    masks: Sequence[fdb.Table]
+
+
+EdgeFilter = Callable[[np.ndarray, np.ndarray], np.ndarray] | InMasks
+
+
+def _kept(keep: EdgeFilter, src: np.ndarray, dst: np.ndarray, e_id: np.ndarray) -> np.ndarray:
+    if not isinstance(keep, InMasks):
+        return keep(src, dst)
+    return np.any([np.zeros(len(e_id), bool), *(mask.gather(e_id) for mask in keep.masks)], 0)
 
 
 class GraphView:
     """A stored graph without its self-loops, and without the edges for which `keep(src, dst)` is false.
 
-    Edges stay on disk. A view holds a few numbers for each node, and is for one thread at a time.
+    Edges stay on disk. A view holds a few numbers for each node, and one more for each thread that samples.
     """
 
     def __init__(self, graph: fdb.Graph, keep: EdgeFilter | None = None) -> None:
@@ -32,12 +47,12 @@ class GraphView:
             raise fdb.InvalidInputError(f"the graph is bipartite, {graph.num_nodes}; these models need one node type")
         self.num_nodes = graph.num_nodes
         self._graph, self._filters = graph, list[EdgeFilter]()
-        self._slot = np.empty(self.num_nodes, np.int32)
+        self._local = threading.local()
         self.degree, self.checksum = np.empty(0, np.int32), 0
 
     @classmethod
     def several(cls, graph: fdb.Graph, filters: Sequence[EdgeFilter | None]) -> list[GraphView]:
-        """A view for each filter, from one scan. Together they are for one thread at a time."""
+        """A view for each filter, from one scan."""
         (whole := cls.__new__(cls))._open(graph)
         _count(views := [whole.hiding(None) for _ in filters], whole, filters)
         return views
@@ -66,7 +81,7 @@ class GraphView:
         targets = nodes[dst]
         kept = src != targets
         for keep in self._filters:
-            kept &= keep(src, targets)
+            kept &= _kept(keep, src, targets, e_id)
         return src, dst, e_id, kept
 
     def draw(self, nodes: np.ndarray, fanout: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -77,18 +92,22 @@ class GraphView:
 
     def scan(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Every edge, in pieces of bounded size: `(nodes, *edges(nodes))`."""
+        return ((nodes, *self.edges(nodes)) for nodes in self._pieces())
+
+    def _pieces(self) -> Iterator[np.ndarray]:
         for start in range(0, self.num_nodes, _SCAN_NODES):
             ids = np.arange(start, min(start + _SCAN_NODES, self.num_nodes))
             piece = np.cumsum(self._graph.degree(ids)) // _SCAN_EDGES
-            for nodes in np.split(ids, np.flatnonzero(np.diff(piece)) + 1):
-                yield nodes, *self.edges(nodes)
+            yield from np.split(ids, np.flatnonzero(np.diff(piece)) + 1)
 
     def number(self, parents: np.ndarray, src: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The distinct `parents` followed by the other nodes of `src`, and each `src`'s position in that list.
 
         Linear in its arguments: it neither sorts, nor clears the table of slots.
         """
-        slot, order = self._slot, np.arange(len(src))
+        if not hasattr(self._local, "slot"):
+            self._local.slot = np.empty(self.num_nodes, np.int32)
+        slot, order = self._local.slot, np.arange(len(src))
         slot[src] = order
         slot[parents] = -1
         nodes = np.concatenate([parents, src[slot[src] == order]])
@@ -121,9 +140,11 @@ def _count(views: Sequence[GraphView], whole: GraphView, filters: Sequence[EdgeF
     """Gives each view its filter, its degrees and its checksum."""
     for view, keep in zip(views, filters, strict=True):
         view._filters, view.degree = [keep] if keep else [], np.zeros(whole.num_nodes, np.int32)
-    for nodes, src, dst in whole.scan():
+    for nodes in whole._pieces():
+        *stored, is_kept = whole._stored(nodes)
+        src, dst, e_id = (column[is_kept] for column in stored)
         pairs = np.stack([src, nodes[dst]], axis=1)
         for view, keep in zip(views, filters, strict=True):
-            kept = keep(*pairs.T) if keep else slice(None)
+            kept = _kept(keep, src, pairs[:, 1], e_id) if keep else slice(None)
             view.degree[nodes] = np.bincount(dst[kept], minlength=len(nodes))
             view.checksum = zlib.crc32(pairs[kept].data, view.checksum) if len(dst[kept]) else view.checksum

@@ -39,7 +39,7 @@ class Block:
 
     def to(self, device: torch.device) -> Block:
         tensors = (self.src, self.dst, self.importance, self.degree)
-        src, dst, importance, degree = (tensor.to(device) for tensor in tensors)
+        src, dst, importance, degree = (tensor.to(device, non_blocking=True) for tensor in tensors)
         return Block(src, dst, importance, degree, self.num_dst)
 
 

@@ -16,7 +16,7 @@ import featuredb as fdb
 
 from .batching import by_component, chunks, grown
 from .config import Config
-from .graphs import EdgeFilter, GraphView
+from .graphs import EdgeFilter, GraphView, InMasks
 
 SPLITS = ("train", "val", "test")
 _LABEL_ROWS = 1 << 16
@@ -183,7 +183,8 @@ def _read_split(db: fdb.Database, split: str, num_nodes: int) -> np.ndarray:
 
 
 class LinkTask:
-    """Link prediction. A hash of its two ends puts each edge in training (85%), validation (5%) or test (10%).
+    """Link prediction. `masks` split the edges, by the names in SPLITS. Without them, a hash of its two ends puts each
+    edge in training (85%), validation (5%) or test (10%).
 
     A target's row holds positions in the seeds: a node, its true neighbour, then its negative ones.
     """
@@ -191,19 +192,25 @@ class LinkTask:
     metric = "auc"
     multilabel = False
 
-    def __init__(self, graph: fdb.Graph, config: Config, erased: ArrayLike = ()) -> None:
+    def __init__(
+        self, graph: fdb.Graph, config: Config, erased: ArrayLike = (), masks: dict[str, fdb.Table] | None = None
+    ) -> None:
         self._config = config
         erased = np.asarray(erased, np.int64)
         self._live_below = erased - np.arange(len(erased))
         """For each erased node, how many others come before it."""
         self.out_dim = config.hidden
-        *positives, seen_in_test = GraphView.several(
-            graph, [_percentiles(*s) for s in ((0, 85), (85, 90), (90, 100), (0, 90))]
-        )
+        filters = [_percentiles(*s) for s in ((0, 85), (85, 90), (90, 100), (0, 90))]
+        if masks:
+            if wrong := [mask.name for mask in masks.values() if mask.shape != (graph.num_edge_ids,)]:
+                raise fdb.InvalidInputError(f"{wrong[0]!r} needs an entry for each of {graph.num_edge_ids} edge ids")
+            parts = [*zip(SPLITS), ("train", "val")]
+            filters = [InMasks([masks[split] for split in part if split in masks]) for part in parts]
+        *positives, seen_in_test = GraphView.several(graph, filters)
         self._positives = dict(zip(SPLITS, positives, strict=True))
         self._ends = {split: np.cumsum(view.degree, dtype=np.int64) for split, view in self._positives.items()}
         for split, ends in self._ends.items():
-            if not ends[-1:].any():
+            if not ends[-1:].any() and not (masks and split == "test"):
                 raise fdb.InvalidInputError(f"{graph.num_edges} edges are too few: none fell in the {split} split")
         train = self._positives["train"]
         self.graphs = {"train": train, "val": train, "test": seen_in_test}

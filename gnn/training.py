@@ -24,7 +24,7 @@ from . import samplers
 from .checkpoints import read_checkpoint, write_checkpoint
 from .config import BUDGETS, PLAN_ONLY, Config, named_settings
 from .coverage import KEYS, Coverage, warn_if_low
-from .features import check_finite
+from .features import check_finite, to_tensor
 from .feeds import Feeder, GatherFeed, Minibatch, PlanFeed, StreamFeed, draw, evaluation_sampler
 from .hops import hop_stores, moments
 from .model import AggregatorFactory, Model
@@ -34,6 +34,7 @@ from .tasks import SPLITS, LinkTask, NodeTask, Task, open_inputs
 
 # A resumed run may differ from the first in these settings only.
 _FREE_SETTINGS = {"epochs", "patience", "device", "keep_plan", "plan_per_host", *BUDGETS}
+_UNREAD_STEPS = 32
 _WARM_UP = 0.05
 _COUNTERS = ("rows", "cache_hits", "bytes_read", "bytes_written", "requests", "stall_seconds")
 
@@ -279,12 +280,11 @@ class _Objective(nn.Module):
         super().__init__()
         self.model, self.sampler, self.task = model, sampler, task
 
-    def forward(self, batch: Minibatch) -> tuple[Tensor, float]:
+    def forward(self, batch: Minibatch) -> tuple[Tensor, Tensor]:
         """What to minimise, and the task's own loss."""
         below, top = self.model.states(batch.x, batch.blocks)
         loss = self.task.loss(self.model.head(top).float(), batch.target)
-        check_finite(loss, batch.x, batch.n_id)
-        return loss + self.sampler.loss(batch.blocks[-1], batch.x, below), loss.item()
+        return loss + self.sampler.loss(batch.blocks[-1], batch.x, below), loss.detach()
 
 
 class Trainer:
@@ -300,8 +300,9 @@ class Trainer:
     ) -> None:
         self.config, self.ranks, self._temporary = config, ranks, ExitStack()
         graph = open_inputs(db)[1]
+        masks = {part: db[name] for part, name in db.schema.graphs["graph"].split.items()}
         self.task: Task = (
-            NodeTask(db, graph, config) if config.task == "node" else LinkTask(graph, config, db.schema.erased())
+            NodeTask(db, graph, config) if config.task == "node" else LinkTask(graph, config, db.schema.erased(), masks)
         )
         self.inputs = dict.fromkeys(SPLITS, db)
         """The store whose `x` each split reads."""
@@ -383,23 +384,36 @@ class Trainer:
         if bar is not None:
             bar.set_description(f"epoch {number + 1}", refresh=False)
             bar.reset(steps)
+        unread: list[tuple[Tensor, np.ndarray]] = []
         with closing(batches):
             for step in range(steps):
                 self._set_rate((number + (step + 0.5) / steps) / self.config.epochs)
                 if (batch := next(batches, None)) is not None:
                     coverage.add(batch.blocks)
-                total += self.step(batch, number)
+                loss = self.step(batch, number)
+                unread += [] if batch is None else [(loss, batch.n_id)]
+                if len(unread) == _UNREAD_STEPS or step == steps - 1:
+                    total += self._read_losses(unread)
                 if bar is not None:
                     bar.update()
         total, seen = self.ranks.sum([total, count])
         return total / max(seen, 1), coverage.over(self.ranks)
+
+    def _read_losses(self, unread: list[tuple[Tensor, np.ndarray]]) -> float:
+        """Empties the list of steps' losses and nodes, and returns their sum. Only this waits for the device."""
+        losses = torch.stack([loss for loss, _ in unread]).tolist() if unread else []
+        for value, (loss, n_id) in zip(losses, unread, strict=True):
+            if not np.isfinite(value):
+                check_finite(loss, to_tensor(self.x.gather(n_id)), n_id)
+        unread.clear()
+        return sum(losses)
 
     def _set_rate(self, progress: float) -> None:
         if self.config.schedule == "linear":
             for group in self.optimizer.param_groups:
                 group["lr"] = self.config.lr * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
 
-    def step(self, batch: Minibatch | None, epoch: int) -> float:
+    def step(self, batch: Minibatch | None, epoch: int) -> Tensor:
         """A rank that has run out of batches joins the step with a gradient of zero."""
         share = 1.0
         if batch is None:
@@ -420,7 +434,7 @@ class Trainer:
                 mean.lerp_(weight, 1 - decay)
             for mine, theirs in zip(self.averaged.buffers(), self.model.buffers(), strict=True):
                 mine.copy_(theirs)
-        return loss * share
+        return loss
 
     def _any_batch(self) -> Minibatch:
         if self._filler is None:

@@ -14,7 +14,8 @@ import torch
 
 from .. import Batch, InvalidInputError, Request
 from .._arrays import as_array
-from ._epochs import Epochs, GivenFeed, Place, Source, snapshot_of
+from ..loader.epochs import Drawing, GivenFeed, StoreLike, StreamEpochs
+from ..loader.order import Place
 from ._rows import tensor_of
 
 Keys = Iterable[str] | Mapping[Any, str] | None
@@ -59,7 +60,7 @@ def _wanted(ids: Any, tables: dict[Any, str], what: str) -> Iterator[tuple[Any, 
             yield key, table, found
 
 
-def _split(nodes: dict[Any, str], edges: dict[Any, str], minibatch: Any) -> tuple[Request, Any]:
+def _split(nodes: dict[Any, str], edges: dict[Any, str], minibatch: Any) -> Drawing:
     """Its tensors go into the payload, which the budgets cover. The objects around them stay in memory, pickled."""
     if not hasattr(minibatch, "node_ids"):
         raise InvalidInputError(f"expected one of GraphBolt's minibatches, not a {type(minibatch).__name__}")
@@ -85,10 +86,11 @@ def _split(nodes: dict[Any, str], edges: dict[Any, str], minibatch: Any) -> tupl
 
     Pickler(skeleton := io.BytesIO()).dump(minibatch)
     ids = {table: np.concatenate(own) if own else [] for table, own in parts.items()}
-    return Request(ids, {str(at): tensor for at, tensor in enumerate(tensors.values())}), (skeleton.getvalue(), pieces)
+    payload = {str(at): tensor for at, tensor in enumerate(tensors.values())}
+    return Drawing(Request(ids, payload), (skeleton.getvalue(), pieces))
 
 
-class StreamLoader(Epochs):
+class StreamLoader(StreamEpochs):
     """Adds features to GraphBolt's minibatches, in place of `fetch_feature`. Each pass is the next epoch.
 
     `minibatches` is a data pipe or a `gb.DataLoader` that samples, or a function from an epoch's number to one.
@@ -101,20 +103,19 @@ class StreamLoader(Epochs):
 
     def __init__(
         self,
-        db: Source,
+        db: StoreLike,
         minibatches: Iterable[Any] | Callable[[int], Iterable[Any]],
         node_features: Keys = None,
         edge_features: Keys = None,
         **options: Any,
     ) -> None:
-        snapshot = snapshot_of(db)
         nodes, edges = _tables(node_features, "node_features"), _tables(edge_features, "edge_features")
         if not nodes and not edges:
             raise InvalidInputError("name the tables to read in node_features or edge_features")
-        for table in itertools.chain(nodes.values(), edges.values()):
-            snapshot._state.find("table", table)
         self._device = options.get("device")
-        super().__init__(snapshot, GivenFeed(minibatches, functools.partial(_split, nodes, edges)), None, options)
+        super().__init__(db, GivenFeed(minibatches, functools.partial(_split, nodes, edges)), None, options)
+        for table in itertools.chain(nodes.values(), edges.values()):
+            self._commit[1].find("table", table)
 
     def _finish(self, batch: Batch, note: Any, place: Place) -> Any:
         class Unpickler(pickle.Unpickler):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import Table
@@ -13,6 +14,8 @@ _ID_TYPES = (torch.int64, torch.int32)
 
 
 def tensor_of(value: Any) -> torch.Tensor:
+    if type(value) is np.ndarray and value.dtype.kind != "V":  # bfloat16 is of that kind
+        return torch.from_numpy(value)
     return value if isinstance(value, torch.Tensor) else as_tensor(value)
 
 
@@ -22,5 +25,4 @@ def are_host_ids(index: Any) -> bool:
 
 def host_rows(table: Table, ids: torch.Tensor) -> torch.Tensor:
     """`table.gather(ids)`. A gather empties the CPU's caches, which makes the general conversions dear."""
-    rows = table.gather(ids.numpy())
-    return as_tensor(rows) if rows.dtype.kind == "V" else torch.from_numpy(rows)  # bfloat16 is of that kind
+    return tensor_of(table.gather(ids.numpy()))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import itertools
 import threading
 import weakref
 from collections.abc import Iterable
@@ -21,7 +20,6 @@ from .source import Source
 from .stats import Counters
 
 _POLL_MS = 50  # how long Ctrl-C may go unnoticed
-_COUNTERS = ("rows", "cache_hits", "bytes_read", "requests")
 
 
 class Job:
@@ -29,15 +27,21 @@ class Job:
 
     def __init__(self, ops: Iterable[Op]) -> None:
         self._ops = list(ops)
-        runs = (list(run) for _, run in itertools.groupby(self._ops, type))
-        self._arrays = [(run[0].KIND, ffi.new(run[0].CTYPE, [op.fields() for op in run]), len(run)) for run in runs]
+        runs: list[tuple[Op, list]] = []
+        for op in self._ops:
+            if not runs or type(runs[-1][0]) is not type(op):
+                runs += [(op, [])]
+            runs[-1][1].append(op.fields())
+        self._arrays = [(op.KIND, ffi.new(op.CTYPE, items), len(items)) for op, items in runs]
         self._runs = ffi.new("fdb_ops[]", self._arrays)
-        self.struct = ffi.new("fdb_job *", (self._runs, len(self._arrays)))
+        self.struct = ffi.new("fdb_job *", (self._runs, len(runs)))
 
     def count(self, counters: Counters) -> None:
         done = self.struct.counters
         written = {"bytes_written": done.bytes_written} if done.bytes_written else {}
-        counters.add(**{name: getattr(done, name) for name in _COUNTERS}, **written)
+        counters.add(
+            rows=done.rows, cache_hits=done.cache_hits, bytes_read=done.bytes_read, requests=done.requests, **written
+        )
 
     def check(self) -> None:
         """Raises if the job failed."""
@@ -50,6 +54,8 @@ class Job:
             labels = " or ".join(op.source.label for op in self._ops if isinstance(op, Take) and op.decoder)
             raise CorruptionError(f"{labels} has a row that cannot be decoded; put it again from its source")
         if status:
+            for op in self._ops:
+                op.explain(status, fault)
             raise native_error(status, fault, (file for op in self._ops for file in op.files()))
 
     def run(self, backend: Backend, counters: Counters | None = None) -> None:

@@ -105,12 +105,3 @@ class NativeLane:
         cold, first_tier = np.empty(len(ids), np.int64), ffi.new("uint64_t *")
         count = lib.fdb_lane_cold(self.struct, pointer(ids, "int64_t"), len(ids), pointer(cold, "int64_t"), first_tier)
         return cold[:count], first_tier[0]
-
-    def deal(self, cold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(bounds, offsets)."""
-        bounds = np.empty(self.struct.range_count + 1, np.int64)
-        offsets = np.empty(len(cold) * self.struct.width + 8, np.uint8)
-        lib.fdb_lane_deal(
-            self.struct, pointer(cold, "int64_t"), len(cold), pointer(bounds, "int64_t"), pointer(offsets)
-        )
-        return bounds, offsets

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from .decoder import Decoder
 from .files import CheckedFile
 from .lanes import NativeLane
-from .native import PAGE_BYTES, ffi, lib, pointer
+from .native import PAGE_BYTES, buffer, ffi, lib, pointer
 from .source import Source
 
+_SPARE_BYTES = 8  # native code moves narrow integers a word at a time
 _LONG_BYTES = 64 << 20
 _LONG_SCATTERED_ROWS = 1024
 
@@ -30,6 +31,9 @@ class Op:
     def files(self) -> Sequence[CheckedFile]:
         """Those that an error may name."""
         return ()
+
+    def explain(self, status: int, fault: Any) -> None:
+        """Raises its own error, if that failure is one which only its kind has."""
 
     def is_long(self) -> bool:
         """Whether it may take long enough for Ctrl-C to matter."""
@@ -85,6 +89,57 @@ class Widen(Op):
     def fields(self) -> tuple:
         assert self.out.itemsize == 8 and self.narrow.nbytes == self.out.size * self.width
         return pointer(self.narrow), self.out.size, self.width, pointer(self.out)
+
+
+class Squeeze(Op):
+    """Puts int64 `words` into fewer bytes."""
+
+    KIND, CTYPE = lib.FDB_OP_SQUEEZE, "fdb_squeeze[]"
+
+    def __init__(self, words: np.ndarray) -> None:
+        self._words = words
+        self._bytes = np.empty(words.nbytes + words.size // lib.FDB_SQUEEZE_WORDS + 1 + _SPARE_BYTES, np.uint8)
+        self._nbytes = ffi.new("uint64_t *")
+
+    def fields(self) -> tuple:
+        return buffer("int64_t[]", self._words), self._words.size, buffer("uint8_t[]", self._bytes), self._nbytes
+
+    def result(self) -> np.ndarray:
+        """Once its job has ended."""
+        self._bytes.resize(self._nbytes[0], refcheck=False)
+        return self._bytes
+
+
+@dataclass
+class Restore(Op):
+    """Fills `words` from what `Squeeze` made of them."""
+
+    KIND, CTYPE = lib.FDB_OP_RESTORE, "fdb_squeeze[]"
+    squeezed: np.ndarray
+    words: np.ndarray
+
+    def fields(self) -> tuple:
+        return buffer("int64_t[]", self.words), self.words.size, buffer("uint8_t[]", self.squeezed)
+
+
+class Deal(Op):
+    """Sorts the cold ones of some int64 ids by their range."""
+
+    KIND, CTYPE = lib.FDB_OP_DEAL, "fdb_deal[]"
+
+    def __init__(self, lane: NativeLane, ids: np.ndarray) -> None:
+        self._lane, self._ids = lane, ids
+        self._bounds = np.empty(lane.struct.range_count + 2, np.int64)
+        self._offsets = np.empty(ids.size * lane.struct.width + _SPARE_BYTES, np.uint8)
+
+    def fields(self) -> tuple:
+        outputs = buffer("int64_t[]", self._bounds), buffer("uint8_t[]", self._offsets)
+        return self._lane.struct, buffer("int64_t[]", self._ids), self._ids.size, *outputs
+
+    def result(self) -> tuple[np.ndarray, np.ndarray, int]:
+        """Once its job has ended: the ranges' bounds, the rows' offsets in them, and how many are in the first tier."""
+        self._offsets.resize(self._bounds[-2] * self._lane.struct.width + _SPARE_BYTES, refcheck=False)
+        return self._bounds[:-1], self._offsets, int(self._bounds[-1])
 
 
 @dataclass

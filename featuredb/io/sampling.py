@@ -13,7 +13,7 @@ from ..errors import CorruptionError, InvalidInputError
 from .files import CheckedFile, native_error
 from .jobs import Job, Pipeline
 from .kernels import mix
-from .native import PAGE_BYTES, ffi, lib, page_ceil, pointer
+from .native import PAGE_BYTES, buffer, ffi, lib, page_ceil, pointer
 from .ops import Op
 from .readers import Backend
 from .source import Pieces, Source
@@ -23,8 +23,9 @@ EDGE = np.dtype([("src", np.int64), ("e_id", np.int64), ("time", np.int64), ("we
 POOL_BYTES = 16 << 20
 _THREADS = 2  # from disk: one draws while the other waits
 _THREADED_NODES = 1 << 10
-_MAX_DRAWS = 1 << 36
+_MAX_DRAWS = 1 << lib.FDB_DRAW_BITS
 _LONG_NODES = 1 << 20
+_UNLIMITED_FANOUT = 1000  # a guess, only for whether a sample may take long
 
 
 def _ids(array: np.ndarray) -> Any:
@@ -79,6 +80,26 @@ class NativeGraph:
         )
         self.struct = ffi.new("fdb_graph *", fields)
 
+    def bad_edge(self) -> CorruptionError:
+        path = str(self.edges_path)
+        return CorruptionError(f"{self.label} holds an edge that cannot exist, in or beside {path}", path)
+
+
+class Hidden:
+    """The edges that no sample draws: the `excluded` ids, which ascend, and those that are in none of the `masks`, if
+    there are any. A mask has a byte for each edge id, and is mapped or hot."""
+
+    def __init__(self, excluded: np.ndarray | None = None, masks: Sequence[Source] = ()) -> None:
+        self.has_excluded = excluded is not None and len(excluded) > 0
+        self.files = [file for mask in masks for file in mask.files]
+        self._masks = masks
+        self.fields = {"masks": ffi.new("fdb_source *[]", [mask.struct for mask in masks]), "mask_count": len(masks)}
+        if excluded is not None:
+            self.fields |= {"excluded": _ids(excluded), "excluded_count": len(excluded)}
+
+
+NONE_HIDDEN = Hidden()
+
 
 class Rules(NamedTuple):
     fanout: int = -1
@@ -101,10 +122,18 @@ class Hop(Op):
 
     KIND, CTYPE = lib.FDB_OP_HOP, "fdb_hop[]"
 
-    def __init__(self, graph: NativeGraph, nodes: np.ndarray, places: np.ndarray | None = None) -> None:
-        self.graph, self.nodes, self.places = graph, nodes, places
+    def __init__(
+        self,
+        graph: NativeGraph,
+        nodes: np.ndarray,
+        places: np.ndarray | None = None,
+        hidden: Hidden = NONE_HIDDEN,
+        **flags: bool,
+    ) -> None:
+        self.graph, self.nodes, self.places, self._hidden = graph, nodes, places, hidden
         self.counts, self.indptr = np.empty(len(nodes), np.int64), np.empty(len(nodes) + 1, np.int64)
-        self._struct, self._held = ffi.new("fdb_hop *", {"graph": graph.struct, "count": len(nodes)}), dict[str, Any]()
+        self._struct = ffi.new("fdb_hop *", {"graph": graph.struct, "count": len(nodes), **hidden.fields, **flags})
+        self._held: dict[str, Any] = {}
         self.set(nodes=nodes, places=places, counts=self.counts, indptr=self.indptr)
 
     def set(self, **arrays: np.ndarray | None) -> None:
@@ -113,14 +142,12 @@ class Hop(Op):
             assert array is None or array.dtype == np.int64
             self._held[name] = held = ffi.NULL if array is None else _ids(array)
             setattr(self._struct, name, held)
-        if (excluded := arrays.get("excluded")) is not None:
-            self._struct.excluded_count = len(excluded)
 
     def fields(self) -> Any:
         return self._struct[0]
 
     def files(self) -> Sequence[CheckedFile]:
-        return self.graph.pages.files
+        return [*self.graph.pages.files, *self._hidden.files]
 
     def is_long(self) -> bool:
         return self._struct.count >= (_LONG_NODES if self.graph.pages.is_mapped else _THREADED_NODES)
@@ -148,13 +175,18 @@ class Hop(Op):
         if self.graph.span_bytes:
             self.set(spans=np.empty(len(self.nodes) * self.graph.span_bytes // 8, np.int64))
 
-    def count(self, without: np.ndarray | None = None) -> np.ndarray:
-        """The degrees, in `counts`. With edges to leave out, it and the draw read whole neighbourhoods."""
-        if without is not None and len(without):
-            self.set(excluded=without)
-            self._struct.reads_all = True
+    def count(self) -> np.ndarray:
+        """The degrees, in `counts`."""
         self.run()
         return self.counts
+
+    def list_from(self, firsts: np.ndarray, counts: np.ndarray) -> None:
+        """In place of all up to `collect`: lists the allowed edges among so many of each node's stored ones."""
+        self.set(firsts=firsts)
+        self.counts[:] = counts
+        self.plan(Rules(), [len(counts)], np.zeros(1, np.uint64))
+        self.keep_places(len(counts))
+        self.run()
 
     def plan(self, rules: Rules, ends: Sequence[int], randoms: np.ndarray) -> None:
         """Sets `indptr`. The places up to ends[s] belong to the sample whose random state is randoms[s]."""
@@ -175,11 +207,16 @@ class Hop(Op):
         pairs = np.empty(2 * self.graph.width * int(self.indptr[end]) + 1, np.uint8)
         self._held["pairs"] = self._struct.pairs = ffi.from_buffer("uint8_t[]", pairs)
 
-    def draw_among(self, places: np.ndarray, edges: np.ndarray, indptr: np.ndarray) -> None:
-        """In place of the second `run`, for some of the places."""
+    def seed_at(self, place: int) -> int:
+        return int(self._struct.states[place])
+
+    def draw_among(self, places: np.ndarray, edges: np.ndarray, indptr: np.ndarray, takes_all: bool = False) -> None:
+        """In place of the second `run`, for some of the places. With `takes_all`, the edges are drawn already."""
         assert edges.dtype == EDGE and len(indptr) == len(places) + 1 and indptr[-1] == len(edges)
         part = ffi.new("fdb_hop *", self._struct[0])
         part.places, part.count = _ids(places), len(places)
+        if takes_all:
+            part.rules = Rules()
         if status := lib.fdb_draw_among(part, ffi.cast("fdb_edge *", pointer(edges)), _ids(indptr)):
             raise native_error(status, None, ())
 
@@ -192,8 +229,82 @@ class Hop(Op):
         """The outputs are as long as the `counts` of those places add up to, but `dst` may be empty."""
         outputs = _ids(src), _ids(dst) if len(dst) else ffi.NULL, _ids(e_id)
         if lib.fdb_collect(self._struct, first, end, first_dst, *outputs):
-            path = str(self.graph.edges_path)
-            raise CorruptionError(f"{self.graph.label} holds an edge that cannot exist, in or beside {path}", path)
+            raise self.graph.bad_edge()
+
+
+class NativeRoute(NamedTuple):
+    graph: NativeGraph
+    hidden: Hidden
+    rules: Rules
+    flags: dict[str, bool]
+    """Those of fdb_hop."""
+    source: int
+    destination: int
+    fanouts: Sequence[int]
+
+
+class NativeWalk:
+    """fdb_walk. Node types are numbered as in `node_counts`."""
+
+    def __init__(self, node_counts: list[int], routes: list[NativeRoute], hop_count: int, disjoint: bool) -> None:
+        self.routes = routes
+        self.size_count = len(node_counts) * (hop_count + 1) + len(routes) * hop_count
+        self._fields = []
+        for route in routes:
+            like = {"graph": route.graph.struct, "rules": route.rules, **route.hidden.fields, **route.flags}
+            fanouts = ffi.new("int64_t[]", route.fanouts)
+            self._fields.append((ffi.new("fdb_hop *", like), route.source, route.destination, fanouts))
+        self._arrays = ffi.new("fdb_route[]", self._fields), ffi.new("int64_t[]", node_counts)
+        self.struct = ffi.new("fdb_walk *", (*self._arrays, len(routes), len(node_counts), hop_count, disjoint))
+
+
+class Walking(Op):
+    """One whole sample. `seeds` are by type number, and `limits` has each route's (earliest, latest, banned), any of
+    which may be None. All arrays are contiguous int64."""
+
+    KIND, CTYPE = lib.FDB_OP_WALK, "fdb_sample *[]"
+
+    def __init__(
+        self, walk: NativeWalk, seeds: list[tuple[int, np.ndarray]], limits: list[tuple], seed: int, group_count: int
+    ) -> None:
+        self._walk, self._inputs = walk, (seeds, limits)
+        self._seeds = ffi.new("fdb_seeds[]", [(number, buffer("int64_t[]", ids), ids.size) for number, ids in seeds])
+        self._limits = ffi.new("fdb_limits[]", len(limits))
+        for native, (earliest, latest, banned) in zip(self._limits, limits, strict=True):
+            if earliest is not None:
+                native.earliest = buffer("int64_t[]", earliest)
+            if latest is not None:
+                native.latest = buffer("int64_t[]", latest)
+            if banned is not None:
+                native.banned, native.ban_count = buffer("int64_t[]", banned), banned.shape[1]
+        self._sizes = ffi.new("int64_t[]", walk.size_count)
+        fields = walk.struct, seed % 2**64, self._seeds, len(seeds), self._limits, group_count, self._sizes
+        self._struct = ffi.gc(ffi.new("fdb_sample *", fields), lib.fdb_sample_free)
+
+    def fields(self) -> Any:
+        return self._struct
+
+    def files(self) -> Sequence[CheckedFile]:
+        return [file for route in self._walk.routes for file in (*route.graph.pages.files, *route.hidden.files)]
+
+    def explain(self, status: int, fault: Any) -> None:
+        if status == lib.FDB_TOO_MANY:
+            raise InvalidInputError("the fanout would draw over 2^36 edges at one hop")
+        if status == lib.FDB_BAD_EDGE:
+            raise self._walk.routes[fault.value].graph.bad_edge()
+
+    def is_long(self) -> bool:
+        """By the most edges that it could draw."""
+        reached = float(sum(ids.size for _, ids in self._inputs[0]))
+        for fanouts in zip(*[route.fanouts for route in self._walk.routes], strict=True):
+            reached *= _UNLIMITED_FANOUT if -1 in fanouts else max(1, sum(fanouts))
+        return reached >= _LONG_NODES
+
+    def result(self) -> tuple[np.ndarray, list[int]]:
+        """Once its job has ended: fdb_sample's words and sizes. The words are then the caller's alone."""
+        sample = self._struct
+        words = ffi.gc(sample.words, lambda _: sample)  # it keeps the sample, which frees them
+        return np.frombuffer(ffi.buffer(words, 8 * sample.word_count), np.int64), list(self._sizes)
 
 
 def order_edges(edges: np.ndarray, nodes: np.ndarray, sorts: bool, has_weights: bool) -> np.ndarray:

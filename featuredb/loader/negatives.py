@@ -1,71 +1,88 @@
-"""The nodes that a link batch's negatives are drawn from."""
+"""A link batch's negatives: nodes that are not erased and, if they have times, exist at their seed's."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from ... import InvalidInputError
-from ..._arrays import among, as_tensor
-from ...sampling.columns import Column
-from ...storage.times import Clock
-from .view import EdgeType, PygView, ends
+from .. import InvalidInputError
+from .._arrays import as_array
 
-_SCAN_ROWS = 1 << 20
+_SCAN_NODES = 1 << 18
+_EARLIEST_NODES = 1 << 16
+_MAX_TRIES = 1 << 18  # in one round, for all seeds together
 
 
-class Negatives:
-    """Stands in for a NegativeSampling, which would draw erased nodes, and only from torch's global generator."""
+class NegativeRule(NamedTuple):
+    is_triplet: bool
+    amount: float
+    src_weight: Any = None
+    dst_weight: Any = None
 
-    def __init__(self, given: Any, view: PygView, edge_type: EdgeType) -> None:
-        self.amount, self.is_binary, self.is_triplet = given.amount, given.is_binary, given.is_triplet
-        self.generator: torch.Generator | None = None
-        self._sums: dict[str, torch.Tensor] = {}
-        self._live_below: dict[str, torch.Tensor] = {}
-        """For each erased node, how many others come before it."""
-        for end, node_type in zip(("src", "dst"), ends(edge_type), strict=True):
-            count, erased = view.num_nodes[node_type], torch.from_numpy(view.erased(node_type))
-            self._live_below[end] = erased - torch.arange(len(erased))
-            if (given_weight := getattr(given, f"{end}_weight")) is None:
-                continue
-            weight = given_weight.cpu().double().flatten().clone()
-            if len(weight) == count:
-                weight[erased] = 0
-            self._sums[end] = weight.cumsum(0)
-            if len(weight) != count or not (weight >= 0).all() or not 0 < self._sums[end][-1] < torch.inf:
+
+def past_gaps(ranks: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """The numbers that have those ranks among all but some. `gaps` is the latter, less their own ranks."""
+    return ranks + gaps.searchsorted(ranks, "right") if len(gaps) else ranks
+
+
+def _by_weight(sums: np.ndarray, limits: Any, count: int, rng: np.random.Generator) -> np.ndarray:
+    return sums.searchsorted((1 - rng.random(count)) * limits)
+
+
+class NegativePool:
+    """The nodes of one type. `times` gives those of some ids, or is None."""
+
+    def __init__(self, count: int, erased: np.ndarray, weight: Any, times: Callable | None, what: str) -> None:
+        self._live_count, self._gaps, self._times = count - len(erased), erased - np.arange(len(erased)), times
+        self._weights = self._sums = None
+        if weight is not None:
+            self._weights = weights = as_array(weight, what).astype(np.float64).reshape(-1)
+            if len(weights) == count:
+                weights[erased] = 0
+            self._sums = weights.cumsum()
+            if len(weights) != count or not (weights >= 0).all() or not 0 < self._sums[-1] < np.inf:
                 raise InvalidInputError(
-                    f"neg_sampling's {end}_weight needs a finite weight for each of {count:,} nodes, "
-                    "none below zero and not all zero"
+                    f"{what} needs a finite weight for each of {count:,} nodes, none below zero and not all zero"
                 )
 
-    def sample(self, count: int, endpoint: str, num_nodes: int) -> torch.Tensor:
-        if (sums := self._sums.get(endpoint)) is not None:
-            shares = 1 - torch.rand(count, dtype=sums.dtype, generator=self.generator)
-            return torch.searchsorted(sums, shares * sums[-1])
-        live_below = self._live_below[endpoint]
-        ranks = torch.randint(num_nodes - len(live_below), (count,), generator=self.generator)
-        return ranks + torch.searchsorted(live_below, ranks, right=True) if len(live_below) else ranks
+    def _any(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        if self._sums is not None:
+            return _by_weight(self._sums, self._sums[-1], count, rng)
+        return past_gaps(rng.integers(self._live_count, size=count), self._gaps)
 
+    @cached_property
+    def _earliest(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The first nodes to exist, in that order: their ids, their times, and the running sum of their weights."""
+        assert self._times
+        kept = np.empty(0, np.int64)
+        for first in range(0, self._live_count, _SCAN_NODES):
+            ids = past_gaps(np.arange(first, min(first + _SCAN_NODES, self._live_count)), self._gaps)
+            kept = np.concatenate([kept, ids if self._weights is None else ids[self._weights[ids] > 0]])
+            kept = kept[np.argsort(self._times(kept), kind="stable")[:_EARLIEST_NODES]]
+        return kept, self._times(kept), np.cumsum(np.ones(len(kept)) if self._weights is None else self._weights[kept])
 
-class NodeTimes:
-    """What PyG's negative sampling asks of a tensor of times, without loading them all."""
-
-    def __init__(self, column: Column, clock: Clock, count: int, erased: np.ndarray) -> None:
-        self._column, self._clock, self._count, self._erased = column, clock, count, erased
-        self._earliest = -1
-
-    def of(self, ids: np.ndarray) -> np.ndarray:
-        return self._column.times_by(self._clock, ids)
-
-    def __getitem__(self, ids: torch.Tensor) -> torch.Tensor:
-        return as_tensor(self.of(ids.reshape(-1).numpy().copy())).view(ids.shape)
-
-    def argmin(self) -> int:
-        if self._earliest < 0:
-            parts = (np.arange(at, min(at + _SCAN_ROWS, self._count)) for at in range(0, self._count, _SCAN_ROWS))
-            live = (ids[~among(ids, self._erased)] for ids in parts)
-            firsts = np.array([ids[self.of(ids).argmin()] for ids in live if len(ids)])
-            self._earliest = int(firsts[self.of(firsts).argmin()])
-        return self._earliest
+    def draw(self, count: int, seed_times: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        nodes = self._any(count, rng)
+        if (
+            self._times is None
+            or seed_times is None
+            or not len(late := np.flatnonzero(self._times(nodes) > seed_times))
+        ):
+            return nodes
+        ids, times, sums = self._earliest
+        existing = times.searchsorted(seed_times[late], "right")
+        if not existing.all():
+            raise InvalidInputError(f"no node exists yet at the time {seed_times[late].min()}, to be a negative")
+        is_listed = (existing < len(ids)) | (len(ids) < _EARLIEST_NODES)
+        nodes[late[is_listed]] = ids[_by_weight(sums, sums[existing[is_listed] - 1], int(is_listed.sum()), rng)]
+        late, tries = late[~is_listed], 1
+        while len(late):  # many nodes exist for these, so trying again soon finds one
+            tries = max(1, min(2 * tries, _MAX_TRIES // len(late)))
+            tried = self._any(len(late) * tries, rng)
+            exists = self._times(tried).reshape(-1, tries) <= seed_times[late, None]
+            nodes[late] = tried[np.arange(len(late)) * tries + exists.argmax(1)]
+            late = late[~exists.any(1)]
+        return nodes

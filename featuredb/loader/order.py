@@ -1,190 +1,191 @@
-"""A loader's epochs: which seeds make each batch, and sampling them ahead on other threads."""
+"""Which seeds make each batch of an epoch, and which batches are this rank's."""
 
 from __future__ import annotations
 
-import collections
 import copy
 import itertools
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sized
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch_geometric.loader import LinkLoader, NodeLoader
+import xxhash
 
-from ... import InvalidInputError, Request
-from ..._arrays import as_flat_ids, as_tensor, check_range, whole_number
-from ...io.backend import cpu_count
-from ...plan import order
-from .._epochs import Feed, Place, ranks
-from .attributes import Attributes
-from .manifest import as_request
-from .negatives import Negatives
-from .sampler import NeighborSampler, _Pending, random_seed
+from .. import InvalidInputError
+from .._arrays import as_flat_ids, check_range, one_of, whole_number
+from ..io.kernels import mix
 
-_MAX_THREADS = 4
-_LISTED_BATCHES = 4096
+_LISTED_SEEDS = 1 << 21  # more are shuffled by arithmetic, with no list of them
+_BLOCK_SEEDS = 1 << 16
+_FEISTEL_ROUNDS = 4
+
+
+class Place(NamedTuple):
+    epoch: int
+    position: int
+
+
+def _launched() -> tuple[int | None, int]:
+    """The rank and world size of torch.distributed, or else of torchrun's variables."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return int(rank) if rank.isdecimal() else None, int(size) if size.isdecimal() else 1
+
+
+class Share:
+    """One rank's part of `count` batches, as for a plan. Only a shuffled pass pads by default."""
+
+    def __init__(self, count: int, rank: Any, world_size: Any, uneven: str | None, is_shuffled: bool) -> None:
+        self._is_given, self._count = world_size is not None, count
+        self.check_world()
+        self.world_size = whole_number(1 if world_size is None else world_size, "world_size", 1)
+        if rank is None and self.world_size > 1:
+            rank, launched_size = _launched()
+            if rank is None or launched_size != self.world_size:
+                raise InvalidInputError(f"world_size={world_size} needs a rank, as no launcher has started so many")
+        self.rank = whole_number(rank or 0, "rank")
+        if self.rank >= self.world_size:
+            raise InvalidInputError(f"rank {rank} is out of range for world_size={self.world_size}")
+        default = "pad" if is_shuffled else "keep"
+        self.uneven = one_of(default if uneven is None else uneven, ("pad", "drop", "keep"), "uneven")
+        each, extra = divmod(count, self.world_size)
+        extra = 0 if self.uneven == "drop" else extra
+        first = self.rank * each + min(self.rank, extra)
+        self._numbers = range(first, first + each + (self.rank < extra))
+        self.longest = each + bool(extra)
+        self.length = self.longest if self.uneven == "pad" else len(self._numbers)
+
+    def check_world(self) -> None:
+        if not self._is_given and (size := _launched()[1]) > 1:
+            raise InvalidInputError(
+                f"this is one of {size} ranks, so world_size must be given: world_size={size} if every rank has the "
+                "same seeds or plan and takes a share, or world_size=1 if these are this rank's own"
+            )
+
+    def numbers(self, start: int) -> Iterator[tuple[int, bool]]:
+        """From that position on: each batch's number among all, and whether it is padding."""
+        yield from zip(self._numbers[start:], itertools.repeat(False))
+        if start <= len(self._numbers) < self.length:
+            yield self.rank % self._count, True
+
+    def settings(self) -> dict[str, Any]:
+        return {"world_size": self.world_size} | ({"uneven": self.uneven} if self.world_size > 1 else {})
+
+
+def seed_of(*key: int) -> int:
+    return xxhash.xxh3_64_intdigest(repr(key).encode())
+
+
+def _permuted(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Their images in a random permutation of `count`: a Feistel network, repeated on those that land outside."""
+    half = np.uint64((count.bit_length() + 1) // 2)
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    images, outside = positions.astype(np.uint64), np.arange(len(positions))
+    while len(outside):
+        left, right = images[outside] >> half, images[outside] & mask
+        for number in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ (mix(right + np.uint64(seed_of(seed, number))) & mask)
+        images[outside] = left << half | right
+        outside = outside[images[outside] >= count]
+    return images.astype(np.int64)
+
+
+def _reseeded(sampler: Any, seed: int) -> Any:
+    """A copy that draws from that seed alone, if it is one of torch's random samplers or wraps one."""
+    if hasattr(sampler, "generator") and "torch" in sys.modules:
+        sampler = copy.copy(sampler)
+        sampler.generator = sys.modules["torch"].Generator().manual_seed(seed)
+    elif hasattr(sampler, "sampler"):
+        sampler = copy.copy(sampler)
+        sampler.sampler = _reseeded(sampler.sampler, seed)
+    return sampler
 
 
 class Batching:
-    """torch's DataLoader's arguments. Ranks take shares of the batches that one process would have had."""
+    """A DataLoader's arguments, once `divide` has the number of seeds. Ranks share the batches of one process."""
 
     def __init__(
         self,
-        count: int,
         *,
         batch_size: int = 1,
         shuffle: bool | None = None,
         drop_last: bool = False,
         sampler: Iterable[int] | None = None,
         batch_sampler: Iterable[Any] | None = None,
-        generator: torch.Generator | None = None,
-        seed: int | None = None,
+        seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
-        uneven: str = "pad",
+        uneven: str | None = None,
     ) -> None:
-        self.count, self.batch_size = count, whole_number(batch_size, "batch_size", 1)
-        self.shuffle, self.drop_last, self.sampler, self.uneven = bool(shuffle), bool(drop_last), sampler, uneven
+        self.batch_size, self.seed = whole_number(batch_size, "batch_size", 1), whole_number(seed, "seed", None)
+        self._shuffle, self._drop_last, self._ranks = bool(shuffle), bool(drop_last), (rank, world_size, uneven)
         if sampler is not None and (shuffle or batch_sampler is not None):
             raise InvalidInputError("sampler sets the order, so it cannot go with shuffle or batch_sampler")
         if batch_sampler is not None and (shuffle or drop_last or batch_size != 1):
             raise InvalidInputError("batch_sampler makes the batches, so leave out batch_size, shuffle and drop_last")
-        if seed is not None and generator is not None:
-            raise InvalidInputError("seed and generator both set the seed; give one of them")
-        self.given = (
-            batch_sampler
-            if sampler is None
-            else torch.utils.data.BatchSampler(sampler, self.batch_size, self.drop_last)
-        )
-        if self.given is not None and world_size not in (None, 1):
-            raise InvalidInputError("sampler and batch_sampler give this rank's seeds, so leave out world_size")
-        self.rank, self.world_size = ranks(rank, world_size)
-        if self.given is None:
-            self.length: int | None = len(self._share(0)[0])
-        else:
-            own = sampler if batch_sampler is None else batch_sampler
-            self.length = len(self.given) if isinstance(own, Sized) else None
-        is_shared = self.given is None and self.world_size > 1
-        if is_shared and world_size is None:
-            warnings.warn(
-                f"following torch.distributed, each of {self.world_size} ranks takes a share of the seeds; say "
-                f"world_size=1 if they are this rank's own, or world_size={self.world_size} to confirm",
-                stacklevel=6,
-            )
-        self.is_seed_given = seed is not None
-        if seed is None:  # ranks that share the seeds must shuffle alike, and their generators may differ
-            seed = 0 if is_shared else random_seed(generator)
-        if is_shared and generator is not None:
-            raise InvalidInputError("all ranks must shuffle alike, so give seed in place of generator")
-        self.seed = whole_number(seed, "seed", None)
+        self.given: Any = batch_sampler if sampler is None else sampler
+        self._is_batched = batch_sampler is not None
+        self._drawer = getattr(self.given, "sampler", self.given)
+        if world_size not in (None, 1) and hasattr(self._drawer, "num_replicas"):
+            raise InvalidInputError("this sampler already gives one rank's seeds, so pass world_size=1")
 
-    def _share(self, start: int) -> tuple[np.ndarray, np.ndarray]:
-        whole, rest = divmod(self.count, self.batch_size)
-        numbers = np.arange(whole + bool(rest and not self.drop_last))
-        return order.share(numbers, self.rank, self.world_size, self.uneven, start)
+    def divide(self, seed_count: int) -> None:
+        self._seed_count = seed_count
+        is_sized = self.given is None or isinstance(self.given, Sized)
+        count = seed_count if self.given is None or not is_sized else len(self.given)
+        if not self._is_batched:
+            count = count // self.batch_size if self._drop_last else -(-count // self.batch_size)
+        is_random = self._shuffle or hasattr(self._drawer, "generator")
+        self.share = Share(count if is_sized else 0, *self._ranks, is_random)
+        self.length = self.share.length if is_sized else None
+        if not is_sized and self.share.world_size > 1:
+            raise InvalidInputError("ranks can share only a sampler that has a length; pass world_size=1")
 
-    def _entropy(self, *key: int) -> np.random.SeedSequence:
-        return np.random.SeedSequence(self.seed % 2**64, spawn_key=key)
+    def settings(self) -> dict[str, Any]:
+        shuffle = "computed" if self._shuffle and self._seed_count > _LISTED_SEEDS else self._shuffle
+        own = {"seed": self.seed, "batch_size": self.batch_size, "shuffle": shuffle, "drop_last": self._drop_last}
+        return own | self.share.settings()
 
-    def batches(self, place: Place) -> Iterator[tuple[np.ndarray, np.random.SeedSequence, bool]]:
-        """For each batch: positions among the seeds, its randomness, and whether it is padding."""
+    def _given_batches(self, epoch: int) -> Iterator[Any]:
+        """Ranks must draw alike, and so must a resumed run, unless the caller keeps a generator for it."""
+        is_own = self.share.world_size == 1 and getattr(self._drawer, "generator", None) is not None
+        items = iter(self.given if is_own else _reseeded(self.given, seed_of(self.seed, epoch)))
+        if self._is_batched:
+            yield from items
+        while batch := list(itertools.islice(items, self.batch_size)):
+            if len(batch) == self.batch_size or not self._drop_last:
+                yield batch
+
+    def _from_sampler(self, place: Place) -> Iterator[tuple[np.ndarray, int, bool]]:
+        unsized = zip(itertools.count(place.position), itertools.repeat(False))
+        batches, following = self._given_batches(place.epoch), 0
+        for number, is_padding in unsized if self.length is None else self.share.numbers(place.position):
+            if number < following:
+                batches, following = self._given_batches(place.epoch), 0
+            if (given := next(itertools.islice(batches, number - following, None), None)) is None:
+                return
+            following = number + 1
+            positions = as_flat_ids(given, "the sampler's positions")
+            check_range(positions, self._seed_count, "the loader's seeds, in the sampler's positions")
+            yield positions, seed_of(self.seed, place.epoch, number), is_padding
+
+    def batches(self, place: Place) -> Iterator[tuple[np.ndarray, int, bool]]:
+        """For each batch: positions among the seeds, its random seed, and whether it is padding."""
         if self.given is not None:
-            for number, given in itertools.islice(enumerate(self.given), place.position, None):
-                positions = as_flat_ids(given, "the sampler's positions")
-                check_range(positions, self.count, "the loader's seeds, in the sampler's positions")
-                yield positions, self._entropy(place.epoch, number, self.rank), False
+            yield from self._from_sampler(place)
             return
-        every = np.arange(self.count)
-        if self.shuffle:
-            np.random.default_rng(self._entropy(place.epoch)).shuffle(every)
-        for number, is_padding in zip(*(part.tolist() for part in self._share(place.position)), strict=True):
-            yield every[number * self.batch_size :][: self.batch_size], self._entropy(place.epoch, number), is_padding
-
-
-class Sampling(Feed):
-    """`template` is PyG's own loader over a store with no features. It holds the seeds, and shapes the batches.
-    With `window_bytes`, the graph is on disk, and one thread samples as many batches together as those hold."""
-
-    def __init__(
-        self,
-        template: NodeLoader | LinkLoader,
-        sampler: NeighborSampler,
-        attributes: Attributes,
-        batching: Batching,
-        transform: Callable[[Any], Any] | None,
-        num_workers: int,
-        prefetch_factor: int | None,
-        window_bytes: int | None,
-    ) -> None:
-        self._template, self._sampler, self._attributes, self._batching = template, sampler, attributes, batching
-        self._transform, self.length, self.looks_across = transform, batching.length, batching.given is None
-        self._threads = whole_number(num_workers, "num_workers") or max(1, min(cpu_count() // 2, _MAX_THREADS))
-        self._window_bytes, self._threads = window_bytes, self._threads if window_bytes is None else 1
-        self._ahead = self._threads * whole_number(
-            2 if prefetch_factor is None else prefetch_factor, "prefetch_factor", 1
-        )
-        self._negatives = None
-        if getattr(template, "neg_sampling", None) is not None:
-            self._negatives = Negatives(template.neg_sampling, sampler._view, template.input_data.input_type)
-
-    def _pending(self, positions: np.ndarray, entropy: np.random.SeedSequence) -> _Pending:
-        generator = torch.Generator().manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
-        seeds = self._template.input_data[as_tensor(positions)]
-        if isinstance(self._template, NodeLoader):
-            return self._sampler._pending_nodes(seeds, generator)
-        if negatives := copy.copy(self._negatives):
-            negatives.generator = generator
-        return self._sampler._pending_edges(seeds, generator, negatives)
-
-    def _sample(self, positions: np.ndarray, entropy: np.random.SeedSequence) -> Any:
-        return self._sampler._drawn(self._pending(positions, entropy))
-
-    def _sample_together(self, batches: list[tuple], window_bytes: int) -> Iterator[Any]:
-        blanks: collections.deque = collections.deque()
-
-        def start(batch: tuple) -> Any:
-            blanks.append((pending := self._pending(*batch[:2])).blank)
-            return pending.start
-
-        for subgraph in self._sampler._walk.many(map(start, batches), window_bytes):
-            yield self._sampler._output(blanks.popleft(), subgraph)
-
-    def _samples(self, pool: ThreadPoolExecutor, place: Place) -> Iterator[tuple[Future, bool]]:
-        """The caller's own sampler is pulled on this thread."""
-        batches = self._batching.batches(place)
-        if self._window_bytes is None:
-            for positions, entropy, is_padding in batches:
-                yield pool.submit(self._sample, positions, entropy), is_padding
-            return
-        while listed := list(itertools.islice(batches, _LISTED_BATCHES)):
-            samples = self._sample_together(listed, self._window_bytes)
-            for _, _, is_padding in listed:
-                yield pool.submit(next, samples), is_padding
-
-    def _request(self, sample: Future, is_padding: bool) -> tuple[Request, bool]:
-        """PyG shapes the batch, but for its edges: torch would stack them on threads that then spin for a while, on the
-        cores that should be reading."""
-        out = sample.result() if self._transform is None else self._transform(sample.result())
-        is_typed = isinstance(out.row, dict)
-        rows, cols = (out.row, out.col) if is_typed else ({None: out.row}, {None: out.col})
-        none = {key: row[:0] for key, row in rows.items()}
-        out.row = out.col = none if is_typed else none[None]
-        batch = self._template.filter_fn(out)
-        for key, row in rows.items():
-            (batch[key] if is_typed else batch).edge_index = as_tensor(np.stack([row.numpy(), cols[key].numpy()]))
-        return as_request(batch, self._attributes.tables, "a batch"), is_padding
-
-    def requests(self, place: Place) -> Iterator[tuple[Request, bool]]:
-        pool, pending = ThreadPoolExecutor(self._threads, "featuredb-sample"), collections.deque[Any]()
-        try:
-            for sample in self._samples(pool, place):
-                pending.append(sample)
-                if len(pending) > self._ahead:
-                    yield self._request(*pending.popleft())
-            while pending:
-                yield self._request(*pending.popleft())
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        count, size = self._seed_count, self.batch_size
+        first = 0
+        block: np.ndarray = np.empty(0, np.int64)
+        if self._shuffle and count <= _LISTED_SEEDS:
+            block = np.arange(count, dtype=np.int32)
+            np.random.default_rng(np.random.SeedSequence(self.seed % 2**64, spawn_key=(place.epoch,))).shuffle(block)
+        for number, is_padding in self.share.numbers(place.position):
+            start = number * size
+            if not first <= start < first + len(block):
+                first, block = start, np.arange(start, min(start + size * (1 + _BLOCK_SEEDS // size), count))
+                block = _permuted(block, count, seed_of(self.seed, place.epoch)) if self._shuffle else block
+            yield block[start - first :][:size].astype(np.int64), seed_of(self.seed, place.epoch, number), is_padding

@@ -1,23 +1,32 @@
-"""Which tables a loader's batches hold, and under what names."""
+"""The rows stage: which tables a loader's batches hold, and under what names."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from ... import InvalidInputError
-from ...storage import meanings
-from .view import NodeType, PygView
+from .. import InvalidInputError
+from ..storage import meanings
+from .view import NodeType, StoreView
 
 _NODE_NAMES = frozenset({"x", "y", "pos", "time", "train_mask", "val_mask", "test_mask"})
 _EDGE_NAMES = frozenset({"edge_attr", "edge_weight", "edge_type", "edge_time", "time"})
 
 
+class RowSource(NamedTuple):
+    """An attribute of a node type or an edge type, which is a table's rows at the ids in the attribute `by`."""
+
+    owner: Any
+    attr: str
+    by: str
+    table: str
+
+
 class Attributes:
     """By default, the tables that an import wrote and those that have one of PyG's own names."""
 
-    def __init__(self, view: PygView, attrs: Iterable[str] | None) -> None:
+    def __init__(self, view: StoreView, attrs: Iterable[str] | None) -> None:
         self._view, self._records = view, view.state.tables
         self._attrs = None if attrs is None else frozenset([attrs] if isinstance(attrs, str) else attrs)
         self._named: set[str] = set()
@@ -33,11 +42,16 @@ class Attributes:
         if self._attrs and (unknown := self._attrs - self._named):
             name = min(unknown)
             raise view.not_found(name, f"attrs names {name!r}, which is not a node or edge feature of this store")
+        self.rows = [
+            RowSource(owner, attr, by, name)
+            for by, owners in (("n_id", self._nodes), ("e_id", self._edges))
+            for owner, tables in owners.items()
+            for attr, name in tables.items()
+        ]
 
     @property
     def nbytes(self) -> int:
-        names = {name for tables in (*self._nodes.values(), *self._edges.values()) for name in tables.values()}
-        return sum(self._records[name].nbytes for name in names)
+        return sum(self._records[row.table].nbytes for row in self.rows)
 
     def _is_wanted(self, name: str, attr: str, usual: frozenset[str]) -> bool:
         if self._attrs is not None:
@@ -75,15 +89,3 @@ class Attributes:
             if other := self._edges[edge_type].get(attr):
                 raise InvalidInputError(f"{name!r} and {other!r} would both be batch.{attr}; choose one with attrs=")
             self._edges[edge_type][attr] = name
-
-    def tables(self, store: Any) -> Iterator[tuple[str, str, str]]:
-        """As `as_request` takes them. What the loader itself has set, such as `edge_label`, stays."""
-        for index, tables in (("n_id", self._nodes), ("e_id", self._edges)):
-            for attr, name in tables.get(store._key, {}).items():
-                if index in store and attr not in store:
-                    yield attr, index, name
-                elif index == "e_id" and "edge_index" in store and attr not in store:
-                    raise InvalidInputError(
-                        f"{name!r} has no rows for the edges that a bidirectional sample adds, as they are not known "
-                        "to be in its graph; leave the table out with attrs="
-                    )

@@ -1,59 +1,95 @@
-"""A loader's seeds, from the forms that PyG takes and from tables' names, in the one form that PyG always takes."""
+"""A loader's seeds, from the forms that PyG takes and from tables' names."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-import torch
-from torch_geometric.data.graph_store import EdgeLayout
 
-from ... import InvalidInputError, NotFoundError
-from ..._arrays import as_array, as_flat_ids, as_ids, as_tensor, check_range
-from ...schema import with_role
-from ...storage.meanings import NANOSECONDS, NODE, TIME
-from ...storage.times import with_dates
-from .graphs import in_layout
-from .sampler import refuse_erased
-from .view import EdgeType, NodeType, PygView, ends
+from .. import InvalidInputError, Table
+from .._arrays import as_array, as_flat_ids, as_ids
+from ..sampling.edge_list import EdgeList
+from ..sampling.relation import Relation
+from ..sampling.walk import Start
+from ..storage.meanings import EDGE, NANOSECONDS, NODE
+from ..storage.times import with_dates
+from .messages import masks_of
+from .negatives import NegativeRule, past_gaps
+from .neighborhoods import Marks, Neighborhoods, Targets
+from .view import EdgeType, NodeType, StoreView, ends
 
-
-class SeedNodes(NamedTuple):
-    node_type: NodeType
-    ids_or_mask: torch.Tensor
-    is_live: np.ndarray
-    """For each seed that was given, whether it stays: erased nodes leave a mask, and all nodes."""
+_SCAN_ROWS = 1 << 20
 
 
-def _table_name(view: PygView, given: str, what: str, owner: str | None) -> str:
-    """With or without its owner's name in front."""
-    names = [name for name in (f"{owner}/{given}", given) if name in view.state.tables]
-    if not names and given == "time" and (own := with_role(view.state, TIME, owner or view.stored_type(None))):
-        return own
-    if not names:
-        raise NotFoundError(f"{what}={given!r} names no table; the store has {view.snapshot.tables()}")
-    return names[0]
-
-
-def array_of(view: PygView, given: Any, what: str, owner: str | None = None) -> np.ndarray:
+def _rows_of(view: StoreView, given: Any, what: str, owner: str | None) -> np.ndarray:
     """A copy of the array, or the rows of the table with that name."""
     if isinstance(given, str):
-        return view.snapshot[_table_name(view, given, what, owner)][:]
+        return view.snapshot[view.table_called(given, what, owner)][:]
     return as_array(given, what).copy()
 
 
-def times_of(view: PygView, given: Any, what: str, owner: str | None) -> np.ndarray:
-    """As `array_of`, with dates as datetime64."""
-    if not isinstance(given, str) or (given[:4].isdecimal() and given not in view.state.tables):
-        return with_dates(given, what).copy()
-    name = _table_name(view, given, what, owner)
-    rows, unit = view.snapshot[name][:], view.state.tables[name].meaning.unit
-    if unit and rows.dtype.kind not in "iu":
-        return np.ceil(rows.astype(np.float64) * NANOSECONDS[unit]).astype("M8[ns]")
-    return rows.astype(f"M8[{unit}]") if unit else rows
+class Seeds:
+    """`count` of them, whose `owner` is a node type or an edge type. `start` begins the sample of some."""
+
+    count: int
+    owner: Any
+    nbytes = 0
+    """What it takes of the loader's memory."""
+    _id_count: int | None = None
+    """If the seeds are stored edges, how many ids those have. Values may then be given for each id."""
+
+    def __init__(self, neighborhoods: Neighborhoods) -> None:
+        self._neighborhoods, self._view = neighborhoods, neighborhoods.view
+        self.sources: list[Any] = []
+        """The arrays and the tables' names that decide them."""
+
+    def start(self, positions: np.ndarray, seed: int, time: Any = None) -> tuple[Start, Marks]:
+        """`time` takes the place of the seeds' own times."""
+        raise NotImplementedError
+
+    def _values(self, given: Any, what: str, owner: str | None, count: int) -> Any:
+        """One for each seed or edge id, as an array. A table by edge id stays on disk."""
+        if given is None:
+            return None
+        if isinstance(given, str) and self._id_count is not None:
+            values: Any = self._view.snapshot[self._view.table_called(given, what, owner)]
+        else:
+            values = _rows_of(self._view, given, what, owner)
+        if values.shape[:1] not in ((count,), (self._id_count,)):
+            raise InvalidInputError(f"{what} has the shape {values.shape}, but there are {count:,} seeds")
+        self.sources.append(values.name if isinstance(values, Table) else values)
+        return values
+
+    def _on_clock(self, times: Any, count: int, what: str, unit: str = "") -> np.ndarray:
+        if not self._neighborhoods.is_temporal:
+            raise InvalidInputError(f"{what} needs time_attr")
+        if unit and times.dtype.kind not in "iu":
+            times = np.ceil(times.astype(np.float64) * NANOSECONDS[unit]).astype("M8[ns]")
+        elif unit:
+            times = times.astype(f"M8[{unit}]")
+        return self._neighborhoods.clock.seed_times(times, count, what)
+
+    def _times(self, given: Any, what: str, owner: str | None, count: int) -> tuple[Any, str]:
+        """On the sample's clock; or a table, with its unit."""
+        view = self._view
+        if given is None:
+            return None, ""
+        if isinstance(given, str) and (not given[:4].isdecimal() or given in view.state.tables):
+            unit = view.state.tables[view.table_called(given, what, owner)].meaning.unit
+            times = self._values(given, what, owner, count)
+            if isinstance(times, Table):
+                self._on_clock(times[:0], 0, what, unit)
+                return times, unit
+            return self._on_clock(times, count, what, unit), ""
+        times = with_dates(given, what)
+        is_by_id = times.shape[:1] == (self._id_count,)
+        self.sources.append(self._on_clock(times, len(times) if is_by_id else count, what).copy())
+        return self.sources[-1], ""
 
 
-def _node_type_of(view: PygView, name: str) -> NodeType:
+def _node_type_of(view: StoreView, name: str) -> NodeType:
     """That of the nodes which a table lists or marks."""
     meaning = view.state.tables[name].meaning
     if not meaning.ids_of and meaning.per != NODE:
@@ -61,7 +97,7 @@ def _node_type_of(view: PygView, name: str) -> NodeType:
     return view.node_type(meaning.ids_of[0] if meaning.ids_of else meaning.owner)
 
 
-def seed_nodes(view: PygView, given: Any) -> SeedNodes:
+def _typed_nodes(view: StoreView, given: Any) -> tuple[NodeType, Any]:
     node_type, counts = None, view.num_nodes
     if isinstance(given, tuple | list) and len(given) == 2 and (given[0] is None or isinstance(given[0], str)):
         node_type, given = given
@@ -76,64 +112,159 @@ def seed_nodes(view: PygView, given: Any) -> SeedNodes:
             else f"but must be of one of {list(counts)}, as in ({next(iter(counts))!r}, seeds)"
         )
         raise InvalidInputError(f"input_nodes has the type {node_type!r}, {wanted}")
-    count, erased = counts[node_type], view.erased(node_type)
     if isinstance(given, str):
-        listed = _node_type_of(view, _table_name(view, given, "input_nodes", node_type))
+        listed = _node_type_of(view, view.table_called(given, "input_nodes", node_type))
         if listed not in (None, node_type):
             raise InvalidInputError(f"input_nodes={given!r} has nodes of the type {listed!r}, not {node_type!r}")
-    seeds = np.ones(count, bool) if given is None else array_of(view, given, "input_nodes", node_type)
-    if seeds.dtype != bool:
-        seeds = as_flat_ids(seeds if seeds.size else [], "input_nodes")
-        check_range(seeds, count, "the graph's nodes, in input_nodes")
-        refuse_erased(view, node_type, seeds, "input_nodes")
-        return SeedNodes(node_type, as_tensor(seeds), np.ones(len(seeds), bool))
-    if seeds.shape != (count,):
-        raise InvalidInputError(f"input_nodes is a mask of shape {seeds.shape}, but there are {count:,} nodes")
-    live = seeds.copy()
-    live[erased] = False
-    return SeedNodes(node_type, as_tensor(live), live[seeds])
+    return node_type, given
 
 
-def _edge_type(view: PygView, given: Any) -> EdgeType:
-    """PyG also takes the relation alone, or the two ends, where only one type has them."""
-    key = tuple(given.split("/")) if isinstance(given, str) else given and tuple(given)
-    found = [
-        each
-        for each in view.graphs
-        if key == each or given == view.graphs[each].name or (each and key in (each[1:2], each[::2]))
-    ]
-    if len(found) != 1:
-        raise InvalidInputError(
-            f"edge_label_index has the type {given!r}, which is not just one of the store's: {list(view.graphs)}"
-        )
-    return found[0]
+class NodeSeeds(Seeds):
+    """Erased nodes leave a mask, and all nodes."""
+
+    def __init__(self, neighborhoods: Neighborhoods, _: Any, input_nodes: Any, input_time: Any, input_id: Any) -> None:
+        super().__init__(neighborhoods)
+        view = self._view
+        self.owner, given = _typed_nodes(view, input_nodes)
+        neighborhoods.refuse_unsaid_times([self.owner])
+        count, skipped = view.num_nodes[self.owner], view.erased(self.owner)
+        self._ids = None if given is None else _rows_of(view, given, "input_nodes", self.owner)
+        self._is_list = self._ids is not None and self._ids.dtype != bool
+        if self._ids is not None and self._is_list:
+            self._ids, skipped = as_flat_ids(self._ids if self._ids.size else [], "input_nodes"), skipped[:0]
+            view.check_nodes(self.owner, self._ids, "input_nodes")
+        elif self._ids is not None:
+            if self._ids.shape != (count,):
+                raise InvalidInputError(
+                    f"input_nodes is a mask of shape {self._ids.shape}, but there are {count:,} nodes"
+                )
+            skipped, self._ids = skipped[self._ids[skipped]], np.flatnonzero(self._ids)
+            skipped = self._ids.searchsorted(skipped)
+        count = count if self._ids is None else len(self._ids)
+        self.count, self._gaps = count - len(skipped), skipped - np.arange(len(skipped))
+        self.sources += [self._ids, skipped]
+        self._seed_times, _ = self._times(input_time, "input_time", self.owner, count)
+        self._input_id = self._values(input_id, "input_id", None, count)
+        if input_time is None and neighborhoods.is_temporal and self.owner not in neighborhoods.times_of:
+            attr = neighborhoods.rules.time_attr
+            raise InvalidInputError(f"time_attr={attr!r} gives the seeds no times, so it needs input_time")
+
+    def start(self, positions: np.ndarray, seed: int, time: Any = None) -> tuple[Start, Marks]:
+        rows = past_gaps(positions, self._gaps)
+        ids = rows if self._ids is None else self._ids[rows]
+        times = None if self._seed_times is None else self._seed_times[rows]
+        if time is not None:
+            times = self._on_clock(time, len(ids), "time").copy()
+        input_id = self._input_id[rows] if self._input_id is not None else rows if self._is_list else ids
+        return self._neighborhoods.from_nodes(self.owner, ids, times, seed), {"input_id": input_id, "seed_time": times}
 
 
 def _is_type(value: Any) -> bool:
     return isinstance(value, tuple | list) and bool(value) and all(isinstance(part, str) for part in value)
 
 
-def seed_edges(view: PygView, given: Any) -> tuple[EdgeType, torch.Tensor, Any]:
-    """Their type, their (2, E) ends, and their ids if they are all that is left of a graph."""
+def _typed_edges(view: StoreView, given: Any) -> tuple[EdgeType, Any]:
+    """PyG also takes the relation alone, or the two ends, where only one type has them; and a type with no edges."""
     named = None
     if _is_type(given) or (isinstance(given, str) and given in view.graph_names and not view.is_homogeneous):
         named, given = given, None
     elif isinstance(given, tuple | list) and len(given) == 2 and (given[0] is None or _is_type(given[0])):
         named, given = given
-    edge_type = _edge_type(view, named)
-    if given is None:
-        row, col, e_id = in_layout(view.graphs[edge_type], EdgeLayout.COO)
-        return edge_type, as_tensor(np.stack([row, col])), e_id
+    key: Any = tuple(named.split("/")) if isinstance(named, str) else named and tuple(named)
+    found = [
+        each
+        for each in view.graphs
+        if key == each or named == view.graphs[each].name or (each and key in (each[1:2], each[::2]))
+    ]
+    if not found and given is not None and (key is None or len(key) == 3) and set(ends(key)) <= set(view.num_nodes):
+        return key, given
+    if len(found) != 1:
+        raise InvalidInputError(
+            f"edge_label_index has the type {named!r}, which is not just one of the store's: {list(view.graphs)}"
+        )
+    return found[0], given
+
+
+def _names_mask(view: StoreView, edge_type: EdgeType, given: Any) -> bool:
+    if not isinstance(given, str) or edge_type not in view.graphs:
+        return False
+    if given == "all" or given in view.split(edge_type):
+        return True
+    table = view.state.tables[view.table_called(given, "edge_label_index", view.graph_name(edge_type))]
+    return table.meaning.per == EDGE and table.is_scalar
+
+
+def _pairs(view: StoreView, edge_type: EdgeType, given: Any) -> np.ndarray:
     owner = view.graph_name(edge_type)
-    edges = array_of(view, given, "edge_label_index", owner)
+    edges = _rows_of(view, given, "edge_label_index", owner)
     if isinstance(given, str):
-        meaning = view.state.tables[_table_name(view, given, "edge_label_index", owner)].meaning
+        meaning = view.state.tables[view.table_called(given, "edge_label_index", owner)].meaning
         is_by_rows = not meaning.axis if meaning.ids_of else len(edges) != 2
         edges = edges.T if is_by_rows else edges
     if edges.ndim != 2 or len(edges) != 2:
         raise InvalidInputError(f"edge_label_index must have the shape (2, E), not {edges.shape}")
     edges = as_ids(edges, "edge_label_index")
     for ids, node_type in zip(edges, ends(edge_type), strict=True):
-        check_range(ids, view.num_nodes[node_type], "the graph's nodes, in edge_label_index")
-        refuse_erased(view, node_type, ids, "edge_label_index")
-    return edge_type, as_tensor(edges), None
+        view.check_nodes(node_type, ids, "edge_label_index")
+    return edges
+
+
+class LinkSeeds(Seeds):
+    """Given pairs, or stored edges: by default those that carry messages. `list_edges` makes their EdgeList."""
+
+    def __init__(
+        self,
+        neighborhoods: Neighborhoods,
+        list_edges: Callable[[Relation], EdgeList],
+        edge_label_index: Any,
+        edge_label: Any,
+        edge_label_time: Any,
+        input_id: Any,
+        rule: NegativeRule | None,
+    ) -> None:
+        super().__init__(neighborhoods)
+        view, self._rule = self._view, rule
+        self.owner, given = _typed_edges(view, edge_label_index)
+        neighborhoods.refuse_unsaid_times(ends(self.owner), [self.owner])
+        if edge_label_time is None and neighborhoods.is_temporal:
+            raise InvalidInputError("time_attr needs edge_label_time")
+        if rule and rule.is_triplet and edge_label is not None:
+            raise InvalidInputError("neg_sampling gives triplets, which have no edge_label")
+        if given is None or _names_mask(view, self.owner, given):
+            masks = (
+                neighborhoods.masks[self.owner]
+                if given is None
+                else masks_of(view, self.owner, given, "edge_label_index")
+            )
+            adjacency = neighborhoods.walk.routes[self.owner].relation.adjacency
+            edges = list_edges(Relation(adjacency, hidden=neighborhoods.hidden(masks)))
+            self._take, self.count, self.nbytes = edges.take, edges.count, edges.nbytes
+            self._id_count = view.graphs[self.owner].num_edge_ids
+            self.sources += masks
+        else:
+            pairs = _pairs(view, self.owner, given)
+            self._take, self.count = functools.partial(pairs.take, axis=1), pairs.shape[1]
+            self.sources.append(pairs)
+        owner = view.graph_name(self.owner)
+        self._labels = self._values(edge_label, "edge_label", owner, self.count)
+        self._seed_times, self._unit = self._times(edge_label_time, "edge_label_time", owner, self.count)
+        self._input_id = self._values(input_id, "input_id", None, self.count)
+        self._pools = neighborhoods.negative_pools(self.owner, rule) if rule else []
+        starts = range(0, len(self._labels), _SCAN_ROWS) if rule and self._labels is not None else ()
+        self._shifts_labels = min((self._labels[at : at + _SCAN_ROWS].min() for at in starts), default=1) == 0
+        """As in PyG, so that zero marks the negatives."""
+
+    def start(self, positions: np.ndarray, seed: int, time: Any = None) -> tuple[Start, Marks]:
+        edges = self._take(positions)
+        labels, times, input_id = [
+            None if values is None else values[edges[2] if len(values) == self._id_count else positions]
+            for values in (self._labels, self._seed_times, self._input_id)
+        ]
+        if time is not None:
+            times = self._on_clock(time, len(positions), "time").copy()
+        elif isinstance(self._seed_times, Table):
+            times = self._on_clock(times, len(positions), "edge_label_time", self._unit)
+        if self._shifts_labels and labels is not None:
+            labels = labels + labels.dtype.type(1) if labels.dtype != bool else labels + 1
+        targets = Targets(positions if input_id is None else input_id, edges[0], edges[1], labels, times)
+        return self._neighborhoods.from_links(self.owner, targets, self._rule, self._pools, seed)

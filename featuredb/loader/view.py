@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ... import Database, Error, Graph, InvalidInputError, NotFoundError, Snapshot, schema
-from ...storage import meanings
-from ...storage.meanings import EDGE, NODE
-from ...storage.records import TableRecord
+from .. import Database, Error, Graph, InvalidInputError, NotFoundError, Snapshot, schema
+from .._arrays import among, check_range
+from ..storage import meanings
+from ..storage.meanings import EDGE, NODE
+from ..storage.records import TableRecord
 
 NodeType = str | None
 EdgeType = tuple[str, str, str] | None
@@ -41,7 +42,7 @@ def ends(edge_type: EdgeType) -> tuple[NodeType, NodeType]:
     return (None, None) if edge_type is None else (edge_type[0], edge_type[2])
 
 
-class PygView:
+class StoreView:
     """The graphs of one commit: the one called `graph` if there is one, or else all whose ends have types."""
 
     def __init__(self, db: Database | Snapshot, graph: str) -> None:
@@ -50,9 +51,10 @@ class PygView:
         self.db, self.graph = db, graph
         self.snapshot = db.snapshot() if isinstance(db, Database) else db
         self.graph_names = self.snapshot.graphs()
-        self.is_homogeneous = graph in self.graph_names
         self.state, self._schema = self.snapshot._state, self.snapshot.schema
-        own_ends = self.state.graphs[graph].meaning.ends if self.is_homogeneous else ()
+        has_only_nodes = not self.graph_names and list(self._schema.node_types) == [None]
+        self.is_homogeneous = graph in self.graph_names or has_only_nodes
+        own_ends = self.state.graphs[graph].meaning.ends if graph in self.graph_names else ()
         self._own_type = own_ends[0] if len(set(own_ends)) == 1 else ""
         self._erased: dict[NodeType, np.ndarray] = {}
 
@@ -62,8 +64,8 @@ class PygView:
             raise InvalidInputError('a snapshot cannot be changed; pass featuredb.open(path, mode="a") in its place')
         return self.db
 
-    def newest(self) -> PygView:
-        return PygView(self.db, self.graph)
+    def newest(self) -> StoreView:
+        return StoreView(self.db, self.graph)
 
     def stored_type(self, node_type: NodeType) -> str:
         """The schema's name for it."""
@@ -81,7 +83,7 @@ class PygView:
     @cached_property
     def graphs(self) -> dict[EdgeType, Graph]:
         if self.is_homogeneous:
-            return {None: self.snapshot.graph(self.graph)}
+            return {None: self.snapshot.graph(self.graph)} if self.graph_names else {}
         return {key: self.snapshot.graph(name) for key, name in self._schema.edge_types.items() if key and all(key)}
 
     @cached_property
@@ -89,14 +91,40 @@ class PygView:
         counts = self._schema.node_types
         if not self.is_homogeneous:
             return {node_type: count for node_type, count in counts.items() if node_type is not None}
-        graph = self.graphs[None]
-        return {None: max(counts.get(self._own_type or None, 0), graph.num_src, graph.num_dst)}
+        reached = [max(graph.num_src, graph.num_dst) for graph in self.graphs.values()]
+        return {None: max([counts.get(self._own_type or None, 0), *reached])}
 
     def erased(self, node_type: NodeType) -> np.ndarray:
         if node_type not in self._erased:
             stored = self.stored_type(node_type)
             self._erased[node_type] = self._schema.erased(stored) if stored in self.state.node_types else np.arange(0)
         return self._erased[node_type]
+
+    def check_nodes(self, node_type: NodeType, ids: np.ndarray, what: str) -> None:
+        check_range(ids, self.num_nodes[node_type], f"the graph's nodes, in {what}")
+        if len(found := ids[among(ids, self.erased(node_type))]):
+            raise InvalidInputError(
+                f"node {found[0]} is among {what}, but it was erased; db.schema.erased() lists such nodes"
+            )
+
+    def split(self, edge_type: EdgeType) -> dict[str, str]:
+        return self._schema.graphs[self.graph_name(edge_type)].split
+
+    def is_reverse(self, stored: EdgeType, other: EdgeType) -> bool:
+        """Between two node types, every relation that runs the other way counts, twin or not."""
+        if stored is None or other is None or ends(stored) != ends(other)[::-1]:
+            return stored == other is None
+        is_twin = self.state.graphs[self.graph_name(stored)].meaning.reverse == self.graph_name(other)
+        return stored[0] != stored[2] or stored == other or is_twin
+
+    def table_called(self, given: str, what: str, owner: str | None) -> str:
+        """With or without its owner's name in front. "time" is the owner's own."""
+        names = [name for name in (f"{owner}/{given}", given) if name in self.state.tables]
+        if given == "time":
+            names += filter(None, [schema.with_role(self.state, meanings.TIME, owner or self.stored_type(None))])
+        if not names:
+            raise NotFoundError(f"{what}={given!r} names no table; the store has {self.snapshot.tables()}")
+        return names[0]
 
     @cached_property
     def _attributes(self) -> dict[tuple[str, str], dict[str, str]]:

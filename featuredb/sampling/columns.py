@@ -1,4 +1,4 @@
-"""A table of times or weights, as a sampler reads it."""
+"""A table of times or weights, or a mask, as a sampler reads it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,25 @@ from pathlib import Path
 
 import numpy as np
 
+from ..io.source import Source
 from ..storage import values
 from ..storage.records import IndexedTable, TableRecord
 from ..storage.rows import Rows
+from ..storage.state import State
 from ..storage.times import Clock, rescaled
+
+
+def mask_source(folder: Path, state: State, mask: str | np.ndarray) -> Source:
+    """A table of one byte a row is mapped, unless it is encoded."""
+    if isinstance(mask, str):
+        rows = Rows(folder, mask, state.tables[mask], "mmap")
+        if rows.codec is None:
+            return rows.source
+        mask = np.empty(rows.record.rows, np.uint8)
+        rows.read(0, len(mask), mask)
+    source = Source("the mask", 1, len(mask), [], hot_rows=len(mask))
+    source.set_hot(mask)
+    return source
 
 
 class Column:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import stable_order
-from ..io.sampling import EDGE, Hop, Rules
+from ..io.sampling import EDGE, NONE_HIDDEN, Hidden, Hop, NativeRoute, Rules, number
 from ..storage import indexes, values
 from ..storage.adjacency import Adjacency
+from . import hubs
 from .columns import Column
 from .timing import Timing
 
 _CANDIDATES = 1 << 17
-"""About how many edges of whole neighbourhoods are held at once, or one node's if it has more."""
+"""About how many edges of whole neighbourhoods are held at once. A node that has more is read in pieces."""
 CANDIDATE_BYTES = 96 * _CANDIDATES
 _NODE_BYTES, _LIMIT_BYTES, _BAN_BYTES = 48, 32, 32  # at the peak, with what sorts and joins them
 NO_IDS = np.empty(0, np.int64)
@@ -90,20 +91,34 @@ def _bans(frontiers: Sequence[Frontier]) -> dict[str, np.ndarray]:
 
 
 class Relation:
-    """`excluded` is edge ids, ascending."""
-
     def __init__(
         self,
         adjacency: Adjacency,
         weight: Column | None = None,
         timing: Timing | None = None,
-        excluded: np.ndarray | None = None,
+        hidden: Hidden = NONE_HIDDEN,
     ) -> None:
-        self.adjacency, self.timing, self._weight, self._excluded = adjacency, timing, weight, excluded
+        self.adjacency, self.timing, self._weight, self._hidden = adjacency, timing, weight, hidden
         keys = timing.keys if timing else (), weight.key if weight else None
         self.lacks_index = any(keys) and not indexes.serves(adjacency.record, *keys)
         is_indexed = any(keys) and not self.lacks_index
         self._graph = adjacency.indexed(bool(timing), bool(weight)) if is_indexed else adjacency.plain
+        self._spares_earlier = any(not key.of_nodes for key in keys[0])
+        """Where edges have times of their own, a ban spares those that are earlier than the seed."""
+
+    def _rules(self, fanout: int, replace: bool) -> Rules:
+        timing = self.timing
+        return Rules(fanout, replace, bool(self._weight), bool(timing), bool(timing and timing.takes_last))
+
+    def _flags(self, fanout: int, replace: bool) -> dict[str, bool]:
+        is_plain = fanout > 0 and not (replace or self._weight or self.timing)
+        return {"reads_all": is_plain and self._hidden.has_excluded, "spares_earlier": self._spares_earlier}
+
+    def native(self, source: int, destination: int, fanouts: Sequence[int], replace: bool) -> NativeRoute:
+        """It must not lack an index."""
+        return NativeRoute(
+            self._graph, self._hidden, self._rules(1, replace), self._flags(1, replace), source, destination, fanouts
+        )
 
     def draw(
         self,
@@ -123,21 +138,18 @@ class Relation:
         places = None
         if len(frontiers) > 1 or self.lacks_index or not self.adjacency.is_mapped:
             nodes = nodes[places := stable_order(nodes)]
-        hop = Hop(self._graph, nodes, places)
+        hop = Hop(self._graph, nodes, places, self._hidden, **self._flags(fanout, replace))
         hop.keep_spans()
-        is_plain = fanout > 0 and not (replace or self._weight or timing)
-        degrees = hop.count()[places] if self.lacks_index else hop.count(self._excluded if is_plain else None)
-        rules = Rules(fanout, replace, bool(self._weight), bool(timing), bool(timing and timing.takes_last))
+        hop.count()
+        rules = self._rules(fanout, replace)
         hop.plan(rules, ends, randoms[: len(ends)])
         kept = allowance.take(np.diff(hop.indptr[[0, *ends]]) * 2 * self._graph.width) if allowance else len(ends)
-        if self.lacks_index and places is not None:
-            degrees = degrees[places < ends[kept - 1]]
         hop.keep_places(ends[kept - 1])
         limits, bans = self._limits(frontiers), _bans(frontiers)
         if self.lacks_index:
-            self._draw_unindexed(hop, degrees, limits, bans)
+            self._draw_unindexed(hop, rules, limits, bans)
         else:
-            hop.set(excluded=self._excluded, **limits, **bans)
+            hop.set(**limits, **bans)
             hop.run()
         hop.forget_nodes()
         return Drawn(hop, ends[:kept])
@@ -150,35 +162,102 @@ class Relation:
         named = zip(("earliest", "latest"), zip(*each, strict=True), strict=True)
         return {name: values.in_order(_all(parts)) for name, parts in named if parts[0] is not None}
 
-    def _in_parts(
-        self, nodes: np.ndarray, degrees: np.ndarray, bans: dict
-    ) -> Iterator[tuple[slice, np.ndarray, DrawnEdges]]:
-        cuts = np.flatnonzero(np.diff((np.cumsum(degrees) - degrees) // _CANDIDATES, prepend=-1)).tolist()
+    def _stored_counts(self, nodes: np.ndarray) -> np.ndarray:
+        hop = Hop(self.adjacency.plain, nodes)
+        hop.set(firsts=np.zeros(len(nodes) + 1, np.int64))
+        return hop.count()
+
+    def _listed(self, nodes: np.ndarray, firsts: np.ndarray, counts: np.ndarray, bans: dict) -> DrawnEdges:
+        hop = Hop(self.adjacency.plain, nodes, None, self._hidden)
+        hop.set(**bans)
+        hop.list_from(firsts, counts)
+        return Drawn(hop, [len(nodes)]).edges()
+
+    def _in_parts(self, nodes: np.ndarray, bans: dict) -> Iterator[tuple[slice, bool, Iterator[DrawnEdges]]]:
+        """Some adjacent nodes, whether they are one hub, and their allowed edges: a hub's in pieces, others' in one."""
+        stored = self._stored_counts(nodes)
+        is_hub = stored > _CANDIDATES
+        is_cut = np.diff((np.cumsum(stored) - stored) // _CANDIDATES, prepend=-1) > 0
+        cuts = np.flatnonzero(is_cut | is_hub).tolist()
         for part in itertools.starmap(slice, itertools.pairwise([*cuts, len(nodes)])):
-            hop = Hop(self.adjacency.plain, nodes[part])
-            hop.counts[:] = degrees[part]
-            hop.plan(Rules(), ends := [len(hop.counts)], np.zeros(1, np.uint64))
-            hop.keep_places(ends[0])
-            hop.set(excluded=self._excluded, **bans | ({"bans": bans["bans"][part]} if bans else {}))
-            hop.run()
-            yield part, hop.counts, Drawn(hop, ends).edges()
+            own_bans = bans | {"bans": bans["bans"][part]} if bans else {}
+            counts = np.minimum(stored[part], _CANDIDATES)
+            firsts = range(0, max(int(stored[part.start]), 1), _CANDIDATES)
+            pieces = (self._listed(nodes[part], np.full(len(counts), at), counts, own_bans) for at in firsts)
+            yield part, bool(is_hub[part.start]), pieces
 
     def whole(self, frontier: Frontier) -> Iterator[DrawnEdges]:
-        """Every edge into the nodes that is neither excluded nor banned, for a few of the nodes at a time."""
-        nodes = frontier.nodes
-        for part, _, edges in self._in_parts(nodes, self.adjacency.degrees(nodes), _bans([frontier])):
-            yield edges._replace(dst=edges.dst + part.start)
+        """Every edge into the nodes that is neither hidden nor banned, a bounded number at a time."""
+        for part, _, pieces in self._in_parts(frontier.nodes, _bans([frontier])):
+            for edges in pieces:
+                yield edges._replace(dst=edges.dst + part.start)
 
-    def _draw_unindexed(self, hop: Hop, degrees: np.ndarray, limits: dict, bans: dict) -> None:
+    def every_edge(self) -> Iterator[DrawnEdges]:
+        """Those that are not hidden, with their destinations' ids, a bounded number at a time."""
+        count = self.adjacency.record.num_dst
+        for first in range(0, count, _CANDIDATES):
+            for edges in self.whole(Frontier(np.arange(first, min(first + _CANDIDATES, count)))):
+                yield edges._replace(dst=edges.dst + first)
+
+    def ids_between(self, pairs: np.ndarray) -> np.ndarray:
+        """The id of an edge that is not hidden for each of these (2, n) ends, or -1."""
+        e_id, nodes = np.full(pairs.shape[1], -1), np.unique(pairs[1])
+        for edges in self.whole(Frontier(nodes)):
+            found = find_pairs(pairs, (edges.src, nodes[edges.dst]))
+            is_new = (found >= 0) & (e_id < 0)
+            e_id[is_new] = edges.e_id[found[is_new]]
+        return e_id
+
+    def _candidates(self, listed: DrawnEdges, places: np.ndarray, limits: dict, bans: dict) -> np.ndarray:
+        """As EDGE, with a weight of zero for those that may not be drawn. `places` has each edge's."""
+        edges = np.zeros(len(places), EDGE)
+        weights = self._weight.weights(listed.e_id) if self._weight else np.ones(len(places))
+        if self.timing:
+            edges["time"] = times = values.in_order(self.timing.of_edges(listed.src, listed.e_id))
+            latest = limits["latest"][places]
+            weights *= times <= latest
+            if "earliest" in limits:
+                weights *= times >= limits["earliest"][places]
+            if bans:
+                last = np.flatnonzero(times == latest)
+                weights[last] *= ~_are_banned(listed.src[last], bans["bans"][places[last]], bans["banned"])
+        edges["src"], edges["e_id"], edges["weight"] = listed.src, listed.e_id, weights
+        return edges
+
+    def _draw_unindexed(self, hop: Hop, rules: Rules, limits: dict, bans: dict) -> None:
         assert hop.places is not None
-        bans = bans | ({"bans": bans["bans"][hop.places]} if bans else {})
-        for part, counts, (src, dst, e_id) in self._in_parts(hop.nodes, degrees, bans):
-            edges, places = np.empty(len(src), EDGE), hop.places[part]
-            weights = self._weight.weights(e_id) if self._weight else np.ones(len(src))
-            if self.timing:
-                edges["time"] = times = values.in_order(self.timing.of_edges(src, e_id))
-                weights *= times <= limits["latest"][places][dst]
-                if "earliest" in limits:
-                    weights *= times >= limits["earliest"][places][dst]
-            edges["src"], edges["e_id"], edges["weight"] = src, e_id, weights
-            hop.draw_among(places, edges, np.r_[0, np.cumsum(counts)])
+        timed_bans = bans if self._spares_earlier else {}
+        plain_bans = bans | {"bans": bans["bans"][hop.places]} if bans and not timed_bans else {}
+        for part, is_hub, pieces in self._in_parts(hop.nodes, plain_bans):
+            places = hop.places[part]
+            if is_hub:
+                candidates = (self._candidates(own, places[own.dst], limits, timed_bans) for own in pieces)
+                edges, are_drawn = hubs.narrowed(candidates, rules, hop.seed_at(places[0]))
+                hop.draw_among(places, edges, np.array([0, len(edges)]), are_drawn)
+            else:
+                (listed,) = pieces
+                edges = self._candidates(listed, places[listed.dst], limits, timed_bans)
+                hop.draw_among(places, edges, np.searchsorted(listed.dst, np.arange(len(places) + 1)))
+
+
+def _are_banned(src: np.ndarray, bounds: np.ndarray, banned: np.ndarray) -> np.ndarray:
+    """Whether each source is among its own ascending run of `banned`: a binary search for all at once."""
+    low, high = bounds.T
+    while (is_open := low < high).any():
+        middle = (low + high) // 2
+        is_below = banned[middle * is_open] < src
+        low, high = np.where(is_open & is_below, middle + 1, low), np.where(is_open & ~is_below, middle, high)
+    return (low < bounds[:, 1]) & (np.append(banned, -1)[low] == src)
+
+
+def find_pairs(pairs: Any, among: Any) -> np.ndarray:
+    """For each (source, destination), its first position among the others, or -1."""
+    keys, known = np.zeros(len(pairs[0]), np.int64), np.zeros(len(among[0]), np.int64)
+    for wanted, theirs in zip(pairs, among, strict=True):
+        ranks, places = np.array(theirs), np.array(wanted)
+        distinct = number(NO_IDS, [ranks], len(ranks))
+        number(distinct, [places], 0)
+        keys = keys * (len(distinct) + 1) + places + 1
+        known = known * (len(distinct) + 1) + ranks + 1
+    number(known, [keys], 0)
+    return keys

@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..delivery.words import INT64, Span, packed, unpacked
 from ..errors import InvalidInputError
-from ..io.sampling import POOL_BYTES, number, random_states
+from ..io.jobs import Job, Pipeline
+from ..io.readers import Backend
+from ..io.sampling import POOL_BYTES, NativeWalk, Walking, number, random_states
+from ..storage.values import in_order
 from .relation import CANDIDATE_BYTES, NO_IDS, Allowance, Drawn, DrawnEdges, Frontier, Relation
 
 _EDGE_BYTES = 40  # once it is wide, with the node that it may have found
 _SAMPLE_BYTES = 4096  # of Python's objects, for each route and node type
 _GROWTH = 8
 _MAX_WINDOW = 4096
+_FIRST_LIST = 64
+_LIST_SHARE = 2  # seeds that wait for a window take at most half as much as it
+_THREAD_NAME = "featuredb-sample"
 
 
 class Route(NamedTuple):
@@ -38,7 +49,23 @@ class Start(NamedTuple):
     times: np.ndarray | None = None
     """One for each seed, type after type."""
     banned: Mapping[Any, np.ndarray] = {}
-    """By route, as in `Frontier`."""
+    """By route, as in `Frontier`. The destinations are seeds."""
+    group_count: int = 0
+    """Unless it is zero, a disjoint sample gives its trees modulo this."""
+
+
+class Subgraph(NamedTuple):
+    """A sample. A node type's arrays have the keys (type, "n_id") and, if disjoint, (type, "batch"). A route's have
+    (route, "edge_index") and (route, "e_id")."""
+
+    words: np.ndarray
+    spans: dict[tuple[Any, str], Span]
+    node_counts: dict[Any, list[int]]
+    """The seeds, then the new nodes of each hop."""
+    edge_counts: dict[Any, list[int]]
+
+    def arrays(self) -> dict[tuple[Any, str], np.ndarray]:
+        return unpacked(self.words, self.spans)
 
 
 class FoundNodes:
@@ -79,9 +106,22 @@ class Links:
         return DrawnEdges(self.edge_index[0, old:], self.edge_index[1, old:], self.e_id[old:])
 
 
-class Subgraph(NamedTuple):
+class Growing(NamedTuple):
+    """A sample between two hops of its window."""
+
     nodes: dict[Any, FoundNodes]
     links: dict[Any, Links]
+
+    def finished(self, group_count: int) -> Subgraph:
+        arrays = {}
+        for key, nodes in self.nodes.items():
+            arrays[key, "n_id"] = nodes.ids
+            if nodes.trees is not None:
+                arrays[key, "batch"] = nodes.trees % group_count if group_count else nodes.trees
+        for key, links in self.links.items():
+            arrays[key, "edge_index"], arrays[key, "e_id"] = links.edge_index, links.e_id
+        node_counts = {key: np.diff(nodes.hop_ends).tolist() for key, nodes in self.nodes.items()}
+        return Subgraph(*packed(arrays), node_counts, {key: links.hop_counts for key, links in self.links.items()})
 
 
 @dataclass(frozen=True)
@@ -92,13 +132,111 @@ class Walk:
     disjoint: bool = False
     induced: bool = False
 
+    @cached_property
+    def is_mapped(self) -> bool:
+        return all(route.relation.adjacency.is_mapped for route in self.routes.values())
+
+    @cached_property
+    def _hop_count(self) -> int:
+        return max((len(route.fanout) for route in self.routes.values()), default=0)
+
+    @cached_property
+    def _type_numbers(self) -> dict[Any, int]:
+        return {key: number for number, key in enumerate(self.node_counts)}
+
+    @cached_property
+    def _native(self) -> NativeWalk | None:
+        """Where a whole sample is one native operation. Otherwise Python goes hop by hop, to share reads among
+        samples or to fetch what no index holds."""
+        if self.induced or not self.is_mapped or any(route.relation.lacks_index for route in self.routes.values()):
+            return None
+        numbers = self._type_numbers
+        routes = [
+            route.relation.native(numbers[route.source], numbers[route.destination], route.fanout, self.replace)
+            for route in self.routes.values()
+        ]
+        return NativeWalk(list(self.node_counts.values()), routes, self._hop_count, self.disjoint)
+
+    def _check_trees(self, start: Start) -> None:
+        trees = sum(map(len, start.seeds.values()))
+        if trees.bit_length() + max(self.node_counts.values()).bit_length() > 63:
+            raise InvalidInputError(f"{trees:,} seeds are too many for one disjoint sample of so large a graph")
+
+    def _walking(self, start: Start) -> Walking:
+        assert self._native
+        if self.disjoint:
+            self._check_trees(start)
+        limits = []
+        for key, route in self.routes.items():
+            earliest = latest = None
+            if route.relation.timing and start.times is not None:
+                earliest, latest = route.relation.timing.limits(start.times)
+                earliest, latest = None if earliest is None else in_order(earliest), in_order(latest)
+            limits.append((earliest, latest, start.banned.get(key)))
+        seeds = [(self._type_numbers[key], ids) for key, ids in start.seeds.items()]
+        return Walking(self._native, seeds, limits, start.seed, start.group_count)
+
+    def _walked(self, walking: Walking) -> Subgraph:
+        words, sizes = walking.result()
+        sample, hops, at, start = Subgraph(words, {}, {}, {}), self._hop_count, 0, 0
+        for key in self.node_counts:
+            sample.node_counts[key] = sizes[at : at + hops + 1]
+            count, at = sum(sample.node_counts[key]), at + hops + 1
+            for name in ("n_id", "batch")[: 1 + self.disjoint]:
+                sample.spans[key, name] = (count,), INT64, start
+                start += 8 * count
+        for key in self.routes:
+            sample.edge_counts[key] = sizes[at : at + hops]
+            count, at = sum(sample.edge_counts[key]), at + hops
+            sample.spans[key, "edge_index"] = (2, count), INT64, start
+            sample.spans[key, "e_id"] = (count,), INT64, start + 16 * count
+            start += 24 * count
+        return sample
+
     def one(self, start: Start) -> Subgraph:
-        return next(self._window([start], None))
+        if not self._native:
+            return next(self._window([start], None))
+        walking = self._walking(start)
+        Job([walking]).run(Backend("mmap"))
+        return self._walked(walking)
+
+    def ahead(
+        self, starts: Iterator[Start], threads: int, depth: int, memory_bytes: int
+    ) -> Generator[Subgraph, None, None]:
+        """As `many`, with up to `depth` samples on their way on other threads. `starts` is pulled on this one."""
+        if self._native:
+            with contextlib.closing(Pipeline(Backend("mmap"), threads)) as pipeline:
+                for walking, job in _led_by(depth, self._pushed(starts, pipeline)):
+                    pipeline.wait(job)
+                    job.check()
+                    yield self._walked(walking)
+            return
+        pool = ThreadPoolExecutor(threads if self.is_mapped else 1, _THREAD_NAME)
+        try:
+            for future in _led_by(depth, self._submitted(starts, pool, memory_bytes)):
+                yield future.result()
+        finally:  # the collector may run this on one of the pool's own threads
+            pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME), cancel_futures=True)
+
+    def _pushed(self, starts: Iterator[Start], pipeline: Pipeline) -> Iterator[tuple[Walking, Job]]:
+        for start in starts:
+            walking = self._walking(start)
+            job = Job([walking])
+            pipeline.push(job)
+            yield walking, job
+
+    def _submitted(self, starts: Iterator[Start], pool: ThreadPoolExecutor, memory_bytes: int) -> Iterator[Any]:
+        if self.is_mapped:
+            yield from (pool.submit(self.one, start) for start in starts)
+            return
+        for listed in _in_lists(starts, memory_bytes // _LIST_SHARE):
+            samples = self.many(listed, memory_bytes)
+            yield from (pool.submit(next, samples) for _ in listed)
 
     def many(self, starts: Iterable[Start], memory_bytes: int) -> Iterator[Subgraph]:
         """In order, each as `one` would give it. An error from `starts` comes in its turn."""
         relations = [route.relation for route in self.routes.values()]
-        if all(relation.adjacency.is_mapped for relation in relations):
+        if self.is_mapped:
             yield from map(self.one, starts)
             return
         memory_bytes -= POOL_BYTES + CANDIDATE_BYTES * any(relation.lacks_index for relation in relations)
@@ -119,7 +257,7 @@ class Walk:
         if failure:
             raise failure
 
-    def _seeded(self, start: Start) -> Subgraph:
+    def _seeded(self, start: Start) -> Growing:
         nodes = {
             key: FoundNodes(count, NO_IDS, NO_IDS if self.disjoint else None) for key, count in self.node_counts.items()
         }
@@ -127,9 +265,9 @@ class Walk:
         for key, ids in start.seeds.items():
             own = trees + np.arange(len(ids)) if self.disjoint else None
             nodes[key], trees = FoundNodes(self.node_counts[key], ids, own), trees + len(ids)
-        if self.disjoint and trees.bit_length() + max(self.node_counts.values()).bit_length() > 63:
-            raise InvalidInputError(f"{trees:,} seeds are too many for one disjoint sample of so large a graph")
-        return Subgraph(nodes, {key: Links() for key in self.routes})
+        if self.disjoint:
+            self._check_trees(start)
+        return Growing(nodes, {key: Links() for key in self.routes})
 
     def _window(self, starts: list[Start], allowance: Allowance | None) -> Iterator[Subgraph]:
         """The first of the samples, as many as the allowance keeps. The last hop stays narrow until a sample's turn."""
@@ -158,9 +296,11 @@ class Walk:
             subgraph = subgraphs.pop()
             if drawn is not None:
                 self._extend(subgraph, drawn, at)
-            yield self._induce(subgraph, starts[at]) if self.induced else subgraph
+            if self.induced:
+                self._induce(subgraph, starts[at])
+            yield subgraph.finished(starts[at].group_count)
 
-    def _extend(self, subgraph: Subgraph, drawn: dict[Any, Drawn], at: int) -> None:
+    def _extend(self, subgraph: Growing, drawn: dict[Any, Drawn], at: int) -> None:
         found: dict[Any, tuple[list, list]] = {key: ([], []) for key in subgraph.nodes}
         for key, route in self.routes.items():
             edges = subgraph.links[key].extend(int(drawn[key].counts(at).sum()) if key in drawn else 0)
@@ -172,8 +312,8 @@ class Walk:
         for key, nodes in subgraph.nodes.items():
             nodes.add(*found[key])
 
-    def _induce(self, subgraph: Subgraph, start: Start) -> Subgraph:
-        """With every edge between its nodes that is neither excluded nor banned."""
+    def _induce(self, subgraph: Growing, start: Start) -> None:
+        """Gives it every edge between its nodes that is neither hidden nor banned."""
         for key, route in self.routes.items():
             parts, frontier = [], Frontier(subgraph.nodes[route.destination].ids, None, start.banned.get(key))
             for edges in route.relation.whole(frontier):
@@ -182,7 +322,37 @@ class Walk:
             subgraph.links[key] = links = Links()
             for at, out in enumerate(links.extend(sum(len(part[0]) for part in parts))):
                 np.concatenate([NO_IDS, *(part[at] for part in parts)], out=out)
-        return subgraph
+
+
+def _led_by(depth: int, items: Iterator[Any]) -> Iterator[Any]:
+    """The items, each once `depth` more have been made. An error comes in its turn."""
+    made: collections.deque = collections.deque()
+    try:
+        for item in items:
+            made.append(item)
+            if len(made) > depth:
+                yield made.popleft()
+    except Exception:
+        yield from made
+        raise
+    yield from made
+
+
+def _in_lists(starts: Iterator[Start], nbytes: int) -> Iterator[list[Start]]:
+    """Lists that grow until they take about `nbytes`, so that a short pass samples little ahead."""
+    listed: list[Start] = []
+    used, most = 0, _FIRST_LIST
+    try:
+        for start in starts:
+            listed.append(start)
+            used += _SAMPLE_BYTES + _EDGE_BYTES * sum(map(len, start.seeds.values()))
+            if len(listed) == most or used > nbytes:
+                yield listed
+                listed, used, most = [], 0, min(_GROWTH * most, _MAX_WINDOW)
+    except Exception:
+        yield listed
+        raise
+    yield listed
 
 
 def _frontier(nodes: FoundNodes, start: Start, key: Any) -> Frontier:

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
-from ..delivery.batch import check_batches
+from ..delivery.batch import Batch, check_batches
 from ..delivery.prefetch import Batches, prefetched, thread_count
 from ..errors import InvalidInputError
 from ..io.readers import Backend
@@ -15,7 +15,7 @@ from ..io.stats import Counters, StreamStats
 from ..storage.state import State
 from .explain import Explanation, explanation
 from .options import Options
-from .parcels import Intake
+from .parcels import Intake, Parcel
 from .supply import Decision, Supply
 
 
@@ -72,6 +72,18 @@ class Stream(Batches):
         supply.batches, supply.epoch, supply.is_kept = None, epoch, True
         self._parts = supply, intake, pin
         self._batches = _read(supply, intake, self._options.prefetch, self._counters)
+
+    def _read_now(self, parcel: Parcel) -> Batch:
+        """For loaders: one batch out of turn, on this thread."""
+        self._check_owner()
+        assert self._parts is not None
+        lanes = self._parts[0].lanes
+        if not lanes:
+            lanes.open(list(parcel.id_spans))
+        step = lanes.direct_step(parcel)
+        step.job.run(lanes.backend(), self._counters)
+        (batch,) = step.batches()
+        return batch
 
     @property
     def _has_chosen(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from ..delivery.batch import Batch
 from ..delivery.hot import HotChoice, HotRows
 from ..delivery.outputs import Outputs
 from ..delivery.prefetch import Step
+from ..delivery.words import unpacked
 from ..io.backend import Device, choose_backend, mapped_bytes
 from ..io.buffers import BufferPool
 from ..io.jobs import Job
@@ -76,13 +76,13 @@ class Lane:
         else:
             self._pool = place
 
-    def sort(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
-        """The cold ids, and how many of the others are on the device."""
-        cold, first_tier = self.native.cold(ids)
-        return cold, 0 if self._on_device is None else first_tier
+    @property
+    def has_device_rows(self) -> bool:
+        """They are its first tier."""
+        return self._on_device is not None
 
     def count_on_device(self, ids: np.ndarray) -> int:
-        return 0 if self._on_device is None else self.sort(ids)[1]
+        return self.native.cold(ids)[1] if self.has_device_rows else 0
 
     def reading(
         self, ids: np.ndarray, on_device: int, cursors: np.ndarray | None
@@ -97,7 +97,7 @@ class Lane:
         return ops, functools.partial(self._outputs.features, filled, slots, self._on_device)
 
 
-class Lanes(collections.UserDict[str, Lane]):
+class Lanes(dict[str, Lane]):
     """By table name."""
 
     def __init__(self, folder: Path, state: State, options: Options) -> None:
@@ -113,10 +113,11 @@ class Lanes(collections.UserDict[str, Lane]):
     def open(self, names: list[str]) -> None:
         """Just these tables: all mapped, or none."""
         if names != list(self):
-            self.data, self.are_mapped = {}, self._fit(names)
-            self.data = {
-                name: Lane(self._folder, name, self._records[name], self._options, self.are_mapped) for name in names
-            }
+            self.clear()
+            self.are_mapped = self._fit(names)
+            self.update(
+                {name: Lane(self._folder, name, self._records[name], self._options, self.are_mapped) for name in names}
+            )
 
     def __missing__(self, name: str) -> Lane:
         """A table that the first batches did not name. There is no memory left for it, unless all are mapped."""
@@ -131,9 +132,6 @@ class Lanes(collections.UserDict[str, Lane]):
         may_grow = not self or (for_later_tables and self._options.table is None)
         return choose_backend(self._options.io, [], may_map=False) if may_grow else Backend("mmap")
 
-    def count_on_device(self, parcel: Parcel) -> dict[str, int]:
-        return {name: self[name].count_on_device(ids) for name, ids in parcel.ids.items()}
-
     def step(
         self,
         parcel: Parcel,
@@ -142,22 +140,26 @@ class Lanes(collections.UserDict[str, Lane]):
         first_ops: Sequence[Op] = (),
         after: int = 0,
     ) -> Step:
-        """Reads a batch, from its blocks where there are `cursors`. `first_ops` may be what fills the parcel."""
-        ops, finishes = list(first_ops), {}
-        for name, ids in parcel.ids.items():
-            own, finishes[name] = self[name].reading(ids, on_device[name], cursors.get(name))
-            ops += own
+        """Reads a batch, from its blocks where there are `cursors`. `first_ops` may be what fills the parcel.
+        `on_device` counts the rows that are there, for the tables where that is known."""
+        ops, finishes, by_table = list(first_ops), {}, parcel.ids
+        for name, ids in by_table.items():
+            lane = self[name]
+            moved = on_device[name] if name in on_device else lane.count_on_device(ids)
+            reads, finishes[name] = lane.reading(ids, moved, cursors.get(name))
+            ops += reads
 
         def batches() -> list[Batch]:
-            ids: Any = parcel.ids
+            ids: Any = by_table
             features: Any = {name: finish() for name, finish in finishes.items()}
             if self._options.table is not None:
                 (ids,), (features,) = ids.values(), features.values()
             # A small array that is kept should not keep the whole parcel.
-            payload = {key: a.copy() if a.nbytes <= _SMALL_BYTES else a for key, a in parcel.payload.items()}
+            payload = unpacked(parcel.words, parcel.payload_spans)
+            payload = {key: a.copy() if a.nbytes <= _SMALL_BYTES else a for key, a in payload.items()}
             return [Batch(parcel.index, ids, features, payload, False)]
 
         return Step(Job(ops), after, 1, batches)
 
     def direct_step(self, parcel: Parcel) -> Step:
-        return self.step(parcel, self.count_on_device(parcel), {})
+        return self.step(parcel, {}, {})

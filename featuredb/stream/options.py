@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,16 +35,25 @@ class Budget(NamedTuple):
     device: int
 
 
+def _slurm_ranks() -> int:
+    """The tasks of this step on this host, from a list such as "4(x2),3". Zero outside srun."""
+    listed = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, hosts in listed for _ in range(int(hosts or 1))]
+    host = os.environ.get("SLURM_NODEID", "")
+    return counts[int(host)] if host.isdecimal() and int(host) < len(counts) else max(counts, default=0)
+
+
 def _local_ranks() -> int:
     """How many processes of one job may be on this host."""
-    distributed = sys.modules.get("torch.distributed")
-    known = (
-        distributed.get_world_size()
-        if distributed and distributed.is_available() and distributed.is_initialized()
-        else 1
-    )
     told = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return int(told) if told.isdecimal() and int(told) else known
+    if told.isdecimal() and int(told):
+        return int(told)
+    distributed = sys.modules.get("torch.distributed")
+    is_distributed = distributed and distributed.is_available() and distributed.is_initialized()
+    world_size = distributed.get_world_size() if distributed and is_distributed else 1
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "")
+    ranks_per_task = max(1, world_size // int(tasks)) if tasks.isdecimal() and int(tasks) else 1
+    return _slurm_ranks() * ranks_per_task or world_size
 
 
 def default_memory() -> int:
@@ -67,7 +77,11 @@ def _checked_hot(hot: Any, table: str | None, state: State) -> dict[str, np.ndar
     return lists
 
 
-def _checked_folder(scratch: Any) -> Path:
+def scratch_folder(root: Path, scratch: Any) -> Path | None:
+    """The one given; or else the store's or the temporary one, if either is writable and on a disk."""
+    if scratch is None:
+        folders = (root, Path(os.environ.get("TMPDIR") or "/var/tmp"))
+        return next((f for f in folders if os.access(f, os.W_OK | os.X_OK) and not fs.is_in_memory(f)), None)
     if not isinstance(scratch, str | os.PathLike) or not os.fspath(scratch) or "\0" in os.fspath(scratch):
         raise InvalidInputError(f"scratch must name a folder, and {scratch!r} does not")
     folder = Path(os.path.realpath(os.path.expanduser(scratch)))
@@ -130,11 +144,6 @@ def check_options(
     io: str,
     share: bool | None,
 ) -> Options:
-    if scratch is None:
-        folders = (root, Path(os.environ.get("TMPDIR") or "/var/tmp"))
-        folder = next((f for f in folders if os.access(f, os.W_OK | os.X_OK) and not fs.is_in_memory(f)), None)
-    else:
-        folder = _checked_folder(scratch)
     if share not in (None, True, False):
         raise InvalidInputError(f"share must be True, False or None, not {share!r}")
     options = Options(
@@ -142,7 +151,7 @@ def check_options(
         memory,
         disk,
         _checked_hot(hot, table, state),
-        folder,
+        scratch_folder(root, scratch),
         min(whole_number(prefetch, "prefetch"), _MAX_PREFETCH),
         None if device is None else DeviceTier(device),
         device_memory,

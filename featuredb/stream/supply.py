@@ -25,7 +25,7 @@ from ..storage.state import State
 from . import costs, ranking
 from .lanes import NOMINAL_DEVICE, Lanes
 from .options import ID_STEP, Budget, Options
-from .parcels import Intake, Parcel, Wrapping
+from .parcels import Intake, Parcel
 from .sweep import Sweep
 
 _PREDICTED_BATCHES = 4
@@ -175,11 +175,10 @@ class Supply:
         self.open(intake)
         names, options, is_all = list(self.lanes), self._options, intake.has_ended and not self.is_kept
         devices = [lane.device for lane in self.lanes.values() if lane.device]
-        wrappings = [Wrapping(parcel) for parcel in probe]
         load = costs.Load(
             [self._demand(name, probe) for name in names],
-            sum(each.nbytes for each in wrappings) / max(len(probe), 1),
-            max((each.own_bytes for each in wrappings), default=0),
+            sum(parcel.squeezed_bytes() for parcel in probe) / max(len(probe), 1),
+            max((parcel.own_bytes for parcel in probe), default=0),
             max(intake.count, 1) if is_all else self.batches and max(self.batches, intake.count),
             self.epoch,
             min(devices, default=NOMINAL_DEVICE),
@@ -222,8 +221,11 @@ class Supply:
         if intake.peek():
             yield self.lanes.direct_step(intake.pop())
             yield None
-        decision = self.decide(intake)
-        if intake.peek():
+        if self.decision is None and self.is_kept:
+            intake.look_ahead()
+        is_too_short = self.decision is None and self.is_kept and intake.has_ended  # for hot rows or a sweep to pay
+        decision = None if is_too_short else self.decide(intake)
+        if decision and intake.peek():
             if not self._is_ready:
                 self._prepare(decision)
             if shape := decision.choice.sweep:

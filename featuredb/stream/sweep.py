@@ -7,21 +7,28 @@ the window is twice as long as the room could hold whole. This file only schedul
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..delivery.prefetch import Step
+from ..delivery.words import INT64
 from ..io.buffers import BufferPool
-from ..io.jobs import Job
+from ..io.jobs import Job, Pipeline
 from ..io.lanes import NativeLane
 from ..io.native import page_ceil
-from ..io.ops import Op, Pack, Read, Write
+from ..io.ops import Deal, Op, Pack, Read, Restore, Squeeze, Write
+from ..io.readers import Backend
 from ..storage.scratch import Scratch
 from . import costs
 from .lanes import Lanes
-from .parcels import Intake, Wrapping
+from .parcels import NO_SPAN, Intake, Parcel
+
+_PREPARED_AHEAD = 2
+_UINT8 = np.dtype(np.uint8)
+_NO_WORDS = np.empty(0, INT64)
 
 
 class _Room:
@@ -41,9 +48,12 @@ class _Room:
     def growth(self, bounds: np.ndarray, step: int) -> np.ndarray | None:
         """The rows held at each step, were this batch to join now; None if they would not fit. It stays for one step
         after its turn, while it is read."""
-        counts, first = np.diff(bounds), step % self._ranges
-        held = self._held + np.cumsum(np.concatenate([counts[first:], counts[:first], [0]]))
-        return held if held.max() <= self.rows and bounds[-1] < 2**32 else None
+        first = step % self._ranges
+        held = self._held + (bounds[-1] - bounds[first])
+        held[: self._ranges - first] += bounds[first + 1 :] - bounds[-1]
+        held[self._ranges - first : -1] += bounds[1 : first + 1]
+        held[-1] += bounds[first]
+        return held if held[held.argmax()] <= self.rows and bounds[-1] < 2**32 else None
 
     def admit(self, number: int, bounds: np.ndarray, offsets: np.ndarray, held: np.ndarray) -> None:
         place, self._held = number % self._places, held
@@ -51,16 +61,17 @@ class _Room:
 
     def pack(self, step: int, waiting: range, gone: int) -> list[Pack]:
         """Takes the step. Batches before number `gone` need their blocks no more."""
-        self._held = np.r_[self._held[1:], 0]
+        self._held[:-1] = self._held[1:]
+        self._held[-1] = 0
         at, places = step % self._ranges, np.arange(waiting.start, waiting.stop) % self._places
         firsts = self._bounds[places, at].astype(np.int64)
         counts = self._bounds[places, at + 1] - firsts
-        if not (total := int(counts.sum())):
+        ends, block_rows = counts.cumsum(), self._block_rows
+        if not waiting or not (total := int(ends[-1])):
             return []
-        ends, block_rows = np.cumsum(counts), self._block_rows
         last_rows = np.minimum(np.arange(block_rows, total + block_rows, block_rows), total) - 1
-        blocks = np.flatnonzero(self._last_user < gone)[: len(last_rows)].astype(np.uint32)
-        self._last_user[blocks] = waiting.start + np.searchsorted(ends, last_rows, "right")
+        blocks = (self._last_user < gone).nonzero()[0][: len(last_rows)].astype(np.uint32)
+        self._last_user[blocks] = waiting.start + ends.searchsorted(last_rows, "right")
         block, row = np.divmod(np.minimum(ends - counts, total - 1), block_rows)
         self._cursors[places, at, 0], self._cursors[places, at, 1] = blocks[block], row
         pieces = self._addresses[places] + (firsts * self._native.struct.width).astype(np.uint64)
@@ -99,13 +110,16 @@ class _Ring:
 
 @dataclass
 class _Member:
-    wrapping: Wrapping
+    parcel: Parcel
+    """Its words go once it has joined."""
+    word_count: int
+    squeezed_bytes: int
     on_device: dict[str, int]
     dealt: dict[str, tuple[np.ndarray, np.ndarray]]
     """Each swept table's bounds and offsets, until it joins."""
     memory_bytes: int
-    data: np.ndarray | int = 0
-    """The parcel's bytes, or their offset in scratch."""
+    data: np.ndarray | int
+    """The parcel's squeezed words, or their offset in scratch."""
     last_step: int = 0
     after: int = 0
 
@@ -121,7 +135,9 @@ class Sweep:
             for name, blocks in zip(names, shape.blocks, strict=True)
             if blocks
         }
-        self._pools: dict[int, BufferPool] = collections.defaultdict(lambda: BufferPool(keep))
+        self._squeezed, self._words = BufferPool(keep), BufferPool(keep)
+        self._preparer = Pipeline(Backend("mmap"), 1)
+        self._preparing: collections.deque[tuple[Parcel, Squeeze, dict[str, Deal], Job]] = collections.deque()
         self._members: collections.deque[_Member] = collections.deque()
         self._next: _Member | None = None
         self._step = self._gone = self._whole = self._memory_bytes = 0
@@ -136,26 +152,49 @@ class Sweep:
         self._quota = np.array(sizes) * (np.inf if shape.at_once else 1)
         self._credit = self._quota.copy()
 
+    def _prepare(self, parcel: Parcel) -> None:
+        """Starts to squeeze its words and deal its ids, on another thread."""
+        squeeze, deals = Squeeze(parcel.words), {}
+        for name in self._rooms:
+            shape, dtype, start = parcel.id_spans.get(name, NO_SPAN)
+            deals[name] = Deal(self._lanes[name].native, np.ndarray(shape, dtype, parcel.words, start))
+        job = Job([squeeze, *deals.values()])
+        self._preparer.push(job)
+        self._preparing.append((parcel, squeeze, deals, job))
+
     def _candidate(self, intake: Intake) -> _Member | None:
-        if self._next is None and (parcel := intake.peek()):
-            wrapping, on_device, dealt = Wrapping(parcel), {}, {}
-            for name in self._rooms:
-                cold, on_device[name] = self._lanes[name].sort(parcel.ids.get(name, np.empty(0, np.int64)))
-                dealt[name] = self._lanes[name].native.deal(cold)
-            on_device |= {n: self._lanes[n].count_on_device(ids) for n, ids in parcel.ids.items() if n not in dealt}
-            nbytes = sum(offsets.nbytes for _, offsets in dealt.values()) + (0 if self._ring else wrapping.nbytes)
-            self._next = _Member(wrapping, on_device, dealt, nbytes + wrapping.own_bytes)
-        return self._next
+        if self._next is not None:
+            return self._next
+        while len(self._preparing) < _PREPARED_AHEAD and intake.peek():
+            self._prepare(intake.pop())
+        if not self._preparing:
+            return None
+        parcel, squeeze, deals, job = self._preparing.popleft()
+        self._preparer.wait(job)
+        job.check()
+        data = squeeze.result()
+        member = _Member(parcel, parcel.words.size, data.nbytes, {}, {}, parcel.own_bytes, data)
+        member.memory_bytes += 0 if self._ring else data.nbytes
+        for name, deal in deals.items():
+            bounds, offsets, first_tier = deal.result()
+            member.dealt[name] = bounds, offsets
+            member.on_device[name] = first_tier if self._lanes[name].has_device_rows else 0
+            member.memory_bytes += offsets.nbytes
+        for name in parcel.id_spans:
+            if name not in deals and self._lanes[name].has_device_rows:
+                member.on_device[name] = self._lanes[name].count_on_device(parcel.ids[name])
+        self._next = member
+        return member
 
     def _admit(self, intake: Intake) -> bool:
         """Lets the next batch join, if it is its turn and there will be room for it at every step."""
         if (
-            self._credit.min() <= 0
+            min(self._credit) <= 0
             or len(self._members) == self._shape.places
             or not (member := self._candidate(intake))
         ):
             return False
-        nbytes, ring = member.wrapping.nbytes, self._ring
+        nbytes, ring = member.squeezed_bytes, self._ring
         start = ring.place_for(nbytes) if ring else 0
         if start is None or self._memory_bytes + member.memory_bytes > self._shape.waiting_bytes:
             return False
@@ -166,8 +205,9 @@ class Sweep:
             held.append(growth)
         for (name, room), growth in zip(self._rooms.items(), held, strict=True):
             room.admit(self._gone + len(self._members), *member.dealt[name], growth)
-        member.data = member.wrapping.wrap(intake.pop())
+        member.parcel.words = _NO_WORDS
         if ring:
+            assert not isinstance(member.data, int)
             self._writes_after = max(self._writes_after, ring.take(start, nbytes))
             self._writes.append(Write(ring.file, start % ring.file.nbytes, member.data))
             member.data = start % ring.file.nbytes
@@ -191,11 +231,16 @@ class Sweep:
         after, data = max(member.after, self._writes_after if writes else 0), member.data
         if isinstance(data, int):
             assert self._ring is not None
-            offset, data = data, self._pools[-1].empty((member.wrapping.nbytes,), np.dtype(np.uint8))
+            offset, data = data, self._squeezed.empty((member.squeezed_bytes,), _UINT8)
             ops.append(Read(self._ring.file, offset, data))
-        parcel, widening = member.wrapping.unwrap(data, self._pools)
+        parcel = member.parcel
+        parcel.words = self._words.empty((member.word_count,), INT64)
         cursors = {name: room.release(self._gone) for name, room in self._rooms.items()}
-        yield (step := self._lanes.step(parcel, member.on_device, cursors, [*writes, *ops, *widening], after))
+        yield (
+            step := self._lanes.step(
+                parcel, member.on_device, cursors, [*writes, *ops, Restore(data, parcel.words)], after
+            )
+        )
         self._gone, self._last_delivery = self._gone + 1, step.number
         self._last_write = step.number if writes else self._last_write
         self._memory_bytes -= member.memory_bytes
@@ -218,6 +263,10 @@ class Sweep:
 
     def steps(self, intake: Intake) -> Iterator[Step]:
         """Each step is packed while the batches that the step before made whole are read."""
+        with contextlib.closing(self._preparer):
+            yield from self._steps(intake)
+
+    def _steps(self, intake: Intake) -> Iterator[Step]:
         while True:
             if not self._members:
                 self._credit = self._quota.copy()
@@ -226,10 +275,10 @@ class Sweep:
                     yield (step := Step(Job(self._pending_writes()), self._writes_after))
                     self._last_write = step.number
             if not self._members:
-                if not intake.peek():
+                if not (member := self._candidate(intake)):
                     return
                 self._next = None
-                yield self._lanes.direct_step(intake.pop())  # it is too large for the room
+                yield self._lanes.direct_step(member.parcel)  # it is too large for the room
                 continue
             due = self._whole
             yield from self._turn_one_step()

@@ -166,7 +166,7 @@ def test_bad_seeds(heterogeneous):
     db, _ = heterogeneous
     with pytest.raises(fdb.InvalidInputError, match="'author'"):
         node_loader(db, [1], torch.arange(3))([0])
-    with pytest.raises(fdb.OutOfRangeError, match="seed 40"):
+    with pytest.raises(fdb.OutOfRangeError, match="id 40"):
         node_loader(db, [1], ("author", torch.tensor([40])))([0])
     with pytest.raises(fdb.InvalidInputError, match="temporal"):
         node_loader(db, [1], "author", input_time=torch.arange(40))([0])

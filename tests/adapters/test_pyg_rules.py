@@ -110,16 +110,16 @@ def test_typed_bidirectional_edges_keep_their_features(db):
             assert len(ends) > 5 and torch.equal(order(batch[key].edge_attr), order(ends))
 
 
-def test_a_sampler_warns_of_times_and_weights_that_it_was_not_told_of(homogeneous):
+def test_a_sampler_must_be_told_of_times_and_warns_of_weights(homogeneous):
     db, _ = homogeneous
     put(db, {"time": torch.arange(200), "graph/weight": torch.ones(900)})
-    with pytest.warns(UserWarning, match="'time'.*time_attr"):
+    with pytest.raises(fdb.InvalidInputError, match="time_attr=None"):
         NeighborSampler(db, [2], weight_attr=None)
     with pytest.warns(UserWarning, match="'graph/weight'.*weight_attr"):
         NeighborSampler(db, [2], time_attr="time")
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        NeighborLoader(db, [2])
+        NeighborLoader(db, [2], time_attr=None)
         sampler = pickle.loads(pickle.dumps(NeighborSampler(db, [-1], time_attr="time", weight_attr=None)))
     assert NodeLoader((FeatureStore(db), GraphStore(db)), sampler, torch.arange(100))(range(100)).time.max() == 99
 
@@ -161,8 +161,8 @@ def test_pyg_is_told_that_edges_are_sorted_only_if_they_are_by_time(homogeneous)
         (NeighborLoader, {"exclude_targets": True}, "for LinkNeighborLoader"),
         (LinkNeighborLoader, {"time_attr": "time"}, "needs edge_label_time"),
         (NeighborLoader, {"time_attr": "y"}, "leave 'graph' unlimited, though table 'graph/time'"),
-        (LinkNeighborLoader, {"edge_label_time": "time"}, "needs time_attr"),
-        (LinkNeighborLoader, {"time_attr": "time", "exclude_targets": True}, "earlier edges too"),
+        (LinkNeighborLoader, {"edge_label_time": "time", "time_attr": None}, "needs time_attr"),
+        (LinkNeighborLoader, {}, 'time_attr="time".*time_attr=None'),
     ],
 )
 def test_rules_that_cannot_hold_are_refused(homogeneous, kind, options, message):

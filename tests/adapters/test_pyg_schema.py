@@ -166,7 +166,7 @@ def test_loaders_take_dates_and_spans(db):
     assert [batch.e_id.tolist() for batch in loader] == [[1]] and json.dumps(loader.state_dict())
     for times in ("time", days, days.to_numpy().astype("M8[D]")):
         batches = LinkNeighborLoader(db, [-1], edge_label_time=times, time_attr="time")
-        assert [len(batch.e_id) for batch in batches] == [1, 2, 3]
+        assert [len(batch.e_id) for batch in batches] == [0, 1, 2]
 
 
 @pytest.fixture
@@ -183,20 +183,20 @@ def test_erased_nodes_are_no_seeds(erased):
         assert batch.n_id[:5].tolist() == batch.input_id.tolist() == (batch.seed_time // 10).tolist() == [1, 2, 3, 6, 7]
     for kind, seeds in [(NeighborLoader, [1, 4]), (LinkNeighborLoader, [[1], [4]])]:
         with pytest.raises(fdb.InvalidInputError, match=r"node 4 .* was erased"):
-            kind(erased, [1], seeds)
+            kind(erased, [1], seeds, time_attr=None)
 
 
-@pytest.mark.parametrize("options", [{}, {"dst_weight": torch.ones(9)}, {"time": 0}, {"pyg": True}])
+@pytest.mark.parametrize("options", [{}, {"dst_weight": torch.ones(9)}, {"time": 7}, {"pyg": True}])
 def test_erased_nodes_are_no_negatives(erased, options):
     sampling = {"mode": "triplet", "amount": 200, **{key: options[key] for key in options.keys() & {"dst_weight"}}}
     if "pyg" in options:
         stores, sampler = (FeatureStore(erased), GraphStore(erased)), NeighborSampler(erased, [1], time_attr=None)
         loader = LinkLoader(stores, sampler, (None, torch.tensor([[1], [2]])), neg_sampling=sampling)
     else:
-        timing = {"time_attr": "time", "edge_label_time": [0]} if "time" in options else {}
+        timing = {"time_attr": "time", "edge_label_time": [7]} if "time" in options else {"time_attr": None}
         loader = LinkNeighborLoader(erased, [1], [[1], [2]], neg_sampling=sampling, **timing)
     (batch,) = loader
-    assert set(batch.n_id[batch.dst_neg_index].flatten().tolist()) == ({1} if "time" in options else {1, 2, 3, 6, 7})
+    assert set(batch.n_id[batch.dst_neg_index].flatten().tolist()) == ({1, 2} if "time" in options else {1, 2, 3, 6, 7})
 
 
 def test_a_declared_table_arrives_with_its_owner(heterogeneous):

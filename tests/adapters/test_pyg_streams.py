@@ -155,7 +155,7 @@ def test_a_run_resumes_mid_epoch(wide, monkeypatch, stop):
     second.set_epoch(1)
     assert_same_batches([*second, *second], expected)
     assert len(expected) == 50 - stop
-    if stop:
+    if 0 < stop < 25:
         with pytest.raises(fdb.InvalidInputError, match="saved with batches=25"):
             loader(10).load_state_dict(state)
 
@@ -192,7 +192,7 @@ def test_every_argument_of_pyg_is_known(homogeneous, kind):
         {"collate_fn": list},
         {"neighbor_sampler": object()},
         {"worker_init_fn": print},
-        {"filter_per_worker": True},
+        {"threads": 0},
         {"timeout": 5},
         {"batch_sise": 5},
         {"batch_size": 0},

@@ -69,6 +69,16 @@ def test_workers_follow_set_epoch(plan, options):
         assert indexes(batches) == indexes(plan.epoch(number, shuffle=True))
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_every_pass_is_the_next_epoch(plan, persistent):
+    dataset = PlanDataset(plan, shuffle=True)
+    two = loader(dataset, 2, persistent_workers=persistent)
+    for number, batches in enumerate([dataset, two, two, dataset, loader(dataset, 3), two]):
+        assert {(batch.epoch) for batch in batches} == {number} and dataset.epoch == number + 1
+    next(iter(dataset))
+    assert indexes(dataset) == indexes(plan.epoch(7, shuffle=True))
+
+
 def test_spawned_persistent_workers_follow_set_epoch(plan):
     dataset = copy.deepcopy(PlanDataset(plan, shuffle=True))
     batches = loader(dataset, 1, persistent_workers=True, multiprocessing_context="spawn")
@@ -85,17 +95,20 @@ def test_a_run_resumes_where_it_stopped_again_and_again(plan, workers, world_siz
     dataset, found = fresh(), []
     dataset.set_epoch(7)
     expected = indexes(loader(dataset, workers))
+    following = indexes(loader(dataset, workers))
+    dataset.set_epoch(7)
     for count in (1, 3, len(dataset) - 4):
         for batch in itertools.islice(loader(dataset, workers), count):
             found.append(batch.index)
         state = json.loads(json.dumps(dataset.state_dict(after=batch) if workers else dataset.state_dict()))
         dataset = fresh()
         dataset.load_state_dict(state)
-        dataset.set_epoch(dataset.epoch)  # as a training loop does
+        assert dataset.epoch == 7 + (len(found) == len(dataset))
+        dataset.set_epoch(7)  # as a training loop does
         assert dataset.state_dict() == state
     assert found == expected
     assert indexes(loader(dataset, workers)) == []
-    assert indexes(loader(dataset, workers)) == expected  # a restored position serves one pass
+    assert indexes(loader(dataset, workers)) == following != expected
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -105,6 +118,7 @@ def test_the_stateful_loader_of_torchdata(plan, workers):
     first, second = (stateful.StatefulDataLoader(each, batch_size=None, num_workers=workers) for each in datasets)
     datasets[0].set_epoch(2)
     expected = indexes(first)
+    datasets[0].set_epoch(2)
     found = indexes(itertools.islice(first, 5))
     second.load_state_dict(first.state_dict())
     assert found + indexes(second) == expected
@@ -164,7 +178,9 @@ def test_a_tensor_of_ids_gives_a_tensor_of_rows(db, x):
 def test_the_rank_comes_from_torch_distributed(plan, monkeypatch):
     for name, value in {"is_initialized": True, "get_rank": 2, "get_world_size": 3}.items():
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
-    assert indexes(PlanDataset(plan)) == indexes(plan.epoch(rank=2, world_size=3))
+    with pytest.raises(fdb.InvalidInputError, match="world_size must be given"):
+        PlanDataset(plan)
+    assert indexes(PlanDataset(plan, world_size=3)) == indexes(plan.epoch(rank=2, world_size=3, uneven="keep"))
     assert len(PlanDataset(plan, world_size=1)) == 11
 
 

@@ -20,7 +20,7 @@ LAYERS = [
     {"delivery"},
     {"plan", "stream", "sampling", "passes"},
     {"database", "description", "snapshot", "transaction", "erasure", "table", "graph", "__init__"},
-    {"ingest"},
+    {"ingest", "loader"},
     {"adapters"},
 ]
 

@@ -3,7 +3,6 @@
 Every value is random, so a search of the store's files tells whether an erased user's data is anywhere.
 """
 
-import gc
 import itertools
 import shutil
 import tempfile
@@ -57,7 +56,6 @@ class Shop(RuleBasedStateMachine):
 
     def teardown(self):
         try:
-            gc.collect()
             assert_clean_after_gc(self.db.path)
         finally:
             shutil.rmtree(self.folder)
@@ -175,7 +173,6 @@ class Shop(RuleBasedStateMachine):
         for one in self.payments:
             one.is_live &= row not in (one.src, one.dst)
         self.pairs = self.pairs and [pair for pair in self.pairs if row not in pair]
-        gc.collect()
         self.db.compact()
         self.db.gc()
         files = files_of(self.db.path)

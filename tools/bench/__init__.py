@@ -16,6 +16,8 @@ from ..upkeep import CODECS
 _CASES = (
     "stream",
     "loader",
+    "mapped",
+    "overhead",
     "sage",
     "peers",
     "topology",
@@ -108,6 +110,10 @@ def _print(result: dict[str, Any]) -> None:
             for row in rows
         ]
         print_table([["contender", "requests", *rows[0]["projected_seconds"]], *lines], "<>>>")
+    if rows := [row for row in result["rows"] if "thread_seconds" in row]:
+        lines = [[row["contender"], f"{1e3 * row['thread_seconds']:.2f}", f"{row['calls']:,.0f}"] for row in rows]
+        print()
+        print_table([["for each batch", "ms of the training thread's CPU", "calls"], *lines], "<>>")
     for reason in result["skipped"]:
         print(f"skipped: {reason}")
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import featuredb
 
-from . import baselines, changes, contenders, passes, peers, sampling, streams, training
+from . import baselines, changes, contenders, overhead, passes, peers, sampling, streams, training
 from .measure import apart
 from .workload import prepare
 
@@ -128,6 +128,25 @@ class Bench:
     def loader(self) -> None:
         self._loaders("NeighborLoader", False)
 
+    def overhead(self) -> None:
+        """What a batch costs the training thread."""
+        if not self._can_sample(case := "a loader's batch", "torch_geometric"):
+            return
+        fanout, budgets = self._args.fanout, self._budgets((self._args.disk or ["1x"])[0])
+        apart(overhead.write_typed, self.workload, typed := self._scratch / "typed.fdb")
+        entries: dict[str, tuple] = {
+            "mapped": (overhead.per_batch, fanout, {"io": "mmap"}),
+            "from disk": (overhead.per_batch, fanout, budgets),
+            "typed and temporal": (overhead.per_batch, fanout, {}, typed),
+            "on demand": (overhead.on_demand, fanout[:2]),
+        }
+        self._compare(case, entries, [])
+        shutil.rmtree(typed)
+        sides = {"excluding targets": True, "keeping them": False}
+        self._compare(
+            "LinkNeighborLoader", {k: (overhead.links, fanout, v) for k, v in sides.items()}, ["keeping them"]
+        )
+
     def sage(self) -> None:
         self._loaders("GraphSAGE", True)
 
@@ -164,6 +183,13 @@ class Bench:
                 sides = {"featuredb": self._budgets(disk), "PyG in RAM": None}
                 entries = {name: (streams.loader, self._args.fanout, o, trains, is_tuned) for name, o in sides.items()}
                 self._compare(f"{case}, disk {disk}{', malloc tuned' * is_tuned}", entries, ["PyG in RAM"])
+
+    def mapped(self) -> None:
+        case = "NeighborLoader, mapped, malloc tuned"
+        if self._can_sample(case, "torch_geometric", "pyg_lib") and self._can_run_in_ram(case):
+            sides = {"featuredb": {"io": "mmap"}, "PyG in RAM": None}
+            entries = {name: (streams.loader, self._args.fanout, each, False, True) for name, each in sides.items()}
+            self._compare(case, entries, ["PyG in RAM"])
 
     def peers(self) -> None:
         if not self._can_sample(case := "peers", "torch_geometric"):

@@ -11,10 +11,11 @@ import torch_geometric.data as pyg
 
 from ... import Database, InvalidInputError, OutOfRangeError, Snapshot, Table
 from ..._arrays import as_array, as_tensor
+from ...loader.view import EdgeType, NodeType, StoreView
 from ...schema import UNTYPED
 from ...storage.meanings import ID_MAP
 from .._rows import are_host_ids, host_rows
-from .view import EdgeType, NodeType, PygView
+from .graphs import sorting_times
 
 _UNSET = pyg.TensorAttr().index
 
@@ -27,6 +28,10 @@ class _TensorAttr(pyg.TensorAttr):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, pyg.TensorAttr) and vars(self) == vars(other)
+
+
+class _ListedAttr(_TensorAttr):
+    """One that `get_all_tensor_attrs` gave."""
 
 
 def _ids(index: Any, count: int) -> np.ndarray:
@@ -67,7 +72,7 @@ class FeatureStore(pyg.FeatureStore):
         self._attrs = None if attrs is None else frozenset([attrs] if isinstance(attrs, str) else attrs)
         self._io, self._cache = io, cache
         self._tables: dict[str, Table] = {}
-        self._follow(PygView(db, graph))
+        self._follow(StoreView(db, graph))
         names = [*self._node_features.values(), *(n for each in self._edge_features.values() for n in each.values())]
         known = {*names, *(attr for _, attr in self._node_features)}
         known |= {attr for tables in self._edge_features.values() for attr in tables}
@@ -77,7 +82,7 @@ class FeatureStore(pyg.FeatureStore):
         for name in self._node_features.values():  # a bad `io` or `cache` fails here, not in a worker
             self._table(name)
 
-    def _follow(self, view: PygView) -> None:
+    def _follow(self, view: StoreView) -> None:
         self._view, self._names = view, frozenset(view.snapshot.tables())
         self._node_features: dict[tuple[NodeType, str], str] = {
             key: name for key, name in view.node_tables.items() if self._is_node_feature(name, *key)
@@ -123,14 +128,8 @@ class FeatureStore(pyg.FeatureStore):
         for store in batch.edge_stores:
             edge_type = None if isinstance(batch, pyg.Data) else store._key
             for attr, name in self._edge_features.get(edge_type, {}).items():
-                if "edge_index" not in store:
-                    continue  # it only carries the labels of a link loader
-                if "e_id" not in store:
-                    raise InvalidInputError(
-                        f"the batch has no e_id by which to read {name!r}; a bidirectional one has none if it adds "
-                        "edges that are not known to be in the graph"
-                    )
-                store[attr] = self._edge_table(edge_type, name).gather(store.e_id)
+                if "e_id" in store:  # a bidirectional sample may have none, and then as in PyG no edge features
+                    store[attr] = self._edge_table(edge_type, name).gather(store.e_id)
         return batch
 
     def _edge_table(self, edge_type: EdgeType, name: str) -> Table:
@@ -143,7 +142,7 @@ class FeatureStore(pyg.FeatureStore):
     def get_all_tensor_attrs(self) -> list[pyg.TensorAttr]:
         """The node features. They are new objects each time, since loaders set their `index`."""
         keys = [*self._node_features, *((node_type, "n_id") for node_type in self._bare_types)]
-        return [_TensorAttr(*key) for key in keys]
+        return [_ListedAttr(*key) for key in keys]
 
     def _is_own_ids(self, attr: pyg.TensorAttr) -> bool:
         return attr.attr_name == "n_id" and attr.group_name in self._bare_types
@@ -158,6 +157,17 @@ class FeatureStore(pyg.FeatureStore):
         if index is None or isinstance(index, slice):
             return as_tensor(table[index or slice(None)])
         return as_tensor(table.gather(_ids(index, len(table))))
+
+    def _multi_get_tensor(self, attrs: list[pyg.TensorAttr]) -> list[torch.Tensor]:
+        """PyG's own sampler reads its `time_attr` this way, whole, and then trusts GraphStore's order by "time"."""
+        names = {attr.attr_name for attr in attrs}
+        is_whole = all(attr.index is None and isinstance(attr, _ListedAttr) for attr in attrs)
+        if is_whole and len(names) < 2 and names != {"time"} and sorting_times(self._view):
+            raise InvalidInputError(
+                'PyG\'s own sampler can follow only time_attr="time" over these stores; for another, use this '
+                "package's NeighborLoader or NeighborSampler. To read whole tables, call get_tensor"
+            )
+        return [self._get_tensor(attr) for attr in attrs]
 
     def _get_tensor_size(self, attr: pyg.TensorAttr) -> torch.Size | None:
         if self._is_own_ids(attr):

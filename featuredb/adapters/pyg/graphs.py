@@ -11,13 +11,23 @@ from torch_geometric.data.graph_store import EdgeLayout
 
 from ... import Database, Graph, InvalidInputError, Snapshot
 from ..._arrays import as_array, as_tensor, stable_order
+from ...loader.view import StoreView
 from ...schema import with_role
-from ...storage.meanings import FEATURES
-from .view import PygView
+from ...storage.meanings import FEATURES, TIME
 
 
 def _expanded(pointers: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(pointers) - 1), np.diff(pointers))
+
+
+def sorting_times(view: StoreView) -> dict[Any, str]:
+    """The nodes' tables called "time", by which neighbours are ordered for PyG's own sampler. There are none if the
+    store has any other time, which that sampler would not follow."""
+    tables = view.state.tables
+    found = {key: name for (key, attr), name in view.node_tables.items() if attr == "time"}
+    others = [name for name, table in tables.items() if table.meaning.role == TIME and name not in found.values()]
+    is_whole = all(tables[name].shape == (view.num_nodes.get(key),) for key, name in found.items())
+    return found if is_whole and not others else {}
 
 
 def in_layout(
@@ -55,7 +65,7 @@ class GraphStore(pyg.GraphStore):
 
     def __init__(self, db: Database | Snapshot, *, graph: str = "graph") -> None:
         super().__init__()
-        self._view = PygView(db, graph)
+        self._view = StoreView(db, graph)
         self._views: set[tuple[str, EdgeLayout]] = set()
         """The layouts that the caller believes are stored beside a graph."""
         self._put_as: dict[str, EdgeLayout] = {}
@@ -69,7 +79,7 @@ class GraphStore(pyg.GraphStore):
         graphs = self._view.graphs.items()
         attrs = [pyg.EdgeAttr(edge_type, "csc", size=self._size(edge_type, graph)) for edge_type, graph in graphs]
         for attr in attrs:
-            attr.is_sorted = bool(self._time_tables())
+            attr.is_sorted = bool(sorting_times(self._view))
         return attrs
 
     def _size(self, edge_type: Any, graph: Graph) -> tuple[int, int]:
@@ -79,13 +89,8 @@ class GraphStore(pyg.GraphStore):
         counts = self._view.num_nodes
         return max(graph.num_src, counts.get(edge_type[0], 0)), max(graph.num_dst, counts.get(edge_type[2], 0))
 
-    def _time_tables(self) -> dict[Any, str]:
-        view, records = self._view, self._view.state.tables
-        named = view.nodes_with("time").items()
-        return {key: name for key, name in named if records[name].shape == (view.num_nodes[key],)}
-
     def _in_layout(self, edge_type: Any, graph: Graph, layout: EdgeLayout) -> tuple[np.ndarray, np.ndarray, Any]:
-        name = self._time_tables().get(edge_type and edge_type[0]) if layout == EdgeLayout.CSC else None
+        name = sorting_times(self._view).get(edge_type and edge_type[0]) if layout == EdgeLayout.CSC else None
         times = None if name is None else self._view.snapshot[name][:]
         row, col, perm = in_layout(graph, layout, times if times is not None and len(times) >= graph.num_src else None)
         num_src, num_dst = self._size(edge_type, graph)

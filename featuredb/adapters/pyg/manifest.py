@@ -18,6 +18,7 @@ from torch_geometric.data import Data, HeteroData
 from ... import Batch, InvalidInputError, Request
 from ..._arrays import as_array
 from .._rows import tensor_of
+from .objects import assembled
 
 _MANIFEST = "pyg"
 
@@ -64,13 +65,10 @@ def as_data(batch: Batch) -> Data | HeteroData:
         raise InvalidInputError("this plan was not made by record_plan; read it with plan.epoch or PlanDataset")
     is_hetero, manifest = json.loads(as_array(batch.payload[_MANIFEST], _MANIFEST).tobytes())
     sources = {"rows": batch.features, "ids": batch.ids, "tensor": batch.payload, "array": batch.payload}
-    data = HeteroData() if is_hetero else Data()
+    stores: dict[Any, dict[str, Any]] = {}
     for key, fields in manifest:
-        if key is None:
-            store = data.stores[0]
-        else:
-            store = data.get_node_store(key) if isinstance(key, str) else data.get_edge_store(*key)
+        store = stores[tuple(key) if isinstance(key, list) else key] = {}
         for attr, (kind, value) in fields.items():
             found = value if kind == "json" else tensor_of(sources[kind][value])
             store[attr] = as_array(found, attr) if kind == "array" else found
-    return data
+    return assembled(stores, is_hetero)

@@ -10,11 +10,13 @@ import numpy as np
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, NodeLoader
 
-from ... import Database, Graph, InvalidInputError, Plan, Request, Table
+from ... import Batch, Database, Graph, InvalidInputError, Plan, Request, Table
 from ..._arrays import as_array
-from ..torch import PlanDataset
+from ...loader.epochs import PlanEpochs
+from ...loader.order import Place
 from .features import FeatureStore
 from .graphs import GraphStore
+from .loaders import SamplingLoader
 from .manifest import as_data, as_request
 from .sampler import NeighborSampler
 
@@ -94,13 +96,11 @@ def _check_rows(value: Any, table: Table, ids: np.ndarray, what: str) -> None:
 
 def _origins(loader: Any, features: FeatureStore, db: Database) -> list[Graph | Table]:
     """What the loader samples from, as of its own commit. Any other loader is taken to hold the store's graphs."""
-    samplers = (getattr(loader, name, None) for name in ("node_sampler", "link_sampler", "_neighbor_sampler"))
-    for sampler in samplers:
-        if isinstance(sampler, NeighborSampler) and sampler._snapshot._store.root == db.path:
-            names = [
-                name for own in (sampler._weights, sampler._node_times, sampler._edge_times) for name in own.values()
-            ]
-            return [*sampler._graphs.values(), *map(sampler._snapshot.table, names)]
+    samplers = (getattr(loader, name, None) for name in ("node_sampler", "link_sampler"))
+    found = [sampler._neighborhoods for sampler in samplers if isinstance(sampler, NeighborSampler)]
+    for each in [loader._stages().neighborhoods] if isinstance(loader, SamplingLoader) else found:
+        if each.view.snapshot._store.root == db.path:
+            return [*each.view.graphs.values(), *map(each.view.snapshot.table, each.tables)]
     view, data = features._view, getattr(loader, "data", None)
     if isinstance(data, tuple | list) and isinstance(data[-1], GraphStore):
         view = data[-1]._view if data[-1]._view.snapshot._store.root == db.path else view
@@ -149,7 +149,7 @@ def record_plan(
     return db.create_plan(name, requests(), **options)
 
 
-class PlanLoader:
+class PlanLoader(PlanEpochs):
     """Replays a plan from `record_plan` as `Data` or `HeteroData`, in place of the loader that it recorded.
 
     Each pass is the next epoch. `transform` is applied to each batch, and with a `device` the batch arrives there.
@@ -160,43 +160,13 @@ class PlanLoader:
             out = model(batch.x, batch.edge_index)
     """
 
-    def __init__(
-        self, plan: Plan, *, transform: Callable[[Any], Any] | None = None, device: Any = None, **options: Any
-    ) -> None:
-        self._dataset = PlanDataset(plan, device=device, **options)
-        self._transform, self._device, self._was_cut_short = transform, device, False
+    def __init__(self, plan: Plan, *, transform: Callable[[Any], Any] | None = None, **options: Any) -> None:
+        super().__init__(plan, **options)
+        self._transform = transform
 
-    def __repr__(self) -> str:
-        return f"<PlanLoader of {len(self):,} batches, at epoch {self.epoch}>"
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __iter__(self) -> Iterator[Any]:
-        if self._was_cut_short:
-            self.set_epoch(self.epoch + 1)
-        self._was_cut_short, epoch = True, self.epoch
-        for batch in self._dataset:
-            data = as_data(batch)
-            data = data if self._device is None else data.to(self._device)
-            yield data if self._transform is None else self._transform(data)
-        self.set_epoch(epoch + 1)
-
-    @property
-    def epoch(self) -> int:
-        """The number of the running epoch, or else of the next."""
-        return self._dataset.epoch
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass."""
-        self._dataset.set_epoch(epoch)
-        self._was_cut_short = False
-
-    def state_dict(self) -> dict[str, Any]:
-        """The epoch, and how many of its batches have been yielded."""
-        return self._dataset.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on from where `state` was taken."""
-        self._dataset.load_state_dict(state)
-        self._was_cut_short = False
+    def _finish(self, batch: Batch, note: Any, place: Place) -> Any:
+        data = as_data(batch)
+        if self._options["world_size"] != 1:
+            data.is_padding = batch.is_padding
+        data = data if self._device is None else data.to(self._device)
+        return data if self._transform is None else self._transform(data)

@@ -1,59 +1,108 @@
-"""A PyG neighbour sampler that reads the graph where it lies."""
+"""A PyG neighbour sampler that reads the graph where it lies, and samples in PyG's form."""
 
 from __future__ import annotations
 
-import functools
+import collections
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NumNeighbors, SamplerOutput
-from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
+from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NegativeSampling, NumNeighbors, SamplerOutput
 
-from ... import Database, InvalidInputError, NotFoundError, OutOfRangeError, Snapshot
-from ..._arrays import among, as_array, as_tensor
-from ...sampling.columns import Column
-from ...sampling.relation import Relation
-from ...sampling.timing import Owner, takes_last, time_tables
-from ...sampling.walk import Route, Start, Subgraph, Walk
-from ...storage import meanings, values
-from ...storage.records import IndexedTable
-from ...storage.times import Clock
-from . import pairs
-from .negatives import Negatives, NodeTimes
-from .view import EdgeType, NodeType, PygView, ends
-
-_SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
-_NO_CLOCK = Clock("", has_one_unit=True, is_whole=True, example="")
-_UNSAID: Any = type("Unsaid", (), {"__repr__": lambda self: "None"})()
+from ... import Database, InvalidInputError, Snapshot
+from ..._arrays import as_array, as_flat_ids
+from ...delivery.words import packed
+from ...loader.negatives import NegativeRule
+from ...loader.neighborhoods import UNSAID, Marks, Neighborhoods, NeighborRules, Targets
+from ...loader.view import StoreView, ends
+from ...sampling.relation import find_pairs
+from ...sampling.walk import Subgraph
+from ...storage.meanings import WEIGHT
+from .._rows import tensor_of
 
 
-def random_seed(generator: torch.Generator | None) -> int:
+def random_seed(generator: torch.Generator | None = None) -> int:
     """None is torch's own, which `torch.manual_seed` sets and which a DataLoader seeds apart in each worker."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
-class _Pending(NamedTuple):
-    """A sample that is yet to be drawn. `blank` is what PyG made of its seeds: it has no nodes, and its `batch` lists
-    the trees."""
-
-    start: Start
-    blank: Any
-
-
-def refuse_erased(view: PygView, node_type: NodeType, ids: np.ndarray, what: str) -> None:
-    if len(erased := view.erased(node_type)) and len(found := ids[among(ids, erased)]):
-        raise InvalidInputError(
-            f"node {found[0]} is among {what}, but it was erased; db.schema.erased() lists such nodes"
-        )
+def rules_of(num_neighbors: Any, subgraph_type: Any, **others: Any) -> NeighborRules:
+    if isinstance(num_neighbors, NumNeighbors):
+        default, num_neighbors = num_neighbors.default, num_neighbors.values
+        if default is not None:
+            num_neighbors = collections.defaultdict(default.copy, num_neighbors)
+    if isinstance(num_neighbors, dict):  # PyG also spells a type "a__to__b"
+        spelled = {tuple(key.split("__")): hops for key, hops in num_neighbors.items() if isinstance(key, str)}
+        num_neighbors = num_neighbors | {(k[0], "to", k[1]) if len(k) == 2 else k: v for k, v in spelled.items()}
+    return NeighborRules(num_neighbors, getattr(subgraph_type, "value", subgraph_type), **others)
 
 
-def _restored(cls: type, state: dict[str, Any]) -> NeighborSampler:
-    sampler: Any = object.__new__(cls)
-    vars(sampler).update(state)
-    sampler._open()
-    return sampler
+def negative_rule(given: Any) -> NegativeRule | None:
+    try:
+        rule = NegativeSampling.cast(given)
+    except (ValueError, TypeError) as error:
+        raise InvalidInputError(f"neg_sampling={given!r} cannot be used: {error}") from error
+    return rule and NegativeRule(rule.is_triplet(), rule.amount, rule.src_weight, rule.dst_weight)
+
+
+def _restore_ids(neighborhoods: Neighborhoods, both: Any, sampled: Any, key: Any) -> None:
+    """PyG drops the ids of typed edges as it mirrors them. As in its untyped graphs, an edge that is its own type's
+    mirror shares the id. One that mirrors another type is looked up. If any is missing, none is kept."""
+    wanted, drawn = (np.stack([out.row[key].numpy(), out.col[key].numpy()]) for out in (both, sampled))
+    ids, (src, relation, dst) = sampled.edge[key].numpy(), key
+    if src == dst and not relation.startswith("rev_") and (dst, f"rev_{relation}", src) not in sampled.row:
+        drawn, ids = np.hstack([drawn, drawn[::-1]]), np.tile(ids, 2)
+    e_id = np.append(ids, -1)[find_pairs(wanted, drawn)]
+    rest = np.flatnonzero(e_id < 0)
+    if len(rest) and not neighborhoods.edge_times:  # a stored edge with the same ends may lie in a seed's future
+        pairs = np.stack([both.node[end].numpy()[places[rest]] for end, places in zip((src, dst), wanted, strict=True)])
+        e_id[rest] = neighborhoods.walk.routes[key].relation.ids_between(pairs)
+    both.edge[key] = None if (e_id < 0).any() else tensor_of(e_id)
+
+
+def as_output(neighborhoods: Neighborhoods, sample: Subgraph, marks: Marks) -> Any:
+    fields: dict[str, Any] = {"node": {}, "row": {}, "col": {}, "edge": {}}
+    for (key, name), array in sample.arrays().items():
+        if name == "edge_index":
+            fields["row"][key], fields["col"][key] = tensor_of(array)
+        else:
+            fields.setdefault({"n_id": "node", "e_id": "edge"}.get(name, name), {})[key] = tensor_of(array)
+    if neighborhoods.rules.subgraph_type != "induced":
+        fields |= {"num_sampled_nodes": sample.node_counts, "num_sampled_edges": sample.edge_counts}
+    metadata = tuple(None if mark is None else tensor_of(mark) for mark in marks.values())
+    if neighborhoods.view.is_homogeneous:
+        none = torch.empty(0, dtype=torch.int64)
+        output = SamplerOutput(**{name: each.get(None, none) for name, each in fields.items()}, metadata=metadata)
+    else:
+        output = HeteroSamplerOutput(**fields, metadata=metadata)
+    if neighborhoods.rules.subgraph_type != "bidirectional":
+        return output
+    both = output.to_bidirectional()
+    for key in () if neighborhoods.view.is_homogeneous else neighborhoods.view.graphs:
+        if both.edge[key] is None and neighborhoods.view.edge_tables(key):
+            _restore_ids(neighborhoods, both, output, key)
+    return both
+
+
+def reshaped(
+    transform: Callable | None, neighborhoods: Neighborhoods, sample: Subgraph, marks: Marks
+) -> tuple[Subgraph, Marks]:
+    """By way of PyG's form, to be mirrored or transformed."""
+    output = as_output(neighborhoods, sample, marks)
+    output = output if transform is None else transform(output)
+
+    def by_type(name: str) -> dict[Any, Any]:
+        values = getattr(output, name)
+        values = {None: values} if isinstance(output, SamplerOutput) else values or {}
+        return {key: value for key, value in values.items() if value is not None}
+
+    arrays = {(key, "edge_index"): np.stack([row, by_type("col")[key]]) for key, row in by_type("row").items()}
+    for name, attr in (("node", "n_id"), ("batch", "batch"), ("edge", "e_id")):
+        arrays |= {(key, attr): as_flat_ids(ids, attr) for key, ids in by_type(name).items()}
+    counts = by_type("num_sampled_nodes"), by_type("num_sampled_edges")
+    return Subgraph(*packed(arrays), *counts), dict(zip(marks, output.metadata, strict=False))
 
 
 class NeighborSampler(BaseSampler):
@@ -61,9 +110,9 @@ class NeighborSampler(BaseSampler):
 
     `num_neighbors` is a count for each hop (-1 takes all), or a dict of such lists by edge type. `subgraph_type`,
     `disjoint`, `replace`, `weight_attr`, `time_attr` and `temporal_strategy` are PyG's, and must be given here: a
-    loader does not pass its own on. `time_window` limits how far back a seed sees. With `exclude_targets`, a link
-    batch's edges and their reverses are not sampled. `graph` names the homogeneous graph. It samples the commit at
-    which it was made.
+    loader does not pass its own on. So a store with times needs `time_attr`, if only None. `time_window`,
+    `exclude_targets`, `message_edges` and `graph` are as for this package's loaders. It samples the commit at which it
+    was made.
 
     Example:
         stores = FeatureStore(db), GraphStore(db)
@@ -79,228 +128,64 @@ class NeighborSampler(BaseSampler):
         disjoint: bool = False,
         graph: str = "graph",
         replace: bool = False,
-        weight_attr: str | None = _UNSAID,
-        time_attr: str | None = _UNSAID,
+        weight_attr: str | None = UNSAID,
+        time_attr: str | None = UNSAID,
         temporal_strategy: str = "uniform",
         time_window: Any = None,
-        exclude_targets: bool = False,
+        exclude_targets: bool = True,
+        message_edges: Any = None,
     ) -> None:
-        view = PygView(db, graph)
-        if not view.graphs and not (view.num_nodes and graph == "graph"):
-            raise NotFoundError(
-                f"the store has no graph called {graph!r}, and none named like 'author/writes/paper'; "
-                f"its graphs are {view.graph_names}"
+        rules = rules_of(**{name: value for name, value in locals().items() if name in NeighborRules._fields})
+        view = StoreView(db, graph)
+        self._neighborhoods = Neighborhoods(view, rules)
+        self._neighborhoods.refuse_unsaid_times(view.num_nodes, view.graphs)
+        tables = [name for key in view.graphs for name in view.edge_tables(key).values()]
+        weights = [name for name in tables if view.state.tables[name].meaning.role == WEIGHT]
+        if weights and weight_attr is UNSAID:
+            warnings.warn(
+                f"the store has {weights[0]!r}, which this sampler will not follow, whatever a loader is told; give "
+                "the sampler its own weight_attr, or weight_attr=None if that is meant",
+                stacklevel=2,
             )
-        self._view, self._snapshot, self._graphs, self._num_nodes = view, view.snapshot, view.graphs, view.num_nodes
-        self._weights = _weight_tables(view, weight_attr)
-        self._node_times, self._edge_times = _time_tables(view, time_attr)
-        timed = [*self._node_times.values(), *self._edge_times.values()]
-        self._is_temporal = bool(timed)
-        self._takes_last = takes_last(temporal_strategy, time_window, self._is_temporal, "time_attr")
-        self._clock = Clock.of({name: view.state.tables[name] for name in timed}) if timed else _NO_CLOCK
-        self._window = self._clock.window(time_window)
-        self._disjoint, self._replace = bool(disjoint) or self._is_temporal, bool(replace)
-        self._subgraph_type = getattr(subgraph_type, "value", subgraph_type)
-        if self._subgraph_type not in _SUBGRAPH_TYPES:
-            raise InvalidInputError(f"subgraph_type must be one of {_SUBGRAPH_TYPES}, not {subgraph_type!r}")
-        if self._disjoint and self._subgraph_type == "induced":
-            raise InvalidInputError("a sample cannot be both disjoint and induced, and a time_attr makes it disjoint")
-        if exclude_targets and self._edge_times:
-            raise InvalidInputError(
-                "exclude_targets would hide a pair's earlier edges too; give an edge_label_time before each target"
-            )
-        self._excludes, self._fanouts = bool(exclude_targets), self._checked_fanouts(num_neighbors)
-        self._featured = {edge_type for edge_type in view.graphs if view.edge_tables(edge_type)}
-        self._disk_io: str | None = None
-        self._open()
 
-    def _open(self) -> None:
-        self._times = {key: self._times_of(key, name) for key, name in self._node_times.items()}
-        routes = {}
-        for key, graph in self._graphs.items():
-            if self._disk_io:
-                graph = self._snapshot.graph(graph.name, self._disk_io)
-            weight = graph._weights(self._weights[key]) if key in self._weights else None
-            timed = list(filter(None, (self._edge_times.get(key), self._node_times.get(ends(key)[0]))))
-            timing = graph._timing(timed, self._clock, self._takes_last, self._window) if timed else None
-            relation = Relation(graph._on_disk() if self._disk_io else graph._adjacency, weight, timing)
-            routes[key] = Route(relation, *ends(key), self._fanouts[key])
-        self._walk = Walk(self._num_nodes, routes, self._replace, self._disjoint, self._subgraph_type == "induced")
+    def __getstate__(self) -> dict[str, Any]:
+        view = self._neighborhoods.view
+        return vars(self) | {"_neighborhoods": (view.snapshot, view.graph, self._neighborhoods.rules)}
 
-    def _read_from_disk(self, io: str) -> None:
-        self._disk_io = io
-        self._open()
-
-    def _times_of(self, node_type: NodeType, name: str) -> NodeTimes:
-        record, count = self._view.state.tables[name], self._num_nodes[node_type]
-        if not record.is_scalar or record.rows < count:
-            raise InvalidInputError(f"time_attr's table {name!r} has the shape {record.shape}, for {count:,} nodes")
-        key = IndexedTable(name, record.lineage, of_nodes=True)
-        column = Column(self._snapshot._store.data, key, record, self._disk_io or "auto")
-        return NodeTimes(column, self._clock, count, self._view.erased(node_type))
-
-    def __reduce__(self) -> tuple:
-        state = {name: value for name, value in vars(self).items() if name not in ("_walk", "_times")}
-        return _restored, (type(self), state)
-
-    def _checked_fanouts(self, given: Any) -> dict[EdgeType, list[int]]:
-        try:
-            counts = (
-                NumNeighbors(given.values, given.default) if isinstance(given, NumNeighbors) else NumNeighbors(given)
-            )
-            fanouts = {None: counts.get_values()} if None in self._graphs else counts.get_values(list(self._graphs))
-            if not all(isinstance(n, int | np.integer) and n >= -1 for hops in fanouts.values() for n in hops):
-                raise ValueError("each hop needs a count, or -1 for all")
-        except (ValueError, TypeError, AssertionError) as error:
-            raise InvalidInputError(
-                f"num_neighbors={given!r:.80} does not suit the edge types {list(self._graphs)}: {error}"
-            ) from error
-        return {key: [int(count) for count in hops] for key, hops in fanouts.items()}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        snapshot, graph, rules = state["_neighborhoods"]
+        self.__dict__.update(state, _neighborhoods=Neighborhoods(StoreView(snapshot, graph), rules))
 
     def __repr__(self) -> str:
-        return f"<NeighborSampler of {', '.join(repr(graph.name) for graph in self._graphs.values())}>"
+        return f"<NeighborSampler of {', '.join(repr(g.name) for g in self._neighborhoods.view.graphs.values())}>"
 
-    def sample_from_nodes(self, index: Any, **kwargs: Any) -> SamplerOutput | HeteroSamplerOutput:
-        if index.time is not None:
-            self._clock.allow_numbers("input_time")
-        return self._drawn(self._pending_nodes(index, None))
-
-    def sample_from_edges(self, index: Any, neg_sampling: Any = None) -> SamplerOutput | HeteroSamplerOutput:
-        if index.time is not None:
-            self._clock.allow_numbers("edge_label_time")
-        self._check_input(index, list(ends(index.input_type)))
-        if neg_sampling is not None and any(len(self._view.erased(end)) for end in ends(index.input_type)):
-            neg_sampling = Negatives(neg_sampling, self._view, index.input_type)
-        return self._drawn(self._pending_edges(index, None, neg_sampling))
-
-    def _drawn(self, pending: _Pending) -> Any:
-        return self._output(pending.blank, self._walk.one(pending.start))
-
-    def _pending_nodes(self, index: Any, generator: torch.Generator | None) -> _Pending:
-        self._check_input(index, [index.input_type])
-        starts: list[Start] = []
-        blank = node_sample(index, functools.partial(self._begin, starts, generator))
-        return _Pending(starts[0], blank)
-
-    def _pending_edges(self, index: Any, generator: torch.Generator | None, neg_sampling: Any) -> _Pending:
-        self._check_input(index, list(ends(index.input_type)))
-        if self._is_temporal and index.time is None:
-            raise InvalidInputError("time_attr needs edge_label_time")
-        starts: list[Start] = []
-        counts, times = (by_type.get(None, by_type or None) for by_type in (self._num_nodes, self._times))
-        begin = functools.partial(self._begin, starts, generator)
-        blank = edge_sample(index, begin, counts, self._disjoint, times, neg_sampling)
-        if not self._excludes:
-            return _Pending(starts[0], blank)
-        targets = np.stack([index.row.numpy(), index.col.numpy()]).astype(np.int64)
-        return _Pending(starts[0]._replace(banned=pairs.banned(self._view, index.input_type, targets)), blank)
-
-    def _check_input(self, index: Any, node_types: list[NodeType]) -> None:
-        if index.time is not None and not self._is_temporal:
-            raise InvalidInputError("the seeds have times, but for temporal sampling this sampler needs a time_attr")
-        if not all(node_type in self._num_nodes for node_type in node_types):
-            types = "no node types" if None in self._num_nodes else f"the node types {list(self._num_nodes)}"
-            raise InvalidInputError(f"the seeds have the type {index.input_type!r}, but the graph has {types}")
-
-    def _directed_as_asked(self, output: Any) -> Any:
-        if self._subgraph_type != "bidirectional":
-            return output
-        both = output.to_bidirectional()
-        for key in self._featured if isinstance(both, HeteroSamplerOutput) else ():
-            if both.edge[key] is None:  # a stored edge with the same ends may lie in a seed's future
-                pairs.restore_ids(both, output, key, None if self._edge_times else self._graphs[key])
-        return both
-
-    def _checked_seeds(self, node_type: NodeType, given: Any) -> np.ndarray:
-        ids, count = as_array(given, "the seeds"), self._num_nodes[node_type]
-        if ids.dtype.kind not in "iu" or ids.ndim != 1:
-            raise InvalidInputError(f"the seeds must be a list of integers, not {ids.dtype} of shape {ids.shape}")
-        if len(wrong := ids[(ids < 0) | (ids >= count)]):
-            raise OutOfRangeError(f"seed {wrong[0]} is out of range for the {count} nodes of type {node_type!r}")
-        ids = ids.astype(np.int64)
-        refuse_erased(self._view, node_type, ids, "the seeds")
+    def _seeds(self, node_type: Any, given: Any) -> np.ndarray:
+        view, ids = self._neighborhoods.view, as_flat_ids(given, "the seeds")
+        if node_type not in view.num_nodes:
+            types = "no node types" if view.is_homogeneous else f"the node types {list(view.num_nodes)}"
+            raise InvalidInputError(f"the seeds have the type {node_type!r}, but the graph has {types}")
+        view.check_nodes(node_type, ids, "the seeds")
         return ids
 
-    def _seed_times(self, node_type: NodeType, ids: np.ndarray, given: Any) -> np.ndarray:
-        if given is not None:
-            times = as_array(given, "the seeds' times")
-            if times.shape not in (ids.shape, (len(ids), 1)):
-                raise InvalidInputError(f"the seeds' times have the shape {times.shape}, for {len(ids):,} seeds")
-            return values.as_times(times, None, "the seeds' times")
-        if node_type not in self._times:
-            raise InvalidInputError("time_attr gives the seeds no times of their own, so it needs input_time")
-        return self._times[node_type].of(ids)
+    def _times(self, index: Any, what: str) -> np.ndarray | None:
+        if index.time is None:
+            return None
+        if not self._neighborhoods.is_temporal:
+            raise InvalidInputError("the seeds have times, but for temporal sampling this sampler needs a time_attr")
+        return np.ascontiguousarray(self._neighborhoods.clock.seed_times(index.time, len(index.input_id), what))
 
-    def _begin(self, starts: list[Start], generator: torch.Generator | None, given: Any, seed_time: Any = None) -> Any:
-        """Stands in for the sampling function that PyG calls. It only notes the seeds, so that many batches can then be
-        drawn together."""
-        is_typed, times = isinstance(given, dict), None
-        given, seed_time = (given, seed_time or {}) if is_typed else ({None: given}, {None: seed_time})
-        seeds = {node_type: self._checked_seeds(node_type, ids) for node_type, ids in given.items()}
-        if self._is_temporal:
-            times = np.concatenate([self._seed_times(key, ids, seed_time.get(key)) for key, ids in seeds.items()])
-        starts.append(Start(seeds, random_seed(generator), times))
-        trees = torch.arange(sum(map(len, seeds.values())) if self._disjoint else 0)
-        if is_typed:
-            return HeteroSamplerOutput({}, {}, {}, {}, dict.fromkeys(self._num_nodes, trees))
-        return SamplerOutput(trees[:0], trees[:0], trees[:0], None, trees)
+    def sample_from_nodes(self, index: Any, **kwargs: Any) -> SamplerOutput | HeteroSamplerOutput:
+        neighborhoods, ids = self._neighborhoods, self._seeds(index.input_type, index.node)
+        start = neighborhoods.from_nodes(index.input_type, ids, self._times(index, "input_time"), random_seed())
+        return as_output(neighborhoods, neighborhoods.walk.one(start), {"input_id": index.input_id, "time": index.time})
 
-    def _output(self, blank: Any, subgraph: Subgraph) -> Any:
-        is_typed, (nodes, links) = isinstance(blank, HeteroSamplerOutput), subgraph
-        fields: dict[str, dict[Any, Any]] = {
-            "node": {key: as_tensor(found.ids) for key, found in nodes.items()},
-            "row": {key: as_tensor(found.edge_index[0]) for key, found in links.items()},
-            "col": {key: as_tensor(found.edge_index[1]) for key, found in links.items()},
-            "edge": {key: as_tensor(found.e_id) for key, found in links.items()},
-        }
-        if self._disjoint:
-            trees = blank.batch if is_typed else {None: blank.batch}
-            fields["batch"] = {key: as_tensor(trees[key].numpy()[found.trees]) for key, found in nodes.items()}
-        if self._subgraph_type != "induced":
-            fields["num_sampled_nodes"] = {key: np.diff(found.hop_ends).tolist() for key, found in nodes.items()}
-            fields["num_sampled_edges"] = {key: found.hop_counts for key, found in links.items()}
-        own = fields if is_typed else {name: by_type[None] for name, by_type in fields.items()}
-        return self._directed_as_asked(type(blank)(**own, metadata=blank.metadata))
-
-
-def _is_given(view: PygView, attr: Any, what: str, role: str) -> bool:
-    """Warns if the argument was left out although the store has such tables."""
-    if attr is _UNSAID:
-        tables = [*view.node_tables.values(), *(n for key in view.graphs for n in view.edge_tables(key).values())]
-        for name in [name for name in tables if view.state.tables[name].meaning.role == role][:1]:
-            warnings.warn(
-                f"the store has {name!r}, which this sampler will not follow, whatever a loader is told; give the "
-                f"sampler its own {what}, or {what}=None if that is meant",
-                stacklevel=4,
-            )
-    elif not isinstance(attr, str | None):
-        raise InvalidInputError(f"{what} must be an attribute's name, not {attr!r:.60}")
-    return isinstance(attr, str)
-
-
-def _weight_tables(view: PygView, attr: Any) -> dict[EdgeType, str]:
-    if not _is_given(view, attr, "weight_attr", meanings.WEIGHT):
-        return {}
-    if not (found := view.edges_with(attr)):
-        raise view.not_found(attr, f"weight_attr={attr!r} names no edge table; the store has {view.snapshot.tables()}")
-    return found
-
-
-def _time_tables(view: PygView, attr: Any) -> tuple[dict[NodeType, str], dict[EdgeType, str]]:
-    """The table that limits each node type and each edge type. "time" means each one's own, whatever it is called."""
-    if not _is_given(view, attr, "time_attr", meanings.TIME):
-        return {}, {}
-    nodes = {key: Owner(meanings.NODE, view.stored_type(key)) for key in view.num_nodes}
-    edges = {key: Owner(meanings.EDGE, graph.name) for key, graph in view.graphs.items()}
-    named = {nodes[key]: name for key, name in view.nodes_with(attr).items()}
-    named |= {edges[key]: name for key, name in view.edges_with(attr).items()}
-    named = {owner: name for owner, name in named.items() if not view.state.tables[name].meaning.is_no_time}
-    found = {}
-    if named or attr in ("time", "edge_time"):
-        found = time_tables(view.state, [*nodes.values(), *edges.values()], named, f"time_attr={attr!r}")
-    node_times = {key: found[owner] for key, owner in nodes.items() if owner in found}
-    edge_times = {key: found[owner] for key, owner in edges.items() if owner in found}
-    if not (edge_times if attr == "edge_time" else found):
-        message = f"time_attr={attr!r} names no node or edge table; the store has {view.snapshot.tables()}"
-        raise view.not_found(attr, message)
-    return node_times, edge_times
+    def sample_from_edges(self, index: Any, neg_sampling: Any = None) -> SamplerOutput | HeteroSamplerOutput:
+        neighborhoods, key, rule = self._neighborhoods, index.input_type, negative_rule(neg_sampling)
+        if neighborhoods.is_temporal and index.time is None:
+            raise InvalidInputError("time_attr needs edge_label_time")
+        src, dst = map(self._seeds, ends(key), (index.row, index.col))
+        labels = None if index.label is None else as_array(index.label, "edge_label")
+        targets = Targets(index.input_id, src, dst, labels, self._times(index, "edge_label_time"))
+        pools = neighborhoods.negative_pools(key, rule) if rule else []
+        start, marks = neighborhoods.from_links(key, targets, rule, pools, random_seed())
+        return as_output(neighborhoods, neighborhoods.walk.one(start), marks)

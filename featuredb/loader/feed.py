@@ -1,0 +1,169 @@
+"""The stages before the fetch, joined: seeds, their sample, and the rows that it wants."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from .. import Snapshot
+from .._arrays import as_bytes, as_flat_ids, check_range
+from .._sizes import format_size, parse_size
+from ..io.backend import check_io, fits_in_memory
+from ..sampling.edge_list import EdgeList
+from ..sampling.walk import Start, Subgraph
+from ..stream.options import default_memory, scratch_folder
+from ..stream.parcels import NO_SPAN, Parcel
+from .epochs import Drawing, Feed
+from .neighborhoods import Marks, Neighborhoods, NeighborRules
+from .order import Batching, Place, seed_of
+from .rows import Attributes
+from .seeds import Seeds
+from .view import StoreView
+
+_WINDOW_SHARE = 0.4  # of memory, to sample from disk: both reads fall as theirs grows, and a stream has scratch too
+_ENOUGH_WINDOW_BYTES = 32 << 20
+_EDGE_LIST_SHARE = 0.125
+_SMALL_EDGE_LIST_BYTES = 1 << 20
+
+
+class Note(NamedTuple):
+    """All of a sampled batch that is not among its words or its rows."""
+
+    marks: Marks
+    node_counts: dict[Any, list[int]]
+    edge_counts: dict[Any, list[int]]
+    is_padding: bool
+
+
+class Stages(NamedTuple):
+    neighborhoods: Neighborhoods
+    seeds: Seeds
+    attributes: Attributes
+    window_bytes: int
+    """For sampling from disk."""
+
+
+@dataclass
+class NeighborFeed(Feed):
+    graph: str
+    rules: NeighborRules
+    make_seeds: Callable[..., Seeds]
+    attrs: Iterable[str] | None
+    batching: Batching
+    threads: int
+    depth: int
+    """How many samples are on their way."""
+    reshape: Callable[[Neighborhoods, Subgraph, Marks], tuple[Subgraph, Marks]] | None = None
+    """Changes a sample before its rows are chosen."""
+    contents: str = ""
+    """Stands for the graphs and tables in a saved position, if the store is a temporary one."""
+    _stages: Stages | None = None
+    _calls: int = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stages": None}
+
+    @property
+    def stages(self) -> Stages:
+        assert self._stages
+        return self._stages
+
+    def open(self, snapshot: Snapshot, options: dict[str, Any]) -> dict[str, Any]:
+        view, io = StoreView(snapshot, self.graph), check_io(options.get("io", "auto"))
+        graph_bytes = sum(graph._nbytes for graph in view.graphs.values())
+        is_mapped = io == "mmap" or not graph_bytes or (io == "auto" and fits_in_memory(graph_bytes))
+        neighborhoods = Neighborhoods(view, self.rules, None if is_mapped else io)
+        attributes, given = Attributes(view, self.attrs), options.get("memory")
+        whole = attributes.nbytes + (0 if is_mapped else graph_bytes)
+        memory = default_memory() if given is None else parse_size(given, "memory", whole)
+        window = 0 if is_mapped else min(int(_WINDOW_SHARE * memory), max(graph_bytes // 4, _ENOUGH_WINDOW_BYTES))
+        folder = scratch_folder(snapshot._store.root, options.get("scratch")) or Path(tempfile.gettempdir())
+        room = max(int(_EDGE_LIST_SHARE * memory), _SMALL_EDGE_LIST_BYTES)
+        seeds = self.make_seeds(neighborhoods, functools.partial(EdgeList, folder=folder, memory_bytes=room, io=io))
+        self.batching.divide(seeds.count)
+        self.length, self.looks_across = self.batching.length, self.batching.given is None
+        self.share = None if self.length is None else self.batching.share
+        self._stages = Stages(neighborhoods, seeds, attributes, window)
+        masks = [mask for masks in neighborhoods.masks.values() for mask in masks]
+        graphs = self.contents or [graph._record.lineage for graph in view.graphs.values()]
+        self.settings = neighborhoods.settings() | {
+            "seeds": self._digest([seeds.owner, seeds.count, *seeds.sources]),
+            "graph": self._digest([graphs, view.num_nodes, *neighborhoods.tables, *masks]),
+        }
+        taken = window + (seeds.nbytes if seeds.nbytes > _SMALL_EDGE_LIST_BYTES else 0)
+        options = options | ({"memory": memory - taken} if taken and given is not None else {})
+        is_shared = options.get("share") is None and self.batching.share.world_size > 1
+        return options | ({"share": True} if is_shared else {})
+
+    def _digest(self, parts: list[Any]) -> str:
+        """A table's name stands for its version."""
+        digest, tables = xxhash.xxh3_64(), self.stages.neighborhoods.view.state.tables
+        for part in parts:
+            if isinstance(part, str) and part in tables and not self.contents:
+                part = tables[part].lineage, tables[part].rows
+            digest.update(as_bytes(part).data if isinstance(part, np.ndarray) else repr(part).encode())
+        return digest.hexdigest()
+
+    def close(self) -> None:
+        self._stages = None
+
+    def notes(self) -> Iterator[str]:
+        """For `explain`."""
+        neighborhoods, _, attributes, window_bytes = self.stages
+        graphs = neighborhoods.view.graphs
+        if not neighborhoods.walk.is_mapped:
+            yield (
+                f"{format_size(sum(graph._nbytes for graph in graphs.values()))} of edges are sampled from disk, in a "
+                f"further {format_size(window_bytes)} of memory; those reads are not counted above"
+            )
+        for key, route in neighborhoods.walk.routes.items():
+            if route.relation.lacks_index:
+                yield (
+                    f"graph {graphs[key].name!r} has no current index of these times or weights, so each draw reads "
+                    "a whole neighbourhood; tx.index_graph builds one"
+                )
+            if neighborhoods.masks[key]:
+                yield f"only some edges of {graphs[key].name!r} carry messages; message_edges= says which"
+        if attributes.left_out:
+            yield f"the batches do not hold {', '.join(attributes.left_out)}; attrs= says what they hold"
+
+    def _drawing(self, sample: Subgraph, marks: Marks, is_padding: bool) -> Drawing:
+        neighborhoods, _, attributes, _ = self.stages
+        if self.reshape:
+            sample, marks = self.reshape(neighborhoods, sample, marks)
+        id_spans = {row.table: sample.spans.get((row.owner, row.by), NO_SPAN) for row in attributes.rows}
+        noted_bytes = sum([getattr(mark, "nbytes", 0) for mark in marks.values() if mark is not None])
+        note = Note(marks, sample.node_counts, sample.edge_counts, is_padding)
+        return Drawing(Parcel(sample.words, id_spans, sample.spans, noted_bytes), note)
+
+    def drawings(self, place: Place) -> Generator[Drawing, None, None]:
+        neighborhoods, seeds, _, window_bytes = self.stages
+        waiting: collections.deque[tuple[Marks, bool]] = collections.deque()
+
+        def starts() -> Iterator[Start]:
+            for positions, seed, is_padding in self.batching.batches(place):
+                start, marks = seeds.start(positions, seed)
+                waiting.append((marks, is_padding))
+                yield start
+
+        with contextlib.closing(neighborhoods.walk.ahead(starts(), self.threads, self.depth, window_bytes)) as samples:
+            for sample in samples:
+                yield self._drawing(sample, *waiting.popleft())
+
+    def drawing_of(self, positions: Any, time: Any) -> Drawing:
+        """One batch, sampled afresh on this thread."""
+        neighborhoods, seeds, _, _ = self.stages
+        positions = as_flat_ids(positions, "positions").copy()
+        check_range(positions, seeds.count, "the loader's seeds, in positions")
+        self._calls += 1
+        start, marks = seeds.start(positions, seed_of(self.batching.seed, -1, self._calls), time)
+        return self._drawing(neighborhoods.walk.one(start), marks, False)

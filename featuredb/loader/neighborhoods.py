@@ -1,0 +1,233 @@
+"""The sample stage: a typed walk by PyG's rules, from nodes or from links."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import InvalidInputError, NotFoundError
+from .._arrays import one_of
+from ..io.sampling import Hidden
+from ..sampling.columns import Column, mask_source
+from ..sampling.relation import Relation
+from ..sampling.timing import Owner, takes_last, time_tables
+from ..sampling.walk import Route, Start, Walk
+from ..storage.meanings import EDGE, NODE, TIME
+from ..storage.records import IndexedTable
+from ..storage.times import Clock
+from .messages import Masks, message_masks
+from .negatives import NegativePool, NegativeRule
+from .view import EdgeType, NodeType, StoreView, ends
+
+UNSAID: Any = ...
+Marks = dict[str, Any]
+"""What a batch says of its seeds, by attribute, in the order of PyG's metadata. A value may be None."""
+_NO_CLOCK = Clock("", has_one_unit=True, is_whole=True, example="")
+
+
+class NeighborRules(NamedTuple):
+    num_neighbors: Any
+    """A count for each hop, or a dict of such lists by edge type."""
+    subgraph_type: str = "directional"
+    disjoint: bool = False
+    replace: bool = False
+    weight_attr: str | None = None
+    time_attr: str | None = UNSAID
+    temporal_strategy: str = "uniform"
+    time_window: Any = None
+    exclude_targets: bool = True
+    message_edges: Any = None
+
+
+class Targets(NamedTuple):
+    """A link batch's own edges."""
+
+    input_id: np.ndarray
+    src: np.ndarray
+    dst: np.ndarray
+    labels: np.ndarray | None
+    times: np.ndarray | None
+
+
+class Neighborhoods:
+    """With `disk_io`, the graphs are read that way, and not mapped."""
+
+    def __init__(self, view: StoreView, rules: NeighborRules, disk_io: str | None = None) -> None:
+        if not view.graphs and not (view.num_nodes and view.graph == "graph"):
+            raise NotFoundError(
+                f"the store has no graph called {view.graph!r}, and none named like 'author/writes/paper'; "
+                f"its graphs are {view.graph_names}"
+            )
+        self.view, self.rules, self._disk_io = view, rules, disk_io
+        self._weights = _weight_tables(view, rules.weight_attr)
+        self._node_times, self.edge_times = _time_tables(view, rules.time_attr)
+        timed = [*self._node_times.values(), *self.edge_times.values()]
+        self.is_temporal = bool(timed)
+        self.clock = Clock.of({name: view.state.tables[name] for name in timed}) if timed else _NO_CLOCK
+        last = takes_last(rules.temporal_strategy, rules.time_window, self.is_temporal, "time_attr")
+        self._window = self.clock.window(rules.time_window)
+        self.disjoint = bool(rules.disjoint) or self.is_temporal
+        induced = one_of(rules.subgraph_type, ("directional", "bidirectional", "induced"), "subgraph_type") == "induced"
+        if self.disjoint and induced:
+            raise InvalidInputError("a sample cannot be both disjoint and induced, and a time_attr makes it disjoint")
+        self.masks, self._fanouts = message_masks(view, rules.message_edges), _fanouts(view, rules.num_neighbors)
+        self.times_of = {key: self._time_reader(key, name) for key, name in self._node_times.items()}
+        routes = {}
+        for key, graph in view.graphs.items():
+            graph = view.snapshot.graph(graph.name, disk_io) if disk_io else graph
+            weight = graph._weights(self._weights[key]) if key in self._weights else None
+            timed = list(filter(None, (self.edge_times.get(key), self._node_times.get(ends(key)[0]))))
+            timing = graph._timing(timed, self.clock, last, self._window) if timed else None
+            adjacency = graph._on_disk() if disk_io else graph._adjacency
+            routes[key] = Route(
+                Relation(adjacency, weight, timing, self.hidden(self.masks[key])), *ends(key), self._fanouts[key]
+            )
+        self.walk = Walk(view.num_nodes, routes, bool(rules.replace), self.disjoint, induced)
+        self._holders: dict[EdgeType, dict[EdgeType, tuple[bool, bool]]] = {}
+
+    def hidden(self, masks: Masks) -> Hidden:
+        return Hidden(masks=[mask_source(self.view.snapshot._store.data, self.view.state, mask) for mask in masks])
+
+    def _time_reader(self, node_type: NodeType, name: str) -> Callable[[np.ndarray], np.ndarray]:
+        record, count = self.view.state.tables[name], self.view.num_nodes[node_type]
+        if not record.is_scalar or record.rows < count:
+            raise InvalidInputError(f"time_attr's table {name!r} has the shape {record.shape}, for {count:,} nodes")
+        key = IndexedTable(name, record.lineage, of_nodes=True)
+        column = Column(self.view.snapshot._store.data, key, record, self._disk_io or "auto")
+        return functools.partial(column.times_by, self.clock)
+
+    @property
+    def tables(self) -> list[str]:
+        """Those that the samples depend on."""
+        masks = [mask for masks in self.masks.values() for mask in masks if isinstance(mask, str)]
+        return [*self._weights.values(), *self._node_times.values(), *self.edge_times.values(), *masks]
+
+    def settings(self) -> dict[str, Any]:
+        """Its rules but for the masks, in types that JSON takes."""
+        settled = {"num_neighbors": list(self._fanouts.values()), "time_window": self._window, "message_edges": None}
+        return self.rules._asdict() | settled | ({} if self.is_temporal else {"time_attr": None})
+
+    def refuse_unsaid_times(self, node_types: Any, edge_types: Any = ()) -> None:
+        """If nobody has said whether the times of seeds of these types count."""
+        owners = {(NODE, self.view.stored_type(key)) for key in node_types}
+        owners |= {(EDGE, self.view.graph_name(key)) for key in edge_types}
+        for name, table in self.view.state.tables.items() if self.rules.time_attr is UNSAID else ():
+            if table.meaning.role == TIME and (table.meaning.per, table.meaning.owner) in owners:
+                raise InvalidInputError(
+                    f'{name!r} gives the seeds times, so say time_attr="time" to sample only their past, or '
+                    "time_attr=None to sample their future too"
+                )
+
+    def from_nodes(self, node_type: NodeType, ids: np.ndarray, times: np.ndarray | None, seed: int) -> Start:
+        if self.is_temporal and times is None:
+            if node_type not in self.times_of:
+                raise InvalidInputError("time_attr gives the seeds no times of their own, so it needs input_time")
+            times = self.times_of[node_type](ids)
+        return Start({node_type: ids}, seed, times)
+
+    def negative_pools(self, edge_type: EdgeType, rule: NegativeRule) -> list[NegativePool]:
+        """Of the sources, and of the destinations."""
+        view, weights = self.view, {"src_weight": rule.src_weight, "dst_weight": rule.dst_weight}
+        return [
+            NegativePool(
+                view.num_nodes[key], view.erased(key), weights[name], self.times_of.get(key), f"neg_sampling's {name}"
+            )
+            for key, name in zip(ends(edge_type), weights, strict=True)
+        ]
+
+    def _banned(self, edge_type: EdgeType, targets: Targets) -> dict[EdgeType, np.ndarray]:
+        """The targets and their reverses, for each type that may hold them."""
+        if edge_type not in self._holders:
+            ways = {key: (key == edge_type, self.view.is_reverse(key, edge_type)) for key in self.view.graphs}
+            self._holders[edge_type] = {key: way for key, way in ways.items() if any(way)}
+        pairs, banned = np.array([targets.src, targets.dst]), {}
+        for key, (is_same, is_reverse) in self._holders[edge_type].items():
+            both = np.concatenate([pairs] * is_same + [pairs[::-1]] * is_reverse, 1)
+            banned[key] = both.take(np.lexsort(both), 1)
+        return banned
+
+    def from_links(
+        self, edge_type: EdgeType, targets: Targets, rule: NegativeRule | None, pools: list[NegativePool], seed: int
+    ) -> tuple[Start, Marks]:
+        """Seeds and marks are laid out as PyG's are."""
+        _, src, dst, labels, src_times = targets
+        count, dst_times = len(src), src_times
+        if rule:
+            rng, extra = np.random.default_rng(seed), math.ceil(count * rule.amount)
+            times = None if src_times is None else np.resize(src_times, extra)
+            dst = np.concatenate([dst, pools[1].draw(extra, times, rng)])
+            dst_times = None if src_times is None else np.resize(src_times, count + extra)
+            if not rule.is_triplet:
+                src, src_times = np.concatenate([src, pools[0].draw(extra, times, rng)]), dst_times
+                labels = np.ones(count, np.float32) if labels is None else labels
+                labels = np.concatenate([labels, np.zeros((extra, *labels.shape[1:]), labels.dtype)])
+        src_type, dst_type = ends(edge_type)
+        listed = {src_type: np.concatenate([src, dst])} if src_type == dst_type else {src_type: src, dst_type: dst}
+        seeds, places = {}, []
+        for key, ids in listed.items():
+            seeds[key], inverse = (ids, np.arange(len(ids))) if self.disjoint else np.unique(ids, return_inverse=True)
+            places.append(inverse)
+        index = np.concatenate(places)
+        marks: Marks = {"input_id": targets.input_id}
+        if rule and rule.is_triplet:
+            negatives = index[2 * count :]
+            negatives = negatives.reshape(-1, count).T if self.disjoint else negatives.reshape(count, -1)
+            marks |= {"src_index": index[:count], "dst_pos_index": index[count : 2 * count]}
+            marks |= {"dst_neg_index": negatives[:, 0] if rule.amount == 1 else negatives, "seed_time": src_times}
+        else:
+            marks |= {"edge_label_index": index.reshape(2, -1), "edge_label": labels, "edge_label_time": src_times}
+        times = None if src_times is None or dst_times is None else np.concatenate([src_times, dst_times])
+        banned = self._banned(edge_type, targets) if self.rules.exclude_targets else {}
+        return Start(seeds, seed, times, banned, count), marks
+
+
+def _fanouts(view: StoreView, given: Any) -> dict[EdgeType, list[int]]:
+    try:
+        fanouts = {key: list(given[key] if isinstance(given, Mapping) else given) for key in view.graphs}
+        if len({len(hops) for hops in fanouts.values()}) > 1:
+            raise ValueError("all types need as many hops")
+        if not all(isinstance(n, int | np.integer) and -1 <= n < 2**63 for hops in fanouts.values() for n in hops):
+            raise ValueError("each hop needs a count, or -1 for all")
+    except (ValueError, TypeError, KeyError) as error:
+        raise InvalidInputError(
+            f"num_neighbors={given!r:.80} does not suit the edge types {list(view.graphs)}: {error!r}"
+        ) from error
+    return {key: [int(count) for count in hops] for key, hops in fanouts.items()}
+
+
+def _is_given(attr: Any, what: str) -> bool:
+    if attr is not UNSAID and not isinstance(attr, str | None):
+        raise InvalidInputError(f"{what} must be an attribute's name, not {attr!r:.60}")
+    return isinstance(attr, str)
+
+
+def _weight_tables(view: StoreView, attr: Any) -> dict[EdgeType, str]:
+    if not _is_given(attr, "weight_attr"):
+        return {}
+    if not (found := view.edges_with(attr)):
+        raise view.not_found(attr, f"weight_attr={attr!r} names no edge table; the store has {view.snapshot.tables()}")
+    return found
+
+
+def _time_tables(view: StoreView, attr: Any) -> tuple[dict[NodeType, str], dict[EdgeType, str]]:
+    """The table that limits each node type and each edge type. "time" means each one's own, whatever it is called."""
+    if not _is_given(attr, "time_attr"):
+        return {}, {}
+    nodes = {key: Owner(NODE, view.stored_type(key)) for key in view.num_nodes}
+    edges = {key: Owner(EDGE, graph.name) for key, graph in view.graphs.items()}
+    named = {nodes[key]: name for key, name in view.nodes_with(attr).items()}
+    named |= {edges[key]: name for key, name in view.edges_with(attr).items()}
+    named = {owner: name for owner, name in named.items() if not view.state.tables[name].meaning.is_no_time}
+    found = {}
+    if named or attr in ("time", "edge_time"):
+        found = time_tables(view.state, [*nodes.values(), *edges.values()], named, f"time_attr={attr!r}")
+    node_times = {key: found[owner] for key, owner in nodes.items() if owner in found}
+    edge_times = {key: found[owner] for key, owner in edges.items() if owner in found}
+    if not (edge_times if attr == "edge_time" else found):
+        message = f"time_attr={attr!r} names no node or edge table; the store has {view.snapshot.tables()}"
+        raise view.not_found(attr, message)
+    return node_times, edge_times
