@@ -7,7 +7,7 @@ CPU_TORCH := torch==2.13.0+cpu
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 WARNINGS := -std=gnu11 -O2 -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Werror
 
-.PHONY: demo test lint sanitize campaign install clean
+.PHONY: demo test lint sanitize sanitize-threads campaign install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -36,6 +36,17 @@ sanitize: install
 		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16:handle_sigbus=0:allocator_may_return_null=1 $(abspath $(BIN))/python -c \
 		"import featuredb, pytest, sys; assert 'sanitized' in featuredb.__file__; sys.exit(pytest.main())" \
 		-q -s -k "not ($(UNSANITIZED))" $(abspath $(SANITIZED_TESTS))
+
+# The tests of what runs on several threads, under ThreadSanitizer.
+THREADED_TESTS ?= tests/stream/test_sweeps.py tests/adapters/test_pyg_streams.py
+sanitize-threads: install
+	rm -rf build/threads
+	CFLAGS="-g -fsanitize=thread" LDFLAGS="-fsanitize=thread" \
+		$(BIN)/python -c "import setuptools; setuptools.setup()" -q build -b build/threads --build-lib build/threads/lib
+	cd build/threads/lib && OMP_NUM_THREADS=1 TSAN_OPTIONS=halt_on_error=1:handle_sigbus=0 \
+		setarch -R env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so)" $(abspath $(BIN))/python -c \
+		"import featuredb, pytest, sys; assert 'threads' in featuredb.__file__; sys.exit(pytest.main())" \
+		-q -s $(abspath $(THREADED_TESTS))
 
 campaign: install
 	FEATUREDB_CAMPAIGN=1 $(BIN)/python -m pytest -q -s tests/reliability tests/native

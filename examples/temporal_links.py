@@ -71,6 +71,7 @@ def main(path: str, db: fdb.Database) -> None:
             [RECENT],
             np.stack([src[part], dst[part]]),
             edge_label_time=time[part] - 1,  # so that no event sees itself
+            exclude_targets=False,  # which would hide the pair's events of the second before
             time_attr="time",
             temporal_strategy="last",
             neg_sampling="triplet",

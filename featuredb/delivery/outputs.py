@@ -13,6 +13,9 @@ from ..storage.rows import Rows
 from .device import DeviceTier
 
 
+_UINT8 = np.dtype(np.uint8)
+
+
 class Outputs:
     """Rows are decoded as they are read into it, by `decoder`, unless the device will do that."""
 
@@ -30,14 +33,14 @@ class Outputs:
         pinned = self._device.pinned(count * self.row_bytes) if self._device else None
         if pinned is not None:
             return pinned.numpy(), pinned
-        rows = self._pool.empty((count * self.row_bytes,), np.dtype(np.uint8))
+        rows = self._pool.empty((count * self.row_bytes,), _UINT8)
         return rows, rows
 
     def features(self, filled: Any, slots: np.ndarray, on_device: Any) -> Any:
         """`on_device` holds the rows of the first slots, or is None."""
-        shape = (len(slots), *self._row_shape)
+        shape = (slots.size, *self._row_shape)
         if self._device is None:
-            return filled.view(self._dtype).reshape(shape)
+            return np.ndarray(shape, self._dtype, filled)
         if not math.prod(shape):
             return self._device.copy_of(np.empty(shape, self._dtype))
         rows = self._device.assemble(filled, slots, on_device, self.row_bytes)

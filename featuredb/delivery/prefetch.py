@@ -51,6 +51,8 @@ class _Prefetcher:
         self.pending: collections.deque[Step] = collections.deque()
         self._chores: collections.deque[Step] = collections.deque()
         self._is_paused = False
+        self.ahead = 0
+        """The batches of the pending steps."""
         self.failure: Exception | None = None
         """It is raised after the batches that came before it."""
 
@@ -67,9 +69,10 @@ class _Prefetcher:
 
     def read_ahead(self, count: int, may_wait: bool) -> None:
         """Starts steps until `count` batches are on their way. Unless it `may_wait`, it does only what is quick."""
-        ahead, chores = sum(step.count for step in self.pending), 0
-        while ahead < count and (may_wait or (chores < 2 * MAX_CHORES and not self._is_paused)):
-            self._retire_chores()
+        chores = 0
+        while self.ahead < count and (may_wait or (chores < 2 * MAX_CHORES and not self._is_paused)):
+            if len(self._chores) == MAX_CHORES:
+                self._retire_chores()
             if self.failure:
                 return
             if len(self._chores) == MAX_CHORES:
@@ -89,10 +92,12 @@ class _Prefetcher:
                 continue
             (self.pending if step.count else self._chores).append(step)
             self._pipeline.push(step.job, step.after)
-            ahead, chores = ahead + step.count, chores + (not step.count)
+            self.ahead += step.count
+            chores += not step.count
 
     def collect(self) -> Step:
         step = self.pending.popleft()
+        self.ahead -= step.count
         self._pipeline.wait(step.job)
         self._retire_chores()
         step.job.count(self._counters)
@@ -113,12 +118,15 @@ def prefetched(
         prefetcher.read_ahead(prefetch, may_wait=False)
         yield None
         while True:
-            prefetcher.read_ahead(1, may_wait=True)
+            if not prefetcher.pending:
+                prefetcher.read_ahead(1, may_wait=True)
             if not prefetcher.pending:
                 break
             step = prefetcher.collect()
             for left, batch in zip(range(step.count, 0, -1), step.batches(), strict=True):
-                if left == 1:  # by now the caller has let go of the step before
+                # By now the caller has let go of the step before. Python is slow while its caches are cold, as they
+                # are after every batch, so several steps are started together.
+                if left == 1 and prefetcher.ahead <= prefetch // 2:
                     prefetcher.read_ahead(prefetch, may_wait=False)
                 yield batch
         if prefetcher.failure:

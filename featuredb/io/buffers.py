@@ -45,6 +45,22 @@ def for_direct_reads(nbytes: int) -> Any:
     return ffi.gc(memory, lambda memory: process() == owner and unmap(memory, nbytes))
 
 
+class _Watch(weakref.ref):
+    """Over a leased array. It costs a fraction of `weakref.finalize`, which matters several times for each batch."""
+
+    __slots__ = ("block", "idle")
+    block: mmap.mmap
+    idle: collections.deque[mmap.mmap]
+
+
+_watches: dict[int, _Watch] = {}
+
+
+def _give_back(watch: Any, watches: dict[int, _Watch] = _watches) -> None:  # globals may be gone at exit
+    del watches[id(watch)]
+    watch.idle.append(watch.block)
+
+
 class BufferPool:
     """Hands out arrays, and reuses their memory once nothing refers to them or to any view of them."""
 
@@ -65,6 +81,8 @@ class BufferPool:
             block = None
         if block is None or not nbytes <= len(block) <= 4 * nbytes:
             block = _block(nbytes + nbytes // 4)  # the slack costs nothing until a larger batch touches it
-        lease = np.frombuffer(block, np.uint8, nbytes)  # every view has this array as its base
-        weakref.finalize(lease, self._idle.append, block).atexit = False
-        return lease.view(dtype).reshape(shape)
+        lease = np.ndarray(shape, dtype, block)  # every view has this array as its base
+        watch = _Watch(lease, _give_back)
+        watch.block, watch.idle = block, self._idle
+        _watches[id(watch)] = watch
+        return lease

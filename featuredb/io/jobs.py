@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import threading
 import weakref
 from collections.abc import Iterable
@@ -27,14 +28,12 @@ class Job:
 
     def __init__(self, ops: Iterable[Op]) -> None:
         self._ops = list(ops)
-        runs: list[tuple[Op, list]] = []
-        for op in self._ops:
-            if not runs or type(runs[-1][0]) is not type(op):
-                runs += [(op, [])]
-            runs[-1][1].append(op.fields())
-        self._arrays = [(op.KIND, ffi.new(op.CTYPE, items), len(items)) for op, items in runs]
+        self._arrays = []
+        for kind, run in itertools.groupby(self._ops, type):
+            items = list(map(kind.fields, run))
+            self._arrays += [(kind.KIND, ffi.new(kind.CTYPE, items), len(items))]
         self._runs = ffi.new("fdb_ops[]", self._arrays)
-        self.struct = ffi.new("fdb_job *", (self._runs, len(runs)))
+        self.struct = ffi.new("fdb_job *", (self._runs, len(self._arrays)))
 
     def count(self, counters: Counters) -> None:
         done = self.struct.counters

@@ -156,10 +156,11 @@ class Take(Op):
     def fields(self) -> tuple:
         source, out, window = self.source, self.out, self.window
         assert out is None or source.struct.skip_rows or out.nbytes == self._out_bytes
+        assert self.rows.itemsize == 8
         held = (ffi.NULL, 0) if window is None else (pointer(window), window.nbytes // max(source.row_bytes, 1))
         target = ffi.NULL if out is None else pointer(out)
         codec = self.decoder.struct if self.decoder else ffi.NULL
-        return source.struct, pointer(self.rows, "int64_t"), self.rows.size, target, *held, codec
+        return source.struct, buffer("int64_t[]", self.rows), self.rows.size, target, *held, codec
 
     @property
     def _out_bytes(self) -> int:
@@ -188,13 +189,14 @@ class Pack(Op):
     range: int
     pieces: np.ndarray
     counts: np.ndarray
+    row_count: int
     blocks: np.ndarray
     owners: object
 
     def fields(self) -> tuple:
-        assert len(self.blocks) == -(-int(self.counts.sum()) // self.lane.struct.block_rows)
-        pieces = pointer(self.pieces, "uint64_t"), pointer(self.counts, "int64_t"), len(self.counts)
-        return self.lane.struct, self.range, *pieces, pointer(self.blocks, "uint32_t"), len(self.blocks)
+        assert self.blocks.size == -(-self.row_count // self.lane.struct.block_rows)
+        pieces = buffer("uint64_t[]", self.pieces), buffer("int64_t[]", self.counts), self.counts.size
+        return self.lane.struct, self.range, *pieces, buffer("uint32_t[]", self.blocks), self.blocks.size
 
     def files(self) -> Sequence[CheckedFile]:
         return self.lane.files
@@ -211,6 +213,6 @@ class Locate(Op):
     slots: np.ndarray
 
     def fields(self) -> tuple:
-        assert len(self.slots) == len(self.ids)
-        cursors = ffi.NULL if self.cursors is None else ffi.cast("fdb_cursor *", pointer(self.cursors))
-        return self.lane.struct, pointer(self.ids, "int64_t"), len(self.ids), cursors, pointer(self.slots, "int64_t")
+        assert self.slots.nbytes == self.ids.nbytes == 8 * self.ids.size
+        cursors = ffi.NULL if self.cursors is None else buffer("fdb_cursor[]", self.cursors)
+        return self.lane.struct, buffer("int64_t[]", self.ids), self.ids.size, cursors, buffer("int64_t[]", self.slots)

@@ -58,8 +58,8 @@ class Counters:
 
     def add(self, **amounts: float) -> None:
         with _lock:
-            for name, amount in amounts.items():
-                self._sums[name] += amount
+            for name in amounts:
+                self._sums[name] += amounts[name]
 
     def read(self) -> dict:
         with _lock:

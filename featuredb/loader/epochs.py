@@ -273,6 +273,7 @@ class StreamEpochs(Epochs):
         self._stream: Stream | None = None
         self._stream_place: Place | None = None
         self._notes: collections.deque = collections.deque()
+        self._last_stats: Any = None
         self._passes_begun, self._owner = 0, os.getpid()
         self._open()
         super().__init__(feed.length, feed.share)
@@ -321,7 +322,7 @@ class StreamEpochs(Epochs):
     @property
     def stats(self) -> Any:
         """Of all passes so far, with what has been read ahead for the next."""
-        return self._open().stats
+        return self._last_stats if self._stream is None and self._last_stats else self._open().stats
 
     def explain(self) -> Any:
         """How it reads, what an epoch costs, and what other budgets would give. Print it, or use it as a dict."""
@@ -336,5 +337,6 @@ class StreamEpochs(Epochs):
         """Frees its memory, scratch and threads, and lets `gc` have its commit. Another pass would take them again."""
         if self._stream is not None:
             self._stream.close()
+            self._last_stats = self._stream.stats
         self._stream = self._stream_place = None
         self._feed.close()

@@ -48,6 +48,8 @@ class Lane:
         self._on_host = np.empty(0, np.uint8)
         self._pool: np.ndarray | None = None
         self._on_device: Any = None
+        self.has_device_rows = False
+        """They are its first tier."""
 
     @property
     def _gap_bytes(self) -> float:
@@ -65,6 +67,7 @@ class Lane:
             name, index.count, on_device, lambda first, last: index.rows_at(first, min(last, first + ID_STEP))
         )
         self._on_host, self._on_device = hot.load(self.rows, choice, self._options.device, self._options.share)
+        self.has_device_rows = self._on_device is not None
         self.native = NativeLane(self.rows.source, index)
         self._set_source(index.count, [])
 
@@ -75,11 +78,6 @@ class Lane:
             self._set_source(self._source.struct.hot_rows, [pieces])
         else:
             self._pool = place
-
-    @property
-    def has_device_rows(self) -> bool:
-        """They are its first tier."""
-        return self._on_device is not None
 
     def count_on_device(self, ids: np.ndarray) -> int:
         return self.native.cold(ids)[1] if self.has_device_rows else 0
@@ -92,7 +90,7 @@ class Lane:
         slots = ids
         if self._source is not self.rows.source or cursors is not None:
             ops.append(Locate(self.native, ids, cursors, slots := self._slots.empty(ids.shape, ids.dtype)))
-        out, filled = self._outputs.allocate(len(ids) - on_device)
+        out, filled = self._outputs.allocate(ids.size - on_device)
         ops.append(Take(self._source, slots, out, self._pool, self._outputs.decoder))
         return ops, functools.partial(self._outputs.features, filled, slots, self._on_device)
 

@@ -57,7 +57,11 @@ class _Room:
 
     def admit(self, number: int, bounds: np.ndarray, offsets: np.ndarray, held: np.ndarray) -> None:
         place, self._held = number % self._places, held
-        self._bounds[place], self._offsets[place], self._addresses[place] = bounds, offsets, offsets.ctypes.data
+        self._bounds[place], self._offsets[place], self._addresses[place] = (
+            bounds,
+            offsets,
+            offsets.__array_interface__["data"][0],
+        )
 
     def pack(self, step: int, waiting: range, gone: int) -> list[Pack]:
         """Takes the step. Batches before number `gone` need their blocks no more."""
@@ -75,7 +79,7 @@ class _Room:
         block, row = np.divmod(np.minimum(ends - counts, total - 1), block_rows)
         self._cursors[places, at, 0], self._cursors[places, at, 1] = blocks[block], row
         pieces = self._addresses[places] + (firsts * self._native.struct.width).astype(np.uint64)
-        return [Pack(self._native, at, pieces, counts, blocks, self._offsets[places])]
+        return [Pack(self._native, at, pieces, counts, total, blocks, self._offsets[places])]
 
     def release(self, number: int) -> np.ndarray:
         """The batch's cursors."""

@@ -3,6 +3,8 @@
 import collections
 import gc
 import os
+import subprocess
+import sys
 import traceback
 
 import numpy as np
@@ -225,3 +227,39 @@ def test_a_hub_draws_fairly_among_its_allowed_edges(db, monkeypatch, rule, repla
     assert sorted(counts) == ([470, 480, 490, 500] if rule == "last" else list(range(0, 600, 10)))
     if rule != "last":
         assert (drawn >= 300).float().mean() == pytest.approx(0.5 if rule == "uniform" else 0.745, abs=0.045)
+
+
+INTERRUPTED = """
+import os, signal, sys, threading
+from featuredb.adapters.pyg import NeighborLoader
+
+def make(io):
+    return NeighborLoader(sys.argv[1], [3, 3], batch_size=2, shuffle=True, seed=0, memory="50%", io=io)
+
+running = []
+for io in ("auto", "pread"):
+    loader, expected = make(io), make(io)
+    expected.set_epoch(1)
+    expected = [batch.e_id.tolist() for batch in expected]
+    next(batches := iter(loader))
+    if not (child := os.fork()):
+        os._exit([batch.e_id.tolist() for batch in loader] != expected)
+    assert os.waitpid(child, 0)[1] == 0 and len(list(batches)) == 99
+    try:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        while True:
+            list(loader)
+    except KeyboardInterrupt:
+        loader.set_epoch(1)
+    assert [batch.e_id.tolist() for batch in loader] == expected
+    running.append(iter(loader))
+    next(running[-1])
+print("done")
+"""
+
+
+def test_fork_ctrl_c_and_exit_in_mid_epoch(homogeneous):
+    done = subprocess.run(
+        [sys.executable, "-c", INTERRUPTED, homogeneous[0].path], capture_output=True, text=True, timeout=90
+    )
+    assert (done.returncode, done.stdout) == (0, "done\n") and "Traceback" not in done.stderr, done.stderr

@@ -26,7 +26,8 @@ def test_every_case_on_a_generated_workload(ring, capsys):
         "pyg_lib" in reason or "lance" in reason for reason in result["skipped"]
     )
     rows = {(row["case"], row.get("contender")): row for row in result["rows"]}
-    assert len({case for case, _ in rows}) == (21 if result["skipped"] else 29)
+    assert len({case for case, _ in rows}) == (23 if result["skipped"] else 32)
+    assert 100 < rows["a loader's batch", "mapped"]["calls"] < 400
     stream = rows["stream", "disk 1x"]
     assert stream["bytes_read"] > 0 and 0 < stream["first_batch_seconds"] < stream["seconds"]
     assert 1 <= stream["cold_bytes"] / rows["epoch, disk 1x", "device"]["cold_bytes"] * 1.02 < 1.04
