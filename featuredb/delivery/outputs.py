@@ -12,7 +12,6 @@ from ..io.buffers import BufferPool
 from ..storage.rows import Rows
 from .device import DeviceTier
 
-
 _UINT8 = np.dtype(np.uint8)
 
 

@@ -29,6 +29,7 @@ class Job:
     def __init__(self, ops: Iterable[Op]) -> None:
         self._ops = list(ops)
         self._arrays = []
+        kind: Any
         for kind, run in itertools.groupby(self._ops, type):
             items = list(map(kind.fields, run))
             self._arrays += [(kind.KIND, ffi.new(kind.CTYPE, items), len(items))]

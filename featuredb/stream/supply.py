@@ -216,15 +216,21 @@ class Supply:
         self._counters.add(scratch_bytes=int(choice.scratch_bytes))
         self._is_ready = True
 
+    def _is_too_short(self, intake: Intake) -> bool:
+        """Whether a loader's run of batches is best read directly. Setting up reads at least as much as memory holds,
+        so runs of a few batches go without until they have read that much themselves."""
+        if self.decision is not None or not self.is_kept:
+            return False
+        intake.look_ahead()
+        memory = self._options.budget(sum(table.nbytes for table in intake.tables.values())).memory
+        return intake.has_ended and self._counters.read().get("bytes_read", 0) < memory
+
     def steps(self, intake: Intake) -> Iterator[Step | None]:
         """The first batch is read as it is, so that it need not wait for the rest to be set up."""
         if intake.peek():
             yield self.lanes.direct_step(intake.pop())
             yield None
-        if self.decision is None and self.is_kept:
-            intake.look_ahead()
-        is_too_short = self.decision is None and self.is_kept and intake.has_ended  # for hot rows or a sweep to pay
-        decision = None if is_too_short else self.decide(intake)
+        decision = None if self._is_too_short(intake) else self.decide(intake)
         if decision and intake.peek():
             if not self._is_ready:
                 self._prepare(decision)

@@ -502,3 +502,22 @@ def test_predict_samples_where_a_hub_is_too_large(db, small, monkeypatch):
     with pytest.warns(UserWarning, match="100 neighbours do not fit"):
         gnn.predict(db, model)
     assert db["predictions"][:299].tolist() == db["whole"][:299].tolist()
+
+
+def test_link_prediction_uses_the_stores_split(db):
+    rng = np.random.default_rng(0)
+    pairs, part = np.divmod(rng.choice(60 * 60, 900, replace=False), 60), rng.integers(3, size=900)
+    with db.write() as tx:
+        tx.put("x", rng.random((60, 4), np.float32))
+        tx.put_graph("graph", np.stack(pairs), 60)
+        for number, split in enumerate(("train", "val", "test")):
+            tx.put(f"graph/{split}_mask", part == number)
+    task = gnn.training.Trainer(db, gnn.Config(task="link"), gnn.ranks.Ranks(torch.device("cpu"))).task
+
+    def edges(last, first=0):
+        return {(s, d) for s, d, p in zip(*pairs, part, strict=True) if first <= p <= last and s != d}
+
+    for number, (split, seen) in enumerate({"train": 0, "val": 0, "test": 1}.items()):
+        assert set(zip(*task.graphs[split].edges(np.arange(60)), strict=True)) == edges(seen)
+        examples = task.examples(split, 50, rng)
+        assert set(map(tuple, examples.seeds[examples.target[:, 1::-1]])) <= edges(number, number)
