@@ -14,7 +14,7 @@ CONDA_CREATE = $(MICROMAMBA) create --yes --quiet --override-channels --channel 
 .venv-pyg-lib/.made: buildtools/frameworks.mk
 	rm -rf $(@D)
 	$(CONDA_CREATE) python=3.11 pip pyg-lib=0.4.0 'pytorch=2.7.1=cpu_generic*'
-	$(@D)/bin/python -m pip install --quiet pytest hypothesis 'torch_geometric==2.6.*' pylance
+	$(@D)/bin/python -m pip install --quiet pytest hypothesis 'torch_geometric==2.6.*' pylance pandas
 	touch $@
 
 # The import makes a broken environment fail, where its tests would only skip. This torch needs NumPy 1.

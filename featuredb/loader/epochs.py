@@ -12,7 +12,7 @@ from .. import Batch, Database, Epoch, InvalidInputError, Plan, Request, Snapsho
 from .. import open as open_store
 from .._arrays import whole_number
 from ..snapshot import reopened
-from .order import Place, Share
+from .order import Place, RankShare
 
 Self = TypeVar("Self", bound="Epochs")
 StoreLike = Database | Snapshot | str | os.PathLike[str]
@@ -25,7 +25,7 @@ _LOOK_AHEAD_GROWTH = 4  # short epochs are read ahead by up to so many times as 
 class Epochs:
     """Each pass is the next epoch."""
 
-    def __init__(self, length: int | None, share: Share | None = None) -> None:
+    def __init__(self, length: int | None, share: RankShare | None = None) -> None:
         self._length, self._share = length, share
         self._place = Place(0, 0)
         self._restored: Place | None = None
@@ -146,7 +146,7 @@ class PlanEpochs(Epochs):
     ) -> None:
         if not isinstance(plan, Plan):
             raise InvalidInputError(f"expected a plan from db.plan(name), not {plan!r:.60}")
-        share = Share(len(plan), rank, world_size, uneven, bool(shuffle))
+        share = RankShare(len(plan), rank, world_size, uneven, bool(shuffle))
         super().__init__(share.length, share)
         self._plan, self._device = plan, device
         self._order = {"shuffle": bool(shuffle), "seed": whole_number(seed, "seed", None)}
@@ -197,7 +197,7 @@ class Feed:
     """Where a stream's batches come from. It must not refer to the loader, whose scratch goes when it is dropped."""
 
     length: int | None = None
-    share: Share | None = None
+    share: RankShare | None = None
     looks_across = True
     """Whether an epoch's batches may be made before the epoch before it has ended."""
     repeats = True

@@ -18,7 +18,7 @@ from .. import Snapshot
 from .._arrays import as_bytes, as_flat_ids, check_range
 from .._sizes import format_size, parse_size
 from ..io.backend import check_io, fits_in_memory
-from ..sampling.edge_list import EdgeList
+from ..sampling.edge_list import EdgesById
 from ..sampling.walk import Start, Subgraph
 from ..stream.options import default_memory, scratch_folder
 from ..stream.parcels import NO_SPAN, Parcel
@@ -88,7 +88,7 @@ class NeighborFeed(Feed):
         window = 0 if is_mapped else min(int(_WINDOW_SHARE * memory), max(graph_bytes // 4, _ENOUGH_WINDOW_BYTES))
         folder = scratch_folder(snapshot._store.root, options.get("scratch")) or Path(tempfile.gettempdir())
         room = max(int(_EDGE_LIST_SHARE * memory), _SMALL_EDGE_LIST_BYTES)
-        seeds = self.make_seeds(neighborhoods, functools.partial(EdgeList, folder=folder, memory_bytes=room, io=io))
+        seeds = self.make_seeds(neighborhoods, functools.partial(EdgesById, folder=folder, memory_bytes=room, io=io))
         self.batching.divide(seeds.count)
         self.length, self.looks_across = self.batching.length, self.batching.given is None
         self.share = None if self.length is None else self.batching.share

@@ -35,7 +35,7 @@ def _launched() -> tuple[int | None, int]:
     return int(rank) if rank.isdecimal() else None, int(size) if size.isdecimal() else 1
 
 
-class Share:
+class RankShare:
     """One rank's part of `count` batches, as for a plan. Only a shuffled pass pads by default."""
 
     def __init__(self, count: int, rank: Any, world_size: Any, uneven: str | None, is_shuffled: bool) -> None:
@@ -139,7 +139,7 @@ class Batching:
         if not self._is_batched:
             count = count // self.batch_size if self._drop_last else -(-count // self.batch_size)
         is_random = self._shuffle or hasattr(self._drawer, "generator")
-        self.share = Share(count if is_sized else 0, *self._ranks, is_random)
+        self.share = RankShare(count if is_sized else 0, *self._ranks, is_random)
         self.length = self.share.length if is_sized else None
         if not is_sized and self.share.world_size > 1:
             raise InvalidInputError("ranks can share only a sampler that has a length; pass world_size=1")

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import InvalidInputError, Table
 from .._arrays import as_array, as_flat_ids, as_ids
-from ..sampling.edge_list import EdgeList
+from ..sampling.edge_list import EdgesById
 from ..sampling.relation import Relation
 from ..sampling.walk import Start
 from ..storage.meanings import EDGE, NANOSECONDS, NODE
@@ -210,12 +210,12 @@ def _pairs(view: StoreView, edge_type: EdgeType, given: Any) -> np.ndarray:
 
 
 class LinkSeeds(Seeds):
-    """Given pairs, or stored edges: by default those that carry messages. `list_edges` makes their EdgeList."""
+    """Given pairs, or stored edges: by default those that carry messages. `list_edges` makes their EdgesById."""
 
     def __init__(
         self,
         neighborhoods: Neighborhoods,
-        list_edges: Callable[[Relation], EdgeList],
+        list_edges: Callable[[Relation], EdgesById],
         edge_label_index: Any,
         edge_label: Any,
         edge_label_time: Any,

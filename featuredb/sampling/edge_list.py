@@ -34,7 +34,7 @@ def _by_id(relation: Relation, folder: Path) -> Iterator[np.ndarray]:
         yield rows.take(stable_order(rows[:, 2]), 0)
 
 
-class EdgeList:
+class EdgesById:
     """Those that are not hidden: in memory if all would fit `memory_bytes`, or else in scratch in `folder`."""
 
     def __init__(self, relation: Relation, folder: Path, memory_bytes: int, io: str) -> None:

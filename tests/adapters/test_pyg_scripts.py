@@ -1,5 +1,6 @@
 """A PyG script moves by its import alone, under Lightning too."""
 
+import copy
 import json
 import os
 import pickle
@@ -92,9 +93,9 @@ def test_pygs_own_sampler_gets_no_other_time(homogeneous):
 
     def whole(name):
         """As PyG's sampler reads its time_attr."""
-        attrs = [attr for attr in store.get_all_tensor_attrs() if attr.attr_name == name]
+        attrs = [copy.copy(attr) for attr in store.get_all_tensor_attrs() if attr.attr_name == name]
         attrs[0].index = None
-        return store.multi_get_tensor(attrs)[0]
+        return store.get_tensor(attrs[0])
 
     assert whole("time").tolist() == list(range(200))
     with pytest.raises(fdb.InvalidInputError, match='only time_attr="time"'):

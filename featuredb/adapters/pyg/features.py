@@ -33,6 +33,13 @@ class _TensorAttr(pyg.TensorAttr):
 class _ListedAttr(_TensorAttr):
     """One that `get_all_tensor_attrs` gave."""
 
+    def __copy__(self) -> _CopiedAttr:
+        return _CopiedAttr(self.group_name, self.attr_name, self.index)
+
+
+class _CopiedAttr(_TensorAttr):
+    """PyG's own sampler reads its `time_attr` whole, through a copy of the listed attribute."""
+
 
 def _ids(index: Any, count: int) -> np.ndarray:
     """Any of PyG's kinds of index, as ids. The table checks their type and range."""
@@ -149,6 +156,8 @@ class FeatureStore(pyg.FeatureStore):
 
     def _get_tensor(self, attr: pyg.TensorAttr) -> torch.Tensor:
         index = attr.index
+        if index is None and type(attr) is _CopiedAttr and attr.attr_name != "time":
+            self._refuse_other_time()
         if self._is_own_ids(attr):
             return as_tensor(_ids(index, self._view.num_nodes[attr.group_name]))
         table = self._table(self._view.table_of(attr.group_name, attr.attr_name))
@@ -159,15 +168,17 @@ class FeatureStore(pyg.FeatureStore):
         return as_tensor(table.gather(_ids(index, len(table))))
 
     def _multi_get_tensor(self, attrs: list[pyg.TensorAttr]) -> list[torch.Tensor]:
-        """PyG's own sampler reads its `time_attr` this way, whole, and then trusts GraphStore's order by "time"."""
-        names = {attr.attr_name for attr in attrs}
-        is_whole = all(attr.index is None and isinstance(attr, _ListedAttr) for attr in attrs)
-        if is_whole and len(names) < 2 and names != {"time"} and sorting_times(self._view):
+        if not attrs:  # a typed sampler's time_attr that no nodes have
+            self._refuse_other_time()
+        return [self._get_tensor(attr) for attr in attrs]
+
+    def _refuse_other_time(self) -> None:
+        """PyG's own sampler trusts that GraphStore's order is by its `time_attr`, whichever that is."""
+        if sorting_times(self._view):
             raise InvalidInputError(
                 'PyG\'s own sampler can follow only time_attr="time" over these stores; for another, use this '
-                "package's NeighborLoader or NeighborSampler. To read whole tables, call get_tensor"
+                "package's NeighborLoader or NeighborSampler. To read a whole table, call get_tensor(group, name, None)"
             )
-        return [self._get_tensor(attr) for attr in attrs]
 
     def _get_tensor_size(self, attr: pyg.TensorAttr) -> torch.Size | None:
         if self._is_own_ids(attr):

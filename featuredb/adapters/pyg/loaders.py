@@ -269,7 +269,7 @@ class LinkNeighborLoader(SamplingLoader):
     its messages, unless `exclude_targets=False`.
 
     Example:
-        loader = LinkNeighborLoader("g.fdb", [10, 10], batch_size=256, shuffle=True, neg_sampling="binary")
+        loader = LinkNeighborLoader("g.fdb", [10, 10], batch_size=256, neg_sampling="binary", time_attr=None)
     """
 
     def __init__(

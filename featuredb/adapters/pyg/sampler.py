@@ -116,7 +116,7 @@ class NeighborSampler(BaseSampler):
 
     Example:
         stores = FeatureStore(db), GraphStore(db)
-        loader = NodeLoader(stores, NeighborSampler(db, [10, 10]), torch.arange(100), batch_size=32)
+        loader = NodeLoader(stores, NeighborSampler(db, [10, 10], time_attr=None), torch.arange(100), batch_size=32)
     """
 
     def __init__(
