@@ -30,6 +30,10 @@ class _TensorAttr(pyg.TensorAttr):
         return isinstance(other, pyg.TensorAttr) and vars(self) == vars(other)
 
 
+class _UnsortedTimeError(InvalidInputError, RuntimeError):
+    """pyg-lib raises RuntimeError where it notices such a time itself, so code that catches that catches this."""
+
+
 class _ListedAttr(_TensorAttr):
     """One that `get_all_tensor_attrs` gave."""
 
@@ -175,7 +179,7 @@ class FeatureStore(pyg.FeatureStore):
     def _refuse_other_time(self) -> None:
         """PyG's own sampler trusts that GraphStore's order is by its `time_attr`, whichever that is."""
         if sorting_times(self._view):
-            raise InvalidInputError(
+            raise _UnsortedTimeError(
                 'PyG\'s own sampler can follow only time_attr="time" over these stores; for another, use this '
                 "package's NeighborLoader or NeighborSampler. To read a whole table, call get_tensor(group, name, None)"
             )
