@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from .decoder import Decoder
 from .files import CheckedFile
 from .lanes import NativeLane
-from .native import PAGE_BYTES, ffi, lib, pointer
+from .native import PAGE_BYTES, buffer, ffi, lib, pointer
 from .source import Source
 
+_SPARE_BYTES = 8  # native code moves narrow integers a word at a time
 _LONG_BYTES = 64 << 20
 _LONG_SCATTERED_ROWS = 1024
 
@@ -30,6 +31,9 @@ class Op:
     def files(self) -> Sequence[CheckedFile]:
         """Those that an error may name."""
         return ()
+
+    def explain(self, status: int, fault: Any) -> None:
+        """Raises its own error, if that failure is one which only its kind has."""
 
     def is_long(self) -> bool:
         """Whether it may take long enough for Ctrl-C to matter."""
@@ -87,6 +91,57 @@ class Widen(Op):
         return pointer(self.narrow), self.out.size, self.width, pointer(self.out)
 
 
+class Squeeze(Op):
+    """Puts int64 `words` into fewer bytes."""
+
+    KIND, CTYPE = lib.FDB_OP_SQUEEZE, "fdb_squeeze[]"
+
+    def __init__(self, words: np.ndarray) -> None:
+        self._words = words
+        self._bytes = np.empty(words.nbytes + words.size // lib.FDB_SQUEEZE_WORDS + 1 + _SPARE_BYTES, np.uint8)
+        self._nbytes = ffi.new("uint64_t *")
+
+    def fields(self) -> tuple:
+        return buffer("int64_t[]", self._words), self._words.size, buffer("uint8_t[]", self._bytes), self._nbytes
+
+    def result(self) -> np.ndarray:
+        """Once its job has ended."""
+        self._bytes.resize(self._nbytes[0], refcheck=False)
+        return self._bytes
+
+
+@dataclass
+class Restore(Op):
+    """Fills `words` from what `Squeeze` made of them."""
+
+    KIND, CTYPE = lib.FDB_OP_RESTORE, "fdb_squeeze[]"
+    squeezed: np.ndarray
+    words: np.ndarray
+
+    def fields(self) -> tuple:
+        return buffer("int64_t[]", self.words), self.words.size, buffer("uint8_t[]", self.squeezed)
+
+
+class Deal(Op):
+    """Sorts the cold ones of some int64 ids by their range."""
+
+    KIND, CTYPE = lib.FDB_OP_DEAL, "fdb_deal[]"
+
+    def __init__(self, lane: NativeLane, ids: np.ndarray) -> None:
+        self._lane, self._ids = lane, ids
+        self._bounds = np.empty(lane.struct.range_count + 2, np.int64)
+        self._offsets = np.empty(ids.size * lane.struct.width + _SPARE_BYTES, np.uint8)
+
+    def fields(self) -> tuple:
+        outputs = buffer("int64_t[]", self._bounds), buffer("uint8_t[]", self._offsets)
+        return self._lane.struct, buffer("int64_t[]", self._ids), self._ids.size, *outputs
+
+    def result(self) -> tuple[np.ndarray, np.ndarray, int]:
+        """Once its job has ended: the ranges' bounds, the rows' offsets in them, and how many are in the first tier."""
+        self._offsets.resize(self._bounds[-2] * self._lane.struct.width + _SPARE_BYTES, refcheck=False)
+        return self._bounds[:-1], self._offsets, int(self._bounds[-1])
+
+
 @dataclass
 class Take(Op):
     """Copy `rows` of the source to `out`, which needs no room for the rows that the source skips."""
@@ -101,10 +156,11 @@ class Take(Op):
     def fields(self) -> tuple:
         source, out, window = self.source, self.out, self.window
         assert out is None or source.struct.skip_rows or out.nbytes == self._out_bytes
+        assert self.rows.itemsize == 8
         held = (ffi.NULL, 0) if window is None else (pointer(window), window.nbytes // max(source.row_bytes, 1))
         target = ffi.NULL if out is None else pointer(out)
         codec = self.decoder.struct if self.decoder else ffi.NULL
-        return source.struct, pointer(self.rows, "int64_t"), self.rows.size, target, *held, codec
+        return source.struct, buffer("int64_t[]", self.rows), self.rows.size, target, *held, codec
 
     @property
     def _out_bytes(self) -> int:
@@ -133,13 +189,14 @@ class Pack(Op):
     range: int
     pieces: np.ndarray
     counts: np.ndarray
+    row_count: int
     blocks: np.ndarray
     owners: object
 
     def fields(self) -> tuple:
-        assert len(self.blocks) == -(-int(self.counts.sum()) // self.lane.struct.block_rows)
-        pieces = pointer(self.pieces, "uint64_t"), pointer(self.counts, "int64_t"), len(self.counts)
-        return self.lane.struct, self.range, *pieces, pointer(self.blocks, "uint32_t"), len(self.blocks)
+        assert self.blocks.size == -(-self.row_count // self.lane.struct.block_rows)
+        pieces = buffer("uint64_t[]", self.pieces), buffer("int64_t[]", self.counts), self.counts.size
+        return self.lane.struct, self.range, *pieces, buffer("uint32_t[]", self.blocks), self.blocks.size
 
     def files(self) -> Sequence[CheckedFile]:
         return self.lane.files
@@ -156,6 +213,6 @@ class Locate(Op):
     slots: np.ndarray
 
     def fields(self) -> tuple:
-        assert len(self.slots) == len(self.ids)
-        cursors = ffi.NULL if self.cursors is None else ffi.cast("fdb_cursor *", pointer(self.cursors))
-        return self.lane.struct, pointer(self.ids, "int64_t"), len(self.ids), cursors, pointer(self.slots, "int64_t")
+        assert self.slots.nbytes == self.ids.nbytes == 8 * self.ids.size
+        cursors = ffi.NULL if self.cursors is None else buffer("fdb_cursor[]", self.cursors)
+        return self.lane.struct, buffer("int64_t[]", self.ids), self.ids.size, cursors, buffer("int64_t[]", self.slots)
