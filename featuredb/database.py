@@ -19,6 +19,7 @@ from .description import describe
 from .errors import InvalidInputError, NotFoundError
 from .graph import Graph
 from .io.backend import check_io
+from .io.fs import local_path
 from .passes.propagation import propagate
 from .plan import manage
 from .plan.build import check_options
@@ -83,7 +84,7 @@ class Database(Names):
         self._mode = one_of(mode, ("r", "a"), "mode")
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
             raise InvalidInputError(f"a store's path must name a folder, and {path!r} does not")
-        super().__init__(Store(Path(os.path.realpath(os.path.expanduser(path)))))
+        super().__init__(Store(Path(os.path.realpath(os.path.expanduser(local_path(path))))))
         if mode == "a":
             self._store.create_if_absent()
         self._store.check()

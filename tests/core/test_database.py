@@ -179,3 +179,10 @@ def test_auto_maps_only_what_fits(db, ring, monkeypatch):
     assert db["x"].stats.io == "mmap"
     monkeypatch.setattr(backend, "memory_limit", lambda: 6 << 20)
     assert db["x"].stats.io == "io_uring"
+
+
+def test_a_url_is_not_taken_for_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(fdb.InvalidInputError, match="s3:// begins a URL"):
+        fdb.open("s3://bucket/g.fdb", "a")
+    assert list(tmp_path.iterdir()) == []
