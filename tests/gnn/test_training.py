@@ -521,3 +521,16 @@ def test_link_prediction_uses_the_stores_split(db):
         assert set(zip(*task.graphs[split].edges(np.arange(60)), strict=True)) == edges(seen)
         examples = task.examples(split, 50, rng)
         assert set(map(tuple, examples.seeds[examples.target[:, 1::-1]])) <= edges(number, number)
+
+
+def test_no_erased_node_is_drawn_as_a_negative(db):
+    erased = [0, 1, 57, 299]
+    task = LinkTask(db.graph("graph"), gnn.Config(task="link"), erased)
+    examples = task.examples("val", 5000, np.random.default_rng(0))
+    assert set(examples.seeds[examples.target[:, 2:]].flat) == set(range(300)) - set(erased)
+
+
+def test_predictions_count_as_a_copy_of_the_nodes(db, small):
+    gnn.predict(db, gnn.train(db, model="graphsage", **small).model)
+    with pytest.raises(fdb.InvalidInputError, match="'predictions'"), db.write() as tx:
+        tx.erase_nodes([3])
