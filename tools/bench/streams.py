@@ -13,7 +13,7 @@ import numpy as np
 
 import featuredb
 
-from .measure import Meter, keep_freed_memory
+from .measure import Meter, drain, keep_freed_memory
 from .sampling import edges_of
 from .workload import CLASSES, Workload
 
@@ -113,6 +113,8 @@ def loader(workload: Workload, fanout: list[int], options: dict | None, trains: 
     attrs = [name for name in ("x", "y") if name in db]
     sampling = {"num_neighbors": fanout, "input_nodes": torch.from_numpy(seeds).view(-1), "batch_size": seeds.shape[1]}
     if options is not None:
+        if options.get("io") == "mmap":  # into the page cache, as PyG's data is loaded
+            drain(NeighborLoader(db, attrs=attrs, **sampling, **options))
         return _timed(lambda: NeighborLoader(db, attrs=attrs, **sampling, **options), use)
     theirs = _in_ram(workload, attrs, use, **sampling)
     return _timed(lambda: theirs, use) | {"workers": theirs.num_workers}  # type: ignore[attr-defined]
