@@ -118,6 +118,19 @@ def label_of(layer: Any, number: int) -> str:
     return f"layer {number} ({getattr(layer, '__name__', type(layer).__name__)})"
 
 
+def _copy_of(layer: torch.nn.Module, stand_ins: dict[int, Any]) -> torch.nn.Module:
+    """PyG 2.6 copies a `Linear` by making a new one, which loses its subclass and hooks. So those go field by field."""
+    remade = [
+        part
+        for part in layer.modules()
+        if getattr(getattr(type(part), "__deepcopy__", None), "__module__", "").startswith("torch_geometric.")
+    ]
+    stand_ins.update({id(part): object.__new__(type(part)) for part in remade})
+    for part in remade:
+        vars(stand_ins[id(part)]).update(copy.deepcopy(vars(part), stand_ins))
+    return copy.deepcopy(layer, stand_ins)
+
+
 def prepared(layer: Any, label: str, device: torch.device) -> Any:
     """A module's copy, on the device and in evaluation mode, without the graph that it may have cached."""
     owner = getattr(layer, "__self__", layer)  # a module's method
@@ -136,7 +149,7 @@ def prepared(layer: Any, label: str, device: torch.device) -> Any:
                 stand_ins[id(value)] = None
             elif isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses it
                 stand_ins[id(value)] = value.detach().clone()
-    layer = copy.deepcopy(layer, stand_ins)
+    layer = _copy_of(layer, stand_ins)
     for part in layer.modules():
         if getattr(part, "cached", False) is True:
             part.cached = False

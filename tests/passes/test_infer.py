@@ -328,7 +328,7 @@ def test_a_callable_gets_the_named_weights_of_the_edges_that_remain(db, data, we
     [
         (lambda: nn.GraphSAGE(10, 8, 2), "graph/weight", "no layer takes"),
         (lambda: nn.GCN(10, 8, 2), "nope", "names no table"),
-        (lambda: nn.GCN(10, 8, 2), "x", "a number for each"),
+        (lambda: nn.GCN(10, 8, 2), "x", "needs one for each"),
         (lambda: nn.GCN(10, 8, 2), False, "a table's name"),
         (lambda: nn.GCN(10, 8, 2), "graph/negative", "not negative"),
         (lambda: [lambda x, edges, **rest: x], "auto", "cannot tell"),
