@@ -94,7 +94,9 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--header", action=either, help="whether a first line that could be either is a header")
     add("--comments", action=either, help="whether a line that starts with # or %% and could be a row is a comment")
     add("--null-words", action=either, help="whether NULL, NA and the like mean no value among ids and classes")
-    add("--negative-labels", choices=["unlabelled", "classes", "values"], help="what labels below zero are")
+    add(
+        "--negative-labels", choices=["unlabelled", "classes", "values", "unchanged"], help="what labels below zero are"
+    )
     add("--id-column", action=either, help="whether features and labels start with the node's id")
     add("--text-ids", **_SWITCH, help="ids are names, even where they look like numbers")
     add("--edges-format", choices=["list", "matrix", "lines"], help="a row for each edge, or for each node, or (2, E)")

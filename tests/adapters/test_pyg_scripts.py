@@ -120,3 +120,14 @@ def test_lightning_trains_validates_and_resumes(homogeneous, tmp_path, ranks):
         assert sorted(seed for batch in batches for seed in batch) == list(range(60))
     validated = [seed for run in runs for batch in run["whole"]["val"] for seed in batch]
     assert sorted(validated) == sorted([*range(60, 90)] * 3)
+
+
+@pytest.mark.parametrize(
+    "y", [[-1, 1, 1, -1], [-3, -2, 0, 1], [-100, 0, 1, 1], [0, torch.nan, 1, 2], [[0.5], [1], [2], [3]]]
+)
+def test_an_objects_values_reach_the_batch_unchanged(y):
+    y, overlapping = torch.tensor(y), torch.ones(4, dtype=torch.bool)
+    data = Data(y.reshape(4, 1).float(), torch.tensor([[0], [1]]), y=y, train_mask=overlapping, test_mask=overlapping)
+    batch = NeighborLoader(data, [])([0, 1, 2, 3])
+    for attr in ("x", "y", "train_mask", "test_mask"):
+        torch.testing.assert_close(batch[attr], data[attr], rtol=0, atol=0, equal_nan=True)

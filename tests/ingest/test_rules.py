@@ -239,6 +239,7 @@ def test_negative_labels(load, refused, save):
     refused(source, "-1 beside only .1.*--negative-labels classes")
     assert load(source, negative_labels="unlabelled")["y"].tolist() == [-1, 1, -1]
     load(source, negative_labels="values").holds({"y": [-1, 1, np.nan]})
+    load(source, negative_labels="unchanged").holds({"y": [-1, 1, np.nan]})
     store = load(source, negative_labels="classes")
     assert store["y"].tolist() == [0, 1, -1] and store.texts("class_name") == ["-1", "1"]
     assert load({"labels": save("z.csv", "id,label\n2,-1\n")}, store.path, append=True)["y"].tolist() == [0, 1, 0]

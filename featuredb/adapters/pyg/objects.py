@@ -78,4 +78,12 @@ class StoredData:
         made = tempfile.mkdtemp(prefix="featuredb-data-", dir=folder)
         weakref.finalize(self, _remove, made, os.getpid())
         self.path = os.path.join(made, "data.fdb")
-        import_data(assembled(stores, isinstance(data, HeteroData)), self.path, progress=False)
+        # A batch has the object's own values, as PyG's has, so nothing is reinterpreted or questioned.
+        has_labels = any("y" in stores[store._key] and store.is_node_attr("y") for store in data.node_stores)
+        import_data(
+            assembled(stores, isinstance(data, HeteroData)),
+            self.path,
+            negative_labels="unchanged" if has_labels else None,
+            allow_leaks=True,
+            progress=False,
+        )

@@ -19,6 +19,9 @@ from .dataset import Dataset
 from .idtables import padded_table
 from .stored import stored_table
 
+KEEPING_SIGNS = ("values", "unchanged")
+"""The choices of `negative_labels` under which numbers do not become classes."""
+
 
 def normalised(labels: LazyArray) -> LazyArray:
     """One whole number for each node becomes a class. Regression targets and multi-label rows stay as they are."""
@@ -45,6 +48,9 @@ def _as_names(work: Work, classes: LazyArray) -> Texts:
 
 def _with_negatives_read(work: Work, labels: LazyArray) -> LazyArray | Texts:
     """-1 marks an unlabelled node. But beside only +1 it is as likely a class, and a lower number may be either."""
+    if work.negative_labels == "unchanged":
+        work.use("negative_labels")
+        return labels
     flat = labels.flat()
     if len(flat.shape) != 1 or flat.dtype.kind not in "if" or not flat.all(lambda c: np.isnan(c) | (c == np.floor(c))):
         return labels
@@ -79,7 +85,7 @@ def settled(work: Work, dataset: Dataset, name: str, node_type: str, labels: Laz
         check_names(work, name, names, isinstance(labels, Texts))
     if isinstance(labels, Texts):
         return coded(work, dataset, names, [labels], work.append)[0]
-    if work.negative_labels == "values" and not dataset.is_as_given:
+    if work.negative_labels in KEEPING_SIGNS and not dataset.is_as_given:
         return labels.flat()
     return labels if is_appended or dataset.is_as_given else normalised(labels)
 

@@ -55,7 +55,7 @@ def _check(work: Work, dataset: Dataset) -> None:
             count = dataset.counts.setdefault(node_type, len(rows))
             if len(rows) != count:
                 raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows, but there are {count:,} nodes")
-            if leaf == "y" and not dataset.is_as_given and work.negative_labels != "values":
+            if leaf == "y" and not dataset.is_as_given and work.negative_labels not in labels.KEEPING_SIGNS:
                 dataset.tables[name] = labels.normalised(rows)
 
     for edges in dataset.graphs.values():

@@ -57,7 +57,9 @@ class ImportOptions:
     header: bool | None = _option(bool, serves="text files whose first line could be so read")
     comments: bool | None = _option(bool, serves="text files")
     null_words: bool | None = _option(bool)
-    negative_labels: str | None = _option(("unlabelled", "classes", "values"), serves="labels that are numbers")
+    negative_labels: str | None = _option(
+        ("unlabelled", "classes", "values", "unchanged"), serves="labels that are numbers"
+    )
     allow_leaks: bool = _option(bool, False)
     id_column: bool | None = _option(bool)
     text_ids: bool = _option(bool, False)
