@@ -146,7 +146,7 @@ def test_convert_there_and_back(db, rng, draw, codec, tmp_path):
     with db.write() as tx:
         assert tx.convert("x", None) == (0, 0)
     assert_same(db["x"].view(), rows)
-    assert db.info()["format"] == 1
+    assert db["x"].codec is None
 
 
 def test_an_empty_table_takes_a_codec(db, codec):

@@ -203,7 +203,7 @@ def test_a_graph_without_edges(db, count):
         ({"table": "nope"}, "no table"),
         ({"norm": "max"}, "norm must be"),
         ({"self_loops": "no"}, "True or False"),
-        ({"weight": "x"}, "a number for each"),
+        ({"weight": "x"}, "needs one for each"),
         ({"weight": "graph/bad"}, "row 5 of table 'graph/bad' is -1"),
         ({"weight": "graph/worse", "norm": "sum"}, "row 5 of table 'graph/worse' is nan"),
         ({"graph": "two", "self_loops": True}, "bipartite"),
