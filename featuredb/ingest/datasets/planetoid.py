@@ -39,9 +39,9 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
         if getattr(value, "ndim", 0) != 2 or 0 in value.shape or (scipy.sparse.issparse(value) and "y" in part):
             raise InvalidInputError(f"{folder[prefix + part].origin} does not hold a matrix")
     allx, tx, y, ally, ty = parts.values()
-    test = read_columns(TextSheet(folder[prefix + "test.index"], bare=True).require_width(1), Pick([0], INT64))[
-        0
-    ].load()[:, 0]
+    sheet = TextSheet(folder[prefix + "test.index"], bare=True).require_width(1)
+    test = read_columns(sheet, Pick([0], INT64))[0].load()[:, 0]
+    work.rows_read.pop(sheet, None)  # in the summary, these would pass for the whole dataset
     known = len(ally)
     fits = (allx.shape[0], tx.shape, ty.shape) == (known, (len(test), allx.shape[1]), (len(test), ally.shape[1]))
     if not fits or test.min() < known or len(np.unique(test)) != len(test):
