@@ -246,7 +246,6 @@ typedef struct {
 enum {
     FDB_OP_READ,  /* fdb_range, checked */
     FDB_OP_WRITE, /* fdb_range, hashed first */
-    FDB_OP_WIDEN,
     FDB_OP_TAKE,
     FDB_OP_FILL, /* fdb_take: reads its distinct cold rows into its window, as many as fit, and points `rows` at them */
     FDB_OP_PACK,

@@ -33,7 +33,6 @@ static int write_all(fdb_reader *reader, const void *items, uint64_t count, fdb_
         return status;                                                                       \
     }
 
-ONE_BY_ONE(widen_all, fdb_widen, (fdb_widen_integers(item), 0))
 ONE_BY_ONE(take_all, fdb_take, fdb_run_take(reader, item, job))
 ONE_BY_ONE(fill_all, fdb_take, fdb_fill_window(reader, item, NULL, job))
 ONE_BY_ONE(pack_all, fdb_pack, fdb_pack_range(reader, item, job))
@@ -47,7 +46,7 @@ ONE_BY_ONE(load_all, fdb_slice *, fdb_load_slice(reader, *item, job))
 ONE_BY_ONE(add_all, fdb_slice *, fdb_add_slice(reader, *item))
 
 static operation *const OPERATIONS[] = {
-    [FDB_OP_READ] = read_all, [FDB_OP_WRITE] = write_all, [FDB_OP_WIDEN] = widen_all,   [FDB_OP_TAKE] = take_all,
+    [FDB_OP_READ] = read_all, [FDB_OP_WRITE] = write_all, [FDB_OP_TAKE] = take_all,
     [FDB_OP_FILL] = fill_all, [FDB_OP_PACK] = pack_all,   [FDB_OP_LOCATE] = locate_all, [FDB_OP_HOP] = hop_all,
     [FDB_OP_LOAD] = load_all, [FDB_OP_ADD] = add_all,     [FDB_OP_DEAL] = deal_all,     [FDB_OP_WALK] = walk_all,
     [FDB_OP_SQUEEZE] = squeeze_all, [FDB_OP_RESTORE] = restore_all,

@@ -120,8 +120,13 @@ def check_length(state: State, name: str) -> None:
         raise InvalidInputError(f"table {name!r} has {length:,} rows, but there are {count:,} {what}{cure}")
 
 
+def _stored_type(state: State, given: Any) -> str:
+    """The untyped nodes have the empty name. "nodes" means them, unless a type is called so."""
+    return "" if given is None or (given == schema.UNTYPED and given not in state.node_types) else given
+
+
 def _node_type(state: State, given: Any) -> str:
-    node_type = "" if given is None or (given == schema.UNTYPED and given not in state.node_types) else given
+    node_type = _stored_type(state, given)
     schema.find_node_type(state, node_type)
     return node_type
 
@@ -191,8 +196,7 @@ def with_ends(state: State, name: str, ends: Any) -> State:
     is_pair = isinstance(ends, tuple | list) and len(ends) == 2
     if not is_pair or not all(end is None or (isinstance(end, str) and end and "/" not in end) for end in ends):
         raise InvalidInputError(f'ends must be two node types, such as ("user", "item"), not {ends!r:.60}')
-    is_untyped = [end is None or (end == schema.UNTYPED and end not in state.node_types) for end in ends]
-    types = tuple("" if untyped else end for end, untyped in zip(ends, is_untyped, strict=True))
+    types = tuple(_stored_type(state, end) for end in ends)
     return state.described("graph", name, ends=types, is_declared=True)
 
 

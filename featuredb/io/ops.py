@@ -79,18 +79,6 @@ class Write(Op):
         return (self.file,)
 
 
-@dataclass
-class Widen(Op):
-    KIND, CTYPE = lib.FDB_OP_WIDEN, "fdb_widen[]"
-    narrow: np.ndarray
-    width: int
-    out: np.ndarray
-
-    def fields(self) -> tuple:
-        assert self.out.itemsize == 8 and self.narrow.nbytes == self.out.size * self.width
-        return pointer(self.narrow), self.out.size, self.width, pointer(self.out)
-
-
 class Squeeze(Op):
     """Puts int64 `words` into fewer bytes."""
 
