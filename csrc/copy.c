@@ -15,10 +15,9 @@ void fdb_copier_start(copier *copies, uint64_t row_bytes, uint64_t total_rows) {
 }
 
 void fdb_copier_start_take(copier *copies, const fdb_take *take, uint64_t *unfinished) {
-    const fdb_codec *codec = take->codec;
-    fdb_copier_start(copies, codec ? codec->columns * codec->item_bytes : take->source->row_bytes, take->count);
+    fdb_copier_start(copies, taken_row_bytes(take), take->count);
     copies->row_bytes = take->source->row_bytes;
-    copies->decoding = codec ? take : NULL;
+    copies->decoding = take->codec ? take : NULL;
     copies->unfinished = unfinished;
 }
 

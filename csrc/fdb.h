@@ -99,7 +99,6 @@ typedef struct {
     fdb_cache *cache;   /* or NULL */
     uint64_t gap_pages; /* a request reads through gaps of up to this many pages */
     const fdb_access *access;
-    int threads; /* for copies in place */
 } fdb_source;
 
 /* ---- Codecs: from stored rows to the rows that users get. docs/format.md has the layouts ----------- */
@@ -131,6 +130,7 @@ typedef struct {
     uint64_t tier_count;
     uint64_t block_slot, table_slot;
     const fdb_source *table;
+    uint8_t *requests; /* or NULL: a count for each row, which stops at 255 and may miss one that two threads add */
     uint64_t range_rows, range_count;
     uint64_t width; /* the bytes of a row's offset in its range */
     uint64_t block_rows, block_bytes;
@@ -214,7 +214,8 @@ typedef struct {
     uint32_t block, row;
 } fdb_cursor;
 
-/* The slot of each id. A cold one's is the next from its range's cursor; with no cursors, the table's own. */
+/* The slot of each id. A cold one's is the next from its range's cursor; with no cursors, the table's own, and
+ * the ids are then counted among the lane's requests. */
 typedef struct {
     const fdb_lane *lane;
     const int64_t *ids;
@@ -224,7 +225,7 @@ typedef struct {
 } fdb_locate;
 
 /* Deals the cold ids by range, keeping their order: range r gets offsets bounds[r] to bounds[r + 1]. The word after
- * those bounds gets the number of ids that are in the first tier. */
+ * those bounds gets the number of ids that are in the first tier. All are counted among the lane's requests. */
 typedef struct {
     const fdb_lane *lane;
     const int64_t *ids;
@@ -232,6 +233,12 @@ typedef struct {
     int64_t *bounds;
     uint8_t *offsets;
 } fdb_deal;
+
+typedef struct {
+    const uint8_t *from;
+    uint8_t *to;
+    uint64_t nbytes;
+} fdb_copy;
 
 /* Words, and the same in fewer bytes. To squeeze into, `bytes` needs 8 for each word, one more for each run of
  * FDB_SQUEEZE_WORDS, and 8 to spare. */
@@ -251,12 +258,13 @@ enum {
     FDB_OP_PACK,
     FDB_OP_LOCATE,
     FDB_OP_DEAL,
+    FDB_OP_COPY,
     FDB_OP_SQUEEZE,
     FDB_OP_RESTORE, /* fdb_squeeze, the other way */
     FDB_OP_HOP,
     FDB_OP_WALK, /* a pointer to an fdb_sample */
     FDB_OP_LOAD, /* a pointer to an fdb_slice: reads the rows of it that the strips want */
-    FDB_OP_ADD   /* the same: adds those rows to the strips that no other thread has claimed */
+    FDB_OP_ADD   /* the same: adds those rows to the strips */
 };
 
 /* An array of operations of one kind. */
@@ -297,10 +305,19 @@ int fdb_predict(fdb_reader *reader, const fdb_source *source, const int64_t *row
 /* Reads `count` blocks at scattered offsets below `nbytes`, unchecked, to probe or time a device. */
 int fdb_read_scattered(fdb_reader *reader, int fd, uint64_t nbytes, uint64_t block_bytes, uint64_t count);
 
-/* Runs jobs on a thread for each reader, or on as many as can start. A job that is `after` a failed one ends with
- * -ECANCELED, and does not run. */
+/* A limit on how many threads compute at once, which pipelines may share. One that waits for the disk does not count. */
+typedef struct fdb_cores fdb_cores;
+fdb_cores *fdb_cores_create(uint32_t count);
+void fdb_cores_destroy(fdb_cores *cores);
+
+/* A pipeline's readers divide the former between them, but each has at least the latter. */
+enum { FDB_PIPELINE_STAGING_BYTES = 24 << 20, FDB_LEAST_STAGING_BYTES = 2 << 20 };
+
+/* Runs jobs on a thread for each reader, or on as many as can start. Idle threads take a share of the running jobs'
+ * reads, writes, copies and sums. A job that is `after` a failed one ends with -ECANCELED, and does not run.
+ * `cores` may be NULL. */
 typedef struct fdb_pipeline fdb_pipeline;
-int fdb_pipeline_create(fdb_reader **readers, uint32_t count, fdb_pipeline **pipeline);
+int fdb_pipeline_create(fdb_reader **readers, uint32_t count, fdb_cores *cores, fdb_pipeline **pipeline);
 void fdb_pipeline_push(fdb_pipeline *pipeline, fdb_job *job);
 /* 0 once the job has ended; -ETIMEDOUT before that; -ECANCELED if the pipeline was stopped first. */
 int fdb_pipeline_wait(fdb_pipeline *pipeline, const fdb_job *job, uint32_t timeout_ms);
@@ -329,7 +346,6 @@ typedef struct {
     uint64_t level_count, removed_count;
     uint64_t width, source_count, id_count;
     const fdb_source *pages; /* every file, a page a row */
-    uint64_t pool_pages;     /* how many of them are held at once, unless they are mapped */
 } fdb_graph;
 
 /* A fanout of -1 takes every edge once, and goes with neither `replace` nor `takes_last`. With `replace`, a node that
@@ -364,6 +380,7 @@ typedef struct {
     const int64_t *firsts;
     fdb_rules rules;
     uint8_t *pairs;
+    uint64_t pool_pages; /* how many of the graph's are held at once, unless they are mapped */
 } fdb_hop;
 
 /* Replaces each value by one step of SplitMix64 from it. */
@@ -406,6 +423,9 @@ typedef struct {
     const fdb_hop *like;
     uint64_t source, destination;
     const int64_t *fanouts; /* one for each hop */
+    /* At the last hop it draws nothing. Each node that has edges gets one from a stand-in instead, with the id -1. The
+     * stand-in has that node's id, and follows the other nodes of the source's type and those of earlier routes. */
+    int is_summarised;
 } fdb_route;
 
 typedef struct {

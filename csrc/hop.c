@@ -420,7 +420,7 @@ static void settle(visitor *base) { fdb_copier_flush(&((hopper *)base)->copies);
 
 int fdb_run_hop(fdb_reader *reader, const fdb_hop *hop, fdb_job *job) {
     hopper self = {.base = {{.graph = hop->graph, .reader = reader, .job = job}, hop->pairs ? draw_edges : count_edges,
-                            settle, hop->count}, .hop = hop, .graph = hop->graph};
+                            settle, hop->count, hop->pool_pages}, .hop = hop, .graph = hop->graph};
     fdb_copier_start(&self.copies, 2 * hop->graph->width, 0);
     int status = 0;
     for (uint64_t i = 0; i < hop->mask_count; i++)

@@ -8,6 +8,7 @@
 #define _FILE_OFFSET_BITS 64
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdlib.h>
@@ -91,6 +92,10 @@ typedef struct {
     uint8_t *to[COPY_BLOCK];
 } copier;
 
+static inline uint64_t taken_row_bytes(const fdb_take *take) {
+    return take->codec ? take->codec->columns * take->codec->item_bytes : take->source->row_bytes;
+}
+
 void fdb_copier_start(copier *copies, uint64_t row_bytes, uint64_t total_rows);
 void fdb_copier_start_take(copier *copies, const fdb_take *take, uint64_t *unfinished);
 void fdb_copier_flush(copier *copies);
@@ -134,6 +139,19 @@ typedef struct queue {
 int fdb_uring_create(queue **created);
 int fdb_pread_create(queue **created);
 
+/* pipeline.c */
+
+/* It claims parts of the work until none is left, so any number of threads may run it at once. */
+typedef int shared_work(fdb_reader *reader, void *argument, fdb_job *job);
+/* Runs `body` on this thread, and on up to `helpers` of its pipeline's threads that are idle meanwhile. Each has its own
+ * reader and job, whose counters and first failure end up in `job`. */
+int fdb_share_work(fdb_reader *reader, uint64_t helpers, shared_work *body, void *argument, fdb_job *job);
+/* Moving this much is worth waking a helper. */
+enum { HELPER_BYTES = 2 << 20 };
+/* Around a wait, so that another thread may use the core. */
+void fdb_leave_core(const fdb_reader *reader);
+void fdb_take_core(const fdb_reader *reader);
+
 /* reader.c */
 enum { EXTENT_BYTES = 1 << 20 }; /* the longest request, unless one row is longer */
 
@@ -149,37 +167,42 @@ typedef struct {
 } extent;
 
 /* A series of reads or of writes; `next` describes one. `consume` checks and uses a read once it has arrived.
- * A task that writes has `fill` instead, which makes the bytes and returns how many; the loop pads and hashes them. */
+ * A task that writes has `fill` instead, which makes the bytes and returns how many; the loop pads and hashes them.
+ * Several threads may serve a task. `next` is called under its lock, and the others are not. */
 typedef struct task {
     bool (*next)(struct task *self, extent *read);
-    int (*consume)(struct task *self, const extent *read);
-    uint64_t (*fill)(struct task *self, const extent *write);
+    int (*consume)(const struct task *self, const extent *read, fdb_fault *fault);
+    uint64_t (*fill)(const struct task *self, const extent *write);
     bool (*meanwhile)(struct task *self); /* optional: does a little other work, and says whether more is left */
     uint64_t longest_bytes;
-    fdb_counters *counters;
-    fdb_fault *fault;
+    uint64_t about_bytes; /* of all that it moves, which decides how many threads may help */
+    bool from_maps;       /* copies from the files' maps, whatever the reader */
+    bool has_failed;      /* this and the lock are the loop's */
+    pthread_mutex_t lock;
 } task;
 
 struct fdb_reader {
     queue *queue; /* NULL copies from the files' maps */
     pid_t owner;
+    fdb_pipeline *pipeline; /* or NULL */
     int cancelled;
     unsigned in_flight;
     uint8_t *staging;
-    uint64_t staging_bytes;
+    uint64_t staging_bytes, usual_staging_bytes;
     uint64_t *workspace;
     uint64_t workspace_bytes;
     extent extents[QUEUE_DEPTH];
 };
 
-/* Through the reader's queue, if it has one. */
-int fdb_pump(fdb_reader *reader, task *work);
-/* From the files' maps, whatever the reader. */
-int fdb_pump_maps(fdb_reader *reader, task *work);
+/* Makes it one of a pipeline's `count` readers, which divide their staging memory; or with NULL, its own again. */
+void fdb_reader_join(fdb_reader *reader, fdb_pipeline *pipeline, uint32_t count);
+int fdb_pump(fdb_reader *reader, task *work, fdb_job *job);
+/* The task's next extent, which no other thread then gets. */
+bool fdb_claim(task *work, extent *next);
 
 struct fdb_access {
     int (*take)(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
-    int (*pump)(fdb_reader *reader, task *work);
+    bool from_maps;
 };
 
 /* Room for `count` words until the job ends, or NULL. */
@@ -208,7 +231,7 @@ int fdb_pack_range(fdb_reader *reader, const fdb_pack *pack, fdb_job *job);
 void fdb_locate_rows(const fdb_locate *locate);
 int fdb_run_hop(fdb_reader *reader, const fdb_hop *hop, fdb_job *job);
 int fdb_load_slice(fdb_reader *reader, fdb_slice *slice, fdb_job *job);
-int fdb_add_slice(fdb_reader *reader, fdb_slice *slice);
+int fdb_add_slice(fdb_reader *reader, fdb_slice *slice, fdb_job *job);
 
 static inline uint64_t patched_row(const fdb_source *source, uint64_t row) {
     uint64_t bit = row & source->patch_mask;

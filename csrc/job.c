@@ -1,9 +1,9 @@
 /* Running a job's operations. */
 #include "internal.h"
 
-const fdb_access *const fdb_by_requests = &(const fdb_access){fdb_take_rows, fdb_pump};
-const fdb_access *const fdb_from_maps = &(const fdb_access){fdb_take_rows, fdb_pump_maps};
-const fdb_access *const fdb_in_place = &(const fdb_access){fdb_take_mapped, fdb_pump_maps};
+const fdb_access *const fdb_by_requests = &(const fdb_access){fdb_take_rows, false};
+const fdb_access *const fdb_from_maps = &(const fdb_access){fdb_take_rows, true};
+const fdb_access *const fdb_in_place = &(const fdb_access){fdb_take_mapped, true};
 
 int fdb_run_take(fdb_reader *reader, const fdb_take *take, fdb_job *job) {
     uint64_t *unfinished = NULL;
@@ -25,6 +25,11 @@ static int write_all(fdb_reader *reader, const void *items, uint64_t count, fdb_
     return fdb_write_ranges(reader, items, count, job);
 }
 
+static int copy_bytes(const fdb_copy *copy) {
+    if (copy->nbytes) memcpy(copy->to, copy->from, copy->nbytes);
+    return 0;
+}
+
 #define ONE_BY_ONE(name, type, call)                                                         \
     static int name(fdb_reader *reader, const void *items, uint64_t count, fdb_job *job) {   \
         int status = 0;                                                                      \
@@ -38,22 +43,23 @@ ONE_BY_ONE(fill_all, fdb_take, fdb_fill_window(reader, item, NULL, job))
 ONE_BY_ONE(pack_all, fdb_pack, fdb_pack_range(reader, item, job))
 ONE_BY_ONE(locate_all, fdb_locate, (fdb_locate_rows(item), 0))
 ONE_BY_ONE(deal_all, fdb_deal, fdb_deal_rows(item))
+ONE_BY_ONE(copy_all, fdb_copy, copy_bytes(item))
 ONE_BY_ONE(squeeze_all, fdb_squeeze, (fdb_squeeze_words(item), 0))
 ONE_BY_ONE(restore_all, fdb_squeeze, (fdb_restore_words(item), 0))
 ONE_BY_ONE(walk_all, fdb_sample *, fdb_run_walk(reader, *item, job))
 ONE_BY_ONE(hop_all, fdb_hop, fdb_run_hop(reader, item, job))
 ONE_BY_ONE(load_all, fdb_slice *, fdb_load_slice(reader, *item, job))
-ONE_BY_ONE(add_all, fdb_slice *, fdb_add_slice(reader, *item))
+ONE_BY_ONE(add_all, fdb_slice *, fdb_add_slice(reader, *item, job))
 
 static operation *const OPERATIONS[] = {
     [FDB_OP_READ] = read_all, [FDB_OP_WRITE] = write_all, [FDB_OP_TAKE] = take_all,
     [FDB_OP_FILL] = fill_all, [FDB_OP_PACK] = pack_all,   [FDB_OP_LOCATE] = locate_all, [FDB_OP_HOP] = hop_all,
     [FDB_OP_LOAD] = load_all, [FDB_OP_ADD] = add_all,     [FDB_OP_DEAL] = deal_all,     [FDB_OP_WALK] = walk_all,
-    [FDB_OP_SQUEEZE] = squeeze_all, [FDB_OP_RESTORE] = restore_all,
+    [FDB_OP_SQUEEZE] = squeeze_all, [FDB_OP_RESTORE] = restore_all, [FDB_OP_COPY] = copy_all,
 };
 
 int fdb_run(fdb_reader *reader, fdb_job *job) {
-    int status = 0;
+    int status = job->status = 0;
     for (const fdb_ops *ops = job->ops; ops < job->ops + job->op_count && !status; ops++) {
         bool is_known = (size_t)ops->kind < sizeof OPERATIONS / sizeof *OPERATIONS;
         status = is_known ? OPERATIONS[ops->kind](reader, ops->items, ops->count, job) : -EINVAL;

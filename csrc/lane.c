@@ -73,7 +73,16 @@ static void deal_cold(const fdb_lane *lane, const int64_t *cold, uint64_t count,
     }
 }
 
+static void count_requests(uint8_t *requests, const int64_t *ids, uint64_t count) {
+    for (uint64_t i = 0; requests && i < count; i++) {
+        if (i + 2 * AHEAD < count) __builtin_prefetch(&requests[ids[i + 2 * AHEAD]], 1);
+        uint8_t before = LOAD(requests[ids[i]]);
+        STORE(requests[ids[i]], (uint8_t)(before + (before < UINT8_MAX)));
+    }
+}
+
 int fdb_deal_rows(const fdb_deal *deal) {
+    count_requests(deal->lane->requests, deal->ids, deal->count);
     int64_t *cold = malloc(8 * deal->count + 8);
     if (!cold) return -ENOMEM;
     uint64_t *first_tier = (uint64_t *)deal->bounds + deal->lane->range_count + 1;
@@ -85,6 +94,7 @@ int fdb_deal_rows(const fdb_deal *deal) {
 void fdb_locate_rows(const fdb_locate *locate) {
     const fdb_lane *lane = locate->lane;
     uint64_t inverse = locate->cursors ? UINT64_MAX / lane->range_rows : 0;
+    if (!locate->cursors) count_requests(lane->requests, locate->ids, locate->count);
     for (uint64_t first = 0; first < locate->count; first += LOCATE_STEP) {
         uint64_t cold[LOCATE_STEP], count = 0; /* listed first, since hot or cold is a coin toss */
         for (uint64_t i = first; i < min_u64(first + LOCATE_STEP, locate->count); i++) {
@@ -127,8 +137,8 @@ static bool next_block(task *base, extent *write) {
     return true;
 }
 
-static uint64_t fill_block(task *base, const extent *write) {
-    block_task *self = (block_task *)base;
+static uint64_t fill_block(const task *base, const extent *write) {
+    const block_task *self = (const block_task *)base;
     uint64_t row_bytes = self->lane->table->row_bytes;
     copier copies; /* what will be hashed next should stay in the cache */
     fdb_copier_start(&copies, row_bytes, self->lane->pool ? self->count : 0);
@@ -137,6 +147,16 @@ static uint64_t fill_block(task *base, const extent *write) {
         copy_row(&copies, to, self->from + (uint64_t)~self->rows[i] * row_bytes);
     fdb_copier_flush(&copies);
     return (uint64_t)(to - write->buffer);
+}
+
+static int fill_pool(fdb_reader *reader, void *argument, fdb_job *job) {
+    block_task *self = argument;
+    (void)reader, (void)job;
+    for (extent block; fdb_claim(&self->base, &block);) {
+        block.buffer = self->lane->pool + block.offset;
+        fill_block(&self->base, &block);
+    }
+    return 0;
 }
 
 /* Where most of a range's pages are wanted, it is read as it lies. `*rows` is then its first row, or else NULL. */
@@ -158,14 +178,11 @@ static int pack_group(fdb_reader *reader, const fdb_lane *lane, const uint8_t *w
                      .window_rows = lane->buffer_rows};
     int status = whole ? 0 : fdb_fill_window(reader, &take, (uint64_t *)lane->workspace + lane->group_rows, job);
     if (status) return status;
-    block_task work = {{.next = next_block, .fill = fill_block, .longest_bytes = lane->block_bytes,
-                        .counters = &job->counters, .fault = &job->fault},
+    uint64_t nbytes = count * lane->table->row_bytes;
+    block_task work = {{.next = next_block, .fill = fill_block, .longest_bytes = lane->block_bytes, .about_bytes = nbytes,
+                        .lock = PTHREAD_MUTEX_INITIALIZER},
                        lane, whole ? whole : lane->buffer, lane->workspace, count, 0, *block};
-    if (!lane->pool) status = fdb_pump(reader, &work.base);
-    for (extent block_in_pool; lane->pool && next_block(&work.base, &block_in_pool);) {
-        block_in_pool.buffer = lane->pool + block_in_pool.offset;
-        fill_block(&work.base, &block_in_pool);
-    }
+    status = lane->pool ? fdb_share_work(reader, nbytes / HELPER_BYTES, fill_pool, &work, job) : fdb_pump(reader, &work.base, job);
     *block = work.block;
     return status;
 }

@@ -62,7 +62,7 @@ static int visit_paged(void *argument) {
     visitor *self = argument;
     pager *pages = &self->pages;
     uint32_t *pending = malloc(LONGEST_RUN * sizeof *pending);
-    int status = pending ? make_pool(pages, (uint64_t)1 << bit_length(pages->graph->pool_pages / 2)) : -ENOMEM;
+    int status = pending ? make_pool(pages, (uint64_t)1 << bit_length(self->pool_pages / 2)) : -ENOMEM;
     for (uint64_t first = 0, run = FIRST_RUN; first < self->count && !status;) {
         run = min_u64(run, self->count - first);
         if ((status = visit_run(self, first, run, pending))) break;

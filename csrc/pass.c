@@ -172,7 +172,9 @@ __attribute__((target("avx2"))) static void add_with_avx2(const adder *self, con
 #define add_with_avx2 add_portably
 #endif
 
-int fdb_add_slice(fdb_reader *reader, fdb_slice *slice) {
+static int add_strips(fdb_reader *reader, void *argument, fdb_job *job) {
+    (void)job;
+    fdb_slice *slice = argument;
     const fdb_pass *pass = slice->pass;
     uint64_t room = (pass->columns + 7) / 8 * 8, *workspace = fdb_workspace(reader, 3 * room);
     if (!workspace) return -ENOMEM;
@@ -185,4 +187,8 @@ int fdb_add_slice(fdb_reader *reader, fdb_slice *slice) {
         (self.simd_level ? add_with_avx2 : add_portably)(&self, pass->strips + at);
     }
     return 0;
+}
+
+int fdb_add_slice(fdb_reader *reader, fdb_slice *slice, fdb_job *job) {
+    return fdb_share_work(reader, slice->pass->strip_count - 1, add_strips, slice, job);
 }

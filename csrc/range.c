@@ -34,24 +34,25 @@ static bool next_in_place(task *base, extent *read) {
     return true;
 }
 
-static int check_pages(task *base, const extent *read) {
+static int check_pages(const task *base, const extent *read, fdb_fault *fault) {
+    (void)base;
     for (uint64_t at = 0; at < read->nbytes; at += PAGE) {
-        int status = fdb_check_page(read->file, (read->offset + at) / PAGE, read->buffer + at, base->fault);
+        int status = fdb_check_page(read->file, (read->offset + at) / PAGE, read->buffer + at, fault);
         if (status) return status;
     }
     return 0;
 }
 
-static int consume_range(task *base, const extent *read) {
+static int consume_range(const task *base, const extent *read, fdb_fault *fault) {
     const fdb_range *range = read->context;
-    int status = check_pages(base, read);
+    int status = check_pages(base, read, fault);
     if (status) return status;
     const uint8_t *from = read->buffer + (range->offset + read->first) % PAGE;
     memcpy(landing(range) + read->first, from, read->last - read->first);
     return 0;
 }
 
-static uint64_t fill_range(task *base, const extent *write) {
+static uint64_t fill_range(const task *base, const extent *write) {
     (void)base;
     const fdb_range *range = write->context;
     memcpy(write->buffer, range->memory + write->first, write->last - write->first);
@@ -72,13 +73,16 @@ void fdb_widen_integers(const fdb_widen *widen) {
 }
 
 static int move_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, bool writes, fdb_job *job) {
-    for (const fdb_range *range = ranges; range < ranges + count; range++)
+    uint64_t nbytes = 0;
+    for (const fdb_range *range = ranges; range < ranges + count; range++) {
         if (range->offset > range->file->nbytes || range->nbytes > range->file->nbytes - range->offset)
             return fdb_fail(FDB_TRUNCATED, range->file, range->file->nbytes / PAGE, &job->fault);
+        nbytes += range->nbytes;
+    }
     range_task work = {{.next = next_of_range, .consume = consume_range, .fill = writes ? fill_range : NULL,
-                        .longest_bytes = EXTENT_BYTES, .counters = &job->counters, .fault = &job->fault},
+                        .longest_bytes = EXTENT_BYTES, .about_bytes = nbytes},
                        ranges, ranges + count, 0};
-    return fdb_pump(reader, &work.base);
+    return fdb_pump(reader, &work.base, job);
 }
 
 int fdb_read_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job) {
@@ -97,9 +101,9 @@ int fdb_read_as_they_lie(fdb_reader *reader, const fdb_source *source, uint64_t 
     fdb_range pages = {piece->file, offset - skew, page_ceil(skew + count * source->row_bytes), 0, buffer};
     *rows = buffer + skew;
     range_task work = {{.next = next_in_place, .consume = check_pages, .longest_bytes = EXTENT_BYTES,
-                        .counters = &job->counters, .fault = &job->fault},
+                        .about_bytes = pages.nbytes},
                        &pages, &pages + 1, 0};
-    return fdb_pump(reader, &work.base);
+    return fdb_pump(reader, &work.base, job);
 }
 
 int fdb_write_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job) {
@@ -126,17 +130,14 @@ static bool next_scattered(task *base, extent *read) {
     return true;
 }
 
-static int discard(task *base, const extent *read) {
-    (void)base, (void)read;
+static int discard(const task *base, const extent *read, fdb_fault *fault) {
+    (void)base, (void)read, (void)fault;
     return 0;
 }
 
 int fdb_read_scattered(fdb_reader *reader, int fd, uint64_t nbytes, uint64_t block_bytes, uint64_t count) {
     if (!reader->queue || !block_bytes || block_bytes % PAGE) return -EINVAL;
-    fdb_counters counters = {0};
-    fdb_fault fault;
-    scatter_task work = {{.next = next_scattered, .consume = discard, .longest_bytes = block_bytes,
-                          .counters = &counters, .fault = &fault},
+    scatter_task work = {{.next = next_scattered, .consume = discard, .longest_bytes = block_bytes},
                          {.fd = fd, .nbytes = nbytes}, count, count};
-    return fdb_pump(reader, &work.base);
+    return fdb_pump(reader, &work.base, &(fdb_job){0});
 }

@@ -7,12 +7,12 @@
 
 enum { CONSUME_BYTES = 1 << 20, FILL_BYTES = 512 << 10 }; /* between two looks at the queue */
 enum { STAGING_BYTES = 8 << 20, HUGE_PAGE_BYTES = 2 << 20, RETRY_LIMIT = 100, REQUEST_LIMIT_BYTES = 1 << 30 };
-enum { KEPT_WORKSPACE_BYTES = 4 << 20 };
 
 int fdb_reader_create(int io, fdb_reader **created) {
     fdb_reader *reader = calloc(1, sizeof *reader);
     if (!reader) return -ENOMEM;
     reader->owner = getpid();
+    reader->usual_staging_bytes = STAGING_BYTES;
     int status = io == FDB_IO_URING   ? fdb_uring_create(&reader->queue)
                  : io == FDB_IO_PREAD ? fdb_pread_create(&reader->queue)
                                       : 0;
@@ -48,26 +48,39 @@ uint64_t *fdb_workspace(fdb_reader *reader, uint64_t count) {
 }
 
 void fdb_trim_workspace(fdb_reader *reader) {
-    if (reader->workspace_bytes > KEPT_WORKSPACE_BYTES) drop_workspace(reader);
+    if (reader->workspace_bytes > reader->usual_staging_bytes / 2) drop_workspace(reader);
+}
+
+static void drop_staging(fdb_reader *reader) {
+    if (reader->staging) munmap(reader->staging, reader->staging_bytes);
+    reader->staging = NULL;
+    reader->staging_bytes = 0;
+}
+
+void fdb_reader_join(fdb_reader *reader, fdb_pipeline *pipeline, uint32_t count) {
+    uint64_t share = FDB_PIPELINE_STAGING_BYTES / count / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    reader->pipeline = pipeline;
+    reader->usual_staging_bytes = min_u64(max_u64(share, FDB_LEAST_STAGING_BYTES), STAGING_BYTES);
+    if (reader->staging_bytes > reader->usual_staging_bytes) drop_staging(reader);
+    fdb_trim_workspace(reader);
 }
 
 void fdb_reader_destroy(fdb_reader *reader) {
     bool forked = reader->owner != getpid();
     if (reader->queue) reader->queue->destroy(reader->queue, forked);
     if (!forked) { /* a child has neither */
-        if (reader->staging) munmap(reader->staging, reader->staging_bytes);
+        drop_staging(reader);
         drop_workspace(reader);
     }
     free(reader);
 }
 
 static int reserve_staging(fdb_reader *reader, uint64_t longest_bytes) {
-    uint64_t nbytes = (max_u64(STAGING_BYTES, longest_bytes) + HUGE_PAGE_BYTES - 1) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    uint64_t nbytes = max_u64(reader->usual_staging_bytes, longest_bytes);
+    nbytes = (nbytes + HUGE_PAGE_BYTES - 1) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
     if (nbytes <= reader->staging_bytes) return 0;
-    uint8_t *staging = fdb_map_private(nbytes);
-    if (!staging) return -ENOMEM;
-    if (reader->staging) munmap(reader->staging, reader->staging_bytes);
-    reader->staging = staging;
+    drop_staging(reader);
+    if (!(reader->staging = fdb_map_private(nbytes))) return -ENOMEM;
     reader->staging_bytes = nbytes;
     return 0;
 }
@@ -76,6 +89,7 @@ static int reserve_staging(fdb_reader *reader, uint64_t longest_bytes) {
 typedef struct {
     fdb_reader *reader;
     task *work;
+    fdb_job *job;
     uint64_t oldest, newest;
     uint64_t staging_at, staged_bytes, flight_bytes;
     uint32_t arrived[QUEUE_DEPTH]; /* tags that are read and not yet consumed, a third ring */
@@ -85,14 +99,24 @@ typedef struct {
 /* An attached file may end inside its last page. */
 static uint64_t expected_bytes(const extent *read) { return min_u64(read->nbytes, read->file->nbytes - read->offset); }
 
-static int finish(task *work, extent *read) {
+bool fdb_claim(task *work, extent *next) {
+    *next = (extent){0};
+    pthread_mutex_lock(&work->lock);
+    bool is_claimed = !LOAD(work->has_failed) && work->next(work, next);
+    pthread_mutex_unlock(&work->lock);
+    return is_claimed;
+}
+
+static int finish(pump *state, extent *read) {
+    const task *work = state->work;
+    fdb_counters *counters = &state->job->counters;
     uint64_t nbytes = expected_bytes(read);
     read->finished = true;
-    work->counters->requests++;
-    *(work->fill ? &work->counters->bytes_written : &work->counters->bytes_read) += nbytes;
+    counters->requests++;
+    *(work->fill ? &counters->bytes_written : &counters->bytes_read) += nbytes;
     if (work->fill) return 0;
     memset(read->buffer + nbytes, 0, read->nbytes - nbytes);
-    return work->consume(work, read);
+    return work->consume(work, read, &state->job->fault);
 }
 
 static void fill_and_hash(task *work, const extent *write) {
@@ -142,7 +166,7 @@ static int complete(pump *state, completion done) {
     }
     bool transient = done.result > 0 || done.result == -EINTR || done.result == -EAGAIN;
     if (!transient || ++read->retries > RETRY_LIMIT)
-        return fdb_fail(status, read->file, (read->offset + read->filled) / PAGE, state->work->fault);
+        return fdb_fail(status, read->file, (read->offset + read->filled) / PAGE, &state->job->fault);
     if (done.result == -EAGAIN) nanosleep(&(struct timespec){.tv_nsec = 10000 * read->retries}, NULL);
     submit(state, done.tag);
     return 0;
@@ -152,7 +176,7 @@ static int consume_some(pump *state) {
     extent *extents = state->reader->extents;
     for (uint64_t nbytes = 0; state->consumed_count < state->arrived_count && nbytes < CONSUME_BYTES;) {
         extent *read = &extents[state->arrived[state->consumed_count++ % QUEUE_DEPTH]];
-        int status = finish(state->work, read);
+        int status = finish(state, read);
         if (status) return status;
         nbytes += read->nbytes;
     }
@@ -168,11 +192,11 @@ static int pump_queue(void *argument) {
     pump *state = argument;
     fdb_reader *reader = state->reader;
     task *work = state->work;
-    extent next = {0};
-    bool more = work->next(work, &next), overlaps = work->meanwhile;
+    extent next;
+    bool more = fdb_claim(work, &next), overlaps = work->meanwhile;
     while (more || state->oldest < state->newest || overlaps) {
         if (LOAD(reader->cancelled)) return -ECANCELED;
-        uint64_t limit = work->fill ? state->flight_bytes + FILL_BYTES : STAGING_BYTES / 2;
+        uint64_t limit = work->fill ? state->flight_bytes + FILL_BYTES : reader->usual_staging_bytes / 2;
         while (more && state->flight_bytes < limit && reader->in_flight < QUEUE_DEPTH / 2 &&
                state->newest - state->oldest < QUEUE_DEPTH && stage(state, &next)) {
             uint32_t tag = state->newest++ % QUEUE_DEPTH;
@@ -180,14 +204,15 @@ static int pump_queue(void *argument) {
             state->flight_bytes += next.nbytes;
             if (work->fill) fill_and_hash(work, &next);
             submit(state, tag);
-            next = (extent){0};
-            more = work->next(work, &next);
+            more = fdb_claim(work, &next);
         }
         /* Waiting for a quarter keeps the device busy, and lets each system call submit many requests. */
         bool has_work = overlaps || state->consumed_count < state->arrived_count ||
                         (work->fill && more && state->flight_bytes >= limit);
         completion done[QUEUE_DEPTH];
+        if (!has_work) fdb_leave_core(reader);
         unsigned count = reader->queue->wait(reader->queue, has_work ? 0 : (reader->in_flight + 3) / 4, done);
+        if (!has_work) fdb_take_core(reader);
         reader->in_flight -= count;
         int status = 0;
         for (unsigned i = 0; i < count && !status; i++) status = complete(state, done[i]);
@@ -202,28 +227,31 @@ static int pump_maps(void *argument) {
     pump *state = argument;
     task *work = state->work;
     while (work->meanwhile && work->meanwhile(work)) continue;
-    for (extent read = {0}; work->next(work, &read); read = (extent){0}) {
+    for (extent read; fdb_claim(work, &read);) {
         if (LOAD(state->reader->cancelled)) return -ECANCELED;
         if (!read.buffer) read.buffer = state->reader->staging;
         memcpy(read.buffer, read.file->map + read.offset, expected_bytes(&read));
-        int status = finish(work, &read);
+        int status = finish(state, &read);
         if (status) return status;
     }
     return 0;
 }
 
-static int pump_with(int (*loop)(void *), fdb_reader *reader, task *work) {
+static int serve(fdb_reader *reader, void *argument, fdb_job *job) {
+    task *work = argument;
+    pump state = {.reader = reader, .work = work, .job = job};
     int status = reserve_staging(reader, work->longest_bytes);
-    if (status) return status;
-    pump state = {.reader = reader, .work = work};
-    status = fdb_guarded(loop, &state, work->fault);
+    if (!status) status = fdb_guarded(reader->queue && !work->from_maps ? pump_queue : pump_maps, &state, &job->fault);
+    if (status) STORE(work->has_failed, true);
     completion ignored[QUEUE_DEPTH];
     while (reader->in_flight) reader->in_flight -= reader->queue->wait(reader->queue, reader->in_flight, ignored);
     return status;
 }
 
-int fdb_pump_maps(fdb_reader *reader, task *work) { return work->fill ? -EINVAL : pump_with(pump_maps, reader, work); }
-
-int fdb_pump(fdb_reader *reader, task *work) {
-    return reader->queue ? pump_with(pump_queue, reader, work) : fdb_pump_maps(reader, work);
+int fdb_pump(fdb_reader *reader, task *work, fdb_job *job) {
+    if (work->fill && !reader->queue) return -EINVAL;
+    /* Rows too long for the usual staging memory would make every helper grow its own. */
+    uint64_t helpers = work->longest_bytes > reader->usual_staging_bytes ? 0 : work->about_bytes / HELPER_BYTES;
+    work->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    return fdb_share_work(reader, helpers, serve, work, job);
 }

@@ -30,7 +30,7 @@ typedef struct visitor {
     pager pages;
     void (*visit)(struct visitor *self, uint64_t at);
     void (*settle)(struct visitor *self);
-    uint64_t count;
+    uint64_t count, pool_pages;
 } visitor;
 
 int fdb_visit_all(visitor *self);

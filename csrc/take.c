@@ -14,7 +14,8 @@ typedef struct {
     fdb_cache *cache; /* gains the rows that are read; or NULL */
     uint64_t scanned; /* how far the copying of rows that are in memory has come */
     uint8_t *scanned_out;
-    copier copies;
+    uint64_t out_bytes;   /* of a row */
+    uint64_t *unfinished; /* as in a copier */
 } row_task;
 
 static inline uint64_t row_of(const row_task *self, uint64_t at) { return self->entries[at] >> self->shift; }
@@ -75,7 +76,7 @@ static bool next_of_rows(task *base, extent *read) {
 }
 
 static inline uint8_t *target_of(const row_task *self, uint64_t at) {
-    return self->out + place_of(self, at) * self->copies.out_bytes;
+    return self->out + place_of(self, at) * self->out_bytes;
 }
 
 static void add_to_cache(const row_task *self, const extent *read) {
@@ -88,20 +89,22 @@ static void add_to_cache(const row_task *self, const extent *read) {
 }
 
 /* Pages that only fill a gap are never used, so they are not checked. */
-static int consume_rows(task *base, const extent *read) {
-    row_task *self = (row_task *)base;
+static int consume_rows(const task *base, const extent *read, fdb_fault *fault) {
+    const row_task *self = (const row_task *)base;
+    copier copies;
+    fdb_copier_start_take(&copies, self->take, self->unfinished);
     uint64_t row_bytes = self->source->row_bytes, checked_bytes = 0;
     for (uint64_t i = read->first; i < read->last; i++) {
         uint64_t at = row_offset(read->context, row_of(self, i), row_bytes) - read->offset;
         for (checked_bytes = max_u64(checked_bytes, at - at % PAGE); checked_bytes < at + row_bytes;
              checked_bytes += PAGE) {
             uint64_t page = (read->offset + checked_bytes) / PAGE;
-            int status = fdb_check_page(read->file, page, read->buffer + checked_bytes, base->fault);
+            int status = fdb_check_page(read->file, page, read->buffer + checked_bytes, fault);
             if (status) return status;
         }
-        copy_row(&self->copies, target_of(self, i), read->buffer + at);
+        copy_row(&copies, target_of(self, i), read->buffer + at);
     }
-    fdb_copier_flush(&self->copies);
+    fdb_copier_flush(&copies);
     if (self->cache) add_to_cache(self, read);
     return 0;
 }
@@ -110,20 +113,26 @@ static bool copy_from_memory(task *base) {
     row_task *self = (row_task *)base;
     const fdb_source *source = self->source;
     const fdb_take *take = self->take;
-    uint64_t row_bytes = source->row_bytes, out_bytes = self->copies.out_bytes;
-    uint64_t end = min_u64(take->count, self->scanned + 1 + SCAN_BYTES / out_bytes);
+    uint64_t row_bytes = source->row_bytes, out_bytes = self->out_bytes;
+    pthread_mutex_lock(&base->lock);
+    uint64_t first = self->scanned, end = min_u64(take->count, first + 1 + SCAN_BYTES / out_bytes), kept = end - first;
+    for (uint64_t i = first; source->skip_rows && i < end; i++) kept -= (uint64_t)take->rows[i] < source->skip_rows;
     uint8_t *to = self->scanned_out;
-    for (uint64_t i = self->scanned; i < end; i++) {
+    self->scanned = end;
+    self->scanned_out += kept * out_bytes;
+    pthread_mutex_unlock(&base->lock);
+
+    copier copies;
+    fdb_copier_start_take(&copies, take, self->unfinished);
+    for (uint64_t i = first; i < end; i++) {
         int64_t row = take->rows[i];
         if ((uint64_t)row < source->skip_rows) continue;
         if (row < (int64_t)source->hot_rows)
-            copy_row(&self->copies, to, row < 0 ? take->window + (uint64_t)~row * row_bytes
-                                                : source->hot + ((uint64_t)row - source->skip_rows) * row_bytes);
+            copy_row(&copies, to, row < 0 ? take->window + (uint64_t)~row * row_bytes
+                                          : source->hot + ((uint64_t)row - source->skip_rows) * row_bytes);
         to += out_bytes;
     }
-    fdb_copier_flush(&self->copies);
-    self->scanned = end;
-    self->scanned_out = to;
+    fdb_copier_flush(&copies);
     return end < take->count;
 }
 
@@ -132,7 +141,7 @@ static bool copy_from_memory(task *base) {
 static int start(row_task *self, uint64_t *workspace, const fdb_take *take, bool closes_up, fdb_job *job) {
     const fdb_source *source = take->source;
     if (!workspace) return -ENOMEM;
-    self->base = (task){.next = next_of_rows, .consume = consume_rows, .counters = &job->counters, .fault = &job->fault,
+    self->base = (task){.next = next_of_rows, .consume = consume_rows, .from_maps = source->access->from_maps,
                         .longest_bytes = max_u64(EXTENT_BYTES, page_ceil(source->row_bytes) + PAGE)};
     self->source = source;
     self->take = take;
@@ -141,7 +150,8 @@ static int start(row_task *self, uint64_t *workspace, const fdb_take *take, bool
     self->shift = bit_length(take->count);
     self->out = self->scanned_out = take->out;
     self->cache = NULL;
-    fdb_copier_start_take(&self->copies, take, NULL);
+    self->out_bytes = taken_row_bytes(take);
+    self->unfinished = NULL;
     if (bit_length(source->pieces[source->piece_count].first_row) + self->shift > 64) return -EOVERFLOW;
 
     uint64_t count = 0, place = 0, hits = 0, skip_rows = closes_up ? source->skip_rows : 0;
@@ -159,21 +169,24 @@ static int start(row_task *self, uint64_t *workspace, const fdb_take *take, bool
         place += row >= skip_rows;
     }
     self->count = source->row_bytes ? count : 0;
+    self->base.about_bytes = take->count * self->out_bytes + self->count * PAGE / 4; /* a scattered row costs more */
     if (closes_up) job->counters.cache_hits += hits;
     return 0;
 }
 
-static void serve_from_cache(row_task *self) {
+static void serve_from_cache(row_task *self, fdb_job *job) {
     uint64_t missed = 0;
+    copier copies;
+    fdb_copier_start_take(&copies, self->take, self->unfinished);
     fdb_cache_lock();
     for (uint64_t i = 0; i < self->count; i++) {
         const uint8_t *bytes = fdb_cache_find(self->source->cache, row_of(self, i));
-        if (bytes) copy_row(&self->copies, target_of(self, i), bytes);
+        if (bytes) copy_row(&copies, target_of(self, i), bytes);
         else self->entries[missed++] = self->entries[i];
     }
-    fdb_copier_flush(&self->copies);
+    fdb_copier_flush(&copies);
     fdb_cache_unlock();
-    self->base.counters->cache_hits += self->count - missed;
+    job->counters.cache_hits += self->count - missed;
     self->count = missed;
 }
 
@@ -182,11 +195,11 @@ int fdb_take_rows(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished
     const fdb_source *source = take->source;
     int status = start(&work, fdb_workspace(reader, 2 * take->count), take, true, job);
     if (status) return status;
-    work.copies.unfinished = unfinished;
-    if ((work.cache = source->cache)) serve_from_cache(&work);
+    work.unfinished = unfinished;
+    if ((work.cache = source->cache)) serve_from_cache(&work, job);
     if (source->row_bytes && (source->hot_rows || take->window_rows)) work.base.meanwhile = copy_from_memory;
     sort_entries(&work);
-    if ((status = source->access->pump(reader, &work.base))) return status;
+    if ((status = fdb_pump(reader, &work.base, job))) return status;
     job->counters.rows += take->count;
     return 0;
 }
@@ -208,7 +221,7 @@ int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspac
     }
     work.count = distinct;
     work.out = take->window;
-    return take->source->access->pump(reader, &work.base);
+    return fdb_pump(reader, &work.base, job);
 }
 
 int fdb_predict(fdb_reader *reader, const fdb_source *source, const int64_t *rows, uint64_t count,

@@ -10,11 +10,12 @@ typedef struct {
 typedef struct {
     list keys;
     uint64_t shift, frontier; /* the nodes from `frontier` on draw next */
+    uint64_t stand_in_count;  /* they have no keys */
 } found_nodes;
 
 typedef struct {
     list src, dst, e_id;
-    uint64_t numbered; /* the sources from here on are still keys */
+    uint64_t numbered; /* the sources from here on are still keys, or else stand-ins */
 } found_edges;
 
 typedef struct {
@@ -72,8 +73,20 @@ static int begin_hop(walker *self, uint64_t number, fdb_hop *hop) {
     return 0;
 }
 
+/* An edge for each node of the hop that has any. `place_stand_ins` gives them their sources. */
+static int add_summary_edges(found_edges *edges, const fdb_hop *hop, uint64_t first_dst) {
+    if (!make_room(&edges->src, hop->count) || !make_room(&edges->dst, hop->count) || !make_room(&edges->e_id, hop->count))
+        return -ENOMEM;
+    for (uint64_t i = 0; i < hop->count; i++) {
+        if (!hop->counts[i]) continue;
+        edges->dst.items[edges->dst.count++] = (int64_t)(first_dst + i);
+        edges->e_id.items[edges->e_id.count++] = -1;
+    }
+    return 0;
+}
+
 /* Adds one hop's edges to a route's, with keys for their sources. */
-static int draw(walker *self, uint64_t number, int64_t fanout) {
+static int draw(walker *self, uint64_t number, int64_t fanout, bool is_last) {
     const fdb_walk *walk = self->sample->walk;
     const fdb_route *route = &walk->routes[number];
     const found_nodes *parents = &self->nodes[route->destination];
@@ -84,6 +97,7 @@ static int draw(walker *self, uint64_t number, int64_t fanout) {
     if (fanout < 0) hop.rules.replace = hop.rules.takes_last = hop.reads_all = 0;
     int status = begin_hop(self, number, &hop);
     if (status || (status = fdb_run_hop(self->reader, &hop, self->job))) return status;
+    if (is_last && route->is_summarised) return add_summary_edges(&self->edges[number], &hop, parents->frontier);
 
     int64_t end = (int64_t)hop.count;
     status = fdb_plan_draws(hop.counts, &end, 1, &hop.rules, &self->random, (int64_t *)hop.indptr, (uint64_t *)hop.states);
@@ -130,6 +144,19 @@ static int number_nodes(walker *self, uint64_t type) {
     return 0;
 }
 
+/* Once the last hop's nodes are numbered. */
+static void place_stand_ins(walker *self) {
+    const fdb_walk *walk = self->sample->walk;
+    for (uint64_t i = 0; i < walk->route_count; i++) {
+        found_edges *edges = &self->edges[i];
+        found_nodes *nodes = &self->nodes[walk->routes[i].source];
+        while (edges->src.count < edges->dst.count)
+            edges->src.items[edges->src.count++] = (int64_t)(nodes->keys.count + nodes->stand_in_count++);
+    }
+    for (uint64_t type = 0; type < walk->type_count; type++)
+        self->sample->sizes[(type + 1) * (walk->hop_count + 1) - 1] += (int64_t)self->nodes[type].stand_in_count;
+}
+
 static int plant_seeds(walker *self) {
     const fdb_sample *sample = self->sample;
     const fdb_walk *walk = sample->walk;
@@ -151,21 +178,38 @@ static int64_t *append(int64_t *out, const list *from) {
     return out + from->count;
 }
 
+static inline int64_t field_of(const fdb_sample *sample, const found_nodes *nodes, int64_t key, bool is_tree) {
+    if (!is_tree) return id_of(nodes, key);
+    return sample->group_count ? (key >> nodes->shift) % sample->group_count : key >> nodes->shift;
+}
+
+/* The ids, or the trees, of one type's nodes and stand-ins. */
+static inline int64_t *append_nodes(int64_t *out, const walker *self, uint64_t type, bool are_trees) {
+    const fdb_walk *walk = self->sample->walk;
+    const found_nodes *nodes = &self->nodes[type];
+    for (uint64_t i = 0; i < nodes->keys.count; i++) *out++ = field_of(self->sample, nodes, nodes->keys.items[i], are_trees);
+    for (uint64_t route = 0; route < walk->route_count; route++) {
+        const found_edges *edges = &self->edges[route];
+        const found_nodes *owners = &self->nodes[walk->routes[route].destination];
+        for (uint64_t i = edges->numbered; walk->routes[route].source == type && i < edges->dst.count; i++)
+            *out++ = field_of(self->sample, owners, owners->keys.items[edges->dst.items[i]], are_trees);
+    }
+    return out;
+}
+
 static int write_out(walker *self) {
     fdb_sample *sample = self->sample;
     const fdb_walk *walk = sample->walk;
     uint64_t count = 0;
-    for (uint64_t i = 0; i < walk->type_count; i++) count += self->nodes[i].keys.count * (walk->disjoint ? 2 : 1);
+    for (const found_nodes *nodes = self->nodes; nodes < self->nodes + walk->type_count; nodes++)
+        count += (nodes->keys.count + nodes->stand_in_count) * (walk->disjoint ? 2 : 1);
     for (uint64_t i = 0; i < walk->route_count; i++) count += 3 * self->edges[i].src.count;
     int64_t *out = sample->words = malloc(8 * count + 8);
     if (!out) return -ENOMEM;
     sample->word_count = count;
-    for (const found_nodes *nodes = self->nodes; nodes < self->nodes + walk->type_count; nodes++) {
-        for (uint64_t i = 0; i < nodes->keys.count; i++) *out++ = id_of(nodes, nodes->keys.items[i]);
-        for (uint64_t i = 0; walk->disjoint && i < nodes->keys.count; i++) {
-            int64_t tree = nodes->keys.items[i] >> nodes->shift;
-            *out++ = sample->group_count ? tree % sample->group_count : tree;
-        }
+    for (uint64_t type = 0; type < walk->type_count; type++) {
+        out = append_nodes(out, self, type, false);
+        if (walk->disjoint) out = append_nodes(out, self, type, true);
     }
     for (const found_edges *edges = self->edges; edges < self->edges + walk->route_count; edges++)
         out = append(append(append(out, &edges->src), &edges->dst), &edges->e_id);
@@ -178,15 +222,17 @@ static int take_hops(walker *self) {
     int status = plant_seeds(self);
     for (uint64_t hop = 0; hop < walk->hop_count && !status; hop++) {
         for (uint64_t i = 0; i < walk->route_count && !status; i++) {
-            status = draw(self, i, walk->routes[i].fanouts[hop]);
-            edge_sizes[i * walk->hop_count + hop] = (int64_t)(self->edges[i].src.count - self->edges[i].numbered);
+            status = draw(self, i, walk->routes[i].fanouts[hop], hop + 1 == walk->hop_count);
+            edge_sizes[i * walk->hop_count + hop] = (int64_t)(self->edges[i].dst.count - self->edges[i].numbered);
         }
         for (uint64_t i = 0; i < walk->type_count && !status; i++) {
             status = number_nodes(self, i);
             node_sizes[i * (walk->hop_count + 1) + hop + 1] = (int64_t)(self->nodes[i].keys.count - self->nodes[i].frontier);
         }
     }
-    return status ? status : write_out(self);
+    if (status) return status;
+    place_stand_ins(self);
+    return write_out(self);
 }
 
 int fdb_run_walk(fdb_reader *reader, fdb_sample *sample, fdb_job *job) {

@@ -20,6 +20,7 @@ from .errors import InvalidInputError, NotFoundError
 from .graph import Graph
 from .io.backend import check_io
 from .io.fs import local_path
+from .io.threads import Threads
 from .passes.propagation import propagate
 from .plan import manage
 from .plan.build import check_options
@@ -186,6 +187,7 @@ class Database(Names):
         *,
         hops: int | None = None,
         replace: bool = False,
+        threads: int | None = None,
         progress: bool | None = None,
     ) -> Table:
         """Write the table `out`, whose row v sums the rows of `table` over the edges of `graph` into v, and return it.
@@ -196,7 +198,7 @@ class Database(Names):
         with a name for each.
 
         It reads about `table` once for each `memory` of output, and holds the writer's lock until its one commit.
-        `progress` shows bars: always, never, or by default on a terminal.
+        It uses at most `threads` cores. `progress` shows bars: always, never, or by default on a terminal.
 
         Raises:
             InvalidInputError: `out` exists and `replace` is not set, or the table or the weights do not fit the
@@ -207,7 +209,20 @@ class Database(Names):
             db.propagate("x", out=["x1", "x2"], norm="sym", self_loops=True, memory="8GiB")
         """
         with bars(progress), self.write() as tx:
-            made = propagate(tx._staging, tx._state, table, out, graph, norm, self_loops, weight, hops, memory, replace)
+            made = propagate(
+                tx._staging,
+                tx._state,
+                table,
+                out,
+                graph,
+                norm,
+                self_loops,
+                weight,
+                hops,
+                memory,
+                replace,
+                Threads(threads),
+            )
             tx._put_derived(made, table, graph, weight)
         return self.table([*made][-1])
 
@@ -255,6 +270,7 @@ class Database(Names):
         bandwidth: float | None = None,
         iops: float | None = None,
         io: str = "auto",
+        threads: int | None = None,
         progress: bool | None = None,
     ) -> Plan:
         """Store `batches`, and lay their rows out so that an epoch reads little but long runs.
@@ -270,7 +286,7 @@ class Database(Names):
         them changes, the plan raises StalePlanError and must be sampled again. By default they are the graphs whose
         edge tables it reads.
 
-        `io` is that of `db.plan`, for the handle that is returned.
+        `io` is that of `db.plan`, for the handle that is returned. Planning uses at most `threads` cores.
 
         Raises:
             InvalidInputError: a plan has that `name`, and `replace` is not set.
@@ -282,13 +298,17 @@ class Database(Names):
         store, io = self._writable_store, check_io(io)
         options = check_options(memory, disk, build_memory, layout, window, bandwidth, iops)
         origins = None if depends_on is None else _origins(self._state, depends_on)
-        return manage.create(store, name, batches, table, origins, options, replace, bool(temporary), io, progress)
+        return manage.create(
+            store, name, batches, table, origins, options, replace, bool(temporary), io, Threads(threads), progress
+        )
 
-    def refresh_plan(self, name: str, *, io: str = "auto", progress: bool | None = None, **changes: Any) -> Plan:
+    def refresh_plan(
+        self, name: str, *, io: str = "auto", threads: int | None = None, progress: bool | None = None, **changes: Any
+    ) -> Plan:
         """Lay the plan `name` out again from its stored batches, after its table has changed or for other budgets.
 
-        `changes` are any of create_plan's memory, disk, build_memory, layout, window, bandwidth and iops. `io` and
-        `progress` are as there.
+        `changes` are any of create_plan's memory, disk, build_memory, layout, window, bandwidth and iops. `io`,
+        `threads` and `progress` are as there.
 
         Raises:
             StalePlanError: what its batches were sampled from has changed.
@@ -299,9 +319,8 @@ class Database(Names):
         store, io, earlier = self._writable_store, check_io(io), vars(self._state.find("plan", name).options)
         if unknown := changes.keys() - earlier.keys():
             raise InvalidInputError(f"refresh_plan cannot change {min(unknown)!r}; it takes {', '.join(earlier)}")
-        return Plan(
-            store, name, manage.refresh(store, name, check_options(*(earlier | changes).values()), progress), io
-        )
+        options = check_options(*(earlier | changes).values())
+        return Plan(store, name, manage.refresh(store, name, options, Threads(threads), progress), io)
 
     def drop_plan(self, name: str) -> None:
         """Remove the plan `name` and free its space. An epoch that is running ends normally; `gc` then frees the rest.

@@ -16,6 +16,7 @@ from ._sizes import Size, parse_size
 from .errors import InvalidInputError
 from .io.backend import check_io, fits_in_memory
 from .io.sampling import Hidden, random_states
+from .io.threads import Threads
 from .sampling.columns import Column
 from .sampling.relation import Frontier, Relation
 from .sampling.timing import Owner, Timing, takes_last, time_tables
@@ -194,6 +195,7 @@ class Graph:
         exclude_edges: ArrayLike | None = None,
         *,
         memory: Size = "256MiB",
+        threads: int | None = None,
         replace: bool = False,
         weight: str | None = None,
         disjoint: bool = False,
@@ -205,7 +207,8 @@ class Graph:
         """The i-th is `sample(seed_batches[i], fanout, seed + i, ...)`; `seed_time` has an item for each batch.
 
         From disk, as many batches as `memory` holds go hop by hop together, and share their reads. With `io="auto"`
-        it reads from disk if the graph is over half of the memory that the process may use.
+        it reads from disk if the graph is over half of the memory that the process may use. It uses at most
+        `threads` cores.
 
         `exclude_edges`, `replace`, `weight`, `disjoint`, `time`, `temporal_strategy` and `time_window` are as for
         `sample`, and so are the errors.
@@ -228,7 +231,7 @@ class Graph:
                     raise InvalidInputError(f"seed_time has no item for batch {at}")
                 yield self._start(walk, seeds, first + at, time, own)
 
-        return map(_as_sample, walk.many(starts(), memory_bytes))
+        return map(_as_sample, walk.many(starts(), memory_bytes, Threads(threads)))
 
     def _excluded(self, exclude_edges: Any) -> Hidden:
         if exclude_edges is None:

@@ -81,8 +81,7 @@ class Names(abc.ABC):
 
         `io` is "io_uring", "pread", "mmap", or "auto": mmap if no `cache` is given and the table, with all that is
         mapped already, takes at most half the memory that the process may use; or else io_uring, or pread where that
-        is refused. `cache` is the size of a scan-resistant row cache. `threads` copy the rows of a large gather from
-        a mapped table.
+        is refused. `cache` is the size of a scan-resistant row cache. `threads` share a large gather.
 
         Raises:
             NotFoundError: there is no such table.
@@ -119,6 +118,7 @@ class Names(abc.ABC):
         device_memory: Size = 0,
         io: str = "auto",
         share: bool | None = None,
+        threads: int | None = None,
     ) -> Stream:
         """Read the rows of fresh `batches`, which may be endless, and yield them as `Batch`es in the same order.
 
@@ -128,11 +128,11 @@ class Names(abc.ABC):
 
         `memory` caps all that the stream holds but for `prefetch + 2` batches, and `disk` its nameless files in
         `scratch`. None takes a safe share of each. `hot` is the ids to keep in memory, hottest first, or a dict of
-        them by table; by default they are those of highest degree. With a torch `device`, features are tensors
-        there, and `device_memory` more of hot rows live there. With `share`, the processes on this host hold one
-        copy of the hot rows, as the ranks of torch.distributed do by default.
+        them by table; by default they are those of highest degree, and then those that are asked for most. With
+        a torch `device`, features are tensors there, and `device_memory` more of hot rows live there. With `share`,
+        the processes on this host hold one copy of the hot rows, as the ranks of torch.distributed do by default.
 
-        `prefetch` batches are read ahead, and `io` is as for a table.
+        `prefetch` batches are read ahead, on at most `threads` cores, and `io` is as for a table.
 
         Raises:
             OutOfRangeError: a batch has an id outside its table.
@@ -147,7 +147,9 @@ class Names(abc.ABC):
         reading: dict[str, Any] = {"hot": hot, "scratch": scratch, "prefetch": prefetch, "io": io, "share": share}
 
         def start(state: State) -> Stream:
-            options = check_options(self._store.root, state, table, device=device, **budgets, **reading)
+            options = check_options(
+                self._store.root, state, table, device=device, threads=threads, **budgets, **reading
+            )
             if table is not None:
                 state = State(state.version, {table: state.tables[table]}, state.graphs)
             return Stream(self._store.data, state, Snapshot(self._store, state), batches, options)

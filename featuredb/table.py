@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, cast, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import as_array, as_flat_ids, as_ids, as_tensor, check_range, is_tensor, whole_number
+from ._arrays import as_array, as_flat_ids, as_ids, as_tensor, check_range, is_tensor
 from ._sizes import Size, parse_size
 from .errors import InvalidInputError
-from .io.backend import check_io, cpu_count
+from .io.backend import check_io
 from .io.buffers import BufferPool
 from .io.stats import Counters, Stats
+from .io.threads import Threads
 from .storage.records import TableRecord
 from .storage.rows import Rows
 from .storage.store import Store
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 _POOLED_BYTES = 512 << 20
 _WARM_STEP_BYTES = 32 << 20
-_DEFAULT_THREADS = 8
 
 
 def _reopen(store: Store, name: str, *arguments: Any) -> Table:
@@ -40,14 +40,14 @@ class Table:
         self, store: Store, name: str, record: TableRecord, io: str, cache: Size | None, threads: int | None
     ) -> None:
         cache_bytes = 0 if cache is None else parse_size(cache, "cache", record.nbytes)
-        thread_count = min(cpu_count(), _DEFAULT_THREADS) if threads is None else whole_number(threads, "threads", 1)
+        self._threads = Threads(threads)
         self._arguments = (store, name, record, io, cache, threads)
         self._name, self._record, self._shape, self._dtype = name, record, record.shape, record.numpy_dtype
         self._rows = Rows(store.data, name, record, check_io(io), may_map=cache is None)
         self._has_cache = cache_bytes > 0
         self._rows.add_cache(cache_bytes)
         if not cache_bytes:
-            self._rows.copy_in_place(thread_count)
+            self._rows.copy_in_place()
         self._buffers, self._counters = BufferPool(2, _POOLED_BYTES), Counters()
 
     def __reduce__(self) -> tuple:
@@ -118,7 +118,7 @@ class Table:
         else:
             rows = self._checked_out(out, shape)
             wanted = wanted.copy() if np.may_share_memory(wanted, rows) else wanted
-        self._rows.gather(wanted.reshape(-1), rows, self._counters)
+        self._rows.gather(wanted.reshape(-1), rows, self._counters, self._threads)
         if out is not None:
             return out
         return as_tensor(rows).to(cast("Tensor", ids).device) if is_tensor(ids) else rows

@@ -40,6 +40,14 @@ class Batch:
     """Whether it is a repeat that only evens out the ranks."""
 
 
+@dataclass(frozen=True, eq=False)
+class SentBatch(Batch):
+    """For loaders, which want all of a batch on the device. These are its ids and payload there."""
+
+    sent_ids: dict[str, Any]
+    sent_payload: dict[Any, Any]
+
+
 def check_batches(batches: Any) -> None:
     if isinstance(batches, str | bytes) or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
         raise InvalidInputError(f"batches must be an iterable of id arrays or Requests, not {batches!r:.60}")

@@ -5,12 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from .._arrays import as_tensor
 from ..errors import InvalidInputError
+from ..io.buffers import BufferPool
+from .batch import Batch, SentBatch
+
+_UINT8 = np.dtype(np.uint8)
 
 
 @functools.cache
@@ -21,10 +27,62 @@ def _side_stream(device: Any) -> Any:
     return torch.cuda.Stream(device)
 
 
-class DeviceTier:
-    """Rows are handled as the widest integers that divide them, which every device can index."""
+@functools.cache
+def tensor_dtype(dtype: np.dtype) -> Any:
+    return as_tensor(np.empty(0, dtype)).dtype
 
-    def __init__(self, device: Any) -> None:
+
+class HostBytes:
+    """Memory that native code fills, through `array`, and that then goes to the device in one copy."""
+
+    def __init__(self, array: np.ndarray, pinned: Any = None) -> None:
+        self.array = array
+        self._pinned = pinned
+
+    def __getitem__(self, part: slice) -> HostBytes:
+        return HostBytes(self.array[part], None if self._pinned is None else self._pinned[part])
+
+    def tensor(self) -> Any:
+        """torch keeps a pinned block from reuse until its copies have ended, if they were made from its own tensor."""
+        return as_tensor(self.array) if self._pinned is None else self._pinned
+
+
+def host_bytes(nbytes: int, pool: BufferPool, device: DeviceTier | None) -> HostBytes:
+    """From torch's cache of pinned memory if the device gains by that, and otherwise from the pool."""
+    pinned = device.pinned(nbytes) if device else None
+    return HostBytes(pool.empty((nbytes,), _UINT8)) if pinned is None else HostBytes(pinned.numpy(), pinned)
+
+
+class Sending:
+    """Batches whose copies and kernels have been queued on the side stream."""
+
+    def __init__(self, batches: list[Batch], stream: Any) -> None:
+        self._batches, self._stream = batches, stream
+        self._done: Any = None if stream is None else stream.record_event()
+
+    def _tensors(self) -> Iterator[Any]:
+        for batch in self._batches:
+            yield from batch.features.values() if isinstance(batch.features, dict) else [batch.features]
+            if isinstance(batch, SentBatch):
+                yield from (*batch.sent_ids.values(), *batch.sent_payload.values())
+
+    def received(self) -> list[Batch]:
+        """The caller's stream waits for them. The host does not."""
+        if self._stream is not None:
+            import torch
+
+            current = torch.cuda.current_stream(self._stream.device)
+            current.wait_event(self._done)
+            for tensor in self._tensors():
+                tensor.record_stream(current)  # so that its memory is not reused while the model still reads it
+        return self._batches
+
+
+class DeviceTier:
+    """Rows are handled as the widest integers that divide them, which every device can index. All its tensors are made
+    on one side stream. With `sends_all`, batches are `SentBatch`es."""
+
+    def __init__(self, device: Any, sends_all: bool = False) -> None:
         import torch
 
         self._torch = torch
@@ -33,7 +91,18 @@ class DeviceTier:
         except (RuntimeError, AssertionError, TypeError, ImportError) as error:
             raise InvalidInputError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from error
         self.name = str(self._device)
+        self.sends_all = sends_all
         self._stream = _side_stream(self._device) if self._device.type == "cuda" else None
+
+    def __reduce__(self) -> tuple:
+        return DeviceTier, (self.name, self.sends_all)
+
+    @staticmethod
+    def of(given: Any) -> DeviceTier | None:
+        return given if given is None or isinstance(given, DeviceTier) else DeviceTier(given)
+
+    def _aside(self) -> AbstractContextManager:
+        return contextlib.nullcontext() if self._stream is None else self._torch.cuda.stream(self._stream)
 
     def _words(self, row_bytes: int) -> tuple[Any, int]:
         word_bytes = math.gcd(row_bytes, 8)
@@ -41,43 +110,62 @@ class DeviceTier:
 
     def empty(self, count: int, row_bytes: int) -> Any:
         dtype, words = self._words(row_bytes)
-        return self._torch.empty((count, words), dtype=dtype, device=self._device)
+        with self._aside():
+            return self._torch.empty((count, words), dtype=dtype, device=self._device)
 
     def upload(self, rows: Any, data: np.ndarray) -> None:
         if len(data):
-            rows.copy_(as_tensor(data).view(rows.dtype).view(rows.shape))
-
-    def pinned(self, nbytes: int) -> Any:
-        """Host memory for a batch, or None if ordinary memory will do. torch reuses a pinned block only once the
-        copies from it have finished."""
-        return self._torch.empty(nbytes, dtype=self._torch.uint8, pin_memory=True) if self._stream else None
+            with self._aside():
+                rows.copy_(as_tensor(data).view(rows.dtype).view(rows.shape))
 
     def copy_of(self, array: np.ndarray) -> Any:
-        return as_tensor(array).to(self._device)
+        """For setting up, since the host waits for it."""
+        with self._aside():
+            return as_tensor(array).to(self._device)
 
-    def assemble(self, rest: Any, slots: np.ndarray, hot: Any, row_bytes: int) -> Any:
-        """A batch that is not empty, as a matrix of bytes that is ready on the current stream.
+    def pinned(self, nbytes: int) -> Any:
+        """None if ordinary memory will do."""
+        return None if self._stream is None else self._torch.empty(nbytes, dtype=self._torch.uint8, pin_memory=True)
 
-        `rest` is the bytes of the rows that are not in `hot`, in order, as an array or a pinned tensor. `hot` may be
-        None.
-        """
+    def send(self, make: Callable[[], Iterable[Batch]]) -> Sending:
+        """`make` may call the methods below, none of which waits for the device."""
+        with self._aside():
+            return Sending(list(make()), self._stream)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        return self._torch.zeros(shape, dtype=tensor_dtype(dtype), device=self._device)
+
+    def joined(self, parts: list[Any], dtype: np.dtype) -> Any:
+        return self._torch.cat([part.to(tensor_dtype(dtype)) for part in parts])
+
+    def moved(self, data: HostBytes) -> Any:
+        return data.tensor().to(self._device, non_blocking=self._stream is not None)
+
+    def moved_views(self, data: HostBytes, views: Mapping[Any, np.ndarray]) -> dict[Any, Any]:
+        """Tensors for contiguous views of its array, from one copy."""
+        whole, base, tensors = self.moved(data), data.array.ctypes.data, {}
+        for key, view in views.items():
+            if view.size:
+                start = view.ctypes.data - base
+                tensors[key] = whole[start : start + view.nbytes].view(tensor_dtype(view.dtype)).view(view.shape)
+            else:
+                tensors[key] = self.zeros(view.shape, view.dtype)
+        return tensors
+
+    def assemble(self, rest: HostBytes, slots: HostBytes | None, hot: Any, row_bytes: int) -> Any:
+        """A batch that is not empty, as a matrix of bytes. `rest` has the rows that are not in `hot`, in order, and
+        `slots` is int64. `hot` may be None."""
         torch, (word, words) = self._torch, self._words(row_bytes)
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            rows = self._moved(rest).view(word).view(-1, words) if len(rest) else None
-            if hot is not None:
-                here = slots.view(np.uint64) < len(hot)
-                rest, rows = rows, hot.index_select(0, self._moved(slots * here))
-                if rest is not None:
-                    rows.index_copy_(0, self._moved(np.flatnonzero(~here)), rest)
-        assert rows is not None
-        if self._stream:
-            current = torch.cuda.current_stream(self._device)
-            current.wait_stream(self._stream)
-            rows.record_stream(current)  # so that its memory is not reused while the model still reads it
+        rest_count = len(rest.array) // row_bytes
+        others = self.moved(rest).view(word).view(rest_count, words) if rest_count else None
+        if hot is None:
+            assert others is not None
+            return others.view(torch.uint8)
+        assert slots is not None
+        numbers = self.moved(slots).view(torch.int64)
+        is_other = (numbers < 0) | (numbers >= len(hot))
+        rows = hot.index_select(0, numbers.masked_fill(is_other, 0))
+        if others is not None:  # `nonzero` would make the host wait for its length
+            ranks = torch.arange(1, rest_count + 1, device=self._device)
+            rows.index_copy_(0, torch.searchsorted(is_other.cumsum(0), ranks), others)
         return rows.view(torch.uint8)
-
-    def _moved(self, data: Any) -> Any:
-        tensor = as_tensor(data) if isinstance(data, np.ndarray) else data
-        if self._stream and not tensor.is_pinned():
-            tensor = tensor.pin_memory()
-        return tensor.to(self._device, non_blocking=self._stream is not None)

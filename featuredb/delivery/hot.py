@@ -13,6 +13,7 @@ from ..errors import InvalidInputError
 from ..io.buffers import aligned_bytes
 from ..io.shared import shared_bytes
 from ..io.stats import Counters
+from ..io.threads import Threads
 from ..storage.rows import Rows
 from .device import DeviceTier
 
@@ -52,31 +53,35 @@ class HotRows:
         self._counters = counters
         self._held: dict[str, tuple[tuple, np.ndarray, Any]] = {}
 
-    def load(self, rows: Rows, choice: HotChoice, device: DeviceTier | None, share: bool) -> tuple[np.ndarray, Any]:
+    def load(
+        self, rows: Rows, choice: HotChoice, device: DeviceTier | None, share: bool, threads: Threads
+    ) -> tuple[np.ndarray, Any]:
         """The rows on the host, and those on the device. With `share`, the processes on this host use one copy."""
         key = (choice.name, choice.device_rows, device.name if device and choice.device_rows else None)
         held = self._held.pop(rows.label, None)
         if held is None or held[0] != key:
             del held  # to make room
-            on_device = self._on_device(rows, choice, device) if device and choice.device_rows else None
-            held = key, self._on_host(rows, choice, share), on_device
+            on_device = self._on_device(rows, choice, device, threads) if device and choice.device_rows else None
+            held = key, self._on_host(rows, choice, share, threads), on_device
         self._held[rows.label] = held
         return held[1], held[2]
 
-    def _read(self, rows: Rows, choice: HotChoice, first: int, last: int, out: np.ndarray, decodes: bool) -> None:
+    def _read(
+        self, rows: Rows, choice: HotChoice, first: int, last: int, out: np.ndarray, decodes: bool, threads: Threads
+    ) -> None:
         """Each step may be a pass over the table, so it is as long as the untouched part of `out` can pay for."""
         row_bytes, own, at = len(out) // max(last - first, 1), Counters(), first
         while at < last:
             step = max(_LEAST_STEP_ROWS, (last - at) * row_bytes // (row_bytes + _BYTES_PER_ID))
             ids = choice.ids(at, min(last, at + step))
-            rows.gather(ids, out[(at - first) * row_bytes :][: len(ids) * row_bytes], own, decodes=decodes)
+            rows.gather(ids, out[(at - first) * row_bytes :][: len(ids) * row_bytes], own, threads, decodes=decodes)
             at += len(ids)
             del ids
         self._counters.add(warmup_bytes=own.read().get("bytes_read", 0))
 
-    def _on_host(self, rows: Rows, choice: HotChoice, share: bool) -> np.ndarray:
+    def _on_host(self, rows: Rows, choice: HotChoice, share: bool, threads: Threads) -> np.ndarray:
         def fill(out: np.ndarray) -> None:
-            self._read(rows, choice, choice.device_rows, choice.count, out, decodes=False)
+            self._read(rows, choice, choice.device_rows, choice.count, out, False, threads)
 
         nbytes = (choice.count - choice.device_rows) * rows.record.row_bytes
         held = shared_bytes(f"featuredb-{choice.name}-{choice.device_rows}", nbytes, fill) if share else None
@@ -84,11 +89,11 @@ class HotRows:
             fill(held := aligned_bytes(nbytes))
         return held
 
-    def _on_device(self, rows: Rows, choice: HotChoice, device: DeviceTier) -> Any:
+    def _on_device(self, rows: Rows, choice: HotChoice, device: DeviceTier, threads: Threads) -> Any:
         row_bytes, decodes = rows.record.sent_row_bytes, not rows.record.is_sent_encoded
         held, step = device.empty(choice.device_rows, row_bytes), max(1, _UPLOAD_BYTES // max(row_bytes, 1))
         for first in range(0, choice.device_rows, step):
             last = min(first + step, choice.device_rows)
-            self._read(rows, choice, first, last, part := aligned_bytes((last - first) * row_bytes), decodes)
+            self._read(rows, choice, first, last, part := aligned_bytes((last - first) * row_bytes), decodes, threads)
             device.upload(held[first:last], part)
         return held

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import errno
 import os
 import time
@@ -11,15 +12,15 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ..errors import InvalidInputError
-from ..io.backend import cpu_count
 from ..io.jobs import Job, Pipeline
 from ..io.readers import Backend
 from ..io.stats import Counters
+from ..io.threads import Threads
 from .batch import Batch
+from .device import DeviceTier, Sending
 
 MAX_CHORES = 8
 """The most steps without batches that are unfinished at once."""
-_MAX_THREADS = 4
 
 Self = TypeVar("Self", bound="Batches")
 
@@ -34,15 +35,13 @@ class Step:
     count: int = 0
     batches: Callable[[], Iterable[Batch]] = tuple
     """Called once the job has ended."""
+    sending: Sending | None = None
+    """Its batches, if they are on their way to a device already."""
 
     @property
     def number(self) -> int:
         """From 1. It is known once the next step has been asked for."""
         return self.job.struct.number
-
-
-def thread_count(steps_ahead: int) -> int:
-    return max(1, min(steps_ahead, cpu_count(), _MAX_THREADS))
 
 
 class _Prefetcher:
@@ -106,13 +105,25 @@ class _Prefetcher:
         step.job.check()
         return step
 
+    def send_next(self, device: DeviceTier) -> None:
+        """Starts the copies of the next step, if it has been read. A failure is met again in that step's turn."""
+        step = self.pending[0] if self.pending else None
+        if step and not step.sending and self._pipeline.has_ended(step.job) and not step.job.struct.status:
+            with contextlib.suppress(Exception):
+                step.sending = device.send(step.batches)
+
 
 def prefetched(
-    steps: Iterator[Step | None], backend: Backend, threads: int, prefetch: int, counters: Counters
+    steps: Iterator[Step | None],
+    backend: Backend,
+    threads: Threads,
+    prefetch: int,
+    device: DeviceTier | None,
+    counters: Counters,
 ) -> Generator[Batch | None, None, None]:
     """Yields None once the reads have started, then the batches. `steps` gives None before something slow, which
     then waits until the batches so far have been handed out."""
-    pipeline = Pipeline(backend, threads)
+    pipeline = Pipeline(backend, threads.readers, threads)
     prefetcher = _Prefetcher(steps, pipeline, counters)
     try:
         prefetcher.read_ahead(prefetch, may_wait=False)
@@ -123,12 +134,16 @@ def prefetched(
             if not prefetcher.pending:
                 break
             step = prefetcher.collect()
-            for left, batch in zip(range(step.count, 0, -1), step.batches(), strict=True):
+            batches = (step.sending or device.send(step.batches)).received() if device else step.batches()
+            for left, batch in zip(range(step.count, 0, -1), batches, strict=True):
                 # By now the caller has let go of the step before. Python is slow while its caches are cold, as they
                 # are after every batch, so several steps are started together.
                 if left == 1 and prefetcher.ahead <= prefetch // 2:
                     prefetcher.read_ahead(prefetch, may_wait=False)
+                if left == 1 and device:
+                    prefetcher.send_next(device)
                 yield batch
+            del step, batches  # they refer to hot rows, which the next step may replace
         if prefetcher.failure:
             raise prefetcher.failure
     finally:

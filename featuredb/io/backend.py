@@ -17,7 +17,7 @@ import numpy as np
 
 from .._arrays import one_of
 from ..errors import StorageError
-from . import fs
+from . import cgroups, fs
 from .buffers import aligned_bytes
 from .files import CheckedFile, Descriptor, native_error
 from .native import PAGE_BYTES, lib
@@ -62,24 +62,16 @@ def check_io(io: str) -> str:
     return one_of(io, ("auto", "io_uring", "pread", "mmap"), "io")
 
 
-def _memory_limits(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> list:
-    """(bytes, what sets it) for physical memory, the address space, and our cgroups and their parents."""
+def _memory_limits() -> list[tuple[int, str]]:
+    """(bytes, what sets it) for physical memory, the address space, and our cgroups."""
     limits = [(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "machine")]
     limits.append((resource.getrlimit(resource.RLIMIT_AS)[0], "ulimit -v"))
-    for line in groups.read_text().splitlines() if groups.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
-        for folder in (Path(group), *Path(group).parents):
-            for name in names:
-                with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                    limits.append((int((root / controllers / folder.relative_to("/") / name).read_text()), "cgroup"))
+    limits += [(limit, "cgroup") for limit in cgroups.memory_limits()]
     return [limit for limit in limits if limit[0] > 0]
 
 
-def memory_limit(*places: Path) -> int:
-    return min(_memory_limits(*places))[0]
+def memory_limit() -> int:
+    return min(_memory_limits())[0]
 
 
 def fits_in_memory(nbytes: int) -> bool:
@@ -94,10 +86,6 @@ def mapped_bytes(without: Container[int]) -> int:
     """What this process's handles have mapped, but for the files with those ids. Handles on a file share its pages."""
     held = filter(None, (reference() for reference in _mapped.valuerefs()))
     return sum({file.id: file.nbytes for file in held if file.id not in without}.values())
-
-
-def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _read_scattered(io: str, fd: int, nbytes: int, block_bytes: int, count: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import itertools
 import threading
@@ -19,8 +20,10 @@ from .ops import Op, Take
 from .readers import Backend, Reader
 from .source import Source
 from .stats import Counters
+from .threads import Threads
 
 _POLL_MS = 50  # how long Ctrl-C may go unnoticed
+_THREAD_BYTES = 4 << 20  # starting a thread costs about as much as copying a tenth of this
 
 
 class Job:
@@ -58,14 +61,14 @@ class Job:
                 op.explain(status, fault)
             raise native_error(status, fault, (file for op in self._ops for file in op.files()))
 
-    def run(self, backend: Backend, counters: Counters | None = None) -> None:
-        if threading.current_thread() is threading.main_thread() and any(op.is_long() for op in self._ops):
-            pipeline = Pipeline(backend, 1)  # Python handles a signal only between native calls
-            try:
+    def run(self, backend: Backend, counters: Counters | None = None, threads: Threads | None = None) -> None:
+        workers = min(threads.count, 1 + sum(op.about_bytes() for op in self._ops) // _THREAD_BYTES) if threads else 1
+        is_main = threading.current_thread() is threading.main_thread()
+        if workers > 1 or (is_main and any(op.is_long() for op in self._ops)):
+            # Python handles a signal only between native calls.
+            with contextlib.closing(Pipeline(backend, workers, threads)) as pipeline:
                 pipeline.push(self)
                 pipeline.wait(self)
-            finally:
-                pipeline.close()
         else:
             with backend.reader() as reader:
                 lib.fdb_run(reader, self.struct)
@@ -84,7 +87,8 @@ def predict(source: Source, rows: np.ndarray) -> tuple[int, int]:
     return counters.bytes_read, counters.requests
 
 
-def _stop(pipeline: Any, readers: list[Reader], jobs: set[Job]) -> None:
+def _stop(pipeline: Any, readers: list[Reader], jobs: set[Job], cores: Any) -> None:
+    """It is given all that the threads use, to keep that alive until now."""
     lib.fdb_pipeline_stop(pipeline)
     jobs.clear()  # only now is nothing writing to their memory
     while readers:
@@ -95,13 +99,15 @@ class Pipeline:
     """Runs jobs in the background. They stop when it is closed or dropped, and before the interpreter, on its way
     out, frees the memory that they write to."""
 
-    def __init__(self, backend: Backend, threads: int) -> None:
-        readers, created = backend.readers(threads), ffi.new("fdb_pipeline **")
-        if status := lib.fdb_pipeline_create([reader.native for reader in readers], len(readers), created):
+    def __init__(self, backend: Backend, workers: int = 1, threads: Threads | None = None) -> None:
+        """Of its `workers`, and those of other pipelines with the same `threads`, only so many compute at once."""
+        readers, created = backend.readers(workers), ffi.new("fdb_pipeline **")
+        cores = threads.cores if threads else ffi.NULL
+        if status := lib.fdb_pipeline_create([reader.native for reader in readers], len(readers), cores, created):
             raise native_error(status, None, ())
         self._native = ffi.gc(created[0], lib.fdb_pipeline_destroy)
         self._jobs: set[Job] = set()
-        self._parts = (self._native, readers, self._jobs)
+        self._parts = (self._native, readers, self._jobs, cores)
         self._finalizer = weakref.finalize(self, _stop, *self._parts)
 
     def close(self) -> None:

@@ -59,6 +59,16 @@ class HotIndex:
     def count(self) -> int:
         return self.slots_of(self.tiers - 1).stop if self.tiers else 0
 
+    def holds(self, ids: np.ndarray) -> np.ndarray:
+        """For each id, whether it is in any tier."""
+        bits = np.bitwise_or.reduce(self._words[ids >> 6, :, 0], axis=1)
+        return (bits >> (ids & 63).astype(np.uint64) & np.uint64(1)).astype(bool)
+
+    def holds_range(self, first: int, count: int) -> np.ndarray:
+        """The same for adjacent rows, from a multiple of 64."""
+        bits = np.bitwise_or.reduce(self._words[first // 64 : -(-(first + count) // 64), :, 0], axis=1)
+        return np.unpackbits(bits.view(np.uint8), count=count, bitorder="little").view(bool)
+
     def rows_at(self, first: int, last: int) -> np.ndarray:
         """The rows in those slots, or at least the first of them."""
         tier = next(tier for tier in range(self.tiers) if first in self.slots_of(tier))
@@ -72,10 +82,13 @@ class HotIndex:
 class NativeLane:
     """fdb_lane. Until `add_blocks`, it can only sort hot from cold, and locate rows in the table."""
 
-    def __init__(self, table: Source, hot: HotIndex) -> None:
+    def __init__(self, table: Source, hot: HotIndex, requests: np.ndarray | None = None) -> None:
         self.files, self._table = list(table.files), table
         self.struct = ffi.new("fdb_lane *", (hot.native, hot.tiers, hot.count, hot.count, table.struct))
-        self._owned: list[Any] = [hot]
+        self._owned: list[Any] = [hot, requests]
+        if requests is not None:
+            assert len(requests) == table.row_count
+            self.struct.requests = pointer(requests)
 
     def _owned_pointer(self, nbytes: int, ctype: str) -> Any:
         self._owned.append(aligned_bytes(nbytes))

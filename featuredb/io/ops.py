@@ -39,6 +39,10 @@ class Op:
         """Whether it may take long enough for Ctrl-C to matter."""
         return False
 
+    def about_bytes(self) -> int:
+        """What it moves, if threads can share that."""
+        return 0
+
 
 @dataclass
 class Read(Op):
@@ -61,6 +65,9 @@ class Read(Op):
     def is_long(self) -> bool:
         return self.out.nbytes >= _LONG_BYTES
 
+    def about_bytes(self) -> int:
+        return self.out.nbytes
+
 
 @dataclass
 class Write(Op):
@@ -77,6 +84,17 @@ class Write(Op):
 
     def files(self) -> Sequence[CheckedFile]:
         return (self.file,)
+
+
+@dataclass
+class Copy(Op):
+    KIND, CTYPE = lib.FDB_OP_COPY, "fdb_copy[]"
+    data: np.ndarray
+    out: np.ndarray
+
+    def fields(self) -> tuple:
+        assert self.data.nbytes == self.out.nbytes
+        return buffer("uint8_t[]", self.data), buffer("uint8_t[]", self.out), self.out.nbytes
 
 
 class Squeeze(Op):
@@ -160,6 +178,9 @@ class Take(Op):
     def is_long(self) -> bool:
         is_scattered = self.source.struct.access != lib.fdb_in_place and self.rows.size >= _LONG_SCATTERED_ROWS
         return is_scattered or self._out_bytes >= _LONG_BYTES
+
+    def about_bytes(self) -> int:
+        return self._out_bytes + (0 if self.source.is_mapped else self.rows.size * PAGE_BYTES)
 
 
 class Fill(Take):

@@ -95,6 +95,4 @@ class LoadSlice(Op):
 
 
 class AddSlice(LoadSlice):
-    """Several of these on one slice share its strips."""
-
     KIND = lib.FDB_OP_ADD

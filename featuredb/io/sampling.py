@@ -17,11 +17,12 @@ from .native import PAGE_BYTES, buffer, ffi, lib, page_ceil, pointer
 from .ops import Op
 from .readers import Backend
 from .source import Pieces, Source
+from .threads import Threads
 
 MAX_LEVELS: int = lib.FDB_MAX_LEVELS
 EDGE = np.dtype([("src", np.int64), ("e_id", np.int64), ("time", np.int64), ("weight", np.float64)])
 POOL_BYTES = 16 << 20
-_THREADS = 2  # from disk: one draws while the other waits
+_LEAST_POOL_BYTES = 1 << 20  # for a thread
 _THREADED_NODES = 1 << 10
 _MAX_DRAWS = 1 << lib.FDB_DRAW_BITS
 _LONG_NODES = 1 << 20
@@ -69,15 +70,7 @@ class NativeGraph:
         self._levels = ffi.new(
             "fdb_level[]", [(*level[:3], *(columns[file] for file in level[3:])) for level in (*levels, *removed)]
         )
-        fields = (
-            self._levels,
-            len(levels),
-            len(removed),
-            width,
-            *counts,
-            self.pages.struct,
-            POOL_BYTES // PAGE_BYTES // _THREADS,
-        )
+        fields = self._levels, len(levels), len(removed), width, *counts, self.pages.struct
         self.struct = ffi.new("fdb_graph *", fields)
 
     def bad_edge(self) -> CorruptionError:
@@ -128,11 +121,14 @@ class Hop(Op):
         nodes: np.ndarray,
         places: np.ndarray | None = None,
         hidden: Hidden = NONE_HIDDEN,
+        threads: Threads | None = None,
         **flags: bool,
     ) -> None:
         self.graph, self.nodes, self.places, self._hidden = graph, nodes, places, hidden
         self.counts, self.indptr = np.empty(len(nodes), np.int64), np.empty(len(nodes) + 1, np.int64)
         self._struct = ffi.new("fdb_hop *", {"graph": graph.struct, "count": len(nodes), **hidden.fields, **flags})
+        self._struct.pool_pages = POOL_BYTES // PAGE_BYTES // 2
+        self._threads = threads
         self._held: dict[str, Any] = {}
         self.set(nodes=nodes, places=places, counts=self.counts, indptr=self.indptr)
 
@@ -152,18 +148,23 @@ class Hop(Op):
     def is_long(self) -> bool:
         return self._struct.count >= (_LONG_NODES if self.graph.pages.is_mapped else _THREADED_NODES)
 
-    def _part(self, number: int) -> Hop:
+    def _part(self, number: int, parts: int) -> Hop:
         part, count = copy.copy(self), self._struct.count
-        first, end = number * count // _THREADS, (number + 1) * count // _THREADS
+        first, end = number * count // parts, (number + 1) * count // parts
         part._struct = own = ffi.new("fdb_hop *", self._struct[0])
-        own.nodes, own.places, own.count = own.nodes + first, own.places + first, end - first
+        own.nodes += first
+        own.places += first
+        own.count = end - first
+        own.pool_pages = max(POOL_BYTES // parts, _LEAST_POOL_BYTES) // PAGE_BYTES
         return part
 
     def run(self) -> None:
-        if self.graph.pages.is_mapped or self.places is None or self._struct.count < _THREADED_NODES:
+        """From disk, the nodes are divided among the threads."""
+        parts = min(self._threads.readers, self._struct.count // _THREADED_NODES + 1) if self._threads else 1
+        if self.graph.pages.is_mapped or self.places is None or parts == 1:
             return Job([self]).run(self.graph.backend)
-        jobs = [Job([self._part(number)]) for number in range(_THREADS)]
-        with contextlib.closing(Pipeline(self.graph.backend, _THREADS)) as pipeline:
+        jobs = [Job([self._part(number, parts)]) for number in range(parts)]
+        with contextlib.closing(Pipeline(self.graph.backend, parts, self._threads)) as pipeline:
             for job in jobs:
                 pipeline.push(job)
             for job in jobs:
@@ -241,6 +242,7 @@ class NativeRoute(NamedTuple):
     source: int
     destination: int
     fanouts: Sequence[int]
+    is_summarised: bool = False
 
 
 class NativeWalk:
@@ -253,7 +255,9 @@ class NativeWalk:
         for route in routes:
             like = {"graph": route.graph.struct, "rules": route.rules, **route.hidden.fields, **route.flags}
             fanouts = ffi.new("int64_t[]", route.fanouts)
-            self._fields.append((ffi.new("fdb_hop *", like), route.source, route.destination, fanouts))
+            self._fields.append(
+                (ffi.new("fdb_hop *", like), route.source, route.destination, fanouts, route.is_summarised)
+            )
         self._arrays = ffi.new("fdb_route[]", self._fields), ffi.new("int64_t[]", node_counts)
         self.struct = ffi.new("fdb_walk *", (*self._arrays, len(routes), len(node_counts), hop_count, disjoint))
 

@@ -89,9 +89,9 @@ class Source:
     def set_gap(self, gap_bytes: float) -> None:
         self.struct.gap_pages = int(gap_bytes) // PAGE_BYTES
 
-    def copy_in_place(self, threads: int) -> None:
+    def copy_in_place(self) -> None:
         assert self.is_mapped
-        self.struct.access, self.struct.threads = lib.fdb_in_place, min(threads, 1024)
+        self.struct.access = lib.fdb_in_place
 
     @property
     def cached_bytes(self) -> int:

@@ -37,6 +37,8 @@ class StreamStats(PlanStats):
     """Bytes written to scratch."""
     scratch_bytes: int = 0
     """The most scratch that was held at once."""
+    renewals: int = 0
+    """How often the hot rows were replaced by those that are asked for more."""
 
 
 _lock = threading.Lock()

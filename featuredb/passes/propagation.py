@@ -10,6 +10,7 @@ import numpy as np
 from .._arrays import one_of, whole_number
 from .._sizes import Size, parse_size
 from ..errors import InvalidInputError
+from ..io.threads import Threads
 from ..schema import UNTYPED
 from ..storage import indexes, tables
 from ..storage.inputs import Passes
@@ -80,6 +81,7 @@ def propagate(
     hops: int | None,
     memory: Size,
     replace: bool,
+    threads: Threads,
 ) -> dict[str, TableRecord]:
     names = [check_out(state, name, replace) for name in (out if isinstance(out, list | tuple) else [out])]
     count = len(names) if hops is None else whole_number(hops, "hops", 1)
@@ -100,7 +102,7 @@ def propagate(
         edges.weigh(weight, state.tables[weight], may_be_negative=norm == "sum")
     for left in range(count, 0, -1):
         name = names[-left] if left <= len(names) else f"hop {count - left + 1}"
-        sums = Pass(Rows(staging.folder, table, source, "auto"), edges, norm, memory_bytes)
+        sums = Pass(Rows(staging.folder, table, source, "auto"), edges, norm, memory_bytes, threads=threads)
         earlier, source = source, written(staging, name, sums, shape, dtype)
         if table not in made:
             discard(staging, earlier)

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..io.backend import cpu_count
 from ..io.buffers import aligned_bytes
 from ..io.jobs import Job, Pipeline
 from ..io.native import PAGE_BYTES
 from ..io.passes import MAX_BITS, AddSlice, LoadSlice, NativePass, Slice
+from ..io.threads import Threads
 from ..storage.rows import Rows
 from ..storage.scratch import Spool
 from .edges import Inflow, Strip
@@ -27,7 +27,6 @@ LEAST_BYTES = 16 << 20
 SLICE_BYTES = 8 << 20
 _SLICES = 3  # one is added while the others are read
 _STRIP_BYTES, _STRIPS = 4 << 20, 32  # threads share a block by its strips
-_MAX_THREADS = 8
 _LINE_BYTES = 64
 
 
@@ -62,9 +61,16 @@ class Pass:
     """
 
     def __init__(
-        self, rows: Rows, edges: Inflow, norm: str | Attention, memory_bytes: int, is_averaged: bool = False
+        self,
+        rows: Rows,
+        edges: Inflow,
+        norm: str | Attention,
+        memory_bytes: int,
+        is_averaged: bool = False,
+        threads: Threads | None = None,
     ) -> None:
         record, self._rows, self._edges = rows.record, rows, edges
+        self._threads = threads or Threads()
         self._attention = norm if isinstance(norm, Attention) else None
         self._dtype, columns = dtype_of_sums(record.numpy_dtype), math.prod(record.row_shape)
         heads, slope = (norm.heads, norm.slope) if isinstance(norm, Attention) else (0, 0.0)
@@ -127,13 +133,13 @@ class Pass:
         if block:
             yield block
 
-    def _scan(self, block: list[_Held], pipeline: Pipeline, turns: list[tuple[Slice, list[Job]]]) -> None:
+    def _scan(self, block: list[_Held], pipeline: Pipeline, turns: list[tuple[Slice, Job, Job]]) -> None:
         """A slice is loaded as soon as there is room for it, and added after the one before."""
         self._native.set_strips([held.native for held in block])
         wanted = np.flatnonzero(np.diff(sum(held.bounds.astype(np.int64) for held in block))).tolist()
         for step in range(len(wanted) + len(turns)):
-            room, (load, *adds) = turns[step % len(turns)]
-            for job in (load, *adds) if step >= len(turns) else ():
+            room, load, add = turns[step % len(turns)]
+            for job in (load, add) if step >= len(turns) else ():
                 pipeline.wait(job)
                 job.check()
             if step < len(wanted):
@@ -142,8 +148,7 @@ class Pass:
                     offset = wanted[step] * room.scales.nbytes
                     self._src_scales.read_into(room.scales[: (self._src_scales.nbytes - offset) // 8], offset)
                 pipeline.push(load)
-                for job in adds:
-                    pipeline.push(job, after=load.struct.number)
+                pipeline.push(add, after=load.struct.number)
 
     def _joined(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
         """One node's sums from two strips, in float64."""
@@ -176,10 +181,9 @@ class Pass:
         return sums
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        threads = min(cpu_count(), _MAX_THREADS)
         slices = [Slice(self._native, self._slice_row_bytes, self._src_scales is not None) for _ in range(_SLICES)]
-        turns = [(room, [Job([kind(room)]) for kind in (LoadSlice, *[AddSlice] * threads)]) for room in slices]
-        with contextlib.closing(Pipeline(self._rows.backend, threads + _SLICES - 1)) as pipeline:
+        turns = [(room, Job([LoadSlice(room)]), Job([AddSlice(room)])) for room in slices]
+        with contextlib.closing(Pipeline(self._rows.backend, self._threads.readers, self._threads)) as pipeline:
             for block in self._blocks():
                 self._scan(block, pipeline, turns)
                 for held in block:

@@ -13,10 +13,10 @@ from .._arrays import check_range
 from .._progress import tracked
 from ..io import kernels
 from ..io.kernels import BATCH_BITS
+from ..io.threads import in_parallel
 from ..storage.records import TableRecord
 from ..storage.scratch import Buckets
 from .order import mix
-from .overlap import mapped
 from .trace import Trace
 
 SAMPLE_ACCESSES = 200_000
@@ -79,8 +79,16 @@ class Accesses:
     """
 
     def __init__(
-        self, folder: Path, trace: Trace, table: int, record: TableRecord, step: int, progress: bool | None
+        self,
+        folder: Path,
+        trace: Trace,
+        table: int,
+        record: TableRecord,
+        step: int,
+        threads: int,
+        progress: bool | None,
     ) -> None:
+        self.threads = threads
         self.folder, self.trace, self.table, self.record, self.step = folder, trace, table, record, step
         self.name, self.progress = trace.record.tables[table].name, progress
         self.offsets = trace.id_offsets[table]
@@ -100,7 +108,10 @@ class Accesses:
         bounds = quantiles(np.concatenate(picks), -(-self.count // self.step)) << BATCH_BITS
         ranges = Buckets(self.folder, np.int64, len(bounds) + 1)
         for accesses in tracked(
-            mapped(self._sorted_chunk, self.chunks), f"sorting the ids of {self.name}", self.progress, len(self.chunks)
+            in_parallel(self._sorted_chunk, self.chunks, self.threads),
+            f"sorting the ids of {self.name}",
+            self.progress,
+            len(self.chunks),
         ):
             ranges.add(accesses, np.r_[0, np.searchsorted(accesses, bounds), len(accesses)])
         return ranges
@@ -129,4 +140,4 @@ class Accesses:
 
     def ranges(self, doing: str) -> Iterable[RowRange]:
         label, count = f"{doing} the rows of {self.name}", self.range_count
-        return tracked(mapped(self._range, range(count)), label, self.progress, count)
+        return tracked(in_parallel(self._range, range(count), self.threads), label, self.progress, count)

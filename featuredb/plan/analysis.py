@@ -14,6 +14,7 @@ from ..errors import StalePlanError
 from ..io.backend import Device
 from ..io.kernels import BATCH_BITS
 from ..io.native import PAGE_BYTES
+from ..io.threads import Threads
 from ..storage.records import Origin, PlanRecord
 from ..storage.state import State
 from .accesses import Accesses, RowRange
@@ -127,7 +128,7 @@ def _page_pictures(table: Accesses) -> dict[str, Any]:
 
 
 def analysis(folder: Path, state: State, plan: PlanRecord, progress: bool | None) -> dict[str, Any]:
-    survey = Survey(folder, Path(tempfile.gettempdir()), state, plan.trace, plan.options, progress)
+    survey = Survey(folder, Path(tempfile.gettempdir()), state, plan.trace, plan.options, Threads(), progress)
     tables, memory, device = survey.tables, survey.memory_bytes, Device(plan.options.bandwidth, plan.options.iops)
     histogram = sum((table.histogram for table in tables), np.zeros(plan.trace.batches + 1, np.int64))
     histogram[0] = sum(table.record.rows for table in tables) - histogram.sum()

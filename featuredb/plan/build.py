@@ -19,6 +19,7 @@ from ..io import backend, fs
 from ..io.backend import Device
 from ..io.kernels import narrow, width_of
 from ..io.native import PAGE_BYTES
+from ..io.threads import Threads, made_ahead
 from ..storage.records import Alternative, Forecast, LayoutTable, PlanOptions, PlanRecord, TraceRecord
 from ..storage.rows import Rows
 from ..storage.state import State
@@ -27,14 +28,14 @@ from .accesses import Accesses
 from .costs import Readership
 from .forecast import dry_run
 from .layouts import Layout, MinHash, Packed
-from .overlap import ahead
 from .packing import Packer, piece_offsets
 from .search import LAYOUTS, assembly_seconds, candidates, unplanned_seconds
 from .slots import Slots, marked_ranges
 from .tiers import Tiers
 from .trace import MAX_BATCHES, Trace
 
-_BYTES_PER_ACCESS = 500  # of build_memory: the ranges in hand take two fifths of it, and packing the rest
+_BYTES_PER_ACCESS = 250  # of build_memory, for each thread: the ranges in hand take two fifths, and packing the rest
+_THREAD_ACCESSES = 1 << 19  # with fewer for each thread, the many ranges would cost more than it saves
 _TEMPORARY_BYTES_PER_ID = 48  # on disk, at most: the spools and the index
 
 
@@ -64,16 +65,26 @@ class Survey:
     """A trace in row order, with the budgets in bytes. Temporary files go in `scratch`."""
 
     def __init__(
-        self, folder: Path, scratch: Path, state: State, trace: TraceRecord, options: PlanOptions, progress: bool | None
+        self,
+        folder: Path,
+        scratch: Path,
+        state: State,
+        trace: TraceRecord,
+        options: PlanOptions,
+        threads: Threads,
+        progress: bool | None,
     ) -> None:
         self.trace = Trace(folder, trace, "auto")
         self.rows = [Rows(folder, table.name, state.find("table", table.name), "auto") for table in trace.tables]
         self.table_bytes = sum(rows.record.nbytes for rows in self.rows)
         self.memory_bytes = parse_size(options.memory, "memory", self.table_bytes)
         self.build_bytes = parse_size(options.build_memory, "build_memory", self.table_bytes)
-        step = min(max(self.build_bytes // _BYTES_PER_ACCESS, 256), 1 << 26)
+        accesses = self.build_bytes // _BYTES_PER_ACCESS
+        count = min(threads.count, max(2, accesses // _THREAD_ACCESSES))
+        step = min(max(accesses // max(count, 2), 256), 1 << 26)
         self.tables = [
-            Accesses(scratch, self.trace, number, rows.record, step, progress) for number, rows in enumerate(self.rows)
+            Accesses(scratch, self.trace, number, rows.record, step, count, progress)
+            for number, rows in enumerate(self.rows)
         ]
 
 
@@ -110,7 +121,8 @@ def _write_table(
     width = width_of(slots.slot_count)
     nbytes = int(piece_offsets(pieces, demand.row_bytes)[-1]) + table.count * width
     fs.require_room(staging.folder, nbytes, "the plan", "give it a smaller disk=, or None for as much as fits")
-    copies, index = packer.pack(staging.file(), pieces, ahead(slots.copies())), staging.stream()
+    placed = made_ahead(slots.copies()) if table.threads > 1 else slots.copies()
+    copies, index = packer.pack(staging.file(), pieces, placed), staging.stream()
     for part in slots.of_trace():
         index.write(narrow(part, width))
     for part in slots.hot_ids():
@@ -122,10 +134,10 @@ def _write_table(
 
 
 def build_plan(
-    staging: Staging, state: State, trace: TraceRecord, options: PlanOptions, progress: bool | None
+    staging: Staging, state: State, trace: TraceRecord, options: PlanOptions, threads: Threads, progress: bool | None
 ) -> PlanRecord:
     started, folder = time.perf_counter(), staging.folder
-    survey = Survey(folder, folder, state, trace, options, progress)
+    survey = Survey(folder, folder, state, trace, options, threads, progress)
     with fs.errors(f"measure the device at {folder}"):
         device = _device(folder, survey.rows, options)
     if options.disk is None:
@@ -156,7 +168,7 @@ def build_plan(
     totals, buffered = np.zeros(4, np.int64), any(table.window_rows for table in tables)
     for at, (table, rows) in enumerate(zip(tables, survey.rows, strict=True)):
         tiers = Tiers(folder, survey.trace, at, table, rows.record, "auto", choice.gap_bytes)
-        totals += dry_run(tiers, choice.window, buffered, survey.tables[at].step, folder)
+        totals += dry_run(tiers, choice.window, buffered, survey.tables[at].step, survey.tables[at].threads, folder)
     cold_bytes, uncopied_bytes, bytes_read, requests = totals.tolist()
     forecast = Forecast(
         cold_bytes,

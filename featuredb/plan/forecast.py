@@ -10,9 +10,9 @@ import numpy as np
 
 from .._arrays import run_starts
 from ..io.jobs import predict
+from ..io.threads import in_parallel
 from ..storage.scratch import Buckets
 from .accesses import PICKS_PER_RANGE, cut_evenly, quantiles
-from .overlap import mapped
 from .search import batches_per_read
 from .tiers import Tiers
 
@@ -46,7 +46,7 @@ def _cold_in_order(tiers: Tiers, first: int, last: int, step: int, folder: Path)
         yield _distinct(buckets.read(bucket))
 
 
-def dry_run(tiers: Tiers, window: int, buffered: bool, step: int, folder: Path) -> np.ndarray:
+def dry_run(tiers: Tiers, window: int, buffered: bool, step: int, threads: int, folder: Path) -> np.ndarray:
     """(cold bytes, bytes from the table, bytes read, requests) for an epoch in order, as replay would read it.
 
     A window of more than `step` ids is taken in parts, each of which may count one request too many.
@@ -68,4 +68,4 @@ def dry_run(tiers: Tiers, window: int, buffered: bool, step: int, folder: Path) 
             totals[2:] += predict(tiers.source, slots)
         return totals
 
-    return sum(mapped(of_window, range(0, batches, window)), np.zeros(4, np.int64))
+    return sum(in_parallel(of_window, range(0, batches, window), threads), np.zeros(4, np.int64))

@@ -15,6 +15,7 @@ from ..io.backend import check_io
 from ..io.buffers import BufferPool
 from ..io.readers import Backend
 from ..io.stats import Counters, PlanStats
+from ..io.threads import Threads
 from ..storage import blobs
 from ..storage.records import PlanRecord
 from ..storage.state import State
@@ -108,8 +109,9 @@ class Plan:
         prefetch: int = 4,
         device: str | int | torch.device | None = None,
         device_memory: Size = 0,
+        threads: int | None = None,
     ) -> Epoch:
-        """Iterate over the batches, as of this moment, reading `prefetch` of them ahead.
+        """Iterate over the batches, as of this moment, reading `prefetch` of them ahead on up to `threads` cores.
 
         With `shuffle`, the order depends only on `seed`, `number`, the batch count and the window. Each of
         `world_size` ranks takes a contiguous share; `uneven` ("pad", "drop" or "keep") settles the remainder, and
@@ -127,21 +129,22 @@ class Plan:
         """
         number, seed = whole_number(number, "the epoch's number"), whole_number(seed, "seed", None)
         prefetch = min(whole_number(prefetch, "prefetch"), len(self))
+        budget = Threads.of(threads)
         backend, record, trace, tables = self._store.open_current(self._open)
         every = order.shuffled(len(self), record.window, seed, number) if shuffle else np.arange(len(self))
         batches, padding = order.share(every, rank, world_size, uneven, start)
 
         device_bytes = device_bytes_of(device, device_memory, record.forecast.table_bytes)
-        tier, on_device = None if device is None else DeviceTier(device), []
+        tier, on_device = DeviceTier.of(device), []
         hot_bytes = sum(table.record.hot_rows * table.rows.record.sent_row_bytes for table in tables)
         for table, laid in zip(tables, record.tables, strict=True):
             moved = rows_on_device(laid.hot_rows, device_bytes, hot_bytes)
             choice = HotChoice(f"{laid.index.id:016x}", laid.hot_rows, moved, table.hot_ids)
-            on_host, held = self._hot.load(table.rows, choice, tier, share=world_size > 1)
+            on_host, held = self._hot.load(table.rows, choice, tier, world_size > 1, budget)
             table.source.set_hot(on_host, moved)
             on_device.append(held)
         steps = Steps(trace, tables, record.window, prefetch, tier, on_device, self._pools)
-        return Epoch(steps, batches, padding, backend, prefetch, self._counters)
+        return Epoch(steps, batches, padding, backend, prefetch, budget, self._counters)
 
     def explain(self) -> dict[str, Any]:
         """The layout, where each byte goes, and what an epoch will read, in types that JSON takes.

@@ -9,6 +9,7 @@ from typing import Any
 from .._progress import tracked
 from ..delivery.batch import check_batches
 from ..errors import InvalidInputError, NotFoundError, StalePlanError
+from ..io.threads import Threads
 from ..storage import blobs, locks, meanings
 from ..storage.records import Origin, PlanOptions, PlanRecord, blobs_in
 from ..storage.state import State
@@ -48,6 +49,7 @@ def create(
     replace: bool,
     is_temporary: bool,
     io: str,
+    threads: Threads,
     progress: bool | None,
 ) -> Plan:
     _refuse_existing(start := store.catalog.read(), check_name(name), replace)
@@ -61,7 +63,7 @@ def create(
             owners = sorted({meaning.owner for meaning in read if meaning.per == meanings.EDGE})
             origins = tuple(Origin(owner, start.graphs[owner].lineage) for owner in owners)
         trace = dataclasses.replace(trace, origins=origins, is_temporary=is_temporary)
-        record = store.open_current(lambda state: build_plan(staging, state, trace, options, progress))
+        record = store.open_current(lambda state: build_plan(staging, state, trace, options, threads, progress))
         with store.writing() as state:
             _refuse_existing(state, name, replace)
             _refuse_outdated(state, name, origins)
@@ -77,12 +79,12 @@ def without_abandoned(store: Store, state: State) -> State:
     return state
 
 
-def refresh(store: Store, name: str, options: PlanOptions, progress: bool | None) -> PlanRecord:
+def refresh(store: Store, name: str, options: PlanOptions, threads: Threads, progress: bool | None) -> PlanRecord:
     locks.refuse_nested_writer(store.data)
 
     def built(state: State) -> PlanRecord:
         require_origins(state, name, plan := state.find("plan", name))
-        return build_plan(staging, state, plan.trace, options, progress)
+        return build_plan(staging, state, plan.trace, options, threads, progress)
 
     with Staging(store.data) as staging:
         record = store.open_current(built)

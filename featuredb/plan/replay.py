@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..delivery.batch import Batch
-from ..delivery.device import DeviceTier
+from ..delivery.batch import Batch, SentBatch
+from ..delivery.device import DeviceTier, HostBytes, host_bytes
 from ..delivery.outputs import Outputs
-from ..delivery.prefetch import Batches, Step, prefetched, thread_count
+from ..delivery.prefetch import Batches, Step, prefetched
 from ..errors import CorruptionError, OutOfRangeError
 from ..io.buffers import BufferPool
 from ..io.jobs import Job
 from ..io.ops import Fill, Read, Take
 from ..io.readers import Backend
 from ..io.stats import Counters
+from ..io.threads import Threads
 from .payload import parse_payload
 from .search import batches_per_read
 from .tiers import Tiers
@@ -32,10 +33,10 @@ class _Share(NamedTuple):
     filled_bounds[i] to filled_bounds[i + 1]."""
 
     bounds: list[int]
-    ids: np.ndarray
-    slots: np.ndarray
+    ids: HostBytes
+    slots: HostBytes
     filled_bounds: list[int]
-    filled: Any
+    filled: HostBytes
 
 
 class Steps:
@@ -52,6 +53,8 @@ class Steps:
         pools: dict[str, BufferPool],
     ) -> None:
         self._trace, self._tables, self._window, self._on_device = trace, tables, window, on_device
+        self.device = device
+        self._sender = device if device and device.sends_all else None
         self._buffered = any(table.record.window_rows for table in tables)
         self.together = batches_per_read(window, self._buffered)
         keep = -(-prefetch // self.together) + 2
@@ -79,20 +82,24 @@ class Steps:
                 continue
             reads: list[Read] = []
             slots = [self._slots(table, batches, reads) for table in self._tables]
-            fills = [Fill(t.source, s[0], None, w) for t, s, w in zip(self._tables, slots, self._windows, strict=True)]
+            fills = [
+                Fill(table.source, whole.array.view(_INT64), None, window)
+                for table, (whole, _), window in zip(self._tables, slots, self._windows, strict=True)
+            ]
             yield (filling := Step(Job([*reads, *fills]), after=last_number))  # there is one buffer
             for at, batch in enumerate(batches):
-                own = [whole[bounds[at] : bounds[at + 1]] for whole, bounds in slots]
+                own = [whole[8 * bounds[at] : 8 * bounds[at + 1]] for whole, bounds in slots]
                 yield self._read([batch], own, after=filling.number)
             last_number = filling.number + len(batches)
 
-    def _slots(self, table: Tiers, batches: list[tuple[int, bool]], reads: list[Read]) -> tuple[np.ndarray, list[int]]:
+    def _slots(self, table: Tiers, batches: list[tuple[int, bool]], reads: list[Read]) -> tuple[HostBytes, list[int]]:
         """Adds the reads of these batches' slots to `reads`; returns where they will land, and the bounds."""
         bounds = [0, *itertools.accumulate(self._trace.size(table.table, at, at + 1) for at, _ in batches)]
         # A window's slots are part of the budget, which has no room for a pool of them.
         pool = BufferPool(0) if self._buffered else self._index_pools[table.table]
-        slots = pool.empty((bounds[-1],), _INT64)
-        reads += [table.slot_read(at, slots[bounds[i] : bounds[i + 1]]) for i, (at, _) in enumerate(batches)]
+        slots = host_bytes(8 * bounds[-1], pool, None if self._on_device[table.table] is None else self.device)
+        numbers = slots.array.view(_INT64)
+        reads += [table.slot_read(at, numbers[bounds[i] : bounds[i + 1]]) for i, (at, _) in enumerate(batches)]
         return slots, bounds
 
     def _host_bounds(self, table: Tiers, batches: list[tuple[int, bool]], bounds: list[int]) -> list[int]:
@@ -109,39 +116,50 @@ class Steps:
             if known_slots is None:
                 slots, bounds = self._slots(table, batches, reads)
             else:
-                slots, bounds = known_slots[number], [0, len(known_slots[number])]
-            ids = self._index_pools[number].empty((len(slots),), _INT64)
-            reads += [trace.id_read(number, at, ids[bounds[i] : bounds[i + 1]]) for i, (at, _) in enumerate(batches)]
+                slots, bounds = known_slots[number], [0, len(known_slots[number].array) // 8]
+            ids = host_bytes(8 * bounds[-1], self._index_pools[number], self._sender)
+            words = ids.array.view(_INT64)
+            reads += [trace.id_read(number, at, words[bounds[i] : bounds[i + 1]]) for i, (at, _) in enumerate(batches)]
             host_bounds = self._host_bounds(table, batches, bounds)
             outputs, window = self._outputs[number], self._windows[number] if self._buffered else None
-            rows, filled = outputs.allocate(host_bounds[-1])
-            takes.append(Take(table.source, slots, rows, window, outputs.decoder))
+            filled = outputs.allocate(host_bounds[-1])
+            takes.append(Take(table.source, slots.array.view(_INT64), filled.array, window, outputs.decoder))
             parts.append(_Share(bounds, ids, slots, [at * outputs.row_bytes for at in host_bounds], filled))
         for at, _ in batches:
             start, end = trace.payload_offsets[at : at + 2].tolist()
-            payloads.append(self._payload_pool.empty((end - start,), _BYTE))
-            reads.append(Read(trace.payloads, start, payloads[-1]))
+            payloads.append(host_bytes(end - start, self._payload_pool, self._sender))
+            reads.append(Read(trace.payloads, start, payloads[-1].array))
         return Step(
             Job([*reads, *takes]), after, len(batches), functools.partial(self._batches, batches, parts, payloads)
         )
 
     def _batches(
-        self, batches: Sequence[tuple[int, bool]], parts: Sequence[_Share], payloads: Sequence[np.ndarray]
+        self, batches: Sequence[tuple[int, bool]], parts: Sequence[_Share], payloads: Sequence[HostBytes]
     ) -> Iterator[Batch]:
         for i, (index, is_padding) in enumerate(batches):
             ids: Any = {}
             features: Any = {}
+            sent_ids: dict[str, Any] = {}
             for table, part, outputs, held in zip(self._tables, parts, self._outputs, self._on_device, strict=True):
-                own, filled = slice(*part.bounds[i : i + 2]), part.filled[slice(*part.filled_bounds[i : i + 2])]
-                ids[table.name], features[table.name] = part.ids[own], outputs.features(filled, part.slots[own], held)
+                first, end = part.bounds[i : i + 2]
+                own_ids, slots = part.ids[8 * first : 8 * end], part.slots[8 * first : 8 * end]
+                filled = part.filled[slice(*part.filled_bounds[i : i + 2])]
+                ids[table.name] = own_ids.array.view(_INT64)
+                features[table.name] = outputs.features(filled, end - first, slots, held)
+                if self._sender:
+                    sent_ids |= self._sender.moved_views(own_ids, {table.name: ids[table.name]})
             if not self._trace.record.keyed:
                 (ids,), (features,) = ids.values(), features.values()
             try:
-                payload = parse_payload(payloads[i])
+                payload = parse_payload(payloads[i].array)
             except ValueError as error:
                 page = int(self._trace.payload_offsets[index]) >> 12
                 raise self._trace.payloads.damage(page, f"holds a malformed payload: {error}") from error
-            yield Batch(index, ids, features, payload, is_padding)
+            if self._sender:
+                sent_payload = self._sender.moved_views(payloads[i], payload)
+                yield SentBatch(index, ids, features, payload, is_padding, sent_ids, sent_payload)
+            else:
+                yield Batch(index, ids, features, payload, is_padding)
 
 
 def _replay(batches: Generator) -> Generator:
@@ -157,10 +175,18 @@ class Epoch(Batches):
     """One epoch's batches, with a length; get one from `plan.epoch`. Reading stops when it is closed or dropped."""
 
     def __init__(
-        self, steps: Steps, order: np.ndarray, padding: np.ndarray, backend: Backend, prefetch: int, counters: Counters
+        self,
+        steps: Steps,
+        order: np.ndarray,
+        padding: np.ndarray,
+        backend: Backend,
+        prefetch: int,
+        threads: Threads,
+        counters: Counters,
     ) -> None:
-        threads, self._length = thread_count(prefetch // steps.together), len(order)
-        super().__init__(_replay(prefetched(steps.of(order, padding), backend, threads, prefetch, counters)), counters)
+        self._length = len(order)
+        batches = prefetched(steps.of(order, padding), backend, threads, prefetch, steps.device, counters)
+        super().__init__(_replay(batches), counters)
         next(self._batches)  # starts the first reads
 
     def __repr__(self) -> str:

@@ -12,11 +12,11 @@ import numpy as np
 
 from .._arrays import stable_order
 from ..io.kernels import partition, partition_by
+from ..io.threads import in_parallel
 from ..storage.scratch import Buckets
 from .accesses import RowRange, Uses
 from .costs import Readership
 from .layouts import NO_COPIES, Copies, Layout, Packed
-from .overlap import mapped
 
 
 class _Assigned(NamedTuple):
@@ -61,14 +61,16 @@ class Slots:
     def _assigned(self, doing: str) -> Iterator[_Assigned]:
         """Both passes work the layout out afresh, which costs less than spooling it."""
         room = self._capacity
-        for rows, hot in marked_ranges(self._demand, doing):
+
+        def laid_out(marked: tuple[RowRange, np.ndarray]) -> tuple[RowRange, np.ndarray, Uses, Copies]:
+            rows, hot = marked
             uses = rows.uses(hot, self._demand.window)
-            copies = NO_COPIES
-            if self._layout and room:
-                copies = self._layout.assign(uses)
-                copies = Copies(
-                    copies.copy_of[: np.searchsorted(copies.copy_of, min(room, 2**31 - 1))], copies.keys[:room]
-                )
+            return rows, hot, uses, self._layout.assign(uses) if self._layout and room else NO_COPIES
+
+        threads = max(1, self._table.threads // 2)  # the others sort the ranges
+        for rows, hot, uses, copies in in_parallel(laid_out, marked_ranges(self._demand, doing), threads):
+            served = np.searchsorted(copies.copy_of, min(room, 2**31 - 1))
+            copies = Copies(copies.copy_of[:served], copies.keys[:room]) if room else NO_COPIES
             # Any number of copies may share a key. The earlier ranges' go below its bound, and the later ones' above.
             bounds = self._bound_keys + (self._capacity - room < self._bound_places)
             room -= len(copies.keys)
@@ -88,7 +90,8 @@ class Slots:
     def _rank(self, keys: Buckets) -> Buckets:
         """Each copy's position on disk, dealt back to the range that it came from."""
         ranks, done = Buckets(self._table.folder, np.min_scalar_type(self.copy_count), self._table.range_count), 0
-        for bucket, order in enumerate(mapped(lambda bucket: stable_order(keys.read(bucket)), range(keys.count))):
+        orders = in_parallel(lambda bucket: stable_order(keys.read(bucket)), range(keys.count), self._table.threads)
+        for bucket, order in enumerate(orders):
             rank = np.empty_like(order)
             rank[order] = np.arange(done, done + len(order))
             ranks.add(rank, keys.cuts_of(bucket))
@@ -137,7 +140,7 @@ class Slots:
 
     def of_trace(self) -> Iterator[np.ndarray]:
         """The slot of each id, in the trace's order, a chunk of batches at a time."""
-        return mapped(self._of_chunk, range(len(self._table.chunks)))
+        return in_parallel(self._of_chunk, range(len(self._table.chunks)), self._table.threads)
 
     def _of_chunk(self, number: int) -> np.ndarray:
         table = self._table

@@ -31,7 +31,7 @@ class Column:
     def __init__(self, folder: Path, key: IndexedTable, record: TableRecord, io: str) -> None:
         self.key, self.dtype, self.count, self.unit = key, record.numpy_dtype, record.rows, record.meaning.unit
         self._rows = Rows(folder, key.name, record, io, may_map=True)
-        self._rows.copy_in_place(1)
+        self._rows.copy_in_place()
 
     def _gather(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, str]:
         self._rows.gather(ids, out := np.empty(len(ids), self.dtype))

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._arrays import stable_order
 from ..io.sampling import EDGE, NONE_HIDDEN, Hidden, Hop, NativeRoute, Rules, number
+from ..io.threads import Threads
 from ..storage import indexes, values
 from ..storage.adjacency import Adjacency
 from . import hubs
@@ -120,6 +121,34 @@ class Relation:
             self._graph, self._hidden, self._rules(1, replace), self._flags(1, replace), source, destination, fanouts
         )
 
+    def _counted(
+        self,
+        frontiers: Sequence[Frontier],
+        flags: dict[str, bool],
+        allowance: Allowance | None,
+        threads: Threads | None,
+    ) -> tuple[Hop, list[int]]:
+        """A hop that has the degrees, for as many of the samples as the allowance keeps; and where each one ends."""
+        if allowance:
+            node_bytes = _NODE_BYTES + _LIMIT_BYTES * bool(self.timing) + self._graph.span_bytes
+            sizes = [len(own.nodes) * (node_bytes + _BAN_BYTES * (own.banned is not None)) for own in frontiers]
+            frontiers = frontiers[: allowance.take(sizes)]
+        nodes, places = _all([own.nodes for own in frontiers]), None
+        if len(frontiers) > 1 or self.lacks_index or not self.adjacency.is_mapped:
+            places = stable_order(nodes)
+            nodes = nodes[places]
+        hop = Hop(self._graph, nodes, places, self._hidden, threads, **flags)
+        hop.keep_spans()
+        hop.count()
+        return hop, list(itertools.accumulate(len(own.nodes) for own in frontiers))
+
+    def have_edges(
+        self, frontiers: Sequence[Frontier], allowance: Allowance | None, threads: Threads | None
+    ) -> list[np.ndarray]:
+        """A mask of each frontier's nodes, for as many of the samples as the allowance keeps."""
+        hop, ends = self._counted(frontiers, {}, allowance, threads)
+        return np.split(hop.counts > 0, ends[:-1])
+
     def draw(
         self,
         frontiers: Sequence[Frontier],
@@ -127,20 +156,11 @@ class Relation:
         randoms: np.ndarray,
         replace: bool = False,
         allowance: Allowance | None = None,
+        threads: Threads | None = None,
     ) -> Drawn:
         """For as many of the samples as the allowance keeps. Each one's random state moves on."""
-        timing = self.timing
-        if allowance:
-            node_bytes = _NODE_BYTES + _LIMIT_BYTES * bool(timing) + self._graph.span_bytes
-            sizes = [len(own.nodes) * (node_bytes + _BAN_BYTES * (own.banned is not None)) for own in frontiers]
-            frontiers = frontiers[: allowance.take(sizes)]
-        ends, nodes = [*itertools.accumulate(len(own.nodes) for own in frontiers)], _all([own[0] for own in frontiers])
-        places = None
-        if len(frontiers) > 1 or self.lacks_index or not self.adjacency.is_mapped:
-            nodes = nodes[places := stable_order(nodes)]
-        hop = Hop(self._graph, nodes, places, self._hidden, **self._flags(fanout, replace))
-        hop.keep_spans()
-        hop.count()
+        hop, ends = self._counted(frontiers, self._flags(fanout, replace), allowance, threads)
+        frontiers = frontiers[: len(ends)]
         rules = self._rules(fanout, replace)
         hop.plan(rules, ends, randoms[: len(ends)])
         kept = allowance.take(np.diff(hop.indptr[[0, *ends]]) * 2 * self._graph.width) if allowance else len(ends)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from ..errors import InvalidInputError
 from ..io.jobs import Job, Pipeline
 from ..io.readers import Backend
 from ..io.sampling import POOL_BYTES, NativeWalk, Walking, number, random_states
+from ..io.threads import THREAD_NAME, Threads, in_parallel, stop
 from ..storage.values import in_order
 from .relation import CANDIDATE_BYTES, NO_IDS, Allowance, Drawn, DrawnEdges, Frontier, Relation
 
@@ -28,7 +28,6 @@ _GROWTH = 8
 _MAX_WINDOW = 4096
 _FIRST_LIST = 64
 _LIST_SHARE = 2  # seeds that wait for a window take at most half as much as it
-_THREAD_NAME = "featuredb-sample"
 
 
 class Route(NamedTuple):
@@ -38,6 +37,8 @@ class Route(NamedTuple):
     source: Any
     destination: Any
     fanout: Sequence[int]
+    is_summarised: bool = False
+    """At the last hop, each node that has edges gets just one, from a stand-in; see fdb_route in csrc/fdb.h."""
 
 
 class Start(NamedTuple):
@@ -87,6 +88,15 @@ class FoundNodes:
             keys = number(self.trees << shift | self.ids, lists, count)
             self.trees, self.ids = keys >> shift, np.bitwise_and(keys, (1 << shift) - 1, out=keys)
         self.hop_ends.append(len(self.ids))
+
+    def add_stand_ins(self, owners: FoundNodes, places: np.ndarray) -> np.ndarray:
+        """To the last hop, for those of the owners. Returns their positions."""
+        first = len(self.ids)
+        self.ids = np.concatenate([self.ids, owners.ids[places]])
+        if self.trees is not None and owners.trees is not None:
+            self.trees = np.concatenate([self.trees, owners.trees[places]])
+        self.hop_ends[-1] = len(self.ids)
+        return np.arange(first, len(self.ids))
 
 
 class Links:
@@ -152,7 +162,9 @@ class Walk:
             return None
         numbers = self._type_numbers
         routes = [
-            route.relation.native(numbers[route.source], numbers[route.destination], route.fanout, self.replace)
+            route.relation.native(
+                numbers[route.source], numbers[route.destination], route.fanout, self.replace
+            )._replace(is_summarised=route.is_summarised)
             for route in self.routes.values()
         ]
         return NativeWalk(list(self.node_counts.values()), routes, self._hop_count, self.disjoint)
@@ -195,28 +207,28 @@ class Walk:
 
     def one(self, start: Start) -> Subgraph:
         if not self._native:
-            return next(self._window([start], None))
+            return next(self._window([start], None, None))
         walking = self._walking(start)
         Job([walking]).run(Backend("mmap"))
         return self._walked(walking)
 
     def ahead(
-        self, starts: Iterator[Start], threads: int, depth: int, memory_bytes: int
+        self, starts: Iterator[Start], threads: Threads, depth: int, memory_bytes: int
     ) -> Generator[Subgraph, None, None]:
         """As `many`, with up to `depth` samples on their way on other threads. `starts` is pulled on this one."""
         if self._native:
-            with contextlib.closing(Pipeline(Backend("mmap"), threads)) as pipeline:
+            with contextlib.closing(Pipeline(Backend("mmap"), min(threads.count, depth), threads)) as pipeline:
                 for walking, job in _led_by(depth, self._pushed(starts, pipeline)):
                     pipeline.wait(job)
                     job.check()
                     yield self._walked(walking)
             return
-        pool = ThreadPoolExecutor(threads if self.is_mapped else 1, _THREAD_NAME)
+        pool = ThreadPoolExecutor(min(threads.count, depth) if self.is_mapped else 1, THREAD_NAME)
         try:
-            for future in _led_by(depth, self._submitted(starts, pool, memory_bytes)):
+            for future in _led_by(depth, self._submitted(starts, pool, memory_bytes, threads)):
                 yield future.result()
-        finally:  # the collector may run this on one of the pool's own threads
-            pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME), cancel_futures=True)
+        finally:
+            stop(pool)
 
     def _pushed(self, starts: Iterator[Start], pipeline: Pipeline) -> Iterator[tuple[Walking, Job]]:
         for start in starts:
@@ -225,19 +237,21 @@ class Walk:
             pipeline.push(job)
             yield walking, job
 
-    def _submitted(self, starts: Iterator[Start], pool: ThreadPoolExecutor, memory_bytes: int) -> Iterator[Any]:
+    def _submitted(
+        self, starts: Iterator[Start], pool: ThreadPoolExecutor, memory_bytes: int, threads: Threads
+    ) -> Iterator[Any]:
         if self.is_mapped:
             yield from (pool.submit(self.one, start) for start in starts)
             return
         for listed in _in_lists(starts, memory_bytes // _LIST_SHARE):
-            samples = self.many(listed, memory_bytes)
+            samples = self.many(listed, memory_bytes, threads)
             yield from (pool.submit(next, samples) for _ in listed)
 
-    def many(self, starts: Iterable[Start], memory_bytes: int) -> Iterator[Subgraph]:
+    def many(self, starts: Iterable[Start], memory_bytes: int, threads: Threads) -> Iterator[Subgraph]:
         """In order, each as `one` would give it. An error from `starts` comes in its turn."""
         relations = [route.relation for route in self.routes.values()]
         if self.is_mapped:
-            yield from map(self.one, starts)
+            yield from self.ahead(iter(starts), threads, threads.count, memory_bytes)
             return
         memory_bytes -= POOL_BYTES + CANDIDATE_BYTES * any(relation.lacks_index for relation in relations)
         starts, waiting, size, failure = iter(starts), collections.deque[Start](), 1, None
@@ -249,7 +263,7 @@ class Walk:
             if not waiting:
                 break
             window = list(itertools.islice(waiting, size))
-            for subgraph in self._window(window, allowance := Allowance(memory_bytes, len(window))):
+            for subgraph in self._window(window, allowance := Allowance(memory_bytes, len(window)), threads):
                 waiting.popleft()
                 yield subgraph
             fitting = int(0.95 * memory_bytes / allowance.used.mean())
@@ -269,48 +283,76 @@ class Walk:
             self._check_trees(start)
         return Growing(nodes, {key: Links() for key in self.routes})
 
-    def _window(self, starts: list[Start], allowance: Allowance | None) -> Iterator[Subgraph]:
+    def _window(self, starts: list[Start], allowance: Allowance | None, threads: Threads | None) -> Iterator[Subgraph]:
         """The first of the samples, as many as the allowance keeps. The last hop stays narrow until a sample's turn."""
         if allowance:
             fixed = _SAMPLE_BYTES * (len(self.routes) + len(self.node_counts))
             sizes = [fixed + _EDGE_BYTES * sum(map(len, start.seeds.values())) for start in starts]
             starts = starts[: allowance.take(sizes)]
         subgraphs, randoms = [*map(self._seeded, starts)], random_states([start.seed for start in starts])
-        drawn: dict[Any, Drawn] | None = None
-        for fanouts in zip(*(route.fanout for route in self.routes.values()), strict=True):
-            if drawn is not None:
-                if allowance:
-                    counts = [sum(own.counts(at).sum() for own in drawn.values()) for at in range(len(subgraphs))]
-                    del subgraphs[allowance.take(_EDGE_BYTES * np.array(counts)) :]
-                for at, subgraph in enumerate(subgraphs):
-                    self._extend(subgraph, drawn, at)
-            drawn = {}
-            for (key, route), fanout in zip(self.routes.items(), fanouts, strict=True):
+        drawn: dict[Any, Drawn] = {}
+        summarised: dict[Any, list[np.ndarray]] = {}
+        thread_count = threads.count if threads and len(starts) > 1 else 1
+
+        def extend(at: int) -> None:
+            self._extend(subgraphs[at], drawn, at)
+
+        for hop in range(self._hop_count):
+            if hop and allowance:
+                counts = [sum(own.counts(at).sum() for own in drawn.values()) for at in range(len(subgraphs))]
+                del subgraphs[allowance.take(_EDGE_BYTES * np.array(counts)) :]
+            if hop:
+                list(in_parallel(extend, range(len(subgraphs)), thread_count))
+                drawn.clear()
+            for key, route in self.routes.items():
                 pairs = zip(subgraphs, starts, strict=False)
                 frontiers = [_frontier(own.nodes[route.destination], start, key) for own, start in pairs]
-                if fanout and any(len(frontier.nodes) for frontier in frontiers):
-                    drawn[key] = route.relation.draw(frontiers, fanout, randoms, self.replace, allowance)
-                    del subgraphs[len(allowance.used) if allowance else 1 :]
-        subgraphs.reverse()
-        for at in range(len(subgraphs)):
-            subgraph = subgraphs.pop()
-            if drawn is not None:
-                self._extend(subgraph, drawn, at)
+                if not route.fanout[hop] or not any(len(frontier.nodes) for frontier in frontiers):
+                    continue
+                if route.is_summarised and hop == self._hop_count - 1:
+                    summarised[key] = route.relation.have_edges(frontiers, allowance, threads)
+                else:
+                    drawn[key] = route.relation.draw(
+                        frontiers, route.fanout[hop], randoms, self.replace, allowance, threads
+                    )
+                del subgraphs[len(allowance.used) if allowance else 1 :]
+
+        def finish(at: int) -> Subgraph:
+            subgraph = unfinished.pop(at)
+            if self._hop_count:
+                self._extend(subgraph, drawn, at, {key: masks[at] for key, masks in summarised.items()})
             if self.induced:
                 self._induce(subgraph, starts[at])
-            yield subgraph.finished(starts[at].group_count)
+            return subgraph.finished(starts[at].group_count)
 
-    def _extend(self, subgraph: Growing, drawn: dict[Any, Drawn], at: int) -> None:
+        unfinished = dict(enumerate(subgraphs))
+        subgraphs.clear()
+        yield from in_parallel(finish, range(len(unfinished)), thread_count)
+
+    def _extend(
+        self, subgraph: Growing, drawn: dict[Any, Drawn], at: int, summarised: Mapping[Any, np.ndarray] = {}
+    ) -> None:
+        """By one hop. `summarised` marks, for some routes, the nodes that get a stand-in."""
         found: dict[Any, tuple[list, list]] = {key: ([], []) for key in subgraph.nodes}
+        stand_in_edges = {}
         for key, route in self.routes.items():
+            parents = subgraph.nodes[route.destination]
+            if key in summarised:
+                edges = stand_in_edges[key] = subgraph.links[key].extend(int(summarised[key].sum()))
+                edges.dst[:] = parents.hop_ends[-2] + np.flatnonzero(summarised[key])
+                edges.e_id[:] = -1
+                continue
             edges = subgraph.links[key].extend(int(drawn[key].counts(at).sum()) if key in drawn else 0)
             if len(edges.src):
-                parents, (lists, trees) = subgraph.nodes[route.destination], found[route.source]
+                lists, trees = found[route.source]
                 drawn[key].write(at, parents.hop_ends[-2], edges)
                 lists.append(edges.src)
                 trees += [] if parents.trees is None else [parents.trees[edges.dst]]
         for key, nodes in subgraph.nodes.items():
             nodes.add(*found[key])
+        for key, edges in stand_in_edges.items():
+            route = self.routes[key]
+            edges.src[:] = subgraph.nodes[route.source].add_stand_ins(subgraph.nodes[route.destination], edges.dst)
 
     def _induce(self, subgraph: Growing, start: Start) -> None:
         """Gives it every edge between its nodes that is neither hidden nor banned."""

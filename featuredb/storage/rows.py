@@ -22,6 +22,7 @@ from ..io.ops import Read, Take
 from ..io.readers import Backend
 from ..io.source import Pieces, Source
 from ..io.stats import Counters
+from ..io.threads import Threads
 from .blobs import open_blob, pin
 from .records import Segment, TableRecord
 
@@ -96,13 +97,13 @@ class Rows:
             self.label, record.row_bytes, first + record.rows, [*copies, *own], patches=patches, hot_rows=hot_rows
         )
 
-    def copy_in_place(self, threads: int) -> None:
+    def copy_in_place(self) -> None:
         """Copies straight from the maps, if there are any. Others may write to an attached file, so its pages are
         checked on every read instead."""
         if self.backend.io == "mmap" and not any(file.attached for file in self.files):
-            self.source.copy_in_place(threads)
+            self.source.copy_in_place()
         for rows in self._long_rows:
-            rows.copy_in_place(1)
+            rows.copy_in_place()
 
     def add_cache(self, nbytes: int) -> None:
         """A sparse table's long rows get their share."""
@@ -115,7 +116,13 @@ class Rows:
         return backend.device_of(max(self.files, key=lambda file: file.nbytes), self.backend.io)
 
     def gather(
-        self, ids: np.ndarray, out: np.ndarray, counters: Counters | None = None, *, decodes: bool = True
+        self,
+        ids: np.ndarray,
+        out: np.ndarray,
+        counters: Counters | None = None,
+        threads: Threads | None = None,
+        *,
+        decodes: bool = True,
     ) -> None:
         """`ids` is flat int64, and `out` is contiguous."""
         if not self._measured and len(ids) >= _MEASURE_FROM_ROWS:
@@ -127,7 +134,7 @@ class Rows:
         for start in range(0, len(ids), _GATHER_ROWS):
             end = start + _GATHER_ROWS
             take = Take(self.source, ids[start:end], flat[start * row_bytes : end * row_bytes], decoder=decoder)
-            Job([take]).run(self.backend, counters)
+            Job([take]).run(self.backend, counters, threads)
 
     def read(self, start: int, stop: int, out: np.ndarray, counters: Counters | None = None) -> None:
         """Rows `start` to `stop`, which are in range, decoded."""

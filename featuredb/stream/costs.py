@@ -18,13 +18,13 @@ from ..io.lanes import WORKSPACE_BYTES_PER_ROW, HotIndex
 from ..io.native import PAGE_BYTES, page_ceil
 from .options import Budget
 from .ranking import Curve
+from .speeds import Speeds
 
 MAX_WINDOW = 16384
 WRITE_BYTES = 256 << 10
 """Parcels that are spilled go out together, once there are this many bytes of them."""
 
 _UNKNOWN_BATCHES, _UNKNOWN_WINDOW, _EPOCHS = 10_000, 4096, 10
-_COPY_BANDWIDTH = 8e9
 _SWEPT_ROW_SECONDS = 4e-8  # to deal, pack and find it, however narrow it is
 _PYTHON_SECONDS = 1e-4  # for each table: to read a batch, to let it join a sweep, or to take a step
 _GAIN = {"direct": 1.0, "scan": 1.1, "packing": 1.25}  # what each must win by: writes wear an SSD
@@ -50,10 +50,17 @@ class Demand:
     hits: Curve
     sent_row_bytes: int
     """What a row takes on a device."""
+    is_counted: bool = False
+    """Whether each row has a byte that counts its requests."""
 
     @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
+
+    @property
+    def fixed_bytes(self) -> float:
+        """The memory for its checksums and its counts."""
+        return self.nbytes * _SUM_SHARE + self.rows * self.is_counted
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,7 @@ class Load:
     epoch: int | None
     """Or how many make an epoch, if they go on."""
     device: Device
+    speeds: Speeds
 
     @property
     def horizon(self) -> int:
@@ -163,14 +171,12 @@ def _plain(load: Load, budget: Budget, hot_rows: Sequence[int]) -> tuple[Choice,
         is_all_hot = hot == table.rows or not table.row_bytes
         colds.append(0 if is_all_hot else max(table.asked * (1 - table.hits(hot)), table.asked / 100))
         reads = _direct_reads(table, colds[-1], device.request_bytes)
-        seconds += device.seconds(*reads) + table.asked * table.row_bytes / _COPY_BANDWIDTH + _PYTHON_SECONDS
+        seconds += device.seconds(*reads) + table.asked * table.row_bytes / load.speeds.copying + _PYTHON_SECONDS
         if hot:
             loading = scattered_reads(hot, hot, 1, table.rows, table.row_bytes, device.request_bytes)
             seconds += device.seconds(*loading) / load.horizon
         nbytes += reads[0]
-        memory += (
-            max(hot - moved, 0) * table.row_bytes + index_bytes(table.rows, hot, moved) + table.nbytes * _SUM_SHARE
-        )
+        memory += max(hot - moved, 0) * table.row_bytes + index_bytes(table.rows, hot, moved) + table.fixed_bytes
     return Choice("direct", hot_rows, seconds, nbytes, memory_bytes=memory), colds
 
 
@@ -225,7 +231,7 @@ def _swept(
         seconds = (
             seconds
             - device.seconds(*direct)
-            + 2 * cold_bytes / _COPY_BANDWIDTH
+            + 2 * cold_bytes / load.speeds.copying
             + cold * _SWEPT_ROW_SECONDS
             + (1 + ranges * turns) * _PYTHON_SECONDS
         )
@@ -239,7 +245,7 @@ def _swept(
             )
             nbytes = nbytes + cold_bytes + pieces * PAGE_BYTES
             requests = requests + pieces + 2 * cold / blocks.rows + ranges * turns
-    seconds = seconds + device.seconds(nbytes + written, requests)
+    seconds = seconds + device.seconds(nbytes, requests) + written / load.speeds.writing
     sweep = SweepShape(window, ranges, at_once, every, places, waiting_bytes, spill_bytes)
     memory = memory + waiting_bytes + scratch * _SUM_SHARE
     return Choice(method, plain.hot_rows, seconds, nbytes, written, memory, scratch, sweep)
@@ -296,7 +302,7 @@ def _hot_sets(load: Load, budget: Budget) -> list[tuple[int, ...]]:
     for share in _HOT_SHARES:
         for small_share in _SMALL_SHARES:
             for indexed in (tables, [table for table in tables if table.row_bytes > 16]):
-                fixed = sum(table.nbytes * _SUM_SHARE for table in tables)
+                fixed = sum(table.fixed_bytes for table in tables)
                 fixed += sum(index_bytes(table.rows, 1, budget.device) for table in indexed)
                 # A table of narrow rows that is hardly hot is not worth its index.
                 open_tables = [t if any(t is i for i in indexed) else dataclasses.replace(t, asked=0) for t in tables]
@@ -314,5 +320,5 @@ def choose(load: Load, budget: Budget, hot_rows: Sequence[int] | None = None) ->
 
 def mapped(load: Load) -> Choice:
     """Its time is that of the copies, once the pages are in memory."""
-    seconds = sum(table.asked * table.row_bytes for table in load.tables) / _COPY_BANDWIDTH
+    seconds = sum(table.asked * table.row_bytes for table in load.tables) / load.speeds.copying
     return Choice("mapped", [0] * len(load.tables), seconds, 0, memory_bytes=sum(t.nbytes for t in load.tables))

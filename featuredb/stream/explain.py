@@ -6,8 +6,8 @@ from typing import Any
 
 from .._sizes import format_size
 from . import costs
+from .choosing import Decision
 from .options import Budget, Options
-from .supply import Decision
 
 _METHODS = {
     "mapped": "mapped: the tables fit in memory",
@@ -80,15 +80,24 @@ def explanation(decision: Decision, options: Options) -> Explanation:
         for other in _other_budgets(budget, table_bytes):
             fits = other.memory >= table_bytes and options.io == "auto" and not budget.device
             alternatives.append(_figures(costs.mapped(load) if fits else costs.choose(load, other), other, batches))
-        speeds = f"{format_size(load.device.bandwidth)} and {load.device.iops:,.0f} requests a second"
-        device = f"{speeds}, as measured" if decision.is_measured else f"{speeds}, a guess for so small a table"
-        notes.append(f"estimated from the first {decision.probed} batches, for reads and writes at {device}")
+        reads = f"{format_size(load.device.bandwidth)} and {load.device.iops:,.0f} requests a second"
+        rates = f"writes at {format_size(load.speeds.writing)}, and copies at {format_size(load.speeds.copying)}"
+        basis = "as measured" if decision.is_measured else "a guess for so small a table"
+        which = "" if "requests" in decision.sources.values() else "the first "
+        notes.append(f"estimated from {which}{decision.probed} batches, for reads at {reads}, {rates}, {basis}")
         if options.scratch is None:
             notes.append("no folder was both writable and on a disk, so there is no scratch; name one with scratch=")
         if "the first batches" in decision.sources.values() and decision.probed < load.horizon:
             hot = zip(decision.sources.values(), choice.hot_rows, load.tables, strict=True)
-            if any(source == "the first batches" and 0 < rows < table.rows for source, rows, table in hot):
+            if any(
+                source == "the first batches" and 0 < rows < table.rows and not table.is_counted
+                for source, rows, table in hot
+            ):
                 notes.append("the first batches say little of which rows are hot; hot= may serve more")
+        if any(
+            table.is_counted and rows < table.rows for rows, table in zip(choice.hot_rows, load.tables, strict=True)
+        ):
+            notes.append("the hot rows are replaced by those that are asked for most, whenever that would pay")
     tables = {
         name: {
             "rows": table.rows,

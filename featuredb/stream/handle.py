@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
 from ..delivery.batch import Batch, check_batches
-from ..delivery.prefetch import Batches, prefetched, thread_count
+from ..delivery.prefetch import Batches, prefetched
 from ..errors import InvalidInputError
 from ..io.readers import Backend
 from ..io.stats import Counters, StreamStats
 from ..storage.state import State
+from .choosing import Decision
 from .explain import Explanation, explanation
 from .options import Options
 from .parcels import Intake, Parcel
-from .supply import Decision, Supply
+from .supply import Supply
 
 
-def _read(supply: Supply, intake: Intake, prefetch: int, counters: Counters) -> Generator:
+def _read(supply: Supply, intake: Intake, options: Options, counters: Counters) -> Generator:
     intake.peek()
     supply.open(intake)
     backend = supply.lanes.backend(for_later_tables=True)
-    batches = prefetched(supply.steps(intake), backend, thread_count(prefetch), prefetch, counters)
+    batches = prefetched(supply.steps(intake), backend, options.threads, options.prefetch, options.device, counters)
     next(batches)
     yield from batches
 
@@ -44,7 +46,7 @@ class Stream(Batches):
         supply.open(intake)
         self._parts: tuple[Supply, Intake, object] | None = supply, intake, pin
         self._last: tuple[Backend, Decision | None] | None = None
-        super().__init__(_read(supply, intake, options.prefetch, counters), counters)
+        super().__init__(_read(supply, intake, options, counters), counters)
 
     def __repr__(self) -> str:
         return f"<featuredb.Stream of {'tables by name' if self._options.table is None else repr(self._options.table)}>"
@@ -71,7 +73,7 @@ class Stream(Batches):
         intake = Intake(batches, self._options.table, self._state)
         supply.batches, supply.epoch, supply.is_kept = None, epoch, True
         self._parts = supply, intake, pin
-        self._batches = _read(supply, intake, self._options.prefetch, self._counters)
+        self._batches = _read(supply, intake, self._options, self._counters)
 
     def _read_now(self, parcel: Parcel) -> Batch:
         """For loaders: one batch out of turn, on this thread."""
@@ -81,8 +83,9 @@ class Stream(Batches):
         if not lanes:
             lanes.open(list(parcel.id_spans))
         step = lanes.direct_step(parcel)
-        step.job.run(lanes.backend(), self._counters)
-        (batch,) = step.batches()
+        step.job.run(lanes.backend(), self._counters, self._options.threads)
+        device = self._options.device
+        (batch,) = device.send(step.batches).received() if device else step.batches()
         return batch
 
     @property
@@ -94,7 +97,8 @@ class Stream(Batches):
         super().close()
         if self._parts:
             supply = self._parts[0]
-            self._last, self._parts = (supply.lanes.backend(), supply.decision), None
+            decision = supply.decision and dataclasses.replace(supply.decision, indexes={})
+            self._last, self._parts = (supply.lanes.backend(), decision), None
             supply.close()
 
     @property

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from ..delivery.batch import Batch
+from ..delivery.batch import Batch, SentBatch
+from ..delivery.device import HostBytes, host_bytes
 from ..delivery.hot import HotChoice, HotRows
 from ..delivery.outputs import Outputs
 from ..delivery.prefetch import Step
-from ..delivery.words import unpacked
+from ..delivery.words import INT64, unpacked
 from ..io.backend import Device, choose_backend, mapped_bytes
 from ..io.buffers import BufferPool
 from ..io.jobs import Job
 from ..io.lanes import HotIndex, NativeLane
-from ..io.ops import Locate, Op, Take
+from ..io.ops import Copy, Locate, Op, Take
 from ..io.readers import Backend
 from ..io.source import Pieces
 from ..storage.records import TableRecord, blobs_in
@@ -28,6 +29,7 @@ from ..storage.state import State
 from .costs import Blocks
 from .options import ID_STEP, Options
 from .parcels import Parcel
+from .stacks import Stack
 
 NOMINAL_DEVICE = Device(2e9, 2e5)
 """For tables that are too small to measure on."""
@@ -39,12 +41,17 @@ class Lane:
 
     def __init__(self, folder: Path, name: str, record: TableRecord, options: Options, is_mapped: bool) -> None:
         self.rows = Rows(folder, name, record, "mmap" if is_mapped else options.io)
-        self.rows.copy_in_place(1)
+        self.rows.copy_in_place()
         self.device = self.rows.device()
         self.rows.source.set_gap(self._gap_bytes)
+        self._options, self._slots = options, BufferPool(options.prefetch + 2)
+        self.outputs = Outputs(self.rows, BufferPool(options.prefetch + 2), options.device)
+        self.reset()
+
+    def reset(self) -> None:
+        """Lets go of its hot rows and blocks."""
         self.native = NativeLane(self.rows.source, HotIndex(0, 0))
-        self._options, self._source, self._slots = options, self.rows.source, BufferPool(options.prefetch + 2)
-        self._outputs = Outputs(self.rows, BufferPool(options.prefetch + 2), options.device)
+        self._source = self.rows.source
         self._on_host = np.empty(0, np.uint8)
         self._pool: np.ndarray | None = None
         self._on_device: Any = None
@@ -60,15 +67,16 @@ class Lane:
         self._source.set_hot(self._on_host, 0 if self._on_device is None else len(self._on_device))
         self._source.set_gap(self._gap_bytes)
 
-    def load_hot(self, index: HotIndex, name: str, hot: HotRows) -> None:
-        """With two tiers, the first goes to the device."""
+    def load_hot(self, index: HotIndex, name: str, hot: HotRows, requests: np.ndarray | None) -> None:
+        """With two tiers, the first goes to the device. From now on the ids that it reads are added to `requests`."""
         on_device = len(index.slots_of(0)) if index.tiers == 2 else 0
         choice = HotChoice(
             name, index.count, on_device, lambda first, last: index.rows_at(first, min(last, first + ID_STEP))
         )
-        self._on_host, self._on_device = hot.load(self.rows, choice, self._options.device, self._options.share)
+        options = self._options
+        self._on_host, self._on_device = hot.load(self.rows, choice, options.device, options.share, options.threads)
         self.has_device_rows = self._on_device is not None
-        self.native = NativeLane(self.rows.source, index)
+        self.native = NativeLane(self.rows.source, index, requests)
         self._set_source(index.count, [])
 
     def add_blocks(self, place: Scratch | np.ndarray, blocks: Blocks, ranges: int) -> None:
@@ -83,16 +91,17 @@ class Lane:
         return self.native.cold(ids)[1] if self.has_device_rows else 0
 
     def reading(
-        self, ids: np.ndarray, on_device: int, cursors: np.ndarray | None
+        self, ids: np.ndarray, cursors: np.ndarray | None, out: HostBytes
     ) -> tuple[list[Op], Callable[[], Any]]:
-        """The operations that read these rows, and what then gives their features."""
+        """The operations that read these rows into `out`, and what then gives their features."""
         ops: list[Op] = []
-        slots = ids
+        slots, numbers = None, ids
         if self._source is not self.rows.source or cursors is not None:
-            ops.append(Locate(self.native, ids, cursors, slots := self._slots.empty(ids.shape, ids.dtype)))
-        out, filled = self._outputs.allocate(ids.size - on_device)
-        ops.append(Take(self._source, slots, out, self._pool, self._outputs.decoder))
-        return ops, functools.partial(self._outputs.features, filled, slots, self._on_device)
+            slots = host_bytes(ids.nbytes, self._slots, self._options.device if self.has_device_rows else None)
+            numbers = slots.array.view(INT64)
+            ops.append(Locate(self.native, ids, cursors, numbers))
+        ops.append(Take(self._source, numbers, out.array, self._pool, self.outputs.decoder))
+        return ops, functools.partial(self.outputs.features, out, ids.size, slots, self._on_device)
 
 
 class Lanes(dict[str, Lane]):
@@ -102,6 +111,7 @@ class Lanes(dict[str, Lane]):
         super().__init__()
         self._folder, self._records, self._options = folder, state.tables, options
         self.are_mapped = False
+        self._sent_words = BufferPool(options.prefetch + 2)
 
     def _fit(self, names: list[str]) -> bool:
         records = tuple(self._records[name] for name in names)
@@ -141,20 +151,35 @@ class Lanes(dict[str, Lane]):
         """Reads a batch, from its blocks where there are `cursors`. `first_ops` may be what fills the parcel.
         `on_device` counts the rows that are there, for the tables where that is known."""
         ops, finishes, by_table = list(first_ops), {}, parcel.ids
+        device = self._options.device
+        stacks: list[Stack] = []
+        rooms: dict[str, HostBytes] = {}
+        for parts in parcel.stacks:
+            stacks.append(Stack(parts, by_table, {name: self[name].outputs for name in by_table}, device))
+            rooms |= stacks[-1].rooms
         for name, ids in by_table.items():
             lane = self[name]
             moved = on_device[name] if name in on_device else lane.count_on_device(ids)
-            reads, finishes[name] = lane.reading(ids, moved, cursors.get(name))
+            out = rooms[name] if name in rooms else lane.outputs.allocate(ids.size - moved)
+            reads, finishes[name] = lane.reading(ids, cursors.get(name), out)
             ops += reads
+        sent = host_bytes(parcel.words.nbytes, self._sent_words, device) if device and device.sends_all else None
+        if sent:
+            ops.append(Copy(parcel.words, sent.array))
 
         def batches() -> list[Batch]:
             ids: Any = by_table
             features: Any = {name: finish() for name, finish in finishes.items()}
+            for stack in stacks:
+                stack.join(features)
             if self._options.table is not None:
                 (ids,), (features,) = ids.values(), features.values()
             # A small array that is kept should not keep the whole parcel.
             payload = unpacked(parcel.words, parcel.payload_spans)
             payload = {key: a.copy() if a.nbytes <= _SMALL_BYTES else a for key, a in payload.items()}
+            if device and sent:
+                views = device.moved_views(sent, unpacked(sent.array, parcel.payload_spans))
+                return [SentBatch(parcel.index, ids, features, payload, False, {}, views)]
             return [Batch(parcel.index, ids, features, payload, False)]
 
         return Step(Job(ops), after, 1, batches)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import re
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +17,7 @@ from ..delivery.device import DeviceTier
 from ..delivery.hot import device_bytes_of
 from ..errors import InvalidInputError, StorageError
 from ..io import backend, fs
+from ..io.threads import Threads, local_ranks
 from ..storage.records import TableRecord
 from ..storage.state import State
 
@@ -35,29 +34,8 @@ class Budget(NamedTuple):
     device: int
 
 
-def _slurm_ranks() -> int:
-    """The tasks of this step on this host, from a list such as "4(x2),3". Zero outside srun."""
-    listed = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    counts = [int(tasks) for tasks, hosts in listed for _ in range(int(hosts or 1))]
-    host = os.environ.get("SLURM_NODEID", "")
-    return counts[int(host)] if host.isdecimal() and int(host) < len(counts) else max(counts, default=0)
-
-
-def _local_ranks() -> int:
-    """How many processes of one job may be on this host."""
-    told = os.environ.get("LOCAL_WORLD_SIZE", "")
-    if told.isdecimal() and int(told):
-        return int(told)
-    distributed = sys.modules.get("torch.distributed")
-    is_distributed = distributed and distributed.is_available() and distributed.is_initialized()
-    world_size = distributed.get_world_size() if distributed and is_distributed else 1
-    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "")
-    ranks_per_task = max(1, world_size // int(tasks)) if tasks.isdecimal() and int(tasks) else 1
-    return _slurm_ranks() * ranks_per_task or world_size
-
-
 def default_memory() -> int:
-    return backend.memory_limit() // 4 // _local_ranks()
+    return backend.memory_limit() // 4 // local_ranks()
 
 
 def _checked_hot(hot: Any, table: str | None, state: State) -> dict[str, np.ndarray]:
@@ -104,6 +82,7 @@ class Options:
     device_memory: Size
     io: str
     share: bool
+    threads: Threads
 
     def maps(self, tables: Sequence[TableRecord], beside_bytes: int = 0) -> bool:
         """Whether to map these tables, in a process that has mapped `beside_bytes` of others."""
@@ -125,7 +104,7 @@ class Options:
         if self.disk is not None:
             disk = parse_size(self.disk, "disk", table_bytes)
         else:
-            disk = min(table_bytes, fs.free_bytes(self.scratch) // 2 // _local_ranks()) if self.scratch else 0
+            disk = min(table_bytes, fs.free_bytes(self.scratch) // 2 // local_ranks()) if self.scratch else 0
         return Budget(memory, disk, device_bytes_of(self.device, self.device_memory, table_bytes))
 
 
@@ -143,6 +122,7 @@ def check_options(
     device_memory: Size,
     io: str,
     share: bool | None,
+    threads: Any = None,
 ) -> Options:
     if share not in (None, True, False):
         raise InvalidInputError(f"share must be True, False or None, not {share!r}")
@@ -153,10 +133,11 @@ def check_options(
         _checked_hot(hot, table, state),
         scratch_folder(root, scratch),
         min(whole_number(prefetch, "prefetch"), _MAX_PREFETCH),
-        None if device is None else DeviceTier(device),
+        DeviceTier.of(device),
         device_memory,
         backend.check_io(io),
-        _local_ranks() > 1 if share is None else share,
+        local_ranks() > 1 if share is None else share,
+        Threads.of(threads),
     )
     if options.budget(1 << 40).device and io == "mmap":
         raise InvalidInputError('device_memory holds hot rows, and io="mmap" has none; leave one of the two out')

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,6 +33,8 @@ class Parcel:
     noted_bytes: int = 0
     """What its maker holds beside it until it is handed back."""
     index: int = 0
+    stacks: Sequence[Sequence[str | int]] = ()
+    """The parts of each `Stack`."""
 
     @property
     def ids(self) -> dict[str, np.ndarray]:
@@ -61,6 +63,9 @@ class Intake:
         self._ahead: collections.deque[Parcel] = collections.deque()
         self._probe: list[Parcel] | None = []
         self._failure: Exception | None = None
+        self.should_pause: Callable[[Parcel], bool] | None = None
+        """It sees each batch that is pulled. Once it says so, none follows that one until `resume`."""
+        self._is_paused = False
 
     def _parcel(self, batch: Any, what: str) -> Parcel:
         """A copy, since the caller may use its arrays again."""
@@ -75,7 +80,7 @@ class Intake:
         return Parcel(words, id_spans, {key: spans[False, key] for key in payload})
 
     def _pull(self) -> bool:
-        if self.has_ended:
+        if self.has_ended or self._is_paused:
             return False
         try:
             self._batches = iter(self._batches)
@@ -90,7 +95,13 @@ class Intake:
             if name not in self.tables:
                 self.tables[name] = self._state.find("table", name)
         self._ahead.append(parcel)
+        self._is_paused = bool(self.should_pause and self.should_pause(parcel))
         return True
+
+    def resume(self) -> bool:
+        """Whether it had paused, and has more batches. `should_pause` is unset."""
+        was_paused, self._is_paused, self.should_pause = self._is_paused, False, None
+        return was_paused and self.peek() is not None
 
     def peek(self) -> Parcel | None:
         return self._ahead[0] if self._ahead or self._pull() else None
@@ -102,13 +113,15 @@ class Intake:
         return parcel
 
     def look_ahead(self) -> None:
-        """Pulls the first few batches."""
-        nbytes = sum(parcel.words.nbytes for parcel in (*(self._probe or ()), *self._ahead))
-        while (self.count < 2 or (self.count < _PROBE_BATCHES and nbytes < _PROBE_BYTES)) and self._pull():
+        """Pulls the next few batches."""
+        held = [*(self._probe or ()), *self._ahead]
+        count, nbytes = len(held), sum(parcel.words.nbytes for parcel in held)
+        while (count < 2 or (count < _PROBE_BATCHES and nbytes < _PROBE_BYTES)) and self._pull():
+            count += 1
             nbytes += self._ahead[-1].words.nbytes
 
     def probe(self) -> list[Parcel]:
-        """The first few batches, once, and before the second is popped."""
+        """The next few batches. The first time, which is before the second is popped, the first is among them."""
         self.look_ahead()
         earlier, self._probe = self._probe or [], None
         return [*earlier, *self._ahead]

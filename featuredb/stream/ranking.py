@@ -1,4 +1,4 @@
-"""Guessing which rows a stream will ask for most: from the caller's list, a graph's degrees, or its first batches."""
+"""Guessing which rows a stream will ask for most: from the caller's list, a graph's degrees, or its requests."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .._arrays import as_flat_ids, slices_of
 from ..io.backend import choose_backend
 from ..io.buffers import aligned_bytes
 from ..io.jobs import Job, Pipeline
-from ..io.lanes import count_rows
+from ..io.lanes import HotIndex, count_rows
 from ..io.ops import Read
 from ..io.stats import Counters
 from ..storage.blobs import open_blob
@@ -25,6 +25,8 @@ from .options import ID_STEP
 
 _SAMPLE_IDS = 1 << 16
 _LEVELS = 1 << 16
+_COUNTS = 256
+_HEAD_STARTS = (0, 1, 2, 4, 8)  # in requests, for the rows that are hot already
 _SCAN_BYTES = 4 << 20
 
 
@@ -56,6 +58,11 @@ def _curve(sizes: np.ndarray, requests: np.ndarray, rows: int) -> Curve:
     ends = np.minimum(np.cumsum(sizes), rows)
     ends[-1] = rows
     return Curve(np.r_[0, ends], np.r_[0, np.cumsum(requests) / max(requests.sum(), 1)])
+
+
+def flat(count: int, hits: float, rows: int) -> Curve:
+    """Where all that is known is what the first `count` rows serve together."""
+    return Curve(np.array([0, count, rows]), np.array([0, hits, 1]))
 
 
 def sample_of(asked: np.ndarray) -> np.ndarray:
@@ -107,7 +114,7 @@ def out_degrees(folder: Path, graphs: Iterable[GraphRecord], io: str, counters: 
     counts = aligned_bytes(2 * max(graph.num_src for graph in graphs)).view(np.uint16)
     for graph, level in ((own, level) for own in graphs for level in own.levels):
         file, nbytes = open_blob(folder, level.edges), level.edges.nbytes
-        pipeline = Pipeline(choose_backend(io, [file], may_map=False), 1)
+        pipeline = Pipeline(choose_backend(io, [file], may_map=False))
         buffers, earlier = [aligned_bytes(min(nbytes, _SCAN_BYTES)) for _ in range(2)], None
         with contextlib.closing(pipeline):
             for offset in range(0, nbytes + _SCAN_BYTES, _SCAN_BYTES):  # each part is counted while the next is read
@@ -123,20 +130,66 @@ def out_degrees(folder: Path, graphs: Iterable[GraphRecord], io: str, counters: 
     return counts
 
 
-def by_degree(degrees: np.ndarray, rows: int, asked: np.ndarray) -> Ranking:
-    sizes = np.zeros(_LEVELS, np.uint64)
-    for part in slices_of(degrees, ID_STEP):
-        sizes += np.bincount(part, minlength=_LEVELS).astype(np.uint64)
-    sizes, asked = sizes[::-1].astype(np.int64), sample_of(asked)
-    levels = np.zeros(len(asked), np.int64)
-    levels[asked < len(degrees)] = degrees[asked[asked < len(degrees)]]
-    occurs = (sizes > 0) | (np.arange(_LEVELS) == _LEVELS - 1)
+def _by_level(
+    source: str, sizes: np.ndarray, asked_levels: np.ndarray, levels_from: Callable[[int], np.ndarray], rows: int
+) -> Ranking:
+    """Higher levels first. `sizes` counts each level's rows, and `levels_from` gives those of up to ID_STEP rows."""
+    requests = np.bincount(asked_levels, minlength=len(sizes))[::-1]
+    sizes = sizes[::-1]
+    occurs = (sizes > 0) | (requests > 0)
+    occurs[-1] = True
 
     def first(count: int) -> Iterator[np.ndarray]:
-        least = _LEVELS - 1 - min(int(np.searchsorted(np.cumsum(sizes), count)), _LEVELS - 1)
+        least = len(sizes) - 1 - min(int(np.searchsorted(np.cumsum(sizes), count)), len(sizes) - 1)
         for compare in (np.greater, np.equal):
-            for start in range(0, len(degrees), ID_STEP):
-                yield start + np.flatnonzero(compare(degrees[start : start + ID_STEP], least))
+            for start in range(0, rows, ID_STEP):
+                yield start + np.flatnonzero(compare(levels_from(start), least))
         yield from _in_order(rows)
 
-    return Ranking("degree", _curve(sizes[occurs], np.bincount(levels, minlength=_LEVELS)[::-1][occurs], rows), first)
+    return Ranking(source, _curve(sizes[occurs], requests[occurs], rows), first)
+
+
+def by_degree(degrees: np.ndarray, rows: int, asked: np.ndarray) -> Ranking:
+    sizes = np.zeros(_LEVELS, np.int64)
+    for part in slices_of(degrees, ID_STEP):
+        sizes += np.bincount(part, minlength=_LEVELS)
+    asked = sample_of(asked)
+    levels = np.zeros(len(asked), np.int64)
+    levels[asked < len(degrees)] = degrees[asked[asked < len(degrees)]]
+    return _by_level("degree", sizes, levels, lambda start: degrees[start : start + ID_STEP], rows)
+
+
+def by_counts(counts: np.ndarray, held: HotIndex, asked: np.ndarray, size: int) -> Ranking:
+    """By uint8 counts of requests, among which `asked` are not. Earlier rankings are remembered only by which rows are
+    `held`, so those get the head start with which `size` rows serve `asked` best."""
+
+    def classes_from(start: int) -> np.ndarray:
+        part = counts[start : start + ID_STEP]
+        return held.holds_range(start, len(part)) * np.uint16(_COUNTS) + part
+
+    class_sizes = np.zeros(2 * _COUNTS, np.int64)
+    for start in range(0, len(counts), ID_STEP):
+        class_sizes += np.bincount(classes_from(start), minlength=2 * _COUNTS)
+    asked = sample_of(asked)
+    asked_classes = held.holds(asked) * _COUNTS + counts[asked]
+
+    def with_head_start(requests: int) -> Ranking:
+        levels = np.r_[2 * np.arange(_COUNTS), 2 * (np.arange(_COUNTS) + requests) + 1].astype(np.uint16)
+        sizes = np.bincount(levels, class_sizes).astype(np.int64)
+        return _by_level("requests", sizes, levels[asked_classes], lambda at: levels[classes_from(at)], len(counts))
+
+    return max(map(with_head_start, _HEAD_STARTS), key=lambda each: each.curve(size))
+
+
+def as_held(held: HotIndex, rows: int, curve: Curve, source: str) -> Ranking:
+    """The rows that are hot now, tier by tier."""
+
+    def first(count: int) -> Iterator[np.ndarray]:
+        slot = 0
+        while slot < held.count:
+            ids = held.rows_at(slot, min(slot + ID_STEP, held.count))
+            slot += len(ids)
+            yield ids
+        yield from _in_order(rows)
+
+    return Ranking(source, curve, first)

@@ -24,6 +24,7 @@ from ..io.readers import Backend
 from ..storage.scratch import Scratch
 from . import costs
 from .lanes import Lanes
+from .options import Options
 from .parcels import NO_SPAN, Intake, Parcel
 
 _PREPARED_AHEAD = 2
@@ -130,17 +131,17 @@ class _Member:
 
 class Sweep:
     def __init__(
-        self, lanes: Lanes, names: list[str], shape: costs.SweepShape, spill: Scratch | None, keep: int
+        self, lanes: Lanes, names: list[str], shape: costs.SweepShape, spill: Scratch | None, options: Options
     ) -> None:
-        """`names` are the tables of `shape.blocks`, whose lanes have those blocks. `keep` batches are out at once."""
+        """`names` are the tables of `shape.blocks`, whose lanes have those blocks."""
         self._lanes, self._shape, self._ring = lanes, shape, _Ring(spill) if spill else None
         self._rooms = {
             name: _Room(lanes[name].native, blocks, shape.ranges, shape.places)
             for name, blocks in zip(names, shape.blocks, strict=True)
             if blocks
         }
-        self._squeezed, self._words = BufferPool(keep), BufferPool(keep)
-        self._preparer = Pipeline(Backend("mmap"), 1)
+        self._squeezed, self._words = BufferPool(options.prefetch + 2), BufferPool(options.prefetch + 2)
+        self._preparer = Pipeline(Backend("mmap"), min(options.threads.count, _PREPARED_AHEAD), options.threads)
         self._preparing: collections.deque[tuple[Parcel, Squeeze, dict[str, Deal], Job]] = collections.deque()
         self._members: collections.deque[_Member] = collections.deque()
         self._next: _Member | None = None

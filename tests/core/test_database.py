@@ -10,7 +10,7 @@ from cases import SSD, assert_replays, assert_same, files_of, random_rows
 
 import featuredb as fdb
 from featuredb._sizes import parse_size
-from featuredb.io import backend
+from featuredb.io import backend, cgroups
 
 
 def put(db, name, rows):
@@ -171,7 +171,7 @@ def test_cgroup_limits_count(tmp_path, groups, limits):
     for name, text in {"groups": groups, **limits}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert backend.memory_limit(tmp_path / "groups", tmp_path) == 1_000_000
+    assert min(cgroups.memory_limits(tmp_path / "groups", tmp_path)) == 1_000_000
 
 
 def test_auto_maps_only_what_fits(db, ring, monkeypatch):

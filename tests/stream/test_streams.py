@@ -230,7 +230,7 @@ def test_ranks_on_one_host_share_their_hot_rows(db, job, monkeypatch):
         process.start()
     batches, rows, stats, maps = zip(*(results.get(timeout=600) for _ in ranks), strict=True)
     assert sum(each.warmup_bytes > 0 for each in stats) == 1 and all(each.cache_hits for each in stats)
-    assert len(maps[0]) == 2 and maps[0] == maps[1] == maps[2]
+    assert len(maps[0]) == 3 and maps[0] == maps[1] == maps[2]
     for ids, found in zip(itertools.chain(*batches), itertools.chain(*rows), strict=True):
         assert_same(found, job[0][ids])
 

@@ -16,7 +16,7 @@ from torch_geometric.data import Data, HeteroData
 
 from ... import Batch, Explanation, InvalidInputError
 from ..._arrays import whole_number
-from ...io.backend import cpu_count
+from ...io.threads import Threads
 from ...loader.epochs import StoreLike, StreamEpochs
 from ...loader.feed import NeighborFeed, Note, Stages
 from ...loader.neighborhoods import UNSAID, NeighborRules
@@ -83,12 +83,8 @@ def _threads(options: dict[str, Any]) -> tuple[int, int]:
     threads, workers = options.pop("threads", None), whole_number(options.pop("num_workers", 0), "num_workers")
     if threads is not None and workers:
         raise InvalidInputError("threads and num_workers both count the sampling threads; give one of them")
-    default = workers or max(1, min(cpu_count() // 2, _MAX_THREADS))
-    threads, factor = (
-        whole_number(default if threads is None else threads, "threads", 1),
-        options.pop("prefetch_factor", None),
-    )
-    return threads, threads * whole_number(2 if factor is None else factor, "prefetch_factor", 1)
+    budget = Threads(workers or threads)
+    return budget, budget.count * (options.pop("prefetch_factor", None) or 2)
 
 
 class SamplingLoader(StreamEpochs):
@@ -109,6 +105,7 @@ class SamplingLoader(StreamEpochs):
         feed = NeighborFeed(
             options.pop("graph", "graph"), rules, make_seeds, attrs, _batching(options), *_threads(options)
         )
+        reading["threads"] = feed.threads
         transform = options.pop("transform_sampler_output")
         if transform is not None or rules.subgraph_type == "bidirectional":
             feed.reshape = functools.partial(reshaped, transform)
