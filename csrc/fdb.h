@@ -203,10 +203,10 @@ typedef struct {
 typedef struct {
     const fdb_lane *lane;
     uint64_t range;
-    const uint64_t *pieces; /* the address of each one's offsets, which need 8 bytes to spare after them */
-    const int64_t *counts;
+    const uint8_t **pieces; /* each one's offsets, which need 8 bytes to spare after them */
+    uint64_t *counts;
     uint64_t piece_count;
-    const uint32_t *blocks;
+    uint32_t *blocks;
     uint64_t block_count;
 } fdb_pack;
 
@@ -214,15 +214,35 @@ typedef struct {
     uint32_t block, row;
 } fdb_cursor;
 
-/* The slot of each id. A cold one's is the next from its range's cursor; with no cursors, the table's own, and
- * the ids are then counted among the lane's requests. */
+/* Which of a lane's blocks hold the rows of the batches that wait. Step s packs range `s % range_count`, and batch n has
+ * place `n % place_count`. The arrays start as zeros. */
 typedef struct {
     const fdb_lane *lane;
-    const int64_t *ids;
-    uint64_t count;
+    uint64_t place_count, block_count;
+    int64_t capacity_rows;   /* which must leave two blocks to spare for each range, and two more */
+    int64_t *held_rows;      /* at each of the next range_count + 1 steps */
+    uint64_t *free_from;     /* for each block: how many batches must have gone before it is free */
+    uint32_t *bounds;        /* for each place, as dealing gives them */
+    fdb_cursor *cursors;     /* for each place and range */
+    const uint8_t **offsets; /* for each place */
+} fdb_room;
+
+/* Whether there would be room for a batch at every step of its turn, were it to join at this one. */
+int fdb_room_fits(const fdb_room *room, const int64_t *bounds, uint64_t step);
+void fdb_room_admit(fdb_room *room, uint64_t number, const int64_t *bounds, const uint8_t *offsets, uint64_t step);
+/* Gives blocks and cursors to the batches from `first` up to `end`. `*pack` is NULL if they want no row at this step, and
+ * is otherwise the caller's to free. */
+int fdb_room_step(fdb_room *room, uint64_t step, uint64_t first, uint64_t end, uint64_t gone, fdb_pack **pack);
+void fdb_pack_free(fdb_pack *pack);
+
+/* A take whose rows are a lane's ids, and whose source has its slots. A cold id's slot is the next from its range's
+ * cursor; with no cursors it is the table's own, and the ids are then counted among the lane's requests. */
+typedef struct {
+    fdb_take take;
+    const fdb_lane *lane;
     fdb_cursor *cursors;
-    int64_t *slots;
-} fdb_locate;
+    int64_t *slots; /* gets them; or NULL */
+} fdb_lane_take;
 
 /* Deals the cold ids by range, keeping their order: range r gets offsets bounds[r] to bounds[r + 1]. The word after
  * those bounds gets the number of ids that are in the first tier. All are counted among the lane's requests. */
@@ -256,7 +276,7 @@ enum {
     FDB_OP_TAKE,
     FDB_OP_FILL, /* fdb_take: reads its distinct cold rows into its window, as many as fit, and points `rows` at them */
     FDB_OP_PACK,
-    FDB_OP_LOCATE,
+    FDB_OP_LANE_TAKE,
     FDB_OP_DEAL,
     FDB_OP_COPY,
     FDB_OP_SQUEEZE,

@@ -228,7 +228,7 @@ int fdb_take_rows(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished
 int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspace, fdb_job *job);
 int fdb_take_mapped(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
 int fdb_pack_range(fdb_reader *reader, const fdb_pack *pack, fdb_job *job);
-void fdb_locate_rows(const fdb_locate *locate);
+int fdb_take_from_lane(fdb_reader *reader, const fdb_lane_take *wanted, fdb_job *job);
 int fdb_run_hop(fdb_reader *reader, const fdb_hop *hop, fdb_job *job);
 int fdb_load_slice(fdb_reader *reader, fdb_slice *slice, fdb_job *job);
 int fdb_add_slice(fdb_reader *reader, fdb_slice *slice, fdb_job *job);

@@ -41,7 +41,7 @@ static int copy_bytes(const fdb_copy *copy) {
 ONE_BY_ONE(take_all, fdb_take, fdb_run_take(reader, item, job))
 ONE_BY_ONE(fill_all, fdb_take, fdb_fill_window(reader, item, NULL, job))
 ONE_BY_ONE(pack_all, fdb_pack, fdb_pack_range(reader, item, job))
-ONE_BY_ONE(locate_all, fdb_locate, (fdb_locate_rows(item), 0))
+ONE_BY_ONE(lane_take_all, fdb_lane_take, fdb_take_from_lane(reader, item, job))
 ONE_BY_ONE(deal_all, fdb_deal, fdb_deal_rows(item))
 ONE_BY_ONE(copy_all, fdb_copy, copy_bytes(item))
 ONE_BY_ONE(squeeze_all, fdb_squeeze, (fdb_squeeze_words(item), 0))
@@ -52,10 +52,11 @@ ONE_BY_ONE(load_all, fdb_slice *, fdb_load_slice(reader, *item, job))
 ONE_BY_ONE(add_all, fdb_slice *, fdb_add_slice(reader, *item, job))
 
 static operation *const OPERATIONS[] = {
-    [FDB_OP_READ] = read_all, [FDB_OP_WRITE] = write_all, [FDB_OP_TAKE] = take_all,
-    [FDB_OP_FILL] = fill_all, [FDB_OP_PACK] = pack_all,   [FDB_OP_LOCATE] = locate_all, [FDB_OP_HOP] = hop_all,
-    [FDB_OP_LOAD] = load_all, [FDB_OP_ADD] = add_all,     [FDB_OP_DEAL] = deal_all,     [FDB_OP_WALK] = walk_all,
-    [FDB_OP_SQUEEZE] = squeeze_all, [FDB_OP_RESTORE] = restore_all, [FDB_OP_COPY] = copy_all,
+    [FDB_OP_READ] = read_all,       [FDB_OP_WRITE] = write_all,     [FDB_OP_TAKE] = take_all,
+    [FDB_OP_FILL] = fill_all,       [FDB_OP_PACK] = pack_all,       [FDB_OP_LANE_TAKE] = lane_take_all,
+    [FDB_OP_DEAL] = deal_all,       [FDB_OP_COPY] = copy_all,       [FDB_OP_SQUEEZE] = squeeze_all,
+    [FDB_OP_RESTORE] = restore_all, [FDB_OP_HOP] = hop_all,         [FDB_OP_WALK] = walk_all,
+    [FDB_OP_LOAD] = load_all,       [FDB_OP_ADD] = add_all,
 };
 
 int fdb_run(fdb_reader *reader, fdb_job *job) {

@@ -91,28 +91,36 @@ int fdb_deal_rows(const fdb_deal *deal) {
     return 0;
 }
 
-void fdb_locate_rows(const fdb_locate *locate) {
-    const fdb_lane *lane = locate->lane;
-    uint64_t inverse = locate->cursors ? UINT64_MAX / lane->range_rows : 0;
-    if (!locate->cursors) count_requests(lane->requests, locate->ids, locate->count);
-    for (uint64_t first = 0; first < locate->count; first += LOCATE_STEP) {
+static void locate(const fdb_lane *lane, const int64_t *ids, uint64_t id_count, fdb_cursor *cursors, int64_t *slots) {
+    uint64_t inverse = cursors ? UINT64_MAX / lane->range_rows : 0;
+    if (!cursors) count_requests(lane->requests, ids, id_count);
+    for (uint64_t first = 0; first < id_count; first += LOCATE_STEP) {
         uint64_t cold[LOCATE_STEP], count = 0; /* listed first, since hot or cold is a coin toss */
-        for (uint64_t i = first; i < min_u64(first + LOCATE_STEP, locate->count); i++) {
-            prefetch_hot(lane, locate->ids, i, locate->count);
+        for (uint64_t i = first; i < min_u64(first + LOCATE_STEP, id_count); i++) {
+            prefetch_hot(lane, ids, i, id_count);
             cold[count] = i;
-            count += (locate->slots[i] = hot_slot(lane, (uint64_t)locate->ids[i])) < 0;
+            count += (slots[i] = hot_slot(lane, (uint64_t)ids[i])) < 0;
         }
         for (uint64_t i = 0; i < count; i++) {
-            uint64_t row = (uint64_t)locate->ids[cold[i]], slot = lane->table_slot + row;
-            if (locate->cursors) {
-                fdb_cursor *cursor = &locate->cursors[range_of(row, lane->range_rows, inverse)];
+            uint64_t row = (uint64_t)ids[cold[i]], slot = lane->table_slot + row;
+            if (cursors) {
+                fdb_cursor *cursor = &cursors[range_of(row, lane->range_rows, inverse)];
                 if (cursor->row == lane->block_rows) *cursor = (fdb_cursor){lane->next_block[cursor->block], 0};
                 uint64_t place = cursor->block * lane->block_rows + cursor->row++;
                 slot = lane->pool ? ~place : lane->block_slot + place;
             }
-            locate->slots[cold[i]] = (int64_t)slot;
+            slots[cold[i]] = (int64_t)slot;
         }
     }
+}
+
+int fdb_take_from_lane(fdb_reader *reader, const fdb_lane_take *wanted, fdb_job *job) {
+    fdb_take take = wanted->take;
+    if (!(take.rows = wanted->slots ? wanted->slots : malloc(8 * take.count + 8))) return -ENOMEM;
+    locate(wanted->lane, wanted->take.rows, take.count, wanted->cursors, take.rows);
+    int status = fdb_run_take(reader, &take, job);
+    if (!wanted->slots) free(take.rows);
+    return status;
 }
 
 /* Rows of the lane's buffer on their way into a chain of blocks. */
@@ -165,7 +173,7 @@ static int read_if_dense(fdb_reader *reader, const fdb_pack *pack, const uint8_t
     const fdb_source *table = lane->table;
     uint64_t first_row = pack->range * lane->range_rows, wanted = 0;
     uint64_t count = min_u64(lane->range_rows, table->row_count - first_row), nbytes = count * table->row_bytes;
-    for (uint64_t piece = 0; piece < pack->piece_count; piece++) wanted += (uint64_t)pack->counts[piece];
+    for (uint64_t piece = 0; piece < pack->piece_count; piece++) wanted += pack->counts[piece];
     *rows = NULL;
     if (wanted < 2 * min_u64(count, nbytes / PAGE) || count > lane->buffer_rows) return 0;
     return fdb_read_as_they_lie(reader, table, first_row, count, lane->buffer, rows, job);
@@ -196,8 +204,8 @@ int fdb_pack_range(fdb_reader *reader, const fdb_pack *pack, fdb_job *job) {
     if (status) return status;
     for (uint64_t i = 1; i < pack->block_count; i++) lane->next_block[pack->blocks[i - 1]] = pack->blocks[i];
     for (uint64_t piece = 0; piece < pack->piece_count; piece++) {
-        const uint8_t *offsets = (const uint8_t *)pack->pieces[piece];
-        for (int64_t i = 0; i < pack->counts[piece]; i++, offsets += width) {
+        const uint8_t *offsets = pack->pieces[piece];
+        for (uint64_t i = 0; i < pack->counts[piece]; i++, offsets += width) {
             uint64_t offset;
             memcpy(&offset, offsets, 8);
             lane->workspace[count] = (int64_t)(whole ? ~(offset & mask) : first_row + (offset & mask));

@@ -49,15 +49,16 @@ class _Watch(weakref.ref):
     """Over a leased array. It costs a fraction of `weakref.finalize`, which matters several times for each batch."""
 
     __slots__ = ("block", "idle")
+    __hash__ = object.__hash__  # not the array's, which has none
     block: mmap.mmap
     idle: collections.deque[mmap.mmap]
 
 
-_watches: dict[int, _Watch] = {}
+_watches: dict[_Watch, None] = {}
 
 
-def _give_back(watch: Any, watches: dict[int, _Watch] = _watches) -> None:  # globals may be gone at exit
-    del watches[id(watch)]
+def _give_back(watch: Any, watches: dict[_Watch, None] = _watches) -> None:  # globals may be gone at exit
+    del watches[watch]
     watch.idle.append(watch.block)
 
 
@@ -84,5 +85,5 @@ class BufferPool:
         lease = np.ndarray(shape, dtype, block)  # every view has this array as its base
         watch = _Watch(lease, _give_back)
         watch.block, watch.idle = block, self._idle
-        _watches[id(watch)] = watch
+        _watches[watch] = None
         return lease

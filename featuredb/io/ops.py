@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -128,6 +128,16 @@ class Restore(Op):
         return buffer("int64_t[]", self.words), self.words.size, buffer("uint8_t[]", self.squeezed)
 
 
+class Dealt(NamedTuple):
+    """The first two are native arrays."""
+
+    bounds: Any
+    offsets: Any
+    cold_count: int
+    first_tier_count: int
+    nbytes: int
+
+
 class Deal(Op):
     """Sorts the cold ones of some int64 ids by their range."""
 
@@ -135,17 +145,20 @@ class Deal(Op):
 
     def __init__(self, lane: NativeLane, ids: np.ndarray) -> None:
         self._lane, self._ids = lane, ids
-        self._bounds = np.empty(lane.struct.range_count + 2, np.int64)
-        self._offsets = np.empty(ids.size * lane.struct.width + _SPARE_BYTES, np.uint8)
+        self._ranges, self._width = lane.struct.range_count, lane.struct.width
+        self._bounds = ffi.new("int64_t[]", self._ranges + 2)
+        self._offsets = np.empty(ids.size * self._width + _SPARE_BYTES, np.uint8)
 
     def fields(self) -> tuple:
-        outputs = buffer("int64_t[]", self._bounds), buffer("uint8_t[]", self._offsets)
-        return self._lane.struct, buffer("int64_t[]", self._ids), self._ids.size, *outputs
+        ids = buffer("int64_t[]", self._ids)
+        return self._lane.struct, ids, self._ids.size, self._bounds, buffer("uint8_t[]", self._offsets)
 
-    def result(self) -> tuple[np.ndarray, np.ndarray, int]:
-        """Once its job has ended: the ranges' bounds, the rows' offsets in them, and how many are in the first tier."""
-        self._offsets.resize(self._bounds[-2] * self._lane.struct.width + _SPARE_BYTES, refcheck=False)
-        return self._bounds[:-1], self._offsets, int(self._bounds[-1])
+    def result(self) -> Dealt:
+        """Once its job has ended."""
+        cold_count, first_tier_count = self._bounds[self._ranges], self._bounds[self._ranges + 1]
+        self._offsets.resize(cold_count * self._width + _SPARE_BYTES, refcheck=False)
+        offsets = buffer("uint8_t[]", self._offsets)
+        return Dealt(self._bounds, offsets, cold_count, first_tier_count, self._offsets.nbytes)
 
 
 @dataclass
@@ -191,37 +204,32 @@ class Fill(Take):
 
 @dataclass
 class Pack(Op):
-    """`pieces` are addresses within the arrays that `owners` keeps alive."""
+    """`struct` is an fdb_pack, whose pieces lie within `offsets`."""
 
     KIND, CTYPE = lib.FDB_OP_PACK, "fdb_pack[]"
     lane: NativeLane
-    range: int
-    pieces: np.ndarray
-    counts: np.ndarray
-    row_count: int
-    blocks: np.ndarray
-    owners: object
+    struct: Any
+    offsets: list[Any]
 
-    def fields(self) -> tuple:
-        assert self.blocks.size == -(-self.row_count // self.lane.struct.block_rows)
-        pieces = buffer("uint64_t[]", self.pieces), buffer("int64_t[]", self.counts), self.counts.size
-        return self.lane.struct, self.range, *pieces, buffer("uint32_t[]", self.blocks), self.blocks.size
+    def fields(self) -> Any:
+        return self.struct[0]
 
     def files(self) -> Sequence[CheckedFile]:
         return self.lane.files
 
 
 @dataclass
-class Locate(Op):
-    """`cursors` is a uint32 (block, row) for each range, and is used up."""
+class LaneTake(Take):
+    """`rows` are ids of the lane's table. `cursors` is a uint32 (block, row) for each range, and is used up."""
 
-    KIND, CTYPE = lib.FDB_OP_LOCATE, "fdb_locate[]"
+    KIND, CTYPE = lib.FDB_OP_LANE_TAKE, "fdb_lane_take[]"
+    _: KW_ONLY
     lane: NativeLane
-    ids: np.ndarray
     cursors: np.ndarray | None
-    slots: np.ndarray
+    slots: np.ndarray | None
 
     def fields(self) -> tuple:
-        assert self.slots.nbytes == self.ids.nbytes == 8 * self.ids.size
+        assert self.slots is None or self.slots.nbytes == self.rows.nbytes
         cursors = ffi.NULL if self.cursors is None else buffer("fdb_cursor[]", self.cursors)
-        return self.lane.struct, buffer("int64_t[]", self.ids), self.ids.size, cursors, buffer("int64_t[]", self.slots)
+        slots = ffi.NULL if self.slots is None else buffer("int64_t[]", self.slots)
+        return Take.fields(self), self.lane.struct, cursors, slots

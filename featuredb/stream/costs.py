@@ -123,6 +123,10 @@ def reserved_blocks(ranges: Any) -> Any:
     return 2 * (ranges + 1)
 
 
+def capacity_rows(blocks: Blocks, ranges: int) -> int:
+    return (blocks.total - reserved_blocks(ranges)) * blocks.rows
+
+
 def _shares(tables: Sequence[Demand], nbytes: float, held: Sequence[int], small_share: float) -> list[int]:
     """Adds rows of `nbytes` to those `held`. The smallest tables are taken whole, up to `small_share` of that, and the
     others share the rest by the bytes that are asked of them."""

@@ -14,12 +14,12 @@ from ..delivery.device import HostBytes, host_bytes
 from ..delivery.hot import HotChoice, HotRows
 from ..delivery.outputs import Outputs
 from ..delivery.prefetch import Step
-from ..delivery.words import INT64, unpacked
+from ..delivery.words import unpacked
 from ..io.backend import Device, choose_backend, mapped_bytes
 from ..io.buffers import BufferPool
 from ..io.jobs import Job
 from ..io.lanes import HotIndex, NativeLane
-from ..io.ops import Copy, Locate, Op, Take
+from ..io.ops import Copy, LaneTake, Op, Take
 from ..io.readers import Backend
 from ..io.source import Pieces
 from ..storage.records import TableRecord, blobs_in
@@ -90,18 +90,15 @@ class Lane:
     def count_on_device(self, ids: np.ndarray) -> int:
         return self.native.cold(ids)[1] if self.has_device_rows else 0
 
-    def reading(
-        self, ids: np.ndarray, cursors: np.ndarray | None, out: HostBytes
-    ) -> tuple[list[Op], Callable[[], Any]]:
-        """The operations that read these rows into `out`, and what then gives their features."""
-        ops: list[Op] = []
-        slots, numbers = None, ids
-        if self._source is not self.rows.source or cursors is not None:
-            slots = host_bytes(ids.nbytes, self._slots, self._options.device if self.has_device_rows else None)
-            numbers = slots.array.view(INT64)
-            ops.append(Locate(self.native, ids, cursors, numbers))
-        ops.append(Take(self._source, numbers, out.array, self._pool, self.outputs.decoder))
-        return ops, functools.partial(self.outputs.features, out, ids.size, slots, self._on_device)
+    def reading(self, ids: np.ndarray, cursors: np.ndarray | None, out: HostBytes) -> tuple[Op, Callable[[], Any]]:
+        """The operation that reads these rows into `out`, and what then gives their features."""
+        slots = host_bytes(ids.nbytes, self._slots, self._options.device) if self.has_device_rows else None
+        parts = self._source, ids, out.array, self._pool, self.outputs.decoder
+        if self._source is self.rows.source and cursors is None:
+            take = Take(*parts)
+        else:
+            take = LaneTake(*parts, lane=self.native, cursors=cursors, slots=slots.array if slots else None)
+        return take, functools.partial(self.outputs.features, out, ids.size, slots, self._on_device)
 
 
 class Lanes(dict[str, Lane]):
@@ -161,8 +158,8 @@ class Lanes(dict[str, Lane]):
             lane = self[name]
             moved = on_device[name] if name in on_device else lane.count_on_device(ids)
             out = rooms[name] if name in rooms else lane.outputs.allocate(ids.size - moved)
-            reads, finishes[name] = lane.reading(ids, cursors.get(name), out)
-            ops += reads
+            take, finishes[name] = lane.reading(ids, cursors.get(name), out)
+            ops += [take]
         sent = host_bytes(parcel.words.nbytes, self._sent_words, device) if device and device.sends_all else None
         if sent:
             ops.append(Copy(parcel.words, sent.array))

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,10 +19,10 @@ from ..delivery.prefetch import Step
 from ..delivery.words import INT64
 from ..io.buffers import BufferPool
 from ..io.jobs import Job, Pipeline
-from ..io.lanes import NativeLane
 from ..io.native import page_ceil
-from ..io.ops import Deal, Op, Pack, Read, Restore, Squeeze, Write
+from ..io.ops import Deal, Dealt, Op, Read, Restore, Squeeze, Write
 from ..io.readers import Backend
+from ..io.rooms import Room
 from ..storage.scratch import Scratch
 from . import costs
 from .lanes import Lanes
@@ -30,62 +32,6 @@ from .parcels import NO_SPAN, Intake, Parcel
 _PREPARED_AHEAD = 2
 _UINT8 = np.dtype(np.uint8)
 _NO_WORDS = np.empty(0, INT64)
-
-
-class _Room:
-    """One table's blocks, and where the waiting batches' rows lie in them. Batch number n has place n % places."""
-
-    def __init__(self, native: NativeLane, blocks: costs.Blocks, ranges: int, places: int) -> None:
-        self._native, self._block_rows, self._ranges, self._places = native, blocks.rows, ranges, places
-        self.rows = (blocks.total - costs.reserved_blocks(ranges)) * blocks.rows
-        self._held = np.zeros(ranges + 1, np.int64)  # the rows in blocks at each of the next steps
-        self._last_user = np.full(blocks.total, -1, np.int64)
-        self._bounds, self._cursors = (
-            np.zeros((places, ranges + 1), np.uint32),
-            np.zeros((places, ranges, 2), np.uint32),
-        )
-        self._offsets, self._addresses = np.empty(places, object), np.zeros(places, np.uint64)
-
-    def growth(self, bounds: np.ndarray, step: int) -> np.ndarray | None:
-        """The rows held at each step, were this batch to join now; None if they would not fit. It stays for one step
-        after its turn, while it is read."""
-        first = step % self._ranges
-        held = self._held + (bounds[-1] - bounds[first])
-        held[: self._ranges - first] += bounds[first + 1 :] - bounds[-1]
-        held[self._ranges - first : -1] += bounds[1 : first + 1]
-        held[-1] += bounds[first]
-        return held if held[held.argmax()] <= self.rows and bounds[-1] < 2**32 else None
-
-    def admit(self, number: int, bounds: np.ndarray, offsets: np.ndarray, held: np.ndarray) -> None:
-        place, self._held = number % self._places, held
-        self._bounds[place], self._offsets[place], self._addresses[place] = (
-            bounds,
-            offsets,
-            offsets.__array_interface__["data"][0],
-        )
-
-    def pack(self, step: int, waiting: range, gone: int) -> list[Pack]:
-        """Takes the step. Batches before number `gone` need their blocks no more."""
-        self._held[:-1] = self._held[1:]
-        self._held[-1] = 0
-        at, places = step % self._ranges, np.arange(waiting.start, waiting.stop) % self._places
-        firsts = self._bounds[places, at].astype(np.int64)
-        counts = self._bounds[places, at + 1] - firsts
-        ends, block_rows = counts.cumsum(), self._block_rows
-        if not waiting or not (total := int(ends[-1])):
-            return []
-        last_rows = np.minimum(np.arange(block_rows, total + block_rows, block_rows), total) - 1
-        blocks = (self._last_user < gone).nonzero()[0][: len(last_rows)].astype(np.uint32)
-        self._last_user[blocks] = waiting.start + ends.searchsorted(last_rows, "right")
-        block, row = np.divmod(np.minimum(ends - counts, total - 1), block_rows)
-        self._cursors[places, at, 0], self._cursors[places, at, 1] = blocks[block], row
-        pieces = self._addresses[places] + (firsts * self._native.struct.width).astype(np.uint64)
-        return [Pack(self._native, at, pieces, counts, total, blocks, self._offsets[places])]
-
-    def release(self, number: int) -> np.ndarray:
-        """The batch's cursors."""
-        self._offsets[number % self._places] = None
-        return self._cursors[number % self._places].copy()
 
 
 class _Ring:
@@ -120,13 +66,34 @@ class _Member:
     word_count: int
     squeezed_bytes: int
     on_device: dict[str, int]
-    dealt: dict[str, tuple[np.ndarray, np.ndarray]]
-    """Each swept table's bounds and offsets, until it joins."""
+    dealt: dict[str, Dealt]
+    """For each swept table, until it joins."""
     memory_bytes: int
     data: np.ndarray | int
     """The parcel's squeezed words, or their offset in scratch."""
     last_step: int = 0
     after: int = 0
+
+
+class _Pace:
+    """Lets batches join evenly. Each resource has a quota for each step, and a credit that builds up to twice that."""
+
+    def __init__(self, quotas: list[float]) -> None:
+        self._quotas = quotas
+        self.restart()
+
+    def restart(self) -> None:
+        self._credits = self._quotas
+
+    @property
+    def has_credit(self) -> bool:
+        return min(self._credits) > 0
+
+    def charge(self, amounts: list[int]) -> None:
+        self._credits = list(map(operator.sub, self._credits, amounts))
+
+    def step(self) -> None:
+        self._credits = [min(credit, quota) + quota for credit, quota in zip(self._credits, self._quotas, strict=True)]
 
 
 class Sweep:
@@ -136,7 +103,7 @@ class Sweep:
         """`names` are the tables of `shape.blocks`, whose lanes have those blocks."""
         self._lanes, self._shape, self._ring = lanes, shape, _Ring(spill) if spill else None
         self._rooms = {
-            name: _Room(lanes[name].native, blocks, shape.ranges, shape.places)
+            name: Room(lanes[name].native, blocks.total, costs.capacity_rows(blocks, shape.ranges), shape.places)
             for name, blocks in zip(names, shape.blocks, strict=True)
             if blocks
         }
@@ -149,13 +116,12 @@ class Sweep:
         self._last_write = self._last_delivery = 0
         self._writes: list[Write] = []
         self._writes_after = 0
-        # What may join at each step, of each resource, for the room to be full when the first batch leaves.
-        sizes = [2 * room.rows / (shape.ranges + 3) for room in self._rooms.values()]
-        sizes += [
-            size / (shape.ranges + 2) for size in (shape.places, shape.waiting_bytes, shape.spill_bytes or np.inf)
-        ]
-        self._quota = np.array(sizes) * (np.inf if shape.at_once else 1)
-        self._credit = self._quota.copy()
+        # What may join at each step, for the room to be full when the first batch leaves: each table's rows, batches,
+        # their bytes in memory, and their bytes in scratch.
+        quotas = [2 * room.capacity_rows / (shape.ranges + 3) for room in self._rooms.values()]
+        totals = shape.places, shape.waiting_bytes, shape.spill_bytes or math.inf
+        quotas += [total / (shape.ranges + 2) for total in totals]
+        self._pace = _Pace([math.inf] * len(quotas) if shape.at_once else quotas)
 
     def _prepare(self, parcel: Parcel) -> None:
         """Starts to squeeze its words and deal its ids, on another thread."""
@@ -181,10 +147,9 @@ class Sweep:
         member = _Member(parcel, parcel.words.size, data.nbytes, {}, {}, parcel.own_bytes, data)
         member.memory_bytes += 0 if self._ring else data.nbytes
         for name, deal in deals.items():
-            bounds, offsets, first_tier = deal.result()
-            member.dealt[name] = bounds, offsets
-            member.on_device[name] = first_tier if self._lanes[name].has_device_rows else 0
-            member.memory_bytes += offsets.nbytes
+            member.dealt[name] = dealt = deal.result()
+            member.on_device[name] = dealt.first_tier_count if self._lanes[name].has_device_rows else 0
+            member.memory_bytes += dealt.nbytes
         for name in parcel.id_spans:
             if name not in deals and self._lanes[name].has_device_rows:
                 member.on_device[name] = self._lanes[name].count_on_device(parcel.ids[name])
@@ -193,35 +158,27 @@ class Sweep:
 
     def _admit(self, intake: Intake) -> bool:
         """Lets the next batch join, if it is its turn and there will be room for it at every step."""
-        if (
-            min(self._credit) <= 0
-            or len(self._members) == self._shape.places
-            or not (member := self._candidate(intake))
-        ):
+        if not self._pace.has_credit or len(self._members) == self._shape.places:
+            return False
+        if (member := self._candidate(intake)) is None:
             return False
         nbytes, ring = member.squeezed_bytes, self._ring
         start = ring.place_for(nbytes) if ring else 0
         if start is None or self._memory_bytes + member.memory_bytes > self._shape.waiting_bytes:
             return False
-        held = []
-        for name, room in self._rooms.items():
-            if (growth := room.growth(member.dealt[name][0], self._step)) is None:
+        for name, dealt in member.dealt.items():
+            if not self._rooms[name].fits(dealt, self._step):
                 return False
-            held.append(growth)
-        for (name, room), growth in zip(self._rooms.items(), held, strict=True):
-            room.admit(self._gone + len(self._members), *member.dealt[name], growth)
+        for name, dealt in member.dealt.items():
+            self._rooms[name].admit(self._gone + len(self._members), dealt, self._step)
         member.parcel.words = _NO_WORDS
         if ring:
             assert not isinstance(member.data, int)
             self._writes_after = max(self._writes_after, ring.take(start, nbytes))
             self._writes.append(Write(ring.file, start % ring.file.nbytes, member.data))
             member.data = start % ring.file.nbytes
-        self._credit -= [
-            *(bounds[-1] for bounds, _ in member.dealt.values()),
-            1,
-            member.memory_bytes,
-            page_ceil(nbytes),
-        ]
+        cold_counts = [dealt.cold_count for dealt in member.dealt.values()]
+        self._pace.charge([*cold_counts, 1, member.memory_bytes, page_ceil(nbytes)])
         self._memory_bytes += member.memory_bytes
         member.dealt, member.last_step, self._next = {}, self._step + self._shape.ranges - 1, None
         self._members.append(member)
@@ -255,7 +212,7 @@ class Sweep:
     def _turn_one_step(self) -> Iterator[Step]:
         waiting = range(self._whole, self._gone + len(self._members))
         ops = self._pending_writes()
-        ops += [op for room in self._rooms.values() for op in room.pack(self._step, waiting, self._gone)]
+        ops += [op for room in self._rooms.values() for op in room.step(self._step, waiting, self._gone)]
         if ops:
             yield (step := Step(Job(ops), max(self._last_write, self._last_delivery)))
             self._last_write = step.number
@@ -264,7 +221,7 @@ class Sweep:
         ):
             member.after, self._whole = self._last_write, self._whole + 1
         self._step += 1
-        self._credit = np.minimum(self._credit + self._quota, 2 * self._quota)
+        self._pace.step()
 
     def steps(self, intake: Intake) -> Iterator[Step]:
         """Each step is packed while the batches that the step before made whole are read."""
@@ -274,7 +231,7 @@ class Sweep:
     def _steps(self, intake: Intake) -> Iterator[Step]:
         while True:
             if not self._members:
-                self._credit = self._quota.copy()
+                self._pace.restart()
             while self._admit(intake):
                 if sum(write.data.nbytes for write in self._writes) >= costs.WRITE_BYTES:
                     yield (step := Step(Job(self._pending_writes()), self._writes_after))

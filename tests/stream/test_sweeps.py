@@ -65,7 +65,9 @@ def test_any_sweep_gives_numpys_rows(tmp_path_factory, seed, kinds, flags, prefe
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(costs, "choose", arbitrary_choice(rng, *flags))
         patch.setattr(costs, "WRITE_BYTES", 1 << 13)
-        batches = list(db.stream(iter(requests), memory="99%", disk="1GiB", prefetch=prefetch, io=io, threads=1 + seed % 5))
+        batches = list(
+            db.stream(iter(requests), memory="99%", disk="1GiB", prefetch=prefetch, io=io, threads=1 + seed % 5)
+        )
     assert [batch.index for batch in batches] == list(range(len(requests)))
     for batch, request in zip(batches, requests, strict=True):
         assert list(batch.features) == list(arrays) and list(batch.payload) == list(request.payload)
