@@ -27,6 +27,7 @@ from .plan.build import check_options
 from .plan.handle import Plan
 from .snapshot import Names, Snapshot
 from .storage import edits, indexes, merging, temporary, verify
+from .storage.meanings import Propagation
 from .storage.records import Origin, TagRecord
 from .storage.state import State
 from .storage.store import Store, check_name
@@ -223,7 +224,7 @@ class Database(Names):
                 replace,
                 Threads(threads),
             )
-            tx._put_derived(made, table, graph, weight)
+            tx._put_propagated(made, Propagation(table, graph, norm, int(hops or len(made)), bool(self_loops), weight))
         return self.table([*made][-1])
 
     def temporary_folder(self) -> AbstractContextManager[Path]:

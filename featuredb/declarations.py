@@ -9,7 +9,7 @@ from typing import Any
 from . import schema
 from .errors import InvalidInputError, NotFoundError
 from .storage import meanings, names, naming, settling
-from .storage.meanings import EDGE, ITEM, NODE, NOTHING, UNKNOWN, Meaning
+from .storage.meanings import EDGE, ITEM, NODE, NOTHING, UNKNOWN, Meaning, Propagation
 from .storage.records import TableRecord
 from .storage.state import State
 
@@ -44,6 +44,15 @@ def as_result(state: State, name: str, result: TableRecord, table: str, graph: s
     result = carried_over(state.tables.get(name), result)
     meaning = naming.owned(name, result, per, owner, ids_of=(), is_declared=True, derivation=derivation)
     return dataclasses.replace(result, meaning=meaning)
+
+
+def propagated(table: TableRecord, how: Propagation | None) -> TableRecord:
+    """With None, it no longer holds just what a propagation gave."""
+    made = table.meaning.derivation
+    if made is None:
+        return table
+    meaning = dataclasses.replace(table.meaning, derivation=dataclasses.replace(made, propagation=how))
+    return dataclasses.replace(table, meaning=meaning)
 
 
 def check_of(of: Any) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 
 from .errors import NotFoundError
 from .storage import meanings, names
-from .storage.meanings import EDGE, ITEM, NODE, NOTHING, Derivation, Ingredient, Meaning
+from .storage.meanings import EDGE, ITEM, NODE, NOTHING, Derivation, Ingredient, Meaning, Propagation
 from .storage.records import NodeTypeRecord, TableRecord
 from .storage.rows import Rows
 from .storage.state import State
@@ -148,6 +148,9 @@ class TableSchema:
     derived_from: tuple[str, ...]
     outdated_by: tuple[str, ...]
     """What it was derived from that has changed since."""
+    propagation: Propagation | None = None
+    """The `table`, `graph`, `norm`, `hops`, `self_loops` and `weight` with which `db.propagate` made it, unless it has
+    been written to since."""
 
     def __str__(self) -> str:
         words = [self.role or ""]
@@ -155,7 +158,8 @@ class TableSchema:
         words.append(f"dates in {self.unit}" * bool(self.unit))
         if 1 < len(self.headings) <= _LISTED_HEADINGS:
             words.append(f"columns {' '.join(self.headings)}")
-        words.append(f"derived from {' and '.join(self.derived_from)}" * bool(self.derived_from))
+        sources = f"derived from {' and '.join(self.derived_from)}" * bool(self.derived_from)
+        words.append(str(self.propagation or sources))
         words.append(f"outdated by {' and '.join(self.outdated_by)}" * bool(self.outdated_by))
         return ", ".join(filter(None, words))
 
@@ -235,6 +239,7 @@ class Schema:
             headings=meaning.headings,
             derived_from=tuple(source.name for source in meaning.derivation.sources) if meaning.derivation else (),
             outdated_by=tuple(outdated_by(self._state, name)),
+            propagation=meaning.derivation.propagation if meaning.derivation else None,
         )
 
     def erased(self, node_type: str | None = None) -> np.ndarray:

@@ -17,7 +17,7 @@ from .erasure import Erasure, erase_nodes, refuse_edges_of_erased
 from .errors import InvalidInputError
 from .storage import edits, graphs, indexes, settling, tables
 from .storage.encoder import Loss
-from .storage.meanings import GraphMeaning
+from .storage.meanings import GraphMeaning, Propagation
 from .storage.records import Record, TableRecord, blobs_in
 from .storage.state import State
 from .storage.store import Store, check_name
@@ -68,6 +68,13 @@ class Transaction:
         state = self._state
         for name, result in made.items():
             self._set("table", name, declarations.as_result(state, name, result, table, graph, weight))
+
+    def _put_propagated(self, made: Mapping[str, TableRecord], last: Propagation) -> None:
+        """The last few hops, in order."""
+        self._put_derived(made, last.table, last.graph, last.weight)
+        for hops, name in enumerate(made, last.hops - len(made) + 1):
+            how = dataclasses.replace(last, hops=hops)
+            self._set("table", name, declarations.propagated(self._state.tables[name], how))
 
     def _settled(self, state: State, owners: Mapping[str, str], is_final: bool = False) -> State:
         """With all the meaning that is known by now."""
@@ -214,7 +221,8 @@ class Transaction:
             with db.write() as tx:
                 tx.append("x", new_rows)
         """
-        self._set("table", name, tables.append(self._open_staging(), name, self._state.find("table", name), rows))
+        longer = tables.append(self._open_staging(), name, self._state.find("table", name), rows)
+        self._set("table", name, declarations.propagated(longer, None))
 
     def update(self, name: str, ids: ArrayLike, rows: ArrayLike | sparray) -> None:
         """Do `array[ids] = rows` on the table `name`, writing only those rows. Plans over the table become stale.
@@ -227,7 +235,8 @@ class Transaction:
             with db.write() as tx:
                 tx.update("x", [4, 7], new_rows[:2])
         """
-        self._set("table", name, tables.update(self._open_staging(), name, self._state.find("table", name), ids, rows))
+        updated = tables.update(self._open_staging(), name, self._state.find("table", name), ids, rows)
+        self._set("table", name, declarations.propagated(updated, None))
 
     def put_graph(
         self, name: str, edge_index: ArrayLike | Iterable[ArrayLike], num_nodes: int | tuple[int, int] | None = None

@@ -27,13 +27,15 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--self-loops", action="store_true", help="add an edge from each node to itself")
     add("--weight", metavar="TABLE", help="the edges' weights, such as graph/weight")
     add("--memory", default="10%", help="a size, or a share of TABLE (default: 10%%)")
+    add("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
     add("--replace", action="store_true", help="overwrite tables that exist")
 
 
 def run(args: argparse.Namespace) -> int:
     names = [f"{args.table}{hop}" for hop in range(1, args.hops + 1)] if args.out is None else [args.out]
     options = {
-        name: getattr(args, name) for name in ("graph", "norm", "self_loops", "weight", "hops", "memory", "replace")
+        name: getattr(args, name)
+        for name in ("graph", "norm", "self_loops", "weight", "hops", "memory", "threads", "replace")
     }
     with open_for_writing(args.db) as db:
         db.propagate(args.table, names if args.out is None else args.out, **options)

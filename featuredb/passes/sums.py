@@ -14,7 +14,7 @@ from ..io.buffers import aligned_bytes
 from ..io.jobs import Job, Pipeline
 from ..io.native import PAGE_BYTES
 from ..io.passes import MAX_BITS, AddSlice, LoadSlice, NativePass, Slice
-from ..io.threads import Threads
+from ..io.threads import Threads, in_parallel, made_ahead
 from ..storage.rows import Rows
 from ..storage.scratch import Spool
 from .edges import Inflow, Strip
@@ -28,6 +28,7 @@ SLICE_BYTES = 8 << 20
 _SLICES = 3  # one is added while the others are read
 _STRIP_BYTES, _STRIPS = 4 << 20, 32  # threads share a block by its strips
 _LINE_BYTES = 64
+_DEALT_AT_ONCE = 3  # strips; more would only wait for the thread that reads their edges
 
 
 @dataclass(frozen=True)
@@ -116,22 +117,28 @@ class Pass:
     def _blocks(self) -> Iterator[list[_Held]]:
         graph, per_node = self._edges.graph, self._width * self._dtype.itemsize + 24
         whole_bytes = self._edges.num_dst * per_node + 12 * graph.num_edges
-        arena, used = aligned_bytes(min(self._memory_bytes, 2 * whole_bytes + PAGE_BYTES)), 0
-        block: list[_Held] = []
-        for strip in self._edges.strips(*self._most):
-            sizes = self._sizes(strip)
-            starts = np.cumsum([0, *(-(-size // _LINE_BYTES) * _LINE_BYTES for size in sizes)]).tolist()
-            if block and used + starts[-1] > len(arena):
-                yield block
-                block, used = [], 0
-            if starts[-1] > len(arena):  # one row is wider than the budget
-                arena = aligned_bytes(starts[-1])
-            block.append(
-                self._hold(strip, [arena[used + at :][:size] for at, size in zip(starts, sizes, strict=False)])
-            )
-            used += starts[-1]
-        if block:
-            yield block
+        arena = aligned_bytes(min(self._memory_bytes, 2 * whole_bytes + PAGE_BYTES))
+        strips = self._edges.strips(*self._most)
+        strip = next(strips, None)
+
+        def placed() -> Iterator[tuple[Strip, list[np.ndarray]]]:
+            """The next strips that fit the arena, each with its parts of that."""
+            nonlocal arena, strip
+            used = 0
+            while strip is not None:
+                sizes = self._sizes(strip)
+                starts = np.cumsum([0, *(-(-size // _LINE_BYTES) * _LINE_BYTES for size in sizes)]).tolist()
+                if used and used + starts[-1] > len(arena):
+                    return
+                if starts[-1] > len(arena):  # one row is wider than the budget
+                    arena = aligned_bytes(starts[-1])
+                yield strip, [arena[used + at :][:size] for at, size in zip(starts, sizes, strict=False)]
+                used += starts[-1]
+                strip = next(strips, None)
+
+        while strip is not None:
+            count = _DEALT_AT_ONCE if self._threads.count > 1 else 1
+            yield list(in_parallel(lambda pair: self._hold(*pair), placed(), count))
 
     def _scan(self, block: list[_Held], pipeline: Pipeline, turns: list[tuple[Slice, Job, Job]]) -> None:
         """A slice is loaded as soon as there is room for it, and added after the one before."""
@@ -161,7 +168,8 @@ class Pass:
         scales = np.concatenate([np.repeat(shares, self._values // heads, axis=1), shares], axis=1)
         return np.concatenate([(both[:, : -2 * heads] * scales).sum(axis=0), peak, later[-heads:]])
 
-    def _finished(self, held: _Held) -> np.ndarray:
+    def _whole_nodes(self, held: _Held) -> tuple[np.ndarray, np.ndarray]:
+        """The sums and counts of the nodes that end in this strip. Strips must come in order."""
         sums, counts, first = held.sums, held.counts, held.sums[0].astype(np.float64)
         if self._carried:
             sums[0] = first = self._joined(self._carried[0], first)
@@ -169,7 +177,10 @@ class Pass:
         self._carried = None
         if held.goes_on:
             self._carried = first if len(sums) == 1 else sums[-1].astype(np.float64), counts[-1]
-            sums, counts = sums[:-1], counts[:-1]
+            return sums[:-1], counts[:-1]
+        return sums, counts
+
+    def _divided(self, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
         if self._attention:
             heads, width = self._attention.heads, self._values // self._attention.heads
             weights = sums[:, self._values :][:, :heads, None]
@@ -180,14 +191,15 @@ class Pass:
             sums *= counts.astype(self._dtype)[:, None]
         return sums
 
+    def _result(self, held: _Held) -> np.ndarray:
+        with np.errstate(all="ignore"):  # NaN and infinities spread, as in any sum
+            return self._divided(*self._whole_nodes(held))
+
     def __iter__(self) -> Iterator[np.ndarray]:
         slices = [Slice(self._native, self._slice_row_bytes, self._src_scales is not None) for _ in range(_SLICES)]
         turns = [(room, Job([LoadSlice(room)]), Job([AddSlice(room)])) for room in slices]
         with contextlib.closing(Pipeline(self._rows.backend, self._threads.readers, self._threads)) as pipeline:
             for block in self._blocks():
                 self._scan(block, pipeline, turns)
-                for held in block:
-                    with np.errstate(all="ignore"):  # NaN and infinities spread, as in any sum
-                        rows = self._finished(held)
-                    if len(rows):
-                        yield rows
+                results = (self._result(held) for held in block)
+                yield from filter(len, made_ahead(results) if self._threads.count > 1 else results)

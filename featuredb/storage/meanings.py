@@ -38,10 +38,30 @@ class Ingredient:
 
 
 @dataclass(frozen=True)
+class Propagation:
+    """How `db.propagate` made a table. The names are those of its arguments."""
+
+    table: str
+    graph: str
+    norm: str
+    hops: int = 1
+    self_loops: bool = False
+    weight: str | None = None
+
+    def __str__(self) -> str:
+        words = [f"{self.hops} hops" * (self.hops > 1), "self-loops" * self.self_loops]
+        words.append(f"weights {self.weight}" if self.weight else "")
+        details = " and ".join(filter(None, words))
+        return f"the {self.norm} of {self.table} over {self.graph}" + f" with {details}" * bool(details)
+
+
+@dataclass(frozen=True)
 class Derivation:
     sources: tuple[Ingredient, ...]
     reach: dict[str, int] = field(hash=False)
     """For each node type whose data went into it, however indirectly: how many nodes there were."""
+    propagation: Propagation | None = None
+    """For as long as the table holds just what that gave, in whatever codec."""
 
 
 @dataclass(frozen=True)
