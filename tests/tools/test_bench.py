@@ -54,6 +54,7 @@ def test_a_users_plan_is_measured_and_their_store_untouched(db, rng, ring, capsy
 
 def test_generated_batches_are_distinct_nodes_of_one_tile(tmp_path):
     shape = {"nodes": 5000, "degree": 8, "batches": 4, "batch_size": 16, "fanout": [5, 5], "seed": 0}
+    shape |= {"inside": 0.8, "seed_share": 1.0, "shuffle_ids": False}
     given = (argparse.Namespace(**shape, db=None, plan=None, dim=1, tiles=tiles) for tiles in (1, 4))
     plain, tiled = (list(workload.prepare(args, tmp_path).batches()) for args in given)
     assert all(16 < len(ids) == len(set(ids)) <= 16 * 31 for ids in plain)

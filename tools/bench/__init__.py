@@ -12,10 +12,13 @@ import featuredb
 
 from ..display import add_command, print_table, size
 from ..upkeep import CODECS
+from .workload import INSIDE
 
 _CASES = (
     "stream",
     "loader",
+    "learning",
+    "gpu",
     "mapped",
     "overhead",
     "sage",
@@ -40,21 +43,33 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0, up to 1")
+    return float(text)
+
+
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     examples = [
         "featuredb bench                       # the standard workload: over 30 minutes, and 16 GB of disk",
         "featuredb bench --nodes 500000 --batches 96 --cases stream --disk 1x",
+        "featuredb bench --inside 0.95 --seed-share 0.08 --cases learning      # the local workload",
         "featuredb bench g.fdb train           # your own plan",
     ]
     parser = add_command(subparsers, "bench", "time streams, plans and gathers against their baselines", examples, run)
     add = parser.add_argument
     add("db", metavar="DB", nargs="?", help="take the graph and the table x from this store, which is only read")
     add("plan", metavar="PLAN", nargs="?", help="measure this plan of DB, and take the batches from it")
-    suites = "frameworks times the PyG and torch adapters; loss trains on DB under each lossy codec, a seed a round"
-    add("--suite", choices=("core", "frameworks", "loss"), default="core", help=suites)
+    suites = (
+        "frameworks times the PyG and torch adapters; loss trains on DB under each lossy codec, and summary with and "
+        "without last_hop, a seed a round"
+    )
+    add("--suite", choices=("core", "frameworks", "loss", "summary"), default="core", help=suites)
     add("--cases", nargs="+", choices=_CASES, default=_CASES, help="what to measure (default: all)")
     add("--memory", default="10%", help="the memory budget (default: 10%%)")
     add("--disk", nargs="+", help="disk budgets (default: 1x 0.5x 0 to stream; unlimited 3x 2x 1x 0 to plan)")
+    add("--threads", type=_positive, help="for streams, loaders and gathers (default: all cores)")
+    add("--device", default="cuda", help="the one that the case gpu trains on (default: cuda)")
     add("--codec", choices=CODECS, default="int8", help="the one that the case codec tries (default: int8)")
     add("--repeats", type=_positive, default=3, help="rounds in which the contenders take turns (default: 3)")
     add("--seconds", type=_positive, default=6, help="time a slower plan or baseline on part of it (default: 6)")
@@ -74,6 +89,9 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     shape("--batch-size", type=_positive, default=128)
     shape("--fanout", type=_positive, nargs="+", default=[10, 10, 10])
     shape("--tiles", type=_positive, default=1, help="copies of the graph, for a table that many times the size")
+    shape("--inside", type=_share, default=INSIDE, help=f"the share of edges within a community (default: {INSIDE})")
+    shape("--seed-share", type=_share, default=1.0, help="seeds come from the first communities, or DB's first nodes")
+    shape("--shuffle-ids", action="store_true", help="renumber DB's nodes at random, so that ids show no locality")
     shape("--seed", type=int, default=0)
 
 
@@ -114,6 +132,10 @@ def _print(result: dict[str, Any]) -> None:
         lines = [[row["contender"], f"{1e3 * row['thread_seconds']:.2f}", f"{row['calls']:,.0f}"] for row in rows]
         print()
         print_table([["for each batch", "ms of the training thread's CPU", "calls"], *lines], "<>>")
+    for key, title in (("busy_share", "the model is busy"), ("missed_share", "rows that miss memory")):
+        if lines := [[row["case"], row["contender"], f"{row[key]:.0%}"] for row in result["rows"] if key in row]:
+            print()
+            print_table([["case", "contender", title], *lines], "<<>")
     for reason in result["skipped"]:
         print(f"skipped: {reason}")
 
@@ -134,6 +156,10 @@ def run(args: argparse.Namespace) -> int:
             from . import loss
 
             result, show = loss.run(args.db, args.dim, args.repeats, Path(scratch)), loss.print_result
+        elif args.suite == "summary":
+            from . import summary_loss
+
+            result, show = summary_loss.run(args.db, args.dim, args.repeats, Path(scratch)), summary_loss.print_result
         else:
             from . import cases
 

@@ -17,7 +17,7 @@ import featuredb
 
 from . import baselines, changes, contenders, overhead, passes, peers, sampling, streams, training
 from .measure import apart
-from .workload import prepare
+from .workload import prepare, summarised
 
 _UNLIMITED = "unlimited"
 _UPDATES, _UPDATE_ROWS = 100, 1000
@@ -28,7 +28,7 @@ class Bench:
         self.rows: list[dict[str, Any]] = []
         self.skipped: list[str] = []
         self._args, self._scratch, self._plans = args, scratch, scratch / "plans.fdb"
-        self._seconds, self._threads = args.seconds, min(8, len(os.sched_getaffinity(0)))
+        self._seconds, self._threads = args.seconds, args.threads or len(os.sched_getaffinity(0))
         self._bar = tqdm(desc="preparing the workload", disable=None, leave=False, bar_format="{desc} [{elapsed}]")
         self.workload = apart(prepare, args, home)
         found = featuredb.probe(scratch)
@@ -111,7 +111,17 @@ class Bench:
 
     def _budgets(self, disk: str) -> dict[str, Any]:
         room = shutil.disk_usage(self._scratch).free // 2 if disk == _UNLIMITED else disk
-        return {"memory": self._args.memory, "disk": room, "scratch": self._scratch}
+        return {"memory": self._args.memory, "disk": room, "scratch": self._scratch, "threads": self._args.threads}
+
+    def _same_bytes(self) -> dict[str, Any]:
+        """The budgets of a sampled loader, as sizes. As shares they would grow with a summary's table."""
+        budgets = self._budgets((self._args.disk or ["1x"])[0])
+        told = apart(streams.explain_loader, self.workload, self._args.fanout, budgets)
+        return budgets | {"memory": told["memory_budget"], "disk": told["disk_budget"]}
+
+    def _summarised(self, codec: str | None = None) -> Path:
+        self._bar.set_description_str("propagating")
+        return apart(summarised, self.workload, self._scratch / f"summarised-{codec}.fdb", codec)
 
     def stream(self) -> None:
         options = {f"disk {disk}": self._budgets(disk) for disk in self._args.disk or ("1x", "0.5x", "0")}
@@ -126,7 +136,54 @@ class Bench:
             row["stream"] = told.get(name)
 
     def loader(self) -> None:
-        self._loaders("NeighborLoader", False)
+        if not self._can_sample(case := "NeighborLoader", "torch_geometric"):
+            return
+        fanout, budgets = self._args.fanout, self._same_bytes()
+        entries: dict[str, tuple] = {
+            "sampled": (streams.loader, fanout, budgets, False, False),
+            "summarised": (streams.loader, fanout, budgets | {"last_hop": "x1"}, False, False, self._summarised()),
+        }
+        if self._can_sample(f"{case}, PyG in RAM", "pyg_lib") and self._can_run_in_ram(case):
+            entries["PyG in RAM"] = (streams.loader, fanout, None, False, False)
+            entries["PyG, malloc tuned"] = (streams.loader, fanout, None, False, True)
+        self._compare(case, entries, ["sampled", "PyG in RAM", "PyG, malloc tuned"])
+
+    def learning(self) -> None:
+        if self._can_sample(case := "the second epoch", "torch_geometric"):
+            fanout, budgets = self._args.fanout, self._budgets((self._args.disk or ["1x"])[0])
+            sides = {"hot rows learn": True, "hot by degree": False}
+            entries = {name: (streams.learning, fanout, budgets, learns) for name, learns in sides.items()}
+            self._compare(case, entries, ["hot by degree"])
+
+    def gpu(self) -> None:
+        """A contender's busy share is the time of the model alone, on such batches, over its own."""
+        fanout, device = self._args.fanout, self._args.device
+        if not self._can_sample(case := f"GraphSAGE on {device}", "torch_geometric"):
+            return
+        if problem := apart(streams.device_problem, device):
+            self.skipped.append(f"{case}: {problem}; --device cpu runs it without a GPU")
+            return
+        from . import feeding
+
+        plain, means, narrow = self.workload.store, self._summarised(), self._summarised("int8")
+        budgets = self._same_bytes()
+        summary = budgets | {"last_hop": "x1"}
+        sampled: dict[str, tuple] = {
+            "the model alone": (feeding.alone, fanout, device, plain, None),
+            "mapped": (feeding.fed, fanout, device, plain, {"io": "mmap", "threads": self._args.threads}),
+            "from disk": (feeding.fed, fanout, device, plain, budgets),
+        }
+        if self._can_sample(f"{case}, PyG in RAM", "pyg_lib") and self._can_run_in_ram(case):
+            sampled["PyG in RAM"] = (feeding.fed_by_pyg, fanout, device)
+        with_means: dict[str, tuple] = {
+            "the model alone": (feeding.alone, fanout, device, means, "x1"),
+            "from disk": (feeding.fed, fanout, device, means, summary),
+            "from disk, in int8": (feeding.fed, fanout, device, narrow, summary),
+        }
+        for title, entries in ((case, sampled), (f"{case}, summarised", with_means)):
+            for row in self._compare(title, entries, ["the model alone"]).values():
+                if row["ratios"]:
+                    row["busy_share"] = 1 / row["ratios"]["the model alone"]
 
     def overhead(self) -> None:
         """What a batch costs the training thread."""
@@ -135,7 +192,7 @@ class Bench:
         fanout, budgets = self._args.fanout, self._budgets((self._args.disk or ["1x"])[0])
         apart(overhead.write_typed, self.workload, typed := self._scratch / "typed.fdb")
         entries: dict[str, tuple] = {
-            "mapped": (overhead.per_batch, fanout, {"io": "mmap"}),
+            "mapped": (overhead.per_batch, fanout, {"io": "mmap", "threads": self._args.threads}),
             "from disk": (overhead.per_batch, fanout, budgets),
             "typed and temporal": (overhead.per_batch, fanout, {}, typed),
             "on demand": (overhead.on_demand, fanout[:2]),
@@ -148,7 +205,11 @@ class Bench:
         )
 
     def sage(self) -> None:
-        self._loaders("GraphSAGE", True)
+        if self._can_sample(case := "GraphSAGE", "torch_geometric", "pyg_lib") and self._can_run_in_ram(case):
+            for disk, is_tuned in itertools.product(self._args.disk or ["1x"], (False, True)):
+                sides = {"featuredb": self._budgets(disk), "PyG in RAM": None}
+                entries = {name: (streams.loader, self._args.fanout, o, True, is_tuned) for name, o in sides.items()}
+                self._compare(f"{case}, disk {disk}{', malloc tuned' * is_tuned}", entries, ["PyG in RAM"])
 
     def _can_sample(self, case: str, *modules: str) -> bool:
         if self.workload.seeds is None or "graph" not in featuredb.open(self.workload.store):
@@ -177,17 +238,10 @@ class Bench:
             self.rows += apart(sampling.against_pyg_lib, self.workload, fanout, self._scratch / "s", self._args.repeats)
             shutil.rmtree(self._scratch / "s")
 
-    def _loaders(self, case: str, trains: bool) -> None:
-        if self._can_sample(case, "torch_geometric", "pyg_lib") and self._can_run_in_ram(case):
-            for disk, is_tuned in itertools.product(self._args.disk or ["1x"], (False, True)):
-                sides = {"featuredb": self._budgets(disk), "PyG in RAM": None}
-                entries = {name: (streams.loader, self._args.fanout, o, trains, is_tuned) for name, o in sides.items()}
-                self._compare(f"{case}, disk {disk}{', malloc tuned' * is_tuned}", entries, ["PyG in RAM"])
-
     def mapped(self) -> None:
         case = "NeighborLoader, mapped, malloc tuned"
         if self._can_sample(case, "torch_geometric", "pyg_lib") and self._can_run_in_ram(case):
-            sides = {"featuredb": {"io": "mmap"}, "PyG in RAM": None}
+            sides = {"featuredb": {"io": "mmap", "threads": self._args.threads}, "PyG in RAM": None}
             entries = {name: (streams.loader, self._args.fanout, each, False, True) for name, each in sides.items()}
             self._compare(case, entries, ["PyG in RAM"])
 

@@ -22,7 +22,7 @@ _NODES, _DEGREE, _DIM, _BATCHES, _BATCH_SIZE, _FANOUT = 250_000, 16, 128, 96, 64
 def _generate(path: Path) -> tuple[featuredb.Database, np.ndarray]:
     """The store, and the seeds of each batch."""
     rng = np.random.default_rng(0)
-    indptr, sources = _power_law_graph(_NODES, _DEGREE, rng)
+    indptr, sources, _ = _power_law_graph(_NODES, _DEGREE, rng)
     _write_features(path, _NODES, _DIM)
     _write_graph(path, indptr, sources)
     db = featuredb.open(path, "a")

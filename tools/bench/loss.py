@@ -18,7 +18,7 @@ _CODECS = (None, "float16", "bfloat16", "int8", "int4")
 _SETTINGS: dict[str, Any] = {"model": "graphsage", "hidden": 128, "batch_size": 512, "eval_batch_size": 8192}
 
 
-def _features(table: featuredb.Table, dim: int) -> np.ndarray:
+def dense_features(table: featuredb.Table, dim: int) -> np.ndarray:
     """Wider ones are reduced by a truncated SVD, which makes them dense."""
     from scipy import sparse
     from scipy.sparse.linalg import svds
@@ -41,17 +41,23 @@ def _auc(db: featuredb.Database, model: Any) -> float:
     return float(mannwhitneyu(scores[y == 1], scores[y == 0]).statistic / (y == 1).sum() / (y == 0).sum())
 
 
-def run(path: str | None, dim: int, seeds: int, scratch: Path) -> dict[str, Any]:
+def labelled_copy(path: str | None, copy: Path) -> tuple[featuredb.Database, featuredb.Database]:
+    """The store, and a new one that has all of it but the features."""
     if path is None:
-        raise featuredb.InvalidInputError("the suite loss needs a store with x, y, graph and splits")
-    import gnn
-
-    source, db, rows = featuredb.open(path), featuredb.open(scratch / "loss.fdb", "a"), []
-    x, graph = _features(source["x"], dim), source.graph()
+        raise featuredb.InvalidInputError("this suite needs a store with x, y, graph and splits")
+    source, db = featuredb.open(path), featuredb.open(copy, "a")
     with db.write() as tx:
-        tx.put_graph("graph", edges_in(graph), graph.num_nodes)
+        tx.put_graph("graph", edges_in(source.graph()), source.graph().num_nodes)
         for name in ("y", "train_idx", "val_idx", "test_idx"):
             tx.put(name, source[name])
+    return source, db
+
+
+def run(path: str | None, dim: int, seeds: int, scratch: Path) -> dict[str, Any]:
+    source, db = labelled_copy(path, scratch / "loss.fdb")
+    import gnn
+
+    x, rows = dense_features(source["x"], dim), []
     for codec in tqdm(_CODECS, disable=None, leave=False):
         with db.write() as tx:
             tx.put("x", x, codec)

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,17 +56,35 @@ def explain(workload: Workload, options: dict[str, Any]) -> dict[str, Any]:
         return dict(batches.explain())
 
 
+def explain_loader(workload: Workload, fanout: list[int], options: dict[str, Any]) -> dict[str, Any]:
+    from featuredb.adapters.pyg import NeighborLoader
+
+    attrs = [name for name in ("x", "y") if name in featuredb.open(workload.store)]
+    with NeighborLoader(workload.store, fanout, attrs=attrs, **options) as loader:
+        return dict(loader.explain())
+
+
+def device_problem(device: str) -> str | None:
+    import torch
+
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        return str(error).splitlines()[0]
+    return None
+
+
 def stream(workload: Workload, options: dict[str, Any], instead: Workload | None = None) -> dict:
     return _timed(lambda: _opened(instead or workload, options), id)
 
 
-def stock_sage(width: int, layers: int) -> Callable[[Any], None]:
-    """A training step. The model is small and skips the nodes that a layer no longer needs, which leaves least time to
+def stock_sage(width: int, layers: int, hidden: int = _HIDDEN, device: str = "cpu") -> Callable[[Any], None]:
+    """A training step. The model skips the nodes that a layer no longer needs, which leaves least time to
     hide reads in."""
     import torch
     from torch_geometric.nn import GraphSAGE
 
-    model = GraphSAGE(width, _HIDDEN, layers, CLASSES)
+    model = GraphSAGE(width, hidden, layers, CLASSES).to(device)
     optimizer = torch.optim.Adam(model.parameters())
 
     def step(batch: Any) -> None:
@@ -80,7 +99,7 @@ def stock_sage(width: int, layers: int) -> Callable[[Any], None]:
     return step
 
 
-def _in_ram(workload: Workload, attrs: list[str], use: Callable[[Any], Any], **sampling: Any) -> Iterable[Any]:
+def in_ram(workload: Workload, attrs: list[str], use: Callable[[Any], Any], **sampling: Any) -> Iterable[Any]:
     """PyG's loader, with worker processes if a trial finds them faster."""
     import torch
     from torch_geometric.data import Data
@@ -91,24 +110,29 @@ def _in_ram(workload: Workload, attrs: list[str], use: Callable[[Any], Any], **s
     data = Data(edge_index=torch.from_numpy(edges_of(workload)), **tables)
 
     def trial_seconds(loader: Iterable[Any]) -> float:
-        ends = [(use(batch), time.perf_counter())[1] for batch in itertools.islice(loader, _TRIAL_BATCHES)]
+        count = max(_TRIAL_BATCHES, 3 * cores)  # all workers deliver their first batches together
+        ends = [(use(batch), time.perf_counter())[1] for batch in itertools.islice(loader, count)]
         return ends[-1] - ends[len(ends) // 3]
 
-    counts = sorted({0, 1, min(8, len(os.sched_getaffinity(0)))})
+    cores = len(os.sched_getaffinity(0))
+    counts = sorted({0, max(cores // 2, 1), cores})
     options = [{"num_workers": count, "multiprocessing_context": "fork" if count else None} for count in counts]
     return min((NeighborLoader(data, is_sorted=True, **sampling, **each) for each in options), key=trial_seconds)
 
 
-def loader(workload: Workload, fanout: list[int], options: dict | None, trains: bool, is_tuned: bool) -> dict:
-    """Ours under those `options`, or PyG's if there are none. Loading PyG's data into RAM is not timed."""
+def loader(
+    workload: Workload, fanout: list[int], options: dict | None, trains: bool, is_tuned: bool, store: Path | None = None
+) -> dict:
+    """Ours under those `options`, from the workload's store or another; or PyG's if there are none. Loading
+    PyG's data into RAM is not timed."""
     import torch
 
     from featuredb.adapters.pyg import NeighborLoader
 
     if is_tuned:
         keep_freed_memory()
-    db, seeds = featuredb.open(workload.store), workload.seeds
-    use: Any = stock_sage(int(np.prod(workload.info["shape"][1:])), len(fanout)) if trains else id
+    db, seeds = featuredb.open(store or workload.store), workload.seeds
+    use: Any = stock_sage(workload.width, len(fanout)) if trains else id
     assert seeds is not None
     attrs = [name for name in ("x", "y") if name in db]
     sampling = {"num_neighbors": fanout, "input_nodes": torch.from_numpy(seeds).view(-1), "batch_size": seeds.shape[1]}
@@ -116,5 +140,23 @@ def loader(workload: Workload, fanout: list[int], options: dict | None, trains: 
         if options.get("io") == "mmap":  # into the page cache, as PyG's data is loaded
             drain(NeighborLoader(db, attrs=attrs, **sampling, **options))
         return _timed(lambda: NeighborLoader(db, attrs=attrs, **sampling, **options), use)
-    theirs = _in_ram(workload, attrs, use, **sampling)
+    theirs = in_ram(workload, attrs, use, **sampling)
     return _timed(lambda: theirs, use) | {"workers": theirs.num_workers}  # type: ignore[attr-defined]
+
+
+def learning(workload: Workload, fanout: list[int], options: dict[str, Any], learns: bool) -> dict:
+    """A loader's second epoch. Unless it `learns`, it is told to keep the rows of highest degree."""
+    from featuredb.adapters.pyg import NeighborLoader
+
+    db, seeds, meter = featuredb.open(workload.store), workload.seeds, Meter()
+    assert seeds is not None
+    hot = None if learns else {"x": np.argsort(-np.bincount(edges_of(workload)[0]), kind="stable")}
+    options = options | {"batch_size": seeds.shape[1], "shuffle": True, "seed": 0, "attrs": ["x"], "hot": hot}
+    with NeighborLoader(db, fanout, seeds.ravel(), **options) as loader:
+        drain(loader)
+        first = loader.stats
+        with meter.running():
+            drain(loader)
+        both = loader.stats
+    missed = 1 - (both.cache_hits - first.cache_hits) / (both.rows - first.rows)
+    return meter.result() | {"missed_share": missed, "renewals": both.renewals}

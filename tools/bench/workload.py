@@ -14,11 +14,11 @@ import xxhash
 import featuredb
 
 _COMMUNITY_NODES = 4096
-_LOCAL_EDGES = 0.8
 _PARETO_SHAPE, _MAX_WEIGHT = 1.6, 5000
 _CHUNK_BYTES = 32 << 20
 _LAYOUT = 2  # of a workload's folder, so that one which lacks a file is not reused
 CLASSES = 64
+INSIDE = 0.8
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ class Workload:
     @property
     def row_bytes(self) -> int:
         return self.info["bytes"] // self.info["shape"][0]
+
+    @property
+    def width(self) -> int:
+        return int(np.prod(self.info["shape"][1:]))
 
     @property
     def seeds(self) -> np.ndarray | None:
@@ -70,21 +74,24 @@ def _sorted_distinct(values: np.ndarray) -> np.ndarray:
     return values[np.diff(values, prepend=-1) != 0]
 
 
-def _power_law_graph(nodes: int, degree: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """CSR of an undirected graph with Pareto degrees and communities, whose ids say nothing of either."""
+def _power_law_graph(
+    nodes: int, degree: int, rng: np.random.Generator, inside: float = INSIDE
+) -> tuple[np.ndarray, ...]:
+    """CSR of an undirected graph with Pareto degrees and communities, whose ids say nothing of either; and its nodes,
+    community by community. That share of the edges lies `inside` one."""
     count = nodes * degree // 2
     weights = np.minimum((1 - rng.random(nodes)) ** (-1 / _PARETO_SHAPE), _MAX_WEIGHT)
     mass = np.cumsum(weights)
     starts = np.searchsorted(mass, np.sort(rng.random(count)) * mass[-1])
     community = starts - starts % _COMMUNITY_NODES
-    local = rng.random(count) < _LOCAL_EDGES
+    local = rng.random(count) < inside
     low = np.where(local, mass[community] - weights[community], 0)
     high = np.where(local, mass[np.minimum(community + _COMMUNITY_NODES, nodes) - 1], mass[-1])
     ends = np.searchsorted(mass, low + rng.random(count) * (high - low)).clip(max=nodes - 1)
     names = rng.permutation(nodes)
     starts, ends = names[starts], names[ends]
     arcs = _sorted_distinct(np.concatenate([starts * nodes + ends, ends * nodes + starts]))
-    return np.searchsorted(arcs, np.arange(nodes + 1) * nodes), arcs % nodes
+    return np.searchsorted(arcs, np.arange(nodes + 1) * nodes), arcs % nodes, names
 
 
 def _write_graph(store: Path, indptr: np.ndarray, sources: np.ndarray) -> None:
@@ -95,8 +102,12 @@ def _write_graph(store: Path, indptr: np.ndarray, sources: np.ndarray) -> None:
         tx.put_graph("graph", np.stack([sources, np.repeat(np.arange(nodes), np.diff(indptr))]), nodes)
 
 
-def _draw_seeds(workload: Workload, nodes: int, args: argparse.Namespace, rng: np.random.Generator) -> np.ndarray:
-    seeds = rng.choice(nodes, (args.batches, args.batch_size), replace=args.batches * args.batch_size > nodes)
+def _draw_seeds(
+    workload: Workload, nodes: np.ndarray, args: argparse.Namespace, rng: np.random.Generator
+) -> np.ndarray:
+    """From the first of the nodes."""
+    labelled = np.sort(nodes[: max(1, int(len(nodes) * args.seed_share))])
+    seeds = rng.choice(labelled, (args.batches, args.batch_size), args.batches * args.batch_size > len(labelled))
     np.save(workload.folder / "seeds.npy", seeds)
     return seeds
 
@@ -104,12 +115,12 @@ def _draw_seeds(workload: Workload, nodes: int, args: argparse.Namespace, rng: n
 def _generated_batches(workload: Workload, args: argparse.Namespace) -> Iterator[np.ndarray]:
     """Neighbourhoods drawn with replacement. Successive batches go to successive tiles, whose ids interleave."""
     rng = np.random.default_rng(args.seed)
-    indptr, neighbors = _power_law_graph(args.nodes, args.degree, rng)
+    indptr, neighbors, by_community = _power_law_graph(args.nodes, args.degree, rng, args.inside)
     _write_graph(workload.store if args.tiles == 1 else workload.folder / "tile.fdb", indptr, neighbors)
     if args.tiles > 1:
         hottest = np.argsort(-np.diff(indptr), kind="stable")
         np.save(workload.folder / "hot.npy", (hottest[:, None] * args.tiles + np.arange(args.tiles)).ravel())
-    for number, seeds in enumerate(_draw_seeds(workload, args.nodes, args, rng)):
+    for number, seeds in enumerate(_draw_seeds(workload, by_community, args, rng)):
         hops = [seeds]
         for fanout in args.fanout:
             degrees = indptr[hops[-1] + 1] - indptr[hops[-1]]
@@ -121,9 +132,15 @@ def _generated_batches(workload: Workload, args: argparse.Namespace) -> Iterator
 
 
 def _sampled_batches(workload: Workload, graph: featuredb.Graph, args: argparse.Namespace) -> Iterator[np.ndarray]:
+    rng, names = np.random.default_rng(args.seed), np.arange(graph.num_dst)
     if workload.store.parent == workload.folder:  # generated rows, which need the graph beside them
-        _write_graph(workload.store, *graph.neighbors(np.arange(graph.num_dst))[:2])
-    for number, seeds in enumerate(_draw_seeds(workload, graph.num_dst, args, np.random.default_rng(args.seed))):
+        names = rng.permutation(names) if args.shuffle_ids else names
+        indptr, sources, _ = graph.neighbors(np.argsort(names))
+        _write_graph(workload.store, indptr, names[sources])
+        graph = featuredb.open(workload.store).graph()
+    elif args.shuffle_ids:
+        raise featuredb.InvalidInputError("--shuffle-ids is for a store with no table x, whose rows are generated")
+    for number, seeds in enumerate(_draw_seeds(workload, names, args, rng)):
         yield graph.sample(seeds, args.fanout, seed=args.seed + number).n_id
 
 
@@ -148,6 +165,7 @@ def prepare(args: argparse.Namespace, home: Path) -> Workload:
     """Reuses a workload that an earlier run left in `home`."""
     db = featuredb.open(args.db) if args.db else None
     shape = [args.nodes, args.degree, args.dim, args.batches, args.batch_size, args.fanout, args.tiles, args.seed]
+    shape += [args.inside, args.seed_share, args.shuffle_ids]
     digest = xxhash.xxh32_hexdigest(repr([_LAYOUT, shape, db and db.info(), args.plan]).encode())
     folder = home / f"workload-{digest}"
     workload = Workload(folder, folder / "features.fdb", "x")
@@ -172,3 +190,19 @@ def prepare(args: argparse.Namespace, home: Path) -> Workload:
             f"the baselines need table {workload.table!r} as one file with no codec; compact the store, or convert it"
         )
     return workload
+
+
+def summarised(workload: Workload, store: Path, codec: str | None) -> Path:
+    """A store with the workload's graph and rows, and their means as `x1`; both with that codec."""
+    if not store.exists():
+        graph, table = featuredb.open(workload.store).graph(), workload.info
+        with featuredb.open(store, "a") as db:
+            with db.write() as tx:
+                tx.attach("x", table["file"], dtype=table["dtype"], shape=tuple(table["shape"]), offset=table["offset"])
+                tx.convert("x", codec)
+            _write_graph(store, *graph.neighbors(np.arange(graph.num_dst))[:2])
+            db.propagate("x", "x1", progress=False)
+            with db.write() as tx:
+                tx.convert("x1", codec)
+            db.gc()
+    return store
