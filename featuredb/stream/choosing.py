@@ -28,7 +28,7 @@ from .ranking import Ranking
 _PREDICTED_BATCHES = 4
 _NO_IDS = np.empty(0, np.int64)
 _FEWER_MISSES = 0.95  # a new ranking is costed only if it leaves at most this share of the present one's misses
-_RENEWAL_GAIN = 1.03
+_RENEWAL_GAIN = 1.01
 _ENDLESS = 1 << 40  # batches
 
 

@@ -102,11 +102,14 @@ class Supply:
         return intake.has_ended and self._counters.read().get("bytes_read", 0) < memory
 
     def _is_renewal_due(self, parcel: Parcel) -> bool:
-        """Batches that have no known end are expected to go on for an epoch, or for as long again."""
+        """Batches that have no known end are expected to go on for several epochs, or else for as long again."""
         decision, learner = self.decision, self._chooser.learner
         assert decision and learner
         self._batches_seen += 1
-        left = self.batches - parcel.index if self.batches else max(self.epoch or 0, self._batches_seen)
+        if self.batches:
+            left = self.batches - parcel.index
+        else:
+            left = max(decision.load.horizon if self.epoch else 0, self._batches_seen)
         return learner.see(parcel, lambda asked: self._chooser.is_renewal_worth_it(decision, left, asked))
 
     def _run(self, decision: Decision, intake: Intake) -> Iterator[Step]:
