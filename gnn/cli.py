@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--replace", action="store_true", help="replace that table if it exists")
     sub.add_argument("--device", help="cpu (the default), cuda or cuda:N")
 
-    sub = command("reproduce", _reproduce, "run the BLS-GAN paper's Tables 2, 3 and 4; run it again to continue")
+    text = "run the BLS-GAN paper's Tables 2, 3 and 4; run it again to continue"
+    sub = command("reproduce", partial(_study, reproduce), text)
     sub.add_argument("stores", nargs="+", metavar="[NAME=]DB", help="NAME defaults to DB's stem: pubmed, ppi, reddit")
     sub.add_argument("--out", default="results", metavar="DIR", help="for runs, tables and plot (default: results)")
     sub.add_argument("--models", nargs="+", choices=MODELS, metavar="MODEL", help="default: all")
@@ -70,7 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--only", choices=("scores", "speed", "report"), help="Tables 2 and 4, Table 3, or no new runs")
     _add_settings(sub, leave_out=("model", "layers", "seed", "task", "plan_per_host"))
 
-    sub = command("compare", _compare, "train with each layer-wise sampler, all else fixed; run it again to continue")
+    text = "train with each layer-wise sampler, all else fixed; run it again to continue"
+    sub = command("compare", partial(_study, compare), text)
     sub.add_argument("stores", nargs="+", metavar="[NAME=]DB", help="NAME defaults to DB's stem")
     sub.add_argument("--out", default="samplers", metavar="DIR", help="for the runs and the table (default: samplers)")
     sub.add_argument("--sizes", nargs="+", type=int, metavar="N", help="samples a layer (default: 25 100)")
@@ -89,22 +92,14 @@ def _predict(**arguments: Any) -> None:
     print(f"wrote table {predict(**arguments)!r}")
 
 
-def _named(stores: Sequence[str]) -> dict[str, str]:
+def _study(run: Any, stores: Sequence[str], **arguments: Any) -> None:
     named = {}
     for store in stores:
         name, path = store.split("=", 1) if "=" in store and not Path(store).exists() else (Path(store).stem, store)
         if name in named:
             raise fdb.InvalidInputError(f"two stores are named {name!r}; tell them apart with NAME=DB")
         named[name] = path
-    return named
-
-
-def _reproduce(stores: Sequence[str], **arguments: Any) -> None:
-    print(reproduce(_named(stores), **arguments))
-
-
-def _compare(stores: Sequence[str], **arguments: Any) -> None:
-    print(compare(_named(stores), **arguments))
+    print(run(named, **arguments))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

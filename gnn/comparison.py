@@ -13,7 +13,7 @@ from tabulate import tabulate
 import featuredb as fdb
 
 from .config import Config
-from .records import Log, pin_settings
+from .records import Log
 from .training import opened, train
 
 LAYER_WISE = ("bi-diffusion", "fastgcn", "adaptive", "uniform")
@@ -51,15 +51,12 @@ def compare(
     for store in stores.values():
         with opened(store):
             pass
-    (folder := Path(out)).mkdir(parents=True, exist_ok=True)
-    log = Log(folder / "runs.jsonl")
-    for name in stores:
-        pin_settings(folder, name, Config.of(**settings))
+    log = Log(Path(out), stores, Config.of(**settings))
     for seed, (name, store), choice in product(seeds, stores.items(), choices):
         if (cell := {"dataset": name, **choice, "seed": seed}) not in log:
             summary = train(store, progress=progress, seed=seed, **settings | choice).summary()
             log.add(cell | {key: summary[key] for key in _KEPT})
-    (folder / "tables.md").write_text(text := render(log.runs))
+    Path(out, "tables.md").write_text(text := render(log.runs))
     return text
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, fields
+from collections.abc import Container
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import featuredb as fdb
@@ -151,7 +152,7 @@ class Config:
             if value is None and setting.default is None:
                 continue
             kind = rules["kind"]
-            if not isinstance(value, kind) and not (isinstance(value, int) and _takes_int(setting.name, kind)):
+            if not isinstance(value, (kind, int) if kind is float or setting.name in BUDGETS else kind):
                 raise fdb.InvalidInputError(f"{setting.name} must be of type {kind.__name__}, not {value!r}")
             if "choices" in rules and value not in rules["choices"]:
                 choices = ", ".join(rules["choices"])
@@ -166,6 +167,13 @@ class Config:
     def of(cls, preset: str | None = None, **settings: Any) -> Config:
         """The defaults, overlaid by a preset, overlaid by `settings`."""
         return cls(**named_settings(preset, **settings))
+
+    def settled(self, named: Container[str], is_learned: bool = False) -> Config:
+        """With `sampling` decided. It is offline if a setting that only a plan uses is among those `named`."""
+        if self.sampling == "offline" and is_learned:
+            raise fdb.InvalidInputError("a learned sampler depends on the weights, so it needs sampling 'online'")
+        wants_plan = any(name in named for name in PLAN_ONLY) and not is_learned
+        return replace(self, sampling=self.sampling or ("offline" if wants_plan else "online"))
 
     @property
     def sampler_name(self) -> str:
@@ -191,7 +199,3 @@ def named_settings(preset: str | None = None, **settings: Any) -> dict[str, Any]
     if unknown:
         raise fdb.InvalidInputError(f"unknown setting {min(unknown)!r}")
     return PRESETS.get(preset or "", {}) | settings
-
-
-def _takes_int(name: str, kind: type) -> bool:
-    return kind is float or name in BUDGETS

@@ -1,119 +1,117 @@
-"""Where batches come from: sampled anew and streamed, sampled and gathered one by one, or replayed from a plan."""
+"""Where batches come from: sampled anew for each epoch, or replayed from a plan. featuredb's datasets read the rows."""
 
 from __future__ import annotations
 
 import hashlib
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
-from itertools import islice
-from typing import Any, Protocol
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import featuredb as fdb
-from featuredb.adapters.torch import StreamDataset
+from featuredb.adapters.torch import GatherDataset, PlanDataset, StreamDataset, TensorBatch
 
 from .config import Config
 from .features import to_tensor
 from .ranks import Ranks
-from .samplers import BiDiffusionSampler, Block, NoSampler, Sample, Sampler
+from .samplers import Block, Sampler
 from .tasks import SPLITS, Task
 
 _BATCHES_AHEAD = 2
 # The settings that decide a plan's batches and layout.
 _PLAN_SETTINGS = (
     *("task", "sampler_name", "layers", "samples", "fanout", "negatives", "batch_size", "batching", "seed"),
-    "clusters",
-    *("presample_epochs", "memory", "disk", "window"),
+    *("clusters", "presample_epochs", "memory", "disk", "window"),
 )
 
 
-@dataclass(frozen=True)
-class Minibatch:
-    index: int  # with the epoch, this seeds dropout, so that a batch's gradient is the same on any rank
+class Minibatch(NamedTuple):
+    number: int  # with the epoch, this seeds dropout, so that a batch's gradient is the same on any rank
     n_id: np.ndarray
     x: Tensor
     blocks: list[Block]
     target: Tensor
 
     @classmethod
-    def gather(cls, x: fdb.Table, index: int, sample: Sample, target: np.ndarray) -> Minibatch:
-        return cls(index, sample.n_id, to_tensor(x.gather(sample.n_id)), sample.blocks, torch.from_numpy(target))
+    def of(cls, batch: TensorBatch) -> Minibatch:
+        """A plan numbers its batches itself."""
+        payload = batch.payload
+        blocks = payload["blocks"] if "blocks" in payload else _blocks(payload)
+        number, target = int(payload.get("number", batch.index)), torch.as_tensor(payload["target"])
+        return cls(number, batch.ids.numpy(), to_tensor(batch.features), blocks, target)
 
     def to(self, device: torch.device) -> Minibatch:
         if device.type == "cpu":
             return self
-        blocks = [block.to(device) for block in self.blocks]
-        return Minibatch(
-            self.index,
-            self.n_id,
-            self.x.to(device, non_blocking=True),
-            blocks,
-            self.target.to(device, non_blocking=True),
-        )
+        x, target = self.x.to(device, non_blocking=True), self.target.to(device, non_blocking=True)
+        return self._replace(x=x, blocks=[block.to(device) for block in self.blocks], target=target)
 
 
-def _keys(task: Task, config: Config, split: str, epoch: int) -> list[Any]:
-    return task.batches(split, np.random.default_rng((config.seed, SPLITS.index(split), epoch, 0)))
+def _as_arrays(request: fdb.Request, *kept: str) -> fdb.Request:
+    """With the blocks as arrays that a stream or a plan can hold, and the rest of the payload that is `kept`."""
+    assert request.payload
+    blocks = request.payload["blocks"]
+    arrays = {
+        "sizes": np.array([(block.num_dst, len(block.degree), len(block.src)) for block in blocks]),
+        "edges": np.concatenate([np.stack([block.src, block.dst]) for block in blocks], axis=1).astype(np.int32),
+        "importance": np.concatenate([block.importance for block in blocks]),
+        "degree": blocks[0].degree,
+    }
+    return fdb.Request(request.ids, {key: request.payload[key] for key in kept} | arrays)
 
 
-def draw(
-    task: Task,
-    sampler: Sampler,
-    config: Config,
-    split: str,
-    epoch: int,
-    share: int = 0,
-    shares: int = 1,
-    keys_of: Any = _keys,
-) -> tuple[int, Iterator[tuple[int, Sample, np.ndarray]]]:
-    """How many batches of an epoch fall to one of `shares`, and each one's index, sample and target.
-
-    A batch depends on the seed, the epoch and its index, and not on who draws it.
-    """
-    stream = (config.seed, SPLITS.index(split), epoch)
-    keys = list(enumerate(keys_of(task, config, split, epoch)))[share::shares]
-
-    def batches() -> Iterator[tuple[int, Sample, np.ndarray]]:
-        for index, key in keys:
-            rng = np.random.default_rng((*stream, index + 1))
-            examples = task.examples(split, key, rng)
-            yield index, sampler.sample(examples.graph, examples.seeds, config.layers, rng), examples.target
-
-    return len(keys), batches()
+def _blocks(arrays: dict[str, Tensor]) -> list[Block]:
+    num_dst, num_src, num_edges = arrays["sizes"].T.tolist()
+    edges, importance = arrays["edges"].long().split(num_edges, dim=1), arrays["importance"].split(num_edges)
+    layers = zip(edges, importance, num_src, num_dst, strict=True)
+    return [Block(src, dst, own, arrays["degree"][:nodes], parents) for (src, dst), own, nodes, parents in layers]
 
 
-def _ahead(items: Iterator[Any], sampler: Sampler) -> Generator[Any]:
-    """Makes the items on another thread. A learned sampler needs the step's weights, and a caller's may use torch's
-    random numbers, so those keep to this one."""
-    if sampler.learned or type(sampler).__module__ != Sampler.__module__:
-        yield from items
-        return
-    pool = ThreadPoolExecutor(1, "gnn-sample")
-    try:
-        coming = deque(pool.submit(next, items, None) for _ in range(_BATCHES_AHEAD))
-        while (item := coming.popleft().result()) is not None:
-            coming.append(pool.submit(next, items, None))
-            yield item
-    finally:
-        pool.shutdown(cancel_futures=True)
+def gathered(x: fdb.Table, requests: Iterable[fdb.Request]) -> Iterator[Minibatch]:
+    return map(Minibatch.of, GatherDataset(x, requests))
 
 
-class Feeder(Protocol):
-    @property
-    def plan_name(self) -> str | None: ...
+class Draws:
+    """A split's batches. Each depends on the seed, the epoch and its number, and not on who draws it."""
 
-    @property
-    def stats(self) -> Any: ...
+    def __init__(self, task: Task, sampler: Sampler, config: Config, split: str = "train") -> None:
+        self.task, self.sampler, self.config, self._split = task, sampler, config, split
+        self._stream = stream = config.seed, SPLITS.index(split)
+        # An epoch is both counted and drawn, and growing its batches reads the graph.
+        self._keys = lru_cache(2)(lambda epoch: task.batches(split, np.random.default_rng((*stream, epoch, 0))))
 
-    def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
-        """How many batches fall to this rank, and those batches."""
+    def numbers(self, epoch: int, first: int = 0, step: int = 1) -> range:
+        return range(first, len(self._keys(epoch)), step)
+
+    def requests(self, epoch: int, first: int = 0, step: int = 1) -> Iterator[fdb.Request]:
+        """Every `step`th batch, from the `first` on."""
+        for number in self.numbers(epoch, first, step):
+            rng = np.random.default_rng((*self._stream, epoch, number + 1))
+            graph, seeds, target = self.task.examples(self._split, self._keys(epoch)[number], rng)
+            sample = self.sampler.sample(graph, seeds, self.config.layers, rng)
+            yield fdb.Request(sample.n_id, {"number": number, "target": target, "blocks": sample.blocks})
+
+    def ahead(self, requests: Iterator[fdb.Request]) -> Generator[fdb.Request]:
+        """Makes them on another thread. A learned sampler needs the step's weights, and a caller's may use torch's
+        random numbers, so those keep to this one."""
+        if self.sampler.learned or type(self.sampler).__module__ != Sampler.__module__:
+            yield from requests
+            return
+        pool = ThreadPoolExecutor(1, "gnn-sample")
+        try:
+            coming = deque(pool.submit(next, requests, None) for _ in range(_BATCHES_AHEAD))
+            while (request := coming.popleft().result()) is not None:
+                coming.append(pool.submit(next, requests, None))
+                yield request
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _device_options(config: Config, ranks: Ranks) -> dict[str, Any]:
@@ -122,175 +120,89 @@ def _device_options(config: Config, ranks: Ranks) -> dict[str, Any]:
     return {"device": ranks.device, "device_memory": config.device_memory or 0}
 
 
-class StreamFeed:
-    """Samples every epoch anew, ahead of training, and reads all their rows through one stream."""
+class OnlineFeed:
+    """Samples every epoch anew, and the ranks take its batches in turn. Their rows come through one stream; or from
+    `x`, if the sampler is learned, or has a `sample` whose result might not survive the trip through a payload."""
 
     plan_name = None
 
-    def __init__(self, db: fdb.Database, task: Task, sampler: Sampler, config: Config, ranks: Ranks) -> None:
-        keys_of = lru_cache(2)(_keys)  # an epoch is both counted and drawn, and growing its batches reads the graph
+    def __init__(self, db: fdb.Database, x: fdb.Table, draws: Draws, ranks: Ranks) -> None:
+        config, sampler = draws.config, draws.sampler
+        self._draws, self._ranks = draws, ranks
 
-        def drawn(number: int) -> tuple[int, Iterator[tuple[int, Sample, np.ndarray]]]:
-            return draw(task, sampler, config, "train", number, ranks.rank, ranks.size, keys_of)
+        def requests(epoch: int) -> Iterator[fdb.Request]:
+            return draws.requests(epoch, ranks.rank, ranks.size) if epoch < config.epochs else iter(())
 
-        def requests(number: int) -> Iterator[fdb.Request]:
-            for index, sample, target in drawn(number)[1] if number < config.epochs else ():
-                yield fdb.Request(sample.n_id, {"index": np.array([index]), **_payload(sample, target)})
+        def streamed(epoch: int) -> Iterator[fdb.Request]:
+            return draws.ahead(_as_arrays(request, "number", "target") for request in requests(epoch))
 
-        self._drawn, self._layers = drawn, config.layers
-        options = {"memory": config.memory, "disk": config.disk, **_device_options(config, ranks)}
-        self._dataset = StreamDataset(db, lambda number: _ahead(requests(number), sampler), "x", **options)
-
-    @property
-    def stats(self) -> Any:
-        return self._dataset.stats
-
-    def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
-        self._dataset.set_epoch(number)
-        batches = (_unpacked(int(batch.payload["index"]), batch, self._layers) for batch in self._dataset)
-        return self._drawn(number)[0], batches
-
-    def close(self) -> None:
-        self._dataset.close()
-
-
-class GatherFeed:
-    """Samples a batch, then gathers its rows: for evaluation, and for a learned sampler."""
-
-    plan_name = None
-
-    def __init__(self, x: fdb.Table, task: Task, sampler: Sampler, config: Config, ranks: Ranks, split: str) -> None:
-        self._x, self._task, self._sampler, self._config = x, task, sampler, config
-        self._ranks, self._split = ranks, split
-
-    @property
-    def stats(self) -> Any:
-        return self._x.stats
+        self.dataset: GatherDataset | StreamDataset
+        if sampler.learned or type(sampler).sample is not Sampler.sample:
+            self.dataset = GatherDataset(x, requests)
+        else:
+            options = {"memory": config.memory, "disk": config.disk, **_device_options(config, ranks)}
+            self.dataset = StreamDataset(db, streamed, "x", **options)
 
     def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
-        ranks = self._ranks
-        count, drawn = draw(self._task, self._sampler, self._config, self._split, number, ranks.rank, ranks.size)
-        return count, _ahead((Minibatch.gather(self._x, *batch) for batch in drawn), self._sampler)
-
-
-def evaluation_sampler(config: Config) -> Sampler:
-    """Takes every neighbour, until that would add more than `eval_samples` nodes to a layer."""
-    return NoSampler() if config.sampler_name == "none" else BiDiffusionSampler(config.eval_samples)
+        """How many batches fall to this rank, and those batches."""
+        self.dataset.set_epoch(number)
+        count = len(self._draws.numbers(number, self._ranks.rank, self._ranks.size))
+        return count, (Minibatch.of(batch) for batch in self.dataset)
 
 
 class PlanFeed:
     """Samples `presample_epochs` epochs into a plan, with the subgraphs and targets as payloads, and replays them.
 
-    The plan's name is a digest of all that decides its batches, so only an equivalent run finds it again.
+    The plan's name is a digest of all that decides its batches, so only an equivalent run finds it again. One with a
+    `salt` is temporary.
     """
 
-    def __init__(
-        self,
-        db: fdb.Database,
-        task: Task,
-        sampler: Sampler,
-        config: Config,
-        ranks: Ranks,
-        progress: bool | None,
-        salt: str = "",
-    ) -> None:
+    def __init__(self, db: fdb.Database, draws: Draws, ranks: Ranks, progress: bool | None, salt: str = "") -> None:
+        config = draws.config
         memory, disk = "10%" if config.memory is None else config.memory, "3x" if config.disk is None else config.disk
         self._config = config = replace(config, memory=memory, disk=disk)
-        self._device_options = _device_options(config, ranks)
-        share, shares = (ranks.host, ranks.hosts) if config.plan_per_host else (0, 1)
-        self._rank, self._size = (ranks.local_rank, ranks.local_size) if shares > 1 else (ranks.rank, ranks.size)
+        host, hosts = (ranks.host, ranks.hosts) if config.plan_per_host else (0, 1)
+        rank, size = (ranks.local_rank, ranks.local_size) if hosts > 1 else (ranks.rank, ranks.size)
         settings = [getattr(config, name) for name in _PLAN_SETTINGS]
-        digest = hashlib.sha256(repr([*settings, task.checksum, share, shares, salt]).encode()).hexdigest()
+        digest = hashlib.sha256(repr([*settings, draws.task.checksum, host, hosts, salt]).encode()).hexdigest()
         self.plan_name = f"gnn-{digest[:10]}"
 
-        epochs = [draw(task, sampler, config, "train", n, share, shares) for n in range(config.presample_epochs)]
-        if not min(ranks.gather(sum(count for count, _ in epochs))):
-            raise fdb.InvalidInputError(f"there are fewer batches than the {shares} hosts; lower batch_size")
-        requests = (fdb.Request(sample.n_id, _payload(sample, y)) for _, drawn in epochs for _, sample, y in drawn)
+        epochs = range(config.presample_epochs)
+        if not all(ranks.gather(any(draws.numbers(epoch, host, hosts) for epoch in epochs))):
+            raise fdb.InvalidInputError(f"there are fewer batches than the {hosts} hosts; lower batch_size")
+        drawn = chain.from_iterable(draws.requests(epoch, host, hosts) for epoch in epochs)
+        requests = (_as_arrays(request, "target") for request in drawn)
 
         # Hosts may or may not share a store. So each plan's first reader builds it, then any host that still lacks it.
-        for my_turn in (self._rank == 0, ranks.local_rank == 0):
+        for my_turn in (rank == 0, ranks.local_rank == 0):
             if my_turn:  # the handle keeps gc from a temporary plan
-                self._plan = _ensure_plan(db, self.plan_name, requests, config, bool(salt), progress)
+                self._built = self._ensured(db, requests, bool(salt), progress)
             ranks.gather(None)
-        self._plan = db.plan(self.plan_name)
+        share = {"rank": rank, "world_size": size, "uneven": "keep", **_device_options(config, ranks)}
+        self.dataset = PlanDataset(db.plan(self.plan_name), shuffle=True, seed=config.seed, **share)
 
-    @property
-    def stats(self) -> Any:
-        return self._plan.stats
+    def _ensured(self, db: fdb.Database, requests: Iterator[Any], temporary: bool, progress: bool | None) -> fdb.Plan:
+        """Replaces only a plan that nobody can replay, since another run may be training from it."""
+        name, config = self.plan_name, self._config
+
+        def is_usable() -> bool:
+            return name in (plans := db.info()["plans"]) and not plans[name]["outdated_by"]
+
+        if not is_usable():
+            options: dict[str, Any] = {"memory": config.memory, "disk": config.disk, "window": config.window}
+            options |= {"replace": name in db.plans(), "temporary": temporary, "progress": progress}
+            try:
+                return db.create_plan(name, requests, "x", depends_on=["graph"], **options)
+            except fdb.InvalidInputError:
+                if not is_usable():  # otherwise another run has built the same plan meanwhile
+                    raise
+        return db.refresh_plan(name, progress=progress) if db.info()["plans"][name]["stale"] else db.plan(name)
 
     def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
         """A shuffled pass over the plan lasts `presample_epochs`."""
-        config = self._config
-        passes, part = divmod(number, config.presample_epochs)
-
-        def replay(start: int) -> Any:
-            return self._plan.epoch(
-                passes,
-                shuffle=True,
-                seed=config.seed,
-                rank=self._rank,
-                world_size=self._size,
-                uneven="keep",
-                start=start,
-                **self._device_options,
-            )
-
-        with closing(replay(0)) as whole:
-            start, stop = (len(whole) * n // config.presample_epochs for n in (part, part + 1))
-
-        def batches() -> Generator[Minibatch]:
-            with closing(replay(start)) as stored:
-                for batch in islice(stored, stop - start):
-                    yield _unpacked(batch.index, batch, config.layers)
-
-        return stop - start, batches()
-
-
-def _ensure_plan(
-    db: fdb.Database, name: str, requests: Iterator[fdb.Request], config: Config, temporary: bool, progress: bool | None
-) -> fdb.Plan:
-    """Replaces only a plan that nobody can replay, since another run may be training from it."""
-
-    def is_usable() -> bool:
-        return name in (plans := db.info()["plans"]) and not plans[name]["outdated_by"]
-
-    if not is_usable():
-        options: dict[str, Any] = {"memory": config.memory, "disk": config.disk, "window": config.window}
-        try:
-            return db.create_plan(
-                name,
-                requests,
-                "x",
-                replace=name in db.plans(),
-                temporary=temporary,
-                depends_on=["graph"],
-                progress=progress,
-                **options,
-            )
-        except fdb.InvalidInputError:
-            if not is_usable():  # otherwise another run has built the same plan meanwhile
-                raise
-    plan = db.plan(name)
-    return db.refresh_plan(name, progress=progress) if db.info()["plans"][name]["stale"] else plan
-
-
-def _payload(sample: Sample, target: np.ndarray) -> dict[str, np.ndarray]:
-    blocks = sample.blocks
-    return {
-        "target": target,
-        "sizes": np.array([(block.num_dst, len(block.degree), len(block.src)) for block in blocks]),
-        "edges": np.concatenate([np.stack([block.src, block.dst]) for block in blocks], axis=1).astype(np.int32),
-        "importance": np.concatenate([block.importance for block in blocks]),
-        "degree": blocks[0].degree.numpy(),
-    }
-
-
-def _unpacked(index: int, stored: fdb.Batch, layers: int) -> Minibatch:
-    payload = {key: np.asarray(value) for key, value in stored.payload.items()}
-    num_dst, num_src, num_edges = payload["sizes"].T.tolist()
-    edges = torch.from_numpy(payload["edges"].astype(np.int64)).split(num_edges, dim=1)
-    importance = torch.tensor(payload["importance"]).split(num_edges)
-    degree = torch.tensor(payload["degree"])
-    blocks = [Block(edges[i][0], edges[i][1], importance[i], degree[: num_src[i]], num_dst[i]) for i in range(layers)]
-    return Minibatch(index, np.asarray(stored.ids), to_tensor(stored.features), blocks, torch.tensor(payload["target"]))
+        dataset, parts = self.dataset, self._config.presample_epochs
+        passes, part = divmod(number, parts)
+        start, stop = (len(dataset) * n // parts for n in (part, part + 1))
+        dataset.set_epoch(passes)
+        dataset.load_state_dict(dataset.state_dict() | {"position": start})
+        return stop - start, (Minibatch.of(batch) for batch in islice(dataset, stop - start))

@@ -26,43 +26,41 @@ class InMasks(NamedTuple):
 EdgeFilter = Callable[[np.ndarray, np.ndarray], np.ndarray] | InMasks
 
 
-def _kept(keep: EdgeFilter, src: np.ndarray, dst: np.ndarray, e_id: np.ndarray) -> np.ndarray:
-    if not isinstance(keep, InMasks):
-        return keep(src, dst)
-    return np.any([np.zeros(len(e_id), bool), *(mask.gather(e_id) for mask in keep.masks)], 0)
-
-
 class GraphView:
     """A stored graph without its self-loops, and without the edges for which `keep(src, dst)` is false.
 
     Edges stay on disk. A view holds a few numbers for each node, and one more for each thread that samples.
     """
 
-    def __init__(self, graph: fdb.Graph, keep: EdgeFilter | None = None) -> None:
-        self._open(graph)
-        _count([self], self.hiding(None), [keep])
-
-    def _open(self, graph: fdb.Graph) -> None:
+    def __init__(self, graph: fdb.Graph, keep: EdgeFilter | None = None, *, _is_counted: bool = True) -> None:
         if not isinstance(graph.num_nodes, int):
             raise fdb.InvalidInputError(f"the graph is bipartite, {graph.num_nodes}; these models need one node type")
         self.num_nodes = graph.num_nodes
-        self._graph, self._filters = graph, list[EdgeFilter]()
+        self._graph, self._filters = graph, [keep] if keep else []
         self._local = threading.local()
         self.degree, self.checksum = np.empty(0, np.int32), 0
+        if _is_counted:
+            self._count([self])
 
     @classmethod
     def several(cls, graph: fdb.Graph, filters: Sequence[EdgeFilter | None]) -> list[GraphView]:
         """A view for each filter, from one scan."""
-        (whole := cls.__new__(cls))._open(graph)
-        _count(views := [whole.hiding(None) for _ in filters], whole, filters)
+        whole = cls(graph, _is_counted=False)
+        views = [whole.hiding(keep) for keep in filters]
+        whole._count(views)
         return views
 
-    @classmethod
-    def induced(cls, graph: fdb.Graph, nodes: np.ndarray) -> GraphView:
-        """The subgraph of `nodes`, which keep their ids."""
-        inside = np.zeros(graph.num_dst, bool)
-        inside[nodes] = True
-        return cls(graph, lambda src, dst: inside[src] & inside[dst])
+    def _count(self, views: Sequence[GraphView]) -> None:
+        """Gives each view its degrees and its checksum."""
+        for view in views:
+            view.degree = np.zeros(self.num_nodes, np.int32)
+        for nodes in self._pieces():
+            src, dst, e_id = self._stored(nodes)
+            pairs = np.stack([src, nodes[dst]], axis=1)
+            for view in views:
+                kept = view._kept(src, pairs[:, 1], e_id)
+                view.degree[nodes] = np.bincount(dst[kept], minlength=len(nodes))
+                view.checksum = zlib.crc32(pairs[kept].tobytes(), view.checksum)
 
     def hiding(self, keep: EdgeFilter | None) -> GraphView:
         """This view with one more filter, at no cost: degrees are not counted again."""
@@ -72,21 +70,26 @@ class GraphView:
 
     def edges(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The edges into `nodes`: each one's source id, and its target's position in `nodes`, ascending."""
-        src, dst, _, kept = self._stored(nodes)
+        src, dst, e_id = self._stored(nodes)
+        kept = self._kept(src, nodes[dst], e_id)
         return src[kept], dst[kept]
 
-    def _stored(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def _stored(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         indptr, src, e_id = self._graph.neighbors(nodes)
-        dst = np.repeat(np.arange(len(nodes)), np.diff(indptr))
-        targets = nodes[dst]
-        kept = src != targets
+        return src, np.repeat(np.arange(len(nodes)), np.diff(indptr)), e_id
+
+    def _kept(self, src: np.ndarray, dst: np.ndarray, e_id: np.ndarray) -> np.ndarray:
+        kept = src != dst
         for keep in self._filters:
-            kept &= _kept(keep, src, targets, e_id)
-        return src, dst, e_id, kept
+            kept &= (
+                np.any([mask.gather(e_id) for mask in keep.masks], 0) if isinstance(keep, InMasks) else keep(src, dst)
+            )
+        return kept
 
     def draw(self, nodes: np.ndarray, fanout: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Up to `fanout` of each node's `edges`, uniformly; and how many it had to choose from."""
-        _, dst, e_id, kept = self._stored(nodes)
+        src, dst, e_id = self._stored(nodes)
+        kept = self._kept(src, nodes[dst], e_id)
         indptr, src, _ = self._graph.neighbors(nodes, fanout, seed, exclude_edges=e_id[~kept])
         return src, np.repeat(np.arange(len(nodes)), np.diff(indptr)), np.bincount(dst[kept], minlength=len(nodes))
 
@@ -134,17 +137,3 @@ class GraphView:
             links = coo_array((np.ones(len(src), bool), (label[src], label[nodes[dst]])), shape=(self.num_nodes,) * 2)
             label = connected_components(links, directed=False)[1][label]
         return label
-
-
-def _count(views: Sequence[GraphView], whole: GraphView, filters: Sequence[EdgeFilter | None]) -> None:
-    """Gives each view its filter, its degrees and its checksum."""
-    for view, keep in zip(views, filters, strict=True):
-        view._filters, view.degree = [keep] if keep else [], np.zeros(whole.num_nodes, np.int32)
-    for nodes in whole._pieces():
-        *stored, is_kept = whole._stored(nodes)
-        src, dst, e_id = (column[is_kept] for column in stored)
-        pairs = np.stack([src, nodes[dst]], axis=1)
-        for view, keep in zip(views, filters, strict=True):
-            kept = _kept(keep, src, pairs[:, 1], e_id) if keep else slice(None)
-            view.degree[nodes] = np.bincount(dst[kept], minlength=len(nodes))
-            view.checksum = zlib.crc32(pairs[kept].data, view.checksum) if len(dst[kept]) else view.checksum

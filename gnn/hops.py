@@ -20,10 +20,6 @@ from .ranks import Ranks
 _CHUNK_BYTES = 8 << 20
 
 
-def input_width(features: int, hops: int) -> int:
-    return (hops + 1) * features + 1 if hops else features
-
-
 def _step(table: fdb.Table) -> int:
     return max(1, _CHUNK_BYTES * len(table) // max(table.nbytes, 1))
 

@@ -18,12 +18,11 @@ from featuredb.adapters.torch import infer
 from .aggregators import AttentionAggregator, GCNAggregator, MeanAggregator
 from .checkpoints import load
 from .features import check_finite, to_tensor
-from .feeds import evaluation_sampler
 from .graphs import GraphView
-from .hops import check_features, hop_stores, input_width
+from .hops import check_features, hop_stores
 from .model import Model
 from .ranks import Ranks, open_device
-from .samplers import Block
+from .samplers import Block, evaluation_sampler
 from .tasks import SPLITS, open_inputs
 from .training import opened
 
@@ -69,8 +68,9 @@ def predict(
 
     with opened(db, "a") as store:
         x, graph = open_inputs(store)
-        if input_width(width := int(np.prod(x.shape[1:])), config.hops) != network.in_dim:
-            taken = (network.in_dim - bool(config.hops)) // (config.hops + 1)
+        taken = (network.in_dim - bool(config.hops)) // (config.hops + 1)  # hops add their features, and the degree
+        width = int(np.prod(x.shape[1:]))
+        if width != taken:
             raise fdb.InvalidInputError(f"the model takes {taken} features, but table 'x' has {width}")
         if table in store and not replace:
             raise fdb.InvalidInputError(f"{table!r} exists in the store; replace it, or choose another table")
@@ -130,11 +130,8 @@ def _write(db: fdb.Database, table: str, model: Model, graph: GraphView, output:
         return _as_output(model, out, output)
 
     layers = [lambda x: model.inputs(x.reshape(len(x), -1)), *map(whole_layer, model.layers), result]
-    options: dict[str, Any] = {
-        "memory": "10%" if model.config.memory is None else model.config.memory,
-        "device": model.head.weight.device,
-    }
-    infer(layers, db, table, weight=None, replace=True, progress=progress, **options)
+    memory, device = "10%" if model.config.memory is None else model.config.memory, model.head.weight.device
+    infer(layers, db, table, weight=None, memory=memory, device=device, replace=True, progress=progress)
 
 
 def _head(model: Model, h: Tensor, output: str) -> Tensor:

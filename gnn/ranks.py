@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -47,14 +48,11 @@ class Ranks:
 
 
 def open_device(name: str, local_rank: int = 0) -> torch.device:
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise fdb.InvalidInputError(f"device must be cpu, cuda or cuda:N, not {name!r}") from None
+    if not re.fullmatch(r"(cpu|cuda)(:(0|[1-9]\d?))?", str(name)):
+        raise fdb.InvalidInputError(f"device must be cpu, cuda or cuda:N, not {name!r}")
+    device = torch.device(name)
     if device.type == "cpu":
         return device
-    if device.type != "cuda":
-        raise fdb.InvalidInputError(f"device must be cpu, cuda or cuda:N, not {name!r}")
     device = torch.device("cuda", local_rank if device.index is None else device.index)
     if device.index >= torch.cuda.device_count():
         raise fdb.InvalidInputError(f"there is no device {device}: torch sees {torch.cuda.device_count()} GPUs")

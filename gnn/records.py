@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,14 @@ _UNPINNED = ("seed", "device", "keep_plan", *BUDGETS)
 
 
 class Log:
-    """A file of JSON lines. A last line that a kill cut short is dropped."""
+    """`runs.jsonl` in a folder whose datasets were run with `config`, but for the settings that are `varied`. A last
+    line that a kill cut short is dropped."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, folder: Path, datasets: Iterable[str], config: Config, varied: tuple[str, ...] = ()) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for dataset in datasets:
+            _pin_settings(folder, dataset, config, varied)
+        self._path = path = folder / "runs.jsonl"
         with path.open("a+b") as file:
             file.seek(0)
             text = file.read()
@@ -42,7 +47,7 @@ class Log:
         print(json.dumps(run), file=sys.stderr, flush=True)
 
 
-def pin_settings(folder: Path, dataset: str, config: Config, varied: tuple[str, ...] = ()) -> None:
+def _pin_settings(folder: Path, dataset: str, config: Config, varied: tuple[str, ...]) -> None:
     """Record a dataset's settings, and refuse to mix runs with other ones into its tables."""
     path = folder / "settings.json"
     pinned = json.loads(path.read_text()) if path.exists() else {}

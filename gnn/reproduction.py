@@ -14,11 +14,11 @@ import numpy as np
 
 import featuredb as fdb
 
-from .config import MODELS, PLAN_ONLY, Config
-from .feeds import Minibatch, draw
+from .config import MODELS, Config
+from .feeds import gathered
 from .paper import DEPTHS
 from .ranks import Ranks, open_device
-from .records import Log, pin_settings
+from .records import Log
 from .report import render
 from .training import Trainer, opened, private_torch_state, train
 
@@ -54,8 +54,7 @@ def reproduce(
         raise fdb.InvalidInputError(f"only must be scores, speed or report, not {only!r}")
     if fixed := settings.keys() & {"model", "layers", "seed", "task"}:
         raise fdb.InvalidInputError(f"reproduce sets {min(fixed)!r} itself")
-    sampling = Config.of(**settings).sampling
-    sampling = sampling or ("offline" if settings.keys() & set(PLAN_ONLY) else "online")
+    sampling = Config.of(**settings).settled(settings).sampling
     settings = {**({"keep_plan": False} if sampling == "offline" else {}), **settings, "sampling": sampling}
     for model, layers, seed in product(models, depths, seeds):
         Config.of(model=model, layers=layers, seed=seed, **settings)  # a mistake should not cost hours
@@ -65,10 +64,7 @@ def reproduce(
                 pass
 
     folder = Path(out)
-    folder.mkdir(parents=True, exist_ok=True)
-    log = Log(folder / "runs.jsonl")
-    for name in stores:
-        pin_settings(folder, name, Config.of(**settings), ("model", "layers"))
+    log = Log(folder, stores, Config.of(**settings), ("model", "layers"))
 
     if only in (None, "scores"):
         # Seed by seed, so that a run cut short leaves every cell with some result.
@@ -103,18 +99,18 @@ def _time_steps(db: fdb.Database | str | Path, configs: Sequence[Config]) -> lis
     ranks = Ranks(open_device(configs[0].device))
     with opened(db) as store, private_torch_state(ranks.device), ExitStack() as stack:
         trainers = [stack.enter_context(closing(Trainer(store, config, ranks))) for config in configs]
-        runs = [_timed_steps(trainer, trainer.x) for trainer in trainers]
+        runs = [_timed_steps(trainer) for trainer in trainers]
         rounds = [[list(islice(run, _ROUND_STEPS)) for run in runs] for _ in range(_TIMED_ROUNDS)]
     medians = np.median(np.array(rounds)[1:, :, 1:], axis=(0, 2)).round(6).tolist()
     return [{"step_seconds": step, "sampling_seconds": sampling} for step, sampling in medians]
 
 
-def _timed_steps(trainer: Trainer, x: fdb.Table) -> Iterator[tuple[float, float]]:
+def _timed_steps(trainer: Trainer) -> Iterator[tuple[float, float]]:
     for epoch in count():
-        steps, batches = draw(trainer.task, trainer.sampler, trainer.config, "train", epoch)
-        for _ in range(steps):
+        requests = trainer.draws.requests(epoch)
+        for _ in trainer.draws.numbers(epoch):
             start = time.perf_counter()
-            drawn = next(batches)
+            request = next(requests)
             sampled = time.perf_counter()
-            trainer.step(Minibatch.gather(x, *drawn), epoch)
+            trainer.step(next(gathered(trainer.x, [request])), epoch)
             yield time.perf_counter() - start, sampled - start

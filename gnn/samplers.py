@@ -12,6 +12,7 @@ from torch import Tensor, nn
 import featuredb as fdb
 
 from .batching import chunks
+from .config import Config
 from .features import check_finite, to_tensor
 from .graphs import GraphView
 
@@ -227,3 +228,22 @@ class AdaptiveSampler(LayerWiseSampler):
         message = block.gcn_weight[drawn] * hidden.detach().float().norm(dim=1)[src]
         total_score = (importance * gain).sum()
         return torch.log(total_score * (importance * message**2 / (links * gain)).sum() + 1e-12)
+
+
+def named_sampler(config: Config, x: fdb.Table) -> Sampler:
+    layer_wise = {"bi-diffusion": BiDiffusionSampler, "uniform": UniformSampler, "fastgcn": FastGCNSampler}
+    match config.sampler_name:
+        case "full":
+            return FullSampler()
+        case "node-wise":
+            return NodeWiseSampler(config.fanout)
+        case "none":
+            return NoSampler()
+        case "adaptive":
+            return AdaptiveSampler(x, config.samples)
+    return layer_wise[config.sampler_name](config.samples)
+
+
+def evaluation_sampler(config: Config) -> Sampler:
+    """Takes every neighbour, until that would add more than `eval_samples` nodes to a layer."""
+    return NoSampler() if config.sampler_name == "none" else BiDiffusionSampler(config.eval_samples)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,8 +23,7 @@ _MAX_CLASSES = 1 << 20
 _MAX_HELD_OUT_EDGES = 20_000
 
 
-@dataclass(frozen=True)
-class Examples:
+class Examples(NamedTuple):
     """One batch before sampling."""
 
     graph: GraphView
@@ -95,8 +93,7 @@ class NodeTask:
     def _labelled(self, split: str, members: np.ndarray) -> np.ndarray:
         """The members that have a label. For the training split, this also counts the classes."""
         found = [members[:0]]
-        for start in range(0, len(members), _LABEL_ROWS):
-            nodes = members[start : start + _LABEL_ROWS]
+        for nodes in chunks(members, _LABEL_ROWS):
             y = self._labels(nodes)
             found.append(nodes[(y >= 0).reshape(len(nodes), -1).any(axis=1)])
             if split == "train":
@@ -141,14 +138,13 @@ class NodeTask:
 
     def constant_score(self) -> float | None:
         """The test score of the one answer that does best on the training nodes."""
+        labels = self.out_dim
 
         def counts(split: str) -> np.ndarray:
             """For each label: the nodes that have it, and those for which it is known."""
-            total = np.zeros((2, self.out_dim), np.int64)
+            total = np.zeros((2, labels), np.int64)
             for y in map(self._labels, chunks(self._nodes[split], _LABEL_ROWS)):
-                total[0] += (
-                    (y == 1).sum(0) if self.multilabel else np.bincount(y[y < self.out_dim], minlength=self.out_dim)
-                )
+                total[0] += (y == 1).sum(0) if self.multilabel else np.bincount(y[y < labels], minlength=labels)
                 total[1] += (y >= 0).sum(0)
             return total
 

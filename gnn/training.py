@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,15 @@ from tqdm import tqdm
 
 import featuredb as fdb
 
-from . import samplers
 from .checkpoints import read_checkpoint, write_checkpoint
 from .config import BUDGETS, PLAN_ONLY, Config, named_settings
 from .coverage import KEYS, Coverage, warn_if_low
 from .features import check_finite, to_tensor
-from .feeds import Feeder, GatherFeed, Minibatch, PlanFeed, StreamFeed, draw, evaluation_sampler
+from .feeds import Draws, Minibatch, OnlineFeed, PlanFeed, gathered
 from .hops import hop_stores, moments
 from .model import AggregatorFactory, Model
 from .ranks import Ranks, join, lacks_bfloat16
-from .samplers import Sampler
+from .samplers import NoSampler, Sampler, evaluation_sampler, named_sampler
 from .tasks import SPLITS, LinkTask, NodeTask, Task, open_inputs
 
 # A resumed run may differ from the first in these settings only.
@@ -118,9 +118,10 @@ def train(
     Example:
         result = gnn.train("p.fdb", model="bls-gan", layers=2, epochs=2, checkpoint="best.pt")
     """
-    for name, part in (("sampler", sampler), ("aggregator", aggregator)):
-        if isinstance(part, str):
-            settings[name] = part
+    if isinstance(sampler, str):
+        settings["sampler"], sampler = sampler, None
+    if isinstance(aggregator, str):
+        settings["aggregator"], aggregator = aggregator, None
     named = named_settings(**settings)
     config = Config(**named)
     path = None if checkpoint is None else Path(checkpoint)
@@ -136,56 +137,42 @@ def train(
         store = stack.enter_context(opened(db))
         stack.enter_context(private_torch_state(ranks.device))
         progress = progress if ranks.rank == 0 else False
-        own_sampler = None if isinstance(sampler, str) else sampler
-        is_learned = config.sampler_name == "adaptive" if own_sampler is None else own_sampler.learned
-        config = _settled(config, [name for name in PLAN_ONLY if name in settings], is_learned)
-        _warn_of_waste(config, settings, ranks)
-        with closing(
-            Trainer(store, config, ranks, own_sampler, None if isinstance(aggregator, str) else aggregator)
-        ) as trainer:
-            if state:
-                trainer.restore(state)
-            with _feed(trainer, db, own_sampler, path, progress) as feed:
-                return trainer.fit(feed, path, progress)
+        is_learned = config.sampler_name == "adaptive" if sampler is None else sampler.learned
+        config = config.settled(settings, is_learned)
+        for waste in _wasted(config, settings, ranks.device) if ranks.rank == 0 else ():
+            warnings.warn(waste, stacklevel=2)
+        trainer = stack.enter_context(closing(Trainer(store, config, ranks, sampler, aggregator)))
+        if state:
+            trainer.restore(state)
+        feed: OnlineFeed | PlanFeed
+        if config.sampling == "online":
+            feed = OnlineFeed(trainer.inputs["train"], trainer.x, trainer.draws, ranks)
+        else:
+            writable = stack.enter_context(opened(trainer.inputs["train"] if config.hops else db, "a"))
+            salt = ranks.gather(_plan_owner(config, sampler, path))[0]
+            feed = PlanFeed(writable, trainer.draws, ranks, progress, salt)
+            if salt and ranks.local_rank == 0:
+                stack.callback(_drop_plan, writable, feed.plan_name)
+        stack.enter_context(feed.dataset)
+        return trainer.fit(feed, path, progress)
 
 
-@contextmanager
-def _feed(
-    trainer: Trainer,
-    db: fdb.Database | str | Path,
-    own_sampler: Sampler | None,
-    checkpoint: Path | None,
-    progress: bool | None,
-) -> Iterator[Feeder]:
-    config, ranks, sampler, inputs = trainer.config, trainer.ranks, trainer.sampler, trainer.inputs["train"]
-    # Only what `choose` gives is known to survive the trip through a payload.
-    if config.sampling == "online" and type(sampler).sample is Sampler.sample and not sampler.learned:
-        with closing(StreamFeed(inputs, trainer.task, sampler, config, ranks)) as stream:
-            yield stream
-    elif config.sampling == "online":
-        yield trainer.gather_feed("train", trainer.x)
-    else:
-        with opened(inputs if config.hops else db, "a") as writable:
-            salt = ranks.gather(_plan_owner(config, own_sampler, checkpoint))[0]
-            feed = PlanFeed(writable, trainer.task, sampler, config, ranks, progress, salt)
-            try:
-                yield feed
-            finally:
-                if salt and ranks.local_rank == 0:
-                    with suppress(fdb.NotFoundError):  # a host that shares the store came first
-                        writable.drop_plan(feed.plan_name)
+def _drop_plan(db: fdb.Database, name: str) -> None:
+    with suppress(fdb.NotFoundError):  # a host that shares the store came first
+        db.drop_plan(name)
 
 
-def _warn_of_waste(config: Config, named: Container[str], ranks: Ranks) -> None:
-    if ranks.rank == 0 and config.precision == "bfloat16" and lacks_bfloat16(ranks.device):
-        warnings.warn(
-            f"this {ranks.device.type} has no bfloat16 instructions, so float32 would be several times faster",
-            stacklevel=3,
-        )
-    if ranks.rank == 0 and config.task == "link" and "batching" in named and config.batching != "random":
-        warnings.warn("batching has no effect: link prediction draws its edges at random", stacklevel=3)
-    if ranks.rank == 0 and "clusters" in named and (config.task, config.batching) != ("node", "grown"):
-        warnings.warn("clusters has no effect: only grown batches of nodes have any", stacklevel=3)
+def _wasted(config: Config, named: Container[str], device: torch.device) -> Iterator[str]:
+    """A warning for each setting that does harm, or nothing."""
+    if config.precision == "bfloat16" and lacks_bfloat16(device):
+        yield f"this {device.type} has no bfloat16 instructions, so float32 would be several times faster"
+    if config.task == "link" and "batching" in named and config.batching != "random":
+        yield "batching has no effect: link prediction draws its edges at random"
+    if "clusters" in named and (config.task, config.batching) != ("node", "grown"):
+        yield "clusters has no effect: only grown batches of nodes have any"
+    for name in PLAN_ONLY:
+        if name in named and config.sampling == "online":
+            yield f"{name} has no effect: this run samples online, and makes no plan"
 
 
 def _plan_owner(config: Config, own_sampler: Sampler | None, checkpoint: Path | None) -> str:
@@ -245,34 +232,6 @@ def _resumed(saved: Config, named: dict[str, Any], path: Path | None) -> Config:
     return replace(saved, **named)
 
 
-def _settled(config: Config, for_plans: list[str], is_learned: bool) -> Config:
-    """With `sampling` decided. `for_plans` names the settings that were given, and that only a plan uses."""
-    if config.sampling == "offline" and is_learned:
-        raise fdb.InvalidInputError("a learned sampler depends on the weights, so it needs sampling 'online'")
-    if config.sampling is None:
-        config = replace(config, sampling="offline" if for_plans and not is_learned else "online")
-    if for_plans and config.sampling == "online":
-        warnings.warn(f"{for_plans[0]} has no effect: this run samples online, and makes no plan", stacklevel=3)
-    return config
-
-
-def _named_sampler(config: Config, x: fdb.Table) -> Sampler:
-    match config.sampler_name:
-        case "full":
-            return samplers.FullSampler()
-        case "node-wise":
-            return samplers.NodeWiseSampler(config.fanout)
-        case "none":
-            return samplers.NoSampler()
-        case "uniform":
-            return samplers.UniformSampler(config.samples)
-        case "fastgcn":
-            return samplers.FastGCNSampler(config.samples)
-        case "adaptive":
-            return samplers.AdaptiveSampler(x, config.samples)
-    return samplers.BiDiffusionSampler(config.samples)
-
-
 class _Objective(nn.Module):
     """A batch's loss as one module, so that DDP sees a learned sampler's weights too."""
 
@@ -309,24 +268,21 @@ class Trainer:
         if config.hops:
             self.inputs = self._temporary.enter_context(hop_stores(db, self.task.graphs, config, ranks))
         self.x = self.inputs["train"].table("x", cache=config.memory)
-        self.sampler = _named_sampler(config, self.x) if sampler is None else sampler
+        self._uncached = self.inputs["train"].table("x", cache=0)
+        self.sampler = named_sampler(config, self.x) if sampler is None else sampler
+        self.draws = Draws(self.task, self.sampler, config)
 
         torch.manual_seed(config.seed)
         self.shape = (int(np.prod(self.x.shape[1:])), self.task.out_dim, self.task.multilabel)
         self.model = Model(config, *self.shape, aggregator=aggregator)
         if config.hops and isinstance(self.task, NodeTask):
-            self.model.get_buffer("moments").copy_(
-                moments(self.inputs["train"].table("x", cache=0), self.task.train_nodes)
-            )
+            self.model.get_buffer("moments").copy_(moments(self._uncached, self.task.train_nodes))
         self.objective = _Objective(self.model, self.sampler, self.task).to(ranks.device)
         self.averaged = copy.deepcopy(self.model).eval()
         self.optimizer = torch.optim.AdamW(
             self.objective.parameters(), lr=config.lr, weight_decay=config.weight_decay, fused=True
         )
-        self._loss: nn.Module = self.objective
-        if ranks.size > 1:
-            self._loss = DistributedDataParallel(self.objective)
-        self._filler: Minibatch | None = None
+        self._loss = DistributedDataParallel(self.objective) if ranks.size > 1 else self.objective
         self.steps = 0
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] = {}
@@ -334,23 +290,19 @@ class Trainer:
     def close(self) -> None:
         self._temporary.close()
 
-    def gather_feed(self, split: str, x: fdb.Table) -> GatherFeed:
-        sampler = self.sampler if split == "train" else evaluation_sampler(self.config)
-        return GatherFeed(x, self.task, sampler, self.config, self.ranks, split)
-
-    def fit(self, feed: Feeder, checkpoint: Path | None, progress: bool | None) -> Result:
+    def fit(self, feed: OnlineFeed | PlanFeed, checkpoint: Path | None, progress: bool | None) -> Result:
         config = self.config
-        is_memory_spent = config.memory is not None and feed.stats.io != "mmap"
+        is_memory_spent = config.memory is not None and feed.dataset.stats.io != "mmap"
         cache = 0 if is_memory_spent else None
-        validation = self.gather_feed("val", self.inputs["val"].table("x", cache=cache))
+        validation = self.inputs["val"].table("x", cache=cache)
         with tqdm(unit="batch", leave=False, disable=None if progress is None else not progress) as bar:
             while len(self.history) < min(config.epochs, self._best_epoch() + config.patience):
                 start = time.perf_counter()
                 loss, coverage = self.train_epoch(feed, len(self.history), bar)
-                if not self.history and self.ranks.rank == 0 and not isinstance(self.sampler, samplers.NoSampler):
+                if not self.history and self.ranks.rank == 0 and not isinstance(self.sampler, NoSampler):
                     warn_if_low(coverage)
                 seconds = time.perf_counter() - start
-                score = self.evaluate(validation) or 0.0
+                score = self.evaluate("val", validation) or 0.0
                 self.history.append({"loss": loss, "val_score": score, "seconds": seconds, **coverage})
                 if self._best_epoch() == len(self.history):
                     self.best = copy.deepcopy(self.averaged.state_dict())
@@ -359,16 +311,16 @@ class Trainer:
                 bar.set_postfix({"loss": f"{loss:.4f}", f"val_{self.task.metric}": f"{score:.4f}"})
 
         self.averaged.load_state_dict(self.best)
-        counters = self.ranks.sum([getattr(feed.stats, name, 0) for name in _COUNTERS])
+        counters = self.ranks.sum([getattr(feed.dataset.stats, name, 0) for name in _COUNTERS])
         return Result(
             model=self.averaged,
             metric=self.task.metric,
             val_score=self.history[self._best_epoch() - 1]["val_score"],
-            test_score=self.evaluate(self.gather_feed("test", self.inputs["test"].table("x", cache=cache))),
+            test_score=self.evaluate("test", self.inputs["test"].table("x", cache=cache)),
             best_epoch=self._best_epoch(),
             history=self.history,
             plan=feed.plan_name,
-            io={"io": feed.stats.io, **dict(zip(_COUNTERS, counters, strict=True))},
+            io={"io": feed.dataset.stats.io, **dict(zip(_COUNTERS, counters, strict=True))},
             constant_score=self.task.constant_score(),
         )
 
@@ -376,14 +328,13 @@ class Trainer:
         """Counted from 1; 0 before any."""
         return int(np.argmax([-1] + [epoch["val_score"] for epoch in self.history]))
 
-    def train_epoch(self, feed: Feeder, number: int, bar: tqdm | None = None) -> tuple[float, dict[str, float]]:
+    def train_epoch(self, feed: OnlineFeed | PlanFeed, number: int, bar: tqdm) -> tuple[float, dict[str, float]]:
         """The mean loss, and the coverage. All ranks take as many steps as the one with most batches, so that none
         waits for ever."""
         count, batches = feed.epoch(number)
         steps, total, coverage = max(self.ranks.gather(count)), 0.0, Coverage()
-        if bar is not None:
-            bar.set_description(f"epoch {number + 1}", refresh=False)
-            bar.reset(steps)
+        bar.set_description(f"epoch {number + 1}", refresh=False)
+        bar.reset(steps)
         unread: list[tuple[Tensor, np.ndarray]] = []
         with closing(batches):
             for step in range(steps):
@@ -394,8 +345,7 @@ class Trainer:
                 unread += [] if batch is None else [(loss, batch.n_id)]
                 if len(unread) == _UNREAD_STEPS or step == steps - 1:
                     total += self._read_losses(unread)
-                if bar is not None:
-                    bar.update()
+                bar.update()
         total, seen = self.ranks.sum([total, count])
         return total / max(seen, 1), coverage.over(self.ranks)
 
@@ -417,8 +367,8 @@ class Trainer:
         """A rank that has run out of batches joins the step with a gradient of zero."""
         share = 1.0
         if batch is None:
-            batch, share = self._any_batch(), 0.0
-        seed = int(np.random.SeedSequence((self.config.seed, epoch, batch.index)).generate_state(1)[0])
+            batch, share = self._filler, 0.0
+        seed = int(np.random.SeedSequence((self.config.seed, epoch, batch.number)).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)  # torch.manual_seed records a stack trace for each idle back end
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -436,17 +386,16 @@ class Trainer:
                 mine.copy_(theirs)
         return loss
 
-    def _any_batch(self) -> Minibatch:
-        if self._filler is None:
-            _, drawn = draw(self.task, self.sampler, self.config, "train", 0)
-            self._filler = Minibatch.gather(self.inputs["train"].table("x", cache=0), *next(drawn))
-        return self._filler
+    @cached_property
+    def _filler(self) -> Minibatch:
+        return next(gathered(self._uncached, self.draws.requests(0)))
 
     @torch.no_grad()
-    def evaluate(self, feed: Feeder) -> float | None:
-        """The score over a split. Its batches are the same at every call."""
+    def evaluate(self, split: str, x: fdb.Table) -> float | None:
+        """The score over a split, whose features are `x`. Its batches are the same at every call."""
+        draws = Draws(self.task, evaluation_sampler(self.config), self.config, split)
         counts = np.zeros(2)
-        for stored in feed.epoch(0)[1]:
+        for stored in gathered(x, draws.ahead(draws.requests(0, self.ranks.rank, self.ranks.size))):
             batch = stored.to(self.ranks.device)
             out = self.averaged(batch.x, batch.blocks)
             check_finite(out, batch.x, batch.n_id)

@@ -4,26 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .. import InvalidInputError, schema
+from .. import InvalidInputError
+from ..loader.rows import weight_table
+from ..loader.view import StoreView
 from ..storage.indexes import column_of
-from ..storage.meanings import EDGE
-from ..storage.state import State
 from ._layers import Step, readers_of_edges
 
 
-def _by_attribute(state: State, graph: str) -> dict[str, str]:
-    return {schema.attribute_of(name, table): name for name, table in schema.tables_per(state, EDGE, graph).items()}
-
-
-def stored_weights(state: State, graph: str) -> str | None:
-    """The table that a loader's batches have as `edge_weight`."""
-    tables = _by_attribute(state, graph)
-    is_renamed = "weight" in tables and not state.tables[tables["weight"]].meaning.attribute
-    return tables.get("edge_weight", tables["weight"] if is_renamed else None)
-
-
-def check_edge_features(steps: Sequence[Step], state: State, graph: str) -> None:
-    features = _by_attribute(state, graph).get("edge_attr")
+def check_edge_features(steps: Sequence[Step], view: StoreView) -> None:
+    features = view.edge_tables(None).get("edge_attr")
     for layer in readers_of_edges(steps):
         if features and layer.takes_features:
             raise InvalidInputError(
@@ -32,16 +21,16 @@ def check_edge_features(steps: Sequence[Step], state: State, graph: str) -> None
             )
 
 
-def weights_for(steps: Sequence[Step], state: State, graph: str, weight: str | None) -> str | None:
+def weights_for(steps: Sequence[Step], view: StoreView, weight: str | None) -> str | None:
     """The name of the table that the layers get as `edge_weight`, if any do. `weight` is `infer`'s."""
     is_automatic = isinstance(weight, str) and weight == "auto"
-    name = stored_weights(state, graph) if is_automatic else weight
+    name = weight_table(view, None) if is_automatic else weight
     if name is None:
         return None
     layers = list(readers_of_edges(steps))
     is_taken = any(layer.takes_weights for layer in layers)
     if is_taken or not is_automatic:
-        column_of(graph, state.graphs[graph], state.tables, name, "weight")
+        column_of(view.graph, view.state.graphs[view.graph], view.state.tables, name, "weight")
     for layer in layers:
         if layer.is_open_ended and not layer.takes_weights:
             raise InvalidInputError(

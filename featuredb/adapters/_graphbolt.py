@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import io
-import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -87,7 +86,7 @@ def _split(nodes: dict[Any, str], edges: dict[Any, str], minibatch: Any) -> Draw
     Pickler(skeleton := io.BytesIO()).dump(minibatch)
     ids = {table: np.concatenate(own) if own else [] for table, own in parts.items()}
     payload = {str(at): tensor for at, tensor in enumerate(tensors.values())}
-    return Drawing(Request(ids, payload), (skeleton.getvalue(), pieces))
+    return Request(ids, payload), (skeleton.getvalue(), pieces)
 
 
 class StreamLoader(StreamEpochs):
@@ -114,7 +113,7 @@ class StreamLoader(StreamEpochs):
             raise InvalidInputError("name the tables to read in node_features or edge_features")
         self._device = options.get("device")
         super().__init__(db, GivenFeed(minibatches, functools.partial(_split, nodes, edges)), None, options)
-        for table in itertools.chain(nodes.values(), edges.values()):
+        for table in (*nodes.values(), *edges.values()):
             self._commit[1].find("table", table)
 
     def _finish(self, batch: Batch, note: Any, place: Place) -> Any:

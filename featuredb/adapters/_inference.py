@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from .._arrays import as_array, as_tensor, storable_dtype
 from .._progress import bars, tracked
 from .._sizes import Size, format_size, parse_size
 from ..delivery.device import DeviceTier
+from ..loader.view import StoreView
 from ..passes.edges import Inflow, Strip
 from ..passes.propagation import check_out, destination_count, discard
 from ..passes.sums import Attention, Pass
@@ -27,7 +28,7 @@ from ..storage.state import State
 from ..storage.writing import Staging
 from ..stream.options import check_options
 from ._edge_inputs import check_edge_features, weights_for
-from ._layers import ByNeighbourhood, ByRow, Keep, Step, Summed, flattened
+from ._layers import ByNeighbourhood, ByRow, Keep, Step, Summed, flattened, prepared
 from ._trial import Trial
 
 CHUNK_BYTES = 2 << 20  # of the widest state; a layer's temporaries are several times that
@@ -38,14 +39,7 @@ States = Iterator[Tensor]
 
 
 class _Run:
-    def __init__(
-        self,
-        staging: Staging,
-        edges: Inflow,
-        memory_bytes: int,
-        device: torch.device,
-        widest: int,
-    ) -> None:
+    def __init__(self, staging: Staging, edges: Inflow, memory_bytes: int, device: torch.device, widest: int) -> None:
         self._staging = staging
         self._edges = edges
         self._count = edges.num_dst
@@ -128,28 +122,17 @@ class _Run:
                 yield Request(np.concatenate([np.arange(first, end), others]), payload)
 
         folder, state = self._staging.folder, State(0, {"x": table}, {"graph": self._edges.graph})
-        reading: dict[str, Any] = {
-            "disk": None,
-            "hot": None,
-            "scratch": None,
-            "prefetch": 2,
-            "io": "auto",
-            "share": False,
-        }
-        options = check_options(
-            folder.parent, state, "x", memory=self._memory_bytes, device=None, device_memory=0, **reading
-        )
+        reading: dict[str, Any] = dict.fromkeys(("disk", "hot", "scratch", "device"))
+        reading |= {"memory": self._memory_bytes, "device_memory": 0, "prefetch": 2, "io": "auto", "share": False}
+        options = check_options(folder.parent, state, "x", **reading)
         with Stream(folder, state, None, requests(), options) as stream:
             for batch in stream:
-                edges, n_id = (
-                    torch.tensor(own, dtype=torch.int64, device=self._device)
-                    for own in (batch.payload["edges"], batch.ids)
+                own = {key: torch.tensor(array, device=self._device) for key, array in batch.payload.items()}
+                x, n_id = (
+                    as_tensor(batch.features).to(self._device, dtype),
+                    torch.tensor(batch.ids, device=self._device),
                 )
-                weights = None
-                if "weights" in batch.payload:
-                    weights = torch.tensor(batch.payload["weights"], device=self._device)
-                x = as_tensor(batch.features).to(self._device, dtype)
-                yield step.apply(x, edges, weights, n_id, int(batch.payload["count"]))
+                yield step.apply(x, own["edges"].long(), own.get("weights"), n_id, int(batch.payload["count"]))
 
     def all(self, steps: Sequence[Step], dtypes: Sequence[torch.dtype], source: TableRecord, out: str) -> TableRecord:
         """Steps are chained lazily, so that a state goes to disk only where the next layer must read it by neighbours.
@@ -160,25 +143,18 @@ class _Run:
         label = "reading the features"
         for step, dtype in zip(flattened(steps), dtypes, strict=True):
             if isinstance(step, ByRow):
-                states = (
-                    map(step.apply, map(list, zip(*map(self.scan, kept), strict=True)))
-                    if step.joins
-                    else map(step.apply, states)
-                )
                 if step.joins:
+                    states = map(list, zip(*map(self.scan, kept), strict=True))  # type: ignore[arg-type]
                     spent = [*spent, *kept]
                     kept = []
-                stored = None
+                states, stored = map(step.apply, states), None
                 continue
             forms: list[Any] = [step.send, step.own] if isinstance(step, Summed) else [None]
             if isinstance(step, Summed) and step.heads:
                 forms = [lambda h, form=form: form(h).float() for form in forms]
             needed = [form for form in dict.fromkeys(forms) if form is not None or stored is None]
-            tables = {
-                None: stored,
-                **dict(zip(needed, self.store(label, states, *needed) if needed else (), strict=True)),
-            }
-            inputs: Any = [tables[form] for form in forms]
+            tables = dict(zip(needed, self.store(label, states, *needed) if needed else (), strict=True))
+            inputs: Any = [tables.get(form, stored) for form in forms]
             for table in spent:
                 if table not in (*inputs, *kept):
                     discard(self._staging, table)
@@ -193,31 +169,30 @@ class _Run:
         return self.store(f"{label}, into {out}", states, None)[0]
 
 
-def device_of(device: Any, layers: Sequence[Any]) -> torch.device:
-    if device is not None:
-        return torch.device(DeviceTier(device).name)
-    return next((weight.device for weight in _parameters(layers)), torch.device("cpu"))
-
-
-def _parameters(layers: Sequence[Any]) -> Iterator[Tensor]:
+def _parameters(layers: Iterable[Any]) -> Iterator[Tensor]:
     return (weight for layer in layers if isinstance(layer, torch.nn.Module) for weight in layer.parameters())
 
 
 @torch.no_grad()
-def infer_steps(
-    steps: Sequence[Step],
-    layers: Sequence[Any],
+def infer_layers(
+    layers: dict[str, Any],
+    make_step: Callable[[Any, str], Step],
     db: Database | str | os.PathLike[str],
     out: str,
-    table: str,
-    graph: str,
-    weight: str | None,
-    memory: Size,
-    device: torch.device,
-    replace: bool,
-    progress: bool | None,
+    *,
+    table: str = "x",
+    graph: str = "graph",
+    weight: str | None = "auto",
+    memory: Size = "10%",
+    device: Any = None,
+    replace: bool = False,
+    progress: bool | None = None,
 ) -> Table:
-    """`layers` are what the steps were made of."""
+    """Both adapters' `infer`, of `layers` by their labels."""
+    own_device = next((w.device for w in _parameters(layers.values())), "cpu")
+    device = torch.device(own_device if device is None else DeviceTier(device).name)
+    layers = {label: prepared(layer, label, device) for label, layer in layers.items()}
+    steps = [make_step(layer, label) for label, layer in layers.items()]
     if not isinstance(db, Database):
         Database(db)  # mode "a" would make a new store of a mistyped path
         db = Database(db, "a")
@@ -230,9 +205,10 @@ def infer_steps(
                 f"graph {graph!r} {'is bipartite' if count else 'has no nodes'}, so nothing can be inferred on it"
             )
         memory_bytes, like = parse_size(memory, "memory", source.nbytes), as_tensor(db.table(table, cache=0)[:8])
-        dtype = next((w.dtype for w in _parameters(layers) if w.is_floating_point()), torch.float32)
-        check_edge_features(steps, state, graph)
-        weight_name = weights_for(steps, state, graph, weight)
+        dtype = next((w.dtype for w in _parameters(layers.values()) if w.is_floating_point()), torch.float32)
+        view = StoreView(db, graph)
+        check_edge_features(steps, view)
+        weight_name = weights_for(steps, view, weight)
         states = Trial(like.to(device, dtype), count, is_weighted=weight_name is not None).run(steps)
         edges = Inflow(tx._staging.folder, state.graphs[graph], count)
         if weight_name is not None:

@@ -118,6 +118,12 @@ def label_of(layer: Any, number: int) -> str:
     return f"layer {number} ({getattr(layer, '__name__', type(layer).__name__)})"
 
 
+def labelled(layers: Any) -> dict[str, Any]:
+    """Empty unless they are a list."""
+    is_list = isinstance(layers, list | tuple | torch.nn.ModuleList)
+    return {label_of(layer, number): layer for number, layer in enumerate(layers if is_list else (), 1)}
+
+
 def _copy_of(layer: torch.nn.Module, stand_ins: dict[int, Any]) -> torch.nn.Module:
     """PyG 2.6 copies a `Linear` by making a new one, which loses its subclass and hooks. So those go field by field."""
     remade = [

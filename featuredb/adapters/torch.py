@@ -12,14 +12,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import Batch, Database, InvalidInputError, Plan, Table
 from .._arrays import as_tensor
-from .._sizes import Size
-from ..loader.epochs import GivenFeed, PlanEpochs, StoreLike, StreamEpochs
+from ..loader.epochs import GatherEpochs, GivenFeed, PlanEpochs, StoreLike, StreamEpochs
 from ..loader.order import Place
-from ._inference import device_of, infer_steps
-from ._layers import label_of, prepared, step_of
+from ._inference import infer_layers
+from ._layers import labelled, step_of
 from ._rows import tensor_of
 
-__all__ = ["PlanDataset", "StreamDataset", "TensorBatch", "as_tensor", "infer"]
+__all__ = ["GatherDataset", "PlanDataset", "StreamDataset", "TensorBatch", "as_tensor", "infer"]
 
 _MAX_WORKERS = 256
 
@@ -49,9 +48,9 @@ class TensorBatch(Batch):
         return self._changed(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
 
 
-def _as_tensors(batch: Batch, index: int, epoch: int, position: int) -> TensorBatch:
+def _as_tensors(batch: Batch, index: int, place: Place) -> TensorBatch:
     ids, features, payload = (_each(part, tensor_of) for part in (batch.ids, batch.features, batch.payload))
-    return TensorBatch(index, ids, features, payload, batch.is_padding, epoch, position)
+    return TensorBatch(index, ids, features, payload, batch.is_padding, place.epoch, place.position)
 
 
 class StreamDataset(StreamEpochs, IterableDataset):
@@ -85,7 +84,27 @@ class StreamDataset(StreamEpochs, IterableDataset):
         return super().__iter__()
 
     def _finish(self, batch: Batch, note: Any, place: Place) -> TensorBatch:
-        return _as_tensors(batch, place.position, *place)
+        return _as_tensors(batch, place.position, place)
+
+
+class GatherDataset(GatherEpochs, IterableDataset):
+    """As `StreamDataset`, for `batches` that depend on the steps before them: it draws none ahead.
+
+    `table` is a handle, whose cache it reads through. A payload may hold anything, and comes back as it is.
+
+    Example:
+        for batch in GatherDataset(db.table("x", cache="10%"), sample_epoch):
+            step(batch.features)
+    """
+
+    def __iter__(self) -> Iterator[TensorBatch]:
+        if get_worker_info():
+            raise InvalidInputError("every worker would give all of a GatherDataset's batches; pass num_workers=0")
+        return super().__iter__()
+
+    def _finish(self, batch: Batch, note: Any, place: Place) -> TensorBatch:
+        ids, features = tensor_of(batch.ids), tensor_of(batch.features)
+        return TensorBatch(batch.index, ids, features, batch.payload, False, place.epoch, place.position)
 
 
 class PlanDataset(PlanEpochs, IterableDataset):
@@ -128,6 +147,10 @@ class PlanDataset(PlanEpochs, IterableDataset):
         if self._workers_began and not get_worker_info():
             self._place, self._pass, self._restored = Place(int(self._starts[0, 0]), 0), None, None
 
+    def _upcoming(self) -> Place:
+        self._follow_workers()
+        return super()._upcoming()
+
     @property
     def epoch(self) -> int:
         """The number of the running epoch; or of the next, if there is none or workers run it."""
@@ -165,29 +188,20 @@ class PlanDataset(PlanEpochs, IterableDataset):
         self._place = start
         return self._part(start, workers)
 
-    def _rest(self, place: Place, **changes: Any) -> Any:
-        if not changes:
+    def _rest(self, place: Place, workers: int = 1) -> Any:
+        if not get_worker_info():
             self._set_starts(Place(place.epoch + 1, 0))
-        return super()._rest(place, **changes)
+        return super()._rest(place, workers)
 
     def _part(self, start: Place, workers: int) -> Iterator[TensorBatch]:
-        """A DataLoader asks its workers in turn, so position p is batch `p // workers` of part `p % workers`."""
-        assert self._share
         self._share.check_world()
-        done, part = divmod(start.position, workers)
-        if self._share.world_size == 1:  # as ranks of their own, the workers share one hot cache
-            changes = {"rank": part, "world_size": workers, "uneven": "keep", "start": done}
-        else:
-            each, extra = divmod(len(self), workers)
-            changes = {"start": part * each + min(part, extra) + done}
-        for position, (batch, _) in zip(
-            range(start.position, len(self), workers), self._rest(start, **changes), strict=False
-        ):
-            self._place = Place(start.epoch, position + workers)
-            yield self._finish(batch, None, Place(start.epoch, position))
+        for batch, _ in self._rest(start, workers):
+            place = self._place
+            self._place = place._replace(position=place.position + workers)
+            yield self._finish(batch, None, place)
 
     def _finish(self, batch: Batch, note: Any, place: Place) -> TensorBatch:
-        return _as_tensors(batch, batch.index, *place)
+        return _as_tensors(batch, batch.index, place)
 
     def state_dict(self, after: TensorBatch | None = None) -> dict[str, Any]:
         """The epoch and the position in it, in types that JSON takes.
@@ -212,32 +226,19 @@ class PlanDataset(PlanEpochs, IterableDataset):
 
 
 def infer(
-    layers: Sequence[Callable[..., torch.Tensor]],
-    db: Database | str | os.PathLike[str],
-    out: str,
-    *,
-    table: str = "x",
-    graph: str = "graph",
-    weight: str | None = "auto",
-    memory: Size = "10%",
-    device: Any = None,
-    replace: bool = False,
-    progress: bool | None = None,
+    layers: Sequence[Callable[..., torch.Tensor]], db: Database | str | os.PathLike[str], out: str, **options: Any
 ) -> Table:
     """As `featuredb.adapters.pyg.infer`, for `layers`, a list of callables, without PyG.
 
     Each takes `x` alone, or `(x, edge_index)` for some nodes and all their neighbours, the former first. If it names
     them, it also gets `batch_size`, the number of the former; `n_id`, every row's node; and `edge_weight`.
 
-    `db`, `out`, `table`, `graph`, `weight`, `memory`, `device`, `replace`, `progress` and the errors are as there.
+    `db`, `out`, `options` and the errors are as there.
 
     Example:
         layers = [lambda x, edges: x.index_add(0, edges[1], x[edges[0]]), torch.relu]
         featuredb.adapters.torch.infer(layers, db, out="sums")
     """
-    if not isinstance(layers, list | tuple | torch.nn.ModuleList) or not len(layers):
+    if not labelled(layers):
         raise InvalidInputError(f"layers must be a list of callables, not {layers!r:.60}")
-    place = device_of(device, layers)
-    copies = [prepared(layer, label_of(layer, number), place) for number, layer in enumerate(layers, 1)]
-    steps = [step_of(layer, label_of(layer, number)) for number, layer in enumerate(copies, 1)]
-    return infer_steps(steps, copies, db, out, table, graph, weight, memory, place, replace, progress)
+    return infer_layers(labelled(layers), step_of, db, out, **options)

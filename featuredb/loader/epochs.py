@@ -1,18 +1,20 @@
-"""Pass after pass, and the place in them: over one stream, or over a plan."""
+"""Pass after pass, and the place in them: over a plan, over one stream, or gathered one by one."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from .. import Batch, Database, Epoch, InvalidInputError, Plan, Request, Snapshot, Stream
+from .. import Batch, Database, Epoch, InvalidInputError, Plan, Request, Snapshot, Stream, Table
 from .. import open as open_store
-from .._arrays import whole_number
+from .._arrays import as_flat_ids, whole_number
+from ..plan.order import part
 from ..snapshot import reopened
-from .order import Place, RankShare
+from .order import LaunchedShare, Place
 
 Self = TypeVar("Self", bound="Epochs")
 StoreLike = Database | Snapshot | str | os.PathLike[str]
@@ -25,7 +27,7 @@ _LOOK_AHEAD_GROWTH = 4  # short epochs are read ahead by up to so many times as 
 class Epochs:
     """Each pass is the next epoch."""
 
-    def __init__(self, length: int | None, share: RankShare | None = None) -> None:
+    def __init__(self, length: int | None, share: LaunchedShare | None = None) -> None:
         self._length, self._share = length, share
         self._place = Place(0, 0)
         self._restored: Place | None = None
@@ -121,7 +123,8 @@ class Epochs:
         self._move_to(Place(self._restored.epoch + 1, 0) if state.get("is_finished") else self._restored)
 
     def close(self) -> None:
-        raise NotImplementedError
+        """Ends the running pass."""
+        self._move_to(self._upcoming())
 
     def __enter__(self: Self) -> Self:
         return self
@@ -131,6 +134,8 @@ class Epochs:
 
 
 class PlanEpochs(Epochs):
+    _share: LaunchedShare
+
     def __init__(
         self,
         plan: Plan,
@@ -146,24 +151,26 @@ class PlanEpochs(Epochs):
     ) -> None:
         if not isinstance(plan, Plan):
             raise InvalidInputError(f"expected a plan from db.plan(name), not {plan!r:.60}")
-        share = RankShare(len(plan), rank, world_size, uneven, bool(shuffle))
+        share = LaunchedShare(len(plan), rank, world_size, uneven, bool(shuffle))
         super().__init__(share.length, share)
         self._plan, self._device = plan, device
-        self._order = {"shuffle": bool(shuffle), "seed": whole_number(seed, "seed", None)}
-        self._options = {"rank": share.rank, "world_size": share.world_size, "uneven": share.uneven, **self._order}
-        self._options |= {"prefetch": prefetch, "device": device, "device_memory": device_memory}
+        self._order: dict[str, Any] = {"shuffle": bool(shuffle), "seed": whole_number(seed, "seed", None)}
+        self._reading: dict[str, Any] = {"prefetch": prefetch, "device": device, "device_memory": device_memory}
         self._replay: Epoch | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_replay": None}
 
-    def _rest(self, place: Place, **changes: Any) -> Generator[tuple[Batch, None], None, None]:
-        options: dict[str, Any] = self._options | {"start": min(place.position, len(self))} | changes
-        with self._plan.epoch(place.epoch, **options) as self._replay:
-            yield from ((batch, None) for batch in self._replay)
+    def _rest(self, place: Place, workers: int = 1) -> Generator[tuple[Batch, None], None, None]:
+        """Workers are asked in turn, so position p is batch `p // workers` of the share's part `p % workers`."""
+        done, worker = divmod(place.position, workers)
+        rest = part(self._share.length, worker, workers)[done:]
+        chosen = itertools.islice(self._share.numbers(rest.start), len(rest))
+        is_shared = self._share.world_size * workers > 1
+        with self._plan._replay(place.epoch, chosen, is_shared, **self._order, **self._reading) as self._replay:
+            yield from zip(self._replay, itertools.repeat(None))
 
     def _settings(self) -> dict[str, Any]:
-        assert self._share
         window = self._plan.window if self._order["shuffle"] else None
         rows = [table.count for table in self._plan._record.trace.tables]  # other samples will hardly have as many
         plan = {"batches": len(self._plan), "window": window, "rows": rows}
@@ -183,21 +190,18 @@ class PlanEpochs(Epochs):
         if self._replay is not None:
             self._replay.close()
         self._replay = None
-        self._move_to(self._upcoming())
+        super().close()
 
 
-class Drawing(NamedTuple):
-    request: Any
-    """What a stream takes."""
-    note: Any
-    """Something small, which comes back with the batch."""
+Drawing = tuple[Any, Any]
+"""What a stream takes, and a note: something small, which comes back with the batch."""
 
 
 class Feed:
     """Where a stream's batches come from. It must not refer to the loader, whose scratch goes when it is dropped."""
 
     length: int | None = None
-    share: RankShare | None = None
+    share: LaunchedShare | None = None
     looks_across = True
     """Whether an epoch's batches may be made before the epoch before it has ended."""
     repeats = True
@@ -237,7 +241,32 @@ class GivenFeed(Feed):
         self._was_begun = True
         for position, batch in enumerate(self._batches(place.epoch) if self.looks_across else self._batches):
             if position >= place.position:
-                yield self._split(batch) if self._split else Drawing(batch, None)
+                yield self._split(batch) if self._split else (batch, None)
+
+
+class GatherEpochs(Epochs):
+    """Draws each batch only when it is asked for, and gathers its rows through the table's own cache."""
+
+    def __init__(self, table: Table, batches: Any) -> None:
+        if not isinstance(table, Table):
+            raise InvalidInputError(f'expected a table such as db["x"], not {table!r:.60}')
+        self._table, self._feed = table, GivenFeed(batches)
+        super().__init__(self._feed.length)
+
+    def _rest(self, place: Place) -> Generator[tuple[Batch, Any], None, None]:
+        with contextlib.closing(self._feed.drawings(place)) as drawings:
+            for position, (given, note) in enumerate(drawings, place.position):
+                request = given if isinstance(given, Request) else Request(given)
+                ids = as_flat_ids(request.ids, f"the ids of batch {position}")
+                yield Batch(position, ids, self._table.gather(ids), dict(request.payload or {}), False), note
+
+    @property
+    def stats(self) -> Any:
+        """The table's."""
+        return self._table.stats
+
+    def explain(self) -> dict[str, Any]:
+        return {"method": "gather", "table": self._table.name, "io": self.stats.io, "batches": self._length}
 
 
 def _requests(feed: Feed, place: Place, last_epoch: int, notes: collections.deque, nothing: Request) -> Iterator[Any]:

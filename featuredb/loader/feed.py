@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ _WINDOW_SHARE = 0.4  # of memory, to sample from disk: both reads fall as theirs
 _ENOUGH_WINDOW_BYTES = 32 << 20
 _EDGE_LIST_SHARE = 0.125
 _SMALL_EDGE_LIST_BYTES = 1 << 20
+_DIGESTED_NODES = 1 << 14
 
 
 class Note(NamedTuple):
@@ -52,7 +54,13 @@ class Stages(NamedTuple):
     """For sampling from disk."""
 
 
-@dataclass
+def _edges(view: StoreView) -> Iterator[np.ndarray]:
+    for graph in view.graphs.values():
+        for first in range(0, graph.num_dst, _DIGESTED_NODES):
+            yield from graph.neighbors(np.arange(first, min(first + _DIGESTED_NODES, graph.num_dst)))
+
+
+@dataclass(repr=False, eq=False)
 class NeighborFeed(Feed):
     graph: str
     rules: NeighborRules
@@ -64,18 +72,14 @@ class NeighborFeed(Feed):
     """How many samples are on their way."""
     reshape: Callable[[Neighborhoods, Subgraph, Marks], tuple[Subgraph, Marks]] | None = None
     """Changes a sample before its rows are chosen."""
-    contents: str = ""
-    """Stands for the graphs and tables in a saved position, if the store is a temporary one."""
-    _stages: Stages | None = None
+    is_temporary: bool = False
+    """Whether each run makes the store anew, so that its versions say nothing of its contents."""
+    stages: Stages = field(init=False)
+    """Only while it is open."""
     _calls: int = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stages": None}
-
-    @property
-    def stages(self) -> Stages:
-        assert self._stages
-        return self._stages
+        return {name: value for name, value in vars(self).items() if name != "stages"}
 
     def open(self, snapshot: Snapshot, options: dict[str, Any]) -> dict[str, Any]:
         view, io = StoreView(snapshot, self.graph), check_io(options.get("io", "auto"))
@@ -92,29 +96,28 @@ class NeighborFeed(Feed):
         self.batching.divide(seeds.count)
         self.length, self.looks_across = self.batching.length, self.batching.given is None
         self.share = None if self.length is None else self.batching.share
-        self._stages = Stages(neighborhoods, seeds, attributes, window)
-        masks = [mask for masks in neighborhoods.masks.values() for mask in masks]
-        graphs = self.contents or [graph._record.lineage for graph in view.graphs.values()]
+        self.stages = Stages(neighborhoods, seeds, attributes, window)
+        graphs = _edges(view) if self.is_temporary else [[graph._record.lineage for graph in view.graphs.values()]]
         self.settings = neighborhoods.settings() | {
             "seeds": self._digest([seeds.owner, seeds.count, *seeds.sources]),
-            "graph": self._digest([graphs, view.num_nodes, *neighborhoods.tables, *masks]),
+            "graph": self._digest(itertools.chain(graphs, [view.num_nodes], neighborhoods.sources)),
         }
         taken = window + (seeds.nbytes if seeds.nbytes > _SMALL_EDGE_LIST_BYTES else 0)
         options = options | ({"memory": memory - taken} if taken and given is not None else {})
         is_shared = options.get("share") is None and self.batching.share.world_size > 1
         return options | ({"share": True} if is_shared else {})
 
-    def _digest(self, parts: list[Any]) -> str:
+    def _digest(self, parts: Iterable[Any]) -> str:
         """A table's name stands for its version."""
-        digest, tables = xxhash.xxh3_64(), self.stages.neighborhoods.view.state.tables
+        digest, view = xxhash.xxh3_64(), self.stages.neighborhoods.view
         for part in parts:
-            if isinstance(part, str) and part in tables and not self.contents:
-                part = tables[part].lineage, tables[part].rows
+            if isinstance(part, str) and (table := view.state.tables.get(part)):
+                part = view.snapshot[part][:] if self.is_temporary else (table.lineage, table.rows)
             digest.update(as_bytes(part).data if isinstance(part, np.ndarray) else repr(part).encode())
         return digest.hexdigest()
 
     def close(self) -> None:
-        self._stages = None
+        vars(self).pop("stages", None)
 
     def notes(self) -> Iterator[str]:
         """For `explain`."""
@@ -143,7 +146,7 @@ class NeighborFeed(Feed):
         id_spans = {row.table: sample.spans.get((row.owner, row.by), NO_SPAN) for row in attributes.rows}
         noted_bytes = sum([getattr(mark, "nbytes", 0) for mark in marks.values() if mark is not None])
         note = Note(marks, sample.node_counts, sample.edge_counts, is_padding)
-        return Drawing(Parcel(sample.words, id_spans, sample.spans, noted_bytes), note)
+        return Parcel(sample.words, id_spans, sample.spans, noted_bytes), note
 
     def drawings(self, place: Place) -> Generator[Drawing, None, None]:
         neighborhoods, seeds, _, window_bytes = self.stages

@@ -66,11 +66,10 @@ class NegativePool:
 
     def draw(self, count: int, seed_times: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         nodes = self._any(count, rng)
-        if (
-            self._times is None
-            or seed_times is None
-            or not len(late := np.flatnonzero(self._times(nodes) > seed_times))
-        ):
+        if self._times is None or seed_times is None:
+            return nodes
+        late = np.flatnonzero(self._times(nodes) > seed_times)
+        if not len(late):
             return nodes
         ids, times, sums = self._earliest
         existing = times.searchsorted(seed_times[late], "right")

@@ -101,9 +101,9 @@ class Neighborhoods:
         return functools.partial(column.times_by, self.clock)
 
     @property
-    def tables(self) -> list[str]:
-        """Those that the samples depend on."""
-        masks = [mask for masks in self.masks.values() for mask in masks if isinstance(mask, str)]
+    def sources(self) -> list[str | np.ndarray]:
+        """The tables' names and the arrays that the samples depend on."""
+        masks = [mask for masks in self.masks.values() for mask in masks]
         return [*self._weights.values(), *self._node_times.values(), *self.edge_times.values(), *masks]
 
     def settings(self) -> dict[str, Any]:
@@ -122,10 +122,14 @@ class Neighborhoods:
                     "time_attr=None to sample their future too"
                 )
 
+    def require_node_times(self, node_type: NodeType) -> None:
+        """For seeds that are given none."""
+        if self.is_temporal and node_type not in self.times_of:
+            attr = self.rules.time_attr
+            raise InvalidInputError(f"time_attr={attr!r} gives the seeds no times, so it needs input_time")
+
     def from_nodes(self, node_type: NodeType, ids: np.ndarray, times: np.ndarray | None, seed: int) -> Start:
         if self.is_temporal and times is None:
-            if node_type not in self.times_of:
-                raise InvalidInputError("time_attr gives the seeds no times of their own, so it needs input_time")
             times = self.times_of[node_type](ids)
         return Start({node_type: ids}, seed, times)
 
@@ -208,9 +212,10 @@ def _is_given(attr: Any, what: str) -> bool:
 def _weight_tables(view: StoreView, attr: Any) -> dict[EdgeType, str]:
     if not _is_given(attr, "weight_attr"):
         return {}
-    if not (found := view.edges_with(attr)):
+    found = {key: view.table_with(EDGE, graph.name, attr) for key, graph in view.graphs.items()}
+    if not any(found.values()):
         raise view.not_found(attr, f"weight_attr={attr!r} names no edge table; the store has {view.snapshot.tables()}")
-    return found
+    return {key: name for key, name in found.items() if name}
 
 
 def _time_tables(view: StoreView, attr: Any) -> tuple[dict[NodeType, str], dict[EdgeType, str]]:
@@ -219,12 +224,11 @@ def _time_tables(view: StoreView, attr: Any) -> tuple[dict[NodeType, str], dict[
         return {}, {}
     nodes = {key: Owner(NODE, view.stored_type(key)) for key in view.num_nodes}
     edges = {key: Owner(EDGE, graph.name) for key, graph in view.graphs.items()}
-    named = {nodes[key]: name for key, name in view.nodes_with(attr).items()}
-    named |= {edges[key]: name for key, name in view.edges_with(attr).items()}
-    named = {owner: name for owner, name in named.items() if not view.state.tables[name].meaning.is_no_time}
+    called = {owner: view.table_with(*owner, attr) for owner in (*nodes.values(), *edges.values())}
+    named = {owner: name for owner, name in called.items() if name and not view.state.tables[name].meaning.is_no_time}
     found = {}
     if named or attr in ("time", "edge_time"):
-        found = time_tables(view.state, [*nodes.values(), *edges.values()], named, f"time_attr={attr!r}")
+        found = time_tables(view.state, list(called), named, f"time_attr={attr!r}")
     node_times = {key: found[owner] for key, owner in nodes.items() if owner in found}
     edge_times = {key: found[owner] for key, owner in edges.items() if owner in found}
     if not (edge_times if attr == "edge_time" else found):

@@ -13,12 +13,16 @@ import numpy as np
 import xxhash
 
 from .. import InvalidInputError
-from .._arrays import as_flat_ids, check_range, one_of, whole_number
+from .._arrays import as_flat_ids, check_range, whole_number
 from ..io.kernels import mix
+from ..plan.order import RankShare
 
 _LISTED_SEEDS = 1 << 21  # more are shuffled by arithmetic, with no list of them
 _BLOCK_SEEDS = 1 << 16
 _FEISTEL_ROUNDS = 4
+
+Picked = tuple[np.ndarray, int, bool]
+"""A batch's positions among the seeds, its random seed, and whether it is padding."""
 
 
 class Place(NamedTuple):
@@ -35,28 +39,19 @@ def _launched() -> tuple[int | None, int]:
     return int(rank) if rank.isdecimal() else None, int(size) if size.isdecimal() else 1
 
 
-class RankShare:
-    """One rank's part of `count` batches, as for a plan. Only a shuffled pass pads by default."""
+class LaunchedShare(RankShare):
+    """By a loader's rules: the rank is the launcher's unless it is given, and only a shuffled pass pads by default."""
 
     def __init__(self, count: int, rank: Any, world_size: Any, uneven: str | None, is_shuffled: bool) -> None:
-        self._is_given, self._count = world_size is not None, count
+        self._is_given = world_size is not None
         self.check_world()
-        self.world_size = whole_number(1 if world_size is None else world_size, "world_size", 1)
-        if rank is None and self.world_size > 1:
+        world_size = whole_number(1 if world_size is None else world_size, "world_size", 1)
+        if rank is None and world_size > 1:
             rank, launched_size = _launched()
-            if rank is None or launched_size != self.world_size:
+            if rank is None or launched_size != world_size:
                 raise InvalidInputError(f"world_size={world_size} needs a rank, as no launcher has started so many")
-        self.rank = whole_number(rank or 0, "rank")
-        if self.rank >= self.world_size:
-            raise InvalidInputError(f"rank {rank} is out of range for world_size={self.world_size}")
         default = "pad" if is_shuffled else "keep"
-        self.uneven = one_of(default if uneven is None else uneven, ("pad", "drop", "keep"), "uneven")
-        each, extra = divmod(count, self.world_size)
-        extra = 0 if self.uneven == "drop" else extra
-        first = self.rank * each + min(self.rank, extra)
-        self._numbers = range(first, first + each + (self.rank < extra))
-        self.longest = each + bool(extra)
-        self.length = self.longest if self.uneven == "pad" else len(self._numbers)
+        super().__init__(count, rank or 0, world_size, default if uneven is None else uneven)
 
     def check_world(self) -> None:
         if not self._is_given and (size := _launched()[1]) > 1:
@@ -65,14 +60,9 @@ class RankShare:
                 "same seeds or plan and takes a share, or world_size=1 if these are this rank's own"
             )
 
-    def numbers(self, start: int) -> Iterator[tuple[int, bool]]:
-        """From that position on: each batch's number among all, and whether it is padding."""
-        yield from zip(self._numbers[start:], itertools.repeat(False))
-        if start <= len(self._numbers) < self.length:
-            yield self.rank % self._count, True
-
     def settings(self) -> dict[str, Any]:
-        return {"world_size": self.world_size} | ({"uneven": self.uneven} if self.world_size > 1 else {})
+        own = {"all_batches": self.count, "world_size": self.world_size}
+        return own | ({"uneven": self.uneven} if self.world_size > 1 else {})
 
 
 def seed_of(*key: int) -> int:
@@ -139,7 +129,7 @@ class Batching:
         if not self._is_batched:
             count = count // self.batch_size if self._drop_last else -(-count // self.batch_size)
         is_random = self._shuffle or hasattr(self._drawer, "generator")
-        self.share = RankShare(count if is_sized else 0, *self._ranks, is_random)
+        self.share = LaunchedShare(count if is_sized else 0, *self._ranks, is_random)
         self.length = self.share.length if is_sized else None
         if not is_sized and self.share.world_size > 1:
             raise InvalidInputError("ranks can share only a sampler that has a length; pass world_size=1")
@@ -147,7 +137,7 @@ class Batching:
     def settings(self) -> dict[str, Any]:
         shuffle = "computed" if self._shuffle and self._seed_count > _LISTED_SEEDS else self._shuffle
         own = {"seed": self.seed, "batch_size": self.batch_size, "shuffle": shuffle, "drop_last": self._drop_last}
-        return own | self.share.settings()
+        return {"batches": self.share.longest} | own | self.share.settings()
 
     def _given_batches(self, epoch: int) -> Iterator[Any]:
         """Ranks must draw alike, and so must a resumed run, unless the caller keeps a generator for it."""
@@ -159,33 +149,34 @@ class Batching:
             if len(batch) == self.batch_size or not self._drop_last:
                 yield batch
 
-    def _from_sampler(self, place: Place) -> Iterator[tuple[np.ndarray, int, bool]]:
-        unsized = zip(itertools.count(place.position), itertools.repeat(False))
-        batches, following = self._given_batches(place.epoch), 0
-        for number, is_padding in unsized if self.length is None else self.share.numbers(place.position):
+    def _from_sampler(self, epoch: int, numbers: Iterator[tuple[int, bool]]) -> Iterator[Picked]:
+        batches, following = self._given_batches(epoch), 0
+        for number, is_padding in numbers:
             if number < following:
-                batches, following = self._given_batches(place.epoch), 0
+                batches, following = self._given_batches(epoch), 0
             if (given := next(itertools.islice(batches, number - following, None), None)) is None:
                 return
             following = number + 1
             positions = as_flat_ids(given, "the sampler's positions")
             check_range(positions, self._seed_count, "the loader's seeds, in the sampler's positions")
-            yield positions, seed_of(self.seed, place.epoch, number), is_padding
+            yield positions, seed_of(self.seed, epoch, number), is_padding
 
-    def batches(self, place: Place) -> Iterator[tuple[np.ndarray, int, bool]]:
-        """For each batch: positions among the seeds, its random seed, and whether it is padding."""
-        if self.given is not None:
-            yield from self._from_sampler(place)
-            return
+    def _from_seeds(self, epoch: int, numbers: Iterator[tuple[int, bool]]) -> Iterator[Picked]:
         count, size = self._seed_count, self.batch_size
         first = 0
         block: np.ndarray = np.empty(0, np.int64)
         if self._shuffle and count <= _LISTED_SEEDS:
             block = np.arange(count, dtype=np.int32)
-            np.random.default_rng(np.random.SeedSequence(self.seed % 2**64, spawn_key=(place.epoch,))).shuffle(block)
-        for number, is_padding in self.share.numbers(place.position):
+            np.random.default_rng(np.random.SeedSequence(self.seed % 2**64, spawn_key=(epoch,))).shuffle(block)
+        for number, is_padding in numbers:
             start = number * size
             if not first <= start < first + len(block):
                 first, block = start, np.arange(start, min(start + size * (1 + _BLOCK_SEEDS // size), count))
-                block = _permuted(block, count, seed_of(self.seed, place.epoch)) if self._shuffle else block
-            yield block[start - first :][:size].astype(np.int64), seed_of(self.seed, place.epoch, number), is_padding
+                block = _permuted(block, count, seed_of(self.seed, epoch)) if self._shuffle else block
+            yield block[start - first :][:size].astype(np.int64), seed_of(self.seed, epoch, number), is_padding
+
+    def batches(self, place: Place) -> Iterator[Picked]:
+        """The rest of that epoch."""
+        endless = zip(itertools.count(place.position), itertools.repeat(False))
+        numbers = endless if self.length is None else self.share.numbers(place.position)
+        return (self._from_seeds if self.given is None else self._from_sampler)(place.epoch, numbers)

@@ -1,17 +1,19 @@
-"""The rows stage: which tables a loader's batches hold, and under what names."""
+"""The rows stage: which tables batches hold, and under what names."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .. import InvalidInputError
 from ..storage import meanings
-from .view import NodeType, StoreView
+from .view import EdgeType, StoreView
 
-_NODE_NAMES = frozenset({"x", "y", "pos", "time", "train_mask", "val_mask", "test_mask"})
-_EDGE_NAMES = frozenset({"edge_attr", "edge_weight", "edge_type", "edge_time", "time"})
+_PYG_NAMES = {
+    "n_id": frozenset({"x", "y", "pos", "time", "train_mask", "val_mask", "test_mask"}),
+    "e_id": frozenset({"edge_attr", "edge_weight", "edge_type", "edge_time", "time"}),
+}
 
 
 class RowSource(NamedTuple):
@@ -24,68 +26,85 @@ class RowSource(NamedTuple):
 
 
 class Attributes:
-    """By default, the tables that an import wrote and those that have one of PyG's own names."""
+    """The tables that `attrs` names, or by default those that an import wrote and those with one of PyG's own names.
 
-    def __init__(self, view: StoreView, attrs: Iterable[str] | None) -> None:
-        self._view, self._records = view, view.state.tables
-        self._attrs = None if attrs is None else frozenset([attrs] if isinstance(attrs, str) else attrs)
-        self._named: set[str] = set()
+    A remote back end is written through, and read by attribute. So by default it has every table that is long enough,
+    it leaves `weight` its name, and the checks are left to its caller.
+    """
+
+    def __init__(self, view: StoreView, attrs: Iterable[str] | None, is_remote: bool = False) -> None:
+        self._view, self._records, self._is_remote = view, view.state.tables, is_remote
+        self.names = None if attrs is None else frozenset([attrs] if isinstance(attrs, str) else attrs)
         self.left_out = [name for name, table in self._records.items() if table.meaning.per == meanings.UNKNOWN]
-        self.num_nodes = view.num_nodes
-        self._nodes: dict[Any, dict[str, str]] = {node_type: {} for node_type in self.num_nodes}
-        self._edges: dict[Any, dict[str, str]] = {edge_type: {} for edge_type in view.graphs}
-        for (node_type, attr), name in view.node_tables.items():
-            if node_type in self._nodes and self._is_wanted(name, attr, _NODE_NAMES):
-                self._add_node_table(node_type, attr, name)
+        nodes = [RowSource(node_type, attr, "n_id", name) for (node_type, attr), name in view.node_tables.items()]
+        self.rows = [row for row in nodes if (is_remote or row.owner in view.num_nodes) and self._is_wanted(row)]
         for edge_type in view.graphs:
-            self._add_edge_tables(edge_type)
-        if self._attrs and (unknown := self._attrs - self._named):
-            name = min(unknown)
-            raise view.not_found(name, f"attrs names {name!r}, which is not a node or edge feature of this store")
-        self.rows = [
-            RowSource(owner, attr, by, name)
-            for by, owners in (("n_id", self._nodes), ("e_id", self._edges))
-            for owner, tables in owners.items()
-            for attr, name in tables.items()
-        ]
+            self.rows += list(filter(self._is_wanted, self._of_edges(edge_type)))
+        if not is_remote:
+            self.check_names()
+            for row in self.rows:
+                self.check_length(row)
 
     @property
     def nbytes(self) -> int:
         return sum(self._records[row.table].nbytes for row in self.rows)
 
-    def _is_wanted(self, name: str, attr: str, usual: frozenset[str]) -> bool:
-        if self._attrs is not None:
-            self._named |= (found := self._attrs & {name, name.rpartition("/")[2], attr})
-            return bool(found)
-        meaning = self._records[name].meaning
-        if meaning.role == meanings.ID_MAP:
+    def _of_edges(self, edge_type: EdgeType) -> Iterator[RowSource]:
+        tables = self._view.edge_tables(edge_type)
+        renamed = {row.attr for row in self.rows if row.owner == edge_type}  # a Data has one namespace
+        if not self._is_remote and tables.get("weight") == weight_table(self._view, edge_type):
+            renamed.add("weight")
+        return (
+            RowSource(edge_type, f"edge_{attr}" if attr in renamed else attr, "e_id", tables[attr]) for attr in tables
+        )
+
+    def _count(self, row: RowSource) -> int:
+        view = self._view
+        return view.num_nodes.get(row.owner, 0) if row.by == "n_id" else view.graphs[row.owner].num_edge_ids
+
+    def _sizes(self, row: RowSource) -> str:
+        counted = "there are {:,} nodes" if row.by == "n_id" else "its graph has {:,} edge ids"
+        return f"{row.table!r} has {self._records[row.table].rows:,} rows, but {counted.format(self._count(row))}"
+
+    def _is_wanted(self, row: RowSource) -> bool:
+        if self.names is not None:
+            return bool(self.names & _spellings(row))
+        record = self._records[row.table]
+        if record.meaning.role == meanings.ID_MAP:
             return False
-        is_wanted = attr in usual or meaning.is_imported
-        self.left_out += [] if is_wanted else [name]
-        return is_wanted
+        is_essential = row.by == "e_id" or row.attr in ("x", "y")  # if too short, an error is better than its absence
+        if self._is_remote:
+            return is_essential or record.rows >= self._count(row)
+        if row.attr in _PYG_NAMES[row.by] or record.meaning.is_imported:
+            if is_essential or record.rows == self._count(row):
+                return True
+            warnings.warn(
+                f"{self._sizes(row)}, so the batches will not hold it; attrs= says what they hold", stacklevel=7
+            )
+        self.left_out.append(row.table)
+        return False
 
-    def _add_node_table(self, node_type: NodeType, attr: str, name: str) -> None:
-        rows, count = self._records[name].rows, self.num_nodes[node_type]
-        sizes = f"{name!r} has {rows:,} rows, but there are {count:,} nodes"
-        if self._attrs is None and attr not in ("x", "y") and rows != count:
-            self.left_out.append(name)
-            warnings.warn(f"{sizes}, so the batches will not hold it; attrs= says what they hold", stacklevel=6)
-        elif rows < count:
-            raise InvalidInputError(f"{sizes}; give it a row for each, or leave it out with attrs=")
-        else:
-            self._nodes[node_type][attr] = name
-
-    def _add_edge_tables(self, edge_type: Any) -> None:
-        tables, count = self._view.edge_tables(edge_type), self._view.graphs[edge_type].num_edge_ids
-        for leaf, name in tables.items():
-            is_taken = edge_type is None and leaf in self._nodes[None]  # a Data has one namespace
-            is_weight = leaf == "weight" and "edge_weight" not in tables and not self._records[name].meaning.attribute
-            is_renamed = is_taken or is_weight
-            if not self._is_wanted(name, attr := f"edge_{leaf}" if is_renamed else leaf, _EDGE_NAMES):
-                continue
-            if (rows := self._records[name].rows) != count:
-                sizes = f"{name!r} has {rows:,} rows, but its graph has {count:,} edge ids"
-                raise InvalidInputError(f"{sizes}; give it a row for each, or leave it out with attrs=")
-            if other := self._edges[edge_type].get(attr):
+    def check_names(self) -> None:
+        if unknown := (self.names or frozenset[str]()).difference(*map(_spellings, self.rows)):
+            name = min(unknown)
+            raise self._view.not_found(name, f"attrs names {name!r}, which is not a node or edge feature of this store")
+        tables: dict[tuple[Any, str], str] = {}
+        for owner, attr, _, name in self.rows:
+            if (other := tables.setdefault((owner, attr), name)) != name:
                 raise InvalidInputError(f"{name!r} and {other!r} would both be batch.{attr}; choose one with attrs=")
-            self._edges[edge_type][attr] = name
+
+    def check_length(self, row: RowSource) -> None:
+        spare = self._records[row.table].rows - self._count(row)
+        if spare < 0 or (spare and row.by == "e_id"):
+            raise InvalidInputError(f"{self._sizes(row)}; give it a row for each, or leave it out with attrs=")
+
+
+def _spellings(row: RowSource) -> set[str]:
+    return {row.table, row.table.rpartition("/")[2], row.attr}
+
+
+def weight_table(view: StoreView, edge_type: EdgeType) -> str | None:
+    """The one that a loader's batches have as `edge_weight`. One that a `Data` called `weight` keeps that name."""
+    tables = view.edge_tables(edge_type)
+    is_renamed = "weight" in tables and not view.state.tables[tables["weight"]].meaning.attribute
+    return tables.get("edge_weight", tables["weight"] if is_renamed else None)

@@ -145,9 +145,8 @@ class NodeSeeds(Seeds):
         self.sources += [self._ids, skipped]
         self._seed_times, _ = self._times(input_time, "input_time", self.owner, count)
         self._input_id = self._values(input_id, "input_id", None, count)
-        if input_time is None and neighborhoods.is_temporal and self.owner not in neighborhoods.times_of:
-            attr = neighborhoods.rules.time_attr
-            raise InvalidInputError(f"time_attr={attr!r} gives the seeds no times, so it needs input_time")
+        if input_time is None:
+            neighborhoods.require_node_times(self.owner)
 
     def start(self, positions: np.ndarray, seed: int, time: Any = None) -> tuple[Start, Marks]:
         rows = past_gaps(positions, self._gaps)
@@ -231,11 +230,9 @@ class LinkSeeds(Seeds):
         if rule and rule.is_triplet and edge_label is not None:
             raise InvalidInputError("neg_sampling gives triplets, which have no edge_label")
         if given is None or _names_mask(view, self.owner, given):
-            masks = (
-                neighborhoods.masks[self.owner]
-                if given is None
-                else masks_of(view, self.owner, given, "edge_label_index")
-            )
+            masks = neighborhoods.masks[self.owner]
+            if given is not None:
+                masks = masks_of(view, self.owner, given, "edge_label_index")
             adjacency = neighborhoods.walk.routes[self.owner].relation.adjacency
             edges = list_edges(Relation(adjacency, hidden=neighborhoods.hidden(masks)))
             self._take, self.count, self.nbytes = edges.take, edges.count, edges.nbytes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +11,6 @@ from .. import Database, Error, Graph, InvalidInputError, NotFoundError, Snapsho
 from .._arrays import among, check_range
 from ..storage import meanings
 from ..storage.meanings import EDGE, NODE
-from ..storage.records import TableRecord
 
 NodeType = str | None
 EdgeType = tuple[str, str, str] | None
@@ -134,10 +132,8 @@ class StoreView:
         for name in sorted(tables, key=lambda name: (not name.startswith(f"{tables[name].meaning.owner}/"), name)):
             meaning = tables[name].meaning
             if meaning.per in (NODE, EDGE) and not meaning.axis:
-                attr, known = (
-                    schema.attribute_of(name, tables[name]),
-                    found.setdefault((meaning.per, meaning.owner), {}),
-                )
+                attr = schema.attribute_of(name, tables[name])
+                known = found.setdefault((meaning.per, meaning.owner), {})
                 while attr in known:
                     attr += "_"
                 known[attr] = name
@@ -165,27 +161,18 @@ class StoreView:
             return self._attributes.get((EDGE, self.graph_name(group)), {}).get(attr, usual)
         return self.node_tables.get((group, attr), usual)
 
-    def _called(self, tables: dict[str, str], attrs: list[Any]) -> str | None:
-        """The table with the first of these attributes; or else with that name, or from a column of that heading."""
-        by_attribute = (tables[attr] for attr in attrs if attr in tables)
-        by_name = (name for name in tables.values() if name == attrs[0])
-        by_heading = (name for name in tables.values() if self._is_column(self.state.tables[name], attrs[0]))
-        return next(itertools.chain(by_attribute, by_name, by_heading), None)
-
-    @staticmethod
-    def _is_column(table: TableRecord, heading: Any) -> bool:
-        return table.meaning.headings == (heading,) and table.meaning.role in (meanings.TIME, meanings.WEIGHT)
-
-    def edges_with(self, attr: str) -> dict[EdgeType, str]:
-        """The table of each edge type that has this attribute, with or without `edge_` in front."""
-        spellings = [attr, attr.removeprefix("edge_"), f"edge_{attr}"]
-        found = {edge_type: self._called(self.edge_tables(edge_type), spellings) for edge_type in self.graphs}
-        return {edge_type: name for edge_type, name in found.items() if name}
-
-    def nodes_with(self, attr: str) -> dict[NodeType, str]:
-        tables = {key: self._attributes.get((NODE, self.stored_type(key)), {}) for key in self.num_nodes}
-        found = {node_type: self._called(own, [attr]) for node_type, own in tables.items()}
-        return {node_type: name for node_type, name in found.items() if name}
+    def table_with(self, per: str, owner: str, attr: str) -> str | None:
+        """The owner's table with this attribute, for edges with or without `edge_` in front; or else with this name;
+        or else its times or weights, if they came from a column of this heading."""
+        tables = self._attributes.get((per, owner), {})
+        spellings = [attr, attr.removeprefix("edge_"), f"edge_{attr}"] if per == EDGE else [attr]
+        found = [tables[spelling] for spelling in spellings if spelling in tables]
+        found += [name for name in tables.values() if name == attr]
+        for name in tables.values():
+            meaning = self.state.tables[name].meaning
+            if meaning.headings == (attr,) and meaning.role in (meanings.TIME, meanings.WEIGHT):
+                found.append(name)
+        return found[0] if found else None
 
     def not_found(self, name: str, message: str) -> Error:
         """The error for a name that matched no attribute, which may be that of a table of unknown meaning."""

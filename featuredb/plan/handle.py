@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from .._arrays import whole_number
 from .._sizes import Size
 from ..delivery.device import DeviceTier
 from ..delivery.hot import HotChoice, HotRows, device_bytes_of, rows_on_device
-from ..errors import NotFoundError, StalePlanError
+from ..errors import InvalidInputError, NotFoundError, StalePlanError
 from ..io.backend import check_io
 from ..io.buffers import BufferPool
 from ..io.readers import Backend
@@ -125,11 +126,30 @@ class Plan:
                 for batch in plan.epoch(number, shuffle=True):
                     step(batch.features)
         """
+        share = order.RankShare(len(self), rank, world_size, uneven)
+        if whole_number(start, "start") > share.length:
+            raise InvalidInputError(f"start={start} is past the end of this rank's {share.length} batches")
+        reading: dict[str, Any] = {"prefetch": prefetch, "device": device, "device_memory": device_memory}
+        return self._replay(number, share.numbers(start), share.world_size > 1, shuffle=shuffle, seed=seed, **reading)
+
+    def _replay(
+        self,
+        number: int,
+        chosen: Iterable[tuple[int, bool]],
+        is_shared: bool,
+        *,
+        shuffle: bool,
+        seed: int,
+        prefetch: int,
+        device: Any,
+        device_memory: Size,
+    ) -> Epoch:
+        """Of some batches, as `RankShare.numbers` gives them. `is_shared` is whether other processes replay too."""
         number, seed = whole_number(number, "the epoch's number"), whole_number(seed, "seed", None)
         prefetch = min(whole_number(prefetch, "prefetch"), len(self))
         backend, record, trace, tables = self._store.open_current(self._open)
         every = order.shuffled(len(self), record.window, seed, number) if shuffle else np.arange(len(self))
-        batches, padding = order.share(every, rank, world_size, uneven, start)
+        listed = np.fromiter(chosen, [("number", np.int64), ("is_padding", bool)])
 
         device_bytes = device_bytes_of(device, device_memory, record.forecast.table_bytes)
         tier, on_device = None if device is None else DeviceTier(device), []
@@ -137,11 +157,11 @@ class Plan:
         for table, laid in zip(tables, record.tables, strict=True):
             moved = rows_on_device(laid.hot_rows, device_bytes, hot_bytes)
             choice = HotChoice(f"{laid.index.id:016x}", laid.hot_rows, moved, table.hot_ids)
-            on_host, held = self._hot.load(table.rows, choice, tier, share=world_size > 1)
+            on_host, held = self._hot.load(table.rows, choice, tier, share=is_shared)
             table.source.set_hot(on_host, moved)
             on_device.append(held)
         steps = Steps(trace, tables, record.window, prefetch, tier, on_device, self._pools)
-        return Epoch(steps, batches, padding, backend, prefetch, self._counters)
+        return Epoch(steps, every[listed["number"]], listed["is_padding"], backend, prefetch, self._counters)
 
     def explain(self) -> dict[str, Any]:
         """The layout, where each byte goes, and what an epoch will read, in types that JSON takes.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,17 +21,30 @@ def shuffled(count: int, window: int, seed: int, epoch: int) -> np.ndarray:
     return np.lexsort((mix(base + batches * np.uint64(2) + np.uint64(1)), mix(base + windows * np.uint64(2))))
 
 
-def share(order: np.ndarray, rank: Any, world_size: Any, uneven: str, start: Any) -> tuple[np.ndarray, np.ndarray]:
-    """This rank's batches from `start` on, and which of them are padding."""
-    rank, world_size = whole_number(rank, "rank"), whole_number(world_size, "world_size", 1)
-    if rank >= world_size:
-        raise InvalidInputError(f"rank {rank} is out of range for world_size={world_size}")
-    each, extra = divmod(len(order), world_size)
-    if one_of(uneven, ("pad", "drop", "keep"), "uneven") == "drop":
-        extra = 0
-    first = rank * each + min(rank, extra)
-    own = order[first : first + each + (rank < extra)]
-    batches = np.r_[own, order[rank % len(order)]] if uneven == "pad" and 0 < extra <= rank else own
-    if (start := whole_number(start, "start")) > len(batches):
-        raise InvalidInputError(f"start={start} is past the end of this rank's {len(batches)} batches")
-    return batches[start:], (np.arange(len(batches)) >= len(own))[start:]
+def part(count: int, number: int, parts: int) -> range:
+    """One of so many contiguous parts. The first ones take the remainder."""
+    each, extra = divmod(count, parts)
+    first = number * each + min(number, extra)
+    return range(first, first + each + (number < extra))
+
+
+class RankShare:
+    """One rank's part of an order of `count` batches."""
+
+    def __init__(self, count: int, rank: Any, world_size: Any, uneven: Any) -> None:
+        self.count = count
+        self.world_size = whole_number(world_size, "world_size", 1)
+        self.rank = whole_number(rank, "rank")
+        self.uneven = one_of(uneven, ("pad", "drop", "keep"), "uneven")
+        if self.rank >= self.world_size:
+            raise InvalidInputError(f"rank {rank} is out of range for world_size={world_size}")
+        shared = count - count % self.world_size if uneven == "drop" else count
+        self.own = part(shared, self.rank, self.world_size)
+        self.longest = len(part(shared, 0, self.world_size))
+        self.length = self.longest if uneven == "pad" else len(self.own)
+
+    def numbers(self, start: int) -> Iterator[tuple[int, bool]]:
+        """After its first `start` batches: each one's number in the order, and whether it is padding."""
+        yield from zip(self.own[start:], itertools.repeat(False))
+        if start <= len(self.own) < self.length:
+            yield self.rank % self.count, True

@@ -9,7 +9,7 @@ from torch_geometric.loader import LinkLoader, NodeLoader, RandomNodeLoader
 from torch_geometric.nn import GraphSAGE
 
 import featuredb as fdb
-from featuredb.adapters.pyg import FeatureStore, GraphStore, NeighborSampler, PlanLoader, record_plan
+from featuredb.adapters.pyg import FeatureStore, GraphStore, NeighborLoader, NeighborSampler, PlanLoader, record_plan
 
 
 def assert_same(found, expected):
@@ -68,6 +68,20 @@ def test_any_loader_in_ram_can_be_recorded(homogeneous, quick):
     plan = record_plan(db, "parts", batches, **quick)
     assert sorted(plan.tables) == ["graph/edge_attr", "x", "y"]
     assert_same(list(PlanLoader(plan)), batches)
+
+
+def test_an_edge_table_never_takes_a_node_tables_place(homogeneous, quick):
+    db, _ = homogeneous
+    with db.write() as tx:
+        tx.put("time", torch.arange(200))
+        tx.put("graph/time", -torch.arange(900))
+    features, sampler = FeatureStore(db), NeighborSampler(db, [3], time_attr=None)
+    remote = NodeLoader((features, GraphStore(db)), sampler, torch.arange(9), transform=features.add_edge_features)
+    for loader in (remote, NeighborLoader(db, [3], range(9), time_attr=None)):
+        plan = record_plan(db, "train", loader, replace=True, **quick)
+        assert {"time", "graph/time"} <= set(plan.tables)
+        for batch in [*loader, *PlanLoader(plan)]:
+            assert torch.equal(batch.time, batch.n_id) and torch.equal(batch.edge_time, -batch.e_id)
 
 
 def test_other_values_come_back_and_x_is_added(homogeneous, quick):

@@ -12,7 +12,7 @@ import torch_geometric.loader as pyg
 from cases import force_method, nameless_files
 from torch_geometric.data import Data
 from torch_geometric.sampler import NegativeSampling
-from torch_geometric.utils import k_hop_subgraph
+from torch_geometric.utils import k_hop_subgraph, to_torch_csr_tensor
 
 import featuredb as fdb
 from featuredb.adapters.pyg import LinkNeighborLoader, NeighborLoader
@@ -174,6 +174,29 @@ def test_passes_that_are_cut_short_set_or_copied(homogeneous):
     own.set_epoch(0)
     own.close()
     assert_same_batches(own, epochs[0])
+
+
+def test_a_long_ranks_position_serves_a_short_one(homogeneous):
+    long, short = (NeighborLoader(homogeneous[0], [2], range(5), rank=rank, world_size=2) for rank in (0, 1))
+    next(iter(long))
+    short.load_state_dict(long.state_dict())
+    assert seeds_of(short) == [4]
+
+
+@pytest.mark.parametrize("changed", ["edge_weight", "edge_index", "adj_t"])
+def test_a_position_is_refused_once_a_data_objects_graph_has_changed(changed):
+    def loader(**changes):
+        fields = {"edge_index": torch.tensor([[0, 1, 2], [1, 2, 3]]), "edge_weight": torch.ones(3)} | changes
+        if changed == "adj_t":
+            ends = fields.get("adj_t", fields["edge_index"])
+            return NeighborLoader(Data(adj_t=to_torch_csr_tensor(ends, size=4), num_nodes=4), [1])
+        return NeighborLoader(Data(**fields, num_nodes=4), [1], weight_attr="edge_weight")
+
+    next(iter(first := loader()))
+    loader().load_state_dict(first.state_dict())
+    other = torch.rand(3) if changed == "edge_weight" else torch.tensor([[0, 1, 2], [1, 2, 0]])
+    with pytest.raises(fdb.InvalidInputError, match="saved with graph="):
+        loader(**{changed: other}).load_state_dict(first.state_dict())
 
 
 @pytest.mark.parametrize("kind", ["NeighborLoader", "LinkNeighborLoader"])

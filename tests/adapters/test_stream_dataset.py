@@ -7,7 +7,7 @@ from cases import force_method, skewed_batches
 from torch.utils.data import DataLoader
 
 import featuredb as fdb
-from featuredb.adapters.torch import StreamDataset
+from featuredb.adapters.torch import GatherDataset, StreamDataset
 
 
 @pytest.fixture
@@ -68,3 +68,25 @@ def test_what_would_give_no_batches_or_each_twice_is_refused(db, x):
         list(once)
     with pytest.raises(fdb.InvalidInputError, match="num_workers=0"):
         list(DataLoader(StreamDataset(db, sampled, "x"), batch_size=None, num_workers=1))
+
+
+def test_a_gather_dataset_draws_nothing_ahead_and_resumes(db, x):
+    drawn = []
+
+    def batches(epoch):
+        for number in range(4):
+            drawn.append(number)
+            yield fdb.Request([epoch, number], {"anything": drawn})
+
+    first, second = GatherDataset(db["x"], batches), GatherDataset(db["x"], batches)
+    first.set_epoch(7)
+    for number, batch in enumerate(itertools.islice(first, 3)):
+        assert torch.equal(batch.features, x[[7, number]]) and batch.payload["anything"] is drawn
+        assert len(drawn) == number + 1 and first.stats.rows == 2 * len(drawn)
+    second.load_state_dict(first.state_dict())
+    assert [batch.ids.tolist() for batch in second] == [[7, 3]] and second.epoch == 8
+    assert second.explain()["method"] == "gather"
+    with pytest.raises(fdb.InvalidInputError, match="num_workers=0"):
+        list(DataLoader(second, batch_size=None, num_workers=1))
+    with pytest.raises(fdb.InvalidInputError, match="expected a table"):
+        GatherDataset(db, batches)

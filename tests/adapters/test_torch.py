@@ -79,6 +79,13 @@ def test_every_pass_is_the_next_epoch(plan, persistent):
     assert indexes(dataset) == indexes(plan.epoch(7, shuffle=True))
 
 
+def test_closing_keeps_the_epoch_that_workers_reached(plan):
+    dataset = PlanDataset(plan)
+    list(loader(dataset, 2))
+    dataset.close()
+    assert {batch.epoch for batch in dataset} == {1}
+
+
 def test_spawned_persistent_workers_follow_set_epoch(plan):
     dataset = copy.deepcopy(PlanDataset(plan, shuffle=True))
     batches = loader(dataset, 1, persistent_workers=True, multiprocessing_context="spawn")

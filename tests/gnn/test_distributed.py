@@ -17,7 +17,7 @@ import torch
 import featuredb as fdb
 import gnn
 from gnn.checkpoints import read_checkpoint
-from gnn.feeds import GatherFeed, PlanFeed
+from gnn.feeds import OnlineFeed, PlanFeed
 from gnn.ranks import Ranks
 from gnn.training import Trainer
 
@@ -75,10 +75,9 @@ def accumulate(path, config, places):
     """One process that adds up the gradients of the batches that the ranks would take at each step."""
     with fdb.open(path, mode="a") as db:
         trainer = Trainer(db, config, Ranks(CPU))
-        parts = trainer.task, trainer.sampler, config
         is_offline = config.sampling == "offline"
         feeds = [
-            PlanFeed(db, *parts, place, False) if is_offline else GatherFeed(db["x"], *parts, place, "train")
+            PlanFeed(db, trainer.draws, place, False) if is_offline else OnlineFeed(db, db["x"], trainer.draws, place)
             for place in places
         ]
         rows = 0

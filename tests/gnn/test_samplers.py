@@ -158,7 +158,7 @@ def test_induced_view_drops_outsiders_and_self_loops(store, data, adjacency, mon
     loops = np.tile(np.arange(300), (2, 1))
     inside = np.arange(300) % 4 == 0
     with fdb.open(store({"graph": np.concatenate([data["graph"], loops], axis=1)})) as db:
-        view = gnn.GraphView.induced(db.graph("graph"), np.flatnonzero(inside))
+        view = gnn.GraphView(db.graph("graph"), lambda src, dst: (inside[src] * inside[dst]) > 0)
         expected = adjacency * np.outer(inside, inside)
         assert view.degree.tolist() == expected.sum(1).tolist()
         label = connected_components(expected)[1]

@@ -7,7 +7,7 @@ from cases import force_method
 import featuredb as fdb
 import gnn
 from gnn.config import MODELS
-from gnn.feeds import PlanFeed, StreamFeed
+from gnn.feeds import OnlineFeed, PlanFeed
 from gnn.ranks import Ranks
 from gnn.tasks import LinkTask, NodeTask
 from gnn.training import Trainer
@@ -97,9 +97,8 @@ def test_a_plan_replays_the_batches_that_online_sampling_draws(db, data, small, 
         blocks = [[(b.src, b.dst, b.importance, b.degree, b.num_dst) for b in batch.blocks] for batch in batches]
         return sorted(repr((batch.n_id, batch.target, parts)) for batch, parts in zip(batches, blocks, strict=True))
 
-    parts = db, trainer.task, trainer.sampler, config, ranks
-    offline = PlanFeed(*parts, progress=False)
-    assert contents(offline, [0, 1]) == contents(offline, [2, 3]) == contents(StreamFeed(*parts), [0, 1])
+    offline, online = PlanFeed(db, trainer.draws, ranks, False), OnlineFeed(db, trainer.x, trainer.draws, ranks)
+    assert contents(offline, [0, 1]) == contents(offline, [2, 3]) == contents(online, [0, 1])
     assert contents(offline, [0]) != contents(offline, [2])
 
 
@@ -138,10 +137,10 @@ def test_a_run_survives_another_that_starts_and_ends_meanwhile(db, small, monkey
     expected = gnn.train(db, keep_plan=False, **small)
     evaluate = Trainer.evaluate
 
-    def interrupted(trainer, feed):
+    def interrupted(trainer, *given):
         monkeypatch.undo()
         gnn.train(db, keep_plan=other_keeps, **small)
-        return evaluate(trainer, feed)
+        return evaluate(trainer, *given)
 
     monkeypatch.setattr(Trainer, "evaluate", interrupted)
     assert torch.equal(weights(gnn.train(db, keep_plan=keep_plan, **small)), weights(expected))

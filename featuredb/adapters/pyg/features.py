@@ -11,9 +11,9 @@ import torch_geometric.data as pyg
 
 from ... import Database, InvalidInputError, OutOfRangeError, Snapshot, Table
 from ..._arrays import as_array, as_tensor
-from ...loader.view import EdgeType, NodeType, StoreView
+from ...loader.rows import Attributes, RowSource
+from ...loader.view import StoreView
 from ...schema import UNTYPED
-from ...storage.meanings import ID_MAP
 from .._rows import are_host_ids, host_rows
 from .graphs import sorting_times
 
@@ -80,40 +80,19 @@ class FeatureStore(pyg.FeatureStore):
         cache: int | str | Mapping[str, int | str] | None = None,
     ) -> None:
         super().__init__(_TensorAttr)
-        self._attrs = None if attrs is None else frozenset([attrs] if isinstance(attrs, str) else attrs)
         self._io, self._cache = io, cache
         self._tables: dict[str, Table] = {}
-        self._follow(StoreView(db, graph))
-        names = [*self._node_features.values(), *(n for each in self._edge_features.values() for n in each.values())]
-        known = {*names, *(attr for _, attr in self._node_features)}
-        known |= {attr for tables in self._edge_features.values() for attr in tables}
-        if self._attrs and (unknown := self._attrs - known):
-            name = min(unknown)
-            raise self._view.not_found(name, f"attrs names {name!r}, which is not a node or edge feature of this store")
-        for name in self._node_features.values():  # a bad `io` or `cache` fails here, not in a worker
-            self._table(name)
+        self._follow(StoreView(db, graph), attrs)
+        self._attributes.check_names()
+        for row in self._node_rows:  # a bad `io` or `cache` fails here, not in a worker
+            self._table(row.table)
 
-    def _follow(self, view: StoreView) -> None:
-        self._view, self._names = view, frozenset(view.snapshot.tables())
-        self._node_features: dict[tuple[NodeType, str], str] = {
-            key: name for key, name in view.node_tables.items() if self._is_node_feature(name, *key)
-        }
-        self._edge_features: dict[EdgeType, dict[str, str]] = {
-            edge_type: {attr: name for attr, name in view.edge_tables(edge_type).items() if self._wanted(name, attr)}
-            for edge_type in view.graphs or [None]
-        }
+    def _follow(self, view: StoreView, attrs: Iterable[str] | None) -> None:
+        self._view, self._attributes = view, Attributes(view, attrs, is_remote=True)
+        self._node_rows = [row for row in self._attributes.rows if row.by == "n_id"]
         # PyG's sampler learns the node types from the attributes, so a type without any lists its own ids.
-        featured = {node_type for node_type, _ in self._node_features}
+        featured = {row.owner for row in self._node_rows}
         self._bare_types = [node_type for node_type in view.num_nodes if node_type not in featured]
-
-    def _wanted(self, name: str, attr: str) -> bool:
-        return self._attrs is None or name in self._attrs or attr in self._attrs
-
-    def _is_node_feature(self, name: str, node_type: NodeType, attr: str) -> bool:
-        if self._attrs is not None or attr in ("x", "y"):  # if too short, an error is better than their absence
-            return self._wanted(name, attr)
-        table = self._view.state.tables[name]
-        return table.meaning.role != ID_MAP and table.rows >= self._view.num_nodes.get(node_type, 0)
 
     def _table(self, name: str) -> Table:
         if name not in self._tables:
@@ -126,34 +105,32 @@ class FeatureStore(pyg.FeatureStore):
 
     def _changed(self, name: str) -> bool:
         self._tables.pop(name, None)  # the others keep their caches
-        self._follow(self._view.newest())
+        self._follow(self._view.newest(), self._attributes.names)
         return True
 
     def refresh(self) -> None:
         """Move to the newest commit, to see what others have written."""
         self._tables = {}
-        self._follow(self._view.newest())
+        self._follow(self._view.newest(), self._attributes.names)
+
+    def _reached(self, batch: Any) -> list[tuple[Any, RowSource]]:
+        """Each attribute whose ids the batch has, after the part of it that has them. A bidirectional sample may have
+        no `e_id`, and then as in PyG no edge features."""
+        stores = {store._key: store for store in (*batch.node_stores, *batch.edge_stores)}
+        return [(stores[row.owner], row) for row in self._attributes.rows if row.by in stores.get(row.owner, ())]
 
     def add_edge_features(self, batch: Any) -> Any:
         """Add the edge features to a batch, by its `e_id`. Give it to a loader as `transform=`."""
-        for store in batch.edge_stores:
-            edge_type = None if isinstance(batch, pyg.Data) else store._key
-            for attr, name in self._edge_features.get(edge_type, {}).items():
-                if "e_id" in store:  # a bidirectional sample may have none, and then as in PyG no edge features
-                    store[attr] = self._edge_table(edge_type, name).gather(store.e_id)
+        for store, row in self._reached(batch):
+            if row.by == "e_id":
+                self._attributes.check_length(row)
+                store[row.attr] = self._table(row.table).gather(store.e_id)
         return batch
-
-    def _edge_table(self, edge_type: EdgeType, name: str) -> Table:
-        table, graph = self._table(name), self._view.graphs.get(edge_type)
-        if graph is not None and len(table) != graph.num_edge_ids:
-            sizes = f"{len(table):,} rows, but its graph has {graph.num_edge_ids:,} edge ids"
-            raise InvalidInputError(f"{name!r} has {sizes}")
-        return table
 
     def get_all_tensor_attrs(self) -> list[pyg.TensorAttr]:
         """The node features. They are new objects each time, since loaders set their `index`."""
-        keys = [*self._node_features, *((node_type, "n_id") for node_type in self._bare_types)]
-        return [_ListedAttr(*key) for key in keys]
+        own_ids = [_ListedAttr(node_type, "n_id") for node_type in self._bare_types]
+        return [*(_ListedAttr(row.owner, row.attr) for row in self._node_rows), *own_ids]
 
     def _is_own_ids(self, attr: pyg.TensorAttr) -> bool:
         return attr.attr_name == "n_id" and attr.group_name in self._bare_types
@@ -187,7 +164,7 @@ class FeatureStore(pyg.FeatureStore):
     def _get_tensor_size(self, attr: pyg.TensorAttr) -> torch.Size | None:
         if self._is_own_ids(attr):
             shape: tuple[int, ...] = (self._view.num_nodes[attr.group_name],)
-        elif (name := self._view.table_of(attr.group_name, attr.attr_name)) in self._names:
+        elif (name := self._view.table_of(attr.group_name, attr.attr_name)) in self._view.state.tables:
             shape = self._table(name).shape
         else:
             return None
@@ -212,9 +189,7 @@ class FeatureStore(pyg.FeatureStore):
             return False
         return (self._view.stored_type(group) or None) not in db.schema.node_types
 
-    def update_tensor(self, tensor: Any, *args: Any, **kwargs: Any) -> bool:
-        """The same as `put_tensor`. PyG's default would drop the table's other rows first."""
-        return self.put_tensor(tensor, *args, **kwargs)
+    update_tensor = pyg.FeatureStore.put_tensor  # PyG's own would drop the table's other rows first
 
     def _remove_tensor(self, attr: pyg.TensorAttr) -> bool:
         db, name = self._view.writable, self._view.table_of(attr.group_name, attr.attr_name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
@@ -28,23 +29,6 @@ def sorting_times(view: StoreView) -> dict[Any, str]:
     others = [name for name, table in tables.items() if table.meaning.role == TIME and name not in found.values()]
     is_whole = all(tables[name].shape == (view.num_nodes.get(key),) for key, name in found.items())
     return found if is_whole and not others else {}
-
-
-def in_layout(
-    graph: Graph, layout: EdgeLayout, times: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """All edges as (row, col, perm), where `perm` holds their ids. COO is in id order, and has none unless edges were
-    removed. In CSC, a node's neighbours are in the order of their `times`."""
-    colptr, src, e_id = graph.neighbors(np.arange(graph.num_dst))
-    if layout == EdgeLayout.CSC:
-        order = slice(None) if times is None else np.lexsort((times[src], _expanded(colptr)))
-        return src[order], colptr, e_id[order]
-    order = stable_order(e_id)
-    row, col, e_id = src[order], _expanded(colptr)[order], e_id[order]
-    if layout == EdgeLayout.COO:
-        return row, col, None if graph.num_edges == graph.num_edge_ids else e_id
-    order = stable_order(row)
-    return np.r_[0, np.cumsum(np.bincount(row, minlength=graph.num_src))], col[order], e_id[order]
 
 
 def _decompressed(pointers: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -90,13 +74,20 @@ class GraphStore(pyg.GraphStore):
         return max(graph.num_src, counts.get(edge_type[0], 0)), max(graph.num_dst, counts.get(edge_type[2], 0))
 
     def _in_layout(self, edge_type: Any, graph: Graph, layout: EdgeLayout) -> tuple[np.ndarray, np.ndarray, Any]:
-        name = sorting_times(self._view).get(edge_type and edge_type[0]) if layout == EdgeLayout.CSC else None
-        times = None if name is None else self._view.snapshot[name][:]
-        row, col, perm = in_layout(graph, layout, times if times is not None and len(times) >= graph.num_src else None)
-        num_src, num_dst = self._size(edge_type, graph)
-        row = np.pad(row, (0, num_src - graph.num_src), "edge") if layout == EdgeLayout.CSR else row
-        col = np.pad(col, (0, num_dst - graph.num_dst), "edge") if layout == EdgeLayout.CSC else col
-        return row, col, perm
+        """All edges as (row, col, perm), where `perm` holds their ids. COO is in id order, and has none unless edges
+        were removed. In CSC, a node's neighbours are in the order of their `sorting_times`."""
+        colptr, row, e_id = graph.neighbors(np.arange(graph.num_dst))
+        col, (num_src, num_dst) = _expanded(colptr), self._size(edge_type, graph)
+        if layout == EdgeLayout.CSC:
+            name = sorting_times(self._view).get(edge_type and edge_type[0])
+            is_timed = name is not None and self._view.state.tables[name].rows >= graph.num_src
+            order = np.lexsort((self._view.snapshot[str(name)][:][row], col)) if is_timed else slice(None)
+            return row[order], np.pad(colptr, (0, num_dst - graph.num_dst), "edge"), e_id[order]
+        order = stable_order(e_id)
+        if layout == EdgeLayout.COO:
+            return row[order], col[order], None if graph.num_edges == graph.num_edge_ids else e_id[order]
+        order = order[stable_order(row[order])]
+        return np.r_[0, np.cumsum(np.bincount(row, minlength=num_src))], col[order], e_id[order]
 
     def _get_edge_index(self, edge_attr: pyg.EdgeAttr) -> tuple[torch.Tensor, torch.Tensor] | None:
         name = self._view.graph_name(edge_attr.edge_type)
@@ -168,18 +159,8 @@ class GraphStore(pyg.GraphStore):
         self.refresh()
         return True
 
-    # PyG's conversions would take the stored order for the edges' ids. `store` writes nothing.
-
-    def coo(self, edge_types: list[Any] | None = None, store: bool = False) -> Any:
-        return self._converted(EdgeLayout.COO, edge_types, store)
-
-    def csr(self, edge_types: list[Any] | None = None, store: bool = False) -> Any:
-        return self._converted(EdgeLayout.CSR, edge_types, store)
-
-    def csc(self, edge_types: list[Any] | None = None, store: bool = False) -> Any:
-        return self._converted(EdgeLayout.CSC, edge_types, store)
-
-    def _converted(self, layout: EdgeLayout, edge_types: list[Any] | None, store: bool) -> Any:
+    def _converted(self, layout: EdgeLayout, edge_types: list[Any] | None = None, store: bool = False) -> Any:
+        """PyG's own conversions would take the stored order for the edges' ids. `store` writes nothing."""
         graphs, (rows, cols, perms) = self._view.graphs, (dict[Any, Any]() for _ in range(3))
         for edge_type in graphs if edge_types is None else edge_types:
             if edge_type not in graphs:
@@ -190,6 +171,10 @@ class GraphStore(pyg.GraphStore):
             rows[edge_type], cols[edge_type] = as_tensor(row), as_tensor(col)
             perms[edge_type] = None if perm is None else as_tensor(perm)
         return (rows[None], cols[None], perms[None]) if None in rows else (rows, cols, perms)
+
+    coo = partialmethod(_converted, EdgeLayout.COO)
+    csr = partialmethod(_converted, EdgeLayout.CSR)
+    csc = partialmethod(_converted, EdgeLayout.CSC)
 
 
 def _is_bipartite(edge_type: Any) -> bool:

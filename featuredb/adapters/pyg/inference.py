@@ -15,8 +15,7 @@ from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from ... import Database, InvalidInputError, Table
-from ..._sizes import Size
-from .._inference import device_of, infer_steps
+from .._inference import infer_layers
 from .._layers import (
     ByNeighbourhood,
     ByRow,
@@ -25,8 +24,8 @@ from .._layers import (
     Summed,
     TakenApart,
     label_of,
+    labelled,
     may_use_edge_features,
-    prepared,
     step_of,
 )
 from .._obstacles import hooks_of
@@ -163,28 +162,18 @@ def _taken_apart(step: ByRow | ByNeighbourhood) -> Step:
     return TakenApart(step, list(_steps_of_conv(step, layer))) if _is_stock(layer) else step
 
 
-def infer(
-    model: Any,
-    db: Database | str | os.PathLike[str],
-    out: str,
-    *,
-    table: str = "x",
-    graph: str = "graph",
-    weight: str | None = "auto",
-    memory: Size = "10%",
-    device: Any = None,
-    replace: bool = False,
-    progress: bool | None = None,
-) -> Table:
+def infer(model: Any, db: Database | str | os.PathLike[str], out: str, **options: Any) -> Table:
     """Write `model(x, edge_index)` for every node to the table `out` of `db`, in one commit, and return that table.
 
     It goes layer by layer, with whole neighbourhoods, in evaluation mode; `model` itself is not changed. `model` is
     one of PyG's stock models, such as `GraphSAGE`, `GCN`, `GAT` or `GIN`; or one layer; or a list of layers and
-    other callables, each of which takes `(x, edge_index)` or `x` alone. `table` and `graph` name its inputs.
+    other callables, each of which takes `(x, edge_index)` or `x` alone.
+
+    `options` are these. `table` ("x") and `graph` ("graph") name its inputs.
     A layer that takes `edge_weight` gets the table that `weight` names: by default the graph's stored weights, if it
     has any; with None, no weights.
-    `memory` is a size, or a share of `table`. The layers run on `device`, by default where their weights are.
-    `progress=None` shows bars only on a terminal.
+    `memory` ("10%") is a size, or a share of `table`.
+    The layers run on `device`, by default where their weights are. `progress=None` shows bars only on a terminal.
 
     Raises:
         InvalidInputError: a layer, which it names, cannot be inferred exactly; no layer takes the `weight` that was
@@ -193,15 +182,10 @@ def infer(
     Example:
         emb = infer([model.conv1, torch.relu, model.conv2], db, out="embeddings", memory="8GiB")
     """
-    is_list = isinstance(model, list | tuple | torch.nn.ModuleList)
-    if not (is_list or isinstance(model, BasicGNN | MessagePassing)) or (is_list and not len(model)):
+    layers = {type(model).__name__: model} if isinstance(model, BasicGNN | MessagePassing) else labelled(model)
+    if not layers:
         raise InvalidInputError(
             f"cannot tell the layers of {type(model).__name__}; give them as a list of callables, such as "
             "[model.conv1, torch.relu, model.conv2]"
         )
-    given = list(model) if is_list else [model]
-    labels = [label_of(layer, number) if is_list else type(layer).__name__ for number, layer in enumerate(given, 1)]
-    place = device_of(device, given)
-    layers = [prepared(layer, label, place) for layer, label in zip(given, labels, strict=True)]
-    steps = [_taken_apart(step_of(layer, label)) for layer, label in zip(layers, labels, strict=True)]
-    return infer_steps(steps, layers, db, out, table, graph, weight, memory, place, replace, progress)
+    return infer_layers(layers, lambda layer, label: _taken_apart(step_of(layer, label)), db, out, **options)

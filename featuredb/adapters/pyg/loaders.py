@@ -61,9 +61,8 @@ def _check_rest(options: dict[str, Any]) -> None:
 
 def _arguments(named: dict[str, Any]) -> dict[str, Any]:
     """All that a loader was given, from its `locals()`."""
-    return {name: value for name, value in named.items() if name not in ("self", "options", "__class__")} | named[
-        "options"
-    ]
+    own = {name: value for name, value in named.items() if name not in ("self", "options", "__class__")}
+    return own | named["options"]
 
 
 def _batching(options: dict[str, Any]) -> Batching:
@@ -84,10 +83,8 @@ def _threads(options: dict[str, Any]) -> tuple[int, int]:
     if threads is not None and workers:
         raise InvalidInputError("threads and num_workers both count the sampling threads; give one of them")
     default = workers or max(1, min(cpu_count() // 2, _MAX_THREADS))
-    threads, factor = (
-        whole_number(default if threads is None else threads, "threads", 1),
-        options.pop("prefetch_factor", None),
-    )
+    threads = whole_number(default if threads is None else threads, "threads", 1)
+    factor = options.pop("prefetch_factor", None)
     return threads, threads * whole_number(2 if factor is None else factor, "prefetch_factor", 1)
 
 
@@ -117,7 +114,7 @@ class SamplingLoader(StreamEpochs):
         if isinstance(data, Data | HeteroData):
             self._stored = StoredData(data, reading.get("scratch"))
             vars(self)["data"] = data
-            feed.contents, data = self._stored.contents, self._stored.path
+            feed.is_temporary, data = True, self._stored.path
         super().__init__(data, feed, None, reading)
         self.dataset, self.batch_size = range(feed.stages.seeds.count), feed.batching.batch_size
 
@@ -190,7 +187,7 @@ class SamplingLoader(StreamEpochs):
         return data.pin_memory() if self._pins else data
 
     def _settings(self) -> dict[str, Any]:
-        return super()._settings() | self._neighbor_feed.batching.settings() | self._neighbor_feed.settings
+        return self._neighbor_feed.batching.settings() | self._neighbor_feed.settings
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from where `state` was taken. One rank's state serves every rank. Unless this

@@ -8,7 +8,6 @@ another key of the payload, and "json" gives the value itself.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,21 +16,21 @@ from torch_geometric.data import Data, HeteroData
 
 from ... import Batch, InvalidInputError, Request
 from ..._arrays import as_array
+from ...loader.rows import RowSource
 from .._rows import tensor_of
 from .objects import assembled
 
 _MANIFEST = "pyg"
 
 
-def as_request(batch: Data | HeteroData, tables: Callable[[Any], Iterable[tuple[str, str, str]]], what: str) -> Request:
-    """`tables(store)` gives the attribute, the attribute that indexes it, and the table's name, for each that this
-    part of the batch takes from a table. All else goes into the payload."""
+def as_request(batch: Data | HeteroData, planned: list[RowSource], what: str) -> Request:
+    """All that is not `planned` goes into the payload."""
     manifest = []
     ids: dict[str, np.ndarray] = {}
     payload: dict[str, np.ndarray] = {}
     for store in batch.stores:
         fields, indexes = {}, dict[str, np.ndarray]()
-        for attr, index, name in tables(store):
+        for _, attr, index, name in (row for row in planned if row.owner == store._key):
             ids[name] = indexes.setdefault(index, as_array(store[index], index))  # a stream holds one array once
             fields[attr] = ("rows", name)
             if isinstance(store[index], torch.Tensor) and store[index].dtype == torch.int64:

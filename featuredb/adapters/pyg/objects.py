@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch_geometric.data import Data, HeteroData
 
-from ..._arrays import as_array, as_bytes, as_tensor
+from ..._arrays import as_tensor
 from ...loader.rows import Attributes
 from ...loader.view import StoreView
 
@@ -57,7 +56,6 @@ class StoredData:
         self.constants: dict[Any, dict[str, Any]] = {}
         """What has no row for each node or edge, which PyG gives to every batch."""
         stores: dict[Any, dict[str, Any]] = {}
-        digest = xxhash.xxh3_64()
         for store in data.stores:
             has_nodes = any(store is each for each in data.node_stores)
             has_edges = "edge_index" in store or "adj_t" in store
@@ -70,11 +68,8 @@ class StoredData:
                     kept[attr] = value
                 elif attr != "num_nodes":
                     self.constants.setdefault(store._key, {})[attr] = value
-            if "edge_index" in kept:
-                digest.update(as_bytes(as_array(store.edge_index, "edge_index")).data)
-            elif not has_edges and (isinstance(data, Data) or isinstance(store._key, tuple)):
+            if not has_edges and (isinstance(data, Data) or isinstance(store._key, tuple)):
                 kept["edge_index"] = torch.empty((2, 0), dtype=torch.int64)
-        self.contents = digest.hexdigest()
         made = tempfile.mkdtemp(prefix="featuredb-data-", dir=folder)
         weakref.finalize(self, _remove, made, os.getpid())
         self.path = os.path.join(made, "data.fdb")

@@ -6,7 +6,6 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, NodeLoader
 
@@ -14,6 +13,7 @@ from ... import Batch, Database, Graph, InvalidInputError, Plan, Request, Table
 from ..._arrays import as_array
 from ...loader.epochs import PlanEpochs
 from ...loader.order import Place
+from ...loader.rows import RowSource
 from .features import FeatureStore
 from .graphs import GraphStore
 from .loaders import SamplingLoader
@@ -23,14 +23,8 @@ from .sampler import NeighborSampler
 _HOOKS = ("collate_fn", "filter_fn", "__iter__")  # where a loader's subclass could change its batches
 
 
-def _same_bytes(left: np.ndarray, right: np.ndarray) -> bool:
-    if left.dtype != right.dtype or left.shape != right.shape:
-        return False
-    return left.tobytes() == right.tobytes()  # so that a NaN equals itself
-
-
-def _without_fetching(loader: Any, db: Database, graph: str) -> tuple[Any, FeatureStore, bool] | None:
-    """If the loader only samples and reads `db`: a copy that reads nothing, its store, and whether it adds edges."""
+def _without_fetching(loader: Any, db: Database, graph: str) -> Any:
+    """If the loader only samples and reads `db`: a copy that reads nothing."""
     if not isinstance(loader, NodeLoader | LinkLoader) or not isinstance(loader.data, tuple | list):
         return None
     kind, (store, graph_store) = type(loader), loader.data
@@ -43,50 +37,31 @@ def _without_fetching(loader: Any, db: Database, graph: str) -> tuple[Any, Featu
     stores = FeatureStore(db, [], graph=graph), graph_store
     vars(sampling).update(data=stores, transform=None, persistent_workers=False, _iterator=None)
     vars(sampling)["collate_fn"] = kind.collate_fn.__get__(sampling)  # the copied one is bound to the original
-    return sampling, store, loader.transform is not None
+    return sampling
 
 
-class _Recorder:
-    """Splits batches into the ids of rows that the store holds, and a payload of all the rest."""
-
-    def __init__(self, features: FeatureStore, adds: Callable[[str, bool], bool]) -> None:
-        """`adds(attribute, is_edge)` says whether to plan a table that the batch itself lacks."""
-        self._features, self._adds = features, adds
-
-    def _tables(self, key: Any, store: Any, is_hetero: bool) -> Iterator[tuple[str, str, Table]]:
-        """The attribute, the attribute that indexes it, and the table, for each that this store takes from one."""
-        features = self._features
-        if is_hetero and key is None:
-            return
-        for (node_type, attr), name in features._node_features.items():
-            if node_type == key and "n_id" in store and (attr in store or self._adds(attr, False)):
-                yield attr, "n_id", features._table(name)
-        for attr, name in features._edge_features.get(key, {}).items():
-            if "e_id" in store and (attr in store or self._adds(attr, True)):
-                yield attr, "e_id", features._edge_table(key, name)
-
-    def request(self, number: int, batch: Any) -> Request:
-        if not isinstance(batch, Data | HeteroData):
-            raise InvalidInputError(f"batch {number} is a {type(batch).__name__}, not PyG's Data or HeteroData")
-
-        def checked(store: Any) -> Iterator[tuple[str, str, str]]:
-            for attr, index, table in self._tables(store._key, store, isinstance(batch, HeteroData)):
-                if attr in store:
-                    _check_rows(store[attr], table, as_array(store[index], index), f"{attr!r} of batch {number}")
-                yield attr, index, table.name
-
-        request = as_request(batch, checked, f"batch {number}")
-        if not request.ids:
-            raise InvalidInputError(
-                f"batch {number} reads nothing from the store: it needs an n_id, and a table such as 'x' or 'paper/x' "
-                "for its nodes; if the loader gives no n_id, set data.n_id = torch.arange(data.num_nodes) first"
-            )
-        return request
+def _request(batch: Any, what: str, features: FeatureStore, added: list[RowSource]) -> Request:
+    """It plans the attributes that the batch has, and those `added`."""
+    if not isinstance(batch, Data | HeteroData):
+        raise InvalidInputError(f"{what} is a {type(batch).__name__}, not PyG's Data or HeteroData")
+    planned = [(store, row) for store, row in features._reached(batch) if row.attr in store or row in added]
+    if not planned:
+        raise InvalidInputError(
+            f"{what} reads nothing from the store: it needs an n_id, and a table such as 'x' or 'paper/x' "
+            "for its nodes; if the loader gives no n_id, set data.n_id = torch.arange(data.num_nodes) first"
+        )
+    for store, row in planned:
+        if row.by == "e_id":
+            features._attributes.check_length(row)
+        if row.attr in store:
+            _check_rows(store[row.attr], features._table(row.table), store[row.by], f"{row.attr!r} of {what}")
+    return as_request(batch, [row for _, row in planned], what)
 
 
-def _check_rows(value: Any, table: Table, ids: np.ndarray, what: str) -> None:
-    rows = as_array(value, what)
-    if not _same_bytes(rows, table.gather(ids)):
+def _check_rows(value: Any, table: Table, ids: Any, what: str) -> None:
+    """By their bytes, so that a NaN equals itself."""
+    rows, stored = as_array(value, what), table.gather(as_array(ids, f"the ids of {what}"))
+    if (rows.dtype, rows.shape, rows.tobytes()) != (stored.dtype, stored.shape, stored.tobytes()):
         raise InvalidInputError(
             f"{what} ({rows.dtype} {rows.shape}) is not the rows of {table!r}, "
             "so a replay would differ. Give a transform that changes it to PlanLoader instead, "
@@ -100,7 +75,8 @@ def _origins(loader: Any, features: FeatureStore, db: Database) -> list[Graph | 
     found = [sampler._neighborhoods for sampler in samplers if isinstance(sampler, NeighborSampler)]
     for each in [loader._stages().neighborhoods] if isinstance(loader, SamplingLoader) else found:
         if each.view.snapshot._store.root == db.path:
-            return [*each.view.graphs.values(), *map(each.view.snapshot.table, each.tables)]
+            tables = [each.view.snapshot.table(name) for name in each.sources if isinstance(name, str)]
+            return [*each.view.graphs.values(), *tables]
     view, data = features._view, getattr(loader, "data", None)
     if isinstance(data, tuple | list) and isinstance(data[-1], GraphStore):
         view = data[-1]._view if data[-1]._view.snapshot._store.root == db.path else view
@@ -110,7 +86,7 @@ def _origins(loader: Any, features: FeatureStore, db: Database) -> list[Graph | 
 def record_plan(
     db: Database,
     name: str,
-    loader: Iterable[Any],
+    loader: Any,
     attrs: Iterable[str] | None = None,
     *,
     graph: str = "graph",
@@ -135,16 +111,17 @@ def record_plan(
     Example:
         plan = record_plan(db, "train", loader, memory="10%", disk="3x")
     """
-    batches, features = loader, FeatureStore(db, attrs, graph=graph)
-    recorder = _Recorder(features, lambda attr, is_edge: attrs is not None or (attr == "x" and not is_edge))
+    features = FeatureStore(db, attrs, graph=graph)
     options = {"depends_on": _origins(loader, features, db)} | options
-    if attrs is None and (shortcut := _without_fetching(loader, db, graph)):
-        batches, features, has_edges = shortcut
-        recorder = _Recorder(features, lambda attr, is_edge: has_edges or not is_edge)
+    added = features._attributes.rows if attrs is not None else [r for r in features._node_rows if r.attr == "x"]
+    if attrs is None and (sampling := _without_fetching(loader, db, graph)) is not None:
+        features = loader.data[0]
+        added = features._node_rows if loader.transform is None else features._attributes.rows
+        loader = sampling
 
     def requests() -> Iterator[Request]:  # starts the loader only once create_plan has checked its arguments
-        for number, batch in enumerate(batches):
-            yield recorder.request(number, batch)
+        for number, batch in enumerate(loader):
+            yield _request(batch, f"batch {number}", features, added)
 
     return db.create_plan(name, requests(), **options)
 
@@ -166,7 +143,7 @@ class PlanLoader(PlanEpochs):
 
     def _finish(self, batch: Batch, note: Any, place: Place) -> Any:
         data = as_data(batch)
-        if self._options["world_size"] != 1:
+        if self._share.world_size > 1:
             data.is_padding = batch.is_padding
         data = data if self._device is None else data.to(self._device)
         return data if self._transform is None else self._transform(data)

@@ -15,7 +15,7 @@ from ... import Database, InvalidInputError, Snapshot
 from ..._arrays import as_array, as_flat_ids
 from ...delivery.words import packed
 from ...loader.negatives import NegativeRule
-from ...loader.neighborhoods import UNSAID, Marks, Neighborhoods, NeighborRules, Targets
+from ...loader.neighborhoods import Marks, Neighborhoods, NeighborRules, Targets
 from ...loader.view import StoreView, ends
 from ...sampling.relation import find_pairs
 from ...sampling.walk import Subgraph
@@ -28,7 +28,7 @@ def random_seed(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
-def rules_of(num_neighbors: Any, subgraph_type: Any, **others: Any) -> NeighborRules:
+def rules_of(num_neighbors: Any, subgraph_type: Any = "directional", **others: Any) -> NeighborRules:
     if isinstance(num_neighbors, NumNeighbors):
         default, num_neighbors = num_neighbors.default, num_neighbors.values
         if default is not None:
@@ -119,29 +119,15 @@ class NeighborSampler(BaseSampler):
         loader = NodeLoader(stores, NeighborSampler(db, [10, 10], time_attr=None), torch.arange(100), batch_size=32)
     """
 
-    def __init__(
-        self,
-        db: Database | Snapshot,
-        num_neighbors: Any,
-        *,
-        subgraph_type: Any = "directional",
-        disjoint: bool = False,
-        graph: str = "graph",
-        replace: bool = False,
-        weight_attr: str | None = UNSAID,
-        time_attr: str | None = UNSAID,
-        temporal_strategy: str = "uniform",
-        time_window: Any = None,
-        exclude_targets: bool = True,
-        message_edges: Any = None,
-    ) -> None:
-        rules = rules_of(**{name: value for name, value in locals().items() if name in NeighborRules._fields})
+    def __init__(self, db: Database | Snapshot, num_neighbors: Any, *, graph: str = "graph", **options: Any) -> None:
+        if unknown := options.keys() - NeighborRules._fields:
+            raise InvalidInputError(f"{min(unknown)} is not an argument of NeighborSampler")
         view = StoreView(db, graph)
-        self._neighborhoods = Neighborhoods(view, rules)
+        self._neighborhoods = Neighborhoods(view, rules_of(num_neighbors, **options))
         self._neighborhoods.refuse_unsaid_times(view.num_nodes, view.graphs)
         tables = [name for key in view.graphs for name in view.edge_tables(key).values()]
         weights = [name for name in tables if view.state.tables[name].meaning.role == WEIGHT]
-        if weights and weight_attr is UNSAID:
+        if weights and "weight_attr" not in options:
             warnings.warn(
                 f"the store has {weights[0]!r}, which this sampler will not follow, whatever a loader is told; give "
                 "the sampler its own weight_attr, or weight_attr=None if that is meant",
@@ -176,6 +162,8 @@ class NeighborSampler(BaseSampler):
 
     def sample_from_nodes(self, index: Any, **kwargs: Any) -> SamplerOutput | HeteroSamplerOutput:
         neighborhoods, ids = self._neighborhoods, self._seeds(index.input_type, index.node)
+        if index.time is None:
+            neighborhoods.require_node_times(index.input_type)
         start = neighborhoods.from_nodes(index.input_type, ids, self._times(index, "input_time"), random_seed())
         return as_output(neighborhoods, neighborhoods.walk.one(start), {"input_id": index.input_id, "time": index.time})
 
