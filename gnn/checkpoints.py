@@ -59,7 +59,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 
 def load(path: str | Path, aggregator: AggregatorFactory | None = None) -> Model:
-    """The model with the best validation score in the checkpoint at `path`.
+    """The model with the best validation score in the checkpoint at `path`; or the latest, before any has one.
 
     Pass `aggregator` if you trained with your own.
 
@@ -75,7 +75,7 @@ def load(path: str | Path, aggregator: AggregatorFactory | None = None) -> Model
     in_dim, out_dim, multilabel = state["shape"]
     model = Model(Config(**state["config"]), in_dim, out_dim, multilabel, aggregator)
     try:
-        model.load_state_dict(state["best"])
+        model.load_state_dict(state["best"] or state["averaged"])
     except RuntimeError as error:
         raise fdb.InvalidInputError(f"{path} holds the weights of another aggregator; pass that one") from error
     return model.eval()

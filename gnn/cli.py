@@ -78,7 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--out", default="samplers", metavar="DIR", help="for the runs and the table (default: samplers)")
     sub.add_argument("--sizes", nargs="+", type=int, metavar="N", help="samples a layer (default: 25 100)")
     sub.add_argument("--seeds", nargs="+", type=int, metavar="N", help="default: 0 1 2")
-    _add_settings(sub, leave_out=("sampler", "samples", "seed", "task", "patience", "sampling", *PLAN_ONLY))
+    fixed = "sampler", "samples", "seed", "task", "patience", "sampling"
+    _add_settings(sub, leave_out=(*fixed, "checkpoint_steps", *PLAN_ONLY))
     return parser
 
 

@@ -127,6 +127,7 @@ class Config:
     average: float = _setting(0.99, float, "decay of the running average of weights; 0 for none", least=0, below=1)
     epochs: int = _setting(200, int, "the most epochs", least=1)
     patience: int = _setting(10, int, "stop after this many epochs without a better validation score", least=1)
+    checkpoint_steps: int = _setting(0, int, "also save the checkpoint every so many steps; 0 for never", least=0)
     seed: int = _setting(0, int, "fixes weights, batches and dropout", least=0, below=2**63)
     device: str = _setting("cpu", str, "cpu, cuda or cuda:N")
     precision: str = _setting("float32", str, "of activations; weights stay float32", choices=("float32", "bfloat16"))

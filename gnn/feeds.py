@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, islice
@@ -129,9 +131,12 @@ class OnlineFeed:
     def __init__(self, db: fdb.Database, x: fdb.Table, draws: Draws, ranks: Ranks) -> None:
         config, sampler = draws.config, draws.sampler
         self._draws, self._ranks = draws, ranks
+        self._taken_before: dict[int, int] = {}
+        """By epoch, how many of its batches an earlier run took."""
 
         def requests(epoch: int) -> Iterator[fdb.Request]:
-            return draws.requests(epoch, ranks.rank, ranks.size) if epoch < config.epochs else iter(())
+            first = self._taken_before.get(epoch, 0) + ranks.rank
+            return draws.requests(epoch, first, ranks.size) if epoch < config.epochs else iter(())
 
         def streamed(epoch: int) -> Iterator[fdb.Request]:
             return draws.ahead(_as_arrays(request, "number", "target") for request in requests(epoch))
@@ -144,10 +149,20 @@ class OnlineFeed:
             self.dataset = StreamDataset(db, streamed, "x", **options)
 
     def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
-        """How many batches fall to this rank, and those batches."""
+        """How many of its remaining batches fall to this rank, and those batches."""
         self.dataset.set_epoch(number)
-        count = len(self._draws.numbers(number, self._ranks.rank, self._ranks.size))
-        return count, (Minibatch.of(batch) for batch in self.dataset)
+        first = self._taken_before.get(number, 0) + self._ranks.rank
+        count = len(self._draws.numbers(number, first, self._ranks.size))
+        return count, (Minibatch.of(batch) for batch in islice(self.dataset, count))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Rank 0's serves all, since it has a batch at every step."""
+        own = self.dataset.state_dict()
+        taken = self._taken_before.get(own["epoch"], 0) + own["position"] * self._ranks.size
+        return {"epoch": own["epoch"], "taken": taken}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._taken_before[state["epoch"]] = state["taken"]
 
 
 class PlanFeed:
@@ -163,6 +178,10 @@ class PlanFeed:
         self._config = config = replace(config, memory=memory, disk=disk)
         host, hosts = (ranks.host, ranks.hosts) if config.plan_per_host else (0, 1)
         rank, size = (ranks.local_rank, ranks.local_size) if hosts > 1 else (ranks.rank, ranks.size)
+        self._ranks, self._host, self._hosts = ranks, host, hosts
+        self._pass: int | None = None
+        """The one that the dataset is in."""
+        self._saved: dict[str, Any] | None = None
         settings = [getattr(config, name) for name in _PLAN_SETTINGS]
         digest = hashlib.sha256(repr([*settings, draws.task.checksum, host, hosts, salt]).encode()).hexdigest()
         self.plan_name = f"gnn-{digest[:10]}"
@@ -202,7 +221,41 @@ class PlanFeed:
         """A shuffled pass over the plan lasts `presample_epochs`."""
         dataset, parts = self.dataset, self._config.presample_epochs
         passes, part = divmod(number, parts)
-        start, stop = (len(dataset) * n // parts for n in (part, part + 1))
-        dataset.set_epoch(passes)
-        dataset.load_state_dict(dataset.state_dict() | {"position": start})
-        return stop - start, (Minibatch.of(batch) for batch in islice(dataset, stop - start))
+        if self._pass == passes:
+            self._go_on(dataset.state_dict())
+        elif not (self._saved and self._saved["epoch"] == passes and self._took_up(self._saved["hosts"])):
+            dataset.set_epoch(passes)
+            self._go_on(dataset.state_dict() | {"position": len(dataset) * part // parts})
+        self._pass = passes
+        for_later = len(dataset) - len(dataset) * (part + 1) // parts
+        count = max(dataset.remaining - for_later, 0)
+        return count, (Minibatch.of(batch) for batch in islice(dataset, count))
+
+    def _go_on(self, state: dict[str, Any]) -> None:
+        """Within the same pass, even if that is at its end."""
+        self.dataset.load_state_dict(state | {"is_finished": False})
+
+    def _took_up(self, by_host: list[dict[str, Any]]) -> bool:
+        """A run's place means nothing in a plan of other batches, which is no reason to lose its weights."""
+        if len(by_host) == self._hosts:
+            with suppress(fdb.InvalidInputError):
+                self._go_on(by_host[self._host])
+                return True
+        warnings.warn(
+            "the plan is not the saved run's, so some batches of this pass may come twice, or not at all", stacklevel=5
+        )
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        """All ranks call this. Their epochs differ in length, so each one's position is kept."""
+        own = self.dataset.state_dict()
+        by_host: dict[int, dict[str, Any]] = {}
+        for host, state in self._ranks.gather((self._host, own)):
+            by_host.setdefault(host, state | {"position": []})["position"].append(state["position"])
+        return {"epoch": own["epoch"], "hosts": [by_host[host] for host in sorted(by_host)]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved = state
+
+
+AnyFeed = OnlineFeed | PlanFeed

@@ -14,7 +14,7 @@ import featuredb as fdb
 from .checkpoints import LATER_SETTINGS
 from .config import BUDGETS, Config
 
-_UNPINNED = ("seed", "device", "keep_plan", *BUDGETS)
+_UNPINNED = ("seed", "device", "keep_plan", "checkpoint_steps", *BUDGETS)
 
 
 class Log:

@@ -23,17 +23,17 @@ import featuredb as fdb
 
 from .checkpoints import read_checkpoint, write_checkpoint
 from .config import BUDGETS, PLAN_ONLY, Config, named_settings
-from .coverage import KEYS, Coverage, warn_if_low
 from .features import check_finite, to_tensor
-from .feeds import Draws, Minibatch, OnlineFeed, PlanFeed, gathered
+from .feeds import AnyFeed, Draws, Minibatch, OnlineFeed, PlanFeed, gathered
 from .hops import hop_stores, moments
 from .model import AggregatorFactory, Model
 from .ranks import Ranks, join, lacks_bfloat16
 from .samplers import NoSampler, Sampler, evaluation_sampler, named_sampler
+from .tally import COVERAGE, Tally, warn_if_low
 from .tasks import SPLITS, LinkTask, NodeTask, Task, open_inputs
 
 # A resumed run may differ from the first in these settings only.
-_FREE_SETTINGS = {"epochs", "patience", "device", "keep_plan", "plan_per_host", *BUDGETS}
+_FREE_SETTINGS = {"epochs", "patience", "device", "keep_plan", "plan_per_host", "checkpoint_steps", *BUDGETS}
 _UNREAD_STEPS = 32
 _WARM_UP = 0.05
 _COUNTERS = ("rows", "cache_hits", "bytes_read", "bytes_written", "requests", "stall_seconds")
@@ -57,9 +57,9 @@ class Result:
     def coverage(self) -> dict[str, float]:
         """The most nodes that a layer had in training, the share of the seeds' edges that were kept, and the share of
         the seeds that kept none of theirs."""
-        epochs = [epoch for epoch in self.history if KEYS[0] in epoch]
-        means = {key: float(np.mean([epoch[key] for epoch in epochs])) for key in KEYS[1:] if epochs}
-        return {KEYS[0]: max(epoch[KEYS[0]] for epoch in epochs), **means} if epochs else {}
+        epochs = [epoch for epoch in self.history if COVERAGE[0] in epoch]
+        means = {key: float(np.mean([epoch[key] for epoch in epochs])) for key in COVERAGE[1:] if epochs}
+        return {COVERAGE[0]: max(epoch[COVERAGE[0]] for epoch in epochs), **means} if epochs else {}
 
     def summary(self) -> dict[str, Any]:
         """What `python -m gnn train --json` prints."""
@@ -107,8 +107,9 @@ def train(
     """Train on a store's `x`, `graph`, `y` and splits, until the validation score stops rising.
 
     `settings` are the fields of `Config`, and `preset`. `sampler` and `aggregator` take a name or your own part.
-    Offline sampling writes a plan, so an open `db` needs mode "a". `checkpoint` is written after every epoch;
-    `resume` continues from it if it exists, with its saved value for every setting that is not named.
+    Offline sampling writes a plan, so an open `db` needs mode "a". `checkpoint` is written after every epoch, and
+    every `checkpoint_steps`. `resume` continues from it if it exists, under any number of ranks, with its saved value
+    for every setting that is not named.
     `progress=None` draws bars only on a terminal. Under torchrun, every rank makes the same call.
 
     Raises:
@@ -125,8 +126,8 @@ def train(
     named = named_settings(**settings)
     config = Config(**named)
     path = None if checkpoint is None else Path(checkpoint)
-    if resume and path is None:
-        raise fdb.InvalidInputError("resume needs a checkpoint")
+    if path is None and (resume or config.checkpoint_steps):
+        raise fdb.InvalidInputError(f"{'resume' if resume else 'checkpoint_steps'} needs a checkpoint")
 
     with ExitStack() as stack:
         # The ranks must meet to learn the saved settings, and those may name another device.
@@ -144,7 +145,7 @@ def train(
         trainer = stack.enter_context(closing(Trainer(store, config, ranks, sampler, aggregator)))
         if state:
             trainer.restore(state)
-        feed: OnlineFeed | PlanFeed
+        feed: AnyFeed
         if config.sampling == "online":
             feed = OnlineFeed(trainer.inputs["train"], trainer.x, trainer.draws, ranks)
         else:
@@ -154,6 +155,8 @@ def train(
             if salt and ranks.local_rank == 0:
                 stack.callback(_drop_plan, writable, feed.plan_name)
         stack.enter_context(feed.dataset)
+        if state and "feed" in state:
+            feed.load_state_dict(state["feed"])
         return trainer.fit(feed, path, progress)
 
 
@@ -284,31 +287,30 @@ class Trainer:
         )
         self._loss = DistributedDataParallel(self.objective) if ranks.size > 1 else self.objective
         self.steps = 0
+        self.tally = Tally()
+        """This rank's, of the epoch that has not ended."""
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] = {}
 
     def close(self) -> None:
         self._temporary.close()
 
-    def fit(self, feed: OnlineFeed | PlanFeed, checkpoint: Path | None, progress: bool | None) -> Result:
+    def fit(self, feed: AnyFeed, checkpoint: Path | None, progress: bool | None) -> Result:
         config = self.config
         is_memory_spent = config.memory is not None and feed.dataset.stats.io != "mmap"
         cache = 0 if is_memory_spent else None
         validation = self.inputs["val"].table("x", cache=cache)
         with tqdm(unit="batch", leave=False, disable=None if progress is None else not progress) as bar:
             while len(self.history) < min(config.epochs, self._best_epoch() + config.patience):
-                start = time.perf_counter()
-                loss, coverage = self.train_epoch(feed, len(self.history), bar)
+                summary = self.train_epoch(feed, len(self.history), bar, checkpoint)
                 if not self.history and self.ranks.rank == 0 and not isinstance(self.sampler, NoSampler):
-                    warn_if_low(coverage)
-                seconds = time.perf_counter() - start
+                    warn_if_low(summary)
                 score = self.evaluate("val", validation) or 0.0
-                self.history.append({"loss": loss, "val_score": score, "seconds": seconds, **coverage})
+                self.history.append(summary | {"val_score": score})
                 if self._best_epoch() == len(self.history):
                     self.best = copy.deepcopy(self.averaged.state_dict())
-                if checkpoint is not None and self.ranks.rank == 0:
-                    write_checkpoint(checkpoint, self._state())
-                bar.set_postfix({"loss": f"{loss:.4f}", f"val_{self.task.metric}": f"{score:.4f}"})
+                self._save(checkpoint, feed)
+                bar.set_postfix({"loss": f"{summary['loss']:.4f}", f"val_{self.task.metric}": f"{score:.4f}"})
 
         self.averaged.load_state_dict(self.best)
         counters = self.ranks.sum([getattr(feed.dataset.stats, name, 0) for name in _COUNTERS])
@@ -328,26 +330,33 @@ class Trainer:
         """Counted from 1; 0 before any."""
         return int(np.argmax([-1] + [epoch["val_score"] for epoch in self.history]))
 
-    def train_epoch(self, feed: OnlineFeed | PlanFeed, number: int, bar: tqdm) -> tuple[float, dict[str, float]]:
-        """The mean loss, and the coverage. All ranks take as many steps as the one with most batches, so that none
-        waits for ever."""
+    def train_epoch(self, feed: AnyFeed, number: int, bar: tqdm, checkpoint: Path | None) -> dict[str, float]:
+        """What is left of it. All ranks take as many steps as the one with most batches, or some would hang."""
+        tally, period = self.tally, self.config.checkpoint_steps
+        start = time.perf_counter() - tally.seconds
         count, batches = feed.epoch(number)
-        steps, total, coverage = max(self.ranks.gather(count)), 0.0, Coverage()
+        steps = tally.steps + max(self.ranks.gather(count))
         bar.set_description(f"epoch {number + 1}", refresh=False)
-        bar.reset(steps)
+        bar.reset(steps - tally.steps)
         unread: list[tuple[Tensor, np.ndarray]] = []
         with closing(batches):
-            for step in range(steps):
-                self._set_rate((number + (step + 0.5) / steps) / self.config.epochs)
-                if (batch := next(batches, None)) is not None:
-                    coverage.add(batch.blocks)
+            while tally.steps < steps:
+                self._set_rate((number + (tally.steps + 0.5) / steps) / self.config.epochs)
+                batch = next(batches, None)
                 loss = self.step(batch, number)
-                unread += [] if batch is None else [(loss, batch.n_id)]
-                if len(unread) == _UNREAD_STEPS or step == steps - 1:
-                    total += self._read_losses(unread)
+                tally.steps += 1
+                if batch is not None:
+                    tally.add(batch.blocks)
+                    unread.append((loss, batch.n_id))
+                is_due = period and self.steps % period == 0 and tally.steps < steps
+                if is_due or len(unread) == _UNREAD_STEPS or tally.steps == steps:
+                    tally.loss += self._read_losses(unread)
+                    tally.seconds = time.perf_counter() - start
+                if is_due:
+                    self._save(checkpoint, feed)
                 bar.update()
-        total, seen = self.ranks.sum([total, count])
-        return total / max(seen, 1), coverage.over(self.ranks)
+        self.tally = Tally()
+        return tally.over(self.ranks).summary()
 
     def _read_losses(self, unread: list[tuple[Tensor, np.ndarray]]) -> float:
         """Empties the list of steps' losses and nodes, and returns their sum. Only this waits for the device."""
@@ -403,10 +412,15 @@ class Trainer:
         hits, total = self.ranks.sum(counts.tolist())
         return hits / total if total else None
 
-    def _state(self) -> dict[str, Any]:
-        plain = {"config": asdict(self.config), "shape": self.shape, "steps": self.steps, "history": self.history}
-        parts = {name: getattr(self, name).state_dict() for name in ("objective", "averaged", "optimizer")}
-        return {**plain, **parts, "best": self.best}
+    def _save(self, checkpoint: Path | None, feed: AnyFeed) -> None:
+        """All ranks call this, and the first writes."""
+        if checkpoint is None:
+            return
+        place = {"feed": feed.state_dict(), "tally": asdict(self.tally.over(self.ranks))}
+        if self.ranks.rank == 0:
+            plain = {"config": asdict(self.config), "shape": self.shape, "steps": self.steps, "history": self.history}
+            parts = {name: getattr(self, name).state_dict() for name in ("objective", "averaged", "optimizer")}
+            write_checkpoint(checkpoint, {**plain, **parts, **place, "best": self.best})
 
     def restore(self, state: dict[str, Any]) -> None:
         if tuple(state["shape"]) != self.shape:
@@ -416,3 +430,5 @@ class Trainer:
         for name in ("objective", "averaged", "optimizer"):
             getattr(self, name).load_state_dict(state[name])
         self.steps, self.history, self.best = state["steps"], state["history"], state["best"]
+        tally = Tally(**state.get("tally", {}))
+        self.tally = tally if self.ranks.rank == 0 else Tally(tally.steps, tally.seconds)  # so that sums count it once

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from .. import Batch, Database, InvalidInputError, Plan, Table
 from .._arrays import as_tensor
 from ..loader.epochs import GatherEpochs, GivenFeed, PlanEpochs, StoreLike, StreamEpochs
 from ..loader.order import Place
+from ..loader.ranks import Leg
 from ._inference import infer_layers
 from ._layers import labelled, step_of
 from ._rows import tensor_of
@@ -21,6 +23,7 @@ from ._rows import tensor_of
 __all__ = ["GatherDataset", "PlanDataset", "StreamDataset", "TensorBatch", "as_tensor", "infer"]
 
 _MAX_WORKERS = 256
+_MAX_LEGS_BYTES = 1 << 16
 
 
 def _each(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -33,7 +36,8 @@ class TensorBatch(Batch):
 
     epoch: int
     position: int
-    """How many batches come before it in this rank's epoch."""
+    """How many batches come before it in this rank's epoch, or since that was resumed by other ranks."""
+    _legs: tuple[Leg, ...] = dataclasses.field(default=(), repr=False)
 
     def _changed(self, change: Callable[[Any], Any]) -> TensorBatch:
         ids, features, payload = (_each(part, change) for part in (self.ids, self.features, self.payload))
@@ -50,7 +54,7 @@ class TensorBatch(Batch):
 
 def _as_tensors(batch: Batch, index: int, place: Place) -> TensorBatch:
     ids, features, payload = (_each(part, tensor_of) for part in (batch.ids, batch.features, batch.payload))
-    return TensorBatch(index, ids, features, payload, batch.is_padding, place.epoch, place.position)
+    return TensorBatch(index, ids, features, payload, batch.is_padding, *place)
 
 
 class StreamDataset(StreamEpochs, IterableDataset):
@@ -104,7 +108,7 @@ class GatherDataset(GatherEpochs, IterableDataset):
 
     def _finish(self, batch: Batch, note: Any, place: Place) -> TensorBatch:
         ids, features = tensor_of(batch.ids), tensor_of(batch.features)
-        return TensorBatch(batch.index, ids, features, batch.payload, False, place.epoch, place.position)
+        return TensorBatch(batch.index, ids, features, batch.payload, False, *place)
 
 
 class PlanDataset(PlanEpochs, IterableDataset):
@@ -122,8 +126,10 @@ class PlanDataset(PlanEpochs, IterableDataset):
     def __init__(self, plan: Plan, **options: Any) -> None:
         super().__init__(plan, **options)
         # These lie in shared memory, so that the workers of one pass tell those of the next, and persistent ones hear.
-        self._starts = torch.zeros((_MAX_WORKERS, 2), dtype=torch.int64).share_memory_()
-        """The place at which each worker's next pass begins."""
+        self._starts = torch.zeros((_MAX_WORKERS, 3), dtype=torch.int64).share_memory_()
+        """The epoch and position at which each worker's next pass begins, and how much of `_legs` counts."""
+        self._legs = torch.zeros(_MAX_LEGS_BYTES, dtype=torch.uint8).share_memory_()
+        """As JSON."""
         self._workers = torch.tensor(1).share_memory_()
         """How many the epoch is split over."""
         self._workers_began = torch.tensor(False).share_memory_()
@@ -131,12 +137,24 @@ class PlanDataset(PlanEpochs, IterableDataset):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        for cells in (self._starts, self._workers, self._workers_began):
+        for cells in (self._starts, self._legs, self._workers, self._workers_began):
             cells.share_memory_()  # a plain copy is private until now
 
+    def _set_start(self, workers: int | slice, place: Place) -> None:
+        legs = json.dumps(place.legs).encode() if place.legs else b""
+        if len(legs) > _MAX_LEGS_BYTES:
+            raise InvalidInputError(f"this epoch has changed ranks too often; call set_epoch({place.epoch + 1})")
+        self._legs[: len(legs)] = torch.tensor(list(legs))
+        self._starts[workers] = torch.tensor([place.epoch, place.position, len(legs)])
+
     def _set_starts(self, place: Place, first_worker: int = 0) -> None:
-        self._starts[first_worker:, 0] = place.epoch
-        self._starts[first_worker:, 1] = place.position + torch.arange(first_worker, _MAX_WORKERS)
+        self._set_start(slice(first_worker, None), place)
+        self._starts[first_worker:, 1] += torch.arange(first_worker, _MAX_WORKERS)
+
+    def _start_of(self, worker: int) -> Place:
+        epoch, position, size = self._starts[worker].tolist()
+        legs = json.loads(self._legs[:size].numpy().tobytes() or "[]")
+        return Place(epoch, position, tuple(Leg.checked(*leg) for leg in legs))
 
     def _move_to(self, place: Place) -> None:
         super()._move_to(place)
@@ -157,6 +175,11 @@ class PlanDataset(PlanEpochs, IterableDataset):
         self._follow_workers()
         return self._place.epoch
 
+    @property
+    def remaining(self) -> int:
+        self._follow_workers()
+        return super().remaining
+
     def set_epoch(self, epoch: int) -> None:
         self._follow_workers()
         super().set_epoch(epoch)
@@ -171,8 +194,8 @@ class PlanDataset(PlanEpochs, IterableDataset):
                 f"device={self._device!r} cannot be used in a DataLoader's workers: pass num_workers=0, "
                 "since native threads already read ahead, or move the batches in the training loop"
             )
-        start = Place(*self._starts[worker].tolist())
-        if worker < start.position < len(self) and self._workers != workers:
+        start = self._start_of(worker)
+        if worker < start.position < self._share.after(start.legs).length and self._workers != workers:
             raise InvalidInputError(
                 f"the position was saved in an epoch split over {int(self._workers)} workers, but there are {workers} "
                 "now; finish that epoch with as many (0 counts as 1)"
@@ -182,7 +205,7 @@ class PlanDataset(PlanEpochs, IterableDataset):
         self._workers_began.fill_(info is not None)
         if info is None:
             return super().__iter__()
-        self._starts[worker] = torch.tensor([start.epoch + 1, worker])
+        self._set_start(worker, Place(start.epoch + 1, worker))
         if worker == 0:
             self._set_starts(Place(start.epoch + 1, 0), workers)
         self._place = start
@@ -213,14 +236,20 @@ class PlanDataset(PlanEpochs, IterableDataset):
                 "only the training loop knows how far a DataLoader's workers have been read: "
                 "call state_dict(after=batch), or between epochs call set_epoch first"
             )
-        place = self._place if after is None else Place(after.epoch, after.position + 1)
+        place = self._place if after is None else Place(after.epoch, after.position + 1, after._legs)
         return self._state_at(place) | {"workers": int(self._workers)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         place = self._saved_place(state)
+        info = get_worker_info()  # torchdata's StatefulDataLoader hands each worker the state that it took from it
+        if info and self._is_redivided(state):
+            raise InvalidInputError(
+                "a worker's own state does not say how far the others were, so other ranks cannot take it up; "
+                "save dataset.state_dict(after=batch), and load it into the dataset"
+            )
         self._workers.fill_(state.get("workers", 1))
-        if info := get_worker_info():  # torchdata's StatefulDataLoader hands each worker the state that it took from it
-            self._starts[info.id] = torch.tensor(place)
+        if info:
+            self._set_start(info.id, place)
         else:
             super().load_state_dict(state)
 

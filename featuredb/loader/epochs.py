@@ -6,6 +6,7 @@ import collections
 import contextlib
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
@@ -14,12 +15,14 @@ from .. import open as open_store
 from .._arrays import as_flat_ids, whole_number
 from ..plan.order import part
 from ..snapshot import reopened
-from .order import LaunchedShare, Place
+from .order import Place
+from .ranks import LaunchedShare, Leg
 
 Self = TypeVar("Self", bound="Epochs")
 StoreLike = Database | Snapshot | str | os.PathLike[str]
 
 _END = object()
+_OF_DIVISION = ("world_size", "uneven", "batches")  # the settings that change with the number of ranks
 _LONG_EPOCH_BATCHES = 256  # reading on into the next epoch then wastes little, should there be none
 _LOOK_AHEAD_GROWTH = 4  # short epochs are read ahead by up to so many times as many as have been begun
 
@@ -67,7 +70,7 @@ class Epochs:
         with contextlib.closing(self._rest(self._place)) as rest:
             for batch, note in rest:
                 place = self._place
-                self._place = Place(place.epoch, place.position + 1)
+                self._place = Place(place.epoch, place.position + 1, place.legs)
                 yield self._finish(batch, note, place)
                 if self._pass is not this_pass:
                     raise InvalidInputError(
@@ -81,6 +84,12 @@ class Epochs:
         """The number of the running epoch, or else of the next."""
         return self._place.epoch
 
+    @property
+    def remaining(self) -> int:
+        """How many batches this rank has yet to get in that epoch. `len` is always that of a whole one."""
+        length = self._share.after(self._place.legs).length if self._share else len(self)
+        return max(length - self._place.position, 0)
+
     def _move_to(self, place: Place) -> None:
         self._place, self._pass = place, None
 
@@ -88,37 +97,64 @@ class Epochs:
         """Choose the next pass. A position restored for this same epoch is kept."""
         if whole_number(epoch, "the epoch's number") >= 2**62:
             raise InvalidInputError(f"the epoch's number must be below 2^62, not {epoch!r}")
+        if self._pass and self._place.legs and self.remaining:
+            warnings.warn(
+                f"{self.remaining} batches of epoch {self.epoch}, which other ranks began, were never asked for; "
+                "count its steps by `remaining`, and not by `len`",
+                stacklevel=2,
+            )
         if self._restored and self._restored.epoch != epoch:
             self._restored = None
         self._move_to(self._restored or Place(int(epoch), 0))
 
     def _state_at(self, place: Place) -> dict[str, Any]:
-        longest = self._share.longest if self._share else self._length
+        longest = self._share.after(place.legs).longest if self._share else self._length
         is_finished = longest is not None and 0 < longest <= place.position
-        return {**place._asdict(), "is_finished": is_finished, "settings": self._settings()}
+        legs = [[*leg[:-1], list(leg.steps)] for leg in place.legs]
+        return place._asdict() | {"legs": legs, "is_finished": is_finished, "settings": self._settings()}
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and how many of its batches have been yielded, in types that JSON takes."""
         return self._state_at(self._place)
 
+    def _is_redivided(self, state: dict[str, Any]) -> bool:
+        """A state that does not count all the ranks' batches, as an earlier release's, cannot be."""
+        share, saved = self._share, state["settings"]
+        if share is None or "all_batches" not in saved:
+            return False
+        return saved.get("world_size") != share.world_size or saved.get("uneven", share.uneven) != share.uneven
+
     def _saved_place(self, state: Any, but: str = "") -> Place:
         """A setting that the state lacks, as an earlier release's may, is not compared."""
-        if not isinstance(state, dict) or not {*Place._fields, "settings"} <= state.keys():
+        if not (
+            isinstance(state, dict) and {"epoch", "position"} <= state.keys() and type(state.get("settings")) is dict
+        ):
             raise InvalidInputError(f"{state!r:.60} did not come from state_dict")
-        place = Place(*(whole_number(state[key], f"the saved {key}") for key in Place._fields))
+        epoch, saved = whole_number(state["epoch"], "the saved epoch"), state["settings"]
+        legs = tuple(Leg.checked(*leg) for leg in state.get("legs", ()))
+        last = Leg.checked(
+            saved.get("world_size", 1), saved.get("uneven", "keep"), state.get("workers", 1), state["position"]
+        )
         if state.get("is_finished"):
-            return Place(place.epoch, place.position if self._length is None else self._length)
-        for key, value in self._settings().items() if place.position else ():
-            saved = state["settings"].get(key, value)
-            if key != but and saved != value:
+            return Place(epoch, self._share.longest if self._share else self._length or last.steps[0])
+        if not legs and not any(last.steps):
+            return Place(epoch, 0)
+        is_redivided = self._is_redivided(state)
+        for key, value in self._settings().items():
+            if saved.get(key, value) != value and key != but and not (is_redivided and key in _OF_DIVISION):
                 raise InvalidInputError(
-                    f"the position was saved with {key}={saved!r}, but now {key}={value!r}; "
-                    f"to go on from the next epoch, call set_epoch({place.epoch + 1}) instead"
+                    f"the position was saved with {key}={saved[key]!r}, but now {key}={value!r}; "
+                    f"to go on from the next epoch, call set_epoch({epoch + 1}) instead"
                 )
-        return place
+        if is_redivided:
+            return Place(epoch, 0, (*legs, last) if any(last.steps) else legs)
+        return Place(epoch, last.steps_of(self._share.rank if self._share else 0), legs)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on from where `state` was taken. One rank's state serves every rank."""
+        """Make the next pass go on from where `state` was taken. Another number of ranks shares what is left.
+
+        One rank's state serves every rank. If they did not step together, put a list of all theirs in its "position".
+        """
         self._restored = self._saved_place(state)
         self._move_to(Place(self._restored.epoch + 1, 0) if state.get("is_finished") else self._restored)
 
@@ -164,9 +200,10 @@ class PlanEpochs(Epochs):
     def _rest(self, place: Place, workers: int = 1) -> Generator[tuple[Batch, None], None, None]:
         """Workers are asked in turn, so position p is batch `p // workers` of the share's part `p % workers`."""
         done, worker = divmod(place.position, workers)
-        rest = part(self._share.length, worker, workers)[done:]
-        chosen = itertools.islice(self._share.numbers(rest.start), len(rest))
-        is_shared = self._share.world_size * workers > 1
+        share = self._share.after(place.legs)
+        rest = part(share.length, worker, workers)[done:]
+        chosen = itertools.islice(share.numbers(rest.start), len(rest))
+        is_shared = share.world_size * workers > 1
         with self._plan._replay(place.epoch, chosen, is_shared, **self._order, **self._reading) as self._replay:
             yield from zip(self._replay, itertools.repeat(None))
 
@@ -321,7 +358,7 @@ class StreamEpochs(Epochs):
         """The stream, about to give the batch at that place."""
         stream = self._open()
         at, self._stream_place = self._stream_place, None
-        if at and place == (at.epoch + 1, 0) and self._notes and self._notes[0] is _END:
+        if at and place == Place(at.epoch + 1, 0) and self._notes and self._notes[0] is _END:
             next(stream)
             self._notes.popleft()
         elif at != place:
@@ -341,7 +378,7 @@ class StreamEpochs(Epochs):
             if (note := self._notes.popleft()) is _END:
                 self._stream_place = Place(place.epoch + 1, 0)
                 return
-            place = self._stream_place = Place(place.epoch, place.position + 1)
+            place = self._stream_place = Place(place.epoch, place.position + 1, place.legs)
             yield batch, note
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,10 +1,9 @@
-"""Which seeds make each batch of an epoch, and which batches are this rank's."""
+"""Which seeds make each batch of an epoch."""
 
 from __future__ import annotations
 
 import copy
 import itertools
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import xxhash
 from .. import InvalidInputError
 from .._arrays import as_flat_ids, check_range, whole_number
 from ..io.kernels import mix
-from ..plan.order import RankShare
+from .ranks import LaunchedShare, Leg
 
 _LISTED_SEEDS = 1 << 21  # more are shuffled by arithmetic, with no list of them
 _BLOCK_SEEDS = 1 << 16
@@ -28,41 +27,8 @@ Picked = tuple[np.ndarray, int, bool]
 class Place(NamedTuple):
     epoch: int
     position: int
-
-
-def _launched() -> tuple[int | None, int]:
-    """The rank and world size of torch.distributed, or else of torchrun's variables."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return int(rank) if rank.isdecimal() else None, int(size) if size.isdecimal() else 1
-
-
-class LaunchedShare(RankShare):
-    """By a loader's rules: the rank is the launcher's unless it is given, and only a shuffled pass pads by default."""
-
-    def __init__(self, count: int, rank: Any, world_size: Any, uneven: str | None, is_shuffled: bool) -> None:
-        self._is_given = world_size is not None
-        self.check_world()
-        world_size = whole_number(1 if world_size is None else world_size, "world_size", 1)
-        if rank is None and world_size > 1:
-            rank, launched_size = _launched()
-            if rank is None or launched_size != world_size:
-                raise InvalidInputError(f"world_size={world_size} needs a rank, as no launcher has started so many")
-        default = "pad" if is_shuffled else "keep"
-        super().__init__(count, rank or 0, world_size, default if uneven is None else uneven)
-
-    def check_world(self) -> None:
-        if not self._is_given and (size := _launched()[1]) > 1:
-            raise InvalidInputError(
-                f"this is one of {size} ranks, so world_size must be given: world_size={size} if every rank has the "
-                "same seeds or plan and takes a share, or world_size=1 if these are this rank's own"
-            )
-
-    def settings(self) -> dict[str, Any]:
-        own = {"all_batches": self.count, "world_size": self.world_size}
-        return own | ({"uneven": self.uneven} if self.world_size > 1 else {})
+    """How many batches this rank has taken, since the last leg if there are any."""
+    legs: tuple[Leg, ...] = ()
 
 
 def seed_of(*key: int) -> int:
@@ -134,15 +100,19 @@ class Batching:
         if not is_sized and self.share.world_size > 1:
             raise InvalidInputError("ranks can share only a sampler that has a length; pass world_size=1")
 
+    @property
+    def _has_own_generator(self) -> bool:
+        """Ranks must draw alike, and so must a resumed run, unless the caller keeps a generator for it."""
+        return self.share.world_size == 1 and getattr(self._drawer, "generator", None) is not None
+
     def settings(self) -> dict[str, Any]:
         shuffle = "computed" if self._shuffle and self._seed_count > _LISTED_SEEDS else self._shuffle
         own = {"seed": self.seed, "batch_size": self.batch_size, "shuffle": shuffle, "drop_last": self._drop_last}
+        own["uses_samplers_generator"] = self._has_own_generator
         return {"batches": self.share.longest} | own | self.share.settings()
 
     def _given_batches(self, epoch: int) -> Iterator[Any]:
-        """Ranks must draw alike, and so must a resumed run, unless the caller keeps a generator for it."""
-        is_own = self.share.world_size == 1 and getattr(self._drawer, "generator", None) is not None
-        items = iter(self.given if is_own else _reseeded(self.given, seed_of(self.seed, epoch)))
+        items = iter(self.given if self._has_own_generator else _reseeded(self.given, seed_of(self.seed, epoch)))
         if self._is_batched:
             yield from items
         while batch := list(itertools.islice(items, self.batch_size)):
@@ -178,5 +148,5 @@ class Batching:
     def batches(self, place: Place) -> Iterator[Picked]:
         """The rest of that epoch."""
         endless = zip(itertools.count(place.position), itertools.repeat(False))
-        numbers = endless if self.length is None else self.share.numbers(place.position)
+        numbers = endless if self.length is None else self.share.after(place.legs).numbers(place.position)
         return (self._from_seeds if self.given is None else self._from_sampler)(place.epoch, numbers)

@@ -190,8 +190,8 @@ class SamplingLoader(StreamEpochs):
         return self._neighbor_feed.batching.settings() | self._neighbor_feed.settings
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on from where `state` was taken. One rank's state serves every rank. Unless this
-        loader was given a seed, it takes the saved one."""
+        """Make the next pass go on from where `state` was taken. One rank's state serves every rank, and another
+        number of ranks shares what is left. Unless this loader was given a seed, it takes the saved one."""
         if not self._is_seed_given:
             self._saved_place(state, but="seed")
             self._neighbor_feed.batching.seed = whole_number(state["settings"].get("seed"), "the saved seed", None)
