@@ -159,10 +159,12 @@ class OnlineFeed:
         """Rank 0's serves all, since it has a batch at every step."""
         own = self.dataset.state_dict()
         taken = self._taken_before.get(own["epoch"], 0) + own["position"] * self._ranks.size
-        return {"epoch": own["epoch"], "taken": taken}
+        return {"epoch": own["epoch"], "taken": taken, "checksum": self._draws.task.checksum}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._taken_before[state["epoch"]] = state["taken"]
+        """Other training edges or labels make other batches, of which none has been taken."""
+        if state["checksum"] == self._draws.task.checksum:
+            self._taken_before[state["epoch"]] = state["taken"]
 
 
 class PlanFeed:

@@ -161,28 +161,11 @@ class PlanDataset(PlanEpochs, IterableDataset):
         self._set_starts(place)
         self._workers_began.fill_(False)
 
-    def _follow_workers(self) -> None:
+    def _now(self) -> Place:
+        """Once workers have begun a pass, it is the start of the next."""
         if self._workers_began and not get_worker_info():
             self._place, self._pass, self._restored = Place(int(self._starts[0, 0]), 0), None, None
-
-    def _upcoming(self) -> Place:
-        self._follow_workers()
-        return super()._upcoming()
-
-    @property
-    def epoch(self) -> int:
-        """The number of the running epoch; or of the next, if there is none or workers run it."""
-        self._follow_workers()
-        return self._place.epoch
-
-    @property
-    def remaining(self) -> int:
-        self._follow_workers()
-        return super().remaining
-
-    def set_epoch(self, epoch: int) -> None:
-        self._follow_workers()
-        super().set_epoch(epoch)
+        return self._place
 
     def __iter__(self) -> Iterator[TensorBatch]:
         info = get_worker_info()
@@ -200,7 +183,7 @@ class PlanDataset(PlanEpochs, IterableDataset):
                 f"the position was saved in an epoch split over {int(self._workers)} workers, but there are {workers} "
                 "now; finish that epoch with as many (0 counts as 1)"
             )
-        self._follow_workers()
+        self._place = self._now()
         self._workers.fill_(workers)
         self._workers_began.fill_(info is not None)
         if info is None:

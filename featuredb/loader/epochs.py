@@ -58,8 +58,13 @@ class Epochs:
             raise TypeError("the batches that were given have no length")
         return self._length
 
+    def _now(self) -> Place:
+        """The place, after catching up with any other process that moves it."""
+        return self._place
+
     def _upcoming(self) -> Place:
-        return Place(self._place.epoch + 1, 0) if self._pass else self._place
+        place = self._now()
+        return Place(place.epoch + 1, 0) if self._pass else place
 
     def __iter__(self) -> Iterator[Any]:
         """A pass begins with its first batch, since trainers make iterators that they never use."""
@@ -82,13 +87,14 @@ class Epochs:
     @property
     def epoch(self) -> int:
         """The number of the running epoch, or else of the next."""
-        return self._place.epoch
+        return self._now().epoch
 
     @property
     def remaining(self) -> int:
         """How many batches this rank has yet to get in that epoch. `len` is always that of a whole one."""
-        length = self._share.after(self._place.legs).length if self._share else len(self)
-        return max(length - self._place.position, 0)
+        place = self._now()
+        length = self._share.after(place.legs).length if self._share else len(self)
+        return max(length - place.position, 0)
 
     def _move_to(self, place: Place) -> None:
         self._place, self._pass = place, None
@@ -97,9 +103,9 @@ class Epochs:
         """Choose the next pass. A position restored for this same epoch is kept."""
         if whole_number(epoch, "the epoch's number") >= 2**62:
             raise InvalidInputError(f"the epoch's number must be below 2^62, not {epoch!r}")
-        if self._pass and self._place.legs and self.remaining:
+        if self._now().legs and self._pass and self.remaining:
             warnings.warn(
-                f"{self.remaining} batches of epoch {self.epoch}, which other ranks began, were never asked for; "
+                f"epoch {self.epoch}, which other ranks began, is left with {self.remaining} of its batches unread; "
                 "count its steps by `remaining`, and not by `len`",
                 stacklevel=2,
             )
@@ -126,15 +132,13 @@ class Epochs:
 
     def _saved_place(self, state: Any, but: str = "") -> Place:
         """A setting that the state lacks, as an earlier release's may, is not compared."""
-        if not (
-            isinstance(state, dict) and {"epoch", "position"} <= state.keys() and type(state.get("settings")) is dict
-        ):
+        saved = state.get("settings") if isinstance(state, dict) else None
+        if not isinstance(saved, dict) or not {"epoch", "position"} <= state.keys():
             raise InvalidInputError(f"{state!r:.60} did not come from state_dict")
-        epoch, saved = whole_number(state["epoch"], "the saved epoch"), state["settings"]
+        epoch = whole_number(state["epoch"], "the saved epoch")
         legs = tuple(Leg.checked(*leg) for leg in state.get("legs", ()))
-        last = Leg.checked(
-            saved.get("world_size", 1), saved.get("uneven", "keep"), state.get("workers", 1), state["position"]
-        )
+        division = saved.get("world_size", 1), saved.get("uneven", "keep"), state.get("workers", 1)
+        last = Leg.checked(*division, state["position"])
         if state.get("is_finished"):
             return Place(epoch, self._share.longest if self._share else self._length or last.steps[0])
         if not legs and not any(last.steps):

@@ -141,7 +141,7 @@ def test_a_trainer_that_counts_by_len_is_warned(makers):
     loader = makers["nodes"](rank=0, world_size=2)
     loader.load_state_dict(first.state_dict())
     list(itertools.islice(loader, len(loader) - 5))
-    with pytest.warns(UserWarning, match="2 batches of epoch 0"):
+    with pytest.warns(UserWarning, match="epoch 0.* 2 of its batches"):
         loader.set_epoch(1)
 
 

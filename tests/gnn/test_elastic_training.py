@@ -86,6 +86,13 @@ def test_a_place_in_other_hosts_plans_is_warned_of(db, tmp_path):
         assert len(go_on(db, path, None)) == 18
 
 
+def test_an_epoch_begins_again_once_the_training_nodes_have_changed(db, data, tmp_path):
+    go_on(db, path := tmp_path / "run.pt", 3)
+    with db.write() as tx:
+        tx.put("train_idx", data["train_idx"][:100])
+    assert sorted(seed for batch in go_on(db, path, 5) for seed in batch) == sorted(data["train_idx"][:100])
+
+
 def test_checkpoint_steps_needs_a_checkpoint(db):
     with pytest.raises(fdb.InvalidInputError, match="checkpoint_steps needs a checkpoint"):
         gnn.train(db, checkpoint_steps=5)
