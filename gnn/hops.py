@@ -1,4 +1,4 @@
-"""`hops`: inputs that hold propagated features, in stores that last as long as a run."""
+"""`hops` and `last_hop`: inputs that hold propagated features, in stores that last as long as a run."""
 
 from __future__ import annotations
 
@@ -16,12 +16,9 @@ from .config import Config
 from .features import check_finite, to_tensor
 from .graphs import GraphView
 from .ranks import Ranks
+from .samplers import Block, Sample
 
 _CHUNK_BYTES = 8 << 20
-
-
-def input_width(features: int, hops: int) -> int:
-    return (hops + 1) * features + 1 if hops else features
 
 
 def _step(table: fdb.Table) -> int:
@@ -29,8 +26,10 @@ def _step(table: fdb.Table) -> int:
 
 
 def _write(path: Path, x: fdb.Table, graph: GraphView, config: Config) -> None:
-    """`[X, PX, PPX, ..., log(1 + degree)]`, where P takes the mean over the view's neighbours."""
-    names, memory = [f"x{hop}" for hop in range(1, config.hops + 1)], "10%" if config.memory is None else config.memory
+    """`[X, PX, PPX, ..., log(1 + degree)]`, where P takes the mean over the view's neighbours. For `last_hop`, the rows
+    of PX follow those of X instead."""
+    names = [f"x{hop}" for hop in range(1, (config.hops or 1) + 1)]
+    memory = "10%" if config.memory is None else config.memory
     with fdb.open(path, "a") as db:
         with db.write() as tx:
             tx.put("x", x)
@@ -42,11 +41,29 @@ def _write(path: Path, x: fdb.Table, graph: GraphView, config: Config) -> None:
                 parts = [table[at : at + step] for table in tables] + [np.log1p(graph.degree[at : at + step])]
                 yield np.concatenate([part.reshape(len(part), -1).astype(np.float32) for part in parts], axis=1)
 
+        def stacked(tables: list[fdb.Table]) -> Iterator[np.ndarray]:
+            step = _step(tables[-1])
+            return (table[at : at + step].astype(np.float32) for table in tables for at in range(0, len(x), step))
+
         with db.write() as tx:
-            tx.put("x", joined([db.table(name, cache=0) for name in ("x", *names)]))
+            tx.put("x", (stacked if config.last_hop else joined)([db.table(name, cache=0) for name in ("x", *names)]))
             for name in names:
                 tx.drop(name)
         db.gc()
+
+
+def with_stand_ins(sample: Sample, graph: GraphView) -> Sample:
+    """One layer deeper: each node that has edges gets one, from the row that has the mean over them."""
+    nodes, degree = sample.n_id, graph.degree[sample.n_id]
+    owners = np.flatnonzero(degree)
+    block = Block(
+        src=torch.arange(len(nodes), len(nodes) + len(owners)),
+        dst=torch.from_numpy(owners),
+        importance=torch.ones(len(owners)),
+        degree=torch.from_numpy(np.concatenate([degree, degree[owners]])),
+        num_dst=len(nodes),
+    )
+    return Sample(np.concatenate([nodes, graph.num_nodes + nodes[owners]]), [block, *sample.blocks])
 
 
 def check_features(x: fdb.Table) -> None:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 import featuredb as fdb
 
 from .batching import chunks
-from .features import check_finite, to_tensor
+from .config import Config
+from .features import check_finite, on_device, to_tensor
 from .graphs import GraphView
 
 _SCORED_BYTES = 4 << 20  # of candidates' features, which the adaptive sampler holds at a time
@@ -39,7 +40,7 @@ class Block:
 
     def to(self, device: torch.device) -> Block:
         tensors = (self.src, self.dst, self.importance, self.degree)
-        src, dst, importance, degree = (tensor.to(device, non_blocking=True) for tensor in tensors)
+        src, dst, importance, degree = (on_device(tensor, device) for tensor in tensors)
         return Block(src, dst, importance, degree, self.num_dst)
 
 
@@ -227,3 +228,22 @@ class AdaptiveSampler(LayerWiseSampler):
         message = block.gcn_weight[drawn] * hidden.detach().float().norm(dim=1)[src]
         total_score = (importance * gain).sum()
         return torch.log(total_score * (importance * message**2 / (links * gain)).sum() + 1e-12)
+
+
+def named_sampler(config: Config, x: fdb.Table) -> Sampler:
+    layer_wise = {"bi-diffusion": BiDiffusionSampler, "uniform": UniformSampler, "fastgcn": FastGCNSampler}
+    match config.sampler_name:
+        case "full":
+            return FullSampler()
+        case "node-wise":
+            return NodeWiseSampler(config.fanout)
+        case "none":
+            return NoSampler()
+        case "adaptive":
+            return AdaptiveSampler(x, config.samples)
+    return layer_wise[config.sampler_name](config.samples)
+
+
+def evaluation_sampler(config: Config) -> Sampler:
+    """Takes every neighbour, until that would add more than `eval_samples` nodes to a layer."""
+    return NoSampler() if config.sampler_name == "none" else BiDiffusionSampler(config.eval_samples)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -12,16 +13,17 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import Batch, Database, InvalidInputError, Plan, Table
 from .._arrays import as_tensor
-from .._sizes import Size
-from ..loader.epochs import GivenFeed, PlanEpochs, StoreLike, StreamEpochs
+from ..loader.epochs import GatherEpochs, GivenFeed, PlanEpochs, StoreLike, StreamEpochs
 from ..loader.order import Place
-from ._inference import device_of, infer_steps
-from ._layers import label_of, prepared, step_of
+from ..loader.ranks import Leg
+from ._inference import infer_layers
+from ._layers import labelled, step_of
 from ._rows import tensor_of
 
-__all__ = ["PlanDataset", "StreamDataset", "TensorBatch", "as_tensor", "infer"]
+__all__ = ["GatherDataset", "PlanDataset", "StreamDataset", "TensorBatch", "as_tensor", "infer"]
 
 _MAX_WORKERS = 256
+_MAX_LEGS_BYTES = 1 << 16
 
 
 def _each(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -34,7 +36,8 @@ class TensorBatch(Batch):
 
     epoch: int
     position: int
-    """How many batches come before it in this rank's epoch."""
+    """How many batches come before it in this rank's epoch, or since that was resumed by other ranks."""
+    _legs: tuple[Leg, ...] = dataclasses.field(default=(), repr=False)
 
     def _changed(self, change: Callable[[Any], Any]) -> TensorBatch:
         ids, features, payload = (_each(part, change) for part in (self.ids, self.features, self.payload))
@@ -49,9 +52,9 @@ class TensorBatch(Batch):
         return self._changed(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
 
 
-def _as_tensors(batch: Batch, index: int, epoch: int, position: int) -> TensorBatch:
+def _as_tensors(batch: Batch, index: int, place: Place) -> TensorBatch:
     ids, features, payload = (_each(part, tensor_of) for part in (batch.ids, batch.features, batch.payload))
-    return TensorBatch(index, ids, features, payload, batch.is_padding, epoch, position)
+    return TensorBatch(index, ids, features, payload, batch.is_padding, *place)
 
 
 class StreamDataset(StreamEpochs, IterableDataset):
@@ -85,7 +88,27 @@ class StreamDataset(StreamEpochs, IterableDataset):
         return super().__iter__()
 
     def _finish(self, batch: Batch, note: Any, place: Place) -> TensorBatch:
-        return _as_tensors(batch, place.position, *place)
+        return _as_tensors(batch, place.position, place)
+
+
+class GatherDataset(GatherEpochs, IterableDataset):
+    """As `StreamDataset`, for `batches` that depend on the steps before them: it draws none ahead.
+
+    `table` is a handle, whose cache it reads through. A payload may hold anything, and comes back as it is.
+
+    Example:
+        for batch in GatherDataset(db.table("x", cache="10%"), sample_epoch):
+            step(batch.features)
+    """
+
+    def __iter__(self) -> Iterator[TensorBatch]:
+        if get_worker_info():
+            raise InvalidInputError("every worker would give all of a GatherDataset's batches; pass num_workers=0")
+        return super().__iter__()
+
+    def _finish(self, batch: Batch, note: Any, place: Place) -> TensorBatch:
+        ids, features = tensor_of(batch.ids), tensor_of(batch.features)
+        return TensorBatch(batch.index, ids, features, batch.payload, False, *place)
 
 
 class PlanDataset(PlanEpochs, IterableDataset):
@@ -93,7 +116,7 @@ class PlanDataset(PlanEpochs, IterableDataset):
 
     Iterate over it, or over `DataLoader(dataset, batch_size=None, num_workers=n)`, whose workers each replay one
     contiguous part. Each pass is the next epoch. `options` are `shuffle`, `seed`, `rank`, `world_size`, `uneven`,
-    `prefetch`, `device` and `device_memory`, as for `plan.epoch`.
+    `prefetch`, `threads`, `device` and `device_memory`, as for `plan.epoch`.
 
     Example:
         for batch in PlanDataset(plan, shuffle=True):
@@ -103,8 +126,10 @@ class PlanDataset(PlanEpochs, IterableDataset):
     def __init__(self, plan: Plan, **options: Any) -> None:
         super().__init__(plan, **options)
         # These lie in shared memory, so that the workers of one pass tell those of the next, and persistent ones hear.
-        self._starts = torch.zeros((_MAX_WORKERS, 2), dtype=torch.int64).share_memory_()
-        """The place at which each worker's next pass begins."""
+        self._starts = torch.zeros((_MAX_WORKERS, 3), dtype=torch.int64).share_memory_()
+        """The epoch and position at which each worker's next pass begins, and how much of `_legs` counts."""
+        self._legs = torch.zeros(_MAX_LEGS_BYTES, dtype=torch.uint8).share_memory_()
+        """As JSON."""
         self._workers = torch.tensor(1).share_memory_()
         """How many the epoch is split over."""
         self._workers_began = torch.tensor(False).share_memory_()
@@ -112,31 +137,35 @@ class PlanDataset(PlanEpochs, IterableDataset):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        for cells in (self._starts, self._workers, self._workers_began):
+        for cells in (self._starts, self._legs, self._workers, self._workers_began):
             cells.share_memory_()  # a plain copy is private until now
 
+    def _set_start(self, workers: int | slice, place: Place) -> None:
+        legs = json.dumps(place.legs).encode() if place.legs else b""
+        if len(legs) > _MAX_LEGS_BYTES:
+            raise InvalidInputError(f"this epoch has changed ranks too often; call set_epoch({place.epoch + 1})")
+        self._legs[: len(legs)] = torch.tensor(list(legs))
+        self._starts[workers] = torch.tensor([place.epoch, place.position, len(legs)])
+
     def _set_starts(self, place: Place, first_worker: int = 0) -> None:
-        self._starts[first_worker:, 0] = place.epoch
-        self._starts[first_worker:, 1] = place.position + torch.arange(first_worker, _MAX_WORKERS)
+        self._set_start(slice(first_worker, None), place)
+        self._starts[first_worker:, 1] += torch.arange(first_worker, _MAX_WORKERS)
+
+    def _start_of(self, worker: int) -> Place:
+        epoch, position, size = self._starts[worker].tolist()
+        legs = json.loads(self._legs[:size].numpy().tobytes() or "[]")
+        return Place(epoch, position, tuple(Leg.checked(*leg) for leg in legs))
 
     def _move_to(self, place: Place) -> None:
         super()._move_to(place)
         self._set_starts(place)
         self._workers_began.fill_(False)
 
-    def _follow_workers(self) -> None:
+    def _now(self) -> Place:
+        """Once workers have begun a pass, it is the start of the next."""
         if self._workers_began and not get_worker_info():
             self._place, self._pass, self._restored = Place(int(self._starts[0, 0]), 0), None, None
-
-    @property
-    def epoch(self) -> int:
-        """The number of the running epoch; or of the next, if there is none or workers run it."""
-        self._follow_workers()
-        return self._place.epoch
-
-    def set_epoch(self, epoch: int) -> None:
-        self._follow_workers()
-        super().set_epoch(epoch)
+        return self._place
 
     def __iter__(self) -> Iterator[TensorBatch]:
         info = get_worker_info()
@@ -148,46 +177,37 @@ class PlanDataset(PlanEpochs, IterableDataset):
                 f"device={self._device!r} cannot be used in a DataLoader's workers: pass num_workers=0, "
                 "since native threads already read ahead, or move the batches in the training loop"
             )
-        start = Place(*self._starts[worker].tolist())
-        if worker < start.position < len(self) and self._workers != workers:
+        start = self._start_of(worker)
+        if worker < start.position < self._share.after(start.legs).length and self._workers != workers:
             raise InvalidInputError(
                 f"the position was saved in an epoch split over {int(self._workers)} workers, but there are {workers} "
                 "now; finish that epoch with as many (0 counts as 1)"
             )
-        self._follow_workers()
+        self._place = self._now()
         self._workers.fill_(workers)
         self._workers_began.fill_(info is not None)
         if info is None:
             return super().__iter__()
-        self._starts[worker] = torch.tensor([start.epoch + 1, worker])
+        self._set_start(worker, Place(start.epoch + 1, worker))
         if worker == 0:
             self._set_starts(Place(start.epoch + 1, 0), workers)
         self._place = start
         return self._part(start, workers)
 
-    def _rest(self, place: Place, **changes: Any) -> Any:
-        if not changes:
+    def _rest(self, place: Place, workers: int = 1) -> Any:
+        if not get_worker_info():
             self._set_starts(Place(place.epoch + 1, 0))
-        return super()._rest(place, **changes)
+        return super()._rest(place, workers)
 
     def _part(self, start: Place, workers: int) -> Iterator[TensorBatch]:
-        """A DataLoader asks its workers in turn, so position p is batch `p // workers` of part `p % workers`."""
-        assert self._share
         self._share.check_world()
-        done, part = divmod(start.position, workers)
-        if self._share.world_size == 1:  # as ranks of their own, the workers share one hot cache
-            changes = {"rank": part, "world_size": workers, "uneven": "keep", "start": done}
-        else:
-            each, extra = divmod(len(self), workers)
-            changes = {"start": part * each + min(part, extra) + done}
-        for position, (batch, _) in zip(
-            range(start.position, len(self), workers), self._rest(start, **changes), strict=False
-        ):
-            self._place = Place(start.epoch, position + workers)
-            yield self._finish(batch, None, Place(start.epoch, position))
+        for batch, _ in self._rest(start, workers):
+            place = self._place
+            self._place = place._replace(position=place.position + workers)
+            yield self._finish(batch, None, place)
 
     def _finish(self, batch: Batch, note: Any, place: Place) -> TensorBatch:
-        return _as_tensors(batch, batch.index, *place)
+        return _as_tensors(batch, batch.index, place)
 
     def state_dict(self, after: TensorBatch | None = None) -> dict[str, Any]:
         """The epoch and the position in it, in types that JSON takes.
@@ -199,45 +219,38 @@ class PlanDataset(PlanEpochs, IterableDataset):
                 "only the training loop knows how far a DataLoader's workers have been read: "
                 "call state_dict(after=batch), or between epochs call set_epoch first"
             )
-        place = self._place if after is None else Place(after.epoch, after.position + 1)
+        place = self._place if after is None else Place(after.epoch, after.position + 1, after._legs)
         return self._state_at(place) | {"workers": int(self._workers)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         place = self._saved_place(state)
+        info = get_worker_info()  # torchdata's StatefulDataLoader hands each worker the state that it took from it
+        if info and self._is_redivided(state):
+            raise InvalidInputError(
+                "a worker's own state does not say how far the others were, so other ranks cannot take it up; "
+                "save dataset.state_dict(after=batch), and load it into the dataset"
+            )
         self._workers.fill_(state.get("workers", 1))
-        if info := get_worker_info():  # torchdata's StatefulDataLoader hands each worker the state that it took from it
-            self._starts[info.id] = torch.tensor(place)
+        if info:
+            self._set_start(info.id, place)
         else:
             super().load_state_dict(state)
 
 
 def infer(
-    layers: Sequence[Callable[..., torch.Tensor]],
-    db: Database | str | os.PathLike[str],
-    out: str,
-    *,
-    table: str = "x",
-    graph: str = "graph",
-    weight: str | None = "auto",
-    memory: Size = "10%",
-    device: Any = None,
-    replace: bool = False,
-    progress: bool | None = None,
+    layers: Sequence[Callable[..., torch.Tensor]], db: Database | str | os.PathLike[str], out: str, **options: Any
 ) -> Table:
     """As `featuredb.adapters.pyg.infer`, for `layers`, a list of callables, without PyG.
 
     Each takes `x` alone, or `(x, edge_index)` for some nodes and all their neighbours, the former first. If it names
     them, it also gets `batch_size`, the number of the former; `n_id`, every row's node; and `edge_weight`.
 
-    `db`, `out`, `table`, `graph`, `weight`, `memory`, `device`, `replace`, `progress` and the errors are as there.
+    `db`, `out`, `options` and the errors are as there.
 
     Example:
         layers = [lambda x, edges: x.index_add(0, edges[1], x[edges[0]]), torch.relu]
         featuredb.adapters.torch.infer(layers, db, out="sums")
     """
-    if not isinstance(layers, list | tuple | torch.nn.ModuleList) or not len(layers):
+    if not labelled(layers):
         raise InvalidInputError(f"layers must be a list of callables, not {layers!r:.60}")
-    place = device_of(device, layers)
-    copies = [prepared(layer, label_of(layer, number), place) for number, layer in enumerate(layers, 1)]
-    steps = [step_of(layer, label_of(layer, number)) for number, layer in enumerate(copies, 1)]
-    return infer_steps(steps, copies, db, out, table, graph, weight, memory, place, replace, progress)
+    return infer_layers(labelled(layers), step_of, db, out, **options)

@@ -15,6 +15,7 @@ from .._arrays import as_tensor
 from ..errors import InvalidInputError
 from ..io.buffers import BufferPool
 from .batch import Batch, SentBatch
+from .words import packed, unpacked
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -151,6 +152,13 @@ class DeviceTier:
             else:
                 tensors[key] = self.zeros(view.shape, view.dtype)
         return tensors
+
+    def moved_copies(self, arrays: Mapping[Any, np.ndarray]) -> dict[Any, Any]:
+        """The same for small arrays that lie anywhere."""
+        words, spans = packed(arrays)
+        data = host_bytes(words.nbytes, BufferPool(0), self)
+        data.array[:] = words.view(np.uint8)
+        return self.moved_views(data, unpacked(data.array, spans))
 
     def assemble(self, rest: HostBytes, slots: HostBytes | None, hot: Any, row_bytes: int) -> Any:
         """A batch that is not empty, as a matrix of bytes. `rest` has the rows that are not in `hot`, in order, and

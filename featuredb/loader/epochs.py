@@ -1,23 +1,29 @@
-"""Pass after pass, and the place in them: over one stream, or over a plan."""
+"""Pass after pass, and the place in them: over a plan, over one stream, or gathered one by one."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import os
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from .. import Batch, Database, Epoch, InvalidInputError, Plan, Request, Snapshot, Stream
+from .. import Batch, Database, Epoch, InvalidInputError, Plan, Request, Snapshot, Stream, Table
 from .. import open as open_store
-from .._arrays import whole_number
+from .._arrays import as_flat_ids, whole_number
+from ..io.threads import Threads
+from ..plan.order import part
 from ..snapshot import reopened
-from .order import Place, RankShare
+from .order import Place
+from .ranks import LaunchedShare, Leg
 
 Self = TypeVar("Self", bound="Epochs")
 StoreLike = Database | Snapshot | str | os.PathLike[str]
 
 _END = object()
+_OF_DIVISION = ("world_size", "uneven", "batches")  # the settings that change with the number of ranks
 _LONG_EPOCH_BATCHES = 256  # reading on into the next epoch then wastes little, should there be none
 _LOOK_AHEAD_GROWTH = 4  # short epochs are read ahead by up to so many times as many as have been begun
 
@@ -25,7 +31,7 @@ _LOOK_AHEAD_GROWTH = 4  # short epochs are read ahead by up to so many times as 
 class Epochs:
     """Each pass is the next epoch."""
 
-    def __init__(self, length: int | None, share: RankShare | None = None) -> None:
+    def __init__(self, length: int | None, share: LaunchedShare | None = None) -> None:
         self._length, self._share = length, share
         self._place = Place(0, 0)
         self._restored: Place | None = None
@@ -53,8 +59,13 @@ class Epochs:
             raise TypeError("the batches that were given have no length")
         return self._length
 
+    def _now(self) -> Place:
+        """The place, after catching up with any other process that moves it."""
+        return self._place
+
     def _upcoming(self) -> Place:
-        return Place(self._place.epoch + 1, 0) if self._pass else self._place
+        place = self._now()
+        return Place(place.epoch + 1, 0) if self._pass else place
 
     def __iter__(self) -> Iterator[Any]:
         """A pass begins with its first batch, since trainers make iterators that they never use."""
@@ -65,7 +76,7 @@ class Epochs:
         with contextlib.closing(self._rest(self._place)) as rest:
             for batch, note in rest:
                 place = self._place
-                self._place = Place(place.epoch, place.position + 1)
+                self._place = Place(place.epoch, place.position + 1, place.legs)
                 yield self._finish(batch, note, place)
                 if self._pass is not this_pass:
                     raise InvalidInputError(
@@ -77,7 +88,14 @@ class Epochs:
     @property
     def epoch(self) -> int:
         """The number of the running epoch, or else of the next."""
-        return self._place.epoch
+        return self._now().epoch
+
+    @property
+    def remaining(self) -> int:
+        """How many batches this rank has yet to get in that epoch. `len` is always that of a whole one."""
+        place = self._now()
+        length = self._share.after(place.legs).length if self._share else len(self)
+        return max(length - place.position, 0)
 
     def _move_to(self, place: Place) -> None:
         self._place, self._pass = place, None
@@ -86,42 +104,68 @@ class Epochs:
         """Choose the next pass. A position restored for this same epoch is kept."""
         if whole_number(epoch, "the epoch's number") >= 2**62:
             raise InvalidInputError(f"the epoch's number must be below 2^62, not {epoch!r}")
+        if self._now().legs and self._pass and self.remaining:
+            warnings.warn(
+                f"epoch {self.epoch}, which other ranks began, is left with {self.remaining} of its batches unread; "
+                "count its steps by `remaining`, and not by `len`",
+                stacklevel=2,
+            )
         if self._restored and self._restored.epoch != epoch:
             self._restored = None
         self._move_to(self._restored or Place(int(epoch), 0))
 
     def _state_at(self, place: Place) -> dict[str, Any]:
-        longest = self._share.longest if self._share else self._length
+        longest = self._share.after(place.legs).longest if self._share else self._length
         is_finished = longest is not None and 0 < longest <= place.position
-        return {**place._asdict(), "is_finished": is_finished, "settings": self._settings()}
+        legs = [[*leg[:-1], list(leg.steps)] for leg in place.legs]
+        return place._asdict() | {"legs": legs, "is_finished": is_finished, "settings": self._settings()}
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and how many of its batches have been yielded, in types that JSON takes."""
         return self._state_at(self._place)
 
+    def _is_redivided(self, state: dict[str, Any]) -> bool:
+        """A state that does not count all the ranks' batches, as an earlier release's, cannot be."""
+        share, saved = self._share, state["settings"]
+        if share is None or "all_batches" not in saved:
+            return False
+        return saved.get("world_size") != share.world_size or saved.get("uneven", share.uneven) != share.uneven
+
     def _saved_place(self, state: Any, but: str = "") -> Place:
         """A setting that the state lacks, as an earlier release's may, is not compared."""
-        if not isinstance(state, dict) or not {*Place._fields, "settings"} <= state.keys():
+        saved = state.get("settings") if isinstance(state, dict) else None
+        if not isinstance(saved, dict) or not {"epoch", "position"} <= state.keys():
             raise InvalidInputError(f"{state!r:.60} did not come from state_dict")
-        place = Place(*(whole_number(state[key], f"the saved {key}") for key in Place._fields))
+        epoch = whole_number(state["epoch"], "the saved epoch")
+        legs = tuple(Leg.checked(*leg) for leg in state.get("legs", ()))
+        division = saved.get("world_size", 1), saved.get("uneven", "keep"), state.get("workers", 1)
+        last = Leg.checked(*division, state["position"])
         if state.get("is_finished"):
-            return Place(place.epoch, place.position if self._length is None else self._length)
-        for key, value in self._settings().items() if place.position else ():
-            saved = state["settings"].get(key, value)
-            if key != but and saved != value:
+            return Place(epoch, self._share.longest if self._share else self._length or last.steps[0])
+        if not legs and not any(last.steps):
+            return Place(epoch, 0)
+        is_redivided = self._is_redivided(state)
+        for key, value in self._settings().items():
+            if saved.get(key, value) != value and key != but and not (is_redivided and key in _OF_DIVISION):
                 raise InvalidInputError(
-                    f"the position was saved with {key}={saved!r}, but now {key}={value!r}; "
-                    f"to go on from the next epoch, call set_epoch({place.epoch + 1}) instead"
+                    f"the position was saved with {key}={saved[key]!r}, but now {key}={value!r}; "
+                    f"to go on from the next epoch, call set_epoch({epoch + 1}) instead"
                 )
-        return place
+        if is_redivided:
+            return Place(epoch, 0, (*legs, last) if any(last.steps) else legs)
+        return Place(epoch, last.steps_of(self._share.rank if self._share else 0), legs)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on from where `state` was taken. One rank's state serves every rank."""
+        """Make the next pass go on from where `state` was taken. Another number of ranks shares what is left.
+
+        One rank's state serves every rank. If they did not step together, put a list of all theirs in its "position".
+        """
         self._restored = self._saved_place(state)
         self._move_to(Place(self._restored.epoch + 1, 0) if state.get("is_finished") else self._restored)
 
     def close(self) -> None:
-        raise NotImplementedError
+        """Ends the running pass."""
+        self._move_to(self._upcoming())
 
     def __enter__(self: Self) -> Self:
         return self
@@ -131,6 +175,8 @@ class Epochs:
 
 
 class PlanEpochs(Epochs):
+    _share: LaunchedShare
+
     def __init__(
         self,
         plan: Plan,
@@ -143,27 +189,32 @@ class PlanEpochs(Epochs):
         prefetch: int = 4,
         device: Any = None,
         device_memory: int | str = 0,
+        threads: int | None = None,
     ) -> None:
         if not isinstance(plan, Plan):
             raise InvalidInputError(f"expected a plan from db.plan(name), not {plan!r:.60}")
-        share = RankShare(len(plan), rank, world_size, uneven, bool(shuffle))
+        share = LaunchedShare(len(plan), rank, world_size, uneven, bool(shuffle))
         super().__init__(share.length, share)
         self._plan, self._device = plan, device
-        self._order = {"shuffle": bool(shuffle), "seed": whole_number(seed, "seed", None)}
-        self._options = {"rank": share.rank, "world_size": share.world_size, "uneven": share.uneven, **self._order}
-        self._options |= {"prefetch": prefetch, "device": device, "device_memory": device_memory}
+        self._order: dict[str, Any] = {"shuffle": bool(shuffle), "seed": whole_number(seed, "seed", None)}
+        self._reading: dict[str, Any] = {"prefetch": prefetch, "device": device, "device_memory": device_memory}
+        self._reading["threads"] = Threads(threads)
         self._replay: Epoch | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_replay": None}
 
-    def _rest(self, place: Place, **changes: Any) -> Generator[tuple[Batch, None], None, None]:
-        options: dict[str, Any] = self._options | {"start": min(place.position, len(self))} | changes
-        with self._plan.epoch(place.epoch, **options) as self._replay:
-            yield from ((batch, None) for batch in self._replay)
+    def _rest(self, place: Place, workers: int = 1) -> Generator[tuple[Batch, None], None, None]:
+        """Workers are asked in turn, so position p is batch `p // workers` of the share's part `p % workers`."""
+        done, worker = divmod(place.position, workers)
+        share = self._share.after(place.legs)
+        rest = part(share.length, worker, workers)[done:]
+        chosen = itertools.islice(share.numbers(rest.start), len(rest))
+        is_shared = share.world_size * workers > 1
+        with self._plan._replay(place.epoch, chosen, is_shared, **self._order, **self._reading) as self._replay:
+            yield from zip(self._replay, itertools.repeat(None))
 
     def _settings(self) -> dict[str, Any]:
-        assert self._share
         window = self._plan.window if self._order["shuffle"] else None
         rows = [table.count for table in self._plan._record.trace.tables]  # other samples will hardly have as many
         plan = {"batches": len(self._plan), "window": window, "rows": rows}
@@ -183,21 +234,18 @@ class PlanEpochs(Epochs):
         if self._replay is not None:
             self._replay.close()
         self._replay = None
-        self._move_to(self._upcoming())
+        super().close()
 
 
-class Drawing(NamedTuple):
-    request: Any
-    """What a stream takes."""
-    note: Any
-    """Something small, which comes back with the batch."""
+Drawing = tuple[Any, Any]
+"""What a stream takes, and a note: something small, which comes back with the batch."""
 
 
 class Feed:
     """Where a stream's batches come from. It must not refer to the loader, whose scratch goes when it is dropped."""
 
     length: int | None = None
-    share: RankShare | None = None
+    share: LaunchedShare | None = None
     looks_across = True
     """Whether an epoch's batches may be made before the epoch before it has ended."""
     repeats = True
@@ -237,7 +285,32 @@ class GivenFeed(Feed):
         self._was_begun = True
         for position, batch in enumerate(self._batches(place.epoch) if self.looks_across else self._batches):
             if position >= place.position:
-                yield self._split(batch) if self._split else Drawing(batch, None)
+                yield self._split(batch) if self._split else (batch, None)
+
+
+class GatherEpochs(Epochs):
+    """Draws each batch only when it is asked for, and gathers its rows through the table's own cache."""
+
+    def __init__(self, table: Table, batches: Any) -> None:
+        if not isinstance(table, Table):
+            raise InvalidInputError(f'expected a table such as db["x"], not {table!r:.60}')
+        self._table, self._feed = table, GivenFeed(batches)
+        super().__init__(self._feed.length)
+
+    def _rest(self, place: Place) -> Generator[tuple[Batch, Any], None, None]:
+        with contextlib.closing(self._feed.drawings(place)) as drawings:
+            for position, (given, note) in enumerate(drawings, place.position):
+                request = given if isinstance(given, Request) else Request(given)
+                ids = as_flat_ids(request.ids, f"the ids of batch {position}")
+                yield Batch(position, ids, self._table.gather(ids), dict(request.payload or {}), False), note
+
+    @property
+    def stats(self) -> Any:
+        """The table's."""
+        return self._table.stats
+
+    def explain(self) -> dict[str, Any]:
+        return {"method": "gather", "table": self._table.name, "io": self.stats.io, "batches": self._length}
 
 
 def _requests(feed: Feed, place: Place, last_epoch: int, notes: collections.deque, nothing: Request) -> Iterator[Any]:
@@ -292,7 +365,7 @@ class StreamEpochs(Epochs):
         """The stream, about to give the batch at that place."""
         stream = self._open()
         at, self._stream_place = self._stream_place, None
-        if at and place == (at.epoch + 1, 0) and self._notes and self._notes[0] is _END:
+        if at and place == Place(at.epoch + 1, 0) and self._notes and self._notes[0] is _END:
             next(stream)
             self._notes.popleft()
         elif at != place:
@@ -312,7 +385,7 @@ class StreamEpochs(Epochs):
             if (note := self._notes.popleft()) is _END:
                 self._stream_place = Place(place.epoch + 1, 0)
                 return
-            place = self._stream_place = Place(place.epoch, place.position + 1)
+            place = self._stream_place = Place(place.epoch, place.position + 1, place.legs)
             yield batch, note
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

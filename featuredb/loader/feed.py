@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from .. import Snapshot
 from .._arrays import as_bytes, as_flat_ids, check_range
 from .._sizes import format_size, parse_size
 from ..io.backend import check_io, fits_in_memory
+from ..io.threads import Threads
 from ..sampling.edge_list import EdgesById
 from ..sampling.walk import Start, Subgraph
 from ..stream.options import default_memory, scratch_folder
@@ -26,13 +28,16 @@ from .epochs import Drawing, Feed
 from .neighborhoods import Marks, Neighborhoods, NeighborRules
 from .order import Batching, Place, seed_of
 from .rows import Attributes
-from .seeds import Seeds
+from .seeds import NodeSeeds, Seeds
+from .summaries import StandIns
 from .view import StoreView
 
 _WINDOW_SHARE = 0.4  # of memory, to sample from disk: both reads fall as theirs grows, and a stream has scratch too
 _ENOUGH_WINDOW_BYTES = 32 << 20
 _EDGE_LIST_SHARE = 0.125
 _SMALL_EDGE_LIST_BYTES = 1 << 20
+_RECENT_SAMPLES = 32
+_DIGESTED_NODES = 1 << 14
 
 
 class Note(NamedTuple):
@@ -50,32 +55,39 @@ class Stages(NamedTuple):
     attributes: Attributes
     window_bytes: int
     """For sampling from disk."""
+    stand_ins: StandIns | None
 
 
-@dataclass
+def _edges(view: StoreView) -> Iterator[np.ndarray]:
+    for graph in view.graphs.values():
+        for first in range(0, graph.num_dst, _DIGESTED_NODES):
+            yield from graph.neighbors(np.arange(first, min(first + _DIGESTED_NODES, graph.num_dst)))
+
+
+@dataclass(repr=False, eq=False)
 class NeighborFeed(Feed):
     graph: str
     rules: NeighborRules
     make_seeds: Callable[..., Seeds]
     attrs: Iterable[str] | None
     batching: Batching
-    threads: int
+    threads: Threads
+    workers: int
+    """How many samples are drawn at once."""
     depth: int
     """How many samples are on their way."""
     reshape: Callable[[Neighborhoods, Subgraph, Marks], tuple[Subgraph, Marks]] | None = None
     """Changes a sample before its rows are chosen."""
-    contents: str = ""
-    """Stands for the graphs and tables in a saved position, if the store is a temporary one."""
-    _stages: Stages | None = None
+    is_temporary: bool = False
+    """Whether each run makes the store anew, so that its versions say nothing of its contents."""
+    stages: Stages = field(init=False)
+    """Only while it is open."""
     _calls: int = 0
+    _recent_counts: collections.deque = field(default_factory=lambda: collections.deque(maxlen=_RECENT_SAMPLES))
+    """The `node_counts` of the latest samples."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stages": None}
-
-    @property
-    def stages(self) -> Stages:
-        assert self._stages
-        return self._stages
+        return {name: value for name, value in vars(self).items() if name != "stages"}
 
     def open(self, snapshot: Snapshot, options: dict[str, Any]) -> dict[str, Any]:
         view, io = StoreView(snapshot, self.graph), check_io(options.get("io", "auto"))
@@ -83,7 +95,10 @@ class NeighborFeed(Feed):
         is_mapped = io == "mmap" or not graph_bytes or (io == "auto" and fits_in_memory(graph_bytes))
         neighborhoods = Neighborhoods(view, self.rules, None if is_mapped else io)
         attributes, given = Attributes(view, self.attrs), options.get("memory")
-        whole = attributes.nbytes + (0 if is_mapped else graph_bytes)
+        summaries = neighborhoods.summaries
+        stand_ins = StandIns(summaries, attributes.rows) if summaries else None
+        whole = attributes.nbytes + sum(view.state.tables[summary.table].nbytes for summary in summaries.values())
+        whole += 0 if is_mapped else graph_bytes
         memory = default_memory() if given is None else parse_size(given, "memory", whole)
         window = 0 if is_mapped else min(int(_WINDOW_SHARE * memory), max(graph_bytes // 4, _ENOUGH_WINDOW_BYTES))
         folder = scratch_folder(snapshot._store.root, options.get("scratch")) or Path(tempfile.gettempdir())
@@ -92,33 +107,33 @@ class NeighborFeed(Feed):
         self.batching.divide(seeds.count)
         self.length, self.looks_across = self.batching.length, self.batching.given is None
         self.share = None if self.length is None else self.batching.share
-        self._stages = Stages(neighborhoods, seeds, attributes, window)
-        masks = [mask for masks in neighborhoods.masks.values() for mask in masks]
-        graphs = self.contents or [graph._record.lineage for graph in view.graphs.values()]
+        self.stages = Stages(neighborhoods, seeds, attributes, window, stand_ins)
+        graphs = _edges(view) if self.is_temporary else [[graph._record.lineage for graph in view.graphs.values()]]
         self.settings = neighborhoods.settings() | {
             "seeds": self._digest([seeds.owner, seeds.count, *seeds.sources]),
-            "graph": self._digest([graphs, view.num_nodes, *neighborhoods.tables, *masks]),
+            "graph": self._digest(itertools.chain(graphs, [view.num_nodes], neighborhoods.sources)),
         }
         taken = window + (seeds.nbytes if seeds.nbytes > _SMALL_EDGE_LIST_BYTES else 0)
-        options = options | ({"memory": memory - taken} if taken and given is not None else {})
+        options = options | {"threads": self.threads}
+        options |= {"memory": memory - taken} if taken and given is not None else {}
         is_shared = options.get("share") is None and self.batching.share.world_size > 1
         return options | ({"share": True} if is_shared else {})
 
-    def _digest(self, parts: list[Any]) -> str:
+    def _digest(self, parts: Iterable[Any]) -> str:
         """A table's name stands for its version."""
-        digest, tables = xxhash.xxh3_64(), self.stages.neighborhoods.view.state.tables
+        digest, view = xxhash.xxh3_64(), self.stages.neighborhoods.view
         for part in parts:
-            if isinstance(part, str) and part in tables and not self.contents:
-                part = tables[part].lineage, tables[part].rows
+            if isinstance(part, str) and (table := view.state.tables.get(part)):
+                part = view.snapshot[part][:] if self.is_temporary else (table.lineage, table.rows)
             digest.update(as_bytes(part).data if isinstance(part, np.ndarray) else repr(part).encode())
         return digest.hexdigest()
 
     def close(self) -> None:
-        self._stages = None
+        vars(self).pop("stages", None)
 
     def notes(self) -> Iterator[str]:
         """For `explain`."""
-        neighborhoods, _, attributes, window_bytes = self.stages
+        neighborhoods, _, attributes, window_bytes, _ = self.stages
         graphs = neighborhoods.view.graphs
         if not neighborhoods.walk.is_mapped:
             yield (
@@ -135,18 +150,36 @@ class NeighborFeed(Feed):
                 yield f"only some edges of {graphs[key].name!r} carry messages; message_edges= says which"
         if attributes.left_out:
             yield f"the batches do not hold {', '.join(attributes.left_out)}; attrs= says what they hold"
+        for summary in neighborhoods.summaries.values():
+            yield f"the last hop is not sampled, but summarised by {summary.table!r}"
+
+    def summarised_share(self) -> float | None:
+        """The share of the latest samples' rows that `last_hop` would leave, at most; None where it cannot be used."""
+        neighborhoods, seeds, attributes, _, stand_ins = self.stages
+        routes = neighborhoods.walk.routes
+        has_edge_features = any(row.by == "e_id" for row in attributes.rows)
+        if stand_ins or self.reshape or has_edge_features or not isinstance(seeds, NodeSeeds):
+            return None
+        if not self._recent_counts or not routes or neighborhoods.against_summaries(routes):
+            return None
+        by_hop = {key: np.sum([own[key] for own in self._recent_counts], 0) for key in neighborhoods.walk.node_counts}
+        kept = sum(counts[:-1].sum() for counts in by_hop.values())
+        kept += sum(by_hop[route.destination][-2] for route in routes.values() if route.fanout[-1])
+        return float(kept / max(sum(counts.sum() for counts in by_hop.values()), 1))
 
     def _drawing(self, sample: Subgraph, marks: Marks, is_padding: bool) -> Drawing:
-        neighborhoods, _, attributes, _ = self.stages
+        neighborhoods, _, attributes, _, stand_ins = self.stages
         if self.reshape:
             sample, marks = self.reshape(neighborhoods, sample, marks)
         id_spans = {row.table: sample.spans.get((row.owner, row.by), NO_SPAN) for row in attributes.rows}
         noted_bytes = sum([getattr(mark, "nbytes", 0) for mark in marks.values() if mark is not None])
+        self._recent_counts.append(sample.node_counts)
         note = Note(marks, sample.node_counts, sample.edge_counts, is_padding)
-        return Drawing(Parcel(sample.words, id_spans, sample.spans, noted_bytes), note)
+        stacks = stand_ins.stacks(sample, id_spans) if stand_ins else ()
+        return Parcel(sample.words, id_spans, sample.spans, noted_bytes, stacks=stacks, extras=marks), note
 
     def drawings(self, place: Place) -> Generator[Drawing, None, None]:
-        neighborhoods, seeds, _, window_bytes = self.stages
+        neighborhoods, seeds, _, window_bytes, _ = self.stages
         waiting: collections.deque[tuple[Marks, bool]] = collections.deque()
 
         def starts() -> Iterator[Start]:
@@ -155,13 +188,14 @@ class NeighborFeed(Feed):
                 waiting.append((marks, is_padding))
                 yield start
 
-        with contextlib.closing(neighborhoods.walk.ahead(starts(), self.threads, self.depth, window_bytes)) as samples:
+        samples = neighborhoods.walk.ahead(starts(), self.threads, self.workers, self.depth, window_bytes)
+        with contextlib.closing(samples):
             for sample in samples:
                 yield self._drawing(sample, *waiting.popleft())
 
     def drawing_of(self, positions: Any, time: Any) -> Drawing:
         """One batch, sampled afresh on this thread."""
-        neighborhoods, seeds, _, _ = self.stages
+        neighborhoods, seeds, *_ = self.stages
         positions = as_flat_ids(positions, "positions").copy()
         check_range(positions, seeds.count, "the loader's seeds, in positions")
         self._calls += 1

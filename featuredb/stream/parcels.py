@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +35,8 @@ class Parcel:
     index: int = 0
     stacks: Sequence[Sequence[str | int]] = ()
     """The parts of each `Stack`."""
+    extras: Mapping[str, Any] | None = None
+    """Its maker's. The arrays among them go to the device too, if the whole batch does."""
 
     @property
     def ids(self) -> dict[str, np.ndarray]:

@@ -13,21 +13,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import recursive_apply
 
 from ... import Batch, Explanation, InvalidInputError
 from ..._arrays import whole_number
+from ...delivery.batch import SentBatch
+from ...delivery.device import DeviceTier
 from ...io.threads import Threads
 from ...loader.epochs import StoreLike, StreamEpochs
 from ...loader.feed import NeighborFeed, Note, Stages
 from ...loader.neighborhoods import UNSAID, NeighborRules
 from ...loader.order import Batching, Place
 from ...loader.seeds import LinkSeeds, NodeSeeds
+from ...loader.summaries import refusal
 from ...loader.view import ends
 from .._rows import tensor_of
 from .objects import StoredData, assembled, outline
 from .sampler import negative_rule, random_seed, reshaped, rules_of
 
-_MAX_THREADS = 4
+_WORTH_SUMMARISING = 0.8  # of the rows
 _NO_PROCESSES = "there are no worker processes: num_workers counts sampling threads"
 # Each with the value that asks for nothing, and why others are refused.
 _REFUSED: dict[str, tuple[Any, str]] = {
@@ -61,9 +65,12 @@ def _check_rest(options: dict[str, Any]) -> None:
 
 def _arguments(named: dict[str, Any]) -> dict[str, Any]:
     """All that a loader was given, from its `locals()`."""
-    return {name: value for name, value in named.items() if name not in ("self", "options", "__class__")} | named[
-        "options"
-    ]
+    own = {name: value for name, value in named.items() if name not in ("self", "options", "__class__")}
+    return own | named["options"]
+
+
+def _on_device(value: Any, device: Any) -> Any:
+    return recursive_apply(value, lambda tensor: tensor.to(device))
 
 
 def _batching(options: dict[str, Any]) -> Batching:
@@ -78,13 +85,11 @@ def _batching(options: dict[str, Any]) -> Batching:
     return Batching(seed=seed, **_taken(options, inspect.signature(Batching).parameters))
 
 
-def _threads(options: dict[str, Any]) -> tuple[int, int]:
-    """How many sample, and how many samples are on their way."""
-    threads, workers = options.pop("threads", None), whole_number(options.pop("num_workers", 0), "num_workers")
-    if threads is not None and workers:
-        raise InvalidInputError("threads and num_workers both count the sampling threads; give one of them")
-    budget = Threads(workers or threads)
-    return budget, budget.count * (options.pop("prefetch_factor", None) or 2)
+def _threads(options: dict[str, Any]) -> tuple[Threads, int, int]:
+    """The budget, how many samples are drawn at once, and how many are on their way."""
+    threads, factor = Threads(options.pop("threads", None)), options.pop("prefetch_factor", None)
+    workers = whole_number(options.pop("num_workers", 0), "num_workers") or threads.count
+    return threads, workers, workers + 1 if factor is None else workers * whole_number(factor, "prefetch_factor", 1)
 
 
 class SamplingLoader(StreamEpochs):
@@ -98,6 +103,8 @@ class SamplingLoader(StreamEpochs):
         self._pins = bool(pin_memory) and self._device is None and torch.cuda.is_available()
         if pin_memory and not torch.cuda.is_available():
             warnings.warn("pin_memory is set, but there is no GPU to pin memory for", stacklevel=3)
+        if self._device is not None:
+            reading["device"] = DeviceTier(self._device, sends_all=True)
         if not options.pop("directed"):
             options["subgraph_type"] = "induced"
         rules, attrs = rules_of(**_taken(options, NeighborRules._fields)), options.pop("attrs", None)
@@ -105,8 +112,9 @@ class SamplingLoader(StreamEpochs):
         feed = NeighborFeed(
             options.pop("graph", "graph"), rules, make_seeds, attrs, _batching(options), *_threads(options)
         )
-        reading["threads"] = feed.threads
         transform = options.pop("transform_sampler_output")
+        if transform is not None and rules.last_hop is not None:
+            raise refusal("with transform_sampler_output, which could move the stand-ins")
         if transform is not None or rules.subgraph_type == "bidirectional":
             feed.reshape = functools.partial(reshaped, transform)
         _check_rest(options)
@@ -114,9 +122,15 @@ class SamplingLoader(StreamEpochs):
         if isinstance(data, Data | HeteroData):
             self._stored = StoredData(data, reading.get("scratch"))
             vars(self)["data"] = data
-            feed.contents, data = self._stored.contents, self._stored.path
+            feed.is_temporary, data = True, self._stored.path
         super().__init__(data, feed, None, reading)
         self.dataset, self.batch_size = range(feed.stages.seeds.count), feed.batching.batch_size
+
+    @cached_property
+    def _constants(self) -> dict[Any, dict[str, Any]]:
+        """What every batch of a `Data` has, on the device."""
+        stored = self._stored.constants if self._stored else {}
+        return stored if self._device is None else _on_device(stored, self._device)
 
     def __repr__(self) -> str:
         return f"<featuredb {type(self).__name__} of {len(self.dataset):,} seeds>"
@@ -152,46 +166,55 @@ class SamplingLoader(StreamEpochs):
         raise NotImplementedError
 
     def _finish(self, batch: Batch, note: Note, place: Place) -> Any:
-        neighborhoods, seeds, attributes, _ = self._neighbor_feed.stages
+        neighborhoods, seeds, attributes, _, stand_ins = self._neighbor_feed.stages
         stores: dict[Any, dict[str, Any]] = {
             key: {} for key in (None, *neighborhoods.walk.node_counts, *neighborhoods.walk.routes, seeds.owner)
         }
-        for key, constants in self._stored.constants.items() if self._stored else ():
+        for key, constants in self._constants.items():
             stores[key] |= constants
         for row in attributes.rows:
             if (row.owner, row.by) in batch.payload:
                 stores[row.owner][row.attr] = tensor_of(batch.features[row.table])
+        sent = batch.sent_payload if isinstance(batch, SentBatch) else None
         arrays: dict[Any, np.ndarray] = batch.payload
         for (key, attr), array in arrays.items():
             if attr not in stores[key]:  # as in PyG, the graph's own n_id or e_id stays
-                stores[key][attr] = torch.from_numpy(array)
+                stores[key][attr] = torch.from_numpy(array) if sent is None else sent[key, attr]
             if attr == "n_id":
                 stores[key]["num_nodes"] = array.size
+        if stand_ins:
+            counts = stand_ins.counts(note.edge_counts)
+            for key in neighborhoods.walk.node_counts:
+                count = stores[key]["num_nodes"]
+                stores[key]["is_summary"] = torch.arange(count, device=self._device) >= count - counts.get(key, 0)
         for attr, by_type in (("num_sampled_nodes", note.node_counts), ("num_sampled_edges", note.edge_counts)):
             for key in () if neighborhoods.walk.induced else by_type:
                 stores[key][attr] = by_type[key]
         is_typed = not neighborhoods.view.is_homogeneous
         if not is_typed and "edge_index" not in stores[None]:
-            stores[None]["edge_index"] = torch.empty((2, 0), dtype=torch.int64)
+            stores[None]["edge_index"] = torch.empty((2, 0), dtype=torch.int64, device=self._device)
         marks = {
             attr: tensor_of(mark) if type(mark) is np.ndarray else mark
             for attr, mark in note.marks.items()
             if mark is not None
         }
+        if sent is not None:  # only what transform_sampler_output has made is not there yet
+            marks = {
+                attr: sent[attr] if attr in sent else _on_device(mark, self._device) for attr, mark in marks.items()
+            }
         self._mark(stores, seeds.owner, marks)
         if self._share and self._share.world_size > 1:
             stores[None]["is_padding"] = note.is_padding
         data = assembled(stores, is_typed)
-        data = data if self._device is None else data.to(self._device)
         data = data if self._transform is None else self._transform(data)
         return data.pin_memory() if self._pins else data
 
     def _settings(self) -> dict[str, Any]:
-        return super()._settings() | self._neighbor_feed.batching.settings() | self._neighbor_feed.settings
+        return self._neighbor_feed.batching.settings() | self._neighbor_feed.settings
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on from where `state` was taken. One rank's state serves every rank. Unless this
-        loader was given a seed, it takes the saved one."""
+        """Make the next pass go on from where `state` was taken. One rank's state serves every rank, and another
+        number of ranks shares what is left. Unless this loader was given a seed, it takes the saved one."""
         if not self._is_seed_given:
             self._saved_place(state, but="seed")
             self._neighbor_feed.batching.seed = whole_number(state["settings"].get("seed"), "the saved seed", None)
@@ -201,6 +224,12 @@ class SamplingLoader(StreamEpochs):
         """How it reads, what an epoch costs, and what other budgets would give. Print it, or use it as a dict."""
         told = super().explain()
         told["notes"] += self._neighbor_feed.notes()
+        told["summarised_share"] = share = self._neighbor_feed.summarised_share()
+        if share is not None and share < _WORTH_SUMMARISING:
+            told["notes"].append(
+                f"last_hop= would leave about {share:.0%} of these rows, for a model whose first layer averages or "
+                "sums its neighbours' features; db.propagate makes its table"
+            )
         return told
 
 
@@ -212,13 +241,14 @@ class NeighborLoader(SamplingLoader):
     is `(type, seeds)`, a type, or a name such as "paper/train_idx". PyG's other arguments, and torch's `batch_size`,
     `shuffle` and the rest, mean what they do there. One that cannot be honoured raises an error.
 
-    `memory`, `disk`, `scratch`, `io`, `hot`, `prefetch`, `device`, `device_memory` and `share` are those of
+    `memory`, `disk`, `scratch`, `io`, `hot`, `prefetch`, `device`, `device_memory`, `share` and `threads` are those of
     `db.stream`. A graph that is too large to map, or any with io="io_uring" or "pread", is read from disk within the
     same `memory`. `input_time` takes dates, and `time_window`, which limits how far back a seed sees, a timedelta.
     Seeds that have times need `time_attr`, if only None. Where the edges have a split, the training edges carry the
     messages, unless `message_edges` says otherwise. `attrs` names the tables that batches hold, and `graph` the
     homogeneous graph. The batches depend only on `seed` and the epoch. Several ranks need `world_size`, and may give
-    `rank` and `uneven`. See docs/pyg.md.
+    `rank` and `uneven`. `last_hop` names a table from `db.propagate`, whose rows stand in for the last hop's.
+    See docs/pyg.md.
 
     Example:
         loader = NeighborLoader("g.fdb", [10, 10], input_nodes="train_idx", batch_size=256, shuffle=True, memory="8GiB")
@@ -293,6 +323,8 @@ class LinkNeighborLoader(SamplingLoader):
         **options: Any,
     ) -> None:
         options = _arguments(locals())
+        if options.get("last_hop") is not None:
+            raise refusal("for links: a summary holds the very edges that are to be predicted")
         if options.pop("neg_sampling") is not None and neg_sampling_ratio:
             raise InvalidInputError("neg_sampling_ratio would replace neg_sampling; give one of them")
         rule = negative_rule(("binary", neg_sampling_ratio) if options.pop("neg_sampling_ratio") else neg_sampling)
