@@ -27,7 +27,7 @@ class IdMap:
     Lookups read the store, and hold in memory only which nodes were erased. Where the ids were 0 to n - 1 already, the
     store has no map, and this is the identity.
 
-    `node_type` is None for nodes without a type.
+    `node_type` is None or "" for nodes without a type.
 
     Example:
         rows = IdMap(db).to_rows(["ana", "bo"])
@@ -35,16 +35,8 @@ class IdMap:
 
     def __init__(self, db: Database | Snapshot, node_type: str | None = None) -> None:
         """`node_type` may be left out if the nodes have none, or only one type has a map. Raises NotFoundError."""
-        self._open(db, node_type or _only_type(db._state))
+        node_type = _only_type(db._state) if node_type is None else node_type
 
-    @classmethod
-    def _of(cls, db: Database | Snapshot, node_type: str) -> IdMap:
-        """Where "" is the untyped nodes."""
-        ids = cls.__new__(cls)
-        ids._open(db, node_type)
-        return ids
-
-    def _open(self, db: Database | Snapshot, node_type: str) -> None:
         def tables(state: State) -> tuple[Snapshot, list[str | None]]:
             roles = (meanings.ID_MAP, meanings.ID_ORDER, meanings.LONG_ID_MAP)
             names = [schema.with_role(state, role, node_type) for role in roles]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from .base.manifest import name_of_file
 from .base.options import EDGE_ROLES, NODE_ROLES
 from .base.words import role_of
 from .base.work import Work
-from .datasets import exported, graphbolt, graphsage, graphsaint, hgb, igb, ogb, planetoid, pyg, reddit
+from .datasets import exported, graphbolt, graphsage, hgb, igb, ogb, planetoid, pyg
 from .formats.detect import Item, open_file, open_one, open_table
 from .formats.objects import PygArrays, is_link_split, is_pyg
 from .formats.parts import PartsSheet, part_files, read_parts, refuse_lake_table, table_folder
@@ -32,8 +32,18 @@ from .schema.spec import Edges, Nodes
 from .sources import download
 from .sources.files import File, Folder, open_directory
 
-# Each has MARKER, a pattern for the files that give the layout away, whose one group is their common prefix.
-_LAYOUTS: list[Any] = [planetoid, ogb, igb, hgb, graphsage, graphsaint, reddit, graphbolt]
+Layout = Callable[[Work, Folder, str], Dataset]
+# The files that give each layout away. A pattern's one group is their common prefix.
+_LAYOUTS: dict[Layout, str] = {
+    planetoid.read: r"(ind\.[^/]+\.)(?:allx|ally|graph|tx|test\.index)",
+    ogb.read: r"()raw/(?:(?:edge|num-node-(?:list|dict)|triplet-type-list)\.csv\.gz|(?:data|edge_index_dict)\.npz)",
+    igb.read: r"()processed/(?:paper/node_feat|paper_{2,3}cites_{2,3}paper/edge_index)\.npy",
+    hgb.read: r"()(?:node|link)\.dat",
+    graphsage.read: r"([^/]+-)(?:G|id_map)\.json",
+    graphsage.read_graphsaint: r"()(?:adj_full\.npz|role\.json)",
+    graphsage.read_dgl_reddit: r"()reddit_(?:self_loop_)?(?:data|graph)\.npz",
+    graphbolt.read: r"()(?<!preprocessed/)metadata\.yaml",
+}
 
 _ARRAY_ENDINGS = r"npy|npz|pt|pth|safetensors|parquet|pq|mtx|mat"
 _TABLE_ENDINGS = r"csv|tsv|txt|tab|dat|edges|edgelist|el|cites|content|bin|raw"
@@ -125,7 +135,9 @@ def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
     if (dataset := exported.read_folder(work, folder)) is not None:
         return dataset
     found = {
-        (match[1] or "", match[2]): layout for layout in _LAYOUTS for match in folder.match(f"(.*/)?{layout.MARKER}")
+        (match[1] or "", match[2]): layout
+        for layout, mark in _LAYOUTS.items()
+        for match in folder.match(f"(.*/)?{mark}")
     }
     if len(found) > 1:
         names = ", ".join(sorted(root + prefix + "*" for root, prefix in found)[:8])
@@ -160,12 +172,12 @@ def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
     return read_bundle(work, folder.origin, _loose_items(work, folder, files, homes))
 
 
-def _read_layout(work: Work, folder: Folder, layout: Any, prefix: str) -> Dataset:
+def _read_layout(work: Work, folder: Folder, layout: Layout, prefix: str) -> Dataset:
     if work.name or work.keys or work.append:
         raise InvalidInputError(
             f"`name=`, `keys=` and `append=True` do not apply to {folder.origin}: its layout fixes the names"
         )
-    dataset = layout.read(work, folder, prefix)
+    dataset = layout(work, folder, prefix)
     dataset.needs_source = True
     return dataset
 
@@ -257,11 +269,12 @@ def read_source(work: Work, source: Any) -> Dataset:
         if str(source).lower() not in download.DATASETS:
             raise NotFoundError(f"{source}: no such file or folder, nor one of {', '.join(download.DATASETS)}")
         dataset = _read_folder(work, open_directory(work, download.fetch(work, str(source).lower())))
-        download.check_counts(str(source).lower(), dataset.node_count(), dataset.edge_count())
+        node_count = dataset.counts.get("paper") or dataset.counts.get("") or len(dataset.tables.get("x", ()))
+        download.check_counts(str(source).lower(), node_count, sum(len(own.pairs) for own in dataset.graphs.values()))
         return dataset
     if path.is_dir():
         return _read_folder(work, open_directory(work, path))
-    for layout in (planetoid, graphsage):  # several of these datasets may share a folder
-        if match := re.fullmatch(layout.MARKER, path.name):
+    for layout in (planetoid.read, graphsage.read):  # several of these datasets may share a folder
+        if match := re.fullmatch(_LAYOUTS[layout], path.name):
             return _read_layout(work, open_directory(work, path.parent), layout, match[1])
     return _read_file(work, File.at(work, path))

@@ -107,10 +107,8 @@ def tiny_chunks(monkeypatch):
         "formats.arrow",
         "base.texts",
         "assemble.idtables",
-        "export.arrays",
     ):
         monkeypatch.setattr(f"featuredb.ingest.{module}.CHUNK_BYTES", 128)
-    monkeypatch.setattr("featuredb.ingest.export.arrays._EDGES_AT_ONCE", 8)
     monkeypatch.setattr("featuredb.ingest.base.regroup.BUCKET_BYTES", 200)
     monkeypatch.setattr("featuredb.ingest.assemble.undirected.BUCKET_EDGES", 16)
     monkeypatch.setattr("featuredb.ingest.assemble.dictionary.RANGE_BYTES", 2000)

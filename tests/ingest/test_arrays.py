@@ -132,7 +132,7 @@ def test_attach_refuses_what_needs_rewriting(refused, save, sample):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_features_convert_on_the_way_in(load, sample, dtype):
     rounded = torch.from_numpy(sample["x"]).to(getattr(torch, dtype)).float().numpy()
-    store = load({"features": sample["x"], "labels": sample["x"][:, 0]}, dtype=dtype)
+    store = load({"features": sample["x"], "labels": sample["x"][:, 0]}, dtype=dtype, allow_leaks=True)
     store.holds({"x": rounded.astype(dtype), "y": sample["x"][:, 0]})
 
 

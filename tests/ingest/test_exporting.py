@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import featuredb as fdb
@@ -71,7 +72,64 @@ def test_a_graph_stays_undirected_and_is_appended_to_by_its_headings(load, save,
 def test_parquet_keeps_tables_apart_in_their_shapes(load, contents, odd_store, tmp_path):
     names = ["zebra/x", "zebra/y", "zebra/feat", "zebra/train_mask", "zebra/test_mask"]
     export_data(odd_store, tmp_path / "z.parquet", names)
-    load(tmp_path / "z.parquet").holds({name: contents(odd_store)[name] for name in names}, only=False)
+    load(tmp_path / "z.parquet").holds({name: contents(odd_store)[name] for name in names})
+
+
+@pytest.mark.parametrize("codec", ["int8", "int4", "float16", "bfloat16", "sparse"])
+@pytest.mark.parametrize("target", ["out", "out.parquet"])
+def test_a_codec_comes_back_with_the_same_values(load, contents, tmp_path, codec, target):
+    x = np.random.default_rng(0).normal(size=(50, 5)).astype(np.float32)
+    with fdb.open(path := tmp_path / "g.fdb", "a") as db, db.write() as tx:
+        tx.put("x", x, codec)
+        tx.append("x", x.max(axis=0, keepdims=True) * 1.1)  # so that a grid fitted anew would be another
+    export_data(path, tmp_path / target)
+    again = load(tmp_path / target)
+    again.holds(contents(path))
+    before, after = (fdb.open(own).info()["tables"]["x"] for own in (path, again.path))
+    assert (after["codec"], after["max_error"]) == (codec, before["max_error"]) and "changed" not in again.notes
+    assert fdb.open(again.path).verify() == []
+    assert fdb.open(load(tmp_path / target, dtype="float64").path).info()["tables"]["x"]["codec"] is None
+
+
+@pytest.mark.parametrize("index", [{}, {"time": "graph/seen"}, {"weight": "graph/seen", "time": "graph/time"}])
+@pytest.mark.parametrize("target", ["out", "out.parquet"])
+def test_an_index_comes_back(load, tmp_path, index, target):
+    with fdb.open(path := tmp_path / "g.fdb", "a") as db, db.write() as tx:
+        tx.put_graph("graph", [[0, 5, 2], [2, 0, 5]], num_nodes=8)
+        for leaf in ("time", "weight", "seen"):
+            tx.put(f"graph/{leaf}", [3, 1, 2])
+        tx.index_graph("graph", **index)
+    export_data(path, tmp_path / target, ["graph"] if "." in target else None)
+    again = load(tmp_path / target)
+    assert again["graph"].tolist() == [[0, 5, 2], [2, 0, 5]]
+    assert fdb.open(again.path).info()["graphs"] == fdb.open(path).info()["graphs"]
+
+
+@pytest.mark.parametrize("ids", [["m", "t", "zz", "a", "k"], [50, 70, 90, 10, 60], [0, 1, 2, 3, 4]], ids=str)
+def test_parquet_keeps_the_numbers_of_nodes_and_names(load, refused, contents, tmp_path, tiny_chunks, ids):
+    def day(nodes, labels, relation):
+        features = pd.DataFrame({"id": nodes, "a": np.arange(len(nodes)) + 0.5, "label": labels, "split": "train"})
+        return {"features": features, "edges": pd.DataFrame({"src": nodes, "dst": ids[0], "relation": relation})}
+
+    path = load(day(ids[:3], ["q", "z", "r"], "sees"), dtype="bfloat16").path
+    load(day(ids[3:], ["b", None], "asks"), path, append=True)
+    with fdb.open(path, "a") as db, db.write() as tx:
+        tx.append("x", db["x"][:1])  # a node without an id
+        tx.append("y", [0])
+        tx.add_edges("graph", [[5], [2]], num_nodes=6)
+        tx.append("graph/edge_type", [1])
+    for erased in ([], [1]):
+        with fdb.open(path, "a") as db, db.write() as tx:
+            tx.erase_nodes(np.array(erased, int))
+        (nodes,) = export_data(path, tmp_path / "nodes.parquet", replace=True)
+        (edges,) = export_data(path, tmp_path / "edges.parquet", ["graph"], replace=True)
+        export_data(path, tmp_path / f"all{len(erased)}")
+        again, expected = load(edges, load(nodes).path), load(tmp_path / f"all{len(erased)}")
+        expected.pop("graph/e_id", None)
+        again.holds(expected)
+        assert fdb.open(again.path).schema.erased().tolist() == erased
+    if ids[0]:
+        refused(edges, "import the nodes' export first")
 
 
 def test_a_damaged_schema_is_named(refused, odd_store, tmp_path):

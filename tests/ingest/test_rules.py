@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import scipy.sparse
 from featuredb_tools.flags import as_flags
 
 import featuredb as fdb
@@ -66,8 +67,11 @@ def test_rows_that_were_given_before_are_read_but_not_stored(load, save):
         ("drug,gene\n1,2\n2,1\n", "--node-types drug,gene"),
         (",gala,quiz\nines,1,0\nomar,1,1\npia,0,1\n", "--edges-format matrix"),
         ("src_type,src,dst_type,dst\nuser,1,item,1\nitem,1,shop,1\n", "several types .item, shop, user"),
-        ('src,dst\n"the \\"boss\\"",ana\nana,bo\n', "line 2: a backslash"),
-        ('src,dst,note\nana,bo,"5\\""\nbo,cy,x\ncy,ana,"6\\""\n', "line 2: a backslash"),
+        ("1,dune,5\n2,heat,1\n5,up,5\n3,jaws,2\n1,her,1\n", "--column relation=2"),
+        ("ana,rome,hi\nbo,rome,yo\ncy,oslo,hm\ndi,oslo,oh\n", "--column relation=2"),
+        ("ana,1,bo\nbo,2,cy\ncy,1,ana\n", "--column relation=2"),
+        ("1,0,0,1,0\n0,1,1,0,0\n1,1,0,0,1\n", "--edges-format matrix"),
+        ("0,2,3\n1,0,1\n4,1,0\n", "--edges-format matrix"),
         ("src,dst\nana,bo\nbo,NULL\n", "line 3: .*--no-null-words"),
         ("src,dst\nana,bo\nbo,\\N\n", "line 3: .*where an id or a name is expected"),
         ("src,dst,n\n1,NULL,4\n2,NULL,5\n", "line 2: .*--no-null-words"),
@@ -78,6 +82,48 @@ def test_rows_that_were_given_before_are_read_but_not_stored(load, save):
 )
 def test_what_decides_the_graph_is_not_guessed(refused, save, text, message):
     refused({"edges": save("e.csv", text)}, message)
+
+
+def test_a_first_column_is_ids_only_where_nothing_else_fits(load, refused, save):
+    features = save("x.csv", "2,0.5\n0,1.5\n1,2.5\n90,3.5\n")
+    refused({"edges": save("a.csv", "0,1\n1,2\n"), "features": features}, "--id-column or --no-id-column")
+    assert load({"edges": save("b.csv", "0,1\n1,90\n"), "features": features})["x"].shape == (4, 1)
+    refused({"features": save("r.csv", "rank,size\n2,0.5\n1,1.5\n3,2.5\n")}, "--id-column or --no-id-column")
+
+
+@pytest.mark.parametrize("escape", ["\\", '"'])
+@pytest.mark.parametrize("name", ['the "boss"', '5"', 'a", b', '"x"\\', 'say \\"hi\\", go'])
+def test_quotes_are_escaped_by_backslashes_or_doubled(load, save, escape, name):
+    def cell(text):
+        text = text.replace("\\", "\\\\") if escape == "\\" else text
+        return '"' + text.replace('"', escape + '"') + '"'
+
+    rows = [("ana", "bo"), (name, "ana"), ("bo", name), ("c,\\", "bo")]
+    assert load(save("e.csv", "src,dst\n" + "".join(f"{cell(a)},{cell(b)}\n" for a, b in rows))).edges() == rows
+
+
+def test_backslashes_that_turn_out_late_to_be_escapes(load, refused, save, tiny_chunks):
+    text = "src,dst,note\n{},bo,x\n" + "bo,ana,x\n" * 20 + '"\\"c",bo,"' + 'a \\"b\\"\n' * 20 + '"\nbo,ana,x\n'
+    assert load(save("a.csv", text.format("ana"))).edges()[-2:] == [('"c', "bo"), ("bo", "ana")]
+    refused(save("b.csv", text.format('"a\\\\,b"')), "backslashes escape quotes from line")
+
+
+@pytest.mark.parametrize(("heading", "width"), [("comma_separated_list_of_features", 2), ("features", 3)])
+def test_a_last_heading_for_all_the_features(load, save, heading, width):
+    text = f"user_id,item_id,timestamp,state_label,{heading}\n"
+    text += "".join(f"{n // 2},{n % 2},{n}.0,0{f',{n}.5' * width}\n" for n in range(3))
+    store = load(save("e.csv", text))
+    assert store.edges("user/to/item") == [(0, 0), (0, 1), (1, 0)]
+    store = load(save("f.csv", text.replace(",0,0", ",1,0")), store.path, append=True)
+    assert store["user/to/item/edge_attr"].tolist() == [[n + 0.5] * width for n in range(3)] * 2
+
+
+@pytest.mark.parametrize(
+    "option", [{"null_words": False}, {"text_ids": True}, {"id_column": True}, {"features_format": "coo"}]
+)
+def test_an_option_for_tables_is_refused_for_arrays(load, refused, sample, option):
+    refused(sample, "is for tables", **option)
+    load(sample, allow_leaks=True, id_column=False, features_format="dense").holds(sample)
 
 
 def test_a_lone_table_that_could_be_either(load, refused, save):
@@ -222,6 +268,34 @@ def test_a_label_is_never_a_feature(load, refused, save, tiny_chunks):
         load({"y": y}, load({"x": x}).path)
     load({"x": x, "y": y}, allow_leaks=True).holds({"x": x, "y": y})
     load({"x": x, "y": np.append(y[:-1], 0)}).holds({"x": x}, only=False)
+
+
+def test_a_label_among_several_or_among_sparse_features(load, refused, tiny_chunks):
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(0, 2, (80, 6)), rng.integers(0, 2, (80, 3))
+    y[::9] = -1
+    load({"x": x, "y": y})
+    x[:, 4] = y[:, 1] == 1
+    refused({"x": x, "y": y}, "feature 5 of x equals the label")
+    for codec in (None, "sparse"):
+        refused({"x": scipy.sparse.csr_matrix(x), "y": y[:, 1]}, "feature 5 .* equals the label", codec=codec)
+    values = rng.random((80, 2))
+    refused({"x": values, "y": values[:, 1]}, "feature 2 .* equals the label", dtype="float16")
+
+
+@pytest.mark.parametrize("given", [["a", "b", "label"], ["a", "b"], ["label"]], ids="+".join)
+def test_a_label_among_appended_features(load, given):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"id": range(60), "a": rng.random(60), "b": np.arange(60) % 2, "label": np.arange(60) // 30})
+    frame.loc[30:, "label"] = np.arange(30) % 3 % 2
+    path, day = load({"features": frame}).path, frame[20:].iloc[::-1].copy()
+    if len(given) == 3:
+        day["id"] += 25
+    role = "labels" if given == ["label"] else "features"
+    load({role: day[["id", *given]]}, path, append=True)
+    day[given[-1]] = day["label" if given[-1] == "b" else "b"]
+    with pytest.raises(fdb.InvalidInputError, match=r"feature 2 .* equals the label"):
+        load({role: day[["id", *given]]}, path, append=True)
 
 
 def test_splits_that_overlap(load, refused):

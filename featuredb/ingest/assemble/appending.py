@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 
 from ... import schema
@@ -10,32 +13,17 @@ from ...storage import meanings
 from ...storage.meanings import EDGE, NODE
 from ...storage.names import SPLITS, leaf_of, table_name
 from ...storage.times import is_dated
-from ..base import words
+from ..base import lazy, words
 from ..base.bitmap import Bitmap
-from ..base.lazy import (
-    BOOL,
-    FLOAT64,
-    INT64,
-    ROUNDING,
-    LazyArray,
-    chained,
-    converted,
-    filled,
-    is_float,
-    is_whole,
-    moved,
-    paired,
-    where_true,
-)
+from ..base.lazy import BOOL, FLOAT64, INT64, LazyArray, chained, converted, filled, is_float, moved, where_true
 from ..base.options import saying
-from ..base.regroup import arranged
+from ..base.regroup import arranged, distinct
 from ..base.work import Work
 from ..formats.picking import noting_rounding, vanishing
 from ..formats.sparse import Sparse
 from .dataset import Dataset
 from .labels import normalised, with_missing
 from .parts import NodePart
-from .stored import stored_table
 
 _MICROSECONDS = range(10**14, 10**17)  # from 1973 to the year 5138; no other unit gives a modern date such a number
 
@@ -51,10 +39,7 @@ def check_guessed_type(work: Work, origin: str, name: str, is_graph: bool) -> No
 
 
 def _are_microseconds(times: LazyArray) -> bool:
-    return (
-        times.dtype.kind in "if"
-        and int(max((np.abs(c).max(initial=0) for c in times.read()), default=0)) in _MICROSECONDS
-    )
+    return times.dtype.kind in "if" and times.map(np.abs, times.dtype).max() in _MICROSECONDS
 
 
 def _check_times(work: Work, dataset: Dataset, name: str, values: LazyArray) -> None:
@@ -62,7 +47,7 @@ def _check_times(work: Work, dataset: Dataset, name: str, values: LazyArray) -> 
     meaning, is_time = work.state.tables[name].meaning, is_dated(values.dtype) or words.TIME.fullmatch(leaf_of(name))
     has_dates = meaning.from_dates
     if is_time and meaning.is_imported and not meaning.is_declared and not meaning.unit and len(values):
-        has_dates = _are_microseconds(stored_table(work, name)) and not _are_microseconds(values)
+        has_dates = _are_microseconds(work.stored(name)) and not _are_microseconds(values)
         if has_dates and is_dated(values.dtype):
             dataset.dated.add(name)
             work.note(f"{name} holds dates in microseconds, which the schema now says")
@@ -81,12 +66,12 @@ def _check_times(work: Work, dataset: Dataset, name: str, values: LazyArray) -> 
 
 def _like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> LazyArray:
     """In the stored table's dtype. A column that outgrows float32, as times do, is written again in a wider one."""
-    stored, leaf = stored_table(work, name), name.rpartition("/")[2]
+    stored, leaf = work.stored(name), name.rpartition("/")[2]
     _check_times(work, dataset, name, values)
     if leaf == "y":
         values = values.flat() if is_float(stored.dtype) else normalised(values)
-    if values.row_bytes // values.dtype.itemsize == 1 == stored.row_bytes // stored.dtype.itemsize:
-        values = values.map(lambda _, chunk: chunk.reshape(-1, *stored.shape[1:]), values.dtype, stored.shape[1:])
+    if values.width == 1 == stored.width:
+        values = values.map(lambda chunk: chunk.reshape(-1, *stored.shape[1:]), values.dtype, stored.shape[1:])
     if values.shape[1:] != stored.shape[1:]:
         raise InvalidInputError(
             f"{values.origin} has rows of shape {values.shape[1:]}, but {name} has {stored.shape[1:]}"
@@ -95,14 +80,14 @@ def _like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> 
         return values if len(values) else filled(0, stored, 0)
     if leaf == "x" and work.dtype is not None and work.dtype != stored.dtype:
         raise InvalidInputError(f"{name} holds {stored.dtype}, which `append=True` cannot change to {work.dtype}")
-    by = 0 if words.TIME.fullmatch(leaf) else ROUNDING
+    by = 0 if words.TIME.fullmatch(leaf) else lazy.ROUNDING
     if values.dtype == stored.dtype:
         return values
     fits = values.all(lambda chunk: ~moved(chunk, stored.dtype, by) & ~vanishing(chunk))
     if fits or leaf in ("x", "y") or stored.dtype.itemsize < 4:
         is_noted = is_float(stored.dtype) and not (fits and leaf == "x")
         return noting_rounding(work, values, stored.dtype) if is_noted else converted(values, stored.dtype)
-    wider = INT64 if values.dtype == INT64 and stored.all(is_whole) else FLOAT64
+    wider = INT64 if values.dtype == INT64 and stored.all(lazy.is_whole) else FLOAT64
     if not all(own.all(lambda chunk: ~moved(chunk, wider, 0)) for own in (stored, values)):
         raise InvalidInputError(
             f"no dtype holds both the {stored.dtype} of {name} and the {values.dtype} of {values.origin}"
@@ -115,8 +100,8 @@ def _like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> 
 
 def change_split(work: Work, dataset: Dataset, name: str, given: LazyArray, members: LazyArray) -> None:
     """Of the nodes that were `given`, only `members` are in the split from now on."""
-    old, spoken_for = converted(stored_table(work, name).flat(), INT64), Bitmap(given.chunks(), given.max())
-    kept = where_true(old.map(lambda _, chunk: spoken_for.ranks(chunk) < 0, BOOL), old)
+    spoken_for = Bitmap([given])
+    kept = converted(work.stored(name).flat(), INT64).keeping(lambda chunk: ~spoken_for.has(chunk))
     dataset.tables[name] = chained(kept, members)
     dataset.extended.add(name)
 
@@ -125,24 +110,20 @@ def change_rows(
     work: Work, dataset: Dataset, name: str, part: NodePart, leaf: str, positions: LazyArray, count: int
 ) -> None:
     """Rows for some of the nodes: the stored ones are updated, and the new ones follow them."""
-    values, given = part.values[leaf], Bitmap(positions.chunks(), count)
+    values = part.values[leaf]
     if leaf == "x" and part.feature_numbers is not None:
-        ranks = positions.map(lambda _, chunk: given.ranks(chunk), INT64)
-        shape = given.count, work.db[name].shape[-1]
-        values = Sparse(shape, paired(ranks, part.feature_numbers), values).rows(work)
+        given = Bitmap([positions], count)
+        entries = lazy.paired(positions.map(given.ranks, INT64), part.feature_numbers)
+        values = Sparse((given.count, work.db[name].shape[-1]), entries, values).rows(work)
         positions = given.members(part.origin)
-    elif given.count < len(positions):
-        ranks = positions.map(lambda _, chunk: given.ranks(chunk), INT64)
-        for _ in arranged(work, ranks, ranks, given.count).read():  # which names the lines
-            pass
+    distinct(positions, count)
     if leaf in SPLITS:
         return change_split(work, dataset, name, positions, where_true(values, positions))
     values, missing = _like_stored(work, dataset, name, values), None
     old_count = len(work.db[name])
-    is_old = positions.map(lambda _, chunk: chunk < old_count, BOOL)
-    is_new = is_old.map(lambda _, chunk: ~chunk, BOOL)
-    dataset.updates[name] = where_true(is_old, positions), where_true(is_old, values)
-    places = where_true(is_new, positions).map(lambda _, chunk: chunk - old_count, INT64)
+    is_new = positions.map(lambda chunk: chunk >= old_count, BOOL)
+    dataset.updates[name] = positions, values
+    places = where_true(is_new, positions).map(lambda chunk: chunk - old_count, INT64)
     if leaf == "y":
         missing = with_missing(values)[1]
     elif len(places) < count - old_count:
@@ -169,10 +150,8 @@ def _keep_masks_up(work: Work, dataset: Dataset, node_type: str, count: int) -> 
     for name, table in schema.tables_per(work.state, NODE, node_type).items():
         if table.meaning.role not in meanings.SUBSETS or table.meaning.axis or not table.meaning.is_imported:
             continue
-        stored, listed = (
-            stored_table(work, name),
-            dataset.tables.get(table_name(node_type, f"{table.meaning.role}_idx")),
-        )
+        stored = work.stored(name)
+        listed = dataset.tables.get(table_name(node_type, f"{table.meaning.role}_idx"))
         if listed is not None:
             dataset.tables[name] = _with_first_split(chained(stored, filled(count - table.rows, stored, 0)), listed)
             dataset.extended.add(name)
@@ -181,14 +160,13 @@ def _keep_masks_up(work: Work, dataset: Dataset, node_type: str, count: int) -> 
 
 
 def _with_first_split(masks: LazyArray, listed: LazyArray) -> LazyArray:
-    members = Bitmap(listed.chunks(), listed.max())
+    def read() -> Iterator[np.ndarray]:
+        for chunk, is_member in lazy.together(masks, Bitmap([listed]).mask(len(masks))):
+            rows = chunk.reshape(len(chunk), -1).copy()
+            rows[:, 0] = is_member
+            yield rows.reshape(chunk.shape)
 
-    def change(start: int, chunk: np.ndarray) -> np.ndarray:
-        rows = chunk.reshape(len(chunk), -1).copy()
-        rows[:, 0] = members.ranks(np.arange(start, start + len(rows))) >= 0
-        return rows.reshape(chunk.shape)
-
-    return masks.map(change, masks.dtype)
+    return replace(masks, read=read)
 
 
 def add_nodes(work: Work, dataset: Dataset, node_type: str, old_count: int, count: int) -> None:
@@ -199,7 +177,7 @@ def add_nodes(work: Work, dataset: Dataset, node_type: str, old_count: int, coun
     what = f"{count - old_count:,} new {node_type + ' ' * bool(node_type)}nodes"
     for name, table in schema.tables_per(work.state, NODE, node_type).items():
         if table.meaning.role == meanings.LABELS and name not in dataset.tails:
-            able, missing = with_missing(stored := stored_table(work, name))
+            able, missing = with_missing(stored := work.stored(name))
             if able.dtype == stored.dtype:
                 dataset.tails[name] = filled(count - table.rows, stored, missing)
     _refuse_lagging(work, dataset, NODE, node_type, old_count, what)

@@ -16,7 +16,7 @@ from ..formats.sheet import Sheet
 from ..formats.sparse import Sparse
 from . import labels
 from .dataset import Dataset, EdgeList, edge_index
-from .tables import ROLES, add_by_role, add_named_graph, as_rows
+from .tables import ONE_ARRAY, ROLES, add_by_role, add_named_graph, as_rows
 
 _SUPERVISION = re.compile(r"((pos|neg)_)?edge_label(_\w+)?")
 
@@ -42,8 +42,7 @@ def _by_role(work: Work, origin: str, items: dict[str, Item]) -> dict[str, Item]
                 items["edge_index"] = edge_index(paired(*ends))
                 break
     if isinstance(transposed := items.get("adj_t"), Sparse) and "edge_index" not in items:
-        pairs = transposed.pairs.map(lambda _, chunk: chunk[:, ::-1], transposed.pairs.dtype)
-        items["edge_index"] = Sparse(transposed.shape[::-1], pairs, transposed.values)
+        items["edge_index"] = transposed.transposed()
         del items["adj_t"]
 
     rivals = defaultdict(list)
@@ -154,7 +153,7 @@ def read_bundle(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
     if "num_nodes" in plain:
         dataset.counts[""] = _counts(work, plain.pop("num_nodes"))[0]
     if work.name is not None and not any(role_of(key) in ROLES for key in plain):
-        raise InvalidInputError("`name=` serves a source with one array; for others use `keys={'NAME': 'KEY'}`")
+        raise InvalidInputError(ONE_ARRAY)
     _take_splits(work, dataset, origin, "", plain)
     if core := {role: plain.pop(role) for role in ROLES if role in plain}:
         add_by_role(work, dataset, core)

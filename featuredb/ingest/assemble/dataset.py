@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...errors import InvalidInputError
-from ...storage.meanings import Meaning, Provenance
+from ...storage.meanings import NODE, Meaning, Provenance
 from ...storage.names import SPLITS, ends_in_name, table_name
-from ..base.lazy import INT64, LazyArray, in_memory, integers, marked
-from ..base.manifest import Manifest
+from ..base.lazy import BOOL, INT64, LazyArray, in_memory, integers, marked
+from ..base.manifest import Manifest, Storage
 
 
 @dataclass
@@ -23,11 +24,6 @@ class EdgeList:
     undirected: LazyArray | None = None  # marks the edges that the source says go both ways
     is_undirected: bool | None = None  # what the schema will say
     digests: list[str] = field(default_factory=list)
-
-    @classmethod
-    def named(cls, name: str, pairs: LazyArray) -> EdgeList:
-        """A name such as `author/writes/paper` gives the node types."""
-        return cls(pairs, *ends_in_name(name))
 
 
 @dataclass
@@ -49,10 +45,13 @@ class Dataset:
     is_as_given: bool = False  # so labels keep their shape and dtype
     is_export: bool = False  # so nothing in it is doubted
     manifest: Manifest | None = None  # of an exported folder, which says all that its store knew
+    storage: dict[str, Storage] = field(default_factory=dict)  # how an export's tables were stored
+    indexes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # and its graphs indexed
+    name_orders: dict[str, tuple[str, ...]] = field(default_factory=dict)  # and its classes and relations numbered
     has_repeats: bool = False  # edges that the store had been given, and that were left out
 
     tails: dict[str, LazyArray] = field(default_factory=dict)  # rows to append
-    updates: dict[str, tuple[LazyArray, LazyArray]] = field(default_factory=dict)  # row numbers, and their rows
+    updates: dict[str, tuple[LazyArray, LazyArray]] = field(default_factory=dict)  # all given row numbers and rows
     extended: set[str] = field(default_factory=set)  # tables and graphs that go on from the stored ones
     dated: set[str] = field(default_factory=set)  # stored tables that turned out to hold dates in microseconds
 
@@ -60,7 +59,8 @@ class Dataset:
     needs_source: bool = False  # since those do not cover it
 
     def add_graph(self, name: str, pairs: LazyArray) -> EdgeList:
-        self.graphs[name] = EdgeList.named(name, integers(pairs))
+        """A name such as `author/writes/paper` gives the node types."""
+        self.graphs[name] = EdgeList(integers(pairs), *ends_in_name(name))
         return self.graphs[name]
 
     def add_splits(self, node_type: str, *splits: LazyArray | np.ndarray) -> None:
@@ -70,16 +70,11 @@ class Dataset:
 
     def add_roles(self, node_type: str, roles: LazyArray, codes: tuple[int, int, int]) -> None:
         """Splits from one code for each node."""
-        for leaf, code in zip(SPLITS, codes, strict=True):
-            self.tables[table_name(node_type, leaf)] = _holding(roles, code)
+        self.add_splits(node_type, *(marked(roles.map(partial(np.equal, code), BOOL)) for code in codes))
 
-    def node_count(self) -> int:
-        """Of the papers, where nodes have types."""
-        node_type = "paper" if "paper" in self.counts else ""
-        return self.counts.get(node_type, len(self.tables.get("x", ())))
-
-    def edge_count(self) -> int:
-        return sum(len(edges.pairs) for edges in self.graphs.values())
+    def is_by_node(self, name: str) -> bool:
+        """Whether that table may have a row for each node."""
+        return name not in self.meanings or self.meanings[name].per == NODE
 
     def all_tables(self) -> dict[str, LazyArray]:
         """Edge features included, under the names that they get in the store."""
@@ -87,19 +82,13 @@ class Dataset:
         return {**self.tables, **features}
 
 
-def _holding(roles: LazyArray, code: int) -> LazyArray:
-    return marked(roles.map(lambda _, chunk: chunk == code, np.dtype(bool)))
-
-
 def edge_pairs(array: LazyArray) -> LazyArray:
     """(E, 2) from either orientation. Two edges fit both, and are read as (2, E)."""
     if len(array.shape) != 2 or 2 not in array.shape:
         raise InvalidInputError(f"{array.origin} has shape {array.shape}, but edges are (2, E) or (E, 2)")
-    if len(array) != 2:
-        return array
-    return array.transpose() if array.transpose else in_memory(array.load().T, array.origin)
+    return array.transposed() if len(array) == 2 else array
 
 
 def edge_index(pairs: LazyArray) -> LazyArray:
     """(E, 2) rows in a form that `edge_pairs` gives back unchanged, even where E is 2."""
-    return in_memory(pairs.load().T, pairs.origin) if len(pairs) == 2 else pairs
+    return pairs.transposed() if len(pairs) == 2 else pairs

@@ -97,8 +97,9 @@ def erased(tx: Transaction, dataset: Dataset) -> None:
         tx._state = with_erased(tx._staging, tx._state, node_type, np.unique(ids))
 
 
-def index(work: Work, tx: Transaction, name: str, written: set[str]) -> None:
-    """A graph keeps the index that it has, and gains the times and weights that were just written."""
+def index(work: Work, tx: Transaction, name: str, written: set[str], exported: tuple[str, ...] | None) -> None:
+    """A graph keeps the index that it has, and gains the times and weights that were just written, or else those that
+    it was `exported` with."""
     state, record = tx._state, tx._state.graphs[name]
     time = schema.with_role(state, meanings.TIME, name)
     if time is None and record.meaning.ends:
@@ -106,6 +107,8 @@ def index(work: Work, tx: Transaction, name: str, written: set[str]) -> None:
     usual = time, schema.with_role(state, meanings.WEIGHT, name)
     kept = indexes.named_by(record.index) if record.index else (None, None)
     added = [own if name in written or own in written else None for own in usual]
+    if exported is not None and name in written:
+        added = [own if own in state.tables else None for own in exported]
     wanted = {
         what: own if own in state.tables else new
         for what, own, new in zip(("time", "weight"), kept, added, strict=True)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from ..._arrays import dtype_named
 from ..._sizes import format_size
 from ...codecs import codec_for
 from ...codecs.entries import is_set
 from ...codecs.sparse import SparseCodec
 from ...errors import InvalidInputError
-from ...storage.records import TableRecord
+from ...transaction import Transaction
+from ..base.faults import blaming
 from ..base.lazy import LazyArray
+from ..base.manifest import Storage
 from ..base.work import Work
 from .dataset import Dataset
 from .prepare import is_main_features
@@ -21,36 +25,57 @@ from .prepare import is_main_features
 _WORTH_BYTES, _WORTH_TIMES = 1 << 20, 3  # a smaller saving gets no note
 
 
-def codecs_of(work: Work, dataset: Dataset) -> dict[str, str]:
-    """By table. One that grows keeps the codec that it has."""
+def storage_of(work: Work, dataset: Dataset) -> dict[str, Storage]:
+    """Of the tables that get a codec. One that grows keeps its own, and so does an export's unless it is converted."""
     grown = dataset.tails.keys() | dataset.updates.keys() | dataset.extended
-    stored = {name: table["codec"] for name, table in work.db.info()["tables"].items() if name in grown}
-    codecs = {name: codec for name, codec in stored.items() if codec}
+    stored = {name: table.codec_name for name, table in work.state.tables.items() if name in grown}
+    found = {} if work.attach or work.dtype else {name: own for name, own in dataset.storage.items() if own.codec}
+    found |= {name: Storage(codec=codec or "") for name, codec in stored.items()}
     features = [name for name in {*dataset.tables, *stored} if is_main_features(work, name)]
     if work.codec and not features and not work.append:
         raise InvalidInputError("`codec=` is for the nodes' features, and this import has none; see featuredb convert")
     for name in features if work.codec else ():
         if stored.get(name, work.codec) != work.codec:
             raise InvalidInputError(f"{name} is not stored as {work.codec}, and `append=True` cannot change that")
-        codecs[name] = str(work.codec)
-    return codecs
+        if found.get(name, Storage()).codec != work.codec:
+            found[name] = Storage(codec=str(work.codec))
+    return {name: own for name, own in found.items() if own.codec}
 
 
 def least_bytes(name: str, rows: LazyArray, codec: str | None) -> int:
     if codec is None:
         return len(rows) * rows.row_bytes
-    return len(rows) * codec_for(codec, rows.dtype, math.prod(rows.shape[1:]), name).row_bytes
+    return len(rows) * codec_for(codec, rows.dtype, rows.width, name).row_bytes
 
 
-def note_loss(work: Work, name: str, table: TableRecord) -> None:
-    if table.codec and table.codec.max_error:
-        errors = f"{table.codec.max_error:.3g} at most, and {table.codec.rms_error:.3g} RMS"
-        work.note(f"{table.codec.name} changed the values of {name} by {errors}")
+def _with_codec(tx: Transaction, name: str, **changes: Any) -> None:
+    table = tx._state.tables[name]
+    assert table.codec is not None
+    tx._set("table", name, replace(table, codec=replace(table.codec, **changes)))
+
+
+def put(work: Work, tx: Transaction, name: str, rows: Any, storage: Storage) -> None:
+    """Exported values lie on their codec's old grid, so they get that again: a new one would round them twice."""
+    if storage.parameters:
+        tx.put(name, np.empty((0, *rows.shape[1:]), dtype_named(storage.dtype)), storage.codec)
+        with blaming(f"the export's schema has a damaged codec for {name}"):
+            stream = tx._staging.stream()
+            stream.write(np.frombuffer(bytes.fromhex(storage.parameters), np.uint8))
+            _with_codec(tx, name, parameters=stream.finish())
+        tx.append(name, rows)
+    else:
+        tx.put(name, rows, storage.codec)
+    loss = tx._state.tables[name].codec
+    assert loss is not None
+    if loss.max_error:
+        errors = f"{loss.max_error:.3g} at most, and {loss.rms_error:.3g} RMS"
+        work.note(f"{loss.name} changed the values of {name} by {errors}")
+    _with_codec(tx, name, max_error=storage.max_error + loss.max_error, rms_error=storage.rms_error + loss.rms_error)
 
 
 def noting_savings(work: Work, name: str, rows: LazyArray, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """The chunks, after which it says what a lossless codec would save. It stops looking once neither would."""
-    nbytes, columns = len(rows) * rows.row_bytes, math.prod(rows.shape[1:])
+    nbytes, columns = len(rows) * rows.row_bytes, rows.width
     if not is_main_features(work, name) or nbytes < _WORTH_BYTES:
         yield from chunks
         return

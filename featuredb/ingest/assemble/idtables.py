@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...storage.names import IDS, LONG_IDS, LONG_MARK, ORDER, table_name
 from ..base import limits
-from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, chained, filled, span
-from ..base.texts import Texts, laid_out, padded
+from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, chained, filled, span, together
+from ..base.regroup import arranged
+from ..base.texts import Ids, Texts, laid_out, padded
 from ..base.work import Work
 from ..idmap import IdMap
 from .dataset import Dataset
-from .numbering import Numbering
+from .numbering import Numbering, by_value
 
 PADDING_BYTES = 32 << 20
 """Up to this size, ids are all padded to the longest."""
@@ -76,6 +78,23 @@ def stored_ids(ids: IdMap, rows: np.ndarray) -> pa.Array:
     return pa.concat_arrays(parts or [pa.array([], pa.binary())])
 
 
+def ids_or_nulls(known: IdMap, rows: np.ndarray) -> pa.Array:
+    """Null for a node that was added by row."""
+    ids = stored_ids(known, rows).cast(pa.string() if known._is_text else pa.int64())
+    return pc.if_else(pa.array(known._has_id(rows)), ids, None)
+
+
+def add_given_ids(work: Work, dataset: Dataset, node_type: str, ids: Ids, rows: LazyArray, count: int) -> None:
+    """The map of `count` nodes that the source has numbered itself: `ids[i]` is that of the node `rows[i]`."""
+    (ranks,) = by_value(work, [ids], [], "").rows
+    order = arranged(work, rows, ranks, len(rows))
+    tables = text_tables(ids.chunks) if isinstance(ids, Texts) else {IDS: ids}
+    tables[IDS] = arranged(work, tables[IDS], rows, count, 0)
+    if len(rows) < count or not all(np.array_equal(ours, theirs) for ours, theirs in together(order, rows)):
+        tables[ORDER] = order
+    dataset.tables |= {table_name(node_type, leaf): table for leaf, table in tables.items()}
+
+
 def _merged_order(old: LazyArray, ranks: LazyArray, first_row: int) -> LazyArray:
     """New rows, from `first_row` on, each after so many of the old."""
 
@@ -98,7 +117,7 @@ def _merged_order(old: LazyArray, ranks: LazyArray, first_row: int) -> LazyArray
 def _blank_integers(known: IdMap) -> LazyArray:
     """The ids of the stored nodes, which were their rows; those of erased ones are zero."""
     rows = span(0, len(known), "the node ids")
-    return rows.map(lambda _, chunk: np.where(known._has_id(chunk), chunk, 0), INT64)
+    return rows.map(lambda chunk: np.where(known._has_id(chunk), chunk, 0), INT64)
 
 
 def _after_blanks(added: LazyArray, known: IdMap) -> LazyArray:
@@ -125,7 +144,7 @@ def add_id_tables(work: Work, dataset: Dataset, node_type: str, numbering: Numbe
     ranks = numbering.ranks
     assert ranks is not None
     if order in work.db or known._live < old_count or not ranks.all(lambda chunk: chunk == old_count):
-        old = span(0, known._live, order).map(lambda _, chunk: known._row_at(chunk), INT64)
+        old = span(0, known._live, order).map(known._row_at, INT64)
         dataset.tables[order] = _merged_order(old, ranks, old_count)
     dataset.extended |= {name, order, table_name(node_type, LONG_IDS)}
 

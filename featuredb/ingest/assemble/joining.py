@@ -19,11 +19,10 @@ from ..base.work import Work
 from ..formats.sparse import Sparse
 from ..idmap import IdMap
 from . import appending, labels, repeats
-from .dataset import Dataset, EdgeList
+from .dataset import Dataset
 from .idtables import add_id_tables
 from .numbering import Numbering, by_position, by_value
 from .parts import EdgePart, NodePart, meaning_of
-from .stored import stored_counts, stored_erased
 
 
 @dataclass
@@ -74,11 +73,11 @@ class _Type:
 
     def _stored(self, kept: dict[str, int]) -> Numbering:
         work, stored = self.work, self.work.state.node_types[self.type]
-        self.old_count, self.erased = max(kept.values(), default=stored.count), stored_erased(work, self.type)
+        self.old_count, self.erased = max(kept.values(), default=stored.count), work.db.schema.erased(self.type)
         basis = f"already in {work.db.path}"
-        if not work.append and stored.id_kind == "rows":
+        if (not work.append and stored.id_kind == "rows") or any(part.are_stored_rows for part, _ in self.sides):
             return by_position(work, self.columns, self.old_count, basis)
-        self.known = IdMap._of(work.db, self.type)
+        self.known = IdMap(work.db, self.type)
         self.old_count = len(self.known)
         if not work.append:
             return self._by_value([], f"{basis}; `append=True` adds nodes")
@@ -95,7 +94,7 @@ class _Type:
     def number(self, written: set[str], declared: int | None) -> Numbering | None:
         """The first thing that says which nodes exist decides. None leaves it to the largest id of an edge array."""
         work = self.work
-        counts = stored_counts(work, self.type)
+        counts = work.stored_counts(self.type)
         kept = {name: count for name, count in counts.items() if work.append or name not in written}
         if kept or (not counts and not work.replace and self.type in work.state.node_types):
             return self._stored(kept)
@@ -127,17 +126,21 @@ class _Type:
         """Where ids alone say which nodes exist, a table that shares none with the edges would double them."""
         for part in self.nodes if self.dense is None and self.known is None and self.ends else ():
             if part.ids is not None and len(part.ids) and any(len(ids) for ids in self.ends):
-                own = Bitmap(rows[id(part.ids)].chunks(), count)
-                if all(rows[id(ids)].all(lambda chunk, own=own: own.ranks(chunk) < 0) for ids in self.ends):  # type: ignore[misc]
+                own = Bitmap([rows[id(part.ids)]], count)
+                if not any(own.has(chunk).any() for ids in self.ends for chunk in rows[id(ids)].read()):
                     raise InvalidInputError(
                         f"no id in {part.origin} occurs in {self.ends[0].origin}; if another of its columns holds the "
                         "ids, pass `columns={'id': 'NAME'}`, and if these nodes have no edges, `num_nodes=`"
                     )
 
 
+def _is_live(rows: LazyArray, erased: np.ndarray) -> LazyArray:
+    return rows.map(lambda chunk: ~among(chunk, erased), BOOL)
+
+
 def _without_erased(values: LazyArray, positions: LazyArray, erased: np.ndarray, fill: float) -> tuple[LazyArray, ...]:
     """Erased nodes have blank rows, whether or not the source has any for them."""
-    is_live = positions.map(lambda _, chunk: ~among(chunk, erased), BOOL)
+    is_live = _is_live(positions, erased)
     values = chained(where_true(is_live, values), filled(len(erased), values, fill))
     return values, chained(where_true(is_live, positions), in_memory(erased, positions.origin))
 
@@ -151,7 +154,7 @@ def _in_order(own: _Type, part: NodePart, leaf: str, positions: LazyArray | None
         positions = span(0, count, values.origin)
     if positions is not None:
         if part.ids is not None and len(own.erased) and leaf == next(iter(part.values)):
-            work.rows_left_out += sum(int(among(chunk, own.erased).sum()) for chunk in positions.read())
+            work.rows_left_out += positions.count(lambda chunk: among(chunk, own.erased))
         missing: float | None = False if leaf in SPLITS else None
         if leaf == "y" and (len(values) < count or len(own.erased)):
             values, missing = labels.with_missing(values)
@@ -181,7 +184,7 @@ def _add_nodes(work: Work, dataset: Dataset, own: _Type, numbering: Numbering, r
             else:
                 dataset.tables[name] = _in_order(own, part, leaf, positions, numbering.count)
                 if leaf not in SPLITS:
-                    dataset.meanings[name] = meaning_of(part, leaf)
+                    dataset.meanings.setdefault(name, meaning_of(part, leaf))
 
 
 def _joined(columns: list[LazyArray]) -> LazyArray:
@@ -191,8 +194,10 @@ def _joined(columns: list[LazyArray]) -> LazyArray:
             raise InvalidInputError(f"{other.origin} and {columns[0].origin} differ in the width of a table")
         if (other.dtype.kind == "M") != (columns[0].dtype.kind == "M"):
             raise InvalidInputError(f"of {other.origin} and {columns[0].origin}, one has dates and one plain numbers")
-    dtype = np.result_type(*(column.dtype for column in columns)) if len(columns) > 1 else columns[0].dtype
-    return chained(*(converted(column, dtype) for column in columns)) if len(columns) > 1 else columns[0]
+    if len(columns) == 1:
+        return columns[0]
+    dtype = np.result_type(*(column.dtype for column in columns))
+    return chained(*(converted(column, dtype) for column in columns))
 
 
 def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[int, LazyArray]) -> None:
@@ -214,23 +219,15 @@ def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[i
             if part.values.keys() != own[0].values.keys():
                 odd = ", ".join(sorted(part.values.keys() ^ own[0].values.keys()))
                 raise InvalidInputError(f"{own[0].ends[0].origin} and {part.ends[0].origin} do not both have {odd}")
-        ends: list[list[Any]] = [[rows.get(id(ids), ids) for ids in part.ends] for part in own]
-        edges = dataset.graphs[name] = EdgeList.named(
-            name, _joined([e[0] if len(e) == 1 else paired(*e) for e in ends])
-        )
+        edges = dataset.add_graph(name, _joined([part.pairs(rows) for part in own]))
         edges.features = {leaf: _joined([part.values[leaf] for part in own]) for leaf in own[0].values}
-        if any(part.undirected is not False for part in own):
-            edges.undirected = chained(*map(_undirected_mask, own))
+        if any(part.undirected is not None for part in own):
+            edges.undirected = chained(*(part.undirected or part.for_all(False) for part in own))
         edges.digests = [part.digest for part in own]
         edges.is_undirected = False if all(part.is_table for part in own) else None
-        dataset.meanings |= {f"{name}/{leaf}": meaning_of(own[0], leaf) for leaf in own[0].values}
+        for leaf in own[0].values:
+            dataset.meanings.setdefault(f"{name}/{leaf}", meaning_of(own[0], leaf))
         dataset.extended.add(name)
-
-
-def _undirected_mask(part: EdgePart) -> LazyArray:
-    if isinstance(part.undirected, LazyArray):
-        return part.undirected
-    return span(0, len(part.ends[0]), "").map(lambda _, chunk: np.full(len(chunk), part.undirected), BOOL)
 
 
 def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
@@ -239,12 +236,8 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     parts.edges = repeats.without_repeats(work, given)
     dataset.has_repeats |= len(parts.edges) < len(given)
     for part in parts.edges:
-        if (
-            len(set(ends_in_name(part.name))) == 2
-            and isinstance(pairs := part.ends[0], LazyArray)
-            and not part.ends[1:]
-        ):
-            part.ends = [pairs.column(0), pairs.column(1)]
+        if len(set(ends_in_name(part.name))) == 2:  # each end has a numbering of its own
+            part.ends = part.sides()
     written = {_name(part, leaf) for part in parts.nodes for leaf in part.values} | {own.name for own in parts.edges}
     named = [*(part.type for part in parts.nodes), *(own for part in parts.edges for own in ends_in_name(part.name))]
     types = dict.fromkeys([*named, *map(prefix_of, parts.lists)])
@@ -254,6 +247,8 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     grown, erased_by_type = dict[str, int](), dict[str, Any]()
     for node_type in types:
         own = _Type(work, node_type, parts)
+        if node_type in dataset.erased:
+            own.erased = dataset.erased[node_type].load()
         numbering = own.number(written, dataset.counts.get(node_type) if work.num_nodes is None else work.num_nodes)
         if numbering is None:
             continue
@@ -275,7 +270,7 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
         if name in dataset.tables:
             raise InvalidInputError(f"{ids.origin} and a column would both be stored as {name}; skip the column")
         if len(erased := erased_by_type.get(prefix_of(name), ())):
-            found = where_true(found.map(lambda _, chunk, erased=erased: ~among(chunk, erased), BOOL), found)  # type: ignore[misc]
+            found = where_true(_is_live(found, erased), found)
         dataset.tables[name] = found
         if work.append and name in work.db:
             appending.change_split(work, dataset, name, found, found)

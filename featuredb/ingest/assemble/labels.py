@@ -11,13 +11,12 @@ import pyarrow.compute as pc
 from ...errors import InvalidInputError
 from ...storage.names import CLASS_NAMES, table_name
 from ..base import limits
-from ..base.lazy import BOOL, FLOAT32, INT64, LazyArray, converted, is_float, is_whole
+from ..base.lazy import FLOAT32, INT64, LazyArray, converted, is_float, is_whole
 from ..base.texts import Texts, as_strings, longest
 from ..base.work import Work
 from ..formats.picking import noting_rounding
 from .dataset import Dataset
 from .idtables import padded_table
-from .stored import stored_table
 
 KEEPING_SIGNS = ("values", "unchanged")
 """The choices of `negative_labels` under which numbers do not become classes."""
@@ -32,7 +31,7 @@ def normalised(labels: LazyArray) -> LazyArray:
         return converted(labels, INT64)
     if not labels.all(lambda chunk: np.isnan(chunk) | (is_whole(chunk) & (chunk >= -1))):
         return labels
-    return labels.map(lambda _, chunk: np.where(np.isnan(chunk), -1, chunk).astype(INT64), INT64)
+    return labels.map(lambda chunk: np.where(np.isnan(chunk), -1, chunk).astype(INT64), INT64)
 
 
 def check_names(work: Work, table: str, names: str, are_names: bool) -> None:
@@ -70,7 +69,7 @@ def _with_negatives_read(work: Work, labels: LazyArray) -> LazyArray | Texts:
             "unlabelled; pass `negative_labels='classes'`, `negative_labels='values'` for regression, or "
             "`negative_labels='unlabelled'`"
         )
-    return labels.map(lambda _, chunk: np.maximum(chunk, -1), labels.dtype) if negatives - {-1} else labels
+    return labels.map(lambda chunk: np.maximum(chunk, -1), labels.dtype) if negatives - {-1} else labels
 
 
 def settled(work: Work, dataset: Dataset, name: str, node_type: str, labels: LazyArray | Texts) -> LazyArray:
@@ -91,19 +90,19 @@ def settled(work: Work, dataset: Dataset, name: str, node_type: str, labels: Laz
 
 
 def coded(work: Work, dataset: Dataset, table: str, columns: list[Texts], keeps_stored: bool) -> list[LazyArray]:
-    """Names as numbers, in sorted order after any that stay in `table`, which gets them all. The empty name is -1."""
+    """Names as numbers, and the empty one as -1. `table` gets them all: any that stay in it, those that an export
+    has numbered, and then the others in sorted order."""
     old = pa.array([], pa.binary())
     if keeps_stored and table in work.db:
-        old = pa.concat_arrays(
-            [old, *(pa.array(as_strings(c), pa.binary()) for c in stored_table(work, table).chunks())]
-        )
+        old = pa.array(as_strings(work.stored(table).load()), pa.binary())
         dataset.extended.add(table)
+    given = pa.array(dataset.name_orders.get(table, ()), pa.binary())
     found = pa.array([b""])
     for texts in columns:
         for values, _ in texts.encoded():
             if len(found := pc.unique(pa.concat_arrays([found, values]))) > limits.CLASSES:
                 raise InvalidInputError(f"{texts.origin} names over {limits.CLASSES:,} classes or relations, the limit")
-    names = pa.concat_arrays([old, found[1:].filter(pc.invert(pc.is_in(found[1:], old))).sort()])
+    names = pc.unique(pa.concat_arrays([old, given, found[1:].sort()]))
     spellings: dict[str, str] = {}
     for name in names.cast(pa.string()).to_pylist():
         if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
@@ -114,12 +113,9 @@ def coded(work: Work, dataset: Dataset, table: str, columns: list[Texts], keeps_
     return [own.map(lambda v: pc.index_in(v, names).fill_null(-1).to_numpy().astype(INT64), INT64) for own in columns]
 
 
-def is_labelled(labels: LazyArray) -> LazyArray:
-    def test(_: int, chunk: np.ndarray) -> np.ndarray:
-        missing = np.isnan(chunk) if is_float(chunk.dtype) else chunk < 0
-        return np.asarray(~missing.reshape(len(chunk), -1).all(axis=1))
-
-    return labels.map(test, BOOL, ())
+def has_label(rows: np.ndarray) -> np.ndarray:
+    missing = np.isnan(rows) if is_float(rows.dtype) else rows < 0
+    return np.asarray(~missing.reshape(len(rows), -1).all(axis=1))
 
 
 def with_missing(labels: LazyArray) -> tuple[LazyArray, float]:

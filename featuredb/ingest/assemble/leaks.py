@@ -5,36 +5,37 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ...errors import InvalidInputError
-from ...storage.names import MASKS, SPLITS, plain_name, table_name
+from ...storage.names import MASKS, SPLITS, leaf_of, plain_name, prefix_of, table_name
 from ..base.bitmap import Bitmap
-from ..base.lazy import INT64, LazyArray, converted, is_float, together
+from ..base.lazy import FLOAT64, INT64, LazyArray, chained, converted, filled, gathered, is_float, span, together
+from ..base.regroup import arranged
 from ..base.work import Work
 from .dataset import Dataset
-from .stored import stored_table
+from .labels import has_label
 
 _IF_MEANT = "if that is meant, pass `allow_leaks=True`"
-_TELLING_ROWS = 5  # with fewer outside the commonest class, a feature may equal the labels by chance
+_FIRST_ROWS = 16  # which clear nearly all columns
 
 
 def _table(work: Work, dataset: Dataset, name: str) -> LazyArray | None:
     """As it will be, but for rows that are appended."""
     if name in dataset.tables or name not in work.state.tables:
         return dataset.tables.get(name)
-    return stored_table(work, name)
+    return work.stored(name)
 
 
 def _refuse_overlap(work: Work, dataset: Dataset, node_type: str) -> None:
-    names = [table_name(node_type, leaf) for leaf in SPLITS]
-    for pair in itertools.combinations(names, 2):
+    for pair in itertools.combinations([table_name(node_type, leaf) for leaf in SPLITS], 2):
         lists = [_table(work, dataset, name) for name in pair] if dataset.tables.keys() & pair else []
-        if len(ids := [converted(rows, INT64) for rows in lists if rows and rows.dtype.kind in "iu"]) == 2:
-            members = Bitmap((chunk[chunk >= 0] for chunk in ids[0].chunks()), ids[0].max())
-            if shared := sum(np.count_nonzero(members.ranks(chunk) >= 0) for chunk in ids[1].chunks()):
-                raise InvalidInputError(f"{' and '.join(pair)} share {shared:,} nodes; {_IF_MEANT}")
+        ids = [converted(rows.flat(), INT64) for rows in lists if rows and rows.dtype.kind in "iu"]
+        shared = len(ids) == 2 and ids[1].count(Bitmap([ids[0].keeping(lambda chunk: chunk >= 0)]).has)
+        if shared:
+            raise InvalidInputError(f"{' and '.join(pair)} share {shared:,} nodes; {_IF_MEANT}")
 
 
 def _refuse_edge_overlap(graph: str, tables: dict[str, LazyArray]) -> None:
@@ -52,46 +53,97 @@ def headings_of(work: Work, dataset: Dataset, name: str) -> set[str]:
     return {plain_name(text) for text in meaning.headings if not text.startswith("column ")} if meaning else set()
 
 
+class _Twins:
+    """The features and the labels that have been equal in every labelled row so far. Each column has a hash of its
+    values, so that the work grows with the sum of the two widths, not with their product."""
+
+    def __init__(self, x: LazyArray, y: LazyArray) -> None:
+        self.features = np.arange(x.width)
+        self._feature_sums, self._label_sums = np.zeros(x.width, np.uint64), np.zeros(y.width, np.uint64)
+        self._random = np.random.default_rng(0)
+        self._first: np.ndarray | None = None  # of the labelled rows
+        self._rows, self._unlike_first = 0, np.zeros(y.width, np.int64)
+        self._telling_rows = 4 + (x.width * y.width).bit_length()  # with fewer, two of so many may be equal by chance
+
+    def add(self, x: np.ndarray, y: np.ndarray) -> None:
+        """Rows of both, each flat."""
+        labelled = np.flatnonzero(has_label(y))
+        for rows in filter(len, np.split(labelled, [_FIRST_ROWS])):
+            weights = self._random.integers(0, 2**64, len(rows), np.uint64) | np.uint64(1)
+            self._feature_sums += weights @ _bits(x[np.ix_(rows, self.features)])
+            self._label_sums += weights @ _bits(y[rows])
+            has_twin = np.isin(self._feature_sums, self._label_sums)
+            self.features, self._feature_sums = self.features[has_twin], self._feature_sums[has_twin]
+            self._first = y[rows[0]] if self._first is None else self._first
+            self._rows += len(rows)
+            self._unlike_first += (y[rows] != self._first).sum(axis=0)
+
+    def culprit(self) -> int | None:
+        """A feature whose twin varies enough to rule out chance."""
+        unlike, needed = self._unlike_first, self._telling_rows
+        is_telling = (unlike >= needed) & ((self._rows - unlike >= needed) | (unlike >= 4 * needed))
+        return next(iter(self.features[np.isin(self._feature_sums, self._label_sums[is_telling])]), None)
+
+
+def _bits(values: np.ndarray) -> np.ndarray:
+    """The same for equal numbers of any dtype."""
+    with np.errstate(over="ignore"):
+        return (values.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)
+
+
 def _compared(x: LazyArray, y: LazyArray, is_only_check: bool) -> Iterator[np.ndarray]:
-    """The rows of `x`. Raises at their end if a column has equalled the labels wherever there is one."""
-    suspects, labels = np.arange(x.shape[1]), y.chunks(x.chunk_rows)
-    first, same, different = None, 0, 0
+    """The rows of `x`. Raises at their end if a column has equalled a label wherever there is one."""
+    twins, labels = _Twins(x, y), y.chunks(x.chunk_rows)
     for chunk in x.chunks():
-        if len(suspects):
-            values = next(labels)
-            rows = np.flatnonzero(~np.isnan(values) if is_float(y.dtype) else values >= 0)
-            for part in (rows[:16], rows):  # the first few clear nearly all columns
-                suspects = suspects[(chunk[np.ix_(part, suspects)] == values[part, None]).all(axis=0)]
-            first = values[rows[0]] if first is None and len(rows) else first
-            same += int((values[rows] == first).sum())
-            different += int((values[rows] != first).sum())
+        if len(twins.features):
+            twins.add(chunk.reshape(len(chunk), -1), next(labels).reshape(len(chunk), -1))
         elif is_only_check:
             return
         yield chunk
-    if len(suspects) and different >= _TELLING_ROWS and (same >= _TELLING_ROWS or different >= 4 * _TELLING_ROWS):
+    if (feature := twins.culprit()) is not None:
         raise InvalidInputError(
-            f"feature {suspects[0] + 1} of {x.origin} equals the label of every node in {y.origin}; leave it out, or "
+            f"feature {feature + 1} of {x.origin} equals the label of every node in {y.origin}; leave it out, or "
             f"{_IF_MEANT}"
         )
 
 
+def _as_changed(work: Work, dataset: Dataset, name: str, nodes: Bitmap) -> LazyArray:
+    """The rows that these nodes will have. One that is new and was given none is unlabelled."""
+    stored, members = work.db.table(name, io="pread"), nodes.members(name)
+    positions, rows = dataset.updates.get(name) or (span(0, 0, name), filled(0, work.stored(name), 0))
+    given = Bitmap([positions])
+    others = members.keeping(lambda ids: ~given.has(ids) & (ids < len(stored)))
+    rows = chained(converted(rows, FLOAT64), converted(gathered(stored, others), FLOAT64))
+    if leaf_of(name) == "y" and not is_float(stored.dtype):
+        rows = rows.map(lambda chunk: np.where(chunk < 0, np.nan, chunk), FLOAT64)
+    return arranged(work, rows, chained(positions, others).map(nodes.ranks, INT64), nodes.count, np.nan)
+
+
 def _refuse_label_in_features(work: Work, dataset: Dataset, node_type: str) -> None:
+    """Where rows are appended or changed, among those nodes alone."""
     names = table_name(node_type, "x"), table_name(node_type, "y")
-    if not dataset.tables.keys() & names:
+    changed = [dataset.updates[name][0] for name in names if name in dataset.updates]
+    if not changed and not dataset.tables.keys() & names:
         return
     if shared := headings_of(work, dataset, names[0]) & headings_of(work, dataset, names[1]):
         raise InvalidInputError(f"{min(shared)} would be both a label and a feature; leave it out, or {_IF_MEANT}")
     x, y = (_table(work, dataset, name) for name in names)
-    if not x or not y or len(x) != len(y) or len(x.shape) != 2 or len(y.flat().shape) != 1 or x.dtype.kind == "M":
+    if not x or not y or x.dtype.kind == "M" or y.dtype.kind == "M":
+        return
+    if changed:
+        is_whole = dataset.tables.keys() & names
+        nodes = Bitmap([span(0, dataset.counts[node_type], "")] if is_whole else changed)
+        x, y = (dataset.tables.get(name) or _as_changed(work, dataset, name, nodes) for name in names)
+    if len(x) != len(y):
         return
     if names[0] in dataset.tables and not work.attach and not (work.codec and x.entries):
-        dataset.tables[names[0]] = replace(x, read=lambda: _compared(x, y.flat(), False))  # as it is written
+        dataset.tables[names[0]] = replace(x, read=partial(_compared, x, y, False), entries=None)  # as it is written
     else:
-        sum(map(len, _compared(x, y.flat(), True)))
+        sum(map(len, _compared(x, y, True)))
 
 
 def refuse_leaks(work: Work, dataset: Dataset) -> None:
-    for node_type in {name.rpartition("/")[0] for name in dataset.tables}:
+    for node_type in {prefix_of(name) for name in [*dataset.tables, *dataset.updates]}:
         _refuse_overlap(work, dataset, node_type)
         _refuse_label_in_features(work, dataset, node_type)
     for graph, edges in dataset.graphs.items():

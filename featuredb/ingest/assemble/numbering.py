@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from ...errors import InvalidInputError
 from ..base.bitmap import Bitmap
-from ..base.lazy import INT64, LazyArray, Spill, span
+from ..base.lazy import INT64, LazyArray, span
 from ..base.texts import Ids, Texts, as_strings, as_texts, from_lengths, laid_out, longest, padded
 from ..base.work import Work
 from ..idmap import IdMap
@@ -30,40 +31,38 @@ class Numbering:
     ranks: LazyArray | None = None  # how many of the store's ids are below each of those
 
 
-def refuse_negative(ids: LazyArray, start: int, chunk: np.ndarray) -> None:
-    ids.refuse(start, chunk, chunk < 0, "the node id {} is negative")
-
-
-def _id_at(ids: Ids, index: int) -> str:
-    for chunk in ids.chunks():
-        cells = chunk.reshape(-1) if isinstance(chunk, np.ndarray) else chunk
-        if index < len(cells):
-            return repr(cells[index].as_py().decode()) if isinstance(ids, Texts) else str(cells[index])
-        index -= len(cells)
-    raise IndexError(index)
+def _not_negative(ids: LazyArray) -> LazyArray:
+    return ids.refusing(lambda chunk: chunk < 0, "the node id {} is negative")
 
 
 def _all_found(ids: Ids, rows: LazyArray, count: int, basis: str) -> LazyArray:
     """Raises, once it is read, where a row is negative."""
 
-    def checked(start: int, chunk: np.ndarray) -> np.ndarray:
-        if chunk.min() < 0:
-            index, width = int((chunk < 0).argmax()), chunk.size // len(chunk)
-            node = _id_at(ids, start * width + index)
-            cause = (
-                f"the node id {node} is negative"
-                if node[0] == "-"
-                else f"node {node} is not among the {count:,} nodes {basis}"
-            )
-            raise InvalidInputError(f"{rows.where(start + index // width)}: {cause}")
-        return chunk
+    def read() -> Iterator[np.ndarray]:
+        for start, chunk in rows.numbered():
+            if chunk.min() < 0:
+                index = start * rows.width + int((chunk < 0).argmax())
+                raise InvalidInputError(f"{rows.where(index // rows.width)}: {_why_missing(ids, index, count, basis)}")
+            yield chunk
 
-    return rows.map(checked, INT64)
+    return LazyArray(rows.origin, rows.shape, INT64, read, rows.locate)
+
+
+def _why_missing(ids: Ids, index: int, count: int, basis: str) -> str:
+    for chunk in ids.chunks():
+        cells = chunk.reshape(-1) if isinstance(chunk, np.ndarray) else chunk
+        if index < len(cells):
+            break
+        index -= len(cells)
+    node = repr(cells[index].as_py().decode()) if isinstance(ids, Texts) else str(cells[index])
+    if node.startswith("-"):
+        return f"the node id {node} is negative"
+    return f"node {node} is not among the {count:,} nodes {basis}"
 
 
 def within(ids: LazyArray, count: int, basis: str, first: int = 0) -> LazyArray:
     """Ids that count the rows, from `first`."""
-    rows = ids.map(lambda _, chunk: np.where(chunk < count + first, chunk - first if first else chunk, -1), INT64)
+    rows = ids.map(lambda chunk: np.where(chunk < count + first, chunk - first if first else chunk, -1), INT64)
     return _all_found(ids, rows, count, basis)
 
 
@@ -91,32 +90,23 @@ def by_position(work: Work, columns: list[Ids], count: int, basis: str, first: i
 
 
 def _by_bitmap(defining: list[LazyArray], others: list[LazyArray], largest: int, basis: str) -> Numbering:
-    def checked(start: int, chunk: np.ndarray, ids: LazyArray) -> np.ndarray:
-        refuse_negative(ids, start, chunk)
-        return chunk
-
-    bitmap = Bitmap((checked(*item, ids) for ids in defining for item in ids.numbered()), largest)
+    bitmap = Bitmap([_not_negative(ids) for ids in defining], largest)
     count, columns = bitmap.count, defining + others
     if count == largest + 1:
         return Numbering(count, basis, [within(ids, count, basis) for ids in columns], True)
-    rows = [_all_found(ids, ids.map(lambda _, chunk: bitmap.ranks(chunk), INT64), count, basis) for ids in columns]
+    rows = [_all_found(ids, ids.map(bitmap.ranks, INT64), count, basis) for ids in columns]
     return Numbering(count, basis, rows, added=bitmap.members("the node ids"))
 
 
 def _as_bytes(work: Work, ids: LazyArray) -> Texts:
     """Eight bytes each, which sort as the numbers do."""
-    texts = Texts(work, ids.origin)
-    for start, chunk in ids.numbered():
-        refuse_negative(ids, start, chunk)
-        texts.append(
-            from_lengths(np.full(chunk.size, 8), np.ascontiguousarray(chunk, ">i8").reshape(-1).view(np.uint8))
-        )
-    return texts
+    words = (np.ascontiguousarray(chunk, ">i8").reshape(-1) for chunk in _not_negative(ids).chunks())
+    return Texts(work, ids.origin).extend(from_lengths(np.full(len(own), 8), own.view(np.uint8)) for own in words)
 
 
 def _by_sorting(work: Work, defining: list, others: list, is_text: bool, known: IdMap | None, basis: str) -> Numbering:
     count = len(known) if known else 0
-    texts, numbers, ranks = Texts(work, "the node ids"), Spill(work), Spill(work)
+    texts, numbers, ranks = Texts(work, "the node ids"), work.spill(), work.spill()
 
     def assign(values: pa.Array, is_defined: np.ndarray) -> np.ndarray:
         nonlocal count

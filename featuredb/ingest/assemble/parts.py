@@ -14,21 +14,8 @@ import pyarrow.compute as pc
 from ...errors import InvalidInputError
 from ...storage.meanings import EDGE, NODE, TIME, Meaning
 from ...storage.names import ends_in_name
-from ..base import words
-from ..base.lazy import (
-    BOOL,
-    DATES,
-    FLOAT32,
-    FLOAT64,
-    INT64,
-    LazyArray,
-    converted,
-    in_memory,
-    integers,
-    is_float,
-    is_whole,
-    together,
-)
+from ..base import lazy, words
+from ..base.lazy import BOOL, DATES, FLOAT32, FLOAT64, INT64, LazyArray, converted, integers, paired
 from ..base.texts import Ids, Texts, as_texts
 from ..base.work import Work
 from ..formats.picking import Pick, narrowed, noting_rounding, read_columns
@@ -60,12 +47,26 @@ class EdgePart:
     values: dict[str, Any] = field(default_factory=dict)  # a LazyArray, or `Texts` for the names of relations
     shape: tuple[int, int] | None = None  # of a matrix
     are_rows: bool = False  # the ids are an array's, so their gaps stay
-    undirected: bool | LazyArray = False
+    are_stored_rows: bool = False  # they are no ids, even where the store has a map
+    undirected: LazyArray | None = None  # marks the edges that go both ways
     nodes: list[Texts] | None = None  # the sources and destinations that a matrix names, with or without edges
     headings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by leaf
     time_leaf: str = ""
     is_table: bool = False  # so that it is directed unless it says otherwise
     digest: str = ""
+
+    def sides(self) -> list[Ids]:
+        """The sources and the destinations."""
+        pairs = self.ends[0]
+        return [pairs.column(0), pairs.column(1)] if len(self.ends) == 1 and isinstance(pairs, LazyArray) else self.ends
+
+    def pairs(self, rows: dict[int, LazyArray]) -> LazyArray:
+        """`rows` has the row numbers of the columns that are not their own, by the identity of each."""
+        ends: list[Any] = [rows.get(id(ids), ids) for ids in self.ends]
+        return paired(*ends) if len(ends) == 2 else ends[0]
+
+    def for_all(self, value: bool) -> LazyArray:
+        return lazy.constant(value, (len(self.ends[0]),), BOOL)
 
 
 Part = TypeVar("Part", NodePart, EdgePart)
@@ -77,7 +78,10 @@ def meaning_of(part: NodePart | EdgePart, leaf: str) -> Meaning:
 
 
 def as_ids(work: Work, rows: LazyArray) -> Ids:
-    return as_texts(work, rows) if rows.dtype.kind in "SU" else integers(rows)
+    if rows.dtype.kind not in "SU":
+        return integers(rows)
+    work.use("text_ids")
+    return as_texts(work, rows)
 
 
 def array_edges(work: Work, name: str, item: LazyArray | Sparse, layout: str | None = None) -> EdgePart:
@@ -88,8 +92,8 @@ def array_edges(work: Work, name: str, item: LazyArray | Sparse, layout: str | N
                 work.note(f"{item.origin} is square: read it as an adjacency matrix")
             item = from_dense(work, item)
     if isinstance(item, Sparse):
-        is_weighted = not item.values.all(lambda chunk: chunk == 1)
-        return EdgePart(name, [item.pairs], {"weight": item.values} if is_weighted else {}, item.shape, are_rows=True)
+        weights = item.weights()
+        return EdgePart(name, [item.pairs], {"weight": weights} if weights else {}, item.shape, are_rows=True)
     if item.shape == (2, 2) and item.attachment and layout is None:
         work.note(f"{item.origin} is 2 by 2: read its first row as the sources")
     pairs = item if layout == "list" and item.shape[1:] == (2,) else edge_pairs(item)
@@ -129,9 +133,9 @@ class _Picker:
 
         def finish(values: LazyArray) -> LazyArray:
             if all(self.sheet.kinds[column] == "time" for column in columns):
-                values = values.map(lambda _, chunk: chunk.view(DATES), DATES)
+                values = values.map(lambda chunk: chunk.view(DATES), DATES)
             elif leaf == self.time_leaf:
-                values = converted(values, INT64 if values.dtype == INT64 or values.all(is_whole) else FLOAT64)
+                values = converted(values, INT64 if values.dtype == INT64 or values.all(lazy.is_whole) else FLOAT64)
             else:
                 values = narrowed(self.sheet.work, values, self.precision(columns), is_time)
             return values if leaf == "edge_attr" else values.flat()
@@ -159,7 +163,7 @@ class _Picker:
             values |= {mask_leaf.format(subset): mask for subset, mask in _subsets(sheet.work, split).items()}
         if (clock := values.pop("/clock", None)) is not None:
             days = values["time"]
-            values["time"] = replace(days, read=lambda: (day + time for day, time in together(days, clock)))
+            values["time"] = replace(days, read=lambda: (day + time for day, time in lazy.together(days, clock)))
         return results[: len(ids)], values
 
     def described(self, part: Part) -> Part:
@@ -178,11 +182,8 @@ def read_ids(sheet: Sheet, node_types: dict[int, str], *others: Pick) -> list[An
 
 
 def _as_mask(values: LazyArray) -> LazyArray:
-    def change(start: int, chunk: np.ndarray) -> np.ndarray:
-        values.refuse(start, chunk, (chunk != 0) & (chunk != 1) & ~np.isnan(chunk), "{} is not a mask's 0 or 1")
-        return chunk[:, 0] == 1
-
-    return values.map(change, BOOL, ())
+    values = values.refusing(lambda chunk: ~np.isin(chunk, (0, 1)) & ~np.isnan(chunk), "{} is not a mask's 0 or 1")
+    return values.map(lambda chunk: chunk[:, 0] == 1, BOOL, ())
 
 
 def _saying(texts: Texts, pattern: str) -> LazyArray:
@@ -191,7 +192,7 @@ def _saying(texts: Texts, pattern: str) -> LazyArray:
 
 def _subsets(work: Work, split: Texts) -> dict[str, LazyArray]:
     known = _saying(split, "|".join(["", *words.SUBSETS.values()]))
-    if others := sum(int((~chunk).sum()) for chunk in known.read()):
+    if others := known.count(np.logical_not):
         first = next(start + int(chunk.argmin()) for start, chunk in known.numbered() if not chunk.all())
         work.note(
             f"{split.where(first)}: {others:,} rows, from this one on, name no train, val or test, and are in none"
@@ -208,12 +209,13 @@ def read_nodes(sheet: Sheet, spec: Nodes) -> NodePart:
         reader.want("/numbers", Pick([features.pop(0)], INT64), LazyArray.flat)
         del reader.columns["x"]
     if features and work.dtype is not None and work.dtype.itemsize >= 4 and work.dtype != FLOAT32:
-        reader.want("x", Pick(features, FLOAT64 if is_float(work.dtype) else "exact"))  # float32 would lose digits
+        reader.want("x", Pick(features, FLOAT64 if lazy.is_float(work.dtype) else "exact"))  # float32 would lose digits
     elif features:
         reader.want("x", Pick(features, reader.precision(features), may_widen=work.dtype is None))
     if len(labels) == 1 and sheet.kinds[labels[0]] in ("text", "time"):
         reader.want("y", Pick(labels, "text", optional=True))
     elif labels:
+        work.use("null_words")
         reader.want("y", Pick(labels, "exact", optional=True), lambda values: _targets(work, values))
     ids, values = reader.read({} if spec.id is False else {spec.id: spec.type or ""}, "{}_idx")
     if ids and isinstance(names := ids[0], Texts) and len(names):
@@ -222,7 +224,7 @@ def read_nodes(sheet: Sheet, spec: Nodes) -> NodePart:
             work.note(f"{names.where(len(names) - 1)}: {last!r} became a node; delete the row if it sums the others")
     part = NodePart(sheet.origin, spec.type or "", next(iter(ids), None), values, values.pop("/numbers", None))
     if part.feature_numbers is not None:
-        ones = part.feature_numbers.map(lambda _, chunk: np.ones(chunk.shape, FLOAT32), FLOAT32)
+        ones = lazy.constant(1, part.feature_numbers.shape, FLOAT32, sheet.origin)
         values["x"] = values.get("x", ones).flat()
     return reader.described(part)
 
@@ -241,9 +243,7 @@ def read_edges(sheet: Sheet, spec: Edges, name: str, has_asked: bool = True) -> 
     if spec.layout in ("matrix", "lines"):
         if given := column_fields(spec):
             raise InvalidInputError(f"{sheet.origin}: layout {spec.layout} has no column for {next(iter(given))}")
-        part = _matrix(sheet, name) if spec.layout == "matrix" else _lines(sheet, name)
-        part.undirected = spec.undirected is True
-        return part
+        return _matrix(sheet, name) if spec.layout == "matrix" else _lines(sheet, name)
     reader = _Picker(sheet, spec)
     if spec.relation is not None and sheet.kinds[relation := reader.headings.one(spec.relation)] == "text":
         reader.want("edge_type", Pick([relation], "text"))
@@ -252,7 +252,7 @@ def read_edges(sheet: Sheet, spec: Edges, name: str, has_asked: bool = True) -> 
     if not isinstance(spec.undirected, bool | None):
         reader.want("/direction", Pick([reader.headings.one(spec.undirected)], "text", optional=True))
     ends, values = reader.read(dict(zip((spec.src, spec.dst), ends_in_name(name), strict=True)), "{}_mask", has_asked)
-    part = reader.described(EdgePart(name, ends, values, undirected=spec.undirected is True, is_table=True))
+    part = reader.described(EdgePart(name, ends, values, is_table=True))
     if "/direction" in values and not (mask := _saying(values.pop("/direction"), "undirected")).all(np.logical_not):
         part.undirected = mask
         sheet.work.note(f"{sheet.origin}: its Undirected edges got their reverses; `undirected=False` leaves them out")
@@ -265,7 +265,7 @@ def _lines(sheet: Sheet, name: str) -> EdgePart:
     (ids,) = read_columns(sheet, Pick(sheet.filled(), INT64))
     if len(ids) != 2:
         raise InvalidInputError(f"{sheet.origin} has {len(ids):,} lines, not one of sources and one of targets")
-    return EdgePart(name, [in_memory(ids.load().T, sheet.origin)])
+    return EdgePart(name, [ids.transposed()])
 
 
 def _matrix(sheet: Sheet, name: str) -> EdgePart:
@@ -285,9 +285,8 @@ def _matrix(sheet: Sheet, name: str) -> EdgePart:
         )
     part = array_edges(work, name, values, "matrix")
     if any(side.to_pylist() != [b"%d" % node for node in range(len(side))] for side in names):
-        (pairs,) = part.ends
-        assert isinstance(pairs, LazyArray)
-        part.ends = [Texts(work, sheet.origin).extend(map(names[s].take, pairs.column(s).chunks())) for s in (0, 1)]
+        sides = zip(names, part.sides(), strict=True)
+        part.ends = [Texts(work, sheet.origin).extend(map(side.take, rows.chunks())) for side, rows in sides]
         part.nodes = [Texts(work, sheet.origin).extend([side]) for side in names]
         part.shape, part.are_rows = None, False
     return part

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from ...errors import InvalidInputError
-from ...storage.meanings import NODE
 from ...storage.names import MASKS, SPLITS, leaf_of, prefix_of, table_name
 from ..base import limits
 from ..base.bitmap import Bitmap
-from ..base.lazy import BOOL, INT64, LazyArray, converted, in_memory, integers, is_float, is_table, marked, span
+from ..base.lazy import (
+    BOOL,
+    LazyArray,
+    converted,
+    in_memory,
+    integers,
+    is_float,
+    is_table,
+    marked,
+    span,
+    where_true,
+)
 from ..base.work import Work
 from . import appending, labels, leaks
 from .dataset import Dataset
@@ -50,8 +61,7 @@ def _check(work: Work, dataset: Dataset) -> None:
                 f"{limits.ROW_BYTES:,}"
             )
         node_type, _, leaf = name.rpartition("/")
-        is_by_node = name not in dataset.meanings or dataset.meanings[name].per == NODE
-        if leaf in ("x", "y") and name in dataset.tables and is_by_node and not dataset.manifest:
+        if leaf in ("x", "y") and name in dataset.tables and dataset.is_by_node(name) and not dataset.manifest:
             count = dataset.counts.setdefault(node_type, len(rows))
             if len(rows) != count:
                 raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows, but there are {count:,} nodes")
@@ -89,7 +99,7 @@ def _listed(work: Work, ids: LazyArray, count: int) -> LazyArray:
         work.note(f"{ids.origin} holds only zeros and ones: read it as a mask")
         return _from_mask(work, ids, count)
     ids = within(ids, count, "of the graph")
-    if repeats := len(ids) - Bitmap(ids.chunks(), ids.max()).count:
+    if repeats := len(ids) - Bitmap([ids]).count:
         work.note(f"{ids.origin} repeats {repeats:,} ids, and so does the split")
     return ids
 
@@ -97,8 +107,7 @@ def _listed(work: Work, ids: LazyArray, count: int) -> LazyArray:
 def _from_mask(work: Work, mask: LazyArray, count: int) -> LazyArray:
     """Of several splits, in rows or in columns, the first."""
     if len(mask.shape) == 2 and count in mask.shape:
-        if len(mask) != count:
-            mask = mask.transpose() if mask.transpose else in_memory(mask.load().T, mask.origin)
+        mask = mask if len(mask) == count else mask.transposed()
         if mask.shape[1] > 1:
             work.note(f"{mask.origin} holds {mask.shape[1]} splits: took the first")
         mask = mask.column(0)
@@ -110,13 +119,9 @@ def _from_mask(work: Work, mask: LazyArray, count: int) -> LazyArray:
 
 
 def _within(pairs: LazyArray, src_count: int, dst_count: int) -> LazyArray:
-    def checked(start: int, chunk: np.ndarray) -> np.ndarray:
-        if chunk.min() < 0 or chunk.max() >= min(src_count, dst_count):
-            for ends, count in zip(chunk.T, (src_count, dst_count), strict=True):
-                pairs.refuse(start, ends, (ends < 0) | (ends >= count), f"node {{}} is not among the {count:,} nodes")
-        return chunk
-
-    return pairs.map(checked, INT64)
+    counts = np.array([src_count, dst_count] if src_count != dst_count else src_count, np.uint64)
+    among = " and ".join(f"{count:,}" for count in counts.reshape(-1))
+    return pairs.refusing(lambda chunk: chunk.view(np.uint64) >= counts, f"node {{}} is not among the {among} nodes")
 
 
 def is_main_features(work: Work, name: str) -> bool:
@@ -132,7 +137,7 @@ def _convert_features(work: Work, dataset: Dataset) -> None:
     for tables in (dataset.tables, *(edges.features for edges in dataset.graphs.values())):
         for name, rows in tables.items():
             is_main = is_main_features(work, name)
-            if is_main and work.dim is not None and rows.row_bytes != work.dim * rows.dtype.itemsize:
+            if is_main and work.dim is not None and rows.width != work.dim:
                 raise InvalidInputError(f"{rows.origin} has shape {rows.shape}, but `dim=` is {work.dim}")
             if work.dtype is not None and (is_main or (is_float(work.dtype) and is_float_matrix(name, rows))):
                 tables[name] = converted(rows, work.dtype)
@@ -140,52 +145,31 @@ def _convert_features(work: Work, dataset: Dataset) -> None:
 
 def _draw_splits(dataset: Dataset, fractions: Sequence[float], seed: int) -> None:
     """Replace the splits with random ones over the labelled nodes, or over all nodes where there are no labels."""
-    by_node = [name for name in dataset.tables if name not in dataset.meanings or dataset.meanings[name].per == NODE]
-    node_types = [prefix_of(name) for name in by_node if leaf_of(name) == "y"]
+    node_types = [prefix_of(name) for name in dataset.tables if leaf_of(name) == "y" and dataset.is_by_node(name)]
     if not node_types and "" not in dataset.counts and len(dataset.counts) != 1:
         raise InvalidInputError("`split=` needs labels, or nodes of a single type")
     for node_type in node_types or ([""] if "" in dataset.counts else list(dataset.counts)):
         y = dataset.tables.get(table_name(node_type, "y"))
-        eligible = None if y is None else labels.is_labelled(y)
-        count = dataset.counts[node_type] if eligible is None else sum(int(chunk.sum()) for chunk in eligible.read())
-        sizes = np.diff(np.round(np.cumsum([0, *fractions]) * count).astype(np.int64).clip(max=count))
-        roles = np.repeat(np.arange(4, dtype=np.uint8), [*sizes, count - sizes.sum()])
-        np.random.default_rng(seed).shuffle(roles)
-        dataset.add_splits(node_type, *(_drawn(eligible, roles, role, int(size)) for role, size in enumerate(sizes)))
-        for mask, listed in zip(MASKS, SPLITS, strict=True):
+        nodes = (
+            span(0, dataset.counts[node_type], "the split") if y is None else marked(y.map(labels.has_label, BOOL, ()))
+        )
+        sizes = np.diff(np.round(np.cumsum([0, *fractions]) * len(nodes)).astype(np.int64).clip(max=len(nodes)))
+        codes = np.repeat(np.arange(4, dtype=np.uint8), [*sizes, len(nodes) - sizes.sum()])
+        np.random.default_rng(seed).shuffle(codes)
+        for code, (mask, listed) in enumerate(zip(MASKS, SPLITS, strict=True)):
+            drawn = where_true(in_memory(codes, "the split").map(partial(np.equal, code), BOOL), nodes)
+            dataset.tables[table_name(node_type, listed)] = drawn
             if (name := table_name(node_type, mask)) in dataset.tables:
-                dataset.tables[name] = _as_mask(
-                    dataset.tables[table_name(node_type, listed)], dataset.counts[node_type]
-                )
-
-
-def _as_mask(listed: LazyArray, count: int) -> LazyArray:
-    members = Bitmap(listed.chunks(), count)
-    return span(0, count, listed.origin).map(lambda _, chunk: members.ranks(chunk) >= 0, BOOL)
-
-
-def _drawn(eligible: LazyArray | None, roles: np.ndarray, role: int, size: int) -> LazyArray:
-    def read() -> Iterator[np.ndarray]:
-        if eligible is None:
-            for start in range(0, len(roles), 1 << 20):
-                yield np.flatnonzero(roles[start : start + (1 << 20)] == role) + start
-            return
-        done = 0
-        for start, chunk in eligible.numbered():
-            nodes = np.flatnonzero(chunk) + start
-            yield nodes[roles[done : done + len(nodes)] == role]
-            done += len(nodes)
-
-    return LazyArray("the split", (size,), INT64, read)
+                dataset.tables[name] = Bitmap([drawn]).mask(dataset.counts[node_type])
 
 
 def finish(work: Work, dataset: Dataset) -> None:
     _check(work, dataset)
-    _convert_features(work, dataset)
     if fractions := work.split if isinstance(work.split, list) else dataset.fractions:
         _draw_splits(dataset, fractions, work.seed)
     if not (work.allow_leaks or dataset.is_export):
         leaks.refuse_leaks(work, dataset)
+    _convert_features(work, dataset)  # after that check, since rounding could hide a label
     for graph in dataset.graphs:
         settle_direction(work, dataset, graph)
     if work.append:

@@ -11,7 +11,6 @@ from ... import schema
 from ..._arrays import as_bytes
 from ...storage.meanings import EDGE
 from ...storage.names import leaf_of
-from ..base.lazy import LazyArray
 from ..base.texts import Ids, Texts, laid_out
 from ..base.work import Work
 from .parts import EdgePart
@@ -43,12 +42,9 @@ def digest_of(part: EdgePart) -> str:
 
 
 def _mirrored(work: Work, part: EdgePart, twin: str) -> EdgePart:
-    ends = part.ends
-    if isinstance(pairs := ends[0], LazyArray) and len(ends) == 1:
-        ends = [pairs.column(0), pairs.column(1)]
     leaves = set(map(leaf_of, schema.tables_per(work.state, EDGE, twin)))
     values = {leaf: rows for leaf, rows in part.values.items() if leaf in leaves}
-    return replace(part, name=twin, ends=ends[::-1], values=values, shape=None, nodes=None, is_table=False)
+    return replace(part, name=twin, ends=part.sides()[::-1], values=values, shape=None, nodes=None, is_table=False)
 
 
 def with_twins(work: Work, parts: list[EdgePart]) -> list[EdgePart]:

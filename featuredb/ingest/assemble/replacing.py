@@ -12,7 +12,6 @@ from ...storage.names import IDS, LONG_IDS, RELATION_NAMES, SPLITS, table_name
 from ..base.lazy import together
 from ..base.work import Work
 from .dataset import Dataset
-from .stored import stored_counts, stored_table
 
 _ID_ROLES = (meanings.ID_MAP, meanings.ID_ORDER, meanings.LONG_ID_MAP)
 
@@ -21,7 +20,7 @@ def replaced_types(work: Work, dataset: Dataset, written: set[str]) -> list[str]
     """The stored node types for which the source alone now says which nodes exist."""
     found = []
     for node_type in work.state.node_types if work.replace else ():
-        anchors = stored_counts(work, node_type).keys()
+        anchors = work.stored_counts(node_type).keys()
         if table_name(node_type, IDS) in written or (anchors <= written and (anchors or node_type in dataset.counts)):
             found.append(node_type)
     return found
@@ -33,7 +32,7 @@ def is_renumbered(work: Work, dataset: Dataset, node_type: str) -> bool:
         if (name in dataset.tables) != (name in work.state.tables):
             return True
         if name in dataset.tables:
-            old, new = stored_table(work, name), dataset.tables[name]
+            old, new = work.stored(name), dataset.tables[name]
             if old.shape != new.shape or not all(np.array_equal(ours, theirs) for ours, theirs in together(old, new)):
                 return True
     count = work.state.node_types[node_type].count

@@ -9,7 +9,7 @@ from typing import Any
 from ...errors import InvalidInputError
 from ...storage.meanings import EDGE, NODE
 from ...storage.names import SPLITS, ends_in_name, plain_name, prefix_of, table_name
-from ..base.lazy import LazyArray, paired
+from ..base.lazy import LazyArray
 from ..base.texts import Texts
 from ..base.work import Work
 from ..formats.detect import Item, open_one
@@ -28,9 +28,9 @@ from .dataset import Dataset
 from .joining import Parts, assemble
 from .leaks import headings_of
 from .parts import EdgePart, NodePart, array_edges, as_ids, read_edges, read_nodes, read_split
-from .stored import stored_counts
 
 ROLES = ("edge_index", "x", "y", *SPLITS)
+ONE_ARRAY = "`name=` serves a source with one array; for others use `keys={'NAME': 'KEY'}`"
 
 
 def as_rows(work: Work, item: Item) -> LazyArray:
@@ -90,8 +90,9 @@ class _Gatherer:
                     work.note(f"{item.pairs.origin} is not square: read it as two node types; `node_types=` names them")
             work.claim(name := self._graph_name(spec))
             part = array_edges(work, name, item, spec.layout)
-            part.undirected = spec.undirected is True
             self.dataset.needs_source = True
+        if spec.undirected is True:
+            part.undirected = part.for_all(True)
         if work.append and may_have_types:
             check_guessed_type(work, part.ends[0].origin, name, is_graph=True)
         stored = work.state.graphs.get(name)
@@ -123,6 +124,9 @@ class _Gatherer:
         else:
             _refuse_columns(spec)
             rows = as_rows(work, item)
+            is_coo = isinstance(item, Sparse)
+            work.used |= {"features_format"} if work.features_format == ("coo" if is_coo else "dense") else set()
+            work.used |= {"id_column"} if not work.id_column else set()  # an array has none
             is_named = role == "y" and rows.dtype.kind in "SU" and len(rows.flat().shape) == 1
             part = NodePart(rows.origin, node_type, values={role: as_ids(work, rows) if is_named else rows})
             self.dataset.needs_source = True
@@ -190,7 +194,7 @@ def _type_by_name(work: Work, role: str) -> Any:
 def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
     """Arrays and tables that came as edge_index, x, y or a split."""
     if work.name is not None and len(items) != 1:
-        raise InvalidInputError("`name=` serves a source with one array; for others use `keys={'NAME': 'KEY'}`")
+        raise InvalidInputError(ONE_ARRAY)
     sheets = {role: item for role in ROLES[:3] if isinstance(item := items.get(role), Sheet)}
     described, further = flags.described(work, sheets)
     specs = flags.from_options(work, {role: sheet for role, sheet in sheets.items() if role not in described})
@@ -198,7 +202,7 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
 
     def node_type(role: str) -> str | None:
         item = items[role]
-        origin = item.values.origin if isinstance(item, Sparse) else item.origin
+        origin = item.origin
         own = _type_by_name(work, role) or flags.node_type(work, origin, item.names if isinstance(item, Sheet) else [])
         if work.append and own is None and work.node_types is None and not work.name:
             check_guessed_type(work, origin, "", is_graph=False)
@@ -209,7 +213,7 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
         edge_type = _type_by_name(work, "edge_index") or flags.edge_type(work)
         spec = replace(specs.get("edge_index") or Edges(items["edge_index"]), type=edge_type)
         has_nodes = len(items) > 1 or bool(
-            work.num_nodes or dataset.counts or (stored_counts(work, "") and not work.replace)
+            work.num_nodes or dataset.counts or (work.stored_counts("") and not work.replace)
         )
         gatherer.add_edges(spec, edge_type is None and work.node_types is None and not work.name, has_nodes)
     gatherer.add_specs(explicit, Nodes)
@@ -237,5 +241,4 @@ def add_named_graph(work: Work, dataset: Dataset, name: str, item: Item) -> None
         raise InvalidInputError(
             f"{part.ends[0].origin} holds text; import it with `source['edges']` and `name={name!r}`"
         )
-    ends: list[Any] = part.ends
-    dataset.add_graph(name, paired(*ends) if ends[1:] else ends[0]).features = part.values
+    dataset.add_graph(name, part.pairs({})).features = part.values

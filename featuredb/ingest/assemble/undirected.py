@@ -12,11 +12,10 @@ from ...errors import InvalidInputError
 from ...storage import levels
 from ...storage.meanings import TIME, Meaning
 from ...storage.names import LIKE_A_TIME
-from ..base.lazy import BOOL, INT64, LazyArray, Spill, chained, in_memory, together, where_true
+from ..base.lazy import BOOL, INT64, LazyArray, chained, constant, together, where_true
 from ..base.regroup import Records, place, regroup
 from ..base.work import Work
 from .dataset import Dataset, EdgeList
-from .numbering import refuse_negative
 
 BUCKET_EDGES = 1 << 20
 
@@ -38,14 +37,12 @@ def _fingerprints(chunks: Sequence[np.ndarray]) -> np.ndarray:
 def _one_way(work: Work, pairs: LazyArray, events: Sequence[LazyArray] = ()) -> Iterator[Records]:
     """(edge numbers, True) for the edges that no other reverses with the same `events`. Those meet in one bucket."""
     bucket_count = len(pairs) // BUCKET_EDGES + 1
+    cause = "the node id {} is negative, or over the limit of 2**31 for `undirected=True`"
+    pairs = pairs.refusing(lambda chunk: chunk >> 31 != 0, cause)
 
     def dealt() -> Iterator[tuple[np.ndarray, Records]]:
         start = 0
         for chunk, *values in together(pairs, *events):
-            refuse_negative(pairs, start, chunk)
-            pairs.refuse(
-                start, chunk, chunk >= 2**31, "the node id {} is over the limit of 2**31 for `undirected=True`"
-            )
             numbers = np.flatnonzero(chunk[:, 0] != chunk[:, 1])
             src, dst = chunk[numbers].T
             pair = np.minimum(src, dst) << 31 | np.maximum(src, dst)
@@ -74,13 +71,8 @@ def _events(dataset: Dataset, name: str) -> list[LazyArray]:
     for leaf, rows in dataset.graphs[name].features.items():
         meaning = dataset.meanings.get(f"{name}/{leaf}", Meaning())
         is_unheaded = any(heading.startswith("column ") for heading in meaning.headings)
-        if (
-            meaning.role == TIME
-            or LIKE_A_TIME.fullmatch(leaf)
-            or rows.dtype.kind == "M"
-            or leaf == "edge_type"
-            or is_unheaded
-        ):
+        is_time = meaning.role == TIME or LIKE_A_TIME.fullmatch(leaf) or rows.dtype.kind == "M"
+        if is_time or leaf == "edge_type" or is_unheaded:
             found.append(rows)
     return found
 
@@ -89,16 +81,15 @@ def add_reverse_edges(
     work: Work, edges: EdgeList, events: Sequence[LazyArray] = (), only: LazyArray | None = None
 ) -> None:
     """Append the reverse of each edge that lacks one, with the same features. The given edges keep their `e_id`."""
-    spill, like = Spill(work), in_memory(np.empty(0, bool), "")
-    for block in place(work, _one_way(work, edges.pairs, events), len(edges.pairs), like, False):
+    spill = work.spill()
+    for block in place(work, _one_way(work, edges.pairs, events), constant(False, (len(edges.pairs),), BOOL)):
         spill.append(block)
     lonely = mask = spill.rows(edges.pairs.origin, BOOL)
     if only is not None:
         mask = replace(lonely, read=lambda: (ours & theirs for ours, theirs in together(lonely, only)))
-    reverses = where_true(mask, edges.pairs).map(lambda _, chunk: chunk[:, ::-1], edges.pairs.dtype)
     if only is None or only.all(lambda chunk: chunk):
         edges.is_undirected = True
-    edges.pairs = chained(edges.pairs, reverses)
+    edges.pairs = chained(edges.pairs, where_true(mask, edges.pairs).flipped())
     edges.features = {name: chained(rows, where_true(mask, rows)) for name, rows in edges.features.items()}
 
 

@@ -16,12 +16,12 @@ from ...storage.meanings import EDGE, Meaning
 from ...storage.names import prefix_of
 from ...storage.tables import check_encodable
 from ...transaction import Transaction
-from ..base.lazy import LazyArray, together
+from ..base.lazy import BOOL, LazyArray, together, where_true
+from ..base.manifest import Storage
 from ..base.work import Work
 from . import describing, encoding, replacing
 from .dataset import Dataset
 from .prepare import is_float_matrix, is_main_features
-from .stored import stored_counts
 
 
 def _streamed(work: Work, name: str, rows: LazyArray, codec: str | None = None) -> Iterator[Any]:
@@ -34,12 +34,11 @@ def _streamed(work: Work, name: str, rows: LazyArray, codec: str | None = None) 
             bar.update(len(chunk) * rows.row_bytes)
 
 
-def _put(work: Work, tx: Transaction, name: str, rows: LazyArray, codec: str | None) -> None:
-    if codec is None:
+def _put(work: Work, tx: Transaction, name: str, rows: LazyArray, storage: Storage | None) -> None:
+    if storage is None:
         return tx.put(name, encoding.noting_savings(work, name, rows, _streamed(work, name, rows)))
-    twice: Any = Passes(lambda: _streamed(work, name, rows, codec), rows.shape)
-    tx.put(name, twice, codec)
-    return encoding.note_loss(work, name, tx._state.tables[name])
+    twice: Any = Passes(lambda: _streamed(work, name, rows, storage.codec), rows.shape)
+    return encoding.put(work, tx, name, twice, storage)
 
 
 def _attachable(work: Work, tables: dict[str, LazyArray]) -> set[str]:
@@ -62,7 +61,7 @@ def _check_against_store(work: Work, dataset: Dataset, written: set[str]) -> Non
     if work.append and (taken := sorted(name for name in written - dataset.extended if name in work.db)):
         raise InvalidInputError(f"cannot append to {', '.join(taken)}: the new rows come without ids")
     for node_type in {"", *dataset.numbered} - (dataset.numbered.keys() if work.append else set()):
-        for name, count in stored_counts(work, node_type).items():
+        for name, count in work.stored_counts(node_type).items():
             if name not in written and dataset.counts.get(node_type, count) != count:
                 raise InvalidInputError(
                     f"the source has {dataset.counts[node_type]:,} nodes, but {name} in {work.db.path} has {count:,}; "
@@ -94,7 +93,8 @@ def _write_graphs(work: Work, tx: Transaction, dataset: Dataset, grown: set[str]
 def _update(work: Work, tx: Transaction, name: str, positions: LazyArray, values: LazyArray) -> None:
     """Rows that are as they were are left alone, so that the plans over them stay fresh."""
     table, count = work.db.table(name, io="pread"), 0
-    for ids, rows in together(positions, values):
+    is_old = positions.map(lambda chunk: chunk < len(table), BOOL)
+    for ids, rows in together(where_true(is_old, positions), where_true(is_old, values)):
         old, new = table[ids], times.as_stored(rows, name, tx._state.tables[name], values.origin)
         if (differs := ((old != new) & ((old == old) | (new == new))).reshape(len(ids), -1).any(axis=1)).any():
             tx.update(name, ids[differs], rows[differs])
@@ -124,7 +124,8 @@ def write(work: Work, dataset: Dataset, version: int) -> None:
         raise InvalidInputError("the source holds nothing that a store can keep")
     attached = _attachable(work, tables) if work.attach else set()
     copied = [(name, rows) for name, rows in [*tables.items(), *dataset.tails.items()] if name not in attached]
-    codecs = encoding.codecs_of(work, dataset)
+    storage = encoding.storage_of(work, dataset)
+    codecs = {name: own.codec for name, own in storage.items()}
     byte_count = sum(encoding.least_bytes(name, rows, codecs.get(name)) for name, rows in copied)
     byte_count += sum(8 * (len(edges.pairs) + dataset.counts[edges.dst_type]) for edges in dataset.graphs.values())
     work.need_disk(byte_count, "the import")
@@ -157,7 +158,7 @@ def write(work: Work, dataset: Dataset, version: int) -> None:
             if name in attached and rows.attachment:
                 tx.attach(name, **rows.attachment)
             else:
-                _put(work, tx, name, rows, codecs.get(name))
+                _put(work, tx, name, rows, storage.get(name))
             describing.table(tx, dataset, name)
         for name, change in dataset.updates.items():
             _update(work, tx, name, *change)
@@ -168,4 +169,6 @@ def write(work: Work, dataset: Dataset, version: int) -> None:
         tx._state = tx._settled(tx._state, {})
         describing.erased(tx, dataset)
         for name in tx._state.graphs:
-            describing.index(work, tx, name, written - grown - dataset.extended.intersection(tables))
+            describing.index(
+                work, tx, name, written - grown - dataset.extended.intersection(tables), dataset.indexes.get(name)
+            )

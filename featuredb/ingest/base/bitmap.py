@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from .lazy import INT64, LazyArray
+from .lazy import BOOL, INT64, LazyArray, span
 
 _ONE = np.uint64(1)
 
 
 class Bitmap:
-    def __init__(self, chunks: Iterable[np.ndarray], largest: int) -> None:
+    def __init__(self, columns: Sequence[LazyArray], largest: int | None = None) -> None:
+        """`largest` saves a pass over them."""
+        largest = max(column.max() for column in columns) if largest is None else largest
         self._words = np.zeros(max(0, largest) // 64 + 1, np.uint64)
         octets = self._words.view(np.uint8)
-        for chunk in chunks:
+        for chunk in (chunk for column in columns for chunk in column.chunks()):
             ids = chunk.reshape(-1)
             places, bits = ids >> 3, np.uint8(1) << (ids.astype(np.uint8) & np.uint8(7))
             while len(places):  # of several bits for one byte, one is set in each round; `bitwise_or.at` is slower
@@ -36,6 +38,12 @@ class Bitmap:
         ranks = self._below.take(index, mode="clip") + _popcount(shifted) - 1
         ranks[(shifted.view(np.int64) >= 0) | (index.view(np.uint64) >= len(self._words))] = -1
         return ranks
+
+    def has(self, ids: np.ndarray) -> np.ndarray:
+        return self.ranks(ids) >= 0
+
+    def mask(self, count: int) -> LazyArray:
+        return span(0, count, "a mask").map(self.has, BOOL)
 
     def members(self, origin: str) -> LazyArray:
         def read() -> Iterator[np.ndarray]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..._arrays import DTYPES
 from ...codecs.entries import Entries
 from ...errors import InvalidInputError
-from .options import is_storable
-from .work import Work
+from ...storage.scratch import Spool
+from ...table import Table
 
 CHUNK_BYTES = 8 << 20
 CHUNK_ROWS = 1 << 18  # ids pass through several steps, each of which holds a chunk
@@ -29,6 +31,10 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
+def is_storable(dtype: np.dtype) -> bool:
+    return dtype.name in DTYPES
+
+
 def is_table(rows: LazyArray) -> bool:
     return bool(rows.row_bytes) and (is_storable(rows.dtype) or rows.dtype.kind == "M")
 
@@ -42,6 +48,9 @@ def moved(values: np.ndarray, dtype: np.dtype, by: float = ROUNDING) -> np.ndarr
     with np.errstate(all="ignore"):
         back = values.astype(dtype).astype(values.dtype)
         return np.abs(back - values) > by if is_float(values.dtype) and is_float(dtype) else back != values
+
+
+Change = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,13 @@ class LazyArray:
         return self.shape[0]
 
     @property
+    def width(self) -> int:
+        """The values in a row."""
+        return math.prod(self.shape[1:])
+
+    @property
     def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
+        return self.width * self.dtype.itemsize
 
     @property
     def chunk_rows(self) -> int:
@@ -96,25 +110,42 @@ class LazyArray:
             array[start : start + len(chunk)] = chunk
         return array
 
-    def map(
-        self,
-        change: Callable[[int, np.ndarray], np.ndarray],
-        dtype: np.dtype,
-        row_shape: tuple[int, ...] | None = None,
-    ) -> LazyArray:
-        """Rows made by `change(first row's number, chunk)`."""
+    def map(self, change: Change, dtype: np.dtype, row_shape: tuple[int, ...] | None = None) -> LazyArray:
         shape = self.shape if row_shape is None else (len(self), *row_shape)
-        return LazyArray(self.origin, shape, dtype, lambda: (change(*item) for item in self.numbered()), self.locate)
+        return LazyArray(self.origin, shape, dtype, lambda: map(change, self.chunks()), self.locate)
+
+    def refusing(self, is_bad: Change, cause: str) -> LazyArray:
+        """The same rows, which raise as `refuse` does once a bad value is read."""
+
+        def read() -> Iterator[np.ndarray]:
+            for start, chunk in self.numbered():
+                self.refuse(start, chunk, is_bad(chunk), cause)
+                yield chunk
+
+        return LazyArray(self.origin, self.shape, self.dtype, read, self.locate)
+
+    def keeping(self, test: Change) -> LazyArray:
+        return where_true(self.map(test, BOOL, ()), self)
 
     def flat(self) -> LazyArray:
         """(n, 1) as (n,); any other shape as it is."""
         return self.column(0) if self.shape[1:] == (1,) else self
 
     def column(self, index: int) -> LazyArray:
-        return self.map(lambda _, chunk: chunk[:, index], self.dtype, ())
+        return self.map(lambda chunk: chunk[:, index], self.dtype, ())
 
-    def all(self, test: Callable[[np.ndarray], np.ndarray]) -> bool:
+    def transposed(self) -> LazyArray:
+        return self.transpose() if self.transpose else in_memory(self.load().T, self.origin)
+
+    def flipped(self) -> LazyArray:
+        """Pairs, the other way round."""
+        return self.map(np.fliplr, self.dtype)
+
+    def all(self, test: Change) -> bool:
         return all(test(chunk).all() for chunk in self.read())
+
+    def count(self, test: Change = np.asarray) -> int:
+        return sum(int(np.count_nonzero(test(chunk))) for chunk in self.read())
 
     def max(self) -> int:
         """The largest of these integers, or -1."""
@@ -151,19 +182,15 @@ def paired(first: LazyArray, second: LazyArray) -> LazyArray:
     )
 
 
-def chained(*parts: LazyArray) -> LazyArray:
-    def read() -> Iterator[np.ndarray]:
-        for part in parts:
-            yield from part.read()
-
-    return LazyArray(
-        parts[0].origin, (sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype, read, parts[0].locate
-    )
+def chained(first: LazyArray, *others: LazyArray) -> LazyArray:
+    parts = first, *others
+    shape = sum(map(len, parts)), *first.shape[1:]
+    return LazyArray(first.origin, shape, first.dtype, lambda: (c for part in parts for c in part.read()), first.locate)
 
 
 def marked(mask: LazyArray) -> LazyArray:
     """The numbers of the rows that are true."""
-    return where_true(mask.map(lambda _, chunk: chunk != 0, BOOL), span(0, len(mask), mask.origin))
+    return where_true(mask.map(lambda chunk: chunk != 0, BOOL), span(0, len(mask), mask.origin))
 
 
 def span(start: int, stop: int, origin: str) -> LazyArray:
@@ -172,18 +199,17 @@ def span(start: int, stop: int, origin: str) -> LazyArray:
     return LazyArray(origin, (stop - start,), INT64, lambda: (np.arange(i, min(i + step, stop)) for i in firsts))
 
 
+def constant(value: float, shape: tuple[int, ...], dtype: np.dtype, origin: str = "") -> LazyArray:
+    return in_memory(np.broadcast_to(np.array(value).astype(dtype), shape), origin)
+
+
 def filled(count: int, like: LazyArray, value: float) -> LazyArray:
     """So many rows that hold only `value`."""
-    shape, step = like.shape[1:], like.chunk_rows
-    sizes = [min(step, count - first) for first in range(0, count, step)]
-    return LazyArray(
-        like.origin, (count, *shape), like.dtype, lambda: (np.full((n, *shape), value, like.dtype) for n in sizes)
-    )
+    return constant(value, (count, *like.shape[1:]), like.dtype, like.origin)
 
 
 def where_true(mask: LazyArray, rows: LazyArray) -> LazyArray:
-    count = sum(int(np.count_nonzero(chunk)) for chunk in mask.read())
-    shape = (count, *rows.shape[1:])
+    shape = (mask.count(), *rows.shape[1:])
     return LazyArray(rows.origin, shape, rows.dtype, lambda: (chunk[keep] for keep, chunk in together(mask, rows)))
 
 
@@ -193,17 +219,14 @@ def integers(rows: LazyArray) -> LazyArray:
         return rows
     if rows.dtype.kind not in "iuf":
         raise InvalidInputError(f"{rows.origin} holds {rows.dtype} where ids are expected")
-
-    def change(start: int, chunk: np.ndarray) -> np.ndarray:
-        if chunk.dtype.kind == "f":
-            rows.refuse(start, chunk, chunk != np.floor(chunk), "the id {} is not a whole number")
-            rounded = np.abs(chunk) >= 2.0 ** (np.finfo(chunk.dtype).nmant + 1)
-            rows.refuse(start, chunk, rounded, f"the id {{}} is too large for {chunk.dtype} to hold exactly")
-        elif chunk.dtype.kind == "u" and chunk.dtype.itemsize == 8:
-            rows.refuse(start, chunk, chunk >= 2**63, "the id {} is too large")
-        return chunk.astype(INT64)
-
-    return rows.map(change, INT64)
+    if rows.dtype.kind == "f":
+        exact_below = 2.0 ** (np.finfo(rows.dtype).nmant + 1)
+        rows = rows.refusing(lambda ids: ids != np.floor(ids), "the id {} is not a whole number")
+        cause = f"the id {{}} is too large for {rows.dtype} to hold exactly"
+        rows = rows.refusing(lambda ids: np.abs(ids) >= exact_below, cause)
+    elif rows.dtype == np.uint64:
+        rows = rows.refusing(lambda ids: ids >= 2**63, "the id {} is too large")
+    return rows.map(lambda ids: ids.astype(INT64), INT64)
 
 
 def cast(rows: LazyArray, start: int, chunk: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -224,20 +247,34 @@ def converted(rows: LazyArray, dtype: np.dtype) -> LazyArray:
         for chunk in rows.entries() if rows.entries else ():
             owners = chunk.rows
             values = replace(rows, locate=lambda at, ids=start + owners: rows.where(int(ids[at])))  # type: ignore[misc]
-            places = owners * math.prod(chunk.row_shape) + chunk.columns
+            places = owners * rows.width + chunk.columns
             yield Entries.at(places, cast(values, 0, chunk.values, dtype), len(chunk), chunk.row_shape)
             start += len(chunk)
 
+    def read() -> Iterator[np.ndarray]:
+        return (cast(rows, start, chunk, dtype) for start, chunk in rows.numbered())
+
+    return LazyArray(rows.origin, rows.shape, dtype, read, rows.locate, entries=rows.entries and entries)
+
+
+def from_table(table: Table, name: str) -> LazyArray:
+    rows = LazyArray(name, table.shape, table.dtype, list)
+    step = rows.chunk_rows
+    return replace(rows, read=lambda: (table[at : at + step] for at in range(0, len(table), step)))
+
+
+def gathered(table: Table, ids: LazyArray) -> LazyArray:
+    rows = from_table(table, ids.origin)
     return replace(
-        rows.map(lambda start, chunk: cast(rows, start, chunk, dtype), dtype), entries=rows.entries and entries
+        rows, shape=(len(ids), *table.shape[1:]), read=lambda: map(table.gather, ids.chunks(rows.chunk_rows))
     )
 
 
 class Spill:
     """Rows parked in scratch space, for sources whose length is known only once they have been parsed."""
 
-    def __init__(self, work: Work) -> None:
-        self._spool = work.spool()
+    def __init__(self, scratch_folder: Path) -> None:
+        self._spool = Spool(scratch_folder)
         self._chunks: list[tuple[int, tuple[int, ...], np.dtype]] = []
 
     def append(self, chunk: np.ndarray) -> None:
@@ -245,13 +282,11 @@ class Spill:
             chunk = chunk.astype(np.uint32)  # halves the scratch space of an edge list
         self._chunks.append((self._spool.append(chunk), chunk.shape, chunk.dtype))
 
+    def chunks(self) -> Iterator[np.ndarray]:
+        return (self._spool.read_into(np.empty(shape, dtype), offset) for offset, shape, dtype in self._chunks)
+
     def rows(self, origin: str, dtype: np.dtype, row_shape: tuple[int, ...] = ()) -> LazyArray:
         """What was appended. `row_shape` serves an empty spill."""
-        if self._chunks:
-            row_shape = self._chunks[0][1][1:]
-
-        def read() -> Iterator[np.ndarray]:
-            for offset, shape, stored in self._chunks:
-                yield self._spool.read_into(np.empty(shape, stored), offset).astype(dtype, copy=False)
-
-        return LazyArray(origin, (sum(shape[0] for _, shape, _ in self._chunks), *row_shape), dtype, read)
+        shapes = [shape for _, shape, _ in self._chunks] or [(0, *row_shape)]
+        shape = sum(own[0] for own in shapes), *shapes[0][1:]
+        return LazyArray(origin, shape, dtype, lambda: (chunk.astype(dtype, copy=False) for chunk in self.chunks()))

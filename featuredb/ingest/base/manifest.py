@@ -4,36 +4,63 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import unquote
 
-from ...errors import InvalidInputError
 from ...storage import encoding
 from ...storage.meanings import GraphMeaning, Meaning
 from ...storage.records import NodeTypeRecord
+from .faults import blaming
 
 MANIFEST_FILE = "_schema.json"
 EXPORT_KEY = b"featuredb"  # in a Parquet file's metadata
+ENDS, END_ROWS = ("src", "dst"), ("src_row", "dst_row")  # its columns
 _PART_BYTES = 251  # of a file's name, which leaves room for ".npy"
 
 
 @dataclass(frozen=True)
+class Storage:
+    """How a table was stored, which its exported values do not show."""
+
+    dtype: str = ""
+    codec: str = ""
+    parameters: str = ""  # the grid that the codec was fitted to, in hexadecimal
+    max_error: float = 0.0
+    rms_error: float = 0.0
+
+
+@dataclass(frozen=True)
+class Roster:
+    """What the rows of a Parquet file leave out of a type's nodes."""
+
+    mapped: int  # the rows of its id map
+    erased: tuple[int, ...]
+    lists: tuple[str, ...]  # the subsets of a split whose lists became masks
+
+
+@dataclass(frozen=True)
 class Manifest:
+    """In a Parquet file, tables go by their columns."""
+
     node_types: dict[str, NodeTypeRecord]
     tables: dict[str, Meaning]
     graphs: dict[str, GraphMeaning]
     lineages: dict[str, int]
     """Of the tables and graphs, by which a derived table knows its sources."""
+    storage: dict[str, Storage] = field(default_factory=dict)
+    indexes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The tables of times and of weights that each graph is indexed by, with the empty name for none."""
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Of the classes or relations in a Parquet file, in the order of their numbers."""
+    rosters: dict[str, Roster] = field(default_factory=dict)
 
     def dumped(self) -> bytes:
         return json.dumps(encoding.encode(self), indent=1).encode()
 
     @classmethod
     def parsed(cls, data: bytes, origin: str) -> Manifest:
-        try:
+        with blaming(f"{origin} is a damaged schema; delete it, or export again"):
             return encoding.decode(cls, json.loads(data))
-        except (ValueError, RecursionError) as error:
-            raise InvalidInputError(f"{origin} is a damaged schema ({error}); delete it, or export again") from None
 
 
 def _in_pieces(part: str) -> str:

@@ -13,14 +13,11 @@ import numpy as np
 from ..._arrays import dtype_named
 from ...codecs import CODECS
 from ...errors import InvalidInputError
+from .lazy import is_storable
 
 EDGE_ROLES = ("src", "dst", "weight", "relation", "edge_features")
 NODE_ROLES = ("id", "features", "label", "train", "val", "test")
 _ROLES = (*EDGE_ROLES, *NODE_ROLES, "time", "split", "skip")
-
-
-def is_storable(dtype: np.dtype) -> bool:
-    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype.name == "bfloat16"
 
 
 def saying(**columns: object) -> str:
@@ -52,17 +49,17 @@ class ImportOptions:
     split: Any = _option(object)
     seed: int = _option(0, 0)
     num_nodes: int | None = _option(0)
-    features_format: str | None = _option(("dense", "coo"))
+    features_format: str | None = _option(("dense", "coo"), serves="tables of features")
     edges_format: str | None = _option(("list", "matrix", "lines"), serves="edges")
     header: bool | None = _option(bool, serves="text files whose first line could be so read")
     comments: bool | None = _option(bool, serves="text files")
-    null_words: bool | None = _option(bool)
+    null_words: bool | None = _option(bool, serves="tables of ids or labels")
     negative_labels: str | None = _option(
         ("unlabelled", "classes", "values", "unchanged"), serves="labels that are numbers"
     )
-    allow_leaks: bool = _option(bool, False)
-    id_column: bool | None = _option(bool)
-    text_ids: bool = _option(bool, False)
+    allow_leaks: bool = _option(bool, False)  # a permission, which is honoured where it is not needed too
+    id_column: bool | None = _option(bool, serves="tables of features or labels")
+    text_ids: bool = _option(bool, False, serves="tables of ids")
     one_based: bool = _option(bool, False, serves="a first import whose ids count rows")
     encoding: str | None = _option(str, serves="text files")
     date_format: str | None = _option(str, serves="columns of dates")

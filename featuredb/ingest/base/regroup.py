@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ...errors import InvalidInputError
-from .lazy import LazyArray, together
+from .bitmap import Bitmap
+from .lazy import BOOL, LazyArray, filled, marked, together
 from .work import Work
 
 BUCKET_BYTES = 32 << 20
@@ -45,54 +46,37 @@ def regroup(work: Work, chunks: Iterable[tuple[np.ndarray, Records]], bucket_cou
         yield pieces(bucket)
 
 
-def place(
-    work: Work, chunks: Iterable[Records], count: int, like: LazyArray, fill: float | None = None
-) -> Iterator[np.ndarray]:
-    """Turn (row numbers, rows) chunks into `count` rows in order. Rows that nobody gave hold `fill`.
-
-    A row given twice raises `RepeatedRow`. Without `fill`, a missing one raises `MissingRow`.
-    """
-    step = max(1, BUCKET_BYTES // max(8, like.row_bytes))
+def place(work: Work, chunks: Iterable[Records], blank: LazyArray) -> Iterator[np.ndarray]:
+    """The rows of `blank`, in order, with those of the (row numbers, rows) chunks in their places."""
+    step = max(1, BUCKET_BYTES // max(8, blank.row_bytes))
     dealt = ((chunk[0] // step, chunk) for chunk in chunks if len(chunk[0]))
-    for bucket, pieces in enumerate(regroup(work, dealt, -(-count // step))):
-        start = bucket * step
-        block = np.full((min(step, count - start), *like.shape[1:]), fill or 0, like.dtype)
-        uses = np.zeros(len(block), np.int32)
-        for positions, rows in pieces:
-            block[positions - start] = rows
-            np.add.at(uses, positions - start, np.int32(1))
-        if uses.max() > 1:
-            raise RepeatedRow(start + int(uses.argmax()))
-        if fill is None and uses.min() == 0:
-            raise MissingRow(start + int(uses.argmin()))
+    buckets = regroup(work, dealt, -(-len(blank) // step))
+    for bucket, (pieces, rows) in enumerate(zip(buckets, blank.chunks(step), strict=True)):
+        block = np.array(rows, order="C")
+        for positions, values in pieces:
+            block[positions - bucket * step] = values
         yield block
 
 
-class RepeatedRow(Exception):
-    pass
-
-
-class MissingRow(Exception):
-    pass
-
-
-def repeated(positions: LazyArray, node: int) -> InvalidInputError:
-    uses = np.concatenate([np.flatnonzero(chunk == node)[:2] + start for start, chunk in positions.numbered()])
-    first, second = positions.where(int(uses[0])), positions.where(int(uses[1]))
-    return InvalidInputError(f"{second}: this node already has a row, at {first}")
+def distinct(positions: LazyArray, count: int) -> Bitmap:
+    """Which of `count` nodes these are. Raises if one comes twice."""
+    given = Bitmap([positions], count)
+    if given.count == len(positions):
+        return given
+    uses = np.zeros(count, np.uint32)
+    for chunk in positions.chunks():
+        np.add.at(uses, chunk, np.uint32(1))
+    node = uses.argmax()
+    rows = next(marked(positions.map(lambda chunk: chunk == node, BOOL)).chunks(2)).tolist()
+    raise InvalidInputError(f"{positions.where(rows[1])}: this node already has a row, at {positions.where(rows[0])}")
 
 
 def arranged(work: Work, rows: LazyArray, positions: LazyArray, count: int, fill: float | None = None) -> LazyArray:
-    """A table of `count` nodes in which `rows[i]` lies at `positions[i]`. The positions must be in range."""
-
-    def read() -> Iterator[np.ndarray]:
-        try:
-            yield from place(work, together(positions, rows), count, rows, fill)
-        except RepeatedRow as error:
-            raise repeated(positions, error.args[0]) from None
-        except MissingRow as error:
-            raise InvalidInputError(
-                f"{rows.origin} has {len(rows):,} rows for {count:,} nodes: node {error.args[0]} has none"
-            ) from None
-
-    return LazyArray(rows.origin, (count, *rows.shape[1:]), rows.dtype, read)
+    """A table of `count` nodes in which `rows[i]` lies at `positions[i]`, which must be in range. The other nodes hold
+    `fill`; without one, there may be none."""
+    given = distinct(positions, count)
+    if fill is None and given.count < count:
+        node = next(marked(given.mask(count).map(np.logical_not, BOOL)).chunks(1))[0]
+        raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {count:,} nodes: node {node} has none")
+    blank = filled(count, rows, fill or 0)
+    return LazyArray(rows.origin, blank.shape, rows.dtype, lambda: place(work, together(positions, rows), blank))

@@ -57,8 +57,7 @@ class Texts:
         self.origin, self.locate = origin, locate
         self.are_numbers = False  # whole numbers, kept as text for their leading zeros
         self.value_count = self.value_bytes = self._count = 0
-        self._spool = work.spool()
-        self._chunks: list[tuple[int, int, int]] = []
+        self._spill = work.spill()  # for each chunk: the values' lengths, their bytes, and the codes
 
     def __len__(self) -> int:
         return self._count
@@ -73,11 +72,9 @@ class Texts:
         slices = [texts[at : at + _SLICE_ROWS].dictionary_encode() for at in range(0, len(texts), _SLICE_ROWS)]
         firsts = itertools.accumulate((len(own.dictionary) for own in slices), initial=0)
         bounds, data = laid_out(pa.concat_arrays([own.dictionary for own in slices]))
-        self._chunks.append((self._spool.append(np.diff(bounds)), len(bounds) - 1, len(texts)))
-        self._spool.append(data)
-        self._spool.append(
-            np.concatenate([own.indices.to_numpy() + at for own, at in zip(slices, firsts, strict=False)])
-        )
+        codes = np.concatenate([own.indices.to_numpy() + at for own, at in zip(slices, firsts, strict=False)])
+        for array in (np.diff(bounds), data, codes):
+            self._spill.append(array)
         self._count += len(texts)
         self.value_count += len(bounds) - 1
         self.value_bytes += len(data)
@@ -89,22 +86,17 @@ class Texts:
 
     def encoded(self) -> Iterator[tuple[pa.Array, np.ndarray]]:
         """Each chunk's values and codes."""
-        for offset, value_count, count in self._chunks:
-            lengths = self._spool.read_into(np.empty(value_count, np.int32), offset)
-            data = self._spool.read_into(np.empty(lengths.sum(), np.uint8), offset + lengths.nbytes)
-            codes = self._spool.read_into(np.empty(count, np.int32), offset + lengths.nbytes + len(data))
-            yield from_lengths(lengths, data), codes
+        arrays = self._spill.chunks()
+        return ((from_lengths(lengths, next(arrays)), next(arrays)) for lengths in arrays)
 
     def chunks(self) -> Iterator[pa.Array]:
         return (values.take(codes) for values, codes in self.encoded())
 
     def map(self, change: Callable[[pa.Array], np.ndarray], dtype: np.dtype) -> LazyArray:
         """A number for each row, from a function of the values."""
-
-        def read() -> Iterator[np.ndarray]:
-            return (change(values)[codes] for values, codes in self.encoded())
-
-        return LazyArray(self.origin, (len(self),), dtype, read, self.locate)
+        return LazyArray(
+            self.origin, (len(self),), dtype, lambda: (change(v)[codes] for v, codes in self.encoded()), self.locate
+        )
 
 
 Ids = LazyArray | Texts
@@ -115,7 +107,6 @@ def as_texts(work: Work, ids: Ids) -> Texts:
     """From numbers, or NumPy's strings, in C order."""
     if isinstance(ids, Texts):
         return ids
-    width = ids.row_bytes // ids.dtype.itemsize
     arrays = (pa.array(chunk.reshape(-1)) for chunk in ids.chunks())
-    texts = Texts(work, ids.origin, lambda index: ids.where(index // width))
+    texts = Texts(work, ids.origin, lambda index: ids.where(index // ids.width))
     return texts.extend(array if ids.dtype.kind == "S" else array.cast(pa.string()) for array in arrays)

@@ -30,7 +30,9 @@ INSTANT = re.compile(
     r"|(time|date|timestamp)_(stamp|s|sec|seconds|ms|us|ns|utc|epoch|unix)"
 )
 INSTANT_OR_FEATURE = re.compile(r"t|year")
-MEASURE = re.compile(rf"(.*_)?(amount|weight|value|rating|score|count|price|distance|cost|duration)|{TIME.pattern}")
+MEASURE = re.compile(
+    rf"(.*_)?(amount|weight|value|rating|rank|score|count|price|distance|cost|duration)|{TIME.pattern}"
+)
 PROSE = re.compile(r"(.*_)?(name|title|description|abstract|text|url|comment|note)s?")
 TOTAL = re.compile(r"(grand )?totals?|sum")
 SPLIT = re.compile(r"(data_)?(split|subset|set|partition)")

@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from ... import schema
 from ...errors import InvalidInputError
 from ...io import fs
+from ...storage.meanings import FEATURES, ID_MAP, NODE
 from ...storage.scratch import Spool
 from ...storage.state import State
+from .lazy import LazyArray, Spill, from_table
 from .options import ImportOptions
 
 if TYPE_CHECKING:
@@ -45,6 +48,24 @@ class Work(ImportOptions):
         """The store's newest commit."""
         return self.db._state
 
+    def stored(self, name: str) -> LazyArray:
+        return from_table(self.db.table(name, io="pread"), name)
+
+    def stored_counts(self, node_type: str) -> dict[str, int]:
+        """What says which nodes of a type exist, each with its count of them: x and the graphs, or failing those any
+        of its tables. Under `replace=True`, an id map alone does not."""
+        state = self.state
+        tables = schema.tables_per(state, NODE, node_type)
+        counts = {name: table.rows for name, table in tables.items() if table.meaning.role == FEATURES}
+        for name, graph in state.graphs.items():
+            for end, count in zip(graph.meaning.ends, (graph.num_src, graph.num_dst), strict=False):
+                if end == node_type:
+                    counts[name] = max(count, counts.get(name, 0))
+        if counts or node_type not in state.node_types:
+            return counts
+        others = [name for name, table in tables.items() if not (self.replace and table.meaning.role == ID_MAP)]
+        return dict.fromkeys(others, state.node_types[node_type].count)
+
     def has_text_ids(self, node_type: str) -> bool:
         """Whether the stored nodes of that type have, and stay."""
         known = self.state.node_types.get(node_type)
@@ -74,6 +95,9 @@ class Work(ImportOptions):
 
     def spool(self) -> Spool:
         return Spool(self.scratch_folder)
+
+    def spill(self) -> Spill:
+        return Spill(self.scratch_folder)
 
     def need_disk(self, byte_count: int, what: str) -> None:
         fs.require_room(self.scratch_folder, byte_count, what)

@@ -4,28 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from ..._arrays import among, dtype_named
 from ...errors import InvalidInputError
-from ...storage.meanings import EDGE, SUBSETS, TIME
-from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, table_name
+from ...storage.meanings import EDGE
+from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, ends_in_name, leaf_of, table_name
 from ..assemble.dataset import Dataset, EdgeList, edge_pairs
+from ..assemble.idtables import add_given_ids, ids_or_nulls
 from ..assemble.joining import Parts, assemble
-from ..assemble.parts import EdgePart, NodePart, read_ids
+from ..assemble.parts import EdgePart, NodePart
 from ..base import limits
-from ..base.lazy import LazyArray, integers
-from ..base.manifest import MANIFEST_FILE, Manifest, name_of_file
+from ..base.lazy import BOOL, INT64, LazyArray, converted, in_memory, integers, span, where_true
+from ..base.manifest import END_ROWS, ENDS, MANIFEST_FILE, Manifest, name_of_file
+from ..base.texts import Ids, Texts
 from ..base.work import Work
 from ..formats.arrow import ArrowSheet
 from ..formats.npy import read_npy
-from ..formats.picking import Pick, read_columns
+from ..idmap import IdMap
 from ..sources.files import Folder
 
 
 def _is_redescribed(work: Work) -> bool:
     return bool(work.name or work.keys or work.columns or work.described or work.node_types is not None)
+
+
+def _described(manifest: Manifest) -> Dataset:
+    return Dataset(is_as_given=True, is_export=True, needs_source=True, indexes=manifest.indexes)
 
 
 def read_folder(work: Work, folder: Folder) -> Dataset | None:
@@ -40,7 +49,8 @@ def read_folder(work: Work, folder: Folder) -> Dataset | None:
         del folder.files[MANIFEST_FILE]
         return None
 
-    dataset = Dataset(manifest=manifest, is_as_given=True, is_export=True, needs_source=True)
+    dataset = _described(manifest)
+    dataset.manifest, dataset.storage = manifest, manifest.storage
     for node_type, record in sorted(manifest.node_types.items(), key=lambda item: item[1].rank):
         dataset.counts[node_type] = record.count
         if table_name(node_type, ERASED) in arrays.keys() - manifest.tables.keys():
@@ -65,55 +75,132 @@ def read_folder(work: Work, folder: Folder) -> Dataset | None:
     return dataset
 
 
-def _as_written(sheet: ArrowSheet, column: int, count: int) -> LazyArray:
+def _batches(sheet: ArrowSheet, heading: str) -> Iterator[pa.Array]:
+    column = sheet.headings.index(heading)
+    return (batch[column] for batch in sheet.batches(sheet.step, [column]))
+
+
+def _as_written(sheet: ArrowSheet, heading: str, count: int) -> LazyArray:
     """In the column's own dtype and shape."""
-    datatype, shape = sheet.types[column], []
+    datatype, shape = sheet.types[sheet.headings.index(heading)], []
     while pa.types.is_fixed_size_list(datatype):
         shape.append(datatype.list_size)
         datatype = datatype.value_type
 
     def read() -> Iterator[np.ndarray]:
-        for batch in sheet.batches(sheet.step, [column]):
-            cells = batch[column]
+        for cells in _batches(sheet, heading):
             for _ in shape:
                 cells = cells.flatten()
             if cells.null_count:
-                raise InvalidInputError(f"{sheet.origin}: {sheet.headings[column]} has nulls, which no export has")
+                raise InvalidInputError(f"{sheet.origin}: {heading} has nulls, which no export has")
             yield cells.to_numpy(zero_copy_only=False).reshape(-1, *shape)
 
     dtype = pa.array([], datatype).to_numpy(zero_copy_only=False).dtype
     return LazyArray(sheet.origin, (count, *shape), dtype, read)
 
 
+def _ids(sheet: ArrowSheet, heading: str, count: int) -> tuple[Ids, LazyArray]:
+    """Those that are not null, and a mask of their rows."""
+    is_given = LazyArray(
+        sheet.origin, (count,), BOOL, lambda: (np.asarray(c.is_valid()) for c in _batches(sheet, heading))
+    )
+    if not pa.types.is_integer(sheet.types[sheet.headings.index(heading)]):
+        return Texts(sheet.work, sheet.origin).extend(map(pc.drop_null, _batches(sheet, heading))), is_given
+
+    def read() -> Iterator[np.ndarray]:
+        return (cells.drop_null().cast(pa.int64()).to_numpy() for cells in _batches(sheet, heading))
+
+    return LazyArray(sheet.origin, (is_given.count(),), INT64, read), is_given
+
+
+def _values(dataset: Dataset, sheet: ArrowSheet, manifest: Manifest, owner: str, count: int) -> dict[str, Any]:
+    """By leaf. Classes and relations come by their names, so that they also fit a store that has other numbers."""
+    values: dict[str, Any] = {}
+    for leaf, meaning in manifest.tables.items():
+        values[leaf] = _as_written(sheet, leaf, count)
+        if leaf in manifest.storage and manifest.storage[leaf].dtype == "bfloat16":
+            values[leaf] = converted(values[leaf], dtype_named("bfloat16"))
+        # The rows may move, so none names a node or has sources.
+        dataset.meanings[table_name(owner, leaf)] = replace(meaning, ids_of=(), derivation=None)
+    dataset.storage = {table_name(owner, leaf): storage for leaf, storage in manifest.storage.items()}
+    for leaf, names in [("y", table_name(owner, CLASS_NAMES)), ("edge_type", RELATION_NAMES)]:
+        if leaf in values and leaf_of(names) in sheet.headings:
+            texts = (cells.fill_null("") for cells in _batches(sheet, leaf_of(names)))
+            values[leaf] = Texts(sheet.work, sheet.origin).extend(texts)
+            dataset.name_orders[names] = manifest.names.get(leaf, ())
+    return values
+
+
+def _is_whole(work: Work, manifest: Manifest, node_type: str, count: int) -> bool:
+    """Whether the file has all of the type's nodes, and the store keeps none."""
+    roster, record = manifest.rosters[node_type], manifest.node_types[node_type]
+    written = {table_name(node_type, leaf) for leaf in manifest.tables}
+    is_new = node_type not in work.state.node_types or (
+        work.replace and work.stored_counts(node_type).keys() <= written
+    )
+    return is_new and count + len(roster.erased) == record.count
+
+
+def _add_nodes(work: Work, dataset: Dataset, sheet: ArrowSheet, manifest: Manifest, count: int) -> None:
+    ((node_type, roster),) = manifest.rosters.items()
+    record = manifest.node_types[node_type]
+    ids, has_id = _ids(sheet, "id", count)
+    values = _values(dataset, sheet, manifest, node_type, count)
+    for subset in roster.lists:
+        values[f"{subset}_idx"] = _as_written(sheet, f"{subset}_mask", count)
+    if _is_whole(work, manifest, node_type, count):  # so that they keep their numbers
+        erased = np.array(roster.erased, INT64)
+        rows = span(0, record.count, sheet.origin).keeping(lambda chunk: ~among(chunk, erased))
+        dataset.counts[node_type] = record.count
+        dataset.erased |= {node_type: in_memory(erased, sheet.origin)} if len(erased) else {}
+        if record.id_kind != "rows":
+            named = where_true(has_id, rows)
+            add_given_ids(work, dataset, node_type, ids, named, max(roster.mapped, named.max() + 1))
+            ids = rows
+    elif len(ids) < count:
+        raise InvalidInputError(f"{sheet.origin} has nodes without an id, so it imports only whole, into a new store")
+    assemble(work, dataset, Parts([NodePart(sheet.origin, node_type, ids, values)]))
+
+
+def _add_edges(work: Work, dataset: Dataset, sheet: ArrowSheet, manifest: Manifest, count: int) -> None:
+    ((name, meaning),) = manifest.graphs.items()
+    part = EdgePart(name, [_ids(sheet, end, count)[0] for end in ENDS], _values(dataset, sheet, manifest, name, count))
+    types = ends_in_name(name)
+    for node_type, record in manifest.node_types.items():
+        if record.id_kind == "rows" and node_type in types and node_type not in work.state.node_types:
+            dataset.counts[node_type] = record.count  # so that nodes without edges keep their places
+    if any(len(ids) < count for ids in part.ends):
+        part.ends = [_checked_rows(sheet, *end, count) for end in zip(ENDS, END_ROWS, types, strict=True)]
+        part.are_stored_rows = True
+    assemble(work, dataset, Parts(edges=[part]))
+    if name in dataset.graphs and not work.append:
+        dataset.graphs[name].is_undirected = meaning.is_undirected
+
+
+def _checked_rows(sheet: ArrowSheet, heading: str, row_heading: str, node_type: str, count: int) -> LazyArray:
+    """Ends without an id go by their rows, which must be the same nodes in the store."""
+    cure = f"{sheet.origin} has ends without an id; import the nodes' export first, into a new store"
+    if row_heading not in sheet.headings or node_type not in sheet.work.state.node_types:
+        raise InvalidInputError(cure)
+    known = IdMap(sheet.work.db, node_type)
+    for ids, rows in zip(_batches(sheet, heading), map(np.asarray, _batches(sheet, row_heading)), strict=True):
+        if not 0 <= rows.min() <= rows.max() < len(known) or not ids.equals(ids_or_nulls(known, rows)):
+            raise InvalidInputError(cure)
+    return _as_written(sheet, row_heading, count)
+
+
 def read_sheet(work: Work, sheet: object) -> Dataset | None:
     """None unless it is a Parquet export that still has just the columns that it was given."""
     if not isinstance(sheet, ArrowSheet) or sheet.declared.export is None or _is_redescribed(work):
         return None
-    manifest = Manifest.parsed(sheet.declared.export, sheet.origin)  # its tables are keyed by their columns
-    places = {heading: column for column, heading in enumerate(sheet.headings)}
-    owner = next(iter(manifest.graphs or manifest.node_types), "")
-    keys = ("src", "dst") if manifest.graphs else ("id",)
-    masks = {f"{subset}_mask": f"{subset}_idx" for subset in SUBSETS if f"{subset}_mask" in places and keys == ("id",)}
-    if places.keys() - {CLASS_NAMES, RELATION_NAMES} != {*keys, *manifest.tables, *masks}:
+    manifest = Manifest.parsed(sheet.declared.export, sheet.origin)
+    masks = [f"{subset}_mask" for roster in manifest.rosters.values() for subset in roster.lists]
+    needed = {*(ENDS if manifest.graphs else ["id"]), *manifest.tables, *masks}
+    if set(sheet.headings) - {CLASS_NAMES, RELATION_NAMES, *END_ROWS} != needed or not (
+        manifest.graphs or manifest.rosters
+    ):
         return None
-
-    work.null_words = bool(work.null_words)
-    types = manifest.graphs[owner].ends or ("", "") if manifest.graphs else [owner]
-    ids = read_ids(sheet, {places[key]: node_type for key, node_type in zip(keys, types, strict=True)})
-    values: dict = {leaf: _as_written(sheet, places[leaf], len(ids[0])) for leaf in manifest.tables}
-    values |= {listed: _as_written(sheet, places[mask], len(ids[0])) for mask, listed in masks.items()}
-    for leaf, names in [("y", CLASS_NAMES), ("edge_type", RELATION_NAMES)]:
-        if leaf in values and names in places:
-            (values[leaf],) = read_columns(sheet, Pick([places[names]], "text", optional=True))
-    time = next((leaf for leaf, meaning in manifest.tables.items() if meaning.role == TIME), "")
-
-    dataset = Dataset(is_as_given=True, is_export=True, needs_source=True)
-    if manifest.graphs:
-        assemble(work, dataset, Parts(edges=[EdgePart(owner, ids, values, time_leaf=time)]))
-        if owner in dataset.graphs and not work.append:
-            dataset.graphs[owner].is_undirected = manifest.graphs[owner].is_undirected
-    else:
-        assemble(work, dataset, Parts([NodePart(sheet.origin, owner, ids[0], values, time_leaf=time)]))
-    for leaf, meaning in manifest.tables.items():  # the rows may have moved, so none names a node or has sources
-        dataset.meanings[table_name(owner, leaf)] = replace(meaning, ids_of=(), derivation=None)
+    dataset = _described(manifest)
+    count = work.rows_read[sheet] = sum(map(len, _batches(sheet, sheet.headings[0])))
+    (_add_edges if manifest.graphs else _add_nodes)(work, dataset, sheet, manifest, count)
     return dataset

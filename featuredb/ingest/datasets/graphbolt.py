@@ -8,24 +8,21 @@ from typing import Any
 
 import yaml
 
-from ...errors import InvalidInputError
 from ...storage.names import SPLITS, table_name
 from ..assemble.dataset import Dataset, edge_pairs
 from ..assemble.labels import normalised, with_missing
 from ..assemble.numbering import within
 from ..assemble.tables import as_rows
 from ..base import limits
-from ..base.lazy import INT64, LazyArray, chained, integers
+from ..base.faults import BAD_DATA, blaming
+from ..base.lazy import LazyArray, chained, integers
 from ..base.regroup import arranged
 from ..base.words import role_of
 from ..base.work import Work
 from ..formats.npy import read_npy
 from ..formats.objects import read_pt
-from ..formats.picking import Pick, read_columns
-from ..formats.text import TextSheet
+from ..formats.picking import read_id_columns
 from ..sources.files import File, Folder
-
-MARKER = r"()(?<!preprocessed/)metadata\.yaml"
 
 _SETS = dict(zip(("train_set", "validation_set", "test_set"), SPLITS, strict=True))
 
@@ -71,38 +68,24 @@ def _add_task(work: Work, dataset: Dataset, folder: Folder, task: dict[str, Any]
                 owner = node_type.replace("/", "_")
                 dataset.tables[table_name(owner, f"{split.removesuffix('_idx')}_{name}")] = rows
     for node_type, parts in labelled.items():
-        if table_name(node_type, "y") not in dataset.tables:
+        name = table_name(node_type, "y")
+        if name not in dataset.tables:
             labels, missing = with_missing(normalised(chained(*(values for _, values in parts))))
             positions = chained(*(ids for ids, _ in parts))
-            dataset.tables[table_name(node_type, "y")] = arranged(
-                work, labels, positions, dataset.counts[node_type], missing
-            )
-
-
-def _read(work: Work, folder: Folder, metadata: dict[str, Any]) -> Dataset:
-    graph = metadata["graph"]
-    dataset = Dataset(counts={_type(entry): int(entry["num"]) for entry in graph["nodes"]})
-    for entry in graph["edges"]:
-        file = _file(folder, entry)
-        if entry["format"] == "csv":
-            (pairs,) = read_columns(TextSheet(file, bare=True).require_width(2), Pick([0, 1], INT64))
-        else:
-            pairs = edge_pairs(read_npy(file))
-        dataset.add_graph(_type(entry) or "graph", pairs)
-    _add_features(work, dataset, folder, (graph.get("feature_data") or []) + (metadata.get("feature_data") or []))
-    if tasks := {task.get("name") or str(index): task for index, task in enumerate(metadata.get("tasks") or [])}:
-        _add_task(work, dataset, folder, tasks[work.choose_split(list(tasks))])
-    return dataset
+            dataset.tables[name] = arranged(work, labels, positions, dataset.counts[node_type], missing)
 
 
 def read(work: Work, folder: Folder, prefix: str) -> Dataset:
-    file = folder["metadata.yaml"]
-    try:
-        return _read(work, folder, yaml.safe_load(file.read_all(limits.YAML_BYTES)))
-    except InvalidInputError:
-        raise
-    except KeyError as error:
-        raise InvalidInputError(f"{file.origin} lacks the entry {error}") from None
-    except (yaml.YAMLError, ValueError, TypeError, AttributeError, RecursionError) as error:
-        cause = " ".join(str(error).split())
-        raise InvalidInputError(f"{file.origin} is not GraphBolt's metadata: {cause}") from None
+    described = folder["metadata.yaml"]
+    with blaming(f"{described.origin} is not GraphBolt's metadata", (yaml.YAMLError, *BAD_DATA)):
+        metadata = yaml.safe_load(described.read_all(limits.YAML_BYTES))
+        graph = metadata["graph"]
+        dataset = Dataset(counts={_type(entry): int(entry["num"]) for entry in graph["nodes"]})
+        for entry in graph["edges"]:
+            file = _file(folder, entry)
+            pairs = read_id_columns(file, 2) if entry["format"] == "csv" else edge_pairs(read_npy(file))
+            dataset.add_graph(_type(entry) or "graph", pairs)
+        _add_features(work, dataset, folder, (graph.get("feature_data") or []) + (metadata.get("feature_data") or []))
+        if tasks := {task.get("name") or str(index): task for index, task in enumerate(metadata.get("tasks") or [])}:
+            _add_task(work, dataset, folder, tasks[work.choose_split(list(tasks))])
+    return dataset

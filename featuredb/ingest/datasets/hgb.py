@@ -5,17 +5,16 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...errors import InvalidInputError
 from ..assemble.dataset import Dataset
 from ..assemble.numbering import within
 from ..base import limits
+from ..base.faults import blaming
 from ..base.lazy import FLOAT32, INT64, Spill, in_memory, together
 from ..base.work import Work
 from ..formats.lines import blocks, lines
@@ -23,15 +22,11 @@ from ..formats.picking import Pick, read_columns
 from ..formats.text import TextSheet
 from ..sources.files import File, Folder
 
-MARKER = r"()(?:node|link)\.dat"
 
-
-@contextmanager
-def _expecting(where: str, what: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
-        raise InvalidInputError(f"{where}: expected {what} ({error})") from None
+class _NodeList(NamedTuple):
+    types: np.ndarray  # of each node, by its id
+    rows: np.ndarray  # its number among those of its type
+    names: dict[int, str]  # of the types
 
 
 def _type_names(folder: Folder) -> tuple[dict[int, str], dict[int, str]]:
@@ -39,7 +34,7 @@ def _type_names(folder: Folder) -> tuple[dict[int, str], dict[int, str]]:
     if "info.dat" not in folder:
         return {}, {}
     text = folder["info.dat"].read_all(limits.HEADER_BYTES).decode("utf-8-sig", "replace")
-    with _expecting(folder["info.dat"].origin, "the names of node and link types"):
+    with blaming(f"{folder.origin}/info.dat: expected the names of node and link types"):
         if text.lstrip().startswith("{"):
             info = json.loads(text)
             nodes, links = info["node.dat"], info["link.dat"]
@@ -53,16 +48,15 @@ def _type_names(folder: Folder) -> tuple[dict[int, str], dict[int, str]]:
 def _read_nodes(work: Work, file: File) -> tuple[np.ndarray, dict[int, Spill]]:
     """The type of each node, and the features of each type."""
     types = [np.empty(0, np.int64)]
-    features: dict[int, Spill] = defaultdict(lambda: Spill(work))
+    features: dict[int, Spill] = defaultdict(work.spill)
     widths: dict[int, int] = {}
     count = 0
     with work.bar(file.origin, file.known_size) as bar:
         for first, block in blocks(file):
-            where = f"{file.origin}, from line {first}"
-            with _expecting(where, "id, name, type and features, with ids that count from 0"):
-                cells = pc.split_pattern(
-                    pa.array([line + "\t" for line in block.split("\n") if line], pa.string()), "\t"
-                )
+            fault = f"{file.origin}, from line {first}: expected id, name, type and features, with ids from 0 on"
+            with blaming(fault):
+                rows = pa.array([line + "\t" for line in block.split("\n") if line], pa.string())
+                cells = pc.split_pattern(rows, "\t")
                 ids, kinds = (pc.list_element(cells, column).cast(pa.int64()).to_numpy() for column in (0, 2))
                 if (ids != np.arange(count, count + len(ids))).any():
                     raise ValueError("an id is out of order")
@@ -88,19 +82,11 @@ def _relation(meaning: str | None, link_type: int, dst: str) -> str:
     return "to" if dst in (words[1], words[1][1:]) else words[1]
 
 
-def _add_links(
-    work: Work,
-    dataset: Dataset,
-    file: File,
-    types: np.ndarray,
-    local: np.ndarray,
-    names: dict[int, str],
-    meanings: dict[int, str],
-) -> None:
-    ends, kinds, weights = read_columns(
-        TextSheet(file, bare=True).require_width(4), Pick([0, 1], INT64), Pick([2], INT64), Pick([3], FLOAT32)
-    )
-    spills: dict[tuple[int, int, int], tuple[Spill, Spill]] = defaultdict(lambda: (Spill(work), Spill(work)))
+def _add_links(work: Work, dataset: Dataset, file: File, nodes: _NodeList, meanings: dict[int, str]) -> None:
+    types, local, names = nodes
+    sheet = TextSheet(file, bare=True).require_width(4)
+    ends, kinds, weights = read_columns(sheet, Pick([0, 1], INT64), Pick([2], INT64), Pick([3], FLOAT32))
+    spills: dict[tuple[int, int, int], tuple[Spill, Spill]] = defaultdict(lambda: (work.spill(), work.spill()))
     for pairs, kind, weight in together(within(ends, len(types), "in node.dat"), kinds, weights):
         triples, group = np.unique(np.column_stack([kind, types[pairs]]), axis=0, return_inverse=True)
         for index, triple in enumerate(triples.tolist()):
@@ -117,9 +103,7 @@ def _add_links(
             graph.features["weight"] = rows
 
 
-def _add_labels(
-    work: Work, dataset: Dataset, folder: Folder, types: np.ndarray, local: np.ndarray, names: dict[int, str]
-) -> None:
+def _add_labels(work: Work, dataset: Dataset, folder: Folder, nodes: _NodeList) -> None:
     classes: dict[str, dict[int, list[int]]] = defaultdict(dict)
     splits: dict[str, list[int]] = defaultdict(list)
     # Never label.dat.test_full: in DBLP's, the classes agree with the real ones no more often than chance.
@@ -127,12 +111,12 @@ def _add_labels(
         for number, line in lines(blocks(folder[name])) if name in folder else ():
             if not line:
                 continue
-            with _expecting(f"{folder[name].origin}, line {number}", "a node's id, name, type and classes"):
+            with blaming(f"{folder.origin}/{name}, line {number}: expected a node's id, name, type and classes"):
                 node, _, _, given = [*line.split("\t"), ""][:4]
                 found = [int(text) for text in given.split(",") if text]
                 if min([int(node), *found]) < 0 or max(found, default=0) >= limits.COLUMNS:
                     raise ValueError("a number is out of range")
-                node_type, row = names[types[int(node)]], int(local[int(node)])
+                node_type, row = nodes.names[nodes.types[int(node)]], int(nodes.rows[int(node)])
             splits[f"{node_type}/{split}"].append(row)
             classes[node_type][row] = found
 
@@ -164,6 +148,7 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
         local[types == kind] = np.arange(dataset.counts[name])
         if kind in features:
             dataset.tables[f"{name}/x"] = features[kind].rows(folder["node.dat"].origin, FLOAT32)
-    _add_links(work, dataset, folder["link.dat"], types, local, names, meanings)
-    _add_labels(work, dataset, folder, types, local, names)
+    nodes = _NodeList(types, local, names)
+    _add_links(work, dataset, folder["link.dat"], nodes, meanings)
+    _add_labels(work, dataset, folder, nodes)
     return dataset

@@ -17,8 +17,6 @@ from ..formats.objects import read_pt
 from ..sources.files import File, Folder
 from .ogb import add_split_dict
 
-MARKER = r"()processed/(?:paper/node_feat|paper_{2,3}cites_{2,3}paper/edge_index)\.npy"
-
 _FEATURES = 1024
 _FULL_PAPERS = 269_346_174
 _FULL_LABELLED = 227_130_858  # the papers of IGB-full that have one of the 19 classes; they come first

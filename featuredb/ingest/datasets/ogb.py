@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from ...errors import InvalidInputError
-from ...storage.names import LINKS, SPLITS, table_name
-from ..assemble.dataset import Dataset, EdgeList, edge_pairs
+from ...storage.names import GRAPH, LINKS, SPLITS, table_name
+from ..assemble.dataset import Dataset, edge_pairs
 from ..assemble.tables import as_rows
 from ..base import limits
-from ..base.lazy import INT64, LazyArray, integers, is_storable
+from ..base.faults import blaming
+from ..base.lazy import LazyArray, in_memory, integers, is_storable, together
 from ..base.work import Work
 from ..formats.detect import Item
 from ..formats.lines import blocks, lines
 from ..formats.npy import read_npz
 from ..formats.objects import read_pt
-from ..formats.picking import Pick, read_columns, read_numbers
+from ..formats.picking import read_id_columns, read_numbers
 from ..formats.text import TextSheet
 from ..sources.files import File, Folder, open_zip
-
-MARKER = r"()raw/(?:(?:edge|num-node-list|num-node-dict|triplet-type-list)\.csv\.gz|(?:data|edge_index_dict)\.npz)"
 
 _SPLIT_FILES = dict(zip(("train", "valid", "test"), SPLITS, strict=True))
 # ogbn-products and proteins, and ogbl-ppa, ddi and collab, list each edge once, and OGB's loader adds its reverse. Only
 # their splits name them, and collab's years of edges.
 _ONE_WAY = r"split/(sales_ranking|species|throughput|target)/.*|raw/edge_year\.csv\.gz"
+_LEAVES = {"node_feat": "x", "node_label": "y", "species": "node_species", "edge_feat": "edge_attr"}
+
+Entry = tuple[str, str, LazyArray]
+"""An array's key, the node type or edge type that it is for, and its rows."""
 
 
 def _numbers(file: File) -> LazyArray:
@@ -34,47 +38,11 @@ def _numbers(file: File) -> LazyArray:
 
 
 def _only_count(rows: LazyArray) -> int:
-    if len(rows) != 1 or rows.row_bytes != rows.dtype.itemsize:
+    if len(rows) != 1 or rows.width != 1:
         raise InvalidInputError(
             f"{rows.origin} lists {len(rows):,} graphs, but a store holds one; use an ogbn-* dataset"
         )
     return int(integers(rows).load().item())
-
-
-def _check_count(pairs: LazyArray, expected: LazyArray) -> LazyArray:
-    if len(pairs) != (count := _only_count(expected)):
-        raise InvalidInputError(f"{pairs.origin} has {len(pairs):,} edges, but {expected.origin} says {count:,}")
-    return pairs
-
-
-def _add_node_table(dataset: Dataset, node_type: str, key: str, rows: LazyArray) -> None:
-    leaf = {"node_feat": "x", "node_label": "y"}.get(key.replace("-", "_"), key)
-    dataset.tables[table_name(node_type, leaf)] = rows if leaf == "x" else rows.flat()
-
-
-def _add_edge_table(edges: EdgeList, key: str, rows: LazyArray) -> None:
-    is_main = key.replace("-", "_") == "edge_feat"
-    edges.features["edge_attr" if is_main else key] = rows if is_main else rows.flat()
-
-
-def _add_csv_edges(dataset: Dataset, folder: Folder, name: str, prefix: str) -> None:
-    (pairs,) = read_columns(TextSheet(folder[prefix + "edge.csv.gz"], bare=True).require_width(2), Pick([0, 1], INT64))
-    edges = dataset.add_graph(name, _check_count(pairs, _numbers(folder[prefix + "num-edge-list.csv.gz"])))
-    for found in folder.under(prefix).match(r"(edge[-_]\w+)\.csv\.gz"):
-        _add_edge_table(edges, found[1], _numbers(folder[prefix + found[0]]))
-
-
-def _read_csv(dataset: Dataset, folder: Folder) -> None:
-    folder.require(
-        "raw/edge.csv.gz",
-        "raw/num-node-list.csv.gz",
-        "raw/num-edge-list.csv.gz",
-        remark="" if "raw/node-feat.csv.gz" in folder else ", and raw/node-feat.csv.gz if the dataset has features",
-    )
-    dataset.counts[""] = _only_count(_numbers(folder["raw/num-node-list.csv.gz"]))
-    _add_csv_edges(dataset, folder, "graph", "raw/")
-    for found in folder.match(r"raw/(node[-_]\w+|species)\.csv\.gz"):
-        _add_node_table(dataset, "", "node_species" if found[1] == "species" else found[1], _numbers(folder[found[0]]))
 
 
 def _cells(file: File) -> list[list[str]]:
@@ -82,52 +50,68 @@ def _cells(file: File) -> list[list[str]]:
     return [line.split(",") for _, line in lines(blocks(file)) if line]
 
 
-def _read_typed_csv(dataset: Dataset, folder: Folder) -> None:
+def _csv_edges(folder: Folder, edge_type: str, prefix: str) -> Iterator[Entry]:
+    folder.require(prefix + "edge.csv.gz", prefix + "num-edge-list.csv.gz")
+    yield "edge_index", edge_type, read_id_columns(folder[prefix + "edge.csv.gz"], 2)
+    yield "num_edges_list", edge_type, _numbers(folder[prefix + "num-edge-list.csv.gz"])
+    for found in folder.under(prefix).match(r"(edge[-_]\w+)\.csv\.gz"):
+        yield found[1], edge_type, _numbers(folder[prefix + found[0]])
+
+
+def _csv(folder: Folder) -> Iterator[Entry]:
+    remark = "" if "raw/node-feat.csv.gz" in folder else ", and raw/node-feat.csv.gz if the dataset has features"
+    folder.require("raw/edge.csv.gz", "raw/num-node-list.csv.gz", "raw/num-edge-list.csv.gz", remark=remark)
+    yield "num_nodes_list", "", _numbers(folder["raw/num-node-list.csv.gz"])
+    yield from _csv_edges(folder, "", "raw/")
+    for found in folder.match(r"raw/(node[-_]\w+|species)\.csv\.gz"):
+        yield found[1], "", _numbers(folder[found[0]])
+
+
+def _typed_csv(folder: Folder) -> Iterator[Entry]:
     folder.require("raw/num-node-dict.csv.gz", "raw/triplet-type-list.csv.gz")
-    try:
-        node_types, counts = _cells(folder["raw/num-node-dict.csv.gz"])
-        dataset.counts = dict(zip(node_types, map(int, counts), strict=True))
-    except ValueError:
-        raise InvalidInputError(f"{folder.origin}/raw/num-node-dict.csv.gz is not one graph's node counts") from None
-    relations = {"/".join(t): f"raw/relations/{'___'.join(t)}/" for t in _cells(folder["raw/triplet-type-list.csv.gz"])}
-    folder.require(
-        *(prefix + file for prefix in relations.values() for file in ("edge.csv.gz", "num-edge-list.csv.gz"))
-    )
-    for name, prefix in relations.items():
-        _add_csv_edges(dataset, folder, name, prefix)
+    file = folder["raw/num-node-dict.csv.gz"]
+    with blaming(f"{file.origin} is not one graph's node counts"):
+        for node_type, count in zip(*_cells(file), strict=True):
+            yield "num_nodes_list", node_type, in_memory(np.array(int(count)), file.origin)
+    for edge_type in map("___".join, _cells(folder["raw/triplet-type-list.csv.gz"])):
+        yield from _csv_edges(folder, edge_type, f"raw/relations/{edge_type}/")
     for found in folder.match(r"raw/node-(?:feat|label)/([^/]+)/(node[-_]\w+)\.csv\.gz"):
-        _add_node_table(dataset, found[1], found[2], _numbers(folder[found[0]]))
+        yield found[2], found[1], _numbers(folder[found[0]])
 
 
-def _arrays(folder: Folder, name: str, *keys: str) -> dict[str, LazyArray]:
-    archive = open_zip(folder[name])
-    archive.require(*(f"{key}.npy" for key in keys))
-    return read_npz(archive)
-
-
-def _read_binary(dataset: Dataset, folder: Folder) -> None:
-    arrays = _arrays(folder, "raw/data.npz", "edge_index", "num_nodes_list", "num_edges_list")
-    dataset.counts[""] = _only_count(arrays["num_nodes_list"])
-    edges = dataset.add_graph("graph", _check_count(edge_pairs(arrays.pop("edge_index")), arrays["num_edges_list"]))
+def _binary(folder: Folder) -> Iterator[Entry]:
+    arrays = read_npz(open_zip(folder["raw/data.npz"]), "edge_index", "num_nodes_list", "num_edges_list")
     if "raw/node-label.npz" in folder:
-        arrays.update(_arrays(folder, "raw/node-label.npz", "node_label"))
-    for key, rows in arrays.items():
-        if key.startswith("node_"):
-            _add_node_table(dataset, "", key, rows)
-        elif key.startswith("edge_"):
-            _add_edge_table(edges, key, rows)
+        arrays |= read_npz(open_zip(folder["raw/node-label.npz"]), "node_label")
+    yield "edge_index", "", edge_pairs(arrays.pop("edge_index"))
+    yield from ((key, "", rows) for key, rows in arrays.items())
 
 
-def _read_typed_binary(dataset: Dataset, folder: Folder) -> None:
-    dataset.counts = {name: _only_count(rows) for name, rows in _arrays(folder, "raw/num_nodes_dict.npz").items()}
-    for key, rows in _arrays(folder, "raw/edge_index_dict.npz").items():
-        dataset.add_graph(key.replace("___", "/"), edge_pairs(rows))
-    for found in folder.match(r"raw/(?!edge_index_dict)((node|edge)[-_]\w+?)(?:_dict)?\.npz"):
-        for key, rows in _arrays(folder, found[0]).items():
-            if found[2] == "node":
-                _add_node_table(dataset, key, found[1], rows)
-            elif (edges := dataset.graphs.get(key.replace("___", "/"))) is not None:
-                _add_edge_table(edges, found[1], rows)
+def _typed_binary(folder: Folder) -> Iterator[Entry]:
+    files = {"num_nodes_list": "raw/num_nodes_dict.npz", "edge_index": "raw/edge_index_dict.npz"}
+    files |= {found[1]: found[0] for found in folder.match(r"raw/((?:node|edge)[-_]\w+?)(?:_dict)?\.npz")}
+    for key, name in files.items():
+        for owner, rows in read_npz(open_zip(folder[name])).items():
+            yield key, owner, edge_pairs(rows) if key == "edge_index" else rows
+
+
+def _add(dataset: Dataset, key: str, owner: str, rows: LazyArray) -> None:
+    """A graph's edges come before all else that is about it."""
+    graph = owner.replace("___", "/") or GRAPH
+    leaf = _LEAVES.get(key.replace("-", "_"), key)
+    values = rows if leaf in ("x", "edge_attr") else rows.flat()
+    if key == "num_nodes_list":
+        dataset.counts[owner] = _only_count(rows)
+    elif key == "edge_index":
+        dataset.add_graph(graph, rows)
+    elif key == "num_edges_list":
+        pairs, count = dataset.graphs[graph].pairs, _only_count(rows)
+        if len(pairs) != count:
+            raise InvalidInputError(f"{pairs.origin} has {len(pairs):,} edges, but {rows.origin} says {count:,}")
+    elif key.startswith("edge") and graph in dataset.graphs:
+        dataset.graphs[graph].features[leaf] = values
+    elif key.startswith(("node", "species")):
+        dataset.tables[table_name(owner, leaf)] = values
 
 
 def add_split_dict(work: Work, dataset: Dataset, file: File, node_type: str) -> None:
@@ -139,9 +123,7 @@ def add_split_dict(work: Work, dataset: Dataset, file: File, node_type: str) -> 
         elif split in _SPLIT_FILES and (owner or node_type) in dataset.counts:
             dataset.tables[table_name(owner or node_type, _SPLIT_FILES[split])] = as_rows(work, item)
         else:
-            dataset.tables[table_name(node_type, key.replace("-", "_").replace("/", "_") + "_idx")] = as_rows(
-                work, item
-            )
+            dataset.tables[table_name(node_type, re.sub("[-/]", "_", key) + "_idx")] = as_rows(work, item)
 
 
 def _add_splits(work: Work, dataset: Dataset, folder: Folder) -> None:
@@ -171,28 +153,25 @@ def _add_links(work: Work, dataset: Dataset, split: str, arrays: Mapping[str, It
             work.note(f"skipped {rows.origin}: it is not numbers")
 
 
-def _doubled(rows: LazyArray, flip: bool) -> LazyArray:
-    def twice(chunk: np.ndarray) -> np.ndarray:
-        return np.stack([chunk, chunk[:, ::-1] if flip else chunk], axis=1).reshape(-1, *chunk.shape[1:])
+def _interleaved(even: LazyArray, odd: LazyArray) -> LazyArray:
+    def read() -> Iterator[np.ndarray]:
+        return (np.stack(chunks, axis=1).reshape(-1, *even.shape[1:]) for chunks in together(even, odd))
 
-    shape = (2 * len(rows), *rows.shape[1:])
-    return LazyArray(rows.origin, shape, rows.dtype, lambda: map(twice, rows.read()), lambda row: rows.where(row // 2))
+    return LazyArray(even.origin, (2 * len(even), *even.shape[1:]), even.dtype, read, lambda row: even.where(row // 2))
 
 
 def read(work: Work, folder: Folder, prefix: str) -> Dataset:
     dataset = Dataset()
-    if "raw/edge_index_dict.npz" in folder:
-        _read_typed_binary(dataset, folder)
-    elif "raw/data.npz" in folder:
-        _read_binary(dataset, folder)
-    elif folder.match(r"raw/(num-node-dict|triplet-type-list)\.csv\.gz"):
-        _read_typed_csv(dataset, folder)
-    else:
-        _read_csv(dataset, folder)
-        if folder.match(_ONE_WAY):
-            edges = dataset.graphs["graph"]
-            edges.pairs, edges.is_undirected = _doubled(edges.pairs, flip=True), True
-            edges.features = {name: _doubled(rows, flip=False) for name, rows in edges.features.items()}
-            work.note("followed each edge with its reverse, as OGB's loader does for this dataset")
+    is_typed_csv = folder.match(r"raw/(num-node-dict|triplet-type-list)\.csv\.gz")
+    entries = _typed_csv if is_typed_csv else _csv
+    if "raw/edge_index_dict.npz" in folder or "raw/data.npz" in folder:
+        entries = _typed_binary if "raw/edge_index_dict.npz" in folder else _binary
+    for entry in entries(folder):
+        _add(dataset, *entry)
+    if entries is _csv and folder.match(_ONE_WAY):
+        edges = dataset.graphs[GRAPH]
+        edges.pairs, edges.is_undirected = _interleaved(edges.pairs, edges.pairs.flipped()), True
+        edges.features = {name: _interleaved(rows, rows) for name, rows in edges.features.items()}
+        work.note("followed each edge with its reverse, as OGB's loader does for this dataset")
     _add_splits(work, dataset, folder)
     return dataset

@@ -9,26 +9,23 @@ import scipy
 
 from ...errors import InvalidInputError
 from ..assemble.dataset import Dataset
-from ..base.lazy import INT64, in_memory
+from ..base.faults import blaming
+from ..base.lazy import in_memory
 from ..base.work import Work
-from ..formats.picking import Pick, read_columns
+from ..formats.picking import read_id_columns
 from ..formats.sparse import Sparse
-from ..formats.text import TextSheet
 from ..formats.unpickle import load_pickle
 from ..sources.files import File, Folder
 
-MARKER = r"(ind\.[^/]+\.)(?:allx|ally|graph|tx|test\.index)"
 _VALIDATION_NODES = 500
 
 
 def _edges(file: File) -> np.ndarray:
     """The adjacency lists repeat some edges and hold a few self-loops. PyG drops both, and so does this."""
     lists = load_pickle(file)
-    try:
+    with blaming(f"{file.origin} is not a dict of adjacency lists"):
         sources = np.repeat(np.fromiter(lists, np.int64), [len(targets) for targets in lists.values()])
         targets = np.fromiter(itertools.chain.from_iterable(lists.values()), np.int64)
-    except (AttributeError, TypeError, ValueError, OverflowError):
-        raise InvalidInputError(f"{file.origin} is not a dict of adjacency lists") from None
     return np.unique(np.stack([targets, sources], axis=1)[sources != targets], axis=0)[:, ::-1]
 
 
@@ -39,9 +36,8 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
         if getattr(value, "ndim", 0) != 2 or 0 in value.shape or (scipy.sparse.issparse(value) and "y" in part):
             raise InvalidInputError(f"{folder[prefix + part].origin} does not hold a matrix")
     allx, tx, y, ally, ty = parts.values()
-    sheet = TextSheet(folder[prefix + "test.index"], bare=True).require_width(1)
-    test = read_columns(sheet, Pick([0], INT64))[0].load()[:, 0]
-    work.rows_read.pop(sheet, None)  # in the summary, these would pass for the whole dataset
+    test = read_id_columns(folder[prefix + "test.index"], 1).load()[:, 0]
+    work.rows_read.clear()  # in the summary, these would pass for the whole dataset
     known = len(ally)
     fits = (allx.shape[0], tx.shape, ty.shape) == (known, (len(test), allx.shape[1]), (len(test), ally.shape[1]))
     if not fits or test.min() < known or len(np.unique(test)) != len(test):

@@ -16,7 +16,7 @@ from ..assemble.dataset import Dataset, edge_pairs
 from ..assemble.joining import Parts, assemble
 from ..assemble.parts import EdgePart
 from ..assemble.repeats import digest_of
-from ..assemble.tables import as_rows
+from ..assemble.tables import ONE_ARRAY, as_rows
 from ..base.lazy import LazyArray, integers, is_storable, paired
 from ..base.work import Work
 from ..formats.objects import PygArrays, as_array, type_name
@@ -26,7 +26,7 @@ _PAIRS = re.compile(r"(.*edge(_label)?)_index")
 _SUPERVISION = re.compile(r"(\w+_)?edge_label(_\w+)?")
 _LATER_SPLITS = ("val_", "test_")  # of the three that RandomLinkSplit gives
 
-Arrays = dict[str, LazyArray | Sparse]
+Arrays = dict[str, Any]  # each a LazyArray or Sparse
 
 
 class _PygReader:
@@ -60,44 +60,45 @@ class _PygReader:
     def _add_graph(self, name: str, arrays: Arrays) -> None:
         """Takes the edges out of `arrays`."""
         edges = arrays.pop("edge_index", None)
-        is_transposed = edges is None and isinstance(arrays.get("adj_t"), Sparse)
-        edges = arrays.pop("adj_t") if is_transposed else edges
-        if isinstance(edges, Sparse):
-            pairs = (
-                edges.pairs.map(lambda _, chunk: chunk[:, ::-1], edges.pairs.dtype) if is_transposed else edges.pairs
-            )
-            self.dataset.add_graph(name, pairs)
-            if not edges.values.all(lambda chunk: chunk == 1):
-                arrays.setdefault("edge_weight", edges.values)
-        elif edges is not None:
-            self.dataset.add_graph(name, edge_pairs(edges))
+        if edges is None and isinstance(arrays.get("adj_t"), Sparse):
+            edges = arrays.pop("adj_t").transposed()
+        if edges is not None:
+            self.dataset.add_graph(name, edges.pairs if isinstance(edges, Sparse) else edge_pairs(edges))
+        if isinstance(edges, Sparse) and edges.weights():
+            arrays.setdefault("edge_weight", edges.values)
 
-    def _add_edge_table(self, graph: str, attr: str, arrays: Arrays, role: str = "") -> None:
+    def _add_tables(self, prefix: str, arrays: Arrays, node_type: str | None, graph: str | None) -> None:
+        """Each goes with the nodes or the edges that it has a row for. Where both fit, its name decides."""
+        node_count = None if node_type is None else self.dataset.counts.get(node_type)
+        edge_count = len(self.dataset.graphs[graph].pairs) if graph in self.dataset.graphs else None
+        for attr, item in arrays.items():
+            fits_nodes = len(item) == node_count and attr not in SPLITS
+            fits_edges = len(item) == edge_count and (node_type is None or attr not in ("x", *SPLITS))
+            if graph and fits_edges and ("edge" in attr or not fits_nodes):
+                self._add_edge_table(graph, attr, arrays)
+            elif fits_nodes:
+                self._add_node_table(prefix, attr, item)
+            else:
+                self._add_other(prefix, attr, item)
+
+    def _add_edge_table(self, graph: str, attr: str, arrays: Arrays) -> None:
         """The store calls the edges' weights `weight`, and a batch calls that `edge_weight` again."""
         leaf = "weight" if attr == "edge_weight" and "weight" not in arrays else attr
         self.dataset.graphs[graph].features[leaf] = as_rows(self._work, arrays[attr])
-        self.dataset.meanings[f"{graph}/{leaf}"] = Meaning(EDGE, graph, role=role, attribute=attr * (leaf == attr))
+        self.dataset.meanings[f"{graph}/{leaf}"] = Meaning(EDGE, graph, attribute=attr * (leaf == attr))
 
     def _add_node_table(self, node_type: str, attr: str, item: LazyArray | Sparse) -> None:
-        name = table_name(node_type, attr)
-        self._add(name, item, Meaning(NODE, node_type))
-        if attr == "y":
-            self.dataset.tables[name] = labels.settled(
-                self._work, self.dataset, name, node_type, self.dataset.tables[name]
-            )
+        name, rows = table_name(node_type, attr), as_rows(self._work, item)
+        rows = labels.settled(self._work, self.dataset, name, node_type, rows) if attr == "y" else rows
+        self._add(name, rows, Meaning(NODE, node_type))
         if attr in MASKS:
-            self.dataset.masks[table_name(node_type, SPLITS[MASKS.index(attr)])] = self.dataset.tables[name]
+            self.dataset.masks[table_name(node_type, SPLITS[MASKS.index(attr)])] = rows
 
     def _add_pairs(self, prefix: str, arrays: Arrays, ends: tuple[str, str]) -> None:
         """Takes them out of `arrays`: pairs such as `edge_label_index`, and their labels."""
         for attr in [attr for attr in arrays if _PAIRS.fullmatch(attr)]:
             pairs = arrays[attr]
-            if (
-                not isinstance(pairs, LazyArray)
-                or len(pairs.shape) != 2
-                or len(pairs) != 2
-                or pairs.dtype.kind not in "iu"
-            ):
+            if isinstance(pairs, Sparse) or pairs.shape[:-1] != (2,) or pairs.dtype.kind not in "iu":
                 continue
             name, stem = table_name(prefix, attr), attr.removesuffix("_index")
             self._add(name, arrays.pop(attr), Meaning(NOTHING, axis=1, ids_of=ends, is_declared=True))
@@ -111,8 +112,7 @@ class _PygReader:
         if attr in SPLITS and may_be_ids:
             meaning = Meaning()
         elif attr in ("x", "edge_attr", "edge_weight"):
-            origin = item.values.origin if isinstance(item, Sparse) else item.origin
-            raise InvalidInputError(f"{origin} has {item.shape[0]:,} rows, but not one for each of its nodes or edges")
+            raise InvalidInputError(f"{item.origin} has {len(item):,} rows, but not one for each of its nodes or edges")
         else:
             is_graph_level = attr in ("y", "ptr") or item.shape == (1,)
             meaning = Meaning(NOTHING if is_graph_level else meanings.UNKNOWN, is_declared=True)
@@ -140,15 +140,7 @@ class _PygReader:
             self.dataset.counts[""] = self._work.num_nodes
         self._add_graph(GRAPH, arrays)
         self._add_pairs("", arrays, ("", ""))
-        edge_count = len(self.dataset.graphs[GRAPH].pairs) if self.dataset.graphs else None
-        for attr, item in arrays.items():
-            fits_nodes = item.shape[0] == self.dataset.counts.get("") and attr not in SPLITS
-            if item.shape[0] == edge_count and ("edge" in attr or not fits_nodes) and attr not in ("x", *SPLITS):
-                self._add_edge_table(GRAPH, attr, arrays)
-            elif fits_nodes:
-                self._add_node_table("", attr, item)
-            else:
-                self._add_other("", attr, item)
+        self._add_tables("", arrays, "", GRAPH)
 
     def heterogeneous(self, data: Any) -> None:
         typed = {type_name(self._work, key): data[key] for key in (*data.node_types, *data.edge_types)}
@@ -161,27 +153,17 @@ class _PygReader:
                 self._edge_store(name, arrays | self._later_pairs(store._key, name))
                 continue
             self._count(name, store, arrays)
-            if name not in self.dataset.counts and (
-                lengths := [a.shape[0] for k, a in arrays.items() if k not in SPLITS]
-            ):
-                self.dataset.counts[name] = max(lengths)
-            for attr, item in arrays.items():
-                if item.shape[0] == self.dataset.counts.get(name) and attr not in SPLITS:
-                    self._add_node_table(name, attr, item)
-                else:
-                    self._add_other(name, attr, item)
-        for attr, item in self._arrays(data._global_store, "").items():
-            self._add_other("", attr, item)
+            lengths = [len(item) for attr, item in arrays.items() if attr not in SPLITS]
+            if lengths:
+                self.dataset.counts.setdefault(name, max(lengths))
+            self._add_tables(name, arrays, name, None)
+        self._add_tables("", self._arrays(data._global_store, ""), None, None)
 
     def _edge_store(self, name: str, arrays: Arrays) -> None:
         self._add_graph(name, arrays)
         src, _, dst = name.split("/")
         self._add_pairs(name, arrays, (src, dst))
-        for attr, item in arrays.items():
-            if name in self.dataset.graphs and item.shape[0] == len(self.dataset.graphs[name].pairs):
-                self._add_edge_table(name, attr, arrays)
-            else:
-                self._add_other(name, attr, item)
+        self._add_tables(name, arrays, None, name)
 
     def temporal(self, data: Any) -> None:
         """Every row is an event."""
@@ -190,11 +172,9 @@ class _PygReader:
             raise InvalidInputError(f"{self._origin} lacks src or dst")
         ends = [as_rows(self._work, arrays.pop(end)) for end in ("src", "dst")]
         self.dataset.add_graph(GRAPH, paired(*ends))
-        for attr, item in arrays.items():
-            if item.shape[0] == len(ends[0]):
-                self._add_edge_table(GRAPH, attr, arrays, role=meanings.TIME if attr == "t" else "")
-            else:
-                self._add_other("", attr, item)
+        self._add_tables("", arrays, None, GRAPH)
+        if "t" in self.dataset.graphs[GRAPH].features:
+            self.dataset.meanings[f"{GRAPH}/t"] = Meaning(EDGE, GRAPH, role=meanings.TIME, attribute="t")
 
     def check_keys(self) -> None:
         if unused := sorted(set(self._work.keys.values()) - self._used_keys):
@@ -219,7 +199,7 @@ def _appended(work: Work, given: Dataset, origin: str) -> Dataset:
 
 def read(work: Work, source: PygArrays) -> Dataset:
     if work.name is not None:
-        raise InvalidInputError("`name=` serves a source with one array; for others use `keys={'NAME': 'KEY'}`")
+        raise InvalidInputError(ONE_ARRAY)
     reading, data = _PygReader(work, source), source.data
     if hasattr(data, "edge_types") and hasattr(data, "_global_store"):
         reading.heterogeneous(data)

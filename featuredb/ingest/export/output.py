@@ -14,11 +14,12 @@ import featuredb
 
 from ... import schema
 from ...io import fs
-from ...storage import levels
-from ...storage.records import NodeTypeRecord
+from ...storage import indexes, levels
+from ...storage.records import NodeTypeRecord, TableRecord
+from ...storage.rows import open_codec
 from ...storage.state import State
-from ..base.lazy import INT64, in_memory
-from ..base.manifest import Manifest
+from ..base.lazy import INT64, LazyArray, constant, from_table, gathered
+from ..base.manifest import Manifest, Storage
 from ..base.regroup import place
 from ..base.work import Work
 
@@ -39,10 +40,13 @@ def finished(path: Path) -> Iterator[IO[bytes]]:
             partial.unlink(missing_ok=True)
 
 
-def exported_dtype(table: featuredb.Table) -> np.dtype:
-    """Dates go out as they came in. They have the bytes of the stored int64."""
+def exported_rows(snapshot: featuredb.Snapshot, name: str, ids: LazyArray | None = None) -> LazyArray:
+    """All of the table's, or those. Dates go out as they came in; they have the bytes of the stored int64."""
+    table = snapshot.table(name, io="pread")
+    rows = from_table(table, name) if ids is None else gathered(table, ids)
     meaning = table._record.meaning
-    return np.dtype(f"M8[{meaning.unit}]") if meaning.from_dates else table.dtype
+    dtype = np.dtype(f"M8[{meaning.unit}]") if meaning.from_dates else table.dtype
+    return rows.map(lambda chunk: chunk.view(dtype), dtype)
 
 
 def edges_in_order(work: Work, snapshot: featuredb.Snapshot, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -50,24 +54,36 @@ def edges_in_order(work: Work, snapshot: featuredb.Snapshot, name: str) -> Itera
     graph, first = snapshot._state.graphs[name], 0
     chunks = levels.live_edges(snapshot._store.data, graph)
     scanned = ((chunk.e_id, np.stack([chunk.src, chunk.dst], axis=1)) for chunk in chunks)
-    for pairs in place(work, scanned, graph.num_edge_ids, in_memory(np.empty((0, 2), INT64), name), -1):
+    for pairs in place(work, scanned, constant(-1, (graph.num_edge_ids, 2), INT64)):
         live = np.flatnonzero(pairs[:, 0] >= 0)
         yield first + live, pairs if len(live) == len(pairs) else pairs[live]
         first += len(pairs)
 
 
-def manifest_of(state: State, names: Iterable[str]) -> Manifest:
+def _storage(folder: Path, table: TableRecord) -> Storage:
+    codec = open_codec(folder, table)
+    if codec is None or table.codec is None:
+        return Storage(table.dtype)
+    grid = codec.parameters.tobytes().hex() if codec.needs_fitting else ""
+    return Storage(table.dtype, codec.name, grid, table.codec.max_error, table.codec.rms_error)
+
+
+def manifest_of(work: Work, state: State, names: Iterable[str]) -> Manifest:
     """Of those tables and graphs, and the node types that they may speak of."""
-    part = state.only(names := set(names))
+    names = set(names)
+    part = state.only(names)
     types = {node_type for name in names for node_type in schema.node_types_in(state, name)}
     is_whole = names == {*state.tables, *state.graphs}
+    indexed = {name: indexes.named_by(graph.index) if graph.index else ("", "") for name, graph in part.graphs.items()}
     return Manifest(
         {
-            name: NodeTypeRecord(record.rank, record.count, provenance=record.provenance)
+            name: NodeTypeRecord(record.rank, record.count, id_kind=record.id_kind, provenance=record.provenance)
             for name, record in state.node_types.items()
             if name in types or is_whole
         },
         {name: table.meaning for name, table in part.tables.items()},
         {name: graph.meaning for name, graph in part.graphs.items()},
         {name: state.lineage_of(name) or 0 for name in sorted(names)},
+        {name: _storage(work.db._store.data, table) for name, table in part.tables.items()},
+        {name: tuple(table or "" for table in tables) for name, tables in indexed.items()},
     )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import featuredb
@@ -16,21 +16,17 @@ import featuredb
 from ... import schema
 from ..._arrays import among
 from ...errors import InvalidInputError
-from ...storage import meanings
-from ...storage.meanings import EDGE, NODE, Meaning
+from ...storage.meanings import EDGE, ID_MAP, NODE, SUBSETS
 from ...storage.names import CLASS_NAMES, RELATION_NAMES, leaf_of, table_name
-from ...storage.records import NodeTypeRecord
 from ...storage.state import State
-from ..assemble.idtables import stored_ids
+from ..assemble.idtables import ids_or_nulls
 from ..base.bitmap import Bitmap
-from ..base.lazy import CHUNK_BYTES, FLOAT32, INT64
-from ..base.manifest import EXPORT_KEY, Manifest
+from ..base.lazy import CHUNK_BYTES, CHUNK_ROWS, FLOAT32, INT64, converted, in_memory
+from ..base.manifest import END_ROWS, ENDS, EXPORT_KEY, Roster
 from ..base.texts import as_strings
 from ..base.work import Work
 from ..idmap import IdMap
-from .output import edges_in_order, exported_dtype, finished
-
-_STEP_ROWS = 1 << 18
+from .output import edges_in_order, exported_rows, finished, manifest_of
 
 Columns = dict[str, pa.Array]
 
@@ -43,78 +39,73 @@ def _column(rows: np.ndarray) -> pa.Array:
 
 
 class _Export:
+    """The columns of one file, a few rows at a time. `manifest` is complete once the first have been made."""
+
     def __init__(self, work: Work, snapshot: featuredb.Snapshot, names: list[str]) -> None:
         self.work, self.snapshot, self.state = work, snapshot, snapshot._state
-        self.tables = {name: snapshot.table(name, io="pread") for name in names if name in snapshot.tables()}
-        row_bytes = sum(table.nbytes // max(1, len(table)) for table in self.tables.values())
-        self.step = max(1, min(_STEP_ROWS, 4 * CHUNK_BYTES // max(1, row_bytes)))
-        self.meanings: dict[str, Meaning] = {}  # by column
-        self._maps: dict[str, IdMap] = {}
-        self._names: dict[str, pa.Array] = {}
+        self.tables = {name: self.state.tables[name] for name in names if name in self.state.tables}
+        row_bytes = sum(table.nbytes // max(1, table.rows) for table in self.tables.values())
+        self.step = max(1, min(CHUNK_ROWS, 4 * CHUNK_BYTES // max(1, row_bytes)))
+        self._described = manifest_of(work, self.state, names)
+        self.manifest = replace(self._described, tables={}, lineages={}, storage={})
 
-    def ids(self, node_type: str | None, rows: np.ndarray) -> pa.Array:
-        """Null for a node that was added by row. Without a known type, the rows themselves."""
-        if node_type is None:
-            return pa.array(rows)
-        if node_type not in self._maps:
-            self._maps[node_type] = IdMap._of(self.snapshot, node_type)
-        known = self._maps[node_type]
-        ids = stored_ids(known, rows).cast(pa.string() if known._is_text else pa.int64())
-        has_id = known._has_id(rows)
-        return ids if has_id.all() else pc.if_else(pa.array(has_id), ids, None)
-
-    def members(self, name: str, count: int) -> Bitmap:
-        table = self.snapshot.table(name, io="pread")
-        chunks = (table[at : at + _STEP_ROWS].astype(INT64).reshape(-1) for at in range(0, len(table), _STEP_ROWS))
-        return Bitmap((chunk[(chunk >= 0) & (chunk < count)] for chunk in chunks), count)
-
-    def add_values(self, columns: Columns, name: str, rows: np.ndarray) -> None:
+    def _add_values(self, columns: Columns, name: str, rows: np.ndarray) -> None:
         """A table's rows; and beside classes and relations, their names."""
-        owner, leaf = self.state.tables[name].meaning.owner, schema.attribute_of(name, self.state.tables[name])
+        meaning, leaf = self.tables[name].meaning, schema.attribute_of(name, self.tables[name])
         if leaf in columns:
             raise InvalidInputError(f"{name} would take the place of the column {leaf}; export it to a folder")
-        self.meanings[leaf] = self.state.tables[name].meaning
-        columns[leaf] = _column(values := self.tables[name][rows].view(exported_dtype(self.tables[name])))
-        names = {"y": table_name(owner, CLASS_NAMES), "edge_type": RELATION_NAMES}.get(leaf, "")
+        self.manifest.tables[leaf] = meaning
+        self.manifest.storage[leaf] = self._described.storage[name]
+        values = exported_rows(self.snapshot, name, in_memory(rows, name)).load()
+        columns[leaf] = _column(values)
+        names = {"y": table_name(meaning.owner, CLASS_NAMES), "edge_type": RELATION_NAMES}.get(leaf, "")
         if names and names in self.snapshot and values.ndim == 1:
-            if names not in self._names:
-                self._names[names] = pa.array(as_strings(self.snapshot[names][:]), pa.binary()).cast(pa.string())
-            columns[leaf_of(names)] = self._names[names].take(pa.array(values, mask=values < 0))
+            if leaf not in self.manifest.names:
+                self.manifest.names[leaf] = tuple(text.decode() for text in as_strings(self.snapshot[names][:]))
+            texts = pa.array(self.manifest.names[leaf], pa.string())
+            columns[leaf_of(names)] = texts.take(pa.array(values, mask=values < 0))
 
-    def require_rows(self, names: list[str], count: int, what: str) -> None:
+    def _require_rows(self, names: list[str], count: int, what: str) -> None:
         for name in names:
-            if len(self.tables[name]) != count:
-                raise InvalidInputError(f"{name} has {len(self.tables[name]):,} rows for {count:,} {what}")
+            if self.tables[name].rows != count:
+                raise InvalidInputError(f"{name} has {self.tables[name].rows:,} rows for {count:,} {what}")
+
+    def _members(self, name: str, count: int) -> Bitmap:
+        ids = converted(exported_rows(self.snapshot, name).flat(), INT64)
+        return Bitmap([ids.keeping(lambda chunk: (chunk >= 0) & (chunk < count))], count)
 
     def nodes(self, node_type: str) -> Iterator[Columns]:
         """Without the erased ones. A split becomes a mask."""
-        known = {name: self.state.tables[name].meaning for name in self.tables}
-        names = [
-            name for name, own in known.items() if own.per == NODE and own.role != meanings.ID_MAP and not own.axis
-        ]
-        count, erased = self.state.node_types[node_type].count, self.snapshot.schema.erased(node_type)
-        self.require_rows(names, count, "nodes")
-        splits = {own.role: name for name, own in known.items() if own.ids_of and own.role in meanings.SUBSETS}
-        masks = {f"{role}_mask": self.members(splits[role], count) for role in meanings.SUBSETS if role in splits}
-        for start in range(0, max(1, count), self.step):
-            rows = np.arange(start, min(start + self.step, count))
-            rows = rows[~among(rows, erased)]
-            columns = {"id": self.ids(node_type, rows)}
+        meanings = {name: table.meaning for name, table in self.tables.items()}
+        names = [name for name, own in meanings.items() if own.per == NODE and own.role != ID_MAP and not own.axis]
+        known = IdMap(self.snapshot, node_type)
+        self._require_rows(names, len(known), "nodes")
+        splits = {own.role: name for name, own in meanings.items() if own.ids_of and own.role in SUBSETS}
+        masks = {role: self._members(splits[role], len(known)) for role in SUBSETS if role in splits}
+        self.manifest.rosters[node_type] = Roster(known._mapped, tuple(known._erased.tolist()), tuple(masks))
+        for start in range(0, max(1, len(known)), self.step):
+            rows = np.arange(start, min(start + self.step, len(known)))
+            rows = rows[~among(rows, known._erased)]
+            columns = {"id": ids_or_nulls(known, rows)}
             for name in names:
-                self.add_values(columns, name, rows)
-            yield columns | {leaf: pa.array(mask.ranks(rows) >= 0) for leaf, mask in masks.items()}
+                self._add_values(columns, name, rows)
+            yield columns | {f"{role}_mask": pa.array(mask.has(rows)) for role, mask in masks.items()}
 
     def edges(self, name: str) -> Iterator[Columns]:
-        """By `e_id`, without the removed ones."""
+        """By `e_id`, without the removed ones. Where some nodes have no id, the ends' rows stand beside their ids."""
         graph, none = self.state.graphs[name], np.empty((0, 2), INT64)
-        self.require_rows(list(self.tables), graph.num_edge_ids, "edges")
-        src_type, dst_type = graph.meaning.ends or (None, None)
+        self._require_rows(list(self.tables), graph.num_edge_ids, "edges")
+        maps = [IdMap(self.snapshot, node_type) for node_type in graph.meaning.ends]
+        needs_rows = any(known._live + len(known._erased) < len(known) for known in maps)
         for e_id, pairs in edges_in_order(self.work, self.snapshot, name) if graph.num_edges else [(none[:, 0], none)]:
             for start in range(0, max(1, len(e_id)), self.step):
-                src, dst = np.ascontiguousarray(pairs[start : start + self.step].T)
-                columns = {"src": self.ids(src_type, src), "dst": self.ids(dst_type, dst)}
+                ends = np.ascontiguousarray(pairs[start : start + self.step].T)
+                ids = map(ids_or_nulls, maps, ends) if maps else map(pa.array, ends)
+                columns = dict(zip(ENDS, ids, strict=True))
+                if needs_rows:
+                    columns |= zip(END_ROWS, map(pa.array, ends), strict=True)
                 for table in self.tables:
-                    self.add_values(columns, table, e_id[start : start + self.step])
+                    self._add_values(columns, table, e_id[start : start + self.step])
                 yield columns
 
 
@@ -144,14 +135,12 @@ def write_parquet(work: Work, snapshot: featuredb.Snapshot, path: Path, names: l
         found = ", ".join(owner or "the untyped nodes" for _, owner in owners) or "none"
         raise InvalidInputError(f"a Parquet file holds one type of node or one graph, not {found}; name its tables")
     ((per, owner),) = owners
-    if names == [owner] and per == EDGE:
-        names = sorted(schema.tables_per(state, EDGE, owner))
+    if per == EDGE:
+        names = [owner, *(sorted(schema.tables_per(state, EDGE, owner)) if names == [owner] else names)]
     export = _Export(work, snapshot, names)
     chunks = map(pa.table, export.edges(owner) if per == EDGE else export.nodes(owner))
     first = next(chunks)
-    types = {owner: NodeTypeRecord(0, 0)} if per == NODE else {}
-    manifest = Manifest(types, export.meanings, {owner: state.graphs[owner].meaning} if per == EDGE else {}, {})
-    described = first.schema.with_metadata({EXPORT_KEY: manifest.dumped()})
+    described = first.schema.with_metadata({EXPORT_KEY: export.manifest.dumped()})
     with (
         finished(path) as file,
         work.bar(path.name, None) as bar,

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ...errors import InvalidInputError
 from ..base import limits
+from ..base.faults import BAD_DATA, blaming
 from ..base.lazy import CHUNK_BYTES
 from ..base.manifest import EXPORT_KEY
 from ..base.texts import from_lengths, laid_out
@@ -124,10 +124,8 @@ class ArrowSheet(Sheet):
         if self._range and column not in batch:
             count = len(next(iter(batch.values())))
             return pa.array(self._range[0] + self._range[1] * np.arange(start, start + count))
-        try:
+        with blaming(f"{self.origin}: cannot read {self.title(column)}", (pa.ArrowInvalid,)):
             return _plain(batch[column])
-        except pa.ArrowInvalid as error:
-            raise InvalidInputError(f"{self.origin}: cannot read {self.title(column)}: {error}") from None
 
     def sample(self, column: int) -> list[str]:
         try:
@@ -156,17 +154,14 @@ class ArrowSheet(Sheet):
 def read_parquet(file: File) -> Sheet:
     @contextmanager
     def opened() -> Iterator[pq.ParquetFile]:
-        with file.seekable() as stream:
-            try:
-                yield pq.ParquetFile(
-                    stream,
-                    buffer_size=1 << 16,
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                    coerce_int96_timestamp_unit="us",  # nanoseconds would overflow in the year 2262
-                )
-            except (pa.ArrowException, OSError) as error:
-                raise InvalidInputError(f"{file.origin} is truncated or damaged ({error})") from None
+        with blaming(f"{file.origin} is truncated or damaged", (pa.ArrowException, OSError)), file.seekable() as stream:
+            yield pq.ParquetFile(
+                stream,
+                buffer_size=1 << 16,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # nanoseconds would overflow in the year 2262
+            )
 
     with opened() as reader:
         schema = reader.schema_arrow
@@ -200,12 +195,10 @@ def _of_one_type(column: Any) -> Any:
 
 
 def read_frame(work: Work, frame: Any, origin: str) -> Sheet:
-    try:
+    with blaming(f"{origin} cannot become an Arrow table", (pa.ArrowException, *BAD_DATA)):
         if hasattr(frame, "iloc") and any(dtype == "object" for dtype in frame.dtypes):
             frame = frame.apply(_of_one_type)
         table = pa.Table.from_pandas(frame) if hasattr(frame, "iloc") else pa.table(frame)
-    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-        raise InvalidInputError(f"{origin} cannot become an Arrow table: {error}") from None
 
     def batches(step: int, wanted: Sequence[int]) -> Iterator[dict[int, pa.Array]]:
         return ({column: batch.column(column) for column in wanted} for batch in filter(len, table.to_batches(step)))

@@ -18,10 +18,9 @@ from .arrow import is_frame, read_frame, read_parquet
 from .lines import blocks, is_text
 from .matrices import read_matlab, read_matrix_market
 from .networkx import DictionarySheet, has_dictionaries
-from .npy import read_npy, read_npz, read_raw
+from .npy import read_npy, read_npz, read_raw, read_safetensors
 from .objects import flatten, read_pt
 from .parts import read_parts
-from .safetensors import read_safetensors
 from .sheet import Sheet
 from .sparse import Sparse, gather_sparse
 from .text import TextSheet

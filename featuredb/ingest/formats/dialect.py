@@ -22,6 +22,7 @@ MARKED = r'[ \t]*[#%](?!N/A\b|[A-Z/0]{3,6}[!?])[^\v\n]*|"# (?:[^"\n]|"")*"[\t,;|
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARS = 1 << 18
 _TITLE_LINES = 10
+_JODIE = "comma_separated_list_of_features"
 _IF_MARKED = "; if its rows start with # or %, pass `comments=False`"
 _QUOTED = re.compile(r'"[^"]*"')
 
@@ -142,6 +143,12 @@ class _Top:
     def kinds_of(self, rows: list[list[str]]) -> list[Kind]:
         return [column_kind(cells) for cells in zip(*(row for row in rows if len(row) == self.width), strict=True)]
 
+    def spread(self, cells: list[str]) -> range:
+        """The columns that a header's last name stands for, as in JODIE's files. One name less may be a slip."""
+        name, columns = plain_name(cells[-1]), range(len(cells) - 1, self.width)
+        is_marked = (name == _JODIE and len(columns) > 1) or (name == "features" and len(columns) > 2)
+        return columns if is_marked and len(cells) > 1 and set(columns) <= set(self.numeric) else range(0)
+
     def fitted(self, line: str) -> list[str]:
         """A header's cells, allowing for trailing delimiters and for R, which gives row names no heading."""
         cells = cells_of(line, self.delimiter)
@@ -149,6 +156,8 @@ class _Top:
             cells.pop()
         while len(cells) < self.width and set(self.kinds[len(cells) :]) == {"empty"}:
             cells.append("")
+        if spread := self.spread(cells):
+            cells[-1:] = [f"feature_{number}" for number in range(len(spread))]
         if len(cells) == self.width - 1 > 1 and line.count('"') == 2 * len(cells):
             cells.insert(0, "")
         return cells
@@ -272,6 +281,7 @@ def sniff(file: File, bare: bool, has_header: bool | None) -> Dialect:
         raise InvalidInputError(f"{file.origin} holds no data below its header{_IF_MARKED}")
 
     header = None if header_line is None else top.fitted(header_line)
+    facts.vector_columns = top.spread(cells_of(header_line or "", delimiter))
     if header is None and not bare and top.is_commented_header(comments[-1][1]):
         header = top.fitted(comments[-1][1].lstrip("#% \t"))
         top_line = max(top_line, comments[-1][0])

@@ -20,6 +20,7 @@ BREAK = "\v"
 """Stands for a line break inside a quoted cell."""
 STRAY = "\ufdd0"
 """Stands for bytes that the encoding lacks, which are a fault only in a cell that is used. No text has this code."""
+_ESCAPED = r'[^"\\]*(?:\\[\s\S][^"\\]*)*'  # what stands between a cell's quotes, where backslashes escape
 ENCODING_CURE = "name the file's encoding, as in `encoding='cp1252'` for Excel on Windows"
 
 codecs.register_error("featuredb.stray", lambda error: (STRAY, error.end))
@@ -66,13 +67,27 @@ def _has_open_quote(block: str) -> bool:
     return bool((np.logical_xor.accumulate(data == ord('"')) & (data == ord("\n"))).any())
 
 
+def _has_backslash_quotes(block: str, edge: str) -> bool:
+    """Spark escapes a quote by a backslash where others double it. The right rule leaves fewer quotes outside cells."""
+    bodies = r'[^"]*(?:""[^"]*)*', _ESCAPED
+    doubled, escaped = (re.sub(rf'(?<!{edge})"{body}"(?!{edge})', "", block).count('"') for body in bodies)
+    return escaped < doubled
+
+
+def _with_doubled_quotes(block: str) -> str:
+    def cell(found: re.Match[str]) -> str:
+        return re.sub(r'\\([\\"])', lambda escape: '""' if escape[1] == '"' else "\\", found[0])
+
+    return re.sub(rf'"{_ESCAPED}(?:"|\Z)', cell, block)
+
+
 def records(file: File, delimiters: str) -> Iterator[tuple[int, str]]:
     """Blocks in which each record is one line. Empty lines follow one that took several, so that the numbers hold."""
     edge = rf"[^\n{re.escape(delimiters)}]"
     opened = rf'(?<!{edge})"[^"]*(?:""[^"]*)*'
     record = re.compile(rf'[#%] .*\n|(?:[^"\n]+|{opened}"(?!{edge})|(?P<open>{opened}\Z)|")*(?:\n|\Z)')
-    escaped = re.compile(rf'{opened}\\"(?:(?!"){edge}|"(?!{edge}))')
     held, held_from = "", 0
+    is_escaped = has_kept_backslashes = False
 
     def joined(found: re.Match[str]) -> str:
         nonlocal held
@@ -83,13 +98,20 @@ def records(file: File, delimiters: str) -> Iterator[tuple[int, str]]:
         return found[0].replace("\n", BREAK, breaks) + "\n" * breaks if breaks > 0 else found[0]
 
     for first, block in blocks(file):
+        opening = '"' if held else ""  # of the cell that the last block ended in
+        if not is_escaped and "\\" in block:
+            is_escaped = '\\"' in block and _has_backslash_quotes(opening + block, edge)
+            if is_escaped and has_kept_backslashes:
+                raise InvalidInputError(
+                    f"{file.origin}: backslashes escape quotes from line {first} on, as in Spark, but were read as "
+                    "text above; save the file with doubled quotes (in Spark, escape='\"'), or as Parquet"
+                )
+            has_kept_backslashes |= '"' in block and "\\\\" in block
+        if is_escaped:
+            file.work.note(f"{file.origin}: read backslashes inside quotes as escapes, as Spark writes them")
+            block = _with_doubled_quotes(opening + block).removeprefix(opening)
         if held:
             first, block, held = held_from, held + block, ""
-        if "\\" in block and '\\"' in block and (found := escaped.search(block)):
-            raise InvalidInputError(
-                f"{file.origin}, line {first + block.count(chr(10), 0, found.end())}: a backslash escapes a quote, as "
-                "Spark does by default; save the file with doubled quotes (in Spark, escape='\"'), or as Parquet"
-            )
         if '"' in block and _has_open_quote(block):
             block = record.sub(joined, block)
             held_from = first + block.count("\n")

@@ -8,50 +8,37 @@ from typing import Any
 
 import scipy  # which loads `scipy.io` only once it is used
 
-from ...errors import Error, InvalidInputError
+from ...errors import InvalidInputError
+from ..base.faults import blaming
 from ..base.lazy import LazyArray
 from ..sources.files import File
 from .objects import flatten
 from .sparse import Sparse
 
-_MATLAB_NAMES = {
-    "network": "adj",
-    "net": "adj",
-    "a": "adj",
-    "w": "adj",
-    "homo": "adj",
-    "group": "labels",
-    "gnd": "labels",
-}
+_MATLAB_NAMES = dict.fromkeys(["network", "net", "a", "w", "homo"], "adj") | dict.fromkeys(["group", "gnd"], "labels")
 
 
 def read_matrix_market(file: File) -> dict[str, LazyArray | Sparse]:
     """A symmetric matrix gets both of its halves."""
     data = b"%%" + file.head(file.size).lstrip(b"%")  # Network Repository often writes one sign
-    try:
+    with blaming(f"{file.origin} is a truncated or damaged Matrix Market file"):
         entries = scipy.io.mminfo(io.BytesIO(data))[2]
         if entries > len(data):
             raise ValueError(f"it declares {entries:,} entries")
         matrix = scipy.io.mmread(io.BytesIO(data))
-    except (ValueError, OverflowError, RuntimeError) as error:
-        raise InvalidInputError(f"{file.origin} is a truncated or damaged Matrix Market file ({error})") from None
     return flatten(file.work, matrix, file.origin)
 
 
 def read_matlab(file: File) -> dict[str, LazyArray | Sparse]:
     if file.head(10) == b"MATLAB 7.3":
         raise InvalidInputError(f"{file.origin} is a MATLAB 7.3 file, which is HDF5; save it again with -v7")
-    try:
-        with file.seekable() as stream:
-            found: dict[str, Any] = scipy.io.loadmat(stream, simplify_cells=True)
+    fault = f"{file.origin} is a truncated or damaged MATLAB file"
+    with blaming(fault, (Exception,)), file.seekable() as stream:  # SciPy's reader fails in many ways
+        found: dict[str, Any] = scipy.io.loadmat(stream, simplify_cells=True)
         found = found["Problem"] if isinstance(found.get("Problem"), dict) else found  # SuiteSparse's wrapper
         for value in found.values():
             if hasattr(value, "check_format"):
                 value.check_format(full_check=True)
-    except Error:
-        raise
-    except Exception as error:  # SciPy's reader fails in many ways
-        raise InvalidInputError(f"{file.origin} is a truncated or damaged MATLAB file ({error})") from None
     arrays = {key: value for key, value in found.items() if not re.fullmatch("__.*__", key)}
     for key in list(arrays):
         if (usual := _MATLAB_NAMES.get(key.lower())) and usual not in arrays:

@@ -1,17 +1,28 @@
-"""NumPy's .npy and .npz files, and raw binary arrays."""
+"""Arrays that lie in a file as they would in memory: .npy and .npz, safetensors, and raw rows."""
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from ..._arrays import dtype_named
 from ...errors import InvalidInputError
 from ...storage.npy import HEAD_BYTES, MAGIC, parse_header
+from ..base import limits
+from ..base.faults import blaming
 from ..base.lazy import CHUNK_BYTES, LazyArray
 from ..sources.files import File, Folder
+
+_TENSOR_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
+}
 
 
 def stored_array(file: File, offset: int, shape: tuple[int, ...], dtype: np.dtype, fortran: bool = False) -> LazyArray:
@@ -71,7 +82,8 @@ def read_npy(file: File) -> LazyArray:
     return replace(rows, attachment={"path": file.path}) if rows.attachment and shape else rows
 
 
-def read_npz(folder: Folder) -> dict[str, LazyArray]:
+def read_npz(folder: Folder, *required: str) -> dict[str, LazyArray]:
+    folder.require(*(f"{key}.npy" for key in required))
     return {found[1]: read_npy(folder.files[found[0]]) for found in folder.match(r"(?s)(.*)\.npy")}
 
 
@@ -84,3 +96,34 @@ def read_raw(file: File, dtype: np.dtype, row_shape: tuple[int, ...]) -> LazyArr
             f"{math.prod(row_shape)} {dtype}: it is truncated, or `dtype=` or `dim=` is wrong"
         )
     return stored_array(file, 0, (count, *row_shape), dtype)
+
+
+def read_safetensors(file: File) -> dict[str, LazyArray]:
+    """The format's own library maps the file and has no bfloat16 for NumPy. Reading its JSON header here lets a tensor
+    be streamed or attached like any other array."""
+    header_bytes = int.from_bytes(file.head(8), "little")
+    if header_bytes > limits.HEADER_BYTES:
+        raise InvalidInputError(f"{file.origin}: the header is over the limit of {limits.HEADER_BYTES:,} bytes")
+    data_offset = 8 + header_bytes
+    with blaming(f"{file.origin}: the header is truncated or damaged"):
+        entries = {
+            name: (str(entry["dtype"]), tuple(map(int, entry["shape"])), list(map(int, entry["data_offsets"])))
+            for name, entry in json.loads(file.head(data_offset)[8:]).items()
+            if name != "__metadata__"
+        }
+
+    tensors = {}
+    for name, (code, shape, span) in entries.items():
+        origin = f"{file.origin}/{name}"
+        if code not in _TENSOR_DTYPES:
+            raise InvalidInputError(f"{origin} has dtype {code}, which a table cannot hold")
+        dtype = dtype_named(_TENSOR_DTYPES[code])
+        byte_count = math.prod(shape) * dtype.itemsize
+        if len(span) != 2 or min(*shape, *span) < 0 or span[1] - span[0] != byte_count:
+            raise InvalidInputError(f"{origin}: the offsets {span} do not fit shape {shape} of {code}")
+        if data_offset + span[1] > file.size:
+            raise InvalidInputError(
+                f"{origin} is truncated: it ends at byte {data_offset + span[1]:,} of {file.size:,}"
+            )
+        tensors[name] = replace(stored_array(file, data_offset + span[0], shape or (1,), dtype), origin=origin)
+    return tensors

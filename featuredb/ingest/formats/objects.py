@@ -29,8 +29,10 @@ def as_array(value: Any, origin: str) -> LazyArray | Sparse | None:
         if value.layout != torch.strided:
             value = value.to_sparse_coo().coalesce()
             pairs = in_memory(value.indices().numpy().T, origin)
-            return Sparse((value.shape[0], value.shape[1]), pairs, in_memory(_numpy(value.values(), origin), origin))
-        return in_memory(_numpy(value, origin), origin)
+            return Sparse(
+                (value.shape[0], value.shape[1]), pairs, in_memory(_arrays.as_array(value.values(), origin), origin)
+            )
+        return in_memory(_arrays.as_array(value, origin), origin)
     if hasattr(value, "tocoo"):
         coo = value.tocoo()
         pairs = paired(in_memory(coo.row, origin), in_memory(coo.col, origin))
@@ -39,13 +41,6 @@ def as_array(value: Any, origin: str) -> LazyArray | Sparse | None:
         with contextlib.suppress(ValueError, TypeError, RuntimeError):  # a ragged list
             return in_memory(np.asarray(value), origin)
     return None
-
-
-def _numpy(tensor: Any, origin: str) -> np.ndarray:
-    try:
-        return _arrays.as_array(tensor, origin)
-    except InvalidInputError:
-        raise InvalidInputError(f"{origin} has dtype {tensor.dtype}, which a table cannot hold") from None
 
 
 def is_pyg(value: Any) -> bool:
@@ -126,15 +121,8 @@ def _allowed_globals(needs_pyg: bool) -> list[Any]:
 
         allowed += [data.Data, data.DataEdgeAttr, data.DataTensorAttr, hetero_data.HeteroData]
         allowed += [storage.BaseStorage, storage.GlobalStorage, storage.NodeStorage, storage.EdgeStorage]
-        allowed += [
-            temporal.TemporalData,
-            storage.AttrType,
-            batch.Batch,
-            (_plain_dict, "collections.defaultdict"),
-            dict,
-            set,
-            _unbatched,
-        ]
+        allowed += [temporal.TemporalData, storage.AttrType, batch.Batch, _unbatched]
+        allowed += [dict, set, (_plain_dict, "collections.defaultdict")]
         allowed += [(_BatchMaker, "torch_geometric.data.batch.DynamicInheritanceGetter")]
     return allowed
 

@@ -9,12 +9,14 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from ..base.lazy import FLOAT32, FLOAT64, INT64, LazyArray, Spill, cast, converted, is_whole, moved
+from ..base.lazy import FLOAT32, FLOAT64, INT64, LazyArray, cast, converted, is_whole, moved
 from ..base.texts import Texts
 from ..base.work import Work
+from ..sources.files import File
 from .cells import Cells, IntegersRounded, WordAmongNumbers, ZeroPadded
 from .kinds import MISSING
 from .sheet import Sheet, Slab
+from .text import TextSheet
 
 _FLOAT32_DIGITS = 7
 
@@ -39,7 +41,7 @@ class _Reading:
     def __init__(self, sheet: Sheet, pick: Pick) -> None:
         self._sheet, self._pick = sheet, pick
         self._texts = Texts(sheet.work, sheet.origin, sheet.where) if pick.want in ("text", "digits") else None
-        self._numbers = Spill(sheet.work)
+        self._numbers = sheet.work.spill()
         self._has_floats = self._has_failed = False
 
     def add(self, slab: Slab, start: int, count: int) -> None:
@@ -101,6 +103,8 @@ def read_columns(sheet: Sheet, *picks: Pick) -> list[Any]:
         return sheet.work.text_ids or is_all_null or sheet.kinds[pick.columns[0]] in ("text", "time", "list")
 
     readings = [_Reading(sheet, replace(pick, want="text") if has_text_ids(pick) else pick) for pick in picks]
+    if any(pick.want in ("id", "text", "digits") for pick in picks):
+        sheet.work.used |= {"null_words", "text_ids"}
     start = 0
     try:
         for count, slab in sheet.slabs(sorted({column for pick in picks for column in pick.columns})):
@@ -115,6 +119,11 @@ def read_columns(sheet: Sheet, *picks: Pick) -> list[Any]:
     pa.default_memory_pool().release_unused()  # or the parser's memory would add to that of the later stages
     sheet.work.rows_read[sheet] = start
     return [reading.result() for reading in readings]
+
+
+def read_id_columns(file: File, width: int) -> LazyArray:
+    """Of a text file that a layout says has just so many, and no header."""
+    return read_columns(TextSheet(file, bare=True).require_width(width), Pick(range(width), INT64))[0]
 
 
 def read_numbers(sheet: Sheet) -> LazyArray:

@@ -32,6 +32,7 @@ class Declared:
     """What a file says of itself, beside its cells."""
 
     index_columns: list[int] = field(default_factory=list)  # they say which row it is, and are no features
+    vector_columns: Sequence[int] = ()  # that one heading stands for
     export: bytes | None = None  # the description in one of our own Parquet files
     is_undirected: bool = False
     is_bipartite: bool = False

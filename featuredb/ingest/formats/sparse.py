@@ -11,7 +11,7 @@ from ..._arrays import run_starts, stable_order
 from ...codecs.entries import Entries
 from ...errors import InvalidInputError
 from ..base import regroup
-from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, Spill, integers, is_storable, paired, together
+from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, integers, is_storable, paired, together
 from ..base.work import Work
 from ..sources.files import File, open_zip
 from .npy import read_npz
@@ -35,13 +35,22 @@ class Sparse:
         major = _expand(integers(indptr), len(indices))
         return cls(shape, paired(major, indices) if by_row else paired(indices, major), values)
 
-    def _checked(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        start = 0
-        for pairs, values in together(self.pairs, self.values):
-            outside = (pairs < 0) | (pairs >= self.shape)
-            self.pairs.refuse(start, pairs, outside, f"the index {{}} is outside a matrix of shape {self.shape}")
-            yield pairs, values
-            start += len(pairs)
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def origin(self) -> str:
+        return self.values.origin
+
+    def transposed(self) -> Sparse:
+        return Sparse(self.shape[::-1], self.pairs.flipped(), self.values)
+
+    def weights(self) -> LazyArray | None:
+        return None if self.values.all(lambda chunk: chunk == 1) else self.values
+
+    def _checked(self) -> Iterator[tuple[np.ndarray, ...]]:
+        cause = f"the index {{}} is outside a matrix of shape {self.shape}"
+        return together(self.pairs.refusing(lambda pairs: (pairs < 0) | (pairs >= self.shape), cause), self.values)
 
     def _bounds(self) -> np.ndarray:
         """Of runs of rows whose entries fit in memory together."""
@@ -74,7 +83,7 @@ class Sparse:
             step = max(1, CHUNK_BYTES // max(1, width * dtype.itemsize))
             return (chunk[at : at + step].dense() for chunk in entries() for at in range(0, len(chunk), step))
 
-        return LazyArray(self.values.origin, self.shape, dtype, read, entries=entries)
+        return LazyArray(self.origin, self.shape, dtype, read, entries=entries)
 
 
 def _added_up(pieces: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
@@ -90,7 +99,7 @@ def _added_up(pieces: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, 
 def from_dense(work: Work, matrix: LazyArray) -> Sparse:
     if len(matrix.shape) != 2 or not is_storable(matrix.dtype):
         raise InvalidInputError(f"{matrix.origin} holds {matrix.dtype} of shape {matrix.shape}, which is no matrix")
-    pairs, values = Spill(work), Spill(work)
+    pairs, values = work.spill(), work.spill()
     for start, chunk in matrix.numbered():
         matrix.refuse(start, chunk, chunk != chunk, "{} in a matrix could be an edge or none; write 0 for none")
         pairs.append(np.argwhere(chunk) + np.array([start, 0]))

@@ -16,6 +16,7 @@ import scipy
 
 from ...errors import InvalidInputError
 from ..base import limits
+from ..base.faults import blaming
 from ..sources.files import File
 
 
@@ -65,7 +66,7 @@ def _array(record: Any) -> np.ndarray:
 def load_pickle(file: File) -> Any:
     """An array, a CSR matrix, or plain containers."""
     unpickler = _Unpickler(file)
-    try:
+    with blaming(f"{file.origin} is truncated or damaged", (Exception,)):  # a pickle can raise nearly anything
         value = unpickler.load()
         if type(value).__name__.startswith("csr_"):
             parts = tuple(_array(value.state[key]) for key in ("data", "indices", "indptr"))
@@ -73,7 +74,3 @@ def load_pickle(file: File) -> Any:
             matrix.check_format(full_check=True)
             return matrix
         return _array(value) if isinstance(value, _Record) else value
-    except InvalidInputError:
-        raise
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise InvalidInputError(f"{file.origin} is truncated or damaged ({type(error).__name__}: {error})") from None

@@ -12,6 +12,7 @@ import yaml
 
 from ...errors import InvalidInputError
 from ..base import limits
+from ..base.faults import blaming
 from ..base.options import OPTIONS
 from ..sources.files import existing_file
 from .spec import Edges, Nodes
@@ -59,10 +60,8 @@ def load(given: str | os.PathLike[str]) -> Document:
     if path.stat().st_size > limits.YAML_BYTES:
         raise InvalidInputError(f"{path} is over the limit of {limits.YAML_BYTES:,} bytes for a schema")
     known_options = {name for name, option in OPTIONS.items() if option.metadata["in_schema"]}
-    try:
+    with blaming(f"{path} is not YAML", (yaml.YAMLError, RecursionError)):
         tree = yaml.safe_load(path.read_bytes())
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InvalidInputError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
 
     def checked(mapping: Any, known: set[str], what: str) -> dict[str, Any]:
         if not isinstance(mapping, dict) or not mapping.keys() <= known:

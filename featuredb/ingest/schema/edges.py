@@ -15,6 +15,7 @@ from .spec import Edges, column_fields
 from .types import propose_types, refuse_mixed_types
 
 _ID_KINDS = ("int", "text")
+_PREDICATE = re.compile(r"[/_]\w.*|<?https?://.*")  # as Freebase, WordNet and RDF spell a relation
 _MATRIX_COLUMNS = 6  # from here on, a square table is as likely a matrix as a list
 
 
@@ -43,19 +44,25 @@ def _headed_ends(draft: Draft[Edges]) -> list[list[int]]:
     return [fewer or found for fewer, found in zip(keyed, loose, strict=True)]
 
 
-def _relation_in_the_middle(draft: Draft[Edges]) -> bool | None:
-    """Of three columns without headings. None if they could be read either way."""
+def _is_triple(draft: Draft[Edges]) -> bool | None:
+    """Of three columns without headings: whether the outer ones are the ends. None if they could be read either way."""
     kinds = [draft.sheet.kinds[column] for column in draft.free]
     first, middle, last = (draft.words_in(column) for column in draft.free)
-    if kinds == ["text"] * 3:
-        if first & middle and not last & (first | middle):
+    if kinds[0] != kinds[2] or not set(kinds) <= set(_ID_KINDS):
+        return False
+    if kinds == ["int"] * 3:  # SNAP's weighted lists, unless the middle is too small to count the same nodes
+        if min(len(first), len(last)) <= 10 or not all(map(str.isdecimal, first | middle | last)):
             return False
-        is_apart = not middle & (first | last)
-        return True if is_apart and (first & last or 2 * len(middle) <= min(len(first), len(last))) else None
-    if kinds == ["int"] * 3 and min(len(first), len(last)) > 10 and all(map(str.isdecimal, first | middle | last)):
         heads, relations, tails = (max(map(int, cells)) for cells in (first, middle, last))
         return None if 10 * relations < min(heads, tails) and heads / 2 < tails < 2 * heads else False
-    return kinds[1] == "text" and kinds[0] == "int" == kinds[2]
+    if kinds[1] == "int":
+        return None if first & last else False
+    if middle & (first | last):  # it names nodes, so it holds no relations
+        return None if last & (first | middle) or not first & middle else False
+    are_same_nodes = first & last and (kinds[0] == "text" or len(middle) <= min(len(first), len(last)))
+    is_one_relation = len(middle) == 1 < min(len(first), len(last))
+    is_marked = all(map(_PREDICATE.fullmatch, middle)) and len(middle) <= min(len(first), len(last))
+    return True if are_same_nodes or is_one_relation or is_marked else None
 
 
 def _ends_by_place(draft: Draft[Edges], headed: list[list[int]]) -> list[int]:
@@ -64,7 +71,7 @@ def _ends_by_place(draft: Draft[Edges], headed: list[list[int]]) -> list[int]:
     if len(columns) < 2:
         raise InvalidInputError(f"{sheet.origin} has one column, but an edge needs two")
     if not sheet.has_header and len(columns) == 3:
-        if (is_triple := _relation_in_the_middle(draft)) is None:
+        if (is_triple := _is_triple(draft)) is None:
             raise draft.ask(
                 "three columns could be (head, relation, tail) or (source, target, value); pass "
                 f"{saying(src=1, relation=2, dst=3)}, or {saying(src=1, dst=2)}"
@@ -117,6 +124,12 @@ def _are_times(cells: list[str]) -> bool:
     return all(re.fullmatch(r"\d{9,10}(\.\d*)?|\d{13}", cell) for cell in cells)
 
 
+def _is_like_matrix(draft: Draft[Edges]) -> bool:
+    """Of a small square table: whether it is symmetric, or has nothing on its diagonal."""
+    cells = np.array([draft.sheet.sample(column) for column in draft.free])
+    return np.array_equal(cells, cells.T) or set(cells.diagonal()) <= {"0", "0.0"}
+
+
 def _layout(draft: Draft[Edges]) -> str:
     sheet, width = draft.sheet, len(draft.free)
     if column_fields(draft.spec) or width < 2:
@@ -134,15 +147,12 @@ def _layout(draft: Draft[Edges]) -> str:
                 "pass `edges_format='list'` or `edges_format='lines'`"
             )
         return "lines"
-    if count != width:
-        return "list"
-    top = [sheet.sample(column) for column in draft.free[:100]]
-    corner = np.array([cells[: len(top[0])] for cells in top[: len(top[0])]])[:, : len(top)]
-    if all(map(draft.is_binary, draft.free[:100])) or draft.of_kind("float")[:1] in ([0], [1]):
+    is_binary = all(map(draft.is_binary, draft.free[:100]))
+    if count == width and (is_binary or "float" in sheet.kinds[:2]):  # so its first two columns hold no graph's ids
         return "matrix"
-    if width >= _MATRIX_COLUMNS or (corner == corner.T).all():
+    if (is_binary and width > 3) or (count == width and (width >= _MATRIX_COLUMNS or _is_like_matrix(draft))):
         raise draft.ask(
-            "a square table could be a list of edges or a matrix; pass `edges_format='list'` or `edges_format='matrix'`"
+            "this could be a list of edges or a matrix; pass `edges_format='list'` or `edges_format='matrix'`"
         )
     return "list"
 
@@ -176,6 +186,8 @@ def _take_values(draft: Draft[Edges]) -> None:
     if weights and spec.weight is None:
         draft.take("weight", weights[0])
 
+    if not draft.is_closed and (vector := sorted(set(sheet.declared.vector_columns).intersection(draft.free))):
+        draft.take("features", vector)
     numbers = [column for column in draft.of_kind("int", "float", "list") if not draft.is_mostly_null(column)]
     if not sheet.has_header and numbers and not draft.is_closed:
         draft.take("features", numbers)
@@ -232,6 +244,7 @@ def propose_edges(sheet: Sheet, spec: Edges, may_have_types: bool, has_nodes: bo
 def looks_like_edges(sheet: Sheet) -> bool | None:
     """For a table whose name and place do not say. None where it could as well be features."""
     draft = Draft(sheet, Edges(None))
+    draft.leave(*sheet.declared.vector_columns)
     if all(_headed_ends(draft)) or sheet.declared.is_bipartite or sheet.declared.is_undirected:
         return True
     kinds = [sheet.kinds[column] for column in draft.free]
@@ -247,7 +260,11 @@ def looks_like_edges(sheet: Sheet) -> bool | None:
     is_keyed |= sheet.has_header and words.kind_of_node(names[0]) == words.kind_of_node(names[1])
     if len(kinds) <= 3:
         return True if not sheet.has_header or is_keyed or first & second else None
-    if len(first) == len(sheet.sample(0)) or all(map(draft.is_binary, draft.free[:2])):
+    if len(first) == len(sheet.sample(0)):
+        return False
+    if is_keyed and names[0][-1].isalpha():
+        return True
+    if all(map(draft.is_binary, draft.free[:2])):
         return False
     is_timed = not sheet.has_header and len(kinds) == 4 and _are_times(sheet.sample(draft.free[-1]))
-    return True if is_timed or (is_keyed and names[0][-1].isalpha()) else None if first & second else False
+    return True if is_timed else None if first & second else False

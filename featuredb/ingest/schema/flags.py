@@ -84,7 +84,8 @@ def with_options(work: Work, spec: Any) -> Any:
     """Options that hold for every table fill in what its own entry leaves open."""
     if isinstance(spec, Edges):
         return replace(spec, layout=spec.layout or work.use("edges_format"))
-    return replace(spec, layout=spec.layout or work.features_format, id=work.id_column if spec.id is None else spec.id)
+    layout, id_column = work.use("features_format"), work.use("id_column")
+    return replace(spec, layout=spec.layout or layout, id=id_column if spec.id is None else spec.id)
 
 
 def described(work: Work, sheets: dict[str, Sheet]) -> tuple[dict[str, Any], list[Any]]:

@@ -83,16 +83,6 @@ def _take_headed_id(draft: Draft[Nodes]) -> None:
         draft.take("id", draft.indexes[0])
 
 
-def _covers(ids: LazyArray, ends: Sequence[Ids]) -> bool:
-    """Whether the first edges name only these nodes."""
-    if not ends or not all(isinstance(own, LazyArray) for own in ends):
-        return False
-    wanted = np.unique(np.concatenate([next(iter(own.chunks()), np.empty(0)).reshape(-1)[: 1 << 16] for own in ends]))
-    for chunk in ids.chunks():
-        wanted = wanted[~np.isin(wanted, chunk)]
-    return not len(wanted)
-
-
 def _take_unheaded_id(draft: Draft[Nodes], ends: Sequence[Ids], is_subset: bool = False) -> None:
     """Whole numbers in the first column may be ids. `is_subset` allows for nodes without a row."""
     sheet = draft.sheet
@@ -112,7 +102,9 @@ def _take_unheaded_id(draft: Draft[Nodes], ends: Sequence[Ids], is_subset: bool 
     if not (is_subset and largest > 1):  # a repeat among those is reported later, with its line
         if count < len(head) and (count < 0.9 * len(head) or len(head) < 10):
             return
-        if not (is_subset or largest in (len(ids) - 1, len(ids)) or _covers(ids, ends)):
+        counts_rows = largest in (len(ids) - 1, len(ids)) and not words.MEASURE.fullmatch(sheet.names[columns[0]])
+        is_needed = any(isinstance(own, LazyArray) and own.max() > len(ids) for own in ends)  # no order would fit
+        if not (is_subset or counts_rows or is_needed):
             raise InvalidInputError(
                 f"{sheet.where(0)}: cannot tell whether the first column holds node ids or values; "
                 "pass `id_column=True` or `id_column=False`"
