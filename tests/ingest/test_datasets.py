@@ -23,7 +23,7 @@ from torch_geometric.io import read_planetoid_data
 
 import featuredb as fdb
 from featuredb.ingest import IdMap
-from featuredb.ingest.sources.download import COUNTS, DATASETS, HASHES
+from featuredb.ingest.sources.download import DATASETS
 
 SPLITS = ("train_idx", "val_idx", "test_idx")
 
@@ -360,16 +360,20 @@ def mirror(tmp_path, monkeypatch):
     server.server_close()
 
 
+def publish(monkeypatch, name, **facts):
+    monkeypatch.setitem(DATASETS, name, DATASETS[name]._replace(**facts))
+
+
 def test_every_download_has_a_hash_or_counts():
-    assert all(name in COUNTS or all(url.rpartition("/")[2] in HASHES for url in DATASETS[name]) for name in DATASETS)
+    assert all(published.nodes or published.md5 for published in DATASETS.values())
 
 
 def test_a_name_downloads_once(load, refused, save, mirror, monkeypatch):
     expected = load(write_planetoid(save, "www/pubmed", "pubmed"))
     refused("pubmed", "has 542 nodes, but the published dataset has 19,717", fdb.StorageError)
-    monkeypatch.setitem(COUNTS, "pubmed", (542, 88_648))
+    publish(monkeypatch, "pubmed", nodes=542, edges=88_648)
     refused("pubmed", "edges, but the published dataset has 88,648", fdb.StorageError)
-    monkeypatch.setitem(COUNTS, "pubmed", (542, expected["graph"].shape[1]))
+    publish(monkeypatch, "pubmed", nodes=542, edges=expected["graph"].shape[1])
     load("pubmed").holds(expected)
     load("PubMed").holds(expected)
     assert len(mirror.requests) == 7
@@ -377,21 +381,21 @@ def test_a_name_downloads_once(load, refused, save, mirror, monkeypatch):
 
 def test_names_of_archives(load, refused, save, sample, tmp_path, mirror, monkeypatch):
     shutil.make_archive(tmp_path / "www/ogbn-arxiv/arxiv", "zip", tmp_path, write_ogb(save, sample, "time").name)
-    monkeypatch.setitem(COUNTS, "ogbn-arxiv", (30, 100))
-    monkeypatch.setitem(COUNTS, "friendster", (3, 2))
+    publish(monkeypatch, "ogbn-arxiv", nodes=30, edges=100)
+    publish(monkeypatch, "friendster", nodes=3, edges=2)
     load("ogbn-arxiv").holds(sample, only=False)
     folder, sample["x"] = write_igb(save, sample)
     archive = Path(shutil.make_archive(tmp_path / "www/igb-hom-tiny/igb_homogeneous_tiny", "gztar", folder))
     refused("igb-hom-tiny", "MD5 hash .* does not match", fdb.StorageError)
     assert list((tmp_path / "cache/igb-hom-tiny").iterdir()) == []
-    monkeypatch.setitem(HASHES, archive.name, "md5:" + hashlib.md5(archive.read_bytes()).hexdigest())
+    publish(monkeypatch, "igb-hom-tiny", md5=hashlib.md5(archive.read_bytes()).hexdigest())
     load("igb-hom-tiny", split="contiguous").holds(sample)
     save("www/friendster/com-friendster.ungraph.txt.gz", gzip.compress(b"# FromNodeId\tToNodeId\n101\t102\n101\t104\n"))
     load("friendster").holds({"graph": [[0, 0], [1, 2]], "original_id": [101, 102, 104]})
 
 
 def test_a_failed_download_is_not_kept(load, refused, save, tmp_path, mirror, monkeypatch):
-    monkeypatch.setitem(COUNTS, "cora", (542, None))
+    publish(monkeypatch, "cora", nodes=542, edges=None)
     refused("cora", "cannot download .*ind.cora.allx: 404", fdb.StorageError)
     write_planetoid(save, "www/cora", "cora")
     mirror.cut_at = 100

@@ -1,5 +1,6 @@
 """Rows are conserved, guesses are independent, declared types are kept, and no label leaks."""
 
+import argparse
 import ast
 import datetime as dt
 import decimal
@@ -16,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse
+from featuredb_tools import importer
 from featuredb_tools.flags import as_flags
 
 import featuredb as fdb
@@ -375,6 +377,18 @@ def test_messages_name_keywords_that_exist():
         for text in (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)):
             assert "dry-run" in text or not re.search(r"(^|\s)--[a-z]", text), path
             assert set(re.findall(r"`(\w+)=", text)) <= {*OPTIONS, "schema"}, path
+
+
+def test_the_command_has_a_flag_for_each_option():
+    parser = argparse.ArgumentParser()
+    importer.add_parser(parser.add_subparsers())
+    given = vars(parser.parse_args(["import", "a", "b"]))
+    assert OPTIONS.keys() - given.keys() == {"columns", "keys", "progress"}
+
+
+def test_a_second_file_does_not_round_the_firsts_times(refused):
+    frames = [pd.DataFrame({"src": [0], "dst": [1], "time": [time]}) for time in (2**60 + 1, 0.5)]
+    refused(list(map(Edges, frames)), f"{2**60 + 1} would be rounded")
 
 
 def test_the_command_shows_flags_but_leaves_the_users_text():

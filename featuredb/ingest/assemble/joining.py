@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..._arrays import among
 from ...errors import InvalidInputError
+from ...storage.meanings import EDGE, NODE, Meaning
 from ...storage.names import RELATION_NAMES, SPLITS, ends_in_name, prefix_of, table_name
 from ..base.bitmap import Bitmap
-from ..base.lazy import BOOL, LazyArray, chained, converted, filled, in_memory, marked, paired, span, where_true
+from ..base.lazy import BOOL, LazyArray, chained, converted, filled, in_memory, marked, moved, paired, span, where_true
 from ..base.regroup import arranged
 from ..base.texts import Ids, Texts
 from ..base.work import Work
@@ -22,7 +22,7 @@ from . import appending, labels, repeats
 from .dataset import Dataset
 from .idtables import add_id_tables
 from .numbering import Numbering, by_position, by_value
-from .parts import EdgePart, NodePart, meaning_of
+from .parts import EdgePart, NodePart
 
 
 @dataclass
@@ -47,11 +47,11 @@ class _Type:
         ]
         self.ends = list({id(ids): ids for part, side in self.sides for ids in [part.ends[-side]]}.values())
         self.keyed = [part.ids for part in self.nodes if part.ids is not None]
-        self.lists = [ids for name, ids in parts.lists.items() if name.rpartition("/")[0] == node_type]
+        self.lists = {name: ids for name, ids in parts.lists.items() if prefix_of(name) == node_type}
         self.dense = next((p for p in self.nodes if "x" in p.values and p.feature_numbers is None), None)
-        self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists]
+        self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists.values()]
+        self.has_ids = bool(self.keyed) or not all(part.are_rows for part, _ in self.sides)  # as arrays have none
         self.known: IdMap | None = None
-        self.old_count = 0
         self.erased = np.empty(0, np.int64)  # among the stored nodes, if those stay
 
     def _by_value(self, defining: list[Ids], basis: str) -> Numbering:
@@ -62,8 +62,7 @@ class _Type:
     def _by_position(self, count: int, basis: str, may_guess: bool = True) -> Numbering:
         first = int(self.work.use("one_based"))
         numbers = [ids for ids in self.columns if isinstance(ids, LazyArray)]
-        is_table = self.keyed or not all(part.are_rows for part, _ in self.sides)
-        if may_guess and is_table and not first and all(ids.all(lambda chunk: chunk > 0) for ids in numbers):
+        if may_guess and self.has_ids and not first and all(ids.all(lambda chunk: chunk > 0) for ids in numbers):
             if max((ids.max() for ids in numbers), default=0) == count > 0:
                 first = 1
                 self.work.note(f"ids run from 1 to {count:,} for as many nodes {basis}: read them as `one_based=True`")
@@ -73,12 +72,11 @@ class _Type:
 
     def _stored(self, kept: dict[str, int]) -> Numbering:
         work, stored = self.work, self.work.state.node_types[self.type]
-        self.old_count, self.erased = max(kept.values(), default=stored.count), work.db.schema.erased(self.type)
+        self.erased = work.db.schema.erased(self.type)
         basis = f"already in {work.db.path}"
         if (not work.append and stored.id_kind == "rows") or any(part.are_stored_rows for part, _ in self.sides):
-            return by_position(work, self.columns, self.old_count, basis)
+            return by_position(work, self.columns, max(kept.values(), default=stored.count), basis)
         self.known = IdMap(work.db, self.type)
-        self.old_count = len(self.known)
         if not work.append:
             return self._by_value([], f"{basis}; `append=True` adds nodes")
         if bare := [part.origin for part in self.nodes if part.ids is None]:
@@ -114,13 +112,15 @@ class _Type:
             return self._by_position(count, f"of {matrices[0][0].ends[0].origin}", may_guess=False)
         if bare := [own for own in self.nodes if own.ids is None]:
             return self._by_position(len(next(iter(bare[0].values.values()))), f"in {bare[0].origin}")
-        has_ids = self.keyed or not all(part.are_rows for part, _ in self.sides)
         if work.one_based and (numbers := [ids for ids in self.columns if isinstance(ids, LazyArray)]):
             return self._by_position(max(0, *(ids.max() for ids in numbers)), "of the graph")
-        if not has_ids:
+        if not self.has_ids:
             return None
         named = [part.nodes[side] for part, side in self.sides if part.nodes]
         return self._by_value([*self.keyed, *self.ends, *named], "of the graph")
+
+    def is_live(self, rows: np.ndarray) -> np.ndarray:
+        return ~among(rows, self.erased)
 
     def refuse_strangers(self, count: int, rows: dict[int, LazyArray]) -> None:
         """Where ids alone say which nodes exist, a table that shares none with the edges would double them."""
@@ -134,17 +134,6 @@ class _Type:
                     )
 
 
-def _is_live(rows: LazyArray, erased: np.ndarray) -> LazyArray:
-    return rows.map(lambda chunk: ~among(chunk, erased), BOOL)
-
-
-def _without_erased(values: LazyArray, positions: LazyArray, erased: np.ndarray, fill: float) -> tuple[LazyArray, ...]:
-    """Erased nodes have blank rows, whether or not the source has any for them."""
-    is_live = _is_live(positions, erased)
-    values = chained(where_true(is_live, values), filled(len(erased), values, fill))
-    return values, chained(where_true(is_live, positions), in_memory(erased, positions.origin))
-
-
 def _in_order(own: _Type, part: NodePart, leaf: str, positions: LazyArray | None, count: int) -> LazyArray:
     work, values = own.work, part.values[leaf]
     if positions is not None and leaf == "x" and part.feature_numbers is not None:
@@ -153,13 +142,15 @@ def _in_order(own: _Type, part: NodePart, leaf: str, positions: LazyArray | None
     if positions is None and len(own.erased) and len(values) == count:
         positions = span(0, count, values.origin)
     if positions is not None:
-        if part.ids is not None and len(own.erased) and leaf == next(iter(part.values)):
-            work.rows_left_out += positions.count(lambda chunk: among(chunk, own.erased))
         missing: float | None = False if leaf in SPLITS else None
         if leaf == "y" and (len(values) < count or len(own.erased)):
             values, missing = labels.with_missing(values)
-        if len(own.erased):
-            values, positions = _without_erased(values, positions, own.erased, missing or 0)
+        if len(own.erased):  # they have blank rows, whether or not the source has any for them
+            is_live = positions.map(own.is_live, BOOL)
+            if part.ids is not None and leaf == next(iter(part.values)):
+                work.rows_left_out += is_live.count(np.logical_not)
+            values = chained(where_true(is_live, values), filled(len(own.erased), values, missing or 0))
+            positions = chained(where_true(is_live, positions), in_memory(own.erased, positions.origin))
         values = arranged(work, values, positions, count, missing)
     elif leaf in SPLITS and len(values) != count:
         raise InvalidInputError(f"{values.origin} has {len(values):,} rows, but there are {count:,} nodes")
@@ -167,6 +158,12 @@ def _in_order(own: _Type, part: NodePart, leaf: str, positions: LazyArray | None
 
 
 def _add_nodes(work: Work, dataset: Dataset, own: _Type, numbering: Numbering, rows: dict[int, LazyArray]) -> None:
+    dataset.counts[own.type] = numbering.count
+    dataset.follows_store |= own.known is not None
+    dataset.numbered[own.type] = numbering.is_by_position
+    if numbering.basis == "of the graph":
+        own.refuse_strangers(numbering.count, rows)
+    add_id_tables(work, dataset, own.type, numbering, own.known)
     for part in own.nodes:
         if part.ids is None and not numbering.is_by_position:
             raise InvalidInputError(
@@ -184,7 +181,19 @@ def _add_nodes(work: Work, dataset: Dataset, own: _Type, numbering: Numbering, r
             else:
                 dataset.tables[name] = _in_order(own, part, leaf, positions, numbering.count)
                 if leaf not in SPLITS:
-                    dataset.meanings.setdefault(name, meaning_of(part, leaf))
+                    dataset.meanings[name] = replace(part.meanings.get(leaf, Meaning()), per=NODE, owner=own.type)
+
+
+def _add_lists(work: Work, dataset: Dataset, own: _Type, rows: dict[int, LazyArray]) -> None:
+    for name, ids in own.lists.items():
+        found = rows.get(id(ids), ids)
+        if not isinstance(found, LazyArray):
+            raise InvalidInputError(f"{ids.origin} names its nodes with text, but nothing else does")
+        if name in dataset.tables:
+            raise InvalidInputError(f"{ids.origin} and a column would both be stored as {name}; skip the column")
+        dataset.tables[name] = found.keeping(own.is_live) if len(own.erased) else found
+        if work.append and name in work.db:
+            appending.change_split(work, dataset, name, dataset.tables[name], dataset.tables[name])
 
 
 def _joined(columns: list[LazyArray]) -> LazyArray:
@@ -197,7 +206,9 @@ def _joined(columns: list[LazyArray]) -> LazyArray:
     if len(columns) == 1:
         return columns[0]
     dtype = np.result_type(*(column.dtype for column in columns))
-    return chained(*(converted(column, dtype) for column in columns))
+    cause = f"{{}} would be rounded, since another file makes this column {dtype}"
+    exact = (column.refusing(lambda chunk: moved(chunk, dtype, by=0), cause) for column in columns)
+    return chained(*(converted(column, dtype) for column in exact))
 
 
 def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[int, LazyArray]) -> None:
@@ -226,7 +237,7 @@ def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[i
         edges.digests = [part.digest for part in own]
         edges.is_undirected = False if all(part.is_table for part in own) else None
         for leaf in own[0].values:
-            dataset.meanings.setdefault(f"{name}/{leaf}", meaning_of(own[0], leaf))
+            dataset.meanings[f"{name}/{leaf}"] = replace(own[0].meanings.get(leaf, Meaning()), per=EDGE, owner=name)
         dataset.extended.add(name)
 
 
@@ -244,35 +255,15 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     if work.num_nodes is not None and len(types) > 1:
         raise InvalidInputError(f"`num_nodes=` is for one type of node, not for {' and '.join(sorted(types))}")
     rows: dict[int, LazyArray] = {}  # by the identity of each column of ids
-    grown, erased_by_type = dict[str, int](), dict[str, Any]()
     for node_type in types:
         own = _Type(work, node_type, parts)
         if node_type in dataset.erased:
             own.erased = dataset.erased[node_type].load()
         numbering = own.number(written, dataset.counts.get(node_type) if work.num_nodes is None else work.num_nodes)
-        if numbering is None:
-            continue
-        rows |= {id(ids): found for ids, found in zip(own.columns, numbering.rows, strict=True)}
-        dataset.counts[node_type] = numbering.count
-        dataset.follows_store |= own.known is not None
-        dataset.numbered[node_type] = numbering.is_by_position
-        if numbering.basis == "of the graph":
-            own.refuse_strangers(numbering.count, rows)
-        add_id_tables(work, dataset, node_type, numbering, own.known)
-        _add_nodes(work, dataset, own, numbering, rows)
+        if numbering is not None:
+            rows |= {id(ids): found for ids, found in zip(own.columns, numbering.rows, strict=True)}
+            _add_nodes(work, dataset, own, numbering, rows)
+        _add_lists(work, dataset, own, rows)
         if work.append and own.known is not None:
-            grown[node_type] = own.old_count
-        erased_by_type[node_type] = own.erased
+            appending.add_nodes(work, dataset, node_type, len(own.known), dataset.counts[node_type])
     _add_edges(work, dataset, parts.edges, rows)
-    for name, ids in parts.lists.items():
-        if not isinstance(found := rows.get(id(ids), ids), LazyArray):
-            raise InvalidInputError(f"{ids.origin} names its nodes with text, but nothing else does")
-        if name in dataset.tables:
-            raise InvalidInputError(f"{ids.origin} and a column would both be stored as {name}; skip the column")
-        if len(erased := erased_by_type.get(prefix_of(name), ())):
-            found = where_true(_is_live(found, erased), found)
-        dataset.tables[name] = found
-        if work.append and name in work.db:
-            appending.change_split(work, dataset, name, found, found)
-    for node_type, old_count in grown.items():
-        appending.add_nodes(work, dataset, node_type, old_count, dataset.counts[node_type])

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InvalidInputError
-from ...storage.meanings import EDGE, NODE, TIME, Meaning
+from ...storage.meanings import TIME, Meaning
 from ...storage.names import ends_in_name
 from ..base import lazy, words
 from ..base.lazy import BOOL, DATES, FLOAT32, FLOAT64, INT64, LazyArray, converted, integers, paired
@@ -36,8 +36,7 @@ class NodePart:
     values: dict[str, Any] = field(default_factory=dict)  # a LazyArray, or `Texts` for the names of classes
     feature_numbers: LazyArray | None = None  # with these, `x` is the entries of a sparse matrix
     name: str | None = None  # of the one table, in place of its usual name
-    headings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by leaf
-    time_leaf: str = ""
+    meanings: dict[str, Meaning] = field(default_factory=dict)  # what the headings said, by leaf
 
 
 @dataclass
@@ -50,8 +49,7 @@ class EdgePart:
     are_stored_rows: bool = False  # they are no ids, even where the store has a map
     undirected: LazyArray | None = None  # marks the edges that go both ways
     nodes: list[Texts] | None = None  # the sources and destinations that a matrix names, with or without edges
-    headings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by leaf
-    time_leaf: str = ""
+    meanings: dict[str, Meaning] = field(default_factory=dict)  # what the headings said, by leaf
     is_table: bool = False  # so that it is directed unless it says otherwise
     digest: str = ""
 
@@ -67,14 +65,6 @@ class EdgePart:
 
     def for_all(self, value: bool) -> LazyArray:
         return lazy.constant(value, (len(self.ends[0]),), BOOL)
-
-
-Part = TypeVar("Part", NodePart, EdgePart)
-
-
-def meaning_of(part: NodePart | EdgePart, leaf: str) -> Meaning:
-    per, owner = (NODE, part.type) if isinstance(part, NodePart) else (EDGE, part.name)
-    return Meaning(per, owner, role=TIME if leaf == part.time_leaf else "", headings=part.headings.get(leaf, ()))
 
 
 def as_ids(work: Work, rows: LazyArray) -> Ids:
@@ -166,12 +156,11 @@ class _Picker:
             values["time"] = replace(days, read=lambda: (day + time for day, time in lazy.together(days, clock)))
         return results[: len(ids)], values
 
-    def described(self, part: Part) -> Part:
-        """With what the schema keeps of how it was read."""
-        part.time_leaf = self.time_leaf
-        if self.spec.layout != "coo":
-            part.headings = {leaf: tuple(map(self.headings.name, found)) for leaf, found in self.columns.items()}
-        return part
+    def meanings(self) -> dict[str, Meaning]:
+        return {
+            leaf: Meaning(role=TIME if leaf == self.time_leaf else "", headings=tuple(map(self.headings.name, found)))
+            for leaf, found in self.columns.items()
+        }
 
 
 def read_ids(sheet: Sheet, node_types: dict[int, str], *others: Pick) -> list[Any]:
@@ -226,7 +215,8 @@ def read_nodes(sheet: Sheet, spec: Nodes) -> NodePart:
     if part.feature_numbers is not None:
         ones = lazy.constant(1, part.feature_numbers.shape, FLOAT32, sheet.origin)
         values["x"] = values.get("x", ones).flat()
-    return reader.described(part)
+    part.meanings = reader.meanings()
+    return part
 
 
 def _targets(work: Work, values: LazyArray) -> LazyArray:
@@ -252,7 +242,7 @@ def read_edges(sheet: Sheet, spec: Edges, name: str, has_asked: bool = True) -> 
     if not isinstance(spec.undirected, bool | None):
         reader.want("/direction", Pick([reader.headings.one(spec.undirected)], "text", optional=True))
     ends, values = reader.read(dict(zip((spec.src, spec.dst), ends_in_name(name), strict=True)), "{}_mask", has_asked)
-    part = reader.described(EdgePart(name, ends, values, is_table=True))
+    part = EdgePart(name, ends, values, meanings=reader.meanings(), is_table=True)
     if "/direction" in values and not (mask := _saying(values.pop("/direction"), "undirected")).all(np.logical_not):
         part.undirected = mask
         sheet.work.note(f"{sheet.origin}: its Undirected edges got their reverses; `undirected=False` leaves them out")

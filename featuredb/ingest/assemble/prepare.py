@@ -31,20 +31,18 @@ from .undirected import settle_direction
 
 
 def _count_from_edges(dataset: Dataset, node_type: str) -> int:
-    largest, origin, edge_count = -1, "", 0
+    edge_count = sum(len(edges.pairs) for edges in dataset.graphs.values())
+    limit, count = max(1 << 24, 1000 * edge_count), 0
+    cause = f"the node id {{}} is too large for a graph of {edge_count:,} edges; if it is a row's, pass `num_nodes=`"
     for edges in dataset.graphs.values():
-        sides = [side for side, name in enumerate((edges.src_type, edges.dst_type)) if name == node_type]
-        for start, chunk in edges.pairs.numbered() if sides else ():
-            ends = chunk[:, sides].max(axis=1)
-            if ends.max() > largest:
-                largest, origin = int(ends.max()), edges.pairs.where(start + int(ends.argmax()))
-        edge_count += len(edges.pairs)
-    if largest > max(1 << 24, 1000 * edge_count):
-        raise InvalidInputError(
-            f"{origin}: the node id {largest} is too large for a graph of {edge_count:,} edges; "
-            "if there are that many nodes, pass `num_nodes=`"
-        )
-    return largest + 1
+        if node_type in (edges.src_type, edges.dst_type):
+            ids = (
+                edges.pairs
+                if edges.src_type == edges.dst_type
+                else edges.pairs.column(int(node_type == edges.dst_type))
+            )
+            count = max(count, ids.refusing(lambda chunk: chunk > limit, cause).max() + 1)
+    return count
 
 
 def _check(work: Work, dataset: Dataset) -> None:

@@ -16,17 +16,17 @@ from .dataset import Dataset
 _ID_ROLES = (meanings.ID_MAP, meanings.ID_ORDER, meanings.LONG_ID_MAP)
 
 
-def replaced_types(work: Work, dataset: Dataset, written: set[str]) -> list[str]:
-    """The stored node types for which the source alone now says which nodes exist."""
-    found = []
+def replaced_types(work: Work, dataset: Dataset, written: set[str]) -> dict[str, bool]:
+    """The stored node types for which the source alone now says which nodes exist, and whether each is renumbered."""
+    found = {}
     for node_type in work.state.node_types if work.replace else ():
         anchors = work.stored_counts(node_type).keys()
         if table_name(node_type, IDS) in written or (anchors <= written and (anchors or node_type in dataset.counts)):
-            found.append(node_type)
+            found[node_type] = _is_renumbered(work, dataset, node_type)
     return found
 
 
-def is_renumbered(work: Work, dataset: Dataset, node_type: str) -> bool:
+def _is_renumbered(work: Work, dataset: Dataset, node_type: str) -> bool:
     """Whether a row of the replaced nodes may be another node's than before."""
     for name in (table_name(node_type, IDS), table_name(node_type, LONG_IDS)):
         if (name in dataset.tables) != (name in work.state.tables):
@@ -62,6 +62,8 @@ def _of_replaced_labels(work: Work, written: set[str]) -> set[str]:
 def outdated(work: Work, dataset: Dataset, written: set[str], replaced: dict[str, bool]) -> list[str]:
     """The tables to drop. `replaced` says of each replaced node type whether it is renumbered. Raises if anything else
     would be left on other nodes than it was made for."""
+    if not work.replace:
+        return []
     state = work.state
     stale = _of_replaced_graphs(work, dataset) | _of_replaced_labels(work, written)
     for node_type, renumbered in replaced.items():

@@ -104,8 +104,8 @@ class _Gatherer:
 
     def _label_headings(self, node_type: str) -> set[str]:
         stored = headings_of(self.work, self.dataset, table_name(node_type, "y"))
-        parts = [part for part in self.parts.nodes if part.type == node_type]
-        return stored | {plain_name(heading) for part in parts for heading in part.headings.get("y", ())}
+        given = [part.meanings["y"] for part in self.parts.nodes if part.type == node_type and "y" in part.meanings]
+        return stored | {plain_name(heading) for meaning in given for heading in meaning.headings}
 
     def add_nodes(self, spec: Nodes, role: str = "x", has_labels: bool = False) -> None:
         """`has_labels` is whether another table has them."""

@@ -103,14 +103,6 @@ def _update(work: Work, tx: Transaction, name: str, positions: LazyArray, values
         work.note(f"changed {count:,} rows of {name}")
 
 
-def _replaced(work: Work, dataset: Dataset, written: set[str]) -> tuple[dict[str, bool], list[str]]:
-    """For each node type that is replaced, whether it is renumbered; and the tables that go with what is replaced."""
-    types = {
-        own: replacing.is_renumbered(work, dataset, own) for own in replacing.replaced_types(work, dataset, written)
-    }
-    return types, replacing.outdated(work, dataset, written, types) if work.replace else []
-
-
 def write(work: Work, dataset: Dataset, version: int) -> None:
     """`version` is the store's when the import began. A dry run reads it all, which finds the faults."""
     tables = dataset.all_tables()
@@ -131,22 +123,21 @@ def write(work: Work, dataset: Dataset, version: int) -> None:
     work.need_disk(byte_count, "the import")
     if work.dry_run:
         _check_against_store(work, dataset, written)
-        _replaced(work, dataset, written)
+        replacing.outdated(work, dataset, written, replacing.replaced_types(work, dataset, written))
         for name, rows in [*((name, edges.pairs) for name, edges in dataset.graphs.items()), *copied]:
+            chunks = partial(_streamed, work, name, rows, codecs.get(name))
             if name in codecs and name in tables:
-                check_encodable(
-                    name, Passes(partial(_streamed, work, name, rows, codecs[name]), rows.shape), codecs[name]
-                )
+                check_encodable(name, Passes(chunks, rows.shape), codecs[name])
             else:
-                sum(map(len, _streamed(work, name, rows, codecs.get(name))))
+                sum(map(len, chunks()))
         return
 
     with bars(work.progress), work.db.write() as tx:
         if dataset.follows_store and work.db.version != version:
             raise InvalidInputError(f"{work.db.path} was changed while the import read its ids; run the import again")
         _check_against_store(work, dataset, written)  # now that no other writer can come between
-        replaced, outdated = _replaced(work, dataset, written)
-        for name in outdated:
+        replaced = replacing.replaced_types(work, dataset, written)
+        for name in replacing.outdated(work, dataset, written, replaced):
             tx.drop(name)
             work.note(f"dropped {name}, which belonged to what was replaced")
         describing.node_types(tx, dataset, replaced)
@@ -168,7 +159,6 @@ def write(work: Work, dataset: Dataset, version: int) -> None:
             describing.exported(tx, dataset.manifest, changed=set(dataset.graphs) if work.undirected else set())
         tx._state = tx._settled(tx._state, {})
         describing.erased(tx, dataset)
+        fresh = written - grown - dataset.extended.intersection(tables)
         for name in tx._state.graphs:
-            describing.index(
-                work, tx, name, written - grown - dataset.extended.intersection(tables), dataset.indexes.get(name)
-            )
+            describing.index(work, tx, name, fresh, dataset.indexes.get(name))

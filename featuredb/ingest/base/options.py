@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays import dtype_named
+from ..._arrays import dtype_named, one_of, whole_number
 from ...codecs import CODECS
 from ...errors import InvalidInputError
 from .lazy import is_storable
@@ -92,11 +92,9 @@ OPTIONS = {option.name: option for option in fields(ImportOptions)}
 
 def _check(name: str, value: Any, kind: Any) -> None:
     if isinstance(kind, int):
-        if not isinstance(value, int | np.integer) or value < kind:
-            raise InvalidInputError(f"`{name}=` must be a whole number of at least {kind}, not {value!r}")
+        whole_number(value, f"`{name}=`", kind)
     elif isinstance(kind, tuple):
-        if value not in kind:
-            raise InvalidInputError(f"`{name}=` is {' or '.join(map(repr, kind))}, not {value!r}")
+        one_of(value, kind, f"`{name}=`")
     elif not isinstance(value, int | np.bool_ if kind is bool else kind):
         raise InvalidInputError(f"`{name}=` cannot be {value!r}")
 

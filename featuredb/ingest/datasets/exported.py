@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ..._arrays import among, dtype_named
 from ...errors import InvalidInputError
-from ...storage.meanings import EDGE
+from ...storage.meanings import EDGE, Meaning
 from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, ends_in_name, leaf_of, table_name
 from ..assemble.dataset import Dataset, EdgeList, edge_pairs
 from ..assemble.idtables import add_given_ids, ids_or_nulls
@@ -113,15 +113,18 @@ def _ids(sheet: ArrowSheet, heading: str, count: int) -> tuple[Ids, LazyArray]:
     return LazyArray(sheet.origin, (is_given.count(),), INT64, read), is_given
 
 
+def _meanings(manifest: Manifest) -> dict[str, Meaning]:
+    """A file may join other nodes than its own, so no column names one or has sources."""
+    return {leaf: replace(meaning, ids_of=(), derivation=None) for leaf, meaning in manifest.tables.items()}
+
+
 def _values(dataset: Dataset, sheet: ArrowSheet, manifest: Manifest, owner: str, count: int) -> dict[str, Any]:
     """By leaf. Classes and relations come by their names, so that they also fit a store that has other numbers."""
     values: dict[str, Any] = {}
-    for leaf, meaning in manifest.tables.items():
+    for leaf in manifest.tables:
         values[leaf] = _as_written(sheet, leaf, count)
         if leaf in manifest.storage and manifest.storage[leaf].dtype == "bfloat16":
             values[leaf] = converted(values[leaf], dtype_named("bfloat16"))
-        # The rows may move, so none names a node or has sources.
-        dataset.meanings[table_name(owner, leaf)] = replace(meaning, ids_of=(), derivation=None)
     dataset.storage = {table_name(owner, leaf): storage for leaf, storage in manifest.storage.items()}
     for leaf, names in [("y", table_name(owner, CLASS_NAMES)), ("edge_type", RELATION_NAMES)]:
         if leaf in values and leaf_of(names) in sheet.headings:
@@ -159,12 +162,13 @@ def _add_nodes(work: Work, dataset: Dataset, sheet: ArrowSheet, manifest: Manife
             ids = rows
     elif len(ids) < count:
         raise InvalidInputError(f"{sheet.origin} has nodes without an id, so it imports only whole, into a new store")
-    assemble(work, dataset, Parts([NodePart(sheet.origin, node_type, ids, values)]))
+    assemble(work, dataset, Parts([NodePart(sheet.origin, node_type, ids, values, meanings=_meanings(manifest))]))
 
 
 def _add_edges(work: Work, dataset: Dataset, sheet: ArrowSheet, manifest: Manifest, count: int) -> None:
     ((name, meaning),) = manifest.graphs.items()
     part = EdgePart(name, [_ids(sheet, end, count)[0] for end in ENDS], _values(dataset, sheet, manifest, name, count))
+    part.meanings = _meanings(manifest)
     types = ends_in_name(name)
     for node_type, record in manifest.node_types.items():
         if record.id_kind == "rows" and node_type in types and node_type not in work.state.node_types:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import StorageError
 from ...io import fs
@@ -14,60 +14,53 @@ _PLANETOID = "https://github.com/kimiyoung/planetoid/raw/master/data"
 _SHCHUR = "https://github.com/shchur/gnn-benchmark/raw/master/data/npz"
 _SNAP = "https://snap.stanford.edu"
 _OGB = f"{_SNAP}/ogb/data/nodeproppred"
+_OGB_LSC = "https://dgl-data.s3-accelerate.amazonaws.com/dataset/OGB-LSC"
+_COMMUNITIES = f"{_SNAP}/data/bigdata/communities"
 _IGB = "https://igb-public-awsopen.s3.amazonaws.com"
 _TIMEOUT_SECONDS = 60
 
+
+class Published(NamedTuple):
+    urls: list[str]
+    nodes: int | None = None  # or papers, where there are types
+    edges: int | None = None  # as they are stored, where sources agree on how to count them
+    md5: str | None = None  # only IGB's makers publish one, in their download script
+
+
+def _planetoid(name: str) -> list[str]:
+    return [f"{_PLANETOID}/ind.{name}.{part}" for part in ("allx", "tx", "y", "ally", "ty", "graph", "test.index")]
+
+
+def _igb(kind: str, size: str, md5: str) -> Published:
+    return Published([f"{_IGB}/igb-{kind}/igb_{kind}_{size}.tar.gz"], md5=md5)
+
+
 DATASETS = {
-    **{
-        name: [f"{_PLANETOID}/ind.{name}.{part}" for part in ("allx", "tx", "y", "ally", "ty", "graph", "test.index")]
-        for name in ("cora", "citeseer", "pubmed")
-    },
-    "ppi": [f"{_SNAP}/graphsage/ppi.zip"],
-    "reddit": ["https://data.dgl.ai/dataset/reddit.zip"],
-    "coauthor-cs": [f"{_SHCHUR}/ms_academic_cs.npz"],
-    "coauthor-physics": [f"{_SHCHUR}/ms_academic_phy.npz"],
-    **{f"ogbn-{name}": [f"{_OGB}/{name}.zip"] for name in ("arxiv", "products", "proteins", "mag")},
-    "ogbn-papers100m": [f"{_OGB}/papers100M-bin.zip"],
-    "mag240m": ["https://dgl-data.s3-accelerate.amazonaws.com/dataset/OGB-LSC/mag240m_kddcup2021.zip"],
-    **{
-        f"igb-{short}-{size}": [f"{_IGB}/igb-{kind}/igb_{kind}_{size}.tar.gz"]
-        for short, kind in [("hom", "homogeneous"), ("het", "heterogeneous")]
-        for size in ("tiny", "small", "medium")
-    },
-    "friendster": [f"{_SNAP}/data/bigdata/communities/com-friendster.ungraph.txt.gz"],
-}
-
-# The only checksums that these makers publish are IGB's, in its download script.
-HASHES = {
-    "igb_homogeneous_tiny.tar.gz": "md5:34856534da55419b316d620e2d5b21be",
-    "igb_homogeneous_small.tar.gz": "md5:6781c699723529902ace0a95cafe6fe4",
-    "igb_homogeneous_medium.tar.gz": "md5:4640df4ceee46851fd18c0a44ddcc622",
-    "igb_heterogeneous_tiny.tar.gz": "md5:83fbc1091497ff92cf20afe82fae0ade",
-    "igb_heterogeneous_small.tar.gz": "md5:2f42077be60a074aec24f7c60089e1bd",
-    "igb_heterogeneous_medium.tar.gz": "md5:7f0df4296eca36553ff3a6a63abbd347",
-}
-# The others' published counts: of nodes, or of papers where there are types; and of edges as they are stored, where
-# sources agree on how to count them.
-COUNTS: dict[str, tuple[int, int | None]] = {
-    "cora": (2_708, 10_556),
-    "citeseer": (3_327, 9_104),
-    "pubmed": (19_717, 88_648),
-    "ppi": (56_944, None),
-    "reddit": (232_965, 114_615_892),
-    "coauthor-cs": (18_333, None),
-    "coauthor-physics": (34_493, 495_924),
-    "ogbn-arxiv": (169_343, 1_166_243),
-    "ogbn-products": (2_449_029, 2 * 61_859_140),
-    "ogbn-proteins": (132_534, 2 * 39_561_252),
-    "ogbn-mag": (736_389, None),
-    "ogbn-papers100m": (111_059_956, 1_615_685_872),
-    "mag240m": (121_751_666, None),
-    "friendster": (65_608_366, 1_806_067_135),
+    "cora": Published(_planetoid("cora"), 2_708, 10_556),
+    "citeseer": Published(_planetoid("citeseer"), 3_327, 9_104),
+    "pubmed": Published(_planetoid("pubmed"), 19_717, 88_648),
+    "ppi": Published([f"{_SNAP}/graphsage/ppi.zip"], 56_944),
+    "reddit": Published(["https://data.dgl.ai/dataset/reddit.zip"], 232_965, 114_615_892),
+    "coauthor-cs": Published([f"{_SHCHUR}/ms_academic_cs.npz"], 18_333),
+    "coauthor-physics": Published([f"{_SHCHUR}/ms_academic_phy.npz"], 34_493, 495_924),
+    "ogbn-arxiv": Published([f"{_OGB}/arxiv.zip"], 169_343, 1_166_243),
+    "ogbn-products": Published([f"{_OGB}/products.zip"], 2_449_029, 2 * 61_859_140),
+    "ogbn-proteins": Published([f"{_OGB}/proteins.zip"], 132_534, 2 * 39_561_252),
+    "ogbn-mag": Published([f"{_OGB}/mag.zip"], 736_389),
+    "ogbn-papers100m": Published([f"{_OGB}/papers100M-bin.zip"], 111_059_956, 1_615_685_872),
+    "mag240m": Published([f"{_OGB_LSC}/mag240m_kddcup2021.zip"], 121_751_666),
+    "igb-hom-tiny": _igb("homogeneous", "tiny", "34856534da55419b316d620e2d5b21be"),
+    "igb-hom-small": _igb("homogeneous", "small", "6781c699723529902ace0a95cafe6fe4"),
+    "igb-hom-medium": _igb("homogeneous", "medium", "4640df4ceee46851fd18c0a44ddcc622"),
+    "igb-het-tiny": _igb("heterogeneous", "tiny", "83fbc1091497ff92cf20afe82fae0ade"),
+    "igb-het-small": _igb("heterogeneous", "small", "2f42077be60a074aec24f7c60089e1bd"),
+    "igb-het-medium": _igb("heterogeneous", "medium", "7f0df4296eca36553ff3a6a63abbd347"),
+    "friendster": Published([f"{_COMMUNITIES}/com-friendster.ungraph.txt.gz"], 65_608_366, 1_806_067_135),
 }
 
 
-def check_counts(name: str, *found: int) -> None:
-    for what, count, published in zip(("nodes", "edges"), found, COUNTS.get(name, ()), strict=False):
+def check_counts(name: str, nodes: int, edges: int) -> None:
+    for what, count, published in [("nodes", nodes, DATASETS[name].nodes), ("edges", edges, DATASETS[name].edges)]:
         if published not in (None, count):
             raise StorageError(
                 f"the download of {name} has {count:,} {what}, but the published dataset has {published:,}; delete "
@@ -80,7 +73,7 @@ def _folder(name: str) -> Path:
     return Path(os.environ.get("FEATUREDB_CACHE") or home, name)
 
 
-def _download(work: Work, url: str, target: Path) -> None:
+def _download(work: Work, url: str, target: Path, md5: str | None) -> None:
     """Only a complete download with the published hash gets the target's name. One that is there is checked too."""
     import pooch
 
@@ -98,7 +91,7 @@ def _download(work: Work, url: str, target: Path) -> None:
         with work.bar(f"downloading {target.name}", 1) as bar:  # pooch sets the total
             shown = False if bar.disable else bar
             downloader = pooch.HTTPDownloader(shown, 1 << 20, timeout=_TIMEOUT_SECONDS, hooks={"response": check})
-            pooch.retrieve(url, HASHES.get(target.name), target.name, target.parent, downloader=downloader)
+            pooch.retrieve(url, md5 and f"md5:{md5}", target.name, target.parent, downloader=downloader)
     except (OSError, ValueError) as error:
         raise StorageError(f"cannot download {url}: {error}; try again, or save the file as {target}") from None
     finally:
@@ -110,8 +103,8 @@ def fetch(work: Work, name: str) -> Path:
     folder = _folder(name)
     folder.mkdir(parents=True, exist_ok=True)
     mirror = os.environ.get("FEATUREDB_MIRROR", "").rstrip("/")
-    for url in DATASETS[name]:
+    for url in DATASETS[name].urls:
         target = folder / url.rpartition("/")[2]
-        _download(work, f"{mirror}/{name}/{target.name}" if mirror else url, target)
+        _download(work, f"{mirror}/{name}/{target.name}" if mirror else url, target, DATASETS[name].md5)
     work.note(f"the downloaded files are in {folder}")
     return folder

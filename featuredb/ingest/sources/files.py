@@ -12,7 +12,7 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from ...errors import Error, InvalidInputError, NotFoundError
 from ...io import fs
 from ...storage.scratch import Spool
 from ..base import limits
+from ..base.faults import blaming
 from ..base.work import Work
 
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError)
@@ -216,39 +217,35 @@ def open_directory(work: Work, root: Path) -> Folder:
     return Folder(str(root), files)
 
 
-def open_zip(file: File) -> Folder:
-    with _naming_damage(file.origin):
-        try:
-            archive = zipfile.ZipFile(file.work.resources.enter_context(file.seekable()))
-        except (NotImplementedError, UnicodeError) as error:
-            raise zipfile.BadZipFile(error) from None
-    members = archive.infolist()
-    _check_count(file.origin, len(members))
-    _check_expansion(file.origin, file.size, sum(member.file_size for member in members))
-
-    def open_member(member: zipfile.ZipInfo) -> Any:
-        try:
-            return archive.open(member)
-        except (RuntimeError, UnicodeError) as error:  # a password, or a method that zipfile lacks
-            raise InvalidInputError(f"{file.origin}: cannot unpack {member.filename}: {error}") from None
-
-    files = {}
-    for member in members:
-        name = member.filename.replace("\\", "/").removeprefix("./")
-        if not member.is_dir() and not _is_hidden(name):
-            files[name] = File(file.work, f"{file.origin}/{name}", partial(open_member, member), member.file_size)
+def _archive(file: File, members: Iterable[tuple[str, int, Any]]) -> Folder:
+    """From each member's name, size and opener, which is false for what is no regular file."""
+    files, unpacked_bytes = {}, 0
+    for count, (name, size, opener) in enumerate(members, 1):
+        unpacked_bytes += size
+        _check_count(file.origin, count)
+        _check_expansion(file.origin, file.size, unpacked_bytes)
+        name = name.removeprefix("./")
+        if opener and not _is_hidden(name):
+            files[name] = File(file.work, f"{file.origin}/{name}", opener, size)
     return Folder(file.origin, files)
+
+
+def open_zip(file: File) -> Folder:
+    with (
+        _naming_damage(file.origin),
+        blaming(f"{file.origin} is truncated or damaged", (NotImplementedError, UnicodeError)),
+    ):
+        archive = zipfile.ZipFile(file.work.resources.enter_context(file.seekable()))
+
+    def open_member(member: zipfile.ZipInfo) -> Any:  # fails on a password, or a method that zipfile lacks
+        with blaming(f"{file.origin}: cannot unpack {member.filename}", (RuntimeError, UnicodeError)):
+            return archive.open(member)
+
+    members = (own for own in archive.infolist() if not own.is_dir())
+    return _archive(file, ((m.filename.replace("\\", "/"), m.file_size, partial(open_member, m)) for m in members))
 
 
 def open_tar(file: File) -> Folder:
-    files = {}
     with _naming_damage(file.origin):
         archive = tarfile.open(None, "r:", file.work.resources.enter_context(file.seekable()))  # noqa: SIM115
-        for count, member in enumerate(archive):
-            _check_count(file.origin, count)
-            name = member.name.removeprefix("./")
-            if member.isfile() and not _is_hidden(name):
-                _check_expansion(file.origin, file.size, member.size)
-                opener: Any = partial(archive.extractfile, member)
-                files[name] = File(file.work, f"{file.origin}/{name}", opener, member.size)
-    return Folder(file.origin, files)
+        return _archive(file, ((m.name, m.size, m.isfile() and partial(archive.extractfile, m)) for m in archive))
