@@ -132,6 +132,17 @@ def test_parquet_keeps_the_numbers_of_nodes_and_names(load, refused, contents, t
         refused(edges, "import the nodes' export first")
 
 
+def test_parquet_keeps_names_and_ends_that_were_declared(load, contents, odd_store, tmp_path):
+    with fdb.open(odd_store, "a") as db, db.write() as tx:
+        tx.put_graph("loose", [[0, 6], [1, 1]], num_nodes=(8, 2))
+    before = fdb.open(odd_store).schema
+    for names in (["herds", "seen"], ["loose"], ["emb"]):
+        again = load(*export_data(odd_store, tmp_path / "o.parquet", names, replace=True))
+        again.holds({name: contents(odd_store)[name] for name in names})
+        for name, graph in fdb.open(again.path).schema.graphs.items():
+            assert (graph, again.num_nodes[name]) == (before.graphs[name], contents(odd_store).num_nodes[name])
+
+
 def test_a_damaged_schema_is_named(refused, odd_store, tmp_path):
     export_data(odd_store, tmp_path / "out")
     (tmp_path / "out/_schema.json").write_text('{"tables": 5}')

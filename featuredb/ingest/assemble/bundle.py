@@ -15,7 +15,7 @@ from ..formats.picking import narrowed
 from ..formats.sheet import Sheet
 from ..formats.sparse import Sparse
 from . import labels
-from .dataset import Dataset, EdgeList, edge_index
+from .dataset import Dataset, EdgeList, edge_index, own_ends
 from .tables import ONE_ARRAY, ROLES, add_by_role, add_named_graph, as_rows
 
 _SUPERVISION = re.compile(r"((pos|neg)_)?edge_label(_\w+)?")
@@ -100,7 +100,7 @@ def _add_graph(work: Work, dataset: Dataset, name: str, items: dict[str, Item]) 
     if "num_nodes" in items:
         counts = _counts(work, items.pop("num_nodes"))
         if edges.src_type == edges.dst_type and counts[0] != counts[-1]:
-            edges.src_type, edges.dst_type = f"{name}/source", f"{name}/destination"
+            edges.src_type, edges.dst_type = own_ends(name, are_two=True)
         dataset.counts.update({edges.src_type: counts[0], edges.dst_type: counts[-1]})
     for leaf, item in items.items():
         rows = as_rows(work, item)

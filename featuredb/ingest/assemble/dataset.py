@@ -23,6 +23,7 @@ class EdgeList:
     features: dict[str, LazyArray] = field(default_factory=dict)
     undirected: LazyArray | None = None  # marks the edges that the source says go both ways
     is_undirected: bool | None = None  # what the schema will say
+    is_declared: bool = False  # its types are, whatever its name says
     digests: list[str] = field(default_factory=list)
 
 
@@ -80,6 +81,11 @@ class Dataset:
         """Edge features included, under the names that they get in the store."""
         features = {f"{name}/{leaf}": rows for name, g in self.graphs.items() for leaf, rows in g.features.items()}
         return {**self.tables, **features}
+
+
+def own_ends(graph: str, are_two: bool) -> tuple[str, str]:
+    """Types that stand for the ends of this graph alone, and that no store gets."""
+    return f"{graph}/source", f"{graph}/{'destination' if are_two else 'source'}"
 
 
 def edge_pairs(array: LazyArray) -> LazyArray:

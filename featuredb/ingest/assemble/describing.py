@@ -45,6 +45,8 @@ def graph(tx: Transaction, dataset: Dataset, name: str) -> None:
         provenance=known.provenance if known.provenance.keys else provenance,
         digests=(*known.digests, *edges.digests),
     )
+    if edges.is_declared:
+        tx._state = tx._state.described("graph", name, ends=(edges.src_type, edges.dst_type), is_declared=True)
 
 
 def table(tx: Transaction, dataset: Dataset, name: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from ..._arrays import among
 from ...errors import InvalidInputError
 from ...storage.meanings import EDGE, NODE, Meaning
-from ...storage.names import RELATION_NAMES, SPLITS, ends_in_name, prefix_of, table_name
+from ...storage.names import RELATION_NAMES, SPLITS, prefix_of, table_name
 from ..base.bitmap import Bitmap
 from ..base.lazy import BOOL, LazyArray, chained, converted, filled, in_memory, marked, moved, paired, span, where_true
 from ..base.regroup import arranged
@@ -42,9 +42,7 @@ class _Type:
     def __init__(self, work: Work, node_type: str, parts: Parts) -> None:
         self.work, self.type = work, node_type
         self.nodes = [part for part in parts.nodes if part.type == node_type]
-        self.sides = [
-            (part, side) for part in parts.edges for side in (0, 1) if ends_in_name(part.name)[side] == node_type
-        ]
+        self.sides = [(part, side) for part in parts.edges for side in (0, 1) if part.types[side] == node_type]
         self.ends = list({id(ids): ids for part, side in self.sides for ids in [part.ends[-side]]}.values())
         self.keyed = [part.ids for part in self.nodes if part.ids is not None]
         self.lists = {name: ids for name, ids in parts.lists.items() if prefix_of(name) == node_type}
@@ -89,7 +87,7 @@ class _Type:
             return self._by_value([], f"{basis}; a new node needs a row for {x}")
         return self._by_value([*self.keyed, *self.ends], basis)
 
-    def number(self, written: set[str], declared: int | None) -> Numbering | None:
+    def number(self, written: set[str], declared: int | None, may_guess: bool) -> Numbering | None:
         """The first thing that says which nodes exist decides. None leaves it to the largest id of an edge array."""
         work = self.work
         counts = work.stored_counts(self.type)
@@ -97,7 +95,7 @@ class _Type:
         if kept or (not counts and not work.replace and self.type in work.state.node_types):
             return self._stored(kept)
         if declared is not None:
-            return self._by_position(declared, "that were declared")
+            return self._by_position(declared, "that were declared", may_guess)
         matrices = [(part, part.shape[side]) for part, side in self.sides if part.shape]
         if self.dense is not None:
             count, basis = len(self.dense.values["x"]), f"in {self.dense.origin}"
@@ -231,6 +229,7 @@ def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[i
                 odd = ", ".join(sorted(part.values.keys() ^ own[0].values.keys()))
                 raise InvalidInputError(f"{own[0].ends[0].origin} and {part.ends[0].origin} do not both have {odd}")
         edges = dataset.add_graph(name, _joined([part.pairs(rows) for part in own]))
+        edges.src_type, edges.dst_type = own[0].types
         edges.features = {leaf: _joined([part.values[leaf] for part in own]) for leaf in own[0].values}
         if any(part.undirected is not None for part in own):
             edges.undirected = chained(*(part.undirected or part.for_all(False) for part in own))
@@ -247,10 +246,10 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     parts.edges = repeats.without_repeats(work, given)
     dataset.has_repeats |= len(parts.edges) < len(given)
     for part in parts.edges:
-        if len(set(ends_in_name(part.name))) == 2:  # each end has a numbering of its own
+        if len(set(part.types)) == 2:  # each end has a numbering of its own
             part.ends = part.sides()
     written = {_name(part, leaf) for part in parts.nodes for leaf in part.values} | {own.name for own in parts.edges}
-    named = [*(part.type for part in parts.nodes), *(own for part in parts.edges for own in ends_in_name(part.name))]
+    named = [*(part.type for part in parts.nodes), *(own for part in parts.edges for own in part.types)]
     types = dict.fromkeys([*named, *map(prefix_of, parts.lists)])
     if work.num_nodes is not None and len(types) > 1:
         raise InvalidInputError(f"`num_nodes=` is for one type of node, not for {' and '.join(sorted(types))}")
@@ -259,7 +258,8 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
         own = _Type(work, node_type, parts)
         if node_type in dataset.erased:
             own.erased = dataset.erased[node_type].load()
-        numbering = own.number(written, dataset.counts.get(node_type) if work.num_nodes is None else work.num_nodes)
+        declared = dataset.counts.get(node_type) if work.num_nodes is None else work.num_nodes
+        numbering = own.number(written, declared, may_guess=not dataset.is_export)
         if numbering is not None:
             rows |= {id(ids): found for ids, found in zip(own.columns, numbering.rows, strict=True)}
             _add_nodes(work, dataset, own, numbering, rows)

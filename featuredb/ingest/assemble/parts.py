@@ -52,6 +52,11 @@ class EdgePart:
     meanings: dict[str, Meaning] = field(default_factory=dict)  # what the headings said, by leaf
     is_table: bool = False  # so that it is directed unless it says otherwise
     digest: str = ""
+    declared_types: tuple[str, ...] = ()  # of its ends, where its name does not say them
+
+    @property
+    def types(self) -> tuple[str, ...]:
+        return self.declared_types or ends_in_name(self.name)
 
     def sides(self) -> list[Ids]:
         """The sources and the destinations."""

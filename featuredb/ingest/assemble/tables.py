@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import InvalidInputError
 from ...storage.meanings import EDGE, NODE
-from ...storage.names import SPLITS, ends_in_name, plain_name, prefix_of, table_name
+from ...storage.names import SPLITS, plain_name, prefix_of, table_name
 from ..base.lazy import LazyArray
 from ..base.texts import Texts
 from ..base.work import Work
@@ -112,7 +112,7 @@ class _Gatherer:
         work, item, node_type = self.work, spec.source, spec.type or ""
         if isinstance(item, Sheet):
             edges = self.parts.edges
-            ends = [p.ends[-side] for p in edges for side in (0, 1) if ends_in_name(p.name)[side] == node_type]
+            ends = [p.ends[-side] for p in edges for side in (0, 1) if p.types[side] == node_type]
             given = flags.with_options(work, spec)
             recall = recalling.Recall(item, given, node_type)
             labels = self._label_headings(node_type) if has_labels else None

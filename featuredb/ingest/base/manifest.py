@@ -22,6 +22,7 @@ _PART_BYTES = 251  # of a file's name, which leaves room for ".npy"
 class Storage:
     """How a table was stored, which its exported values do not show."""
 
+    name: str = ""
     dtype: str = ""
     codec: str = ""
     parameters: str = ""  # the grid that the codec was fitted to, in hexadecimal

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from ..._arrays import among, dtype_named
 from ...errors import InvalidInputError
 from ...storage.meanings import EDGE, Meaning
-from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, ends_in_name, leaf_of, table_name
-from ..assemble.dataset import Dataset, EdgeList, edge_pairs
+from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, leaf_of, prefix_of, table_name
+from ..assemble.dataset import Dataset, EdgeList, edge_pairs, own_ends
 from ..assemble.idtables import add_given_ids, ids_or_nulls
 from ..assemble.joining import Parts, assemble
 from ..assemble.parts import EdgePart, NodePart
@@ -60,8 +60,7 @@ def read_folder(work: Work, folder: Folder) -> Dataset | None:
             raise InvalidInputError(f"{folder.origin} is incomplete: it lacks the edge_index or num_nodes of {name}")
         sizes = integers(arrays.pop(f"{name}/num_nodes")).load().tolist()
         # A graph may lag behind its node types, or have none, so each end gets a count of its own.
-        is_square = sizes[0] == sizes[-1] and meaning.ends[:1] == meaning.ends[1:]
-        ends = f"{name}/source", f"{name}/{'source' if is_square else 'destination'}"
+        ends = own_ends(name, are_two=sizes[0] != sizes[-1] or meaning.ends[:1] != meaning.ends[1:])
         dataset.counts |= {ends[0]: sizes[0], ends[1]: sizes[-1]}
         dataset.graphs[name] = EdgeList(integers(edge_pairs(arrays.pop(f"{name}/edge_index"))), *ends)
     for name, rows in arrays.items():
@@ -169,7 +168,7 @@ def _add_edges(work: Work, dataset: Dataset, sheet: ArrowSheet, manifest: Manife
     ((name, meaning),) = manifest.graphs.items()
     part = EdgePart(name, [_ids(sheet, end, count)[0] for end in ENDS], _values(dataset, sheet, manifest, name, count))
     part.meanings = _meanings(manifest)
-    types = ends_in_name(name)
+    types = part.declared_types = meaning.ends or own_ends(name, f"{name}/destination" in manifest.node_types)
     for node_type, record in manifest.node_types.items():
         if record.id_kind == "rows" and node_type in types and node_type not in work.state.node_types:
             dataset.counts[node_type] = record.count  # so that nodes without edges keep their places
@@ -179,6 +178,7 @@ def _add_edges(work: Work, dataset: Dataset, sheet: ArrowSheet, manifest: Manife
     assemble(work, dataset, Parts(edges=[part]))
     if name in dataset.graphs and not work.append:
         dataset.graphs[name].is_undirected = meaning.is_undirected
+        dataset.graphs[name].is_declared = bool(meaning.ends) and meaning.is_declared
 
 
 def _checked_rows(sheet: ArrowSheet, heading: str, row_heading: str, node_type: str, count: int) -> LazyArray:
@@ -191,6 +191,16 @@ def _checked_rows(sheet: ArrowSheet, heading: str, row_heading: str, node_type: 
         if not 0 <= rows.min() <= rows.max() < len(known) or not ids.equals(ids_or_nulls(known, rows)):
             raise InvalidInputError(cure)
     return _as_written(sheet, row_heading, count)
+
+
+def _restore_names(dataset: Dataset) -> None:
+    """Of tables that were not named after their owners."""
+    for usual, storage in list(dataset.storage.items()):
+        if storage.name != usual:
+            edges = dataset.graphs.get(prefix_of(usual))
+            dataset.tables[storage.name] = edges.features.pop(leaf_of(usual)) if edges else dataset.tables.pop(usual)
+            dataset.meanings[storage.name] = dataset.meanings.pop(usual)
+            dataset.storage[storage.name] = dataset.storage.pop(usual)
 
 
 def read_sheet(work: Work, sheet: object) -> Dataset | None:
@@ -207,4 +217,6 @@ def read_sheet(work: Work, sheet: object) -> Dataset | None:
     dataset = _described(manifest)
     count = work.rows_read[sheet] = sum(map(len, _batches(sheet, sheet.headings[0])))
     (_add_edges if manifest.graphs else _add_nodes)(work, dataset, sheet, manifest, count)
+    if not (work.append or work.undirected):  # which add rows to the tables under their usual names
+        _restore_names(dataset)
     return dataset

@@ -18,7 +18,9 @@ from ..._arrays import among
 from ...errors import InvalidInputError
 from ...storage.meanings import EDGE, ID_MAP, NODE, SUBSETS
 from ...storage.names import CLASS_NAMES, RELATION_NAMES, leaf_of, table_name
+from ...storage.records import NodeTypeRecord
 from ...storage.state import State
+from ..assemble.dataset import own_ends
 from ..assemble.idtables import ids_or_nulls
 from ..base.bitmap import Bitmap
 from ..base.lazy import CHUNK_BYTES, CHUNK_ROWS, FLOAT32, INT64, converted, in_memory
@@ -96,6 +98,9 @@ class _Export:
         graph, none = self.state.graphs[name], np.empty((0, 2), INT64)
         self._require_rows(list(self.tables), graph.num_edge_ids, "edges")
         maps = [IdMap(self.snapshot, node_type) for node_type in graph.meaning.ends]
+        if not maps:  # its ends are of no known type, so each has a count of its own
+            sizes = zip(own_ends(name, graph.bipartite), (graph.num_src, graph.num_dst), strict=True)
+            self.manifest.node_types.update({end: NodeTypeRecord(0, count) for end, count in sizes})
         needs_rows = any(known._live + len(known._erased) < len(known) for known in maps)
         for e_id, pairs in edges_in_order(self.work, self.snapshot, name) if graph.num_edges else [(none[:, 0], none)]:
             for start in range(0, max(1, len(e_id)), self.step):

@@ -65,11 +65,24 @@ def _is_triple(draft: Draft[Edges]) -> bool | None:
     return True if are_same_nodes or is_one_relation or is_marked else None
 
 
+def _may_lead_with_a_key(draft: Draft[Edges]) -> bool:
+    """Of columns without headings: whether the first could be a time or a row's number, before the ends."""
+    kinds = [draft.sheet.kinds[column] for column in draft.free[:3]]
+    cells = draft.sheet.sample(draft.free[0])
+    second, third = (draft.words_in(column) for column in draft.free[1:3])
+    are_same_nodes = kinds[1] == kinds[2] and 4 * len(second & third) >= max(len(second), len(third))
+    is_counter = len(cells) > 10 and cells in ([str(row + first) for row in range(len(cells))] for first in (0, 1))
+    is_key = is_counter or _are_times(cells) or kinds[:2] == ["int", "text"]
+    return kinds[0] == "time" != kinds[1] or (is_key and are_same_nodes and not _are_times(sorted(second)))
+
+
 def _ends_by_place(draft: Draft[Edges], headed: list[list[int]]) -> list[int]:
     """Without a header, the first two columns. With one, the only two that could be the ends. Else none."""
     sheet, names, columns = draft.sheet, draft.sheet.names, draft.free
     if len(columns) < 2:
         raise InvalidInputError(f"{sheet.origin} has one column, but an edge needs two")
+    if not sheet.has_header and len(columns) > 2 and _may_lead_with_a_key(draft):
+        return []
     if not sheet.has_header and len(columns) == 3:
         if (is_triple := _is_triple(draft)) is None:
             raise draft.ask(
