@@ -12,7 +12,7 @@ from ...errors import InvalidInputError
 from ...storage.meanings import NODE, Meaning, Provenance
 from ...storage.names import SPLITS, ends_in_name, table_name
 from ..base.lazy import BOOL, INT64, LazyArray, in_memory, integers, marked
-from ..base.manifest import Manifest, Storage
+from ..base.manifest import Manifest
 
 
 @dataclass
@@ -45,10 +45,8 @@ class Dataset:
     erased: dict[str, LazyArray] = field(default_factory=dict)  # by node type
     is_as_given: bool = False  # so labels keep their shape and dtype
     is_export: bool = False  # so nothing in it is doubted
-    manifest: Manifest | None = None  # of an exported folder, which says all that its store knew
-    storage: dict[str, Storage] = field(default_factory=dict)  # how an export's tables were stored
-    indexes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # and its graphs indexed
-    name_orders: dict[str, tuple[str, ...]] = field(default_factory=dict)  # and its classes and relations numbered
+    manifest: Manifest = field(default_factory=Manifest)  # what an export says of itself
+    is_restored: bool = False  # by that alone, as an exported folder is
     has_repeats: bool = False  # edges that the store had been given, and that were left out
 
     tails: dict[str, LazyArray] = field(default_factory=dict)  # rows to append

@@ -29,7 +29,7 @@ def storage_of(work: Work, dataset: Dataset) -> dict[str, Storage]:
     """Of the tables that get a codec. One that grows keeps its own, and so does an export's unless it is converted."""
     grown = dataset.tails.keys() | dataset.updates.keys() | dataset.extended
     stored = {name: table.codec_name for name, table in work.state.tables.items() if name in grown}
-    found = {} if work.attach or work.dtype else {name: own for name, own in dataset.storage.items() if own.codec}
+    found = {} if work.attach or work.dtype else dict(dataset.manifest.storage)
     found |= {name: Storage(codec=codec or "") for name, codec in stored.items()}
     features = [name for name in {*dataset.tables, *stored} if is_main_features(work, name)]
     if work.codec and not features and not work.append:

@@ -114,12 +114,6 @@ def _merged_order(old: LazyArray, ranks: LazyArray, first_row: int) -> LazyArray
     return LazyArray("the order of the ids", (len(old) + len(ranks),), INT64, read)
 
 
-def _blank_integers(known: IdMap) -> LazyArray:
-    """The ids of the stored nodes, which were their rows; those of erased ones are zero."""
-    rows = span(0, len(known), "the node ids")
-    return rows.map(lambda chunk: np.where(known._has_id(chunk), chunk, 0), INT64)
-
-
 def _after_blanks(added: LazyArray, known: IdMap) -> LazyArray:
     """Nodes that were added by row have no id, but keep their places."""
     return chained(filled(len(known) - known._mapped, added, 0), added)
@@ -137,7 +131,9 @@ def add_id_tables(work: Work, dataset: Dataset, node_type: str, numbering: Numbe
     elif added.max() == numbering.count - 1 and added.all(lambda chunk: chunk >= old_count):
         return  # the ids are still the rows
     else:
-        dataset.tables[name] = added if known is None else chained(_blank_integers(known), added)
+        rows = span(0, old_count, name)  # were the stored nodes' ids; those of erased ones are zero
+        old = rows.map(lambda chunk: chunk * known._has_id(chunk), INT64) if known else rows
+        dataset.tables[name] = chained(old, added)
     if known is None:
         work.note(f"numbered the nodes 0 to {numbering.count - 1} in the order of their ids, which {name} keeps")
         return

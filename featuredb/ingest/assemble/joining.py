@@ -30,6 +30,7 @@ class Parts:
     nodes: list[NodePart] = field(default_factory=list)
     edges: list[EdgePart] = field(default_factory=list)
     lists: dict[str, Ids] = field(default_factory=dict)  # splits, by their tables' names
+    erased: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # of an export's one type of node
 
 
 def _name(part: NodePart, leaf: str) -> str:
@@ -50,7 +51,7 @@ class _Type:
         self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists.values()]
         self.has_ids = bool(self.keyed) or not all(part.are_rows for part, _ in self.sides)  # as arrays have none
         self.known: IdMap | None = None
-        self.erased = np.empty(0, np.int64)  # among the stored nodes, if those stay
+        self.erased = parts.erased  # or those among the stored nodes, if they stay
 
     def _by_value(self, defining: list[Ids], basis: str) -> Numbering:
         others = [ids for ids in self.columns if not any(ids is own for own in defining)]
@@ -256,8 +257,6 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     rows: dict[int, LazyArray] = {}  # by the identity of each column of ids
     for node_type in types:
         own = _Type(work, node_type, parts)
-        if node_type in dataset.erased:
-            own.erased = dataset.erased[node_type].load()
         declared = dataset.counts.get(node_type) if work.num_nodes is None else work.num_nodes
         numbering = own.number(written, declared, may_guess=not dataset.is_export)
         if numbering is not None:

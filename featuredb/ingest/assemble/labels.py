@@ -96,7 +96,7 @@ def coded(work: Work, dataset: Dataset, table: str, columns: list[Texts], keeps_
     if keeps_stored and table in work.db:
         old = pa.array(as_strings(work.stored(table).load()), pa.binary())
         dataset.extended.add(table)
-    given = pa.array(dataset.name_orders.get(table, ()), pa.binary())
+    given = pa.array(dataset.manifest.names.get(table, ()), pa.binary())
     found = pa.array([b""])
     for texts in columns:
         for values, _ in texts.encoded():

@@ -59,7 +59,7 @@ def _check(work: Work, dataset: Dataset) -> None:
                 f"{limits.ROW_BYTES:,}"
             )
         node_type, _, leaf = name.rpartition("/")
-        if leaf in ("x", "y") and name in dataset.tables and dataset.is_by_node(name) and not dataset.manifest:
+        if leaf in ("x", "y") and name in dataset.tables and dataset.is_by_node(name) and not dataset.is_restored:
             count = dataset.counts.setdefault(node_type, len(rows))
             if len(rows) != count:
                 raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows, but there are {count:,} nodes")
@@ -77,7 +77,7 @@ def _check(work: Work, dataset: Dataset) -> None:
 
     for name, rows in dataset.tables.items():
         node_type, _, leaf = name.rpartition("/")
-        if leaf in SPLITS and node_type in dataset.counts and not dataset.manifest:
+        if leaf in SPLITS and node_type in dataset.counts and not dataset.is_restored:
             if len(rows.flat().shape) != 1:
                 raise InvalidInputError(f"{rows.origin} has shape {rows.shape}, but a split is a list of node ids")
             dataset.tables[name] = _listed(work, integers(rows.flat()), dataset.counts[node_type])

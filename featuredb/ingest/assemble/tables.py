@@ -82,12 +82,10 @@ class _Gatherer:
             _refuse_columns(spec)
             if may_have_types and isinstance(item, Sparse) and item.shape[0] != item.shape[1]:
                 if has_nodes:
-                    work.note(
-                        f"{item.pairs.origin} is not square, yet its rows and columns were read as the same nodes"
-                    )
+                    work.note(f"{item.origin} is not square, yet its rows and columns were read as the same nodes")
                 else:
                     spec = replace(spec, type=UNNAMED_TYPES)
-                    work.note(f"{item.pairs.origin} is not square: read it as two node types; `node_types=` names them")
+                    work.note(f"{item.origin} is not square: read it as two node types; `node_types=` names them")
             work.claim(name := self._graph_name(spec))
             part = array_edges(work, name, item, spec.layout)
             self.dataset.needs_source = True
@@ -202,10 +200,10 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
 
     def node_type(role: str) -> str | None:
         item = items[role]
-        origin = item.origin
-        own = _type_by_name(work, role) or flags.node_type(work, origin, item.names if isinstance(item, Sheet) else [])
+        names = item.names if isinstance(item, Sheet) else []
+        own = _type_by_name(work, role) or flags.node_type(work, item.origin, names)
         if work.append and own is None and work.node_types is None and not work.name:
-            check_guessed_type(work, origin, "", is_graph=False)
+            check_guessed_type(work, item.origin, "", is_graph=False)
         return own
 
     gatherer.add_specs(explicit, Edges)

@@ -155,10 +155,10 @@ def write(work: Work, dataset: Dataset, version: int) -> None:
             _update(work, tx, name, *change)
         for name, rows in dataset.tails.items():
             tx.append(name, _streamed(work, name, rows, codecs.get(name)))
-        if dataset.manifest:
+        if dataset.is_restored:
             describing.exported(tx, dataset.manifest, changed=set(dataset.graphs) if work.undirected else set())
         tx._state = tx._settled(tx._state, {})
         describing.erased(tx, dataset)
         fresh = written - grown - dataset.extended.intersection(tables)
         for name in tx._state.graphs:
-            describing.index(work, tx, name, fresh, dataset.indexes.get(name))
+            describing.index(work, tx, name, fresh, dataset.manifest.indexes.get(name))

@@ -22,7 +22,6 @@ _PART_BYTES = 251  # of a file's name, which leaves room for ".npy"
 class Storage:
     """How a table was stored, which its exported values do not show."""
 
-    name: str = ""
     dtype: str = ""
     codec: str = ""
     parameters: str = ""  # the grid that the codec was fitted to, in hexadecimal
@@ -41,18 +40,15 @@ class Roster:
 
 @dataclass(frozen=True)
 class Manifest:
-    """In a Parquet file, tables go by their columns."""
-
-    node_types: dict[str, NodeTypeRecord]
-    tables: dict[str, Meaning]
-    graphs: dict[str, GraphMeaning]
-    lineages: dict[str, int]
-    """Of the tables and graphs, by which a derived table knows its sources."""
+    node_types: dict[str, NodeTypeRecord] = field(default_factory=dict)
+    tables: dict[str, Meaning] = field(default_factory=dict)
+    graphs: dict[str, GraphMeaning] = field(default_factory=dict)
+    lineages: dict[str, int] = field(default_factory=dict)  # by which a derived table knows its sources
     storage: dict[str, Storage] = field(default_factory=dict)
-    indexes: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """The tables of times and of weights that each graph is indexed by, with the empty name for none."""
-    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Of the classes or relations in a Parquet file, in the order of their numbers."""
+    indexes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # each graph's times and weights, or ""
+    # Only in a Parquet file:
+    columns: dict[str, str] = field(default_factory=dict)  # the table in each
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of its classes or relations, by their table
     rosters: dict[str, Roster] = field(default_factory=dict)
 
     def dumped(self) -> bytes:

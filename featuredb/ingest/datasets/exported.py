@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +12,15 @@ import pyarrow.compute as pc
 
 from ..._arrays import among, dtype_named
 from ...errors import InvalidInputError
-from ...storage.meanings import EDGE, Meaning
-from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, leaf_of, prefix_of, table_name
+from ...storage.meanings import EDGE, GraphMeaning, Meaning
+from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, table_name
 from ..assemble.dataset import Dataset, EdgeList, edge_pairs, own_ends
 from ..assemble.idtables import add_given_ids, ids_or_nulls
 from ..assemble.joining import Parts, assemble
 from ..assemble.parts import EdgePart, NodePart
 from ..base import limits
-from ..base.lazy import BOOL, INT64, LazyArray, converted, in_memory, integers, span, where_true
-from ..base.manifest import END_ROWS, ENDS, MANIFEST_FILE, Manifest, name_of_file
+from ..base.lazy import BOOL, INT64, LazyArray, in_memory, integers, span, where_true
+from ..base.manifest import END_ROWS, ENDS, MANIFEST_FILE, Manifest, Roster, Storage, name_of_file
 from ..base.texts import Ids, Texts
 from ..base.work import Work
 from ..formats.arrow import ArrowSheet
@@ -31,10 +31,6 @@ from ..sources.files import Folder
 
 def _is_redescribed(work: Work) -> bool:
     return bool(work.name or work.keys or work.columns or work.described or work.node_types is not None)
-
-
-def _described(manifest: Manifest) -> Dataset:
-    return Dataset(is_as_given=True, is_export=True, needs_source=True, indexes=manifest.indexes)
 
 
 def read_folder(work: Work, folder: Folder) -> Dataset | None:
@@ -49,8 +45,7 @@ def read_folder(work: Work, folder: Folder) -> Dataset | None:
         del folder.files[MANIFEST_FILE]
         return None
 
-    dataset = _described(manifest)
-    dataset.manifest, dataset.storage = manifest, manifest.storage
+    dataset = Dataset(manifest=manifest, is_restored=True, is_as_given=True, is_export=True, needs_source=True)
     for node_type, record in sorted(manifest.node_types.items(), key=lambda item: item[1].rank):
         dataset.counts[node_type] = record.count
         if table_name(node_type, ERASED) in arrays.keys() - manifest.tables.keys():
@@ -74,133 +69,117 @@ def read_folder(work: Work, folder: Folder) -> Dataset | None:
     return dataset
 
 
-def _batches(sheet: ArrowSheet, heading: str) -> Iterator[pa.Array]:
-    column = sheet.headings.index(heading)
-    return (batch[column] for batch in sheet.batches(sheet.step, [column]))
+class _ParquetReader:
+    def __init__(self, sheet: ArrowSheet, manifest: Manifest) -> None:
+        self._work, self._sheet, self._manifest = sheet.work, sheet, manifest
+        self._types = dict(zip(sheet.headings, sheet.types, strict=True))
+        self._count = sheet.work.rows_read[sheet] = sum(map(len, self._batches(sheet.headings[0])))
+        self.dataset = Dataset(manifest=manifest, is_as_given=True, is_export=True, needs_source=True)
+        # A file may join other nodes than its own, so no column names one or has sources.
+        described = {leaf: manifest.tables.get(name, Meaning()) for leaf, name in manifest.columns.items()}
+        self._meanings = {leaf: replace(own, ids_of=(), derivation=None) for leaf, own in described.items()}
 
+    def _batches(self, heading: str) -> Iterator[pa.Array]:
+        column = self._sheet.headings.index(heading)
+        return (batch[column] for batch in self._sheet.batches(self._sheet.step, [column]))
 
-def _as_written(sheet: ArrowSheet, heading: str, count: int) -> LazyArray:
-    """In the column's own dtype and shape."""
-    datatype, shape = sheet.types[sheet.headings.index(heading)], []
-    while pa.types.is_fixed_size_list(datatype):
-        shape.append(datatype.list_size)
-        datatype = datatype.value_type
+    def _column(self, heading: str, change: Callable[[pa.Array], Any], dtype: np.dtype, *row_shape: int) -> LazyArray:
+        def read() -> Iterator[np.ndarray]:
+            return (np.asarray(change(cells), dtype).reshape(-1, *row_shape) for cells in self._batches(heading))
 
-    def read() -> Iterator[np.ndarray]:
-        for cells in _batches(sheet, heading):
+        return LazyArray(self._sheet.origin, (self._count, *row_shape), dtype, read)
+
+    def _as_written(self, heading: str) -> LazyArray:
+        """In its table's own dtype and shape."""
+        datatype, shape = self._types[heading], []
+        while pa.types.is_fixed_size_list(datatype):
+            shape.append(datatype.list_size)
+            datatype = datatype.value_type
+
+        def flattened(cells: pa.Array) -> pa.Array:
             for _ in shape:
                 cells = cells.flatten()
             if cells.null_count:
-                raise InvalidInputError(f"{sheet.origin}: {heading} has nulls, which no export has")
-            yield cells.to_numpy(zero_copy_only=False).reshape(-1, *shape)
+                raise InvalidInputError(f"{self._sheet.origin}: {heading} has nulls, which no export has")
+            return cells
 
-    dtype = pa.array([], datatype).to_numpy(zero_copy_only=False).dtype
-    return LazyArray(sheet.origin, (count, *shape), dtype, read)
+        stored = self._manifest.storage.get(self._manifest.columns.get(heading, ""), Storage()).dtype
+        dtype = dtype_named(stored) if stored == "bfloat16" else np.asarray(pa.array([], datatype)).dtype
+        return self._column(heading, flattened, dtype, *shape)
 
+    def _ids(self, heading: str) -> Ids:
+        """Those that are not null."""
+        if not pa.types.is_integer(self._types[heading]):
+            return Texts(self._work, self._sheet.origin).extend(map(pc.drop_null, self._batches(heading)))
+        ids = self._column(heading, lambda cells: cells.fill_null(0), INT64)
+        return where_true(self._column(heading, pc.is_valid, BOOL), ids)
 
-def _ids(sheet: ArrowSheet, heading: str, count: int) -> tuple[Ids, LazyArray]:
-    """Those that are not null, and a mask of their rows."""
-    is_given = LazyArray(
-        sheet.origin, (count,), BOOL, lambda: (np.asarray(c.is_valid()) for c in _batches(sheet, heading))
-    )
-    if not pa.types.is_integer(sheet.types[sheet.headings.index(heading)]):
-        return Texts(sheet.work, sheet.origin).extend(map(pc.drop_null, _batches(sheet, heading))), is_given
+    def _values(self) -> dict[str, Any]:
+        """By leaf. Classes and relations come by their names, so that they also fit a store with other numbers."""
+        values: dict[str, Any] = {leaf: self._as_written(leaf) for leaf in self._manifest.columns}
+        for leaf, names in [("y", CLASS_NAMES), ("edge_type", RELATION_NAMES)]:
+            if leaf in values and names in self._types:
+                texts = (cells.fill_null("") for cells in self._batches(names))
+                values[leaf] = Texts(self._work, self._sheet.origin).extend(texts)
+        return values
 
-    def read() -> Iterator[np.ndarray]:
-        return (cells.drop_null().cast(pa.int64()).to_numpy() for cells in _batches(sheet, heading))
+    def add_nodes(self, node_type: str, roster: Roster) -> None:
+        """They keep their numbers if the file has them all, and the store keeps none."""
+        work, origin, record = self._work, self._sheet.origin, self._manifest.node_types[node_type]
+        masks = {f"{subset}_idx": self._as_written(f"{subset}_mask") for subset in roster.lists}
+        ids = self._ids("id")
+        part = NodePart(origin, node_type, ids, self._values() | masks, meanings=self._meanings)
+        parts = Parts([part])
+        is_replaced = work.replace and work.stored_counts(node_type).keys() <= self._manifest.tables.keys()
+        erased = np.unique(np.array(roster.erased, INT64))
+        is_whole = self._count + len(erased) == record.count and erased.max(initial=-1) < record.count
+        if is_whole and (is_replaced or node_type not in work.state.node_types):
+            parts.erased = erased
+            self.dataset.counts[node_type] = record.count
+            self.dataset.erased = {node_type: in_memory(erased, origin)} if len(erased) else {}
+            if record.id_kind != "rows":
+                part.ids = span(0, record.count, origin).keeping(lambda rows: ~among(rows, erased))
+                named = where_true(self._column("id", pc.is_valid, BOOL), part.ids)
+                add_given_ids(work, self.dataset, node_type, ids, named, max(roster.mapped, named.max() + 1))
+        elif len(ids) < self._count:
+            raise InvalidInputError(f"{origin} has nodes without an id, so it imports only whole, into a new store")
+        assemble(work, self.dataset, parts)
 
-    return LazyArray(sheet.origin, (is_given.count(),), INT64, read), is_given
+    def add_edges(self, name: str, meaning: GraphMeaning) -> None:
+        records = self._manifest.node_types
+        types = meaning.ends or own_ends(name, are_two=f"{name}/destination" in records)
+        part = EdgePart(name, list(map(self._ids, ENDS)), self._values(), meanings=self._meanings, declared_types=types)
+        for node_type in types:
+            if records[node_type].id_kind == "rows" and node_type not in self._work.state.node_types:
+                self.dataset.counts[node_type] = records[node_type].count  # so nodes without edges keep their places
+        if any(len(ids) < self._count for ids in part.ends):
+            part.ends = list(map(self._checked_rows, ENDS, END_ROWS, types))
+            part.are_stored_rows = True
+        assemble(self._work, self.dataset, Parts(edges=[part]))
+        if name in self.dataset.graphs and not self._work.append:
+            self.dataset.graphs[name].is_undirected = meaning.is_undirected
+            self.dataset.graphs[name].is_declared = bool(meaning.ends) and meaning.is_declared
 
-
-def _meanings(manifest: Manifest) -> dict[str, Meaning]:
-    """A file may join other nodes than its own, so no column names one or has sources."""
-    return {leaf: replace(meaning, ids_of=(), derivation=None) for leaf, meaning in manifest.tables.items()}
-
-
-def _values(dataset: Dataset, sheet: ArrowSheet, manifest: Manifest, owner: str, count: int) -> dict[str, Any]:
-    """By leaf. Classes and relations come by their names, so that they also fit a store that has other numbers."""
-    values: dict[str, Any] = {}
-    for leaf in manifest.tables:
-        values[leaf] = _as_written(sheet, leaf, count)
-        if leaf in manifest.storage and manifest.storage[leaf].dtype == "bfloat16":
-            values[leaf] = converted(values[leaf], dtype_named("bfloat16"))
-    dataset.storage = {table_name(owner, leaf): storage for leaf, storage in manifest.storage.items()}
-    for leaf, names in [("y", table_name(owner, CLASS_NAMES)), ("edge_type", RELATION_NAMES)]:
-        if leaf in values and leaf_of(names) in sheet.headings:
-            texts = (cells.fill_null("") for cells in _batches(sheet, leaf_of(names)))
-            values[leaf] = Texts(sheet.work, sheet.origin).extend(texts)
-            dataset.name_orders[names] = manifest.names.get(leaf, ())
-    return values
-
-
-def _is_whole(work: Work, manifest: Manifest, node_type: str, count: int) -> bool:
-    """Whether the file has all of the type's nodes, and the store keeps none."""
-    roster, record = manifest.rosters[node_type], manifest.node_types[node_type]
-    written = {table_name(node_type, leaf) for leaf in manifest.tables}
-    is_new = node_type not in work.state.node_types or (
-        work.replace and work.stored_counts(node_type).keys() <= written
-    )
-    return is_new and count + len(roster.erased) == record.count
-
-
-def _add_nodes(work: Work, dataset: Dataset, sheet: ArrowSheet, manifest: Manifest, count: int) -> None:
-    ((node_type, roster),) = manifest.rosters.items()
-    record = manifest.node_types[node_type]
-    ids, has_id = _ids(sheet, "id", count)
-    values = _values(dataset, sheet, manifest, node_type, count)
-    for subset in roster.lists:
-        values[f"{subset}_idx"] = _as_written(sheet, f"{subset}_mask", count)
-    if _is_whole(work, manifest, node_type, count):  # so that they keep their numbers
-        erased = np.array(roster.erased, INT64)
-        rows = span(0, record.count, sheet.origin).keeping(lambda chunk: ~among(chunk, erased))
-        dataset.counts[node_type] = record.count
-        dataset.erased |= {node_type: in_memory(erased, sheet.origin)} if len(erased) else {}
-        if record.id_kind != "rows":
-            named = where_true(has_id, rows)
-            add_given_ids(work, dataset, node_type, ids, named, max(roster.mapped, named.max() + 1))
-            ids = rows
-    elif len(ids) < count:
-        raise InvalidInputError(f"{sheet.origin} has nodes without an id, so it imports only whole, into a new store")
-    assemble(work, dataset, Parts([NodePart(sheet.origin, node_type, ids, values, meanings=_meanings(manifest))]))
-
-
-def _add_edges(work: Work, dataset: Dataset, sheet: ArrowSheet, manifest: Manifest, count: int) -> None:
-    ((name, meaning),) = manifest.graphs.items()
-    part = EdgePart(name, [_ids(sheet, end, count)[0] for end in ENDS], _values(dataset, sheet, manifest, name, count))
-    part.meanings = _meanings(manifest)
-    types = part.declared_types = meaning.ends or own_ends(name, f"{name}/destination" in manifest.node_types)
-    for node_type, record in manifest.node_types.items():
-        if record.id_kind == "rows" and node_type in types and node_type not in work.state.node_types:
-            dataset.counts[node_type] = record.count  # so that nodes without edges keep their places
-    if any(len(ids) < count for ids in part.ends):
-        part.ends = [_checked_rows(sheet, *end, count) for end in zip(ENDS, END_ROWS, types, strict=True)]
-        part.are_stored_rows = True
-    assemble(work, dataset, Parts(edges=[part]))
-    if name in dataset.graphs and not work.append:
-        dataset.graphs[name].is_undirected = meaning.is_undirected
-        dataset.graphs[name].is_declared = bool(meaning.ends) and meaning.is_declared
-
-
-def _checked_rows(sheet: ArrowSheet, heading: str, row_heading: str, node_type: str, count: int) -> LazyArray:
-    """Ends without an id go by their rows, which must be the same nodes in the store."""
-    cure = f"{sheet.origin} has ends without an id; import the nodes' export first, into a new store"
-    if row_heading not in sheet.headings or node_type not in sheet.work.state.node_types:
-        raise InvalidInputError(cure)
-    known = IdMap(sheet.work.db, node_type)
-    for ids, rows in zip(_batches(sheet, heading), map(np.asarray, _batches(sheet, row_heading)), strict=True):
-        if not 0 <= rows.min() <= rows.max() < len(known) or not ids.equals(ids_or_nulls(known, rows)):
+    def _checked_rows(self, heading: str, row_heading: str, node_type: str) -> LazyArray:
+        """Ends without an id go by their rows, which must be the same nodes in the store."""
+        cure = f"{self._sheet.origin} has ends without an id; import the nodes' export first, into a new store"
+        if row_heading not in self._types or node_type not in self._work.state.node_types:
             raise InvalidInputError(cure)
-    return _as_written(sheet, row_heading, count)
+        known, stored_rows = IdMap(self._work.db, node_type), self._as_written(row_heading)
+        for ids, rows in zip(self._batches(heading), stored_rows.read(), strict=True):
+            if not 0 <= rows.min() <= rows.max() < len(known) or not ids.equals(ids_or_nulls(known, rows)):
+                raise InvalidInputError(cure)
+        return stored_rows
 
-
-def _restore_names(dataset: Dataset) -> None:
-    """Of tables that were not named after their owners."""
-    for usual, storage in list(dataset.storage.items()):
-        if storage.name != usual:
-            edges = dataset.graphs.get(prefix_of(usual))
-            dataset.tables[storage.name] = edges.features.pop(leaf_of(usual)) if edges else dataset.tables.pop(usual)
-            dataset.meanings[storage.name] = dataset.meanings.pop(usual)
-            dataset.storage[storage.name] = dataset.storage.pop(usual)
+    def restore_names(self) -> None:
+        """Of tables that were not named after their owners."""
+        dataset = self.dataset
+        for leaf, name in self._manifest.columns.items():
+            owner = self._meanings[leaf].owner
+            if name != (usual := table_name(owner, leaf)):
+                rows = dataset.graphs[owner].features.pop(leaf) if dataset.graphs else dataset.tables.pop(usual)
+                dataset.tables[name] = rows
+                dataset.meanings[name] = dataset.meanings.pop(usual)
 
 
 def read_sheet(work: Work, sheet: object) -> Dataset | None:
@@ -209,14 +188,14 @@ def read_sheet(work: Work, sheet: object) -> Dataset | None:
         return None
     manifest = Manifest.parsed(sheet.declared.export, sheet.origin)
     masks = [f"{subset}_mask" for roster in manifest.rosters.values() for subset in roster.lists]
-    needed = {*(ENDS if manifest.graphs else ["id"]), *manifest.tables, *masks}
-    if set(sheet.headings) - {CLASS_NAMES, RELATION_NAMES, *END_ROWS} != needed or not (
-        manifest.graphs or manifest.rosters
-    ):
+    needed = {*(["id"] if manifest.rosters else ENDS), *manifest.columns, *masks}
+    if set(sheet.headings) - {CLASS_NAMES, RELATION_NAMES, *END_ROWS} != needed:
         return None
-    dataset = _described(manifest)
-    count = work.rows_read[sheet] = sum(map(len, _batches(sheet, sheet.headings[0])))
-    (_add_edges if manifest.graphs else _add_nodes)(work, dataset, sheet, manifest, count)
+    reader = _ParquetReader(sheet, manifest)
+    for node_type, roster in manifest.rosters.items():
+        reader.add_nodes(node_type, roster)
+    for name, meaning in manifest.graphs.items():
+        reader.add_edges(name, meaning)
     if not (work.append or work.undirected):  # which add rows to the tables under their usual names
-        _restore_names(dataset)
-    return dataset
+        reader.restore_names()
+    return reader.dataset

@@ -60,12 +60,12 @@ def edges_in_order(work: Work, snapshot: featuredb.Snapshot, name: str) -> Itera
         first += len(pairs)
 
 
-def _storage(folder: Path, name: str, table: TableRecord) -> Storage:
+def _storage(folder: Path, table: TableRecord) -> Storage:
     codec = open_codec(folder, table)
     if codec is None or table.codec is None:
-        return Storage(name, table.dtype)
+        return Storage(table.dtype)
     grid = codec.parameters.tobytes().hex() if codec.needs_fitting else ""
-    return Storage(name, table.dtype, codec.name, grid, table.codec.max_error, table.codec.rms_error)
+    return Storage(table.dtype, codec.name, grid, table.codec.max_error, table.codec.rms_error)
 
 
 def manifest_of(work: Work, state: State, names: Iterable[str]) -> Manifest:
@@ -84,6 +84,6 @@ def manifest_of(work: Work, state: State, names: Iterable[str]) -> Manifest:
         {name: table.meaning for name, table in part.tables.items()},
         {name: graph.meaning for name, graph in part.graphs.items()},
         {name: state.lineage_of(name) or 0 for name in sorted(names)},
-        {name: _storage(work.db._store.data, name, table) for name, table in part.tables.items()},
+        {name: _storage(work.db._store.data, table) for name, table in part.tables.items()},
         {name: tuple(table or "" for table in tables) for name, tables in indexed.items()},
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -48,23 +47,21 @@ class _Export:
         self.tables = {name: self.state.tables[name] for name in names if name in self.state.tables}
         row_bytes = sum(table.nbytes // max(1, table.rows) for table in self.tables.values())
         self.step = max(1, min(CHUNK_ROWS, 4 * CHUNK_BYTES // max(1, row_bytes)))
-        self._described = manifest_of(work, self.state, names)
-        self.manifest = replace(self._described, tables={}, lineages={}, storage={})
+        self.manifest = manifest_of(work, self.state, names)
 
     def _add_values(self, columns: Columns, name: str, rows: np.ndarray) -> None:
         """A table's rows; and beside classes and relations, their names."""
         meaning, leaf = self.tables[name].meaning, schema.attribute_of(name, self.tables[name])
         if leaf in columns:
             raise InvalidInputError(f"{name} would take the place of the column {leaf}; export it to a folder")
-        self.manifest.tables[leaf] = meaning
-        self.manifest.storage[leaf] = self._described.storage[name]
+        self.manifest.columns[leaf] = name
         values = exported_rows(self.snapshot, name, in_memory(rows, name)).load()
         columns[leaf] = _column(values)
         names = {"y": table_name(meaning.owner, CLASS_NAMES), "edge_type": RELATION_NAMES}.get(leaf, "")
         if names and names in self.snapshot and values.ndim == 1:
-            if leaf not in self.manifest.names:
-                self.manifest.names[leaf] = tuple(text.decode() for text in as_strings(self.snapshot[names][:]))
-            texts = pa.array(self.manifest.names[leaf], pa.string())
+            if names not in self.manifest.names:
+                self.manifest.names[names] = tuple(text.decode() for text in as_strings(self.snapshot[names][:]))
+            texts = pa.array(self.manifest.names[names], pa.string())
             columns[leaf_of(names)] = texts.take(pa.array(values, mask=values < 0))
 
     def _require_rows(self, names: list[str], count: int, what: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...errors import InvalidInputError
@@ -27,7 +27,16 @@ from .text import TextSheet
 
 Item = LazyArray | Sparse | Sheet
 
-_LEGACY_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
+# How each format begins.
+_READERS: dict[bytes, Callable[[File], Mapping[str, Item] | Folder]] = {
+    re.escape(MAGIC): lambda file: {"": read_npy(file)},
+    rb".{257}ustar": open_tar,
+    rb"PAR1": lambda file: {"": read_parquet(file)},
+    rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": read_pt,  # torch's, before it was a zip
+    rb"MATLAB \d": read_matlab,
+    rb"%+MatrixMarket": read_matrix_market,
+    rb'.{5}\0{3}\{"': read_safetensors,
+}
 _VIA_NETWORKX = 'convert it with nx.to_pandas_edgelist(nx.read_{}(path)).to_csv("edges.csv", index=False)'
 # How a text begins, what it is then, and what to do about that.
 _FOREIGN = [
@@ -60,8 +69,6 @@ def open_file(file: File, header: bool | None = None) -> Mapping[str, Item] | Fo
     head = file.head(512)
     if not head:
         raise InvalidInputError(f"{file.origin} is empty")
-    if head.startswith(MAGIC):
-        return {"": read_npy(file)}
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         archive = open_zip(file)
         if archive.match(r"[^/]+/data\.pkl"):
@@ -70,18 +77,9 @@ def open_file(file: File, header: bool | None = None) -> Mapping[str, Item] | Fo
             raise InvalidInputError(f"{file.origin} is a spreadsheet or document; save it as CSV")
         is_npz = len(archive.match(r"[^/]+\.npy")) == len(archive.files) and not file.origin.endswith(".zip")
         return gather_sparse(read_npz(archive)) if is_npz or file.origin.endswith(".npz") else archive
-    if head[257:262] == b"ustar":
-        return open_tar(file)
-    if head.startswith(b"PAR1"):
-        return {"": read_parquet(file)}
-    if head.startswith(_LEGACY_TORCH):
-        return read_pt(file)
-    if re.match(rb"MATLAB \d", head):
-        return read_matlab(file)
-    if re.match(rb"%+MatrixMarket", head):
-        return read_matrix_market(file)
-    if head[8:10] == b'{"' and head[5:8] == bytes(3):
-        return read_safetensors(file)
+    for mark, read in _READERS.items():
+        if re.match(mark, head, re.DOTALL):
+            return read(file)
     is_named_binary = file.origin.lower().endswith((".npy", ".bin", ".raw"))
     if re.search(r"(?i)\.[ct]sv(\.gz)?$", file.origin) or (not is_named_binary and is_text(file)):
         return {"": _open_text(file, header)}
