@@ -134,7 +134,7 @@ def test_runs_of_columns_further_tables_and_skips(load, save):
         ({"columns": {"weight": "note"}}, "line 2.*not a number"),
         ({"node_types": "a/b,c"}, "--node-types is"),
         ({"date_format": "%d.%m.%Y"}, "--date-format is for columns of dates"),
-        ({"edges_format": "grid"}, "--edges-format must be one of"),
+        ({"edges_format": "grid"}, "--edges-format is"),
     ],
 )
 def test_options_are_honoured_or_refused(refused, save, options, message):

@@ -12,11 +12,11 @@ import numpy as np
 from ...errors import InvalidInputError
 from ...storage.names import MASKS, SPLITS, leaf_of, plain_name, prefix_of, table_name
 from ..base.bitmap import Bitmap
-from ..base.lazy import FLOAT64, INT64, LazyArray, chained, converted, filled, gathered, is_float, span, together
+from ..base.lazy import INT64, LazyArray, chained, converted, filled, gathered, span, together
 from ..base.regroup import arranged
 from ..base.work import Work
 from .dataset import Dataset
-from .labels import has_label
+from .labels import has_label, with_missing
 
 _IF_MEANT = "if that is meant, pass `allow_leaks=True`"
 _FIRST_ROWS = 16  # which clear nearly all columns
@@ -113,10 +113,9 @@ def _as_changed(work: Work, dataset: Dataset, name: str, nodes: Bitmap) -> LazyA
     positions, rows = dataset.updates.get(name) or (span(0, 0, name), filled(0, work.stored(name), 0))
     given = Bitmap([positions])
     others = members.keeping(lambda ids: ~given.has(ids) & (ids < len(stored)))
-    rows = chained(converted(rows, FLOAT64), converted(gathered(stored, others), FLOAT64))
-    if leaf_of(name) == "y" and not is_float(stored.dtype):
-        rows = rows.map(lambda chunk: np.where(chunk < 0, np.nan, chunk), FLOAT64)
-    return arranged(work, rows, chained(positions, others).map(nodes.ranks, INT64), nodes.count, np.nan)
+    rows = chained(rows, gathered(stored, others))
+    rows, missing = with_missing(rows) if leaf_of(name) == "y" else (rows, 0)
+    return arranged(work, rows, chained(positions, others).map(nodes.ranks, INT64), nodes.count, missing)
 
 
 def _refuse_label_in_features(work: Work, dataset: Dataset, node_type: str) -> None:

@@ -122,9 +122,10 @@ class _Gatherer:
         else:
             _refuse_columns(spec)
             rows = as_rows(work, item)
-            is_coo = isinstance(item, Sparse)
-            work.used |= {"features_format"} if work.features_format == ("coo" if is_coo else "dense") else set()
-            work.used |= {"id_column"} if not work.id_column else set()  # an array has none
+            if work.features_format == ("coo" if isinstance(item, Sparse) else "dense"):
+                work.use("features_format")
+            if not work.id_column:  # an array has none
+                work.use("id_column")
             is_named = role == "y" and rows.dtype.kind in "SU" and len(rows.flat().shape) == 1
             part = NodePart(rows.origin, node_type, values={role: as_ids(work, rows) if is_named else rows})
             self.dataset.needs_source = True

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays import dtype_named, one_of, whole_number
+from ..._arrays import dtype_named, whole_number
 from ...codecs import CODECS
 from ...errors import InvalidInputError
 from .lazy import is_storable
@@ -94,7 +94,8 @@ def _check(name: str, value: Any, kind: Any) -> None:
     if isinstance(kind, int):
         whole_number(value, f"`{name}=`", kind)
     elif isinstance(kind, tuple):
-        one_of(value, kind, f"`{name}=`")
+        if value not in kind:
+            raise InvalidInputError(f"`{name}=` is {' or '.join(map(repr, kind))}, not {value!r}")
     elif not isinstance(value, int | np.bool_ if kind is bool else kind):
         raise InvalidInputError(f"`{name}=` cannot be {value!r}")
 

@@ -38,11 +38,6 @@ class Dialect:
     rows: list[list[str]]  # the first of the data
     declared: Declared
 
-    @property
-    def separator(self) -> str:
-        """What parts the cells once a block is tidy."""
-        return _separator(self.delimiter)
-
 
 def blank(delimiters: str) -> str:
     """The pattern of a line with nothing in its cells."""
@@ -50,14 +45,15 @@ def blank(delimiters: str) -> str:
     return f'{between}*|""(?:{between}"")+'
 
 
-def _separator(delimiter: str) -> str:
+def separator_of(delimiter: str) -> str:
+    """What parts the cells once a block is tidy."""
     return "\x1f" if delimiter == "::" else delimiter
 
 
 def tidy(text: str, delimiter: str) -> str:
     """Remove the spaces that would make empty cells or hide quotes from the parser."""
     if delimiter == "::":
-        return text.replace(delimiter, _separator(delimiter))
+        return text.replace(delimiter, separator_of(delimiter))
     if delimiter == " ":
         if "\t" in text or "  " in text:
             text = re.sub(r"[ \t]{2,}|\t", " ", text)
@@ -68,7 +64,7 @@ def tidy(text: str, delimiter: str) -> str:
 
 
 def cells_of(line: str, delimiter: str) -> list[str]:
-    line, delimiter = tidy(line, delimiter), _separator(delimiter)
+    line, delimiter = tidy(line, delimiter), separator_of(delimiter)
     try:
         cells = next(csv.reader([line], delimiter=delimiter)) if '"' in line else line.split(delimiter)
     except csv.Error:  # a cell beyond the csv module's size limit, which later checks refuse

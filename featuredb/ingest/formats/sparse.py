@@ -25,16 +25,6 @@ class Sparse:
     pairs: LazyArray  # (entries, 2): row and column
     values: LazyArray
 
-    @classmethod
-    def compressed(
-        cls, shape: tuple[int, int], indptr: LazyArray, indices: LazyArray, values: LazyArray, by_row: bool
-    ) -> Sparse:
-        """From CSR parts, or from CSC parts where `by_row` is false."""
-        if len(indptr) != shape[0 if by_row else 1] + 1:
-            raise InvalidInputError(f"{indptr.origin} has {len(indptr):,} offsets, which does not fit shape {shape}")
-        major = _expand(integers(indptr), len(indices))
-        return cls(shape, paired(major, indices) if by_row else paired(indices, major), values)
-
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -152,8 +142,11 @@ def gather_sparse(arrays: dict[str, LazyArray]) -> dict[str, LazyArray | Sparse]
             raise InvalidInputError(f"{values.origin} is not part of a two-dimensional CSR, CSC or COO matrix")
         shape = int(sizes[0]), int(sizes[1])
         if "indptr" in parts:
-            indptr, indices = rest.pop(prefix + "indptr"), rest.pop(prefix + "indices")
-            matrix = Sparse.compressed(shape, indptr, indices, values, by_row=layout != "csc")
+            indptr, indices = integers(rest.pop(prefix + "indptr")), rest.pop(prefix + "indices")
+            if len(indptr) != shape[layout == "csc"] + 1:
+                raise InvalidInputError(f"{indptr.origin} has {len(indptr):,} offsets, which do not fit shape {shape}")
+            pairs = paired(_expand(indptr, len(indices)), indices)
+            matrix = Sparse(shape, pairs.flipped() if layout == "csc" else pairs, values)
         else:
             matrix = Sparse(shape, paired(rest.pop(prefix + "row"), rest.pop(prefix + "col")), values)
         matrices[prefix.rstrip("_./")] = matrix

@@ -15,7 +15,7 @@ import pyarrow.csv
 
 from ...errors import InvalidInputError
 from ..sources.files import File
-from .dialect import MARKED, blank, cells_of, sniff, tidy
+from .dialect import MARKED, blank, cells_of, separator_of, sniff, tidy
 from .kinds import cell_kind
 from .lines import line_count, records
 from .sheet import Sheet, Slab, by_column
@@ -31,6 +31,7 @@ class TextSheet(Sheet):
         self._file, self._dialect = file, (dialect := sniff(file, bare, header))
         super().__init__(file.work, file.origin, dialect.headings, dialect.kinds)
         self.decimal_mark, self.declared = dialect.decimal_mark, dialect.declared
+        self._separator = separator_of(dialect.delimiter)
         top = dialect.header_line or ""  # files joined end to end repeat it
         repeated = [re.escape(top)] if any(map(str.isalpha, top)) and len(top) < 1 << 16 else []
         doubtful = "|".join([*([] if file.work.comments is False else [MARKED]), *repeated]) or "(?!)"
@@ -119,7 +120,7 @@ class TextSheet(Sheet):
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(data),
                 pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-                pyarrow.csv.ParseOptions(delimiter=self._dialect.separator, ignore_empty_lines=False),
+                pyarrow.csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
             )
         except pa.ArrowInvalid:
@@ -134,7 +135,7 @@ class TextSheet(Sheet):
         return partial(by_column, columns)
 
     def _parse_wide(self, block: str, count: int) -> Slab | None:
-        separator, width = self._dialect.separator, len(self.kinds) + 1
+        separator, width = self._separator, len(self.kinds) + 1
         columns = self._columns(block.replace("\n", f"\n{_ROW_END}\n").replace(separator, "\n"), 1)
         if columns is None or len(cells := columns[0]) != count * width:
             return None
