@@ -8,8 +8,8 @@ from typing import Any
 
 from ...errors import InvalidInputError
 from ...storage.meanings import EDGE, NODE
-from ...storage.names import SPLITS, ends_in_name, plain_name, prefix_of, table_name
-from ..base.lazy import LazyArray, paired
+from ...storage.names import SPLITS, plain_name, prefix_of, table_name
+from ..base.lazy import LazyArray
 from ..base.texts import Texts
 from ..base.work import Work
 from ..formats.detect import Item, open_one
@@ -28,9 +28,9 @@ from .dataset import Dataset
 from .joining import Parts, assemble
 from .leaks import headings_of
 from .parts import EdgePart, NodePart, array_edges, as_ids, read_edges, read_nodes, read_split
-from .stored import stored_counts
 
 ROLES = ("edge_index", "x", "y", *SPLITS)
+ONE_ARRAY = "`name=` serves a source with one array; for others use `keys={'NAME': 'KEY'}`"
 
 
 def as_rows(work: Work, item: Item) -> LazyArray:
@@ -82,16 +82,15 @@ class _Gatherer:
             _refuse_columns(spec)
             if may_have_types and isinstance(item, Sparse) and item.shape[0] != item.shape[1]:
                 if has_nodes:
-                    work.note(
-                        f"{item.pairs.origin} is not square, yet its rows and columns were read as the same nodes"
-                    )
+                    work.note(f"{item.origin} is not square, yet its rows and columns were read as the same nodes")
                 else:
                     spec = replace(spec, type=UNNAMED_TYPES)
-                    work.note(f"{item.pairs.origin} is not square: read it as two node types; `node_types=` names them")
+                    work.note(f"{item.origin} is not square: read it as two node types; `node_types=` names them")
             work.claim(name := self._graph_name(spec))
             part = array_edges(work, name, item, spec.layout)
-            part.undirected = spec.undirected is True
             self.dataset.needs_source = True
+        if spec.undirected is True:
+            part.undirected = part.for_all(True)
         if work.append and may_have_types:
             check_guessed_type(work, part.ends[0].origin, name, is_graph=True)
         stored = work.state.graphs.get(name)
@@ -103,15 +102,15 @@ class _Gatherer:
 
     def _label_headings(self, node_type: str) -> set[str]:
         stored = headings_of(self.work, self.dataset, table_name(node_type, "y"))
-        parts = [part for part in self.parts.nodes if part.type == node_type]
-        return stored | {plain_name(heading) for part in parts for heading in part.headings.get("y", ())}
+        given = [part.meanings["y"] for part in self.parts.nodes if part.type == node_type and "y" in part.meanings]
+        return stored | {plain_name(heading) for meaning in given for heading in meaning.headings}
 
     def add_nodes(self, spec: Nodes, role: str = "x", has_labels: bool = False) -> None:
         """`has_labels` is whether another table has them."""
         work, item, node_type = self.work, spec.source, spec.type or ""
         if isinstance(item, Sheet):
             edges = self.parts.edges
-            ends = [p.ends[-side] for p in edges for side in (0, 1) if ends_in_name(p.name)[side] == node_type]
+            ends = [p.ends[-side] for p in edges for side in (0, 1) if p.types[side] == node_type]
             given = flags.with_options(work, spec)
             recall = recalling.Recall(item, given, node_type)
             labels = self._label_headings(node_type) if has_labels else None
@@ -123,6 +122,10 @@ class _Gatherer:
         else:
             _refuse_columns(spec)
             rows = as_rows(work, item)
+            if work.features_format == ("coo" if isinstance(item, Sparse) else "dense"):
+                work.use("features_format")
+            if not work.id_column:  # an array has none
+                work.use("id_column")
             is_named = role == "y" and rows.dtype.kind in "SU" and len(rows.flat().shape) == 1
             part = NodePart(rows.origin, node_type, values={role: as_ids(work, rows) if is_named else rows})
             self.dataset.needs_source = True
@@ -190,7 +193,7 @@ def _type_by_name(work: Work, role: str) -> Any:
 def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
     """Arrays and tables that came as edge_index, x, y or a split."""
     if work.name is not None and len(items) != 1:
-        raise InvalidInputError("`name=` serves a source with one array; for others use `keys={'NAME': 'KEY'}`")
+        raise InvalidInputError(ONE_ARRAY)
     sheets = {role: item for role in ROLES[:3] if isinstance(item := items.get(role), Sheet)}
     described, further = flags.described(work, sheets)
     specs = flags.from_options(work, {role: sheet for role, sheet in sheets.items() if role not in described})
@@ -198,10 +201,10 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
 
     def node_type(role: str) -> str | None:
         item = items[role]
-        origin = item.values.origin if isinstance(item, Sparse) else item.origin
-        own = _type_by_name(work, role) or flags.node_type(work, origin, item.names if isinstance(item, Sheet) else [])
+        names = item.names if isinstance(item, Sheet) else []
+        own = _type_by_name(work, role) or flags.node_type(work, item.origin, names)
         if work.append and own is None and work.node_types is None and not work.name:
-            check_guessed_type(work, origin, "", is_graph=False)
+            check_guessed_type(work, item.origin, "", is_graph=False)
         return own
 
     gatherer.add_specs(explicit, Edges)
@@ -209,7 +212,7 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
         edge_type = _type_by_name(work, "edge_index") or flags.edge_type(work)
         spec = replace(specs.get("edge_index") or Edges(items["edge_index"]), type=edge_type)
         has_nodes = len(items) > 1 or bool(
-            work.num_nodes or dataset.counts or (stored_counts(work, "") and not work.replace)
+            work.num_nodes or dataset.counts or (work.stored_counts("") and not work.replace)
         )
         gatherer.add_edges(spec, edge_type is None and work.node_types is None and not work.name, has_nodes)
     gatherer.add_specs(explicit, Nodes)
@@ -237,5 +240,4 @@ def add_named_graph(work: Work, dataset: Dataset, name: str, item: Item) -> None
         raise InvalidInputError(
             f"{part.ends[0].origin} holds text; import it with `source['edges']` and `name={name!r}`"
         )
-    ends: list[Any] = part.ends
-    dataset.add_graph(name, paired(*ends) if ends[1:] else ends[0]).features = part.values
+    dataset.add_graph(name, part.pairs({})).features = part.values

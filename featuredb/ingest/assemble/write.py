@@ -16,12 +16,12 @@ from ...storage.meanings import EDGE, Meaning
 from ...storage.names import prefix_of
 from ...storage.tables import check_encodable
 from ...transaction import Transaction
-from ..base.lazy import LazyArray, together
+from ..base.lazy import BOOL, LazyArray, together, where_true
+from ..base.manifest import Storage
 from ..base.work import Work
 from . import describing, encoding, replacing
 from .dataset import Dataset
 from .prepare import is_float_matrix, is_main_features
-from .stored import stored_counts
 
 
 def _streamed(work: Work, name: str, rows: LazyArray, codec: str | None = None) -> Iterator[Any]:
@@ -34,12 +34,11 @@ def _streamed(work: Work, name: str, rows: LazyArray, codec: str | None = None) 
             bar.update(len(chunk) * rows.row_bytes)
 
 
-def _put(work: Work, tx: Transaction, name: str, rows: LazyArray, codec: str | None) -> None:
-    if codec is None:
+def _put(work: Work, tx: Transaction, name: str, rows: LazyArray, storage: Storage | None) -> None:
+    if storage is None:
         return tx.put(name, encoding.noting_savings(work, name, rows, _streamed(work, name, rows)))
-    twice: Any = Passes(lambda: _streamed(work, name, rows, codec), rows.shape)
-    tx.put(name, twice, codec)
-    return encoding.note_loss(work, name, tx._state.tables[name])
+    twice: Any = Passes(lambda: _streamed(work, name, rows, storage.codec), rows.shape)
+    return encoding.put(work, tx, name, twice, storage)
 
 
 def _attachable(work: Work, tables: dict[str, LazyArray]) -> set[str]:
@@ -62,7 +61,7 @@ def _check_against_store(work: Work, dataset: Dataset, written: set[str]) -> Non
     if work.append and (taken := sorted(name for name in written - dataset.extended if name in work.db)):
         raise InvalidInputError(f"cannot append to {', '.join(taken)}: the new rows come without ids")
     for node_type in {"", *dataset.numbered} - (dataset.numbered.keys() if work.append else set()):
-        for name, count in stored_counts(work, node_type).items():
+        for name, count in work.stored_counts(node_type).items():
             if name not in written and dataset.counts.get(node_type, count) != count:
                 raise InvalidInputError(
                     f"the source has {dataset.counts[node_type]:,} nodes, but {name} in {work.db.path} has {count:,}; "
@@ -94,21 +93,14 @@ def _write_graphs(work: Work, tx: Transaction, dataset: Dataset, grown: set[str]
 def _update(work: Work, tx: Transaction, name: str, positions: LazyArray, values: LazyArray) -> None:
     """Rows that are as they were are left alone, so that the plans over them stay fresh."""
     table, count = work.db.table(name, io="pread"), 0
-    for ids, rows in together(positions, values):
+    is_old = positions.map(lambda chunk: chunk < len(table), BOOL)
+    for ids, rows in together(where_true(is_old, positions), where_true(is_old, values)):
         old, new = table[ids], times.as_stored(rows, name, tx._state.tables[name], values.origin)
         if (differs := ((old != new) & ((old == old) | (new == new))).reshape(len(ids), -1).any(axis=1)).any():
             tx.update(name, ids[differs], rows[differs])
             count += int(differs.sum())
     if count:
         work.note(f"changed {count:,} rows of {name}")
-
-
-def _replaced(work: Work, dataset: Dataset, written: set[str]) -> tuple[dict[str, bool], list[str]]:
-    """For each node type that is replaced, whether it is renumbered; and the tables that go with what is replaced."""
-    types = {
-        own: replacing.is_renumbered(work, dataset, own) for own in replacing.replaced_types(work, dataset, written)
-    }
-    return types, replacing.outdated(work, dataset, written, types) if work.replace else []
 
 
 def write(work: Work, dataset: Dataset, version: int) -> None:
@@ -124,28 +116,28 @@ def write(work: Work, dataset: Dataset, version: int) -> None:
         raise InvalidInputError("the source holds nothing that a store can keep")
     attached = _attachable(work, tables) if work.attach else set()
     copied = [(name, rows) for name, rows in [*tables.items(), *dataset.tails.items()] if name not in attached]
-    codecs = encoding.codecs_of(work, dataset)
+    storage = encoding.storage_of(work, dataset)
+    codecs = {name: own.codec for name, own in storage.items()}
     byte_count = sum(encoding.least_bytes(name, rows, codecs.get(name)) for name, rows in copied)
     byte_count += sum(8 * (len(edges.pairs) + dataset.counts[edges.dst_type]) for edges in dataset.graphs.values())
     work.need_disk(byte_count, "the import")
     if work.dry_run:
         _check_against_store(work, dataset, written)
-        _replaced(work, dataset, written)
+        replacing.outdated(work, dataset, written, replacing.replaced_types(work, dataset, written))
         for name, rows in [*((name, edges.pairs) for name, edges in dataset.graphs.items()), *copied]:
+            chunks = partial(_streamed, work, name, rows, codecs.get(name))
             if name in codecs and name in tables:
-                check_encodable(
-                    name, Passes(partial(_streamed, work, name, rows, codecs[name]), rows.shape), codecs[name]
-                )
+                check_encodable(name, Passes(chunks, rows.shape), codecs[name])
             else:
-                sum(map(len, _streamed(work, name, rows, codecs.get(name))))
+                sum(map(len, chunks()))
         return
 
     with bars(work.progress), work.db.write() as tx:
         if dataset.follows_store and work.db.version != version:
             raise InvalidInputError(f"{work.db.path} was changed while the import read its ids; run the import again")
         _check_against_store(work, dataset, written)  # now that no other writer can come between
-        replaced, outdated = _replaced(work, dataset, written)
-        for name in outdated:
+        replaced = replacing.replaced_types(work, dataset, written)
+        for name in replacing.outdated(work, dataset, written, replaced):
             tx.drop(name)
             work.note(f"dropped {name}, which belonged to what was replaced")
         describing.node_types(tx, dataset, replaced)
@@ -157,15 +149,16 @@ def write(work: Work, dataset: Dataset, version: int) -> None:
             if name in attached and rows.attachment:
                 tx.attach(name, **rows.attachment)
             else:
-                _put(work, tx, name, rows, codecs.get(name))
+                _put(work, tx, name, rows, storage.get(name))
             describing.table(tx, dataset, name)
         for name, change in dataset.updates.items():
             _update(work, tx, name, *change)
         for name, rows in dataset.tails.items():
             tx.append(name, _streamed(work, name, rows, codecs.get(name)))
-        if dataset.manifest:
+        if dataset.is_restored:
             describing.exported(tx, dataset.manifest, changed=set(dataset.graphs) if work.undirected else set())
         tx._state = tx._settled(tx._state, {})
         describing.erased(tx, dataset)
+        fresh = written - grown - dataset.extended.intersection(tables)
         for name in tx._state.graphs:
-            describing.index(work, tx, name, written - grown - dataset.extended.intersection(tables))
+            describing.index(work, tx, name, fresh, dataset.manifest.indexes.get(name))
