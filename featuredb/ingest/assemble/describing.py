@@ -83,7 +83,9 @@ def exported(tx: Transaction, manifest: Manifest, changed: set[str]) -> None:
         state = state.described("graph", name, **vars(graph) | {"is_undirected": is_undirected})
     for name, meaning in manifest.tables.items():
         if made := meaning.derivation:
-            meaning = dataclasses.replace(meaning, derivation=Derivation(tuple(map(renewed, made.sources)), made.reach))
+            how = None if name in changed else made.propagation
+            made = Derivation(tuple(map(renewed, made.sources)), made.reach, how)
+            meaning = dataclasses.replace(meaning, derivation=made)
         if name in state.tables:
             state = state.described("table", name, **vars(meaning))
     tx._state = state
