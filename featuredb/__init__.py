@@ -5,6 +5,7 @@ from .delivery.batch import Batch, Request
 from .erasure import Erasure
 from .errors import (
     CorruptionError,
+    DivergedError,
     Error,
     InvalidInputError,
     LockedError,
@@ -18,6 +19,10 @@ from .io.backend import probe
 from .io.stats import PlanStats, Stats, StreamStats
 from .plan.handle import Plan
 from .plan.replay import Epoch
+from .remote.pruning import Pruned, prune
+from .remote.pulling import pull
+from .remote.pushing import Pushed
+from .remote.versions import RemoteVersion
 from .schema import GraphSchema, Schema, TableSchema
 from .snapshot import Snapshot
 from .storage.encoder import Loss
@@ -32,6 +37,7 @@ __all__ = [
     "Batch",
     "CorruptionError",
     "Database",
+    "DivergedError",
     "Epoch",
     "Erasure",
     "Error",
@@ -45,6 +51,9 @@ __all__ = [
     "OutOfRangeError",
     "Plan",
     "PlanStats",
+    "Pruned",
+    "Pushed",
+    "RemoteVersion",
     "Request",
     "Sample",
     "Schema",
@@ -59,4 +68,6 @@ __all__ = [
     "Transaction",
     "open",
     "probe",
+    "prune",
+    "pull",
 ]

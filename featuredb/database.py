@@ -19,11 +19,11 @@ from .description import describe
 from .errors import InvalidInputError, NotFoundError
 from .graph import Graph
 from .io.backend import check_io
-from .io.fs import local_path
 from .passes.propagation import propagate
 from .plan import manage
 from .plan.build import check_options
 from .plan.handle import Plan
+from .remote.pushing import Pushed, push
 from .snapshot import Names, Snapshot
 from .storage import edits, indexes, merging, temporary, verify
 from .storage.records import Origin, TagRecord
@@ -82,9 +82,7 @@ class Database(Names):
 
     def __init__(self, path: str | os.PathLike[str], mode: str = "r") -> None:
         self._mode = one_of(mode, ("r", "a"), "mode")
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
-            raise InvalidInputError(f"a store's path must name a folder, and {path!r} does not")
-        super().__init__(Store(Path(os.path.realpath(os.path.expanduser(local_path(path))))))
+        super().__init__(Store.at(path))
         if mode == "a":
             self._store.create_if_absent()
         self._store.check()
@@ -156,6 +154,41 @@ class Database(Names):
         with store.writing() as state:
             state.find("tag", name)
             store.commit(state.changed("tag", name, None))
+
+    def push(
+        self, url: str | os.PathLike[str], tag: str | None = None, *, threads: int = 8, progress: bool | None = None
+    ) -> Pushed:
+        """Send the newest commit, or that with the `tag`, to the folder `url` in object storage, for `featuredb.pull`.
+        It sends only what is missing there, while others write. After a kill, call it again.
+
+        `url` is one that pyarrow.fs takes, which also finds the credentials, or a local path. `threads` send at once,
+        and `progress` shows a bar: always, never, or by default on a terminal.
+
+        After an erasure it first compacts what still has the nodes' bytes, and its result lists the remote's versions
+        that hold them, until `featuredb.prune`.
+
+        Raises:
+            DivergedError: it would replace a version that it does not descend from.
+            StorageError: the bucket is missing, or the server refused.
+
+        Example:
+            print(db.push("backup"))  # or an s3:// or gs:// URL
+        """
+        return push(self._store, url, tag, self._compact_erased, threads, progress)
+
+    def _compact_erased(self) -> None:
+        if self._mode != "a":
+            raise InvalidInputError(
+                f'{self.path} still has bytes of erased nodes; compact it, or open it with mode="a"'
+            )
+        self._compact(only_erased=True)
+
+    def _compact(self, *, only_erased: bool) -> None:
+        store = self._writable_store
+        with store.writing() as state, Staging(store.data) as staging:
+            state = _compacted(staging, state, only_erased=only_erased)
+            if state != store.catalog.last_read:
+                store.commit(state, staging)
 
     def write(self, timeout: float | None = None) -> AbstractContextManager[Transaction]:
         """Start a transaction. It commits durably on exit, or not at all on an error. There is one writer at a time, so
@@ -341,11 +374,7 @@ class Database(Names):
             db.compact()
             db.gc()
         """
-        store = self._writable_store
-        with store.writing() as state, Staging(store.data) as staging:
-            state = _compacted(staging, state, only_erased=False)
-            if state != store.catalog.last_read:
-                store.commit(state, staging)
+        self._compact(only_erased=False)
 
     def gc(self) -> int:
         """Delete the files that the newest commit, tags and live handles do not need, and the temporary plans and

@@ -37,5 +37,9 @@ class LockedError(StorageError):
     """Another writer holds the store."""
 
 
+class DivergedError(Error, ValueError):
+    """A push or a pull would replace commits that its own version does not descend from. Nothing was replaced."""
+
+
 class StalePlanError(Error, ValueError):
     """The plan's rows have changed, which `refresh_plan` mends; or what it was sampled from has, which it cannot."""

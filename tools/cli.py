@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,15 +13,16 @@ from typing import NoReturn
 
 import featuredb
 
-from . import bench, doctor, explain, export, head, importer, info, propagate, report, upkeep
+from . import bench, doctor, explain, export, head, importer, info, propagate, remote, report, upkeep
 from .display import printable
 from .flags import as_flags
 
-_COMMANDS = (importer, export, info, head, upkeep, propagate, explain, report, doctor, bench)
+_COMMANDS = (importer, export, info, head, upkeep, remote, propagate, explain, report, doctor, bench)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r"(:/+)\S*[@?#]\S*", r"\1...", message)  # it quotes arguments, and a URL may have secrets
         self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
 

@@ -16,7 +16,7 @@ from .._arrays import among, as_flat_ids, check_range
 from ..errors import InvalidInputError
 from ..plan.analysis import changed_origins
 from ..plan.trace import Trace
-from ..storage import edits, meanings, names, settling, tables
+from ..storage import edits, history, meanings, names, settling, tables
 from ..storage.meanings import EDGE, ITEM, NODE, NOTHING, Meaning
 from ..storage.records import GraphRecord, IndexedTable, PlanRecord, TableRecord
 from ..storage.rows import Rows
@@ -272,4 +272,5 @@ def erase_nodes(staging: Staging, state: State, ids: Any, node_type: Any, copies
     for note in eraser.beyond_reach:
         warnings.warn(f"erase_nodes: {note}", stacklevel=3)
     eraser.done.unreached.extend(eraser.beyond_reach)
-    return with_erased(staging, eraser.state, node_type or "", nodes), eraser.done
+    state = with_erased(staging, eraser.state, node_type or "", nodes)
+    return history.with_erasure(state, node_type or "", int(nodes[0])), eraser.done

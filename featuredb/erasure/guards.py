@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from .. import schema
 from .._arrays import among
 from ..errors import InvalidInputError
+from ..storage import history
+from ..storage.ancestry import ErasureMark
 from ..storage.meanings import EDGE, ITEM, UNKNOWN
 from ..storage.records import TableRecord
 from ..storage.state import State
@@ -51,9 +54,25 @@ def derived_holders(state: State, node_type: str, ids: np.ndarray) -> list[str]:
     return [name for name, own in made.items() if own and own.reach.get(node_type, 0) > ids[0]]
 
 
+def _has_unknown(state: State) -> bool:
+    has_table = any(_is_unknown(state, table) for table in state.tables.values())
+    return has_table or not all(graph.meaning.ends for graph in state.graphs.values())
+
+
+def _had_nodes(state: State, mark: ErasureMark) -> bool:
+    known = state.node_types.get(mark.node_type)
+    if known and (known.numbering != mark.numbering or known.count > mark.lowest):
+        return True
+    return _has_unknown(state) or bool(derived_holders(state, mark.node_type, np.array([mark.lowest])))
+
+
+def predates_erasure(state: State, marks: Iterable[ErasureMark]) -> bool:
+    """Whether this version, with its ancestry, may hold nodes that those erasures took from another."""
+    return any(_had_nodes(state, mark) for mark in history.unseen_by(state, marks))
+
+
 def _tag_holds(folder: Path, state: State, tag: State, node_type: str, ids: np.ndarray) -> bool:
-    has_unknown = any(_is_unknown(tag, table) for table in tag.tables.values())
-    if has_unknown or not all(graph.meaning.ends for graph in tag.graphs.values()):
+    if _has_unknown(tag):
         return True
     if (known := tag.node_types.get(node_type)) is None:
         return bool(derived_holders(tag, node_type, ids))

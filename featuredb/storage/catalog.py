@@ -24,6 +24,7 @@ import xxhash
 from ..errors import CorruptionError, StorageError
 from ..io import fs
 from . import locks
+from .ancestry import Descent
 from .encoding import decode, encode
 from .migration import migrated
 from .state import FORMAT, KINDS, State
@@ -76,7 +77,8 @@ def _decoded(root: Path, items: dict[bytes, bytes], known: Mapping[bytes, _Entry
     if head["digest"] != _digest(entries):
         raise ValueError("a record is missing or out of date")
     by_kind: Any = {f"{kind}s": found for kind, found in records.items()}
-    state = State(decode(int, head["version"]), format=version, **by_kind)
+    descent = decode(Descent, head.get("descent", {}))
+    state = State(decode(int, head["version"]), descent=descent, format=version, **by_kind)
     return migrated(state) if version < FORMAT else state, entries
 
 
@@ -157,7 +159,8 @@ class Catalog:
                 entries[key] = _Entry(_seal(key, encode(record)), record)
             changes[key] = entries[key].sealed if record else None
         state = dataclasses.replace(state, format=FORMAT)
-        changes[_HEAD_KEY] = _seal(_HEAD_KEY, {"format": FORMAT, "version": state.version, "digest": _digest(entries)})
+        head = {"format": FORMAT, "version": state.version, "digest": _digest(entries)}
+        changes[_HEAD_KEY] = _seal(_HEAD_KEY, head | {"descent": encode(state.descent)})
         with locks.locked(self._path, exclusive=True), fs.errors(f"commit to {self._path}"):
             self._apply(changes)
             self._stamp(state.version)

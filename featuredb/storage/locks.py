@@ -38,7 +38,8 @@ def unlock(fd: int) -> None:
 
 
 @contextlib.contextmanager
-def _opened(path: Path, opener: Callable[[Path], int]) -> Iterator[int]:
+def opened(path: Path, opener: Callable[[Path], int]) -> Iterator[int]:
+    """A descriptor to lock, which no forked child keeps."""
     owner = os.getpid()
     with fork_guard, fs.errors(f"lock {path}"):
         fd = opener(path)
@@ -59,7 +60,7 @@ def locked(file: Path, *, exclusive: bool) -> Iterator[None]:
     if not os.path.exists(file):
         yield
         return
-    with _opened(file, fs.open_to_lock if exclusive else fs.open_read) as fd:
+    with opened(file, fs.open_to_lock if exclusive else fs.open_read) as fd:
         with fs.errors(f"lock {file}"):
             fcntl.flock(fd, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
         yield
@@ -88,7 +89,7 @@ def writer(folder: Path, file: Path, timeout: float | None = None, *, create: bo
     """Waits for the one writer's lock, up to `timeout` seconds or for ever, and gives the descriptor of `file`,
     which bears it. `folder` tells one store from another."""
     identity, start = refuse_nested_writer(folder), time.monotonic()
-    with _opened(file, lambda path: fs.open_to_lock(path, create)) as fd:
+    with opened(file, lambda path: fs.open_to_lock(path, create)) as fd:
         with fs.errors(f"lock {folder.parent}"):
             while not try_exclusive(fd):
                 if timeout is not None and time.monotonic() - start >= timeout:

@@ -18,6 +18,7 @@ from .._arrays import DTYPES, dtype_named
 from ..codecs import CODECS
 from ..io.native import page_ceil
 from ..io.sampling import MAX_LEVELS
+from .ancestry import AncestorRecord, Commit
 from .encoding import require
 from .meanings import GraphMeaning, Meaning, Provenance
 
@@ -464,9 +465,12 @@ class TagRecord:
     created: str = ""
     """In UTC, as ISO 8601."""
     node_types: dict[str, NodeTypeRecord] = dataclasses.field(default_factory=dict)
+    commit: Commit | None = None
+    """None where an earlier release made it."""
+    is_pulled: bool = False
 
 
-Record = TableRecord | GraphRecord | NodeTypeRecord | PlanRecord | TagRecord
+Record = TableRecord | GraphRecord | NodeTypeRecord | PlanRecord | TagRecord | AncestorRecord
 
 
 def blobs_in(value: Any) -> Iterator[Blob]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import NotFoundError
+from .ancestry import AncestorRecord, Descent
 from .records import GraphRecord, NodeTypeRecord, PlanRecord, Record, TableRecord, TagRecord, blobs_in
 
 FORMAT = 3
@@ -17,6 +18,7 @@ KINDS: dict[str, Any] = {
     "node_type": NodeTypeRecord,
     "plan": PlanRecord,
     "tag": TagRecord,
+    "ancestor": AncestorRecord,
 }
 
 
@@ -28,6 +30,8 @@ class State:
     node_types: Mapping[str, NodeTypeRecord] = field(default_factory=dict)
     plans: Mapping[str, PlanRecord] = field(default_factory=dict)
     tags: Mapping[str, TagRecord] = field(default_factory=dict)
+    ancestors: Mapping[str, AncestorRecord] = field(default_factory=dict)
+    descent: Descent = field(default_factory=Descent)
     format: int = FORMAT
     """That of the catalog that it was read from."""
 
@@ -49,7 +53,7 @@ class State:
         raise NotFoundError(f"the store has no {kind} {name!r}; {hint}")
 
     def data(self) -> State:
-        """Without its plans and tags."""
+        """Without its plans, tags and ancestry."""
         return State(self.version, self.tables, self.graphs, self.node_types)
 
     def only(self, names: Container[Any]) -> State:

@@ -13,7 +13,8 @@ from typing import TypeVar
 
 from ..errors import CorruptionError, InvalidInputError, StorageError
 from ..io import fs
-from . import blobs, locks
+from . import blobs, history, locks, temporary
+from .ancestry import Commit
 from .catalog import CATALOG_FILE, Catalog, refuse_newer
 from .records import blobs_in
 from .state import State
@@ -40,25 +41,41 @@ class Store:
     def __init__(self, root: Path) -> None:
         self.root, self.data = root, root / _DATA
         self.catalog = Catalog(root)
+        self._own_last: dict[int, Commit | None] = {}
+        """The last commit to the data that this handle made, by process."""
+
+    @staticmethod
+    def at(path: str | os.PathLike[str]) -> Store:
+        """From a path as a user gives it."""
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+            raise InvalidInputError(f"a store's path must name a folder, and {path!r} does not")
+        return Store(Path(os.path.realpath(os.path.expanduser(fs.local_path(path)))))
 
     def __reduce__(self) -> tuple:
         return Store, (self.root,)
 
     def _is_unborn(self) -> bool:
-        """Whether the folder is empty, or holds only what a creation that was cut short leaves."""
-        names = set(os.listdir(self.root))
+        """Whether the folder is empty, or holds only what a creation that was cut short, or a first pull, leaves."""
+        names = set(os.listdir(self.root)) - temporary.INCOMING_NAMES
         if not names:
             return True
         ours = names <= {_DATA, CATALOG_FILE, _MARKER_DRAFT, "commit-0"}
         return ours and self.data.is_dir() and not os.listdir(self.data)
 
+    def is_absent(self) -> bool:
+        """Whether a store may be created here."""
+        return not self.root.exists() or (self.root.is_dir() and self._is_unborn())
+
+    def make_folders(self) -> None:
+        for folder in reversed([self.root, *(parent for parent in self.root.parents if not parent.exists())]):
+            fs.make_folder(folder)
+            fs.sync_path(folder.parent)
+
     def create_if_absent(self) -> None:
         with fs.errors(f"create a store at {self.root}"):
-            if self.root.exists() and not (self.root.is_dir() and self._is_unborn()):
+            if not self.is_absent():
                 return
-            for folder in reversed([self.root, *(parent for parent in self.root.parents if not parent.exists())]):
-                fs.make_folder(folder)
-                fs.sync_path(folder.parent)
+            self.make_folders()
             fs.make_folder(self.data)
             fs.take_mode(self.data, self.root, is_folder=True)
             fs.sync_path(self.root)  # an empty data folder is what marks the files below as ours to replace
@@ -124,13 +141,18 @@ class Store:
 
     def commit(self, state: State, staging: Staging | None = None) -> State:
         """Makes `state` the next commit, durably. The caller is inside `writing`."""
+        earlier, process = self.catalog.last_read, os.getpid()
         state = dataclasses.replace(state, version=state.version + 1)
+        state = history.advanced(earlier, state, self._own_last.get(process))
         if staging:
             with fs.errors(f"sync {self.data}"):
                 fs.sync_path(self.data)
-            changed = tuple(record for _, _, record in state.since(self.catalog.last_read))
+            changed = tuple(record for _, _, record in state.since(earlier))
             staging.kept = {blob.id for blob in blobs_in(changed)}  # even a failure may now leave the commit in place
-        return self.catalog.write(state)
+        state = self.catalog.write(state)
+        if state.descent.commit and state.descent.commit.version == state.version:
+            self._own_last[process] = state.descent.commit
+        return state
 
     def collect(self, state: State, candidates: Iterable[int] | None = None) -> int:
         """Deletes the blobs, of `candidates` or of all, that neither `state` nor any handle needs."""

@@ -6,7 +6,8 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import xxhash
@@ -16,6 +17,8 @@ from ..io.files import Descriptor
 from . import blobs, locks
 
 _LOCK_ENDING = ".lock"  # of the file beside each folder, which its process keeps locked
+_INCOMING = "tmp-pull"
+INCOMING_NAMES = frozenset({_INCOMING, _INCOMING + _LOCK_ENDING})
 
 
 def _homes(root: Path) -> list[tuple[Path, str]]:
@@ -56,6 +59,37 @@ def folder(root: Path) -> Iterator[Path]:
             file.close()
 
 
+@contextlib.contextmanager
+def incoming(root: Path, make_root: Callable[[], None]) -> Iterator[Path]:
+    """Waits until no other pull runs, and gives the path of the folder for its downloads. Whatever the caller leaves
+    there stays for the next pull, or for gc."""
+    made = root / _INCOMING
+    lock = made.with_suffix(_LOCK_ENDING)
+
+    def open_lock(path: Path) -> int:
+        while True:
+            try:
+                return fs.open_to_lock(path, create=True)
+            except FileNotFoundError:  # again if a first pull that failed has taken it away
+                make_root()
+
+    while True:
+        with locks.opened(lock, open_lock) as fd:
+            with fs.errors(f"lock {lock}"):
+                fs.take_mode(fd, root)
+                while not locks.try_exclusive(fd):
+                    time.sleep(0.02)
+                if not os.fstat(fd).st_nlink:  # whoever had it before has removed it
+                    continue
+            try:
+                yield made
+            finally:
+                with contextlib.suppress(OSError):
+                    if not made.exists():
+                        fs.remove(lock)
+            return
+
+
 def remove_abandoned(root: Path) -> int:
     """Returns the bytes freed. Apart from the store, only this user's own are touched."""
     freed = 0
@@ -66,7 +100,8 @@ def remove_abandoned(root: Path) -> int:
                     continue
                 file = Descriptor(fs.open_to_lock(lock))
                 try:
-                    freed += _remove(lock) if locks.try_exclusive(file.fd) else 0
+                    if locks.try_exclusive(file.fd) and os.fstat(file.fd).st_nlink:  # or else the name is another's now
+                        freed += _remove(lock)
                 finally:
                     locks.unlock(file.fd)
                     file.close()

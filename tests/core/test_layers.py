@@ -12,14 +12,14 @@ import featuredb
 
 ROOT = Path(__file__).resolve().parents[2]
 LAYERS = [
-    {"errors", "_arrays", "_sizes", "_progress"},
+    {"errors", "_arrays", "_sizes", "_progress", "_urls"},
     {"io"},
     {"codecs"},
     {"storage"},
     {"schema", "declarations"},
     {"delivery"},
     {"plan", "stream", "sampling", "passes"},
-    {"database", "description", "snapshot", "transaction", "erasure", "table", "graph", "__init__"},
+    {"database", "description", "snapshot", "transaction", "erasure", "remote", "table", "graph", "__init__"},
     {"ingest", "loader"},
     {"adapters"},
 ]

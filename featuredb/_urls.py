@@ -1,0 +1,119 @@
+"""URLs of object storage: opening them with pyarrow, and keeping their secrets out of messages."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from .errors import Error, InvalidInputError, StorageError
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/(/?)")  # `Path` makes one slash of two
+_PUBLIC_OPTIONS = ("region", "scheme", "endpoint_override")
+_SHORTEST_SECRET = 4  # hiding shorter values would only garble a message
+_ONE_REQUEST_SINCE = 21  # the pyarrow whose URLs take allow_delayed_open
+_CAUSES = [
+    ("NO_SUCH_BUCKET|NoSuchBucket|ContainerNotFound", errno.ENOENT, "the bucket does not exist"),
+    (
+        "ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|ExpiredToken|InvalidToken|PERMISSION_DENIED|UNAUTHENTICATED"
+        "|AuthenticationFailed|AuthorizationFailure|HTTP status 40[13]",
+        errno.EACCES,
+        "the credentials were refused, or do not allow this",
+    ),
+    ("NETWORK_CONNECTION", errno.ECONNABORTED, "the server does not answer"),
+]
+
+
+def is_url(given: str | os.PathLike[str]) -> bool:
+    return _SCHEME.match(os.fspath(given).lstrip()) is not None
+
+
+def redacted(url: str | os.PathLike[str]) -> str:
+    """Without its user, password, query and fragment, even where these were not percent-encoded. A path is kept."""
+    text = os.fspath(url)
+    found = _SCHEME.match(text.lstrip())
+    if not found:
+        return text
+    user, _, rest = text.lstrip()[found.end() :].rpartition("@")
+    if "?" in user or "#" in user:  # so the @ may end a password or lie in the query
+        return f"{found[0]}..."
+    if found[1].lower() == "file" and user:
+        rest = f"{user}@{rest}"
+    return found[0] + re.split("[?#]", rest)[0]
+
+
+def _secrets_in(url: str) -> list[str]:
+    """Longest first, since one may hold another."""
+    user = url.partition(":/")[2].lstrip("/").rpartition("@")[0]
+    options = [option.partition("=") for option in url.partition("?")[2].split("&")]
+    found = [*user.split(":"), *(value for name, _, value in options if name not in _PUBLIC_OPTIONS)]
+    found += [unquote(secret) for secret in found]
+    return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def _scrubbed(message: str, url: str) -> str:
+    message = message.replace(url, redacted(url))
+    for secret in _secrets_in(url) if is_url(url) else ():
+        message = message.replace(secret, "***")
+    return " ".join(message.split())
+
+
+@contextlib.contextmanager
+def errors(action: str, url: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns pyarrow's errors into a StorageError, "cannot ACTION URL: ...", that has none of the URL's secrets."""
+    import pyarrow
+
+    try:
+        yield
+    except (OSError, pyarrow.ArrowException) as error:
+        if isinstance(error, Error | MemoryError):
+            raise
+        code = getattr(error, "errno", None) or errno.EIO
+        said = _scrubbed(getattr(error, "strerror", None) or str(error), os.fspath(url))
+        for pattern, known_code, cause in _CAUSES:
+            if re.search(pattern, said):
+                code = known_code
+                said = f"{cause} ({said})"
+                break
+        raise StorageError(code, f"cannot {action} {redacted(url)}: {said}") from None  # the cause may quote the URL
+
+
+def filesystem_of(url: str | os.PathLike[str]) -> tuple[FileSystem, str]:
+    """The file system of a URL or of a local path, and the path in it. pyarrow finds the credentials, and asks AWS for
+    the region of an s3:// URL that gives neither `region` nor `endpoint_override`."""
+    import pyarrow
+    import pyarrow.fs
+
+    text = os.fspath(url) if isinstance(url, str | os.PathLike) else None
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise InvalidInputError("a URL must be text such as s3://bucket/folder, or a folder's path")
+    found = _SCHEME.match(text.strip())
+    if not found:
+        return pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+    scheme = found[1].lower()
+    text = scheme + text.strip()[len(scheme) :]
+    if scheme != "file" and not found[2]:
+        raise InvalidInputError(f"{redacted(text)} has one slash after {scheme}:, not two; give a URL as a str")
+    if re.match(r"[^/]*://[^/:@?]*:[^@]*[/?#][^@]*@", text):
+        raise InvalidInputError(f"{redacted(text)} has a /, ? or # in its password; write those as %2F, %3F and %23")
+    if (
+        scheme == "s3"
+        and "allow_delayed_open" not in text
+        and int(pyarrow.__version__.split(".")[0]) >= _ONE_REQUEST_SINCE
+    ):
+        text += f"{'&' if '?' in text else '?'}allow_delayed_open=true"  # a small object takes one request, not three
+    try:
+        with errors("open", text):
+            filesystem, path = pyarrow.fs.FileSystem.from_uri(text)
+    except StorageError as error:
+        if isinstance(error.__context__, pyarrow.ArrowInvalid):
+            raise InvalidInputError(f"{error.strerror}; a URL is such as s3://bucket/folder") from None
+        raise
+    return filesystem, path.rstrip("/") or path

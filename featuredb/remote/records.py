@@ -1,0 +1,177 @@
+"""What a remote holds: an index of its versions, a manifest for each, and the pieces of their blobs."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import xxhash
+
+from ..errors import CorruptionError, StorageError
+from ..io.native import PAGE_BYTES, page_ceil
+from ..storage.ancestry import AncestorRecord, Commit, Descent, ErasureMark
+from ..storage.encoding import decode, encode, require
+from ..storage.records import Blob, GraphRecord, NodeTypeRecord, TableRecord, blobs_in
+from ..storage.state import FORMAT, State
+from ..storage.store import check_name
+
+T = TypeVar("T")
+
+OBJECTS = "objects"
+OBJECT_NAME = re.compile(r"([0-9]{1,19})-([0-9a-f]{16})-(manifest|[0-9]+)(\.[0-9a-f]+\.draft)?")
+PIECE_BYTES = 8 << 20  # part of the format. pyarrow sends up to 10 MiB in one request, which a kill cannot cut in two
+SUM_BYTES = 8
+
+
+class Piece(NamedTuple):
+    """One object: some pages of a blob, and then their checksums."""
+
+    blob: Blob
+    number: int
+
+    @property
+    def offset(self) -> int:
+        return self.number * PIECE_BYTES
+
+    @property
+    def data_bytes(self) -> int:
+        return min(PIECE_BYTES, page_ceil(self.blob.nbytes) - self.offset)
+
+    @property
+    def first_page(self) -> int:
+        return self.offset // PAGE_BYTES
+
+    @property
+    def nbytes(self) -> int:
+        return self.data_bytes + self.data_bytes // PAGE_BYTES * SUM_BYTES
+
+
+def pieces_of(blob: Blob) -> Iterator[Piece]:
+    return (Piece(blob, number) for number in range(-(-blob.nbytes // PIECE_BYTES)))
+
+
+def blobs_of(state: State) -> list[Blob]:
+    """Those of its data, each once."""
+    return list(dict.fromkeys(blobs_in((*state.tables.values(), *state.graphs.values(), *state.node_types.values()))))
+
+
+@dataclass(frozen=True)
+class VersionRecord:
+    manifest: int
+    commit: Commit
+    version: int
+    pushed: str
+    tag: str = ""
+    holds_erased: bool = False
+
+
+@dataclass(frozen=True)
+class IndexRecord:
+    origin: int = 0
+    versions: tuple[VersionRecord, ...] = ()
+    newest: int = 0
+    """The manifest of the last push without a tag."""
+    newest_commit: Commit | None = None
+    """Its commit, which the next such push must descend from even if a prune has removed it."""
+    erasures: tuple[ErasureMark, ...] = ()
+    has_erased_leftovers: bool = False
+    """An unfinished push from before an erasure has left objects."""
+    generation: int = 0
+    """Counts the prunes. A new object's name begins with it, so that no name that a prune may delete is used again."""
+    survivors: dict[str, int] = field(default_factory=dict, hash=False)
+    """The generation of each blob and manifest that the last prune kept, by id."""
+
+    def generation_of(self, object_id: int) -> int:
+        return self.survivors.get(f"{object_id:016x}", self.generation)
+
+    def name_of(self, object_id: int, part: int | str) -> str:
+        return f"{OBJECTS}/{self.generation_of(object_id)}-{object_id:016x}-{part}"
+
+    def condemns(self, name: re.Match[str]) -> bool:
+        """Whether neither this index nor any later one can need the object."""
+        generation = int(name[1])
+        return generation < self.generation and (bool(name[4]) or generation != self.survivors.get(name[2]))
+
+    def find(self, tag: str | None) -> VersionRecord | None:
+        if tag is None:
+            return next((listed for listed in self.versions if listed.manifest == self.newest), None)
+        return next((listed for listed in self.versions if listed.tag == tag), None)
+
+
+@dataclass(frozen=True)
+class ManifestRecord:
+    """A version's part of the catalog. It names files by their ids alone."""
+
+    version: int
+    tables: dict[str, TableRecord]
+    graphs: dict[str, GraphRecord]
+    node_types: dict[str, NodeTypeRecord]
+    descent: Descent
+    ancestors: dict[str, AncestorRecord]
+    created: str = ""
+    """When its tag was made."""
+
+    def __post_init__(self) -> None:
+        require(self.descent.commit, "it has no commit")
+        require(all(re.fullmatch("[0-9]{12}", name) for name in self.ancestors), "its ancestors are misnamed")
+        for name in (*self.tables, *self.graphs, *filter(None, self.node_types)):
+            check_name(name)
+        blobs = blobs_of(self.state)
+        for blob in blobs:
+            path = blob.relative_path if blob.path is None else blob.path
+            require(path is None, f"it names the path {path!r:.200}, outside the store")
+        require(len({blob.id for blob in blobs}) == len(blobs), "it gives one file two sizes")
+
+    @staticmethod
+    def of(state: State, created: str) -> ManifestRecord:
+        """An attached file becomes one of the version's own. Its checksums serve as they are."""
+        return ManifestRecord(
+            state.version,
+            _detached(dict(state.tables)),
+            dict(state.graphs),
+            _detached(dict(state.node_types)),
+            state.descent,
+            dict(state.ancestors),
+            created,
+        )
+
+    @property
+    def state(self) -> State:
+        return State(
+            self.version, self.tables, self.graphs, self.node_types, ancestors=self.ancestors, descent=self.descent
+        )
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, Blob):
+        return Blob(value.id, value.nbytes)
+    if not any(blob.path for blob in blobs_in(value)):
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(_detached, value))
+    if isinstance(value, dict):
+        return {name: _detached(item) for name, item in value.items()}
+    return dataclasses.replace(value, **_detached(vars(value)))
+
+
+def sealed(record: IndexRecord | ManifestRecord, record_id: int) -> bytes:
+    """A line with the checksum, then a line of JSON."""
+    body = json.dumps({"format": FORMAT, **encode(record)}, separators=(",", ":")).encode() + b"\n"
+    return xxhash.xxh3_64_hexdigest(body, seed=record_id).encode() + b"\n" + body
+
+
+def unsealed(kind: type[T], data: bytes, record_id: int, where: str) -> T:
+    checksum, _, body = data.partition(b"\n")
+    try:
+        require(xxhash.xxh3_64_hexdigest(body, seed=record_id).encode() == checksum, "it does not match its checksum")
+        fields = json.loads(body)
+        if (number := decode(int, fields["format"])) > FORMAT:
+            limit = f"this featuredb reads up to version {FORMAT}"
+            raise StorageError(f"{where} has format version {number}, and {limit}; upgrade featuredb")
+        return decode(kind, fields)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise CorruptionError(f"{where} is damaged: {error}", where) from None

@@ -1,0 +1,70 @@
+"""Moving many objects at once, with one buffer for each thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+import numpy as np
+
+from .._arrays import whole_number
+from .._progress import tracked
+from ..errors import InvalidInputError
+from ..io.buffers import aligned_bytes
+from ..io.native import PAGE_BYTES
+from .records import PIECE_BYTES, SUM_BYTES, Piece
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_THREADS = 256
+
+
+def check_threads(threads: object) -> int:
+    count = whole_number(threads, "threads", minimum=1)
+    if count > _MOST_THREADS:
+        raise InvalidInputError(f"threads must be at most {_MOST_THREADS}, not {count}")
+    return count
+
+
+def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
+    """The results, as they come. `items` is pulled only a little ahead, and no thread outlives an error."""
+    pool = ThreadPoolExecutor(threads, "featuredb-remote")
+    running: set[Future[R]] = set()
+    try:
+        for item in items:
+            if len(running) >= 2 * threads:
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                yield from (future.result() for future in done)
+            running.add(pool.submit(work, item))
+        while running:
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            yield from (future.result() for future in done)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _mebibytes(piece: Piece) -> int:
+    return round(piece.data_bytes / (1 << 20))
+
+
+def move(
+    work: Callable[[Piece, np.ndarray], None], pieces: list[Piece], label: str, threads: int, progress: bool | None
+) -> None:
+    """Calls `work` with each piece, and with page-aligned room for its object."""
+    own = threading.local()
+
+    def with_buffer(piece: Piece) -> Piece:
+        if not hasattr(own, "buffer"):
+            own.buffer = aligned_bytes(PIECE_BYTES + PIECE_BYTES // PAGE_BYTES * SUM_BYTES)
+        work(piece, own.buffer[: piece.nbytes])
+        return piece
+
+    done = each(with_buffer, pieces, threads)
+    try:
+        for _ in tracked(done, f"{label}, MiB", progress, sum(map(_mebibytes, pieces)), _mebibytes) if pieces else ():
+            pass
+    finally:
+        done.close()
