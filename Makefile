@@ -49,7 +49,7 @@ sanitize-threads: install
 		-q -s $(abspath $(THREADED_TESTS))
 
 campaign: install
-	FEATUREDB_CAMPAIGN=1 $(BIN)/python -m pytest -q -s tests/reliability tests/native
+	FEATUREDB_CAMPAIGN=1 $(BIN)/python -m pytest -q -s tests/reliability tests/native tests/remote
 
 install: $(VENV)/installed
 

@@ -97,10 +97,11 @@ class _Pull:
         return True
 
     def _collect(self, state: State) -> None:
-        """What a reader or a kill kept the last pull from freeing. It waits for no writer."""
+        """What a reader or a kill kept the last pull from finishing. It waits for no writer."""
         with fs.errors(f"list {self._store.data}"):
             has_garbage = blobs.ids_on_disk(self._store.data) - state.blob_ids()
-        if has_garbage:
+            is_settled = self._store.catalog.stamps() == [state.version]
+        if has_garbage or not is_settled:
             with contextlib.suppress(LockedError), self._store.writing(timeout=0) as newest:
                 self._store.collect(newest)
 

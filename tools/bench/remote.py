@@ -19,8 +19,8 @@ from .workload import Workload
 
 _SHARE = 0.001
 _CHUNK_ROWS = 1 << 16
-_CHUNKS = {"copy_files, 8 MiB": 8 << 20, "copy_files, 64 MiB": 64 << 20}
-"""Its default of 1 MiB is slower. Each ratio is to the faster of these."""
+_CHUNKS = {f"copy_files, {count} MiB": count << 20 for count in (1, 8, 64)}
+"""Each ratio is to the fastest of these."""
 
 
 def _source(workload: Workload, path: Path) -> featuredb.Database:
