@@ -35,25 +35,30 @@ def is_url(given: str | os.PathLike[str]) -> bool:
     return _SCHEME.match(os.fspath(given).lstrip()) is not None
 
 
+def _credentials(url: str) -> str:
+    """All that may be a user and a password, even where these were not percent-encoded."""
+    before = url.partition(":/")[2].removeprefix("/").rpartition("@")[0]
+    return "" if re.fullmatch("[^:?#]*/[^:?#]*", before) else before  # that @ is in the path
+
+
 def redacted(url: str | os.PathLike[str]) -> str:
-    """Without its user, password, query and fragment, even where these were not percent-encoded. A path is kept."""
-    text = os.fspath(url)
-    found = _SCHEME.match(text.lstrip())
+    """Without its user, password, query and fragment. A local path is kept."""
+    text = os.fspath(url).lstrip()
+    found = _SCHEME.match(text)
     if not found:
-        return text
-    user, _, rest = text.lstrip()[found.end() :].rpartition("@")
-    if "?" in user or "#" in user:  # so the @ may end a password or lie in the query
+        return os.fspath(url)
+    credentials = _credentials(text)
+    if re.search("[/?#]", credentials):  # so the @ may end a password, or lie in the path or the query
         return f"{found[0]}..."
-    if found[1].lower() == "file" and user:
-        rest = f"{user}@{rest}"
+    rest = text[found.end() :].removeprefix(f"{credentials}@")
     return found[0] + re.split("[?#]", rest)[0]
 
 
 def _secrets_in(url: str) -> list[str]:
     """Longest first, since one may hold another."""
-    user = url.partition(":/")[2].lstrip("/").rpartition("@")[0]
     options = [option.partition("=") for option in url.partition("?")[2].split("&")]
-    found = [*user.split(":"), *(value for name, _, value in options if name not in _PUBLIC_OPTIONS)]
+    found = [value for name, _, value in options if name not in _PUBLIC_OPTIONS]
+    found += re.split("[:@/?#]", _credentials(url))
     found += [unquote(secret) for secret in found]
     return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
 

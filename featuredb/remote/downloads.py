@@ -35,6 +35,12 @@ def _files(folder: Path, blob: Blob) -> dict[Path, int]:
     return {data_path(folder, blob.id): blob.file_bytes, sums_path(folder, blob.id): sums_bytes}
 
 
+def is_in(folder: Path, blob: Blob) -> bool:
+    """By its files' sizes."""
+    with fs.errors(f"list {folder}"):
+        return all(path.is_file() and path.stat().st_size == nbytes for path, nbytes in _files(folder, blob).items())
+
+
 def _prepare(folder: Path, blobs: list[Blob]) -> None:
     """Gives each file its size. It keeps what an earlier pull left of them, and nothing else."""
     files = {path: nbytes for blob in blobs for path, nbytes in _files(folder, blob).items()}
@@ -89,7 +95,7 @@ def download(
             pass
 
 
-def has_progress(folder: Path) -> bool:
+def has_arrivals(folder: Path) -> bool:
     """Whether any blob's first piece has arrived."""
     for path in folder.glob("*.sum"):
         with path.open("rb") as file:

@@ -63,8 +63,10 @@ class _Pull:
         for blob in filter(needed.__contains__, blobs_of(target.manifest.state)):
             try:
                 self._pins.append(blobs.pin(self._store.data, blob))
-                blobs.open_blob(self._store.data, blob)
-            except CorruptionError:
+                is_there = downloads.is_in(self._store.data, blob)
+            except blobs.MissingFileError:
+                is_there = False
+            if not is_there:
                 missing.append(blob)
         return missing
 
@@ -127,7 +129,7 @@ class _Pull:
             self._adopt(target, folder)
         except Error as error:
             may_pass = isinstance(error, StorageError) and not isinstance(error, CorruptionError)
-            if not was_begun and not (may_pass and downloads.has_progress(folder)):
+            if not was_begun and not (may_pass and downloads.has_arrivals(folder)):
                 shutil.rmtree(folder, ignore_errors=True)
             raise
         finally:

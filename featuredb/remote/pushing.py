@@ -16,14 +16,15 @@ import numpy as np
 from .. import schema
 from ..erasure import predates_erasure
 from ..errors import CorruptionError, DivergedError, InvalidInputError, StorageError
-from ..storage import blobs, history
+from ..storage import history
 from ..storage.ancestry import ErasureMark
 from ..storage.records import new_id
 from ..storage.state import State
 from ..storage.store import Store, check_name
-from . import log, transfers, uploads, versions
+from . import log, transfers, versions
 from .bucket import Bucket
-from .records import OBJECTS, IndexRecord, ManifestRecord, VersionRecord, blobs_of, pieces_of, sealed
+from .records import OBJECTS, IndexRecord, VersionRecord, pieces_of, sealed
+from .uploads import Outgoing
 from .versions import RemoteVersion
 
 _MOST_STARTS = 5
@@ -62,15 +63,14 @@ class _Push:
         if self._sent.descent.commit is None:
             raise InvalidInputError(f"{store.root} is empty, so there is nothing to push")
         self._commit = self._sent.descent.commit
-        self._pins = [blobs.pin(store.data, blob) for blob in blobs_of(self._sent)]
-        self._manifest = ManifestRecord.of(self._sent, "" if tag is None else state.tags[tag].created)
+        self._outgoing = Outgoing(store.data, self._sent, "" if tag is None else state.tags[tag].created)
         self._manifest_id = new_id()
         self._objects: dict[re.Match[str], int] = {}
         self._lacks_erasure = tag is not None and self._has_fewer_erased()
         self.sent_bytes = 0
 
     def close(self) -> None:
-        self._pins.clear()
+        self._outgoing.close()
 
     def _has_fewer_erased(self) -> bool:
         """Earlier releases left no mark of an erasure, but the schema lists the nodes."""
@@ -122,14 +122,14 @@ class _Push:
         self._refuse_divergence(index)
         self._objects = versions.list_objects(self._bucket)
         sizes = {f"{OBJECTS}/{name[0]}": nbytes for name, nbytes in self._objects.items()}
-        pieces = (piece for blob in blobs_of(self._sent) for piece in pieces_of(blob))
+        pieces = (piece for blob in self._outgoing.blobs for piece in pieces_of(blob))
         missing = [piece for piece in pieces if sizes.get(index.name_of(piece.blob.id, piece.number)) != piece.nbytes]
-        uploads.upload(self._bucket, index, self._store.data, missing, self._threads, progress)
+        self._outgoing.send(self._bucket, index, missing, self._threads, progress)
         self.sent_bytes += sum(piece.nbytes for piece in missing)
         if listed := self._own_version(index):
             self._manifest_id = listed.manifest
         if not (listed and self._is_sound(index, listed)):
-            manifest = sealed(self._manifest, self._manifest_id)
+            manifest = sealed(self._outgoing.manifest, self._manifest_id)
             self._bucket.write(index.name_of(self._manifest_id, "manifest"), manifest)
             self.sent_bytes += len(manifest)
 
@@ -146,7 +146,7 @@ class _Push:
                 return listed, True, set()
             return listed, predates_erasure(manifest.state, marks), versions.ids_in(manifest, listed)
 
-        holders, needed = set(), {self._manifest_id, *(blob.id for blob in blobs_of(self._sent))}
+        holders, needed = set(), {self._manifest_id, *(blob.id for blob in self._outgoing.blobs)}
         for listed, is_holder, ids in transfers.each(examined, index.versions, self._threads):
             needed |= ids
             if is_holder:
@@ -194,10 +194,9 @@ def _refuse_foreign(bucket: Bucket) -> None:
         raise InvalidInputError(f"{bucket.url} holds other things, such as {others[0]!r}; push to a folder of its own")
 
 
-def _published(store: Store, bucket: Bucket, attempt: _Push, earlier: log.Numbered) -> IndexRecord | None:
+def _published(store: Store, bucket: Bucket, attempt: _Push, generation: int) -> IndexRecord | None:
     """None if the push must start again: its version has nodes that were erased meanwhile, or a prune may have
     deleted what it sent."""
-    generation = earlier.record.generation
     while True:
         earlier = log.read(bucket)
         is_outdated = store.catalog.read().descent.erasures != attempt.newest.descent.erasures
@@ -231,7 +230,7 @@ def push(
                 continue
             attempt.sent_bytes = sent_bytes
             attempt.upload(earlier.record, progress)
-            if index := _published(store, bucket, attempt, earlier):
+            if index := _published(store, bucket, attempt, earlier.record.generation):
                 return attempt.finished(index)
             sent_bytes = attempt.sent_bytes
     raise StorageError(

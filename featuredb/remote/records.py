@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import xxhash
 
@@ -126,36 +125,11 @@ class ManifestRecord:
             require(path is None, f"it names the path {path!r:.200}, outside the store")
         require(len({blob.id for blob in blobs}) == len(blobs), "it gives one file two sizes")
 
-    @staticmethod
-    def of(state: State, created: str) -> ManifestRecord:
-        """An attached file becomes one of the version's own. Its checksums serve as they are."""
-        return ManifestRecord(
-            state.version,
-            _detached(dict(state.tables)),
-            dict(state.graphs),
-            _detached(dict(state.node_types)),
-            state.descent,
-            dict(state.ancestors),
-            created,
-        )
-
     @property
     def state(self) -> State:
         return State(
             self.version, self.tables, self.graphs, self.node_types, ancestors=self.ancestors, descent=self.descent
         )
-
-
-def _detached(value: Any) -> Any:
-    if isinstance(value, Blob):
-        return Blob(value.id, value.nbytes)
-    if not any(blob.path for blob in blobs_in(value)):
-        return value
-    if isinstance(value, tuple):
-        return tuple(map(_detached, value))
-    if isinstance(value, dict):
-        return {name: _detached(item) for name, item in value.items()}
-    return dataclasses.replace(value, **_detached(vars(value)))
 
 
 def sealed(record: IndexRecord | ManifestRecord, record_id: int) -> bytes:

@@ -75,7 +75,8 @@ def advanced(earlier: State, state: State, own_last: Commit | None) -> State:
             commit = Commit(new_id(), state.version)
     marks = tuple(mark if mark.commit else dataclasses.replace(mark, commit=commit) for mark in state.descent.erasures)
     for name, tag in state.tags.items():
-        if tag is not earlier.tags.get(name):
+        known = earlier.tags.get(name)
+        if tag is not known and tag != known:
             state = state.changed("tag", name, dataclasses.replace(tag, commit=commit))
     descent = Descent(descent.origin or commit.writer, commit, descent.pulled, marks)
     return dataclasses.replace(state, descent=descent, ancestors=ancestors)

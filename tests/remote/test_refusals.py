@@ -234,7 +234,9 @@ def test_other_mistakes_with_a_url(source, s3, copy, capsys):
 @pytest.mark.parametrize(
     ("url", "shown"),
     [
-        ("s3://key:se/cr@et@bucket/g?region=x", "s3://bucket/g"),
+        ("s3://key:secr@et@bucket/g?region=x", "s3://bucket/g"),
+        ("s3://key:se/cr@et@bucket/g?region=x", "s3://..."),
+        ("s3://bucket/me@work", "s3://bucket/me@work"),
         ("abfs://account/box/g?sig=secret#more", "abfs://account/box/g"),
         ("gs://bucket/g?token=a@secret", "gs://..."),
         ("file:///data/me@work/g", "file:///data/me@work/g"),

@@ -82,20 +82,20 @@ def test_a_push_writes_nothing_to_its_store_and_waits_for_no_writer(source, remo
     assert_pulls(remote.with_name("other"), copy, expected)
 
 
-def test_an_attached_file_travels_without_its_path(db, remote, copy, tmp_path, rng):
-    np.save(tmp_path / "private-name.npy", rows := random_rows(rng, 333, (7,)))
+def test_an_attached_file_travels_as_its_rows_alone(db, remote, copy, tmp_path, rng, small_pieces):
+    rows = random_rows(rng, 3333, (7,))
+    (tmp_path / "private-name").write_bytes(b"private head" + rows.tobytes() + b"private tail")
     with db.write() as tx:
-        tx.attach("x", tmp_path / "private-name.npy")
+        tx.attach("x", tmp_path / "private-name", dtype=rows.dtype, shape=rows.shape, offset=12)
     db.push(remote)
     pulled = assert_pulls(remote, copy, data_of(db))
-    assert not holds(remote, b"private-name") and pulled.info()["tables"]["x"]["attached"] is None
+    assert not holds(remote, b"private") and pulled.info()["tables"]["x"]["attached"] is None
     assert_same(pulled["x"].view(), rows)
-    for io in ("pread", "mmap"):
-        assert_same(pulled.table("x", io)[[332, 0]], rows[[332, 0]])
+    assert db.push(remote).sent_bytes == 0
     with pulled.write() as tx:
         tx.append("x", rows[:2])
     pulled.push(remote)
-    (tmp_path / "private-name.npy").unlink()
+    (tmp_path / "private-name").unlink()
     assert_pulls(remote, db.path, data_of(pulled))
 
 
