@@ -17,7 +17,7 @@ from ..storage.blobs import data_path, sums_path
 from ..storage.records import Blob
 from . import transfers
 from .bucket import Bucket
-from .records import SUM_BYTES, IndexRecord, Piece, pieces_of
+from .records import SUM_BYTES, BlobPiece, IndexRecord, pieces_of
 
 
 @contextlib.contextmanager
@@ -60,7 +60,7 @@ def _prepare(folder: Path, blobs: list[Blob]) -> None:
             os.close(fd)
 
 
-def _fetch(bucket: Bucket, name: str, folder: Path, piece: Piece, buffer: np.ndarray) -> None:
+def _fetch(bucket: Bucket, name: str, folder: Path, piece: BlobPiece, buffer: np.ndarray) -> None:
     blob_id = piece.blob.id
     pages, sums = buffer[: piece.data_bytes], buffer[piece.data_bytes :]
     sums_offset = piece.first_page * SUM_BYTES
@@ -85,7 +85,7 @@ def download(
 ) -> None:
     """Leaves them whole and durable in `folder`."""
 
-    def fetch(piece: Piece, buffer: np.ndarray) -> None:
+    def fetch(piece: BlobPiece, buffer: np.ndarray) -> None:
         _fetch(bucket, index.name_of(piece.blob.id, piece.number), folder, piece, buffer)
 
     with fs.errors(f"write to {folder}"):

@@ -26,7 +26,7 @@ PIECE_BYTES = 8 << 20  # part of the format. pyarrow sends up to 10 MiB in one r
 SUM_BYTES = 8
 
 
-class Piece(NamedTuple):
+class BlobPiece(NamedTuple):
     """One object: some pages of a blob, and then their checksums."""
 
     blob: Blob
@@ -49,8 +49,8 @@ class Piece(NamedTuple):
         return self.data_bytes + self.data_bytes // PAGE_BYTES * SUM_BYTES
 
 
-def pieces_of(blob: Blob) -> Iterator[Piece]:
-    return (Piece(blob, number) for number in range(-(-blob.nbytes // PIECE_BYTES)))
+def pieces_of(blob: Blob) -> Iterator[BlobPiece]:
+    return (BlobPiece(blob, number) for number in range(-(-blob.nbytes // PIECE_BYTES)))
 
 
 def blobs_of(state: State) -> list[Blob]:

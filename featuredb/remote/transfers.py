@@ -14,7 +14,7 @@ from .._progress import tracked
 from ..errors import InvalidInputError
 from ..io.buffers import aligned_bytes
 from ..io.native import PAGE_BYTES
-from .records import PIECE_BYTES, SUM_BYTES, Piece
+from .records import PIECE_BYTES, SUM_BYTES, BlobPiece
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -46,17 +46,21 @@ def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[
         pool.shutdown(cancel_futures=True)
 
 
-def _mebibytes(piece: Piece) -> int:
+def _mebibytes(piece: BlobPiece) -> int:
     return round(piece.data_bytes / (1 << 20))
 
 
 def move(
-    work: Callable[[Piece, np.ndarray], None], pieces: list[Piece], label: str, threads: int, progress: bool | None
+    work: Callable[[BlobPiece, np.ndarray], None],
+    pieces: list[BlobPiece],
+    label: str,
+    threads: int,
+    progress: bool | None,
 ) -> None:
     """Calls `work` with each piece, and with page-aligned room for its object."""
     own = threading.local()
 
-    def with_buffer(piece: Piece) -> Piece:
+    def with_buffer(piece: BlobPiece) -> BlobPiece:
         if not hasattr(own, "buffer"):
             own.buffer = aligned_bytes(PIECE_BYTES + PIECE_BYTES // PAGE_BYTES * SUM_BYTES)
         work(piece, own.buffer[: piece.nbytes])

@@ -20,7 +20,7 @@ from ..storage.records import Blob, Segment, TableRecord
 from ..storage.state import State
 from . import transfers
 from .bucket import Bucket
-from .records import IndexRecord, ManifestRecord, Piece, blobs_of
+from .records import BlobPiece, IndexRecord, ManifestRecord, blobs_of
 
 
 class Outgoing:
@@ -54,7 +54,7 @@ class Outgoing:
         return dataclasses.replace(table, segments=tuple(segments))
 
     def send(
-        self, bucket: Bucket, index: IndexRecord, pieces: list[Piece], threads: int, progress: bool | None
+        self, bucket: Bucket, index: IndexRecord, pieces: list[BlobPiece], threads: int, progress: bool | None
     ) -> None:
         opening = threading.Lock()
 
@@ -63,7 +63,7 @@ class Outgoing:
             file = open_blob(self._folder, blob)
             return file, choose_backend("auto", [file], may_map=False)
 
-        def send_one(piece: Piece, buffer: np.ndarray) -> None:
+        def send_one(piece: BlobPiece, buffer: np.ndarray) -> None:
             attached = self._attached.get(piece.blob.id)
             with opening:
                 file, backend = opened(attached.blob if attached else piece.blob)

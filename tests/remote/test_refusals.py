@@ -57,7 +57,9 @@ def test_refused_credentials(source, server, s3, copy):
         server.request("POST", "moto-api/reset-auth", b"inf")
 
 
-def test_a_server_that_does_not_answer(server, copy):
+def test_a_server_that_does_not_answer(server, copy, monkeypatch):
+    monkeypatch.setenv("AWS_RETRY_MODE", "standard")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         url = server.url("bucket/g").replace(server.endpoint, f"127.0.0.1:{deaf.getsockname()[1]}")
