@@ -28,7 +28,11 @@ class MissingObjectError(CorruptionError):
 class Bucket:
     """`action` completes "cannot ... URL" in its errors."""
 
-    def __init__(self, url: str | os.PathLike[str], action: str) -> None:
+    def __init__(self, url: str | os.PathLike[str], action: str, threads: int) -> None:
+        import pyarrow
+
+        if pyarrow.io_thread_count() < threads:  # they do the uploading, and their count bounds the connections
+            pyarrow.set_io_thread_count(threads)
         self._files, self._root = _urls.filesystem_of(url)
         self._url, self._action = url, action
         self.url = _urls.redacted(url).rstrip("/")

@@ -58,7 +58,7 @@ def prune(
         raise InvalidInputError(f"drop_tags must be a list of names, not {drop_tags!r:.60}")
     dropped_tags = [check_name(tag) for tag in drop_tags]
     threads = transfers.check_threads(threads)
-    bucket = Bucket(url, "prune")
+    bucket = Bucket(url, "prune", threads)
     while True:
         earlier = versions.existing_index(bucket)
         try:

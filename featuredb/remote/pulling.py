@@ -189,7 +189,7 @@ def pull(
     copies = None if copies is None else one_of(copies, ("drop", "keep"), "copies")
     threads = transfers.check_threads(threads)
     store = Store.at(path)
-    bucket = Bucket(url, "pull from")
+    bucket = Bucket(url, "pull from", threads)
     pulling = _Pull(bucket, store, Wish(bucket.url, store.root, tag, copies), threads, progress)
     pulling.run()
     for warning in pulling.warnings:

@@ -217,7 +217,7 @@ def push(
 ) -> Pushed:
     tag = None if tag is None else check_name(tag)
     threads = transfers.check_threads(threads)
-    bucket = Bucket(url, "push to")
+    bucket = Bucket(url, "push to", threads)
     sent_bytes = 0
     for _ in range(_MOST_STARTS):
         earlier = log.read(bucket)

@@ -19,8 +19,9 @@ from .workload import Workload
 
 _SHARE = 0.001
 _CHUNK_ROWS = 1 << 16
-_CHUNKS = {f"copy_files, {count} MiB": count << 20 for count in (1, 8, 64)}
-"""Each ratio is to the fastest of these."""
+_IO_THREADS = 32  # more than there are files: copy_files shares them with its own background writes
+_CHUNKS = {f"copy_files, {count} MiB": count << 20 for count in (8, 64)}
+"""Each ratio is to the faster of these."""
 
 
 def _source(workload: Workload, path: Path) -> featuredb.Database:
@@ -71,6 +72,7 @@ def transfers(workload: Workload, url: str | None, folder: Path, repeats: int) -
     """It works in a new folder under `url`, or else under `folder`, and removes that."""
     import pyarrow.fs
 
+    pyarrow.set_io_thread_count(_IO_THREADS)
     db, copy = _source(workload, folder / "source.fdb"), folder / "copy.fdb"
     base, mark, query = (url or (folder / "remote").as_uri()).partition("?")
     base = f"{base.rstrip('/')}/featuredb-bench-{secrets.token_hex(4)}"
