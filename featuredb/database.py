@@ -27,6 +27,7 @@ from .plan.handle import Plan
 from .remote.pushing import Pushed, push
 from .snapshot import Names, Snapshot
 from .storage import edits, indexes, merging, temporary, verify
+from .storage.meanings import Propagation
 from .storage.records import Origin, TagRecord
 from .storage.state import State
 from .storage.store import Store, check_name
@@ -256,7 +257,7 @@ class Database(Names):
                 replace,
                 Threads(threads),
             )
-            tx._put_derived(made, table, graph, weight)
+            tx._put_propagated(made, Propagation(table, graph, norm, int(hops or len(made)), bool(self_loops), weight))
         return self.table([*made][-1])
 
     def temporary_folder(self) -> AbstractContextManager[Path]:
