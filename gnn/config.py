@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, fields
+from collections.abc import Container
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import featuredb as fdb
@@ -103,6 +104,7 @@ class Config:
 
     samples: int = _setting(100, int, "nodes that a layer-wise sampler adds to each layer", least=1)
     fanout: int = _setting(10, int, "neighbours that the node-wise sampler draws for each node", least=1)
+    last_hop: bool = _setting(False, bool, "graphsage trains with each node's stored mean in place of the last hop")
     negatives: int = _setting(1, int, "negative pairs for each edge, in link prediction", least=1)
     batch_size: int = _setting(256, int, "nodes or edges in a batch, on each rank", least=1)
     batching: str = _setting(
@@ -126,6 +128,7 @@ class Config:
     average: float = _setting(0.99, float, "decay of the running average of weights; 0 for none", least=0, below=1)
     epochs: int = _setting(200, int, "the most epochs", least=1)
     patience: int = _setting(10, int, "stop after this many epochs without a better validation score", least=1)
+    checkpoint_steps: int = _setting(0, int, "also save the checkpoint every so many steps; 0 for never", least=0)
     seed: int = _setting(0, int, "fixes weights, batches and dropout", least=0, below=2**63)
     device: str = _setting("cpu", str, "cpu, cuda or cuda:N")
     precision: str = _setting("float32", str, "of activations; weights stay float32", choices=("float32", "bfloat16"))
@@ -151,7 +154,7 @@ class Config:
             if value is None and setting.default is None:
                 continue
             kind = rules["kind"]
-            if not isinstance(value, kind) and not (isinstance(value, int) and _takes_int(setting.name, kind)):
+            if not isinstance(value, (kind, int) if kind is float or setting.name in BUDGETS else kind):
                 raise fdb.InvalidInputError(f"{setting.name} must be of type {kind.__name__}, not {value!r}")
             if "choices" in rules and value not in rules["choices"]:
                 choices = ", ".join(rules["choices"])
@@ -161,11 +164,22 @@ class Config:
                 raise fdb.InvalidInputError(f"{setting.name} must be at least {rules['least']}{limit}, not {value!r}")
         if self.hops and self.task == "link":
             raise fdb.InvalidInputError("hops would show the model the very edges that link prediction asks about")
+        if self.last_hop and self.task == "link":
+            raise fdb.InvalidInputError("last_hop would show the model the very edges that link prediction asks about")
+        if self.last_hop and (self.hops or (self.sampler_name, self.aggregator_name) != MODELS["graphsage"]):
+            raise fdb.InvalidInputError("last_hop is for the model 'graphsage', with no hops")
 
     @classmethod
     def of(cls, preset: str | None = None, **settings: Any) -> Config:
         """The defaults, overlaid by a preset, overlaid by `settings`."""
         return cls(**named_settings(preset, **settings))
+
+    def settled(self, named: Container[str], is_learned: bool = False) -> Config:
+        """With `sampling` decided. It is offline if a setting that only a plan uses is among those `named`."""
+        if self.sampling == "offline" and is_learned:
+            raise fdb.InvalidInputError("a learned sampler depends on the weights, so it needs sampling 'online'")
+        wants_plan = any(name in named for name in PLAN_ONLY) and not is_learned
+        return replace(self, sampling=self.sampling or ("offline" if wants_plan else "online"))
 
     @property
     def sampler_name(self) -> str:
@@ -191,7 +205,3 @@ def named_settings(preset: str | None = None, **settings: Any) -> dict[str, Any]
     if unknown:
         raise fdb.InvalidInputError(f"unknown setting {min(unknown)!r}")
     return PRESETS.get(preset or "", {}) | settings
-
-
-def _takes_int(name: str, kind: type) -> bool:
-    return kind is float or name in BUDGETS

@@ -15,6 +15,11 @@ def to_tensor(rows: np.ndarray | Tensor) -> Tensor:
     return (as_tensor(rows) if isinstance(rows, np.ndarray) else rows).reshape(len(rows), -1)
 
 
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """By way of pinned memory, from which a copy does not make the host wait."""
+    return (tensor.pin_memory() if tensor.is_cpu and device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def check_finite(result: Tensor, x: Tensor, n_id: np.ndarray) -> None:
     """If `result`, computed from the features `x` of nodes `n_id`, is not finite, raise an error that says why.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from ..storage.records import IndexedTable
 from ..storage.times import Clock
 from .messages import Masks, message_masks
 from .negatives import NegativePool, NegativeRule
+from .summaries import refusal, summaries_of
 from .view import EdgeType, NodeType, StoreView, ends
 
 UNSAID: Any = ...
@@ -41,6 +42,7 @@ class NeighborRules(NamedTuple):
     time_window: Any = None
     exclude_targets: bool = True
     message_edges: Any = None
+    last_hop: Any = None
 
 
 class Targets(NamedTuple):
@@ -76,6 +78,9 @@ class Neighborhoods:
             raise InvalidInputError("a sample cannot be both disjoint and induced, and a time_attr makes it disjoint")
         self.masks, self._fanouts = message_masks(view, rules.message_edges), _fanouts(view, rules.num_neighbors)
         self.times_of = {key: self._time_reader(key, name) for key, name in self._node_times.items()}
+        self.summaries = summaries_of(view, rules.last_hop)
+        if self.summaries and (cause := self.against_summaries(self.summaries)):
+            raise refusal(cause)
         routes = {}
         for key, graph in view.graphs.items():
             graph = view.snapshot.graph(graph.name, disk_io) if disk_io else graph
@@ -83,11 +88,26 @@ class Neighborhoods:
             timed = list(filter(None, (self.edge_times.get(key), self._node_times.get(ends(key)[0]))))
             timing = graph._timing(timed, self.clock, last, self._window) if timed else None
             adjacency = graph._on_disk() if disk_io else graph._adjacency
-            routes[key] = Route(
-                Relation(adjacency, weight, timing, self.hidden(self.masks[key])), *ends(key), self._fanouts[key]
-            )
+            relation = Relation(adjacency, weight, timing, self.hidden(self.masks[key]))
+            routes[key] = Route(relation, *ends(key), self._fanouts[key], key in self.summaries)
         self.walk = Walk(view.num_nodes, routes, bool(rules.replace), self.disjoint, induced)
         self._holders: dict[EdgeType, dict[EdgeType, tuple[bool, bool]]] = {}
+
+    def against_summaries(self, edge_types: Iterable[EdgeType]) -> str | None:
+        """Why a summary of all the stored edges of these types would leak or mislead, if it would."""
+        if self.is_temporal:
+            return "with time_attr: a summary holds every seed's future"
+        if self.rules.subgraph_type != "directional":
+            return f"with subgraph_type={self.rules.subgraph_type!r}: a stand-in has only its one edge"
+        for key in edge_types:
+            name = self.view.graph_name(key)
+            if self.masks[key]:
+                return f"where only some edges of {name!r} carry messages: a summary holds the held-out ones too"
+            if key in self._weights:
+                return f"with weight_attr: a summary counts all edges of {name!r} alike"
+            if not self._fanouts[key]:
+                return "with no hop"
+        return None
 
     def hidden(self, masks: Masks) -> Hidden:
         return Hidden(masks=[mask_source(self.view.snapshot._store.data, self.view.state, mask) for mask in masks])
@@ -101,14 +121,20 @@ class Neighborhoods:
         return functools.partial(column.times_by, self.clock)
 
     @property
-    def tables(self) -> list[str]:
-        """Those that the samples depend on."""
-        masks = [mask for masks in self.masks.values() for mask in masks if isinstance(mask, str)]
-        return [*self._weights.values(), *self._node_times.values(), *self.edge_times.values(), *masks]
+    def sources(self) -> list[str | np.ndarray]:
+        """The tables' names and the arrays that the samples depend on."""
+        masks = [mask for masks in self.masks.values() for mask in masks]
+        summaries = [name for summary in self.summaries.values() for name in summary]
+        return [*self._weights.values(), *self._node_times.values(), *self.edge_times.values(), *masks, *summaries]
 
     def settings(self) -> dict[str, Any]:
         """Its rules but for the masks, in types that JSON takes."""
-        settled = {"num_neighbors": list(self._fanouts.values()), "time_window": self._window, "message_edges": None}
+        settled: dict[str, Any] = {
+            "num_neighbors": list(self._fanouts.values()),
+            "time_window": self._window,
+            "message_edges": None,
+        }
+        settled["last_hop"] = [summary.table for summary in self.summaries.values()]
         return self.rules._asdict() | settled | ({} if self.is_temporal else {"time_attr": None})
 
     def refuse_unsaid_times(self, node_types: Any, edge_types: Any = ()) -> None:
@@ -122,10 +148,14 @@ class Neighborhoods:
                     "time_attr=None to sample their future too"
                 )
 
+    def require_node_times(self, node_type: NodeType) -> None:
+        """For seeds that are given none."""
+        if self.is_temporal and node_type not in self.times_of:
+            attr = self.rules.time_attr
+            raise InvalidInputError(f"time_attr={attr!r} gives the seeds no times, so it needs input_time")
+
     def from_nodes(self, node_type: NodeType, ids: np.ndarray, times: np.ndarray | None, seed: int) -> Start:
         if self.is_temporal and times is None:
-            if node_type not in self.times_of:
-                raise InvalidInputError("time_attr gives the seeds no times of their own, so it needs input_time")
             times = self.times_of[node_type](ids)
         return Start({node_type: ids}, seed, times)
 
@@ -208,9 +238,10 @@ def _is_given(attr: Any, what: str) -> bool:
 def _weight_tables(view: StoreView, attr: Any) -> dict[EdgeType, str]:
     if not _is_given(attr, "weight_attr"):
         return {}
-    if not (found := view.edges_with(attr)):
+    found = {key: view.table_with(EDGE, graph.name, attr) for key, graph in view.graphs.items()}
+    if not any(found.values()):
         raise view.not_found(attr, f"weight_attr={attr!r} names no edge table; the store has {view.snapshot.tables()}")
-    return found
+    return {key: name for key, name in found.items() if name}
 
 
 def _time_tables(view: StoreView, attr: Any) -> tuple[dict[NodeType, str], dict[EdgeType, str]]:
@@ -219,12 +250,11 @@ def _time_tables(view: StoreView, attr: Any) -> tuple[dict[NodeType, str], dict[
         return {}, {}
     nodes = {key: Owner(NODE, view.stored_type(key)) for key in view.num_nodes}
     edges = {key: Owner(EDGE, graph.name) for key, graph in view.graphs.items()}
-    named = {nodes[key]: name for key, name in view.nodes_with(attr).items()}
-    named |= {edges[key]: name for key, name in view.edges_with(attr).items()}
-    named = {owner: name for owner, name in named.items() if not view.state.tables[name].meaning.is_no_time}
+    called = {owner: view.table_with(*owner, attr) for owner in (*nodes.values(), *edges.values())}
+    named = {owner: name for owner, name in called.items() if name and not view.state.tables[name].meaning.is_no_time}
     found = {}
     if named or attr in ("time", "edge_time"):
-        found = time_tables(view.state, [*nodes.values(), *edges.values()], named, f"time_attr={attr!r}")
+        found = time_tables(view.state, list(called), named, f"time_attr={attr!r}")
     node_times = {key: found[owner] for key, owner in nodes.items() if owner in found}
     edge_times = {key: found[owner] for key, owner in edges.items() if owner in found}
     if not (edge_times if attr == "edge_time" else found):

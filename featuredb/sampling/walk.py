@@ -213,17 +213,18 @@ class Walk:
         return self._walked(walking)
 
     def ahead(
-        self, starts: Iterator[Start], threads: Threads, depth: int, memory_bytes: int
+        self, starts: Iterator[Start], threads: Threads, workers: int, depth: int, memory_bytes: int
     ) -> Generator[Subgraph, None, None]:
-        """As `many`, with up to `depth` samples on their way on other threads. `starts` is pulled on this one."""
+        """As `many`, with up to `depth` samples on their way on other threads, `workers` of them being drawn.
+        `starts` is pulled on this one."""
         if self._native:
-            with contextlib.closing(Pipeline(Backend("mmap"), min(threads.count, depth), threads)) as pipeline:
+            with contextlib.closing(Pipeline(Backend("mmap"), min(threads.count, workers), threads)) as pipeline:
                 for walking, job in _led_by(depth, self._pushed(starts, pipeline)):
                     pipeline.wait(job)
                     job.check()
                     yield self._walked(walking)
             return
-        pool = ThreadPoolExecutor(min(threads.count, depth) if self.is_mapped else 1, THREAD_NAME)
+        pool = ThreadPoolExecutor(min(threads.count, workers) if self.is_mapped else 1, THREAD_NAME)
         try:
             for future in _led_by(depth, self._submitted(starts, pool, memory_bytes, threads)):
                 yield future.result()
@@ -251,7 +252,7 @@ class Walk:
         """In order, each as `one` would give it. An error from `starts` comes in its turn."""
         relations = [route.relation for route in self.routes.values()]
         if self.is_mapped:
-            yield from self.ahead(iter(starts), threads, threads.count, memory_bytes)
+            yield from self.ahead(iter(starts), threads, threads.count, threads.count, memory_bytes)
             return
         memory_bytes -= POOL_BYTES + CANDIDATE_BYTES * any(relation.lacks_index for relation in relations)
         starts, waiting, size, failure = iter(starts), collections.deque[Start](), 1, None

@@ -176,6 +176,7 @@ class Lanes(dict[str, Lane]):
             payload = {key: a.copy() if a.nbytes <= _SMALL_BYTES else a for key, a in payload.items()}
             if device and sent:
                 views = device.moved_views(sent, unpacked(sent.array, parcel.payload_spans))
+                views |= device.moved_copies({k: a for k, a in (parcel.extras or {}).items() if type(a) is np.ndarray})
                 return [SentBatch(parcel.index, ids, features, payload, False, {}, views)]
             return [Batch(parcel.index, ids, features, payload, False)]
 

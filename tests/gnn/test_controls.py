@@ -9,7 +9,7 @@ import torch
 
 import featuredb as fdb
 import gnn
-from gnn import training
+from gnn import feeds, training
 from gnn.cli import main
 from gnn.ranks import Ranks
 from gnn.tasks import NodeTask
@@ -78,3 +78,36 @@ def test_a_model_with_hops_predicts_from_its_checkpoint(db, data, small, tmp_pat
     gnn.predict(db, tmp_path / "run.pt")
     assert (db["predictions"][:] == data["y"])[data["test_idx"]].mean() == result.test_score > 0.8
     assert db.plans() == [] and not list(tmp_path.glob("gnn-hops-*"))
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_the_last_hop_is_the_mean_over_the_training_subgraph(db, data, adjacency, layers):
+    config, inside = gnn.Config(model="graphsage", last_hop=True, layers=layers), np.zeros(300)
+    trainer = training.Trainer(db, config, Ranks(torch.device("cpu")))
+    inside[data["train_idx"]] = 1
+    edges = adjacency * inside * inside[:, None]
+    batch = next(feeds.gathered(trainer.x, trainer.draws.requests(0)))
+    block, is_real = batch.blocks[0], batch.n_id < 300
+    parents = batch.n_id[: block.num_dst]
+    assert len(batch.blocks) == layers and is_real.sum() == block.num_dst
+    assert np.array_equal(batch.x[is_real], data["x"][parents])
+    means = torch.zeros(block.num_dst, 8).index_add(0, block.dst, batch.x[block.src])
+    np.testing.assert_allclose(means, (edges @ data["x"] / edges.sum(1, keepdims=True).clip(1))[parents], atol=1e-5)
+    trainer.close()
+
+
+@pytest.mark.parametrize("sampling", ["online", "offline"])
+def test_graphsage_learns_from_summaries_and_predicts_without_them(db, data, small, sampling):
+    result = gnn.train(db, model="graphsage", last_hop=True, sampling=sampling, **small)
+    predicted = db[gnn.predict(db, result.model)][data["test_idx"]]
+    assert (predicted == data["y"][data["test_idx"]]).mean() == pytest.approx(result.test_score)
+    assert result.test_score > 0.8 and db.plans() == []
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"model": "gcn"}, {"task": "link"}, {"hops": 1}, {"sampler": gnn.FullSampler()}, {"aggregator": "attention"}],
+)
+def test_the_last_hop_is_refused_where_a_mean_would_leak_or_mislead(db, settings):
+    with pytest.raises(fdb.InvalidInputError, match="last_hop"):
+        gnn.train(db, **{"model": "graphsage", "last_hop": True} | settings)

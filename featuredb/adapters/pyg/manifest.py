@@ -8,7 +8,6 @@ another key of the payload, and "json" gives the value itself.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,21 +16,22 @@ from torch_geometric.data import Data, HeteroData
 
 from ... import Batch, InvalidInputError, Request
 from ..._arrays import as_array
+from ...delivery.batch import SentBatch
+from ...loader.rows import RowSource
 from .._rows import tensor_of
 from .objects import assembled
 
 _MANIFEST = "pyg"
 
 
-def as_request(batch: Data | HeteroData, tables: Callable[[Any], Iterable[tuple[str, str, str]]], what: str) -> Request:
-    """`tables(store)` gives the attribute, the attribute that indexes it, and the table's name, for each that this
-    part of the batch takes from a table. All else goes into the payload."""
+def as_request(batch: Data | HeteroData, planned: list[RowSource], what: str) -> Request:
+    """All that is not `planned` goes into the payload."""
     manifest = []
     ids: dict[str, np.ndarray] = {}
     payload: dict[str, np.ndarray] = {}
     for store in batch.stores:
         fields, indexes = {}, dict[str, np.ndarray]()
-        for attr, index, name in tables(store):
+        for _, attr, index, name in (row for row in planned if row.owner == store._key):
             ids[name] = indexes.setdefault(index, as_array(store[index], index))  # a stream holds one array once
             fields[attr] = ("rows", name)
             if isinstance(store[index], torch.Tensor) and store[index].dtype == torch.int64:
@@ -65,6 +65,8 @@ def as_data(batch: Batch) -> Data | HeteroData:
         raise InvalidInputError("this plan was not made by record_plan; read it with plan.epoch or PlanDataset")
     is_hetero, manifest = json.loads(as_array(batch.payload[_MANIFEST], _MANIFEST).tobytes())
     sources = {"rows": batch.features, "ids": batch.ids, "tensor": batch.payload, "array": batch.payload}
+    if isinstance(batch, SentBatch):
+        sources |= {"ids": batch.sent_ids, "tensor": batch.sent_payload}
     stores: dict[Any, dict[str, Any]] = {}
     for key, fields in manifest:
         store = stores[tuple(key) if isinstance(key, list) else key] = {}

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..._arrays import among
 from ...errors import InvalidInputError
-from ...storage.names import RELATION_NAMES, SPLITS, ends_in_name, prefix_of, table_name
+from ...storage.meanings import EDGE, NODE, Meaning
+from ...storage.names import RELATION_NAMES, SPLITS, prefix_of, table_name
 from ..base.bitmap import Bitmap
-from ..base.lazy import BOOL, LazyArray, chained, converted, filled, in_memory, marked, paired, span, where_true
+from ..base.lazy import BOOL, LazyArray, chained, converted, filled, in_memory, marked, moved, paired, span, where_true
 from ..base.regroup import arranged
 from ..base.texts import Ids, Texts
 from ..base.work import Work
 from ..formats.sparse import Sparse
 from ..idmap import IdMap
 from . import appending, labels, repeats
-from .dataset import Dataset, EdgeList
+from .dataset import Dataset
 from .idtables import add_id_tables
 from .numbering import Numbering, by_position, by_value
-from .parts import EdgePart, NodePart, meaning_of
-from .stored import stored_counts, stored_erased
+from .parts import EdgePart, NodePart
 
 
 @dataclass
@@ -31,6 +30,7 @@ class Parts:
     nodes: list[NodePart] = field(default_factory=list)
     edges: list[EdgePart] = field(default_factory=list)
     lists: dict[str, Ids] = field(default_factory=dict)  # splits, by their tables' names
+    erased: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # of an export's one type of node
 
 
 def _name(part: NodePart, leaf: str) -> str:
@@ -43,17 +43,15 @@ class _Type:
     def __init__(self, work: Work, node_type: str, parts: Parts) -> None:
         self.work, self.type = work, node_type
         self.nodes = [part for part in parts.nodes if part.type == node_type]
-        self.sides = [
-            (part, side) for part in parts.edges for side in (0, 1) if ends_in_name(part.name)[side] == node_type
-        ]
+        self.sides = [(part, side) for part in parts.edges for side in (0, 1) if part.types[side] == node_type]
         self.ends = list({id(ids): ids for part, side in self.sides for ids in [part.ends[-side]]}.values())
         self.keyed = [part.ids for part in self.nodes if part.ids is not None]
-        self.lists = [ids for name, ids in parts.lists.items() if name.rpartition("/")[0] == node_type]
+        self.lists = {name: ids for name, ids in parts.lists.items() if prefix_of(name) == node_type}
         self.dense = next((p for p in self.nodes if "x" in p.values and p.feature_numbers is None), None)
-        self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists]
+        self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists.values()]
+        self.has_ids = bool(self.keyed) or not all(part.are_rows for part, _ in self.sides)  # as arrays have none
         self.known: IdMap | None = None
-        self.old_count = 0
-        self.erased = np.empty(0, np.int64)  # among the stored nodes, if those stay
+        self.erased = parts.erased  # or those among the stored nodes, if they stay
 
     def _by_value(self, defining: list[Ids], basis: str) -> Numbering:
         others = [ids for ids in self.columns if not any(ids is own for own in defining)]
@@ -63,8 +61,7 @@ class _Type:
     def _by_position(self, count: int, basis: str, may_guess: bool = True) -> Numbering:
         first = int(self.work.use("one_based"))
         numbers = [ids for ids in self.columns if isinstance(ids, LazyArray)]
-        is_table = self.keyed or not all(part.are_rows for part, _ in self.sides)
-        if may_guess and is_table and not first and all(ids.all(lambda chunk: chunk > 0) for ids in numbers):
+        if may_guess and self.has_ids and not first and all(ids.all(lambda chunk: chunk > 0) for ids in numbers):
             if max((ids.max() for ids in numbers), default=0) == count > 0:
                 first = 1
                 self.work.note(f"ids run from 1 to {count:,} for as many nodes {basis}: read them as `one_based=True`")
@@ -74,12 +71,11 @@ class _Type:
 
     def _stored(self, kept: dict[str, int]) -> Numbering:
         work, stored = self.work, self.work.state.node_types[self.type]
-        self.old_count, self.erased = max(kept.values(), default=stored.count), stored_erased(work, self.type)
+        self.erased = work.db.schema.erased(self.type)
         basis = f"already in {work.db.path}"
-        if not work.append and stored.id_kind == "rows":
-            return by_position(work, self.columns, self.old_count, basis)
-        self.known = IdMap._of(work.db, self.type)
-        self.old_count = len(self.known)
+        if (not work.append and stored.id_kind == "rows") or any(part.are_stored_rows for part, _ in self.sides):
+            return by_position(work, self.columns, max(kept.values(), default=stored.count), basis)
+        self.known = IdMap(work.db, self.type)
         if not work.append:
             return self._by_value([], f"{basis}; `append=True` adds nodes")
         if bare := [part.origin for part in self.nodes if part.ids is None]:
@@ -92,15 +88,15 @@ class _Type:
             return self._by_value([], f"{basis}; a new node needs a row for {x}")
         return self._by_value([*self.keyed, *self.ends], basis)
 
-    def number(self, written: set[str], declared: int | None) -> Numbering | None:
+    def number(self, written: set[str], declared: int | None, may_guess: bool) -> Numbering | None:
         """The first thing that says which nodes exist decides. None leaves it to the largest id of an edge array."""
         work = self.work
-        counts = stored_counts(work, self.type)
+        counts = work.stored_counts(self.type)
         kept = {name: count for name, count in counts.items() if work.append or name not in written}
         if kept or (not counts and not work.replace and self.type in work.state.node_types):
             return self._stored(kept)
         if declared is not None:
-            return self._by_position(declared, "that were declared")
+            return self._by_position(declared, "that were declared", may_guess)
         matrices = [(part, part.shape[side]) for part, side in self.sides if part.shape]
         if self.dense is not None:
             count, basis = len(self.dense.values["x"]), f"in {self.dense.origin}"
@@ -115,31 +111,26 @@ class _Type:
             return self._by_position(count, f"of {matrices[0][0].ends[0].origin}", may_guess=False)
         if bare := [own for own in self.nodes if own.ids is None]:
             return self._by_position(len(next(iter(bare[0].values.values()))), f"in {bare[0].origin}")
-        has_ids = self.keyed or not all(part.are_rows for part, _ in self.sides)
         if work.one_based and (numbers := [ids for ids in self.columns if isinstance(ids, LazyArray)]):
             return self._by_position(max(0, *(ids.max() for ids in numbers)), "of the graph")
-        if not has_ids:
+        if not self.has_ids:
             return None
         named = [part.nodes[side] for part, side in self.sides if part.nodes]
         return self._by_value([*self.keyed, *self.ends, *named], "of the graph")
+
+    def is_live(self, rows: np.ndarray) -> np.ndarray:
+        return ~among(rows, self.erased)
 
     def refuse_strangers(self, count: int, rows: dict[int, LazyArray]) -> None:
         """Where ids alone say which nodes exist, a table that shares none with the edges would double them."""
         for part in self.nodes if self.dense is None and self.known is None and self.ends else ():
             if part.ids is not None and len(part.ids) and any(len(ids) for ids in self.ends):
-                own = Bitmap(rows[id(part.ids)].chunks(), count)
-                if all(rows[id(ids)].all(lambda chunk, own=own: own.ranks(chunk) < 0) for ids in self.ends):  # type: ignore[misc]
+                own = Bitmap([rows[id(part.ids)]], count)
+                if not any(own.has(chunk).any() for ids in self.ends for chunk in rows[id(ids)].read()):
                     raise InvalidInputError(
                         f"no id in {part.origin} occurs in {self.ends[0].origin}; if another of its columns holds the "
                         "ids, pass `columns={'id': 'NAME'}`, and if these nodes have no edges, `num_nodes=`"
                     )
-
-
-def _without_erased(values: LazyArray, positions: LazyArray, erased: np.ndarray, fill: float) -> tuple[LazyArray, ...]:
-    """Erased nodes have blank rows, whether or not the source has any for them."""
-    is_live = positions.map(lambda _, chunk: ~among(chunk, erased), BOOL)
-    values = chained(where_true(is_live, values), filled(len(erased), values, fill))
-    return values, chained(where_true(is_live, positions), in_memory(erased, positions.origin))
 
 
 def _in_order(own: _Type, part: NodePart, leaf: str, positions: LazyArray | None, count: int) -> LazyArray:
@@ -150,13 +141,15 @@ def _in_order(own: _Type, part: NodePart, leaf: str, positions: LazyArray | None
     if positions is None and len(own.erased) and len(values) == count:
         positions = span(0, count, values.origin)
     if positions is not None:
-        if part.ids is not None and len(own.erased) and leaf == next(iter(part.values)):
-            work.rows_left_out += sum(int(among(chunk, own.erased).sum()) for chunk in positions.read())
         missing: float | None = False if leaf in SPLITS else None
         if leaf == "y" and (len(values) < count or len(own.erased)):
             values, missing = labels.with_missing(values)
-        if len(own.erased):
-            values, positions = _without_erased(values, positions, own.erased, missing or 0)
+        if len(own.erased):  # they have blank rows, whether or not the source has any for them
+            is_live = positions.map(own.is_live, BOOL)
+            if part.ids is not None and leaf == next(iter(part.values)):
+                work.rows_left_out += is_live.count(np.logical_not)
+            values = chained(where_true(is_live, values), filled(len(own.erased), values, missing or 0))
+            positions = chained(where_true(is_live, positions), in_memory(own.erased, positions.origin))
         values = arranged(work, values, positions, count, missing)
     elif leaf in SPLITS and len(values) != count:
         raise InvalidInputError(f"{values.origin} has {len(values):,} rows, but there are {count:,} nodes")
@@ -164,6 +157,12 @@ def _in_order(own: _Type, part: NodePart, leaf: str, positions: LazyArray | None
 
 
 def _add_nodes(work: Work, dataset: Dataset, own: _Type, numbering: Numbering, rows: dict[int, LazyArray]) -> None:
+    dataset.counts[own.type] = numbering.count
+    dataset.follows_store |= own.known is not None
+    dataset.numbered[own.type] = numbering.is_by_position
+    if numbering.basis == "of the graph":
+        own.refuse_strangers(numbering.count, rows)
+    add_id_tables(work, dataset, own.type, numbering, own.known)
     for part in own.nodes:
         if part.ids is None and not numbering.is_by_position:
             raise InvalidInputError(
@@ -181,7 +180,19 @@ def _add_nodes(work: Work, dataset: Dataset, own: _Type, numbering: Numbering, r
             else:
                 dataset.tables[name] = _in_order(own, part, leaf, positions, numbering.count)
                 if leaf not in SPLITS:
-                    dataset.meanings[name] = meaning_of(part, leaf)
+                    dataset.meanings[name] = replace(part.meanings.get(leaf, Meaning()), per=NODE, owner=own.type)
+
+
+def _add_lists(work: Work, dataset: Dataset, own: _Type, rows: dict[int, LazyArray]) -> None:
+    for name, ids in own.lists.items():
+        found = rows.get(id(ids), ids)
+        if not isinstance(found, LazyArray):
+            raise InvalidInputError(f"{ids.origin} names its nodes with text, but nothing else does")
+        if name in dataset.tables:
+            raise InvalidInputError(f"{ids.origin} and a column would both be stored as {name}; skip the column")
+        dataset.tables[name] = found.keeping(own.is_live) if len(own.erased) else found
+        if work.append and name in work.db:
+            appending.change_split(work, dataset, name, dataset.tables[name], dataset.tables[name])
 
 
 def _joined(columns: list[LazyArray]) -> LazyArray:
@@ -191,8 +202,12 @@ def _joined(columns: list[LazyArray]) -> LazyArray:
             raise InvalidInputError(f"{other.origin} and {columns[0].origin} differ in the width of a table")
         if (other.dtype.kind == "M") != (columns[0].dtype.kind == "M"):
             raise InvalidInputError(f"of {other.origin} and {columns[0].origin}, one has dates and one plain numbers")
-    dtype = np.result_type(*(column.dtype for column in columns)) if len(columns) > 1 else columns[0].dtype
-    return chained(*(converted(column, dtype) for column in columns)) if len(columns) > 1 else columns[0]
+    if len(columns) == 1:
+        return columns[0]
+    dtype = np.result_type(*(column.dtype for column in columns))
+    cause = f"{{}} would be rounded, since another file makes this column {dtype}"
+    exact = (column.refusing(lambda chunk: moved(chunk, dtype, by=0), cause) for column in columns)
+    return chained(*(converted(column, dtype) for column in exact))
 
 
 def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[int, LazyArray]) -> None:
@@ -214,23 +229,16 @@ def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[i
             if part.values.keys() != own[0].values.keys():
                 odd = ", ".join(sorted(part.values.keys() ^ own[0].values.keys()))
                 raise InvalidInputError(f"{own[0].ends[0].origin} and {part.ends[0].origin} do not both have {odd}")
-        ends: list[list[Any]] = [[rows.get(id(ids), ids) for ids in part.ends] for part in own]
-        edges = dataset.graphs[name] = EdgeList.named(
-            name, _joined([e[0] if len(e) == 1 else paired(*e) for e in ends])
-        )
+        edges = dataset.add_graph(name, _joined([part.pairs(rows) for part in own]))
+        edges.src_type, edges.dst_type = own[0].types
         edges.features = {leaf: _joined([part.values[leaf] for part in own]) for leaf in own[0].values}
-        if any(part.undirected is not False for part in own):
-            edges.undirected = chained(*map(_undirected_mask, own))
+        if any(part.undirected is not None for part in own):
+            edges.undirected = chained(*(part.undirected or part.for_all(False) for part in own))
         edges.digests = [part.digest for part in own]
         edges.is_undirected = False if all(part.is_table for part in own) else None
-        dataset.meanings |= {f"{name}/{leaf}": meaning_of(own[0], leaf) for leaf in own[0].values}
+        for leaf in own[0].values:
+            dataset.meanings[f"{name}/{leaf}"] = replace(own[0].meanings.get(leaf, Meaning()), per=EDGE, owner=name)
         dataset.extended.add(name)
-
-
-def _undirected_mask(part: EdgePart) -> LazyArray:
-    if isinstance(part.undirected, LazyArray):
-        return part.undirected
-    return span(0, len(part.ends[0]), "").map(lambda _, chunk: np.full(len(chunk), part.undirected), BOOL)
 
 
 def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
@@ -239,45 +247,22 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     parts.edges = repeats.without_repeats(work, given)
     dataset.has_repeats |= len(parts.edges) < len(given)
     for part in parts.edges:
-        if (
-            len(set(ends_in_name(part.name))) == 2
-            and isinstance(pairs := part.ends[0], LazyArray)
-            and not part.ends[1:]
-        ):
-            part.ends = [pairs.column(0), pairs.column(1)]
+        if len(set(part.types)) == 2:  # each end has a numbering of its own
+            part.ends = part.sides()
     written = {_name(part, leaf) for part in parts.nodes for leaf in part.values} | {own.name for own in parts.edges}
-    named = [*(part.type for part in parts.nodes), *(own for part in parts.edges for own in ends_in_name(part.name))]
+    named = [*(part.type for part in parts.nodes), *(own for part in parts.edges for own in part.types)]
     types = dict.fromkeys([*named, *map(prefix_of, parts.lists)])
     if work.num_nodes is not None and len(types) > 1:
         raise InvalidInputError(f"`num_nodes=` is for one type of node, not for {' and '.join(sorted(types))}")
     rows: dict[int, LazyArray] = {}  # by the identity of each column of ids
-    grown, erased_by_type = dict[str, int](), dict[str, Any]()
     for node_type in types:
         own = _Type(work, node_type, parts)
-        numbering = own.number(written, dataset.counts.get(node_type) if work.num_nodes is None else work.num_nodes)
-        if numbering is None:
-            continue
-        rows |= {id(ids): found for ids, found in zip(own.columns, numbering.rows, strict=True)}
-        dataset.counts[node_type] = numbering.count
-        dataset.follows_store |= own.known is not None
-        dataset.numbered[node_type] = numbering.is_by_position
-        if numbering.basis == "of the graph":
-            own.refuse_strangers(numbering.count, rows)
-        add_id_tables(work, dataset, node_type, numbering, own.known)
-        _add_nodes(work, dataset, own, numbering, rows)
+        declared = dataset.counts.get(node_type) if work.num_nodes is None else work.num_nodes
+        numbering = own.number(written, declared, may_guess=not dataset.is_export)
+        if numbering is not None:
+            rows |= {id(ids): found for ids, found in zip(own.columns, numbering.rows, strict=True)}
+            _add_nodes(work, dataset, own, numbering, rows)
+        _add_lists(work, dataset, own, rows)
         if work.append and own.known is not None:
-            grown[node_type] = own.old_count
-        erased_by_type[node_type] = own.erased
+            appending.add_nodes(work, dataset, node_type, len(own.known), dataset.counts[node_type])
     _add_edges(work, dataset, parts.edges, rows)
-    for name, ids in parts.lists.items():
-        if not isinstance(found := rows.get(id(ids), ids), LazyArray):
-            raise InvalidInputError(f"{ids.origin} names its nodes with text, but nothing else does")
-        if name in dataset.tables:
-            raise InvalidInputError(f"{ids.origin} and a column would both be stored as {name}; skip the column")
-        if len(erased := erased_by_type.get(prefix_of(name), ())):
-            found = where_true(found.map(lambda _, chunk, erased=erased: ~among(chunk, erased), BOOL), found)  # type: ignore[misc]
-        dataset.tables[name] = found
-        if work.append and name in work.db:
-            appending.change_split(work, dataset, name, found, found)
-    for node_type, old_count in grown.items():
-        appending.add_nodes(work, dataset, node_type, old_count, dataset.counts[node_type])

@@ -22,6 +22,7 @@ MARKED = r'[ \t]*[#%](?!N/A\b|[A-Z/0]{3,6}[!?])[^\v\n]*|"# (?:[^"\n]|"")*"[\t,;|
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARS = 1 << 18
 _TITLE_LINES = 10
+_JODIE = "comma_separated_list_of_features"
 _IF_MARKED = "; if its rows start with # or %, pass `comments=False`"
 _QUOTED = re.compile(r'"[^"]*"')
 
@@ -37,11 +38,6 @@ class Dialect:
     rows: list[list[str]]  # the first of the data
     declared: Declared
 
-    @property
-    def separator(self) -> str:
-        """What parts the cells once a block is tidy."""
-        return _separator(self.delimiter)
-
 
 def blank(delimiters: str) -> str:
     """The pattern of a line with nothing in its cells."""
@@ -49,14 +45,15 @@ def blank(delimiters: str) -> str:
     return f'{between}*|""(?:{between}"")+'
 
 
-def _separator(delimiter: str) -> str:
+def separator_of(delimiter: str) -> str:
+    """What parts the cells once a block is tidy."""
     return "\x1f" if delimiter == "::" else delimiter
 
 
 def tidy(text: str, delimiter: str) -> str:
     """Remove the spaces that would make empty cells or hide quotes from the parser."""
     if delimiter == "::":
-        return text.replace(delimiter, _separator(delimiter))
+        return text.replace(delimiter, separator_of(delimiter))
     if delimiter == " ":
         if "\t" in text or "  " in text:
             text = re.sub(r"[ \t]{2,}|\t", " ", text)
@@ -67,7 +64,7 @@ def tidy(text: str, delimiter: str) -> str:
 
 
 def cells_of(line: str, delimiter: str) -> list[str]:
-    line, delimiter = tidy(line, delimiter), _separator(delimiter)
+    line, delimiter = tidy(line, delimiter), separator_of(delimiter)
     try:
         cells = next(csv.reader([line], delimiter=delimiter)) if '"' in line else line.split(delimiter)
     except csv.Error:  # a cell beyond the csv module's size limit, which later checks refuse
@@ -142,6 +139,12 @@ class _Top:
     def kinds_of(self, rows: list[list[str]]) -> list[Kind]:
         return [column_kind(cells) for cells in zip(*(row for row in rows if len(row) == self.width), strict=True)]
 
+    def spread(self, cells: list[str]) -> range:
+        """The columns that a header's last name stands for, as in JODIE's files. One name less may be a slip."""
+        name, columns = plain_name(cells[-1]), range(len(cells) - 1, self.width)
+        is_marked = (name == _JODIE and len(columns) > 1) or (name == "features" and len(columns) > 2)
+        return columns if is_marked and len(cells) > 1 and set(columns) <= set(self.numeric) else range(0)
+
     def fitted(self, line: str) -> list[str]:
         """A header's cells, allowing for trailing delimiters and for R, which gives row names no heading."""
         cells = cells_of(line, self.delimiter)
@@ -149,6 +152,8 @@ class _Top:
             cells.pop()
         while len(cells) < self.width and set(self.kinds[len(cells) :]) == {"empty"}:
             cells.append("")
+        if spread := self.spread(cells):
+            cells[-1:] = [f"feature_{number}" for number in range(len(spread))]
         if len(cells) == self.width - 1 > 1 and line.count('"') == 2 * len(cells):
             cells.insert(0, "")
         return cells
@@ -272,6 +277,7 @@ def sniff(file: File, bare: bool, has_header: bool | None) -> Dialect:
         raise InvalidInputError(f"{file.origin} holds no data below its header{_IF_MARKED}")
 
     header = None if header_line is None else top.fitted(header_line)
+    facts.vector_columns = top.spread(cells_of(header_line or "", delimiter))
     if header is None and not bare and top.is_commented_header(comments[-1][1]):
         header = top.fitted(comments[-1][1].lstrip("#% \t"))
         top_line = max(top_line, comments[-1][0])
