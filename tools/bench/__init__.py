@@ -34,6 +34,7 @@ _CASES = (
     "codec",
     "propagate",
     "infer",
+    "remote",
 )
 
 
@@ -79,6 +80,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         type=Path,
         help="work in this folder, and keep the workload for later runs (default: a temporary one here)",
     )
+    add("--url", help="where the case remote pushes, in a folder that it removes (default: a local one)")
     add("--json", action="store_true", help="print one JSON object")
     add("--output", type=Path, metavar="FILE", help="also write the JSON there")
     shape = parser.add_argument_group("the generated workload").add_argument

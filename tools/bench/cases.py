@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import featuredb
 
-from . import baselines, changes, contenders, overhead, passes, peers, sampling, streams, training
+from . import baselines, changes, contenders, overhead, passes, peers, remote, sampling, streams, training
 from .measure import apart
 from .workload import prepare, summarised
 
@@ -363,6 +363,12 @@ class Bench:
         if importlib.util.find_spec("torch_geometric") is None:
             return self.skipped.append("infer: it needs torch_geometric")
         return self._pass("infer, GraphSAGE", passes.infer, passes.pyg_inference, "pyg_lib")
+
+    def remote(self) -> None:
+        self._bar.set_description_str("pushing and pulling")
+        folder = self._scratch / "remote"
+        self.rows += apart(remote.transfers, self.workload, self._args.url, folder, self._args.repeats)
+        shutil.rmtree(folder)
 
     def close(self) -> None:
         self._bar.close()
