@@ -19,7 +19,6 @@ _CASES = (
     "loader",
     "learning",
     "gpu",
-    "mapped",
     "overhead",
     "sage",
     "peers",

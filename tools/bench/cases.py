@@ -140,8 +140,9 @@ class Bench:
             return
         fanout, budgets = self._args.fanout, self._same_bytes()
         entries: dict[str, tuple] = {
-            "sampled": (streams.loader, fanout, budgets, False, False),
-            "summarised": (streams.loader, fanout, budgets | {"last_hop": "x1"}, False, False, self._summarised()),
+            "sampled": (streams.later_epoch, fanout, budgets, self.workload.store),
+            "summarised": (streams.later_epoch, fanout, budgets | {"last_hop": "x1"}, self._summarised()),
+            "mapped": (streams.later_epoch, fanout, {"io": "mmap", "threads": self._args.threads}, self.workload.store),
         }
         if self._can_sample(f"{case}, PyG in RAM", "pyg_lib") and self._can_run_in_ram(case):
             entries["PyG in RAM"] = (streams.loader, fanout, None, False, False)
@@ -237,13 +238,6 @@ class Bench:
             self._bar.set_description_str("the sampler against pyg-lib")
             self.rows += apart(sampling.against_pyg_lib, self.workload, fanout, self._scratch / "s", self._args.repeats)
             shutil.rmtree(self._scratch / "s")
-
-    def mapped(self) -> None:
-        case = "NeighborLoader, mapped, malloc tuned"
-        if self._can_sample(case, "torch_geometric", "pyg_lib") and self._can_run_in_ram(case):
-            sides = {"featuredb": {"io": "mmap", "threads": self._args.threads}, "PyG in RAM": None}
-            entries = {name: (streams.loader, self._args.fanout, each, False, True) for name, each in sides.items()}
-            self._compare(case, entries, ["PyG in RAM"])
 
     def peers(self) -> None:
         if not self._can_sample(case := "peers", "torch_geometric"):

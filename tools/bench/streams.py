@@ -59,8 +59,7 @@ def explain(workload: Workload, options: dict[str, Any]) -> dict[str, Any]:
 def explain_loader(workload: Workload, fanout: list[int], options: dict[str, Any]) -> dict[str, Any]:
     from featuredb.adapters.pyg import NeighborLoader
 
-    attrs = [name for name in ("x", "y") if name in featuredb.open(workload.store)]
-    with NeighborLoader(workload.store, fanout, attrs=attrs, **options) as loader:
+    with NeighborLoader(workload.store, **_arguments(workload, fanout), **options) as loader:
         return dict(loader.explain())
 
 
@@ -120,28 +119,39 @@ def in_ram(workload: Workload, attrs: list[str], use: Callable[[Any], Any], **sa
     return min((NeighborLoader(data, is_sorted=True, **sampling, **each) for each in options), key=trial_seconds)
 
 
-def loader(
-    workload: Workload, fanout: list[int], options: dict | None, trains: bool, is_tuned: bool, store: Path | None = None
-) -> dict:
-    """Ours under those `options`, from the workload's store or another; or PyG's if there are none. Loading
-    PyG's data into RAM is not timed."""
+def _arguments(workload: Workload, fanout: list[int]) -> dict[str, Any]:
     import torch
 
+    seeds = workload.seeds
+    assert seeds is not None
+    sampling = {"num_neighbors": fanout, "input_nodes": torch.from_numpy(seeds).view(-1), "batch_size": seeds.shape[1]}
+    return sampling | {"attrs": [name for name in ("x", "y") if name in featuredb.open(workload.store)]}
+
+
+def loader(workload: Workload, fanout: list[int], options: dict | None, trains: bool, is_tuned: bool) -> dict:
+    """Ours under those `options`, or PyG's if there are none. Loading PyG's data into RAM is not timed."""
     from featuredb.adapters.pyg import NeighborLoader
 
     if is_tuned:
         keep_freed_memory()
-    db, seeds = featuredb.open(store or workload.store), workload.seeds
     use: Any = stock_sage(workload.width, len(fanout)) if trains else id
-    assert seeds is not None
-    attrs = [name for name in ("x", "y") if name in db]
-    sampling = {"num_neighbors": fanout, "input_nodes": torch.from_numpy(seeds).view(-1), "batch_size": seeds.shape[1]}
+    arguments = _arguments(workload, fanout)
     if options is not None:
-        if options.get("io") == "mmap":  # into the page cache, as PyG's data is loaded
-            drain(NeighborLoader(db, attrs=attrs, **sampling, **options))
-        return _timed(lambda: NeighborLoader(db, attrs=attrs, **sampling, **options), use)
-    theirs = in_ram(workload, attrs, use, **sampling)
+        return _timed(lambda: NeighborLoader(workload.store, **arguments, **options), use)
+    theirs = in_ram(workload, use=use, **arguments)
     return _timed(lambda: theirs, use) | {"workers": theirs.num_workers}  # type: ignore[attr-defined]
+
+
+def later_epoch(workload: Workload, fanout: list[int], options: dict[str, Any], store: Path) -> dict:
+    """Our loader's second epoch. The first also sets up, and reads ahead into the second."""
+    from featuredb.adapters.pyg import NeighborLoader
+
+    with NeighborLoader(store, **_arguments(workload, fanout), **options) as batches:
+        first = _timed(lambda: batches, id)
+        began = time.thread_time()
+        second = _timed(lambda: batches, id)
+        share = (time.thread_time() - began) / second["cpu_seconds"]
+    return second | {"first_epoch_seconds": first["seconds"], "training_thread_share": share}
 
 
 def learning(workload: Workload, fanout: list[int], options: dict[str, Any], learns: bool) -> dict:
