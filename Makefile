@@ -38,7 +38,7 @@ sanitize: install
 		-q -s -k "not ($(UNSANITIZED))" $(abspath $(SANITIZED_TESTS))
 
 # The tests of what runs on several threads, under ThreadSanitizer.
-THREADED_TESTS ?= tests/stream/test_sweeps.py tests/adapters/test_pyg_streams.py
+THREADED_TESTS ?= tests/core/test_threads.py tests/stream/test_learning.py tests/stream/test_sweeps.py tests/adapters/test_pyg_streams.py
 sanitize-threads: install
 	rm -rf build/threads
 	CFLAGS="-g -fsanitize=thread" LDFLAGS="-fsanitize=thread" \

@@ -31,6 +31,7 @@ def _generate(db: featuredb.Database) -> None:
             tx.put(f"{split}_idx", ids)
         for codec in CODECS:
             tx.put(codec, np.float32(x < rng.random((_NODES, 1)) ** 4) if codec in ("bits", "sparse") else x, codec)
+    db.propagate("x", "x1", progress=False)
     db.create_plan("p", _batches("x", *CODECS), memory="10%", disk="1x", progress=False)
 
 
@@ -74,12 +75,18 @@ def _datasets(db: featuredb.Database, device: torch.device) -> None:
 
 
 def _loader(db: featuredb.Database, device: torch.device) -> None:
-    from featuredb.adapters.pyg import NeighborLoader
+    from featuredb.adapters.pyg import NeighborLoader, PlanLoader, record_plan
 
     make = partial(NeighborLoader, db, [3, 3], "train_idx", batch_size=100, seed=0)
-    for there, here in zip(make(device=device, **_BUDGETS), make(), strict=True):
-        for key in ("x", "y", "edge_index", "n_id"):
-            _expect(there[key], device, here[key])
+    plan = record_plan(db, "recorded", make(), progress=False)
+    for loaders in (
+        (make(device=device, **_BUDGETS), make()),
+        (make(device=device, last_hop="x1", **_BUDGETS), make(last_hop="x1")),
+        (PlanLoader(plan, device=device), PlanLoader(plan)),
+    ):
+        for there, here in zip(*loaders, strict=True):
+            for key in ("x", "y", "edge_index", "n_id", "input_id"):
+                _expect(there[key], device, here[key])
 
 
 def _inference(db: featuredb.Database, device: torch.device) -> None:

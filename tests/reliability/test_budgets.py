@@ -7,9 +7,9 @@ import pytest
 from cases import run_python
 
 import featuredb as fdb
-from featuredb.io import backend
+from featuredb.io import backend, threads
 
-ALLOWANCE_MIB = 80
+ALLOWANCE_MIB = 80 + 3 * max(threads.default_threads() - 10, 0)
 MEASURE = """
 import collections, re, sys, numpy as np, cases, featuredb, pytest
 mib = lambda key: int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
@@ -45,6 +45,17 @@ drain(stream := db.stream(batches({table!r}, 150, {size}), {table!r}, memory="48
 assert stream.explain()["method"] == method
 """
     assert peak_mib(store, code) < 48 + 6 * batch_mib + ALLOWANCE_MIB
+
+
+def test_a_stream_on_many_threads_that_renews_its_hot_rows(store):
+    code = """
+force("packing")
+favourites = [rng.permutation(4000)[:1200] for _ in range(2)]
+habits = (rng.choice(favourites[number > 40], 64) for number in range(2000))
+drain(stream := db.stream(habits, "wide", memory="128MiB", disk="1x", threads=16))
+assert stream.stats.renewals
+"""
+    assert peak_mib(store, code) < 128 + 6 * 4 + 80 + 3 * 6
 
 
 @pytest.mark.parametrize(
