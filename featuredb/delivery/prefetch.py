@@ -37,11 +37,8 @@ class Step:
     """Called once the job has ended."""
     sending: Sending | None = None
     """Its batches, if they are on their way to a device already."""
-
-    @property
-    def number(self) -> int:
-        """From 1. It is known once the next step has been asked for."""
-        return self.job.struct.number
+    number: int = 0
+    """From 1. It is known once the next step has been asked for."""
 
 
 class _Prefetcher:
@@ -91,6 +88,7 @@ class _Prefetcher:
                 continue
             (self.pending if step.count else self._chores).append(step)
             self._pipeline.push(step.job, step.after)
+            step.number = step.job.struct.number
             self.ahead += step.count
             chores += not step.count
 

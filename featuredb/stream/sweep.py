@@ -84,16 +84,16 @@ class _Pace:
 
     def restart(self) -> None:
         self._credits = self._quotas
-
-    @property
-    def has_credit(self) -> bool:
-        return min(self._credits) > 0
+        self.has_credit = True
 
     def charge(self, amounts: list[int]) -> None:
         self._credits = list(map(operator.sub, self._credits, amounts))
+        self.has_credit = min(self._credits) > 0
 
     def step(self) -> None:
-        self._credits = [min(credit, quota) + quota for credit, quota in zip(self._credits, self._quotas, strict=True)]
+        carried_over = map(min, self._credits, self._quotas)
+        self._credits = list(map(operator.add, carried_over, self._quotas))
+        self.has_credit = min(self._credits) > 0
 
 
 class Sweep:

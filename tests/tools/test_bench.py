@@ -20,7 +20,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def test_every_case_on_a_generated_workload(ring, capsys):
     shape = ["--nodes", "6000", "--batches", "8", "--fanout", "4", "4", "--dim", "100"]
-    assert main(["bench", *shape, *QUICK, "--disk", "1x", "--commits", "30", "--json"]) == 0
+    assert main(["bench", *shape, *QUICK, "--disk", "1x", "--commits", "30", "--device", "cpu", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["workload"]["row_bytes"] == 400 and all(
         "pyg_lib" in reason or "lance" in reason for reason in result["skipped"]
