@@ -15,6 +15,7 @@ from .errors import Error, InvalidInputError, StorageError
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
 
+OBJECT_STORES = ("s3", "gcs", "abfs")  # which need no folders, and have no cheap rename
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/(/?)")  # `Path` makes one slash of two
 _PUBLIC_OPTIONS = ("region", "scheme", "endpoint_override")
 _SHORTEST_SECRET = 4  # hiding shorter values would only garble a message
@@ -54,6 +55,13 @@ def redacted(url: str | os.PathLike[str]) -> str:
     return found[0] + re.split("[?#]", rest)[0]
 
 
+def public(url: str, below: str = "") -> str:
+    """As `redacted`, but with the options that say which server it is; and at a path `below` its own."""
+    options = [own for own in url.partition("?")[2].split("&") if own.partition("=")[0] in _PUBLIC_OPTIONS]
+    query = "&".join(own for own in options if "@" not in unquote(own))
+    return f"{redacted(url).rstrip('/')}/{below}".rstrip("/") + f"?{query}" * bool(query)
+
+
 def _secrets_in(url: str) -> list[str]:
     """Longest first, since one may hold another."""
     options = [option.partition("=") for option in url.partition("?")[2].split("&")]
@@ -88,6 +96,16 @@ def errors(action: str, url: str | os.PathLike[str]) -> Iterator[None]:
                 said = f"{cause} ({said})"
                 break
         raise StorageError(code, f"cannot {action} {redacted(url)}: {said}") from None  # the cause may quote the URL
+
+
+def lacks_bucket(filesystem: FileSystem, path: str) -> bool:
+    """pyarrow takes a missing bucket for an empty one."""
+    if filesystem.type_name not in OBJECT_STORES:
+        return False
+    try:
+        return filesystem.get_file_info(path.partition("/")[0]).type.name == "NotFound"
+    except OSError:  # credentials for one folder need not allow asking
+        return False
 
 
 def filesystem_of(url: str | os.PathLike[str]) -> tuple[FileSystem, str]:

@@ -14,11 +14,12 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         "featuredb export g.fdb out",
         "featuredb export g.fdb out x graph",
         "featuredb export g.fdb out.parquet y emb",
+        "featuredb export g.fdb s3://bucket/out",
     ]
     parser = add_command(subparsers, "export", "write tables and graphs out as .npy or Parquet files", examples, run)
     parser.add_argument("db", metavar="DB", help="the store")
     parser.add_argument(
-        "folder", metavar="FOLDER", help="where .npy files go; or a .parquet file, with the original ids"
+        "folder", metavar="FOLDER", help="a path or URL for .npy files; or a .parquet file, with the original ids"
     )
     parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="tables and graphs (default: all)")
     parser.add_argument("--replace", action="store_true", help="overwrite files that exist")

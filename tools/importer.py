@@ -55,7 +55,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.usage = "%(prog)s [options] SOURCE DB\n       %(prog)s [options] --edges F --features F --labels F DB"
     parser.usage += "\n       %(prog)s [options] --schema FILE [SOURCE] DB"
     parser.add_argument(
-        "source", metavar="SOURCE", help="a file, folder or archive, or a name such as cora or reddit"
+        "source", metavar="SOURCE", help="a file, folder or archive, by path or URL; or a name such as cora"
     ).required = False
     # Unlike nargs="?", this lets flags stand between the two paths.
     parser.add_argument("db", metavar="DB", help="the store, which is created if absent").required = False

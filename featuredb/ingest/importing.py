@@ -13,6 +13,7 @@ from typing import Any
 
 import featuredb
 
+from .. import _urls
 from ..errors import Error, InvalidInputError
 from ..io import fs
 from .base.options import OPTIONS
@@ -69,6 +70,8 @@ def _written_source(source: Any) -> Any:
     if isinstance(source, Mapping):
         paths = {key: _written_source(value) for key, value in source.items() if value is not None}
         return paths if all(paths.values()) else None
+    if isinstance(source, str | os.PathLike) and _urls.is_url(source):
+        return _urls.public(os.fspath(source))
     if isinstance(source, str | os.PathLike):
         return os.path.abspath(source) if os.path.exists(source) else str(source)
     return None
@@ -94,9 +97,10 @@ def import_data(
     """Import `source` into `db`, a path or a store open for writing: all of it, or on any error none of it. Read the
     result's notes.
 
-    `source` is a list of `Nodes` and `Edges`; a file, a folder, an archive or the name of a public dataset; an
-    array, a DataFrame, an Arrow table, or a PyG `Data` or `HeteroData`; or a dict from "edges", "features", "labels"
-    and "edge_features" to files, arrays or tables. It may be None if `schema`, a YAML file, names the files.
+    `source` is a list of `Nodes` and `Edges`; the path or URL of a file, a folder or an archive; the name of a public
+    dataset; an array, a DataFrame, an Arrow table or dataset, or a PyG `Data` or `HeteroData`; or a dict from "edges",
+    "features", "labels" and "edge_features" to files, arrays or tables. It may be None if `schema`, a YAML file, names
+    the files.
 
     The `options` are keywords. `replace` overwrites names, `append` adds to them by original id, and `dry_run` writes
     nothing. `attach` uses the features' file in place; `dtype` converts them, and `codec` encodes them. `undirected`

@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..errors import InvalidInputError, NotFoundError
-from ..io import fs
 from ..storage.names import SPLITS
 from .assemble.bundle import read_bundle
 from .assemble.dataset import Dataset
@@ -17,11 +17,13 @@ from .assemble.recalling import graph_by_headings
 from .assemble.tables import add_described
 from .base import limits
 from .base.lazy import LazyArray
-from .base.manifest import name_of_file
+from .base.manifest import UNFINISHED_FILE, name_of_file
 from .base.options import EDGE_ROLES, NODE_ROLES
+from .base.urlpath import place_of
 from .base.words import role_of
 from .base.work import Work
 from .datasets import exported, graphbolt, graphsage, hgb, igb, ogb, planetoid, pyg
+from .formats.arrow import is_frame
 from .formats.detect import Item, open_file, open_one, open_table
 from .formats.objects import PygArrays, is_link_split, is_pyg
 from .formats.parts import PartsSheet, part_files, read_parts, refuse_lake_table, table_folder
@@ -30,7 +32,7 @@ from .formats.sparse import Sparse
 from .schema.edges import looks_like_edges
 from .schema.spec import Edges, Nodes
 from .sources import download
-from .sources.files import File, Folder, open_directory
+from .sources.files import File, Folder, open_directory, open_place
 
 Layout = Callable[[Work, Folder, str], Dataset]
 # The files that give each layout away. A pattern's one group is their common prefix.
@@ -78,7 +80,7 @@ def _lone_role(work: Work, origin: str, item: Item) -> str:
     if isinstance(item, Sparse):
         is_graph = item.shape[0] == item.shape[1] or len(work.node_types or ()) == 2
         return "edge_index" if is_graph and role != "x" else "x"
-    if isinstance(item, Sheet) and role is None and os.path.isdir(origin):
+    if isinstance(item, Sheet) and role is None and work.is_folder(origin):
         role = _role_of_stem(os.path.basename(origin))
     is_one_column = len(item.kinds) == 1 if isinstance(item, Sheet) else len(item.flat().shape) == 1
     if role and (is_one_column or role not in SPLITS):  # test.csv is more often a trial than a split
@@ -131,7 +133,11 @@ def _parents(name: str) -> list[str]:
 
 
 def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
-    refuse_lake_table(folder)
+    refuse_lake_table(work, folder)
+    for match in folder.match(f"(.*/)?{re.escape(UNFINISHED_FILE)}"):
+        raise InvalidInputError(
+            f"{folder.origin} holds an export that did not finish, as {match[0]} says; run it again"
+        )
     if (dataset := exported.read_folder(work, folder)) is not None:
         return dataset
     found = {
@@ -152,15 +158,15 @@ def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
 
     common = os.path.commonpath([os.path.dirname(name) for name in folder.files] or [""])
     common = re.sub(r"(^|/)[^/]+=.*", "", common)  # a partition's folder is a column
-    if not folder.match(r".*/num_nodes\.npy") or not os.path.isdir(folder.origin):  # an export's folders are names
+    if not folder.match(r".*/num_nodes\.npy") or not work.is_folder(folder.origin):  # an export's folders are names
         folder = folder.under(common and common + "/")
     homes = _folders_of_parts(folder)
     if homes == [""] and len(folder.files) > 1:
-        return _read_arrays(work, folder.origin, {"": read_parts(folder, open_table)})
+        return _read_arrays(work, folder.origin, {"": read_parts(work, folder, open_table)})
     homes = [home for home in homes if home]
     loose = [name for name in sorted(folder.files) if not name.startswith(tuple(homes)) and not re.match(_PROSE, name)]
     files = [match for match in map(_DATA_FILE.fullmatch, loose) if match]
-    archives = folder.match(r".*\.(zip|tar|tar\.gz|tgz)") if os.path.isdir(folder.origin) else []
+    archives = folder.match(r".*\.(zip|tar|tar\.gz|tgz)") if work.is_folder(folder.origin) else []
     if archives and not files and not homes and len(archives) > 1:
         names = ", ".join(sorted(match[0] for match in archives)[:8])
         raise InvalidInputError(f"{folder.origin} holds several archives ({names}); name one of them")
@@ -213,7 +219,7 @@ def _loose_items(work: Work, folder: Folder, files: list[re.Match[str]], homes: 
 
     def taken_as(stem: str, role: str | None, origin: str) -> str | None:
         if stem not in chosen and (role is None or "/" in stem):
-            if os.path.abspath(origin) not in described:
+            if work.address_of(origin) not in described:
                 work.note(f"skipped {origin}: its name does not say what it holds; `keys={ {'NAME': stem} }` takes it")
             return None
         return stem if stem in chosen else role
@@ -223,7 +229,7 @@ def _loose_items(work: Work, folder: Folder, files: list[re.Match[str]], homes: 
     for home in homes:
         stem = re.sub(r"(?i)(\.parquet|\.csv)?/$", "", home)
         if name := taken_as(stem, _role_of_stem(stem), f"{folder.origin}/{home[:-1]}"):
-            add(name, read_parts(folder.under(home), open_table))
+            add(name, read_parts(work, folder.under(home), open_table))
     roles = [_role_of_file(match[0]) for match in files]
     for match, role in zip(files, roles, strict=True):
         file, stem = folder.files[match[0]], name_of_file(match[1])
@@ -261,20 +267,22 @@ def read_source(work: Work, source: Any) -> Dataset:
         items = {str(key): open_one(work, value, str(key)) for key, value in source.items() if value is not None}
         return read_bundle(work, "the given files", items)
     if not isinstance(source, str | os.PathLike):
-        name = "the table" if hasattr(source, "columns") else "the array"
+        name = "the table" if is_frame(source) else "the array"
         return _read_arrays(work, name, {"": open_one(work, source, name)})
 
-    path = fs.local_path(source)
-    if not path.exists():
+    path = place_of(source, "import from")
+    if isinstance(path, Path) and not path.exists():
         if str(source).lower() not in download.DATASETS:
-            raise NotFoundError(f"{source}: no such file or folder, nor one of {', '.join(download.DATASETS)}")
+            raise NotFoundError(f"{path}: no such file or folder, nor one of {', '.join(download.DATASETS)}")
         dataset = _read_folder(work, open_directory(work, download.fetch(work, str(source).lower())))
         node_count = dataset.counts.get("paper") or dataset.counts.get("") or len(dataset.tables.get("x", ()))
         download.check_counts(str(source).lower(), node_count, sum(len(own.pairs) for own in dataset.graphs.values()))
         return dataset
-    if path.is_dir():
-        return _read_folder(work, open_directory(work, path))
+    found = open_place(work, path)
+    if isinstance(found, Folder):
+        return _read_folder(work, found)
     for layout in (planetoid.read, graphsage.read):  # several of these datasets may share a folder
-        if match := re.fullmatch(_LAYOUTS[layout], path.name):
+        match = re.fullmatch(_LAYOUTS[layout], path.name)
+        if match and isinstance(path, Path):
             return _read_layout(work, open_directory(work, path.parent), layout, match[1])
-    return _read_file(work, File.at(work, path))
+    return _read_file(work, found)

@@ -355,13 +355,13 @@ def test_a_url_is_no_local_path(load, refused, sample, tmp_path, monkeypatch):
     store = load(sample)
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
-    for source in ("s3://b/e.csv", {"edges": "s3://b/e.csv"}, [Nodes("gs://b/n.csv")]):
-        refused(source, "begins a URL")
-    for target in ("s3://b/o.parquet", Path("s3://b/out"), "o.csv"):
-        with pytest.raises(fdb.InvalidInputError, match=r"begins a URL|cannot export to a \.csv"):
+    for source in ("nowhere://b/e.csv", {"edges": "nowhere://b/e.csv"}, [Nodes("nowhere://b/n.csv")]):
+        refused(source, "a URL is such as")
+    for target in ("nowhere://b/o.parquet", Path("nowhere://b/out"), "o.csv"):
+        with pytest.raises(fdb.InvalidInputError, match=r"a URL is such as|one slash|cannot export to a \.csv"):
             export_data(store.path, target)
     with pytest.raises(fdb.InvalidInputError, match="begins a URL"):
-        import_data(sample, "s3://b/g.fdb")
+        import_data(sample, "nowhere://b/g.fdb")
     assert not list(Path().iterdir())
 
 

@@ -54,7 +54,7 @@ class _Gatherer:
             found = recalling.merged(earlier, replace(found, skipped_times=()) if self.work.append else found)
         self.dataset.provenance[per, owner] = found
         self.dataset.needs_source |= not sheet.is_file
-        self.dataset.schema.append(replace(spec, source=os.path.abspath(origin) if sheet.is_file else origin))
+        self.dataset.schema.append(replace(spec, source=self.work.address_of(origin) or origin))
 
     def _graph_name(self, spec: Edges) -> str:
         return self.work.name or ("/".join(spec.type) if spec.type else "graph")

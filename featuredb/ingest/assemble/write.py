@@ -162,3 +162,5 @@ def write(work: Work, dataset: Dataset, version: int) -> None:
         fresh = written - grown - dataset.extended.intersection(tables)
         for name in tx._state.graphs:
             describing.index(work, tx, name, fresh, dataset.manifest.indexes.get(name))
+        for check in work.last_checks:
+            check()

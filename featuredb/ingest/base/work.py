@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ from ...storage.scratch import Spool
 from ...storage.state import State
 from .lazy import LazyArray, Spill, from_table
 from .options import ImportOptions
+from .urlpath import UrlPath
 
 if TYPE_CHECKING:
     from ...database import Database
@@ -35,6 +37,9 @@ class Work(ImportOptions):
     notes: list[str] = field(default_factory=list)
     rows_read: dict[object, int] = field(default_factory=dict)  # by sheet
     rows_left_out: int = 0
+    url_files: dict[str, UrlPath] = field(default_factory=dict)  # by origin
+    url_folders: dict[str, UrlPath] = field(default_factory=dict)
+    last_checks: list[Callable[[], None]] = field(default_factory=list)  # which may raise before the commit
     resources: ExitStack = field(default_factory=ExitStack)
 
     def __enter__(self) -> Work:
@@ -70,6 +75,17 @@ class Work(ImportOptions):
         """Whether the stored nodes of that type have, and stay."""
         known = self.state.node_types.get(node_type)
         return known is not None and known.id_kind == "text" and not self.replace
+
+    def is_folder(self, origin: str) -> bool:
+        """On disk or in object storage, rather than in an archive."""
+        return origin in self.url_folders or os.path.isdir(origin)
+
+    def address_of(self, origin: str) -> str | None:
+        """How a schema names that file or folder, if it can."""
+        place = self.url_files.get(origin) or self.url_folders.get(origin)
+        if place is not None:
+            return place.public()
+        return os.path.abspath(origin) if os.path.exists(origin) else None
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,61 +17,65 @@ from ...errors import InvalidInputError
 from ...storage.meanings import EDGE
 from ...storage.names import ERASED, table_name
 from ...storage.state import State
+from ..base.faults import blaming
 from ..base.lazy import INT64, LazyArray, in_memory
-from ..base.manifest import MANIFEST_FILE, Manifest, file_of_name
+from ..base.manifest import MANIFEST_FILE, UNFINISHED_FILE, Manifest, file_of_name
+from ..base.urlpath import UrlPath
 from ..base.work import Work
 from .output import edges_in_order, exported_rows, finished, manifest_of
 
+Place = Path | UrlPath
+
 
 @contextmanager
-def _npy(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[IO[bytes]]:
+def _npy(path: Place, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[IO[bytes]]:
     """A file positioned after its header."""
     with finished(path) as file:
         np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
         yield file
 
 
-def _write(work: Work, path: Path, rows: LazyArray) -> None:
+def _write(work: Work, path: Place, rows: LazyArray) -> None:
     with _npy(path, rows.shape, rows.dtype) as file, work.bar(rows.origin, len(rows) * rows.row_bytes) as bar:
         for chunk in rows.read():
             bar.update(file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data))
 
 
-def _write_graph(work: Work, snapshot: featuredb.Snapshot, name: str, paths: list[Path]) -> LazyArray | None:
+def _write_graph(work: Work, snapshot: featuredb.Snapshot, name: str, paths: list[Place]) -> LazyArray | None:
     """Returns the edges' ids, if some were removed."""
     graph, spill = snapshot._state.graphs[name], work.spill()
     count = graph.num_edges
+    destinations = work.spill()  # they follow all sources, and an upload cannot seek
     with _npy(paths[0], (2, count), INT64) as file, work.bar(name, 16 * count) as bar:
-        offset = file.tell()
         for e_id, pairs in edges_in_order(work, snapshot, name):
             if graph.removed_ids:
                 spill.append(e_id)
-            for side in (0, 1):
-                file.seek(offset + 8 * side * count)
-                bar.update(file.write(np.ascontiguousarray(pairs[:, side]).data))
-            offset += 8 * len(pairs)
+            bar.update(file.write(np.ascontiguousarray(pairs[:, 0]).data))
+            destinations.append(np.ascontiguousarray(pairs[:, 1]))
+        for chunk in destinations.rows(name, INT64).read():
+            bar.update(file.write(chunk.data))
     _write(work, paths[1], in_memory(np.array([graph.num_src, graph.num_dst], INT64), name))
     for path in paths[2:]:
         _write(work, path, spill.rows(name, INT64))
     return spill.rows(name, INT64) if graph.removed_ids else None
 
 
-def _paths(state: State, lists: Iterable[str], folder: Path, replace: bool) -> dict[str, list[Path]]:
+def _paths(state: State, lists: Iterable[str], folder: Place, replace: bool) -> dict[str, list[Place]]:
     leaves = {name: [name] for name in [*sorted(state.tables), *lists]}
     for name, graph in sorted(state.graphs.items()):
         leaves[name] = [f"{name}/edge_index", f"{name}/num_nodes"]
         leaves[name] += [f"{name}/e_id"] if graph.removed_ids and f"{name}/e_id" not in state.tables else []
     files, seen = {name: [folder / file_of_name(leaf) for leaf in own] for name, own in leaves.items()}, set()
     for path in (path for group in files.values() for path in group):
-        if path in seen:
+        if str(path) in seen:
             raise InvalidInputError(f"a table and a graph would both write {path}; export them to different folders")
-        if path.exists() and not replace:
+        if not replace and path.exists():
             raise InvalidInputError(f"{path} exists; pass `replace=True` to overwrite")
-        seen.add(path)
+        seen.add(str(path))
     return files
 
 
-def _write_manifest(path: Path, manifest: Manifest) -> None:
+def _write_manifest(path: Place, manifest: Manifest) -> None:
     """It goes on describing the files of an earlier export to the same folder."""
     if path.exists():
         earlier = vars(Manifest.parsed(path.read_bytes(), str(path)))
@@ -79,20 +84,42 @@ def _write_manifest(path: Path, manifest: Manifest) -> None:
         file.write(manifest.dumped())
 
 
-def write_folder(work: Work, snapshot: featuredb.Snapshot, folder: Path, names: list[str], whole: State) -> list[Path]:
+@contextmanager
+def _marked_unfinished(mark: Place, names: list[str]) -> Iterator[None]:
+    """An import refuses the folder until each name whose export began has been exported to the end."""
+
+    def write(listed: set[str]) -> None:
+        with finished(mark) as file:
+            file.write(json.dumps(sorted(listed)).encode())
+
+    with blaming(f"{mark} is damaged; delete it"):
+        others = set(json.loads(mark.read_bytes())).difference(names) if mark.exists() else set()
+    write(others.union(names))
+    yield
+    if others:
+        write(others)
+    else:
+        mark.unlink()
+
+
+def write_folder(
+    work: Work, snapshot: featuredb.Snapshot, folder: Place, names: list[str], whole: State
+) -> list[Place]:
     """`whole` is the commit of which the snapshot has only `names`."""
     state, manifest = snapshot._state, manifest_of(work, whole, names)
     erased = {table_name(own, ERASED): own for own in manifest.node_types if whole.node_types[own].erased_count}
     files = _paths(state, erased, folder, work.replace)
-    sizes = [*(table.nbytes for table in state.tables.values()), *(16 * g.num_edges for g in state.graphs.values())]
-    replaced = sum(path.stat().st_size for group in files.values() for path in group if path.exists())
-    work.need_disk(max(sum(sizes) - replaced, *sizes, 0), "the export")
-    live = {name: _write_graph(work, snapshot, name, files[name]) for name in state.graphs}
-    for name, table in state.tables.items():
-        e_id = live.get(table.meaning.owner) if table.meaning.per == EDGE else None
-        e_id = None if e_id is None else e_id.keeping(partial(np.greater, table.rows))  # the table may lag
-        _write(work, files[name][0], exported_rows(snapshot, name, e_id))
-    for name, node_type in erased.items():
-        _write(work, files[name][0], in_memory(snapshot.schema.erased(node_type), name))
-    _write_manifest(folder / MANIFEST_FILE, manifest)
+    if isinstance(folder, Path):
+        sizes = [*(table.nbytes for table in state.tables.values()), *(16 * g.num_edges for g in state.graphs.values())]
+        old = [path for group in files.values() for path in group if isinstance(path, Path) and path.exists()]
+        work.need_disk(max(sum(sizes) - sum(path.stat().st_size for path in old), *sizes, 0), "the export")
+    with _marked_unfinished(folder / UNFINISHED_FILE, names):
+        live = {name: _write_graph(work, snapshot, name, files[name]) for name in state.graphs}
+        for name, table in state.tables.items():
+            e_id = live.get(table.meaning.owner) if table.meaning.per == EDGE else None
+            e_id = None if e_id is None else e_id.keeping(partial(np.greater, table.rows))  # the table may lag
+            _write(work, files[name][0], exported_rows(snapshot, name, e_id))
+        for name, node_type in erased.items():
+            _write(work, files[name][0], in_memory(snapshot.schema.erased(node_type), name))
+        _write_manifest(folder / MANIFEST_FILE, manifest)
     return [path for name in dict.fromkeys([*names, *erased]) for path in files[name]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import featuredb
 
 from ...errors import InvalidInputError, NotFoundError
 from ...io import fs
+from ..base.urlpath import place_of
 from ..base.work import Work
 from .arrays import write_folder
 
@@ -24,7 +26,7 @@ def export_data(
     *,
     replace: bool = False,
     progress: bool | None = None,
-) -> list[Path]:
+) -> list[Path | str]:
     """Write the named tables and graphs, or all, as of one commit, and return the files' paths.
 
     A table becomes NAME.npy. A graph becomes NAME/edge_index.npy, of shape (2, E) and in `e_id` order, and
@@ -36,16 +38,19 @@ def export_data(
     If `folder` ends in .parquet, it is one file: of a node type's tables, with the original ids in `id`, or of a
     graph's edges, with those of their ends in `src` and `dst`.
 
+    `folder` may be a URL such as s3://bucket/out. The result then has URLs, without their credentials and options.
+
     `db` is a store or its path, and `names` its tables and graphs. `progress=None` shows bars only on a terminal.
 
     Raises:
-        InvalidInputError: a file exists, or `folder` is a URL or is named like a file of another format.
+        InvalidInputError: a file exists, or `folder` is named like a file of another format.
         NotFoundError: the store lacks one of the names.
+        StorageError: the bucket is missing, or the credentials were refused.
 
     Example:
         export_data("g.fdb", "out.parquet", ["y", "emb"])
     """
-    path = fs.local_path(folder)
+    path = place_of(folder, "export to")
     if re.fullmatch(_OTHER_FORMAT, path.suffix) and not path.is_dir():
         raise InvalidInputError(f"cannot export to a {path.suffix} file; name a folder, or a .parquet file")
     is_parquet = path.suffix.lower() in (".parquet", ".pq") and not path.is_dir()
@@ -60,13 +65,18 @@ def export_data(
     if missing := [name for name in wanted if name not in part]:
         raise NotFoundError(f"{store.root} has no table or graph named {missing[0]!r}")
 
-    scratch_folder = path.parent if is_parquet else path
-    scratch_folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(path, Path):
+        scratch_folder = path.parent if is_parquet else path
+        scratch_folder.mkdir(parents=True, exist_ok=True)
+    else:
+        scratch_folder = Path(store.root if os.access(store.root, os.W_OK) else tempfile.gettempdir())
     with Work(featuredb.open(store.root), scratch_folder, replace=replace, progress=progress) as work:
-        if not is_parquet:
-            return write_folder(work, part, path, wanted, whole)
-        from .parquet import write_parquet  # loads pyarrow
+        if is_parquet:
+            from .parquet import write_parquet  # loads pyarrow
 
-        assert isinstance(source, featuredb.Snapshot)
-        write_parquet(work, source, path, None if names is None else wanted)
-    return [path]
+            assert isinstance(source, featuredb.Snapshot)
+            write_parquet(work, source, path, None if names is None else wanted)
+            written = [path]
+        else:
+            written = write_folder(work, part, path, wanted, whole)
+    return [own if isinstance(own, Path) else str(own) for own in written]

@@ -21,12 +21,17 @@ from ...storage.state import State
 from ..base.lazy import INT64, LazyArray, constant, from_table, gathered
 from ..base.manifest import Manifest, Storage
 from ..base.regroup import place
+from ..base.urlpath import UrlPath
 from ..base.work import Work
 
 
 @contextmanager
-def finished(path: Path) -> Iterator[IO[bytes]]:
+def finished(path: Path | UrlPath) -> Iterator[IO[bytes]]:
     """A file that gets its name only when complete."""
+    if isinstance(path, UrlPath):
+        with path.finished() as stream:
+            yield stream
+        return
     with fs.errors(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".partial-{os.getpid()}")

@@ -25,6 +25,7 @@ from ..base.bitmap import Bitmap
 from ..base.lazy import CHUNK_BYTES, CHUNK_ROWS, FLOAT32, INT64, converted, in_memory
 from ..base.manifest import END_ROWS, ENDS, EXPORT_KEY, Roster
 from ..base.texts import as_strings
+from ..base.urlpath import UrlPath
 from ..base.work import Work
 from ..idmap import IdMap
 from .output import edges_in_order, exported_rows, finished, manifest_of
@@ -121,7 +122,7 @@ def _owner(state: State, name: str) -> tuple[str, str] | None:
     return (NODE, meaning.owner) if meaning.role and name != RELATION_NAMES else None
 
 
-def write_parquet(work: Work, snapshot: featuredb.Snapshot, path: Path, names: list[str] | None) -> None:
+def write_parquet(work: Work, snapshot: featuredb.Snapshot, path: Path | UrlPath, names: list[str] | None) -> None:
     """No names mean all tables of the one node type, and a graph's name alone all of its tables too."""
     state = snapshot._state
     for name in names or ():

@@ -1,4 +1,4 @@
-"""Tables whose columns have types: Parquet files, Arrow tables and DataFrames."""
+"""Tables whose columns have types: Parquet files, Arrow tables and datasets, and DataFrames."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from ... import _urls
 from ..base import limits
 from ..base.faults import BAD_DATA, blaming
 from ..base.lazy import CHUNK_BYTES
@@ -177,7 +178,33 @@ def read_parquet(file: File) -> Sheet:
     return ArrowSheet(file.work, file.origin, schema, batches)
 
 
+def _is_dataset(value: Any) -> bool:
+    datasets = sys.modules.get("pyarrow.dataset")
+    return datasets is not None and isinstance(value, datasets.Dataset)
+
+
+def _read_dataset(work: Work, dataset: Any, origin: str) -> Sheet:
+    """In the dataset's own order. Its metadata is only the first file's, so it is left out."""
+    import pyarrow.dataset
+
+    options: dict[str, Any] = {"use_threads": False, "batch_readahead": 1, "fragment_readahead": 1}
+    if isinstance(getattr(dataset, "format", None), pyarrow.dataset.ParquetFileFormat):
+        options["fragment_scan_options"] = pyarrow.dataset.ParquetFragmentScanOptions(
+            use_buffered_stream=True, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+        )
+
+    def batches(step: int, wanted: Sequence[int]) -> Iterator[dict[int, pa.Array]]:
+        columns = {str(column): pc.field(dataset.schema.names[column]) for column in wanted}
+        with _urls.errors("read", origin):
+            for batch in filter(len, dataset.to_batches(columns=columns, batch_size=step, **options)):
+                yield {column: batch.column(str(column)) for column in wanted}
+
+    return ArrowSheet(work, origin, dataset.schema.remove_metadata(), batches)
+
+
 def is_frame(value: Any) -> bool:
+    if _is_dataset(value):
+        return True
     pandas = sys.modules.get("pandas")
     is_column = not hasattr(value, "columns") and not hasattr(value, "schema")
     return (hasattr(value, "__arrow_c_stream__") and not is_column) or isinstance(
@@ -195,6 +222,8 @@ def _of_one_type(column: Any) -> Any:
 
 
 def read_frame(work: Work, frame: Any, origin: str) -> Sheet:
+    if _is_dataset(frame):
+        return _read_dataset(work, frame, origin)
     with blaming(f"{origin} cannot become an Arrow table", (pa.ArrowException, *BAD_DATA)):
         if hasattr(frame, "iloc") and any(dtype == "object" for dtype in frame.dtypes):
             frame = frame.apply(_of_one_type)

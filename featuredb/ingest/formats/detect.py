@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...errors import InvalidInputError
-from ...io import fs
 from ...storage.npy import MAGIC
 from ..base.lazy import LazyArray
+from ..base.urlpath import place_of
 from ..base.words import role_of
 from ..base.work import Work
-from ..sources.files import File, Folder, open_directory, open_tar, open_zip
+from ..sources.files import File, Folder, open_place, open_tar, open_zip
 from .arrow import is_frame, read_frame, read_parquet
 from .lines import blocks, is_text
 from .matrices import read_matlab, read_matrix_market
@@ -108,11 +108,12 @@ def open_one(work: Work, value: Any, role: str) -> Item:
     if is_frame(value):
         return read_frame(work, value, role)
     if isinstance(value, str | os.PathLike):
-        origin, path = str(value), fs.local_path(value)
-        content = open_directory(work, path) if path.is_dir() else open_file(File.at(work, path))
+        found = open_place(work, place_of(value, "import from"))
+        origin = found.origin
+        content = found if isinstance(found, Folder) else open_file(found)
         if isinstance(content, Folder):
-            if path.is_dir() or len(content.files) != 1:
-                return read_parts(content, open_table)
+            if content is found or len(content.files) != 1:
+                return read_parts(work, content, open_table)
             content = open_file(next(iter(content.files.values())))
     else:
         origin, content = role, flatten(work, value, role)

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import InvalidInputError
+from ..base.work import Work
 from ..sources.files import File, Folder
 from .kinds import column_kind, widest
 from .sheet import Sheet, Slab
@@ -47,11 +48,13 @@ def table_folder(name: str) -> str | None:
     return head if is_part and _TABLE.fullmatch(leaf) else None
 
 
-def refuse_lake_table(folder: Folder) -> None:
+def refuse_lake_table(work: Work, folder: Folder) -> None:
     """Also one that the folder is only a part of."""
     above = list(Path(folder.origin).absolute().parents)[:_LAKE_DEPTH] if os.path.isdir(folder.origin) else []
+    place = work.url_folders.get(folder.origin)
     for layout, (pattern, mark) in _LAKES.items():
-        if folder.match(f"(.*/)?{pattern}") or any(next(parent.glob(mark), None) for parent in above):
+        is_inside = place.has_above(mark, _LAKE_DEPTH) if place else any(next(own.glob(mark), None) for own in above)
+        if is_inside or folder.match(f"(.*/)?{pattern}"):
             raise InvalidInputError(
                 f"{folder.origin} is in the layout of {layout}, which keeps outdated files; read the table with its "
                 "own library, and pass that or save it as Parquet"
@@ -63,11 +66,11 @@ def _partition(name: str) -> dict[str, str]:
     return {key: "" if value in _NULL_PARTITIONS else unquote(value) for key, value in pairs}
 
 
-def read_parts(folder: Folder, open_part: Callable[[File], Sheet]) -> Sheet:
-    refuse_lake_table(folder)
+def read_parts(work: Work, folder: Folder, open_part: Callable[[File], Sheet]) -> Sheet:
+    refuse_lake_table(work, folder)
     names = [name for name in part_files(folder) if folder.files[name].known_size]
     if strays := [name for name in names if not _TABLE.fullmatch(name.rpartition("/")[2])]:
-        folder.files[strays[0]].work.note(f"{folder.origin}: skipped {', '.join(strays[:8])}: not Parquet or CSV")
+        work.note(f"{folder.origin}: skipped {', '.join(strays[:8])}: not Parquet or CSV")
     parts = [(folder.files[name], _partition(name)) for name in names if name not in strays]
     if not parts:
         raise InvalidInputError(f"{folder.origin} holds no Parquet or CSV files")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -49,7 +48,7 @@ class Sheet(ABC):
         self.headings = headings or [""] * len(kinds)
         self.names = list(map(plain_name, self.headings))
         self.declared = Declared()
-        self.is_file = os.path.exists(origin)  # so that a schema can name it
+        self.is_file = work.address_of(origin) is not None  # so that a schema can name it
         self.widths: dict[int, int] = {}  # of the vectors in a column
         self.earlier_date_format: str | None = None  # that of the store's dates, which settles a doubt
         self.remarks: set[str] = set()  # what has been noted of its cells

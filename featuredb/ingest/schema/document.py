@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from ..._urls import is_url, redacted
 from ...errors import InvalidInputError
 from ..base import limits
 from ..base.faults import blaming
@@ -52,7 +53,9 @@ def _beside(path: Path, source: Any) -> Any:
     """A relative path starts from the schema's own folder."""
     if isinstance(source, Mapping):
         return {key: _beside(path, value) for key, value in source.items()}
-    return str(found.absolute()) if isinstance(source, str) and (found := path.parent / source).exists() else source
+    if isinstance(source, str) and not is_url(source) and (path.parent / source).exists():
+        return str((path.parent / source).absolute())
+    return source
 
 
 def load(given: str | os.PathLike[str]) -> Document:
@@ -60,12 +63,13 @@ def load(given: str | os.PathLike[str]) -> Document:
     if path.stat().st_size > limits.YAML_BYTES:
         raise InvalidInputError(f"{path} is over the limit of {limits.YAML_BYTES:,} bytes for a schema")
     known_options = {name for name, option in OPTIONS.items() if option.metadata["in_schema"]}
-    with blaming(f"{path} is not YAML", (yaml.YAMLError, RecursionError)):
-        tree = yaml.safe_load(path.read_bytes())
+    with blaming(f"{path} is not YAML", (yaml.YAMLError, RecursionError)), path.open("rb") as file:
+        tree = yaml.safe_load(file)  # of a stream, an error quotes no line, which may hold a URL's secret
 
     def checked(mapping: Any, known: set[str], what: str) -> dict[str, Any]:
         if not isinstance(mapping, dict) or not mapping.keys() <= known:
-            odd = sorted(map(str, mapping.keys() - known)) if isinstance(mapping, dict) else [f"{mapping!r:.40}"]
+            shown = repr(redacted(mapping))[:40] if isinstance(mapping, str) else f"a {type(mapping).__name__}"
+            odd = sorted(map(str, mapping.keys() - known)) if isinstance(mapping, dict) else [shown]
             raise InvalidInputError(f"{path}: {what} may have {', '.join(sorted(known))}, but not {', '.join(odd)}")
         return mapping
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..._urls import redacted
 from ...errors import InvalidInputError
 from ..base import words
 from ..base.lazy import FLOAT32
@@ -111,10 +112,10 @@ def described(work: Work, sheets: dict[str, Sheet]) -> tuple[dict[str, Any], lis
     def has_columns(entry: Any, key: str, sheet: Sheet) -> bool:
         return fits(entry, key, sheet) and Headings(sheet).lookup(column_fields(entry)) is not None
 
-    match(lambda entry, _, sheet: os.path.abspath(str(entry.source)) == os.path.abspath(sheet.origin))
+    match(lambda entry, _, sheet: os.path.abspath(redacted(str(entry.source))) == os.path.abspath(sheet.origin))
     if found:
         return found, entries
-    match(lambda entry, _, sheet: os.path.basename(str(entry.source)) == os.path.basename(sheet.origin))
+    match(lambda entry, _, sheet: os.path.basename(redacted(str(entry.source))) == os.path.basename(sheet.origin))
     for key, sheet in sheets.items():
         if key not in found and len(able := [entry for entry in entries if has_columns(entry, key, sheet)]) > 1:
             raise InvalidInputError(f"{sheet.origin} fits {len(able)} entries of the schema; put its path in one")
@@ -122,5 +123,5 @@ def described(work: Work, sheets: dict[str, Sheet]) -> tuple[dict[str, Any], lis
     if entries and (missed := [sheet.origin for key, sheet in sheets.items() if key not in found]):
         raise InvalidInputError(f"{missed[0]} has the columns of no entry of the schema")
     for entry in entries:
-        work.note(f"left out the schema's entry for {entry.source}, since other files were given")
+        work.note(f"left out the schema's entry for {redacted(str(entry.source))}, since other files were given")
     return found, []

@@ -17,10 +17,10 @@ Columns = Column | Sequence[Column]
 class Nodes:
     """A table with a row for each node, for `import_data`.
 
-    `source` is a CSV or Parquet file, a folder of such parts, a DataFrame or an Arrow table; or an array of
-    features. A column is given by its heading or as "column 1", and a run of them as "f0..f127". What is not given
-    is inferred, but once `features` or `tables` is given, no other column joins those. Every column that ends up
-    unused is named in a note.
+    `source` is a CSV or Parquet file or a folder of such parts, by path or URL; a DataFrame; an Arrow table or
+    dataset; or an array of features. A column is given by its heading or as "column 1", and a run of them as
+    "f0..f127". What is not given is inferred, but once `features` or `tables` is given, no other column joins those.
+    Every column that ends up unused is named in a note.
 
     Example:
         Nodes(users, type="user", id="user_id", features=["age", "vector"], label="churned")

@@ -1,4 +1,4 @@
-"""One view of files on disk, inside archives and under compression."""
+"""One view of files on disk, in object storage, inside archives and under compression."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from ...io import fs
 from ...storage.scratch import Spool
 from ..base import limits
 from ..base.faults import blaming
+from ..base.urlpath import UrlPath
 from ..base.work import Work
 
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError)
@@ -34,6 +35,7 @@ _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     rb"\xfd7zXZ\x00": lzma.open,
 }
 _COPY_BYTES = 4 << 20
+_REQUEST_BYTES = 8 << 20
 
 
 @contextmanager
@@ -169,6 +171,22 @@ class File:
             yield io.BufferedReader(_Expanding(stream, self.origin, self.size))
 
 
+class _RemoteFile(File):
+    """Read by ranges, and never copied."""
+
+    def __init__(self, work: Work, place: UrlPath, size: int) -> None:
+        super().__init__(work, str(place), partial(place.reader, min(size + 1, _REQUEST_BYTES)), size)
+        self._place = place
+        work.url_files[self.origin] = place
+
+    def head(self, byte_count: int) -> bytes:
+        with self.seekable() as stream:
+            return stream.read(byte_count)
+
+    def seekable(self) -> io.BufferedReader:
+        return self._place.reader()
+
+
 class Folder:
     """Files by their relative path. Readers can reach nothing outside it, whatever a file names."""
 
@@ -215,6 +233,36 @@ def open_directory(work: Work, root: Path) -> Folder:
                 files[path.relative_to(root).as_posix()] = File.at(work, path)
         _check_count(str(root), len(files))
     return Folder(str(root), files)
+
+
+def _open_url(work: Work, place: UrlPath) -> File | Folder:
+    """An object that is replaced between two reads would give parts of both, so that stops the import."""
+    is_folder = place.is_dir()
+
+    def listed() -> dict[str, tuple[int, int]]:
+        found = place.listing() if is_folder else {"": place.info()}
+        return {name: (own.size, own.mtime_ns) for name, own in found.items() if own.is_file and not _is_hidden(name)}
+
+    def refuse_changes() -> None:
+        if not stamps.items() <= listed().items():
+            raise InvalidInputError(f"{place} was changed while it was read; run the import again")
+
+    stamps = listed()
+    if not stamps and not is_folder:
+        raise NotFoundError(f"{place}: no such file or folder")
+    work.last_checks.append(refuse_changes)
+    if not is_folder:
+        return _RemoteFile(work, place, stamps[""][0])
+    _check_count(str(place), len(stamps))
+    for parent in {"", *(name[: slash.start()] for name in stamps for slash in re.finditer("/", name))}:
+        work.url_folders[str(place / parent)] = place / parent
+    return Folder(str(place), {name: _RemoteFile(work, place / name, size) for name, (size, _) in stamps.items()})
+
+
+def open_place(work: Work, place: Path | UrlPath) -> File | Folder:
+    if isinstance(place, UrlPath):
+        return _open_url(work, place)
+    return open_directory(work, place) if place.is_dir() else File.at(work, place)
 
 
 def _archive(file: File, members: Iterable[tuple[str, int, Any]]) -> Folder:
