@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import schema
-from .._arrays import among
+from .._arrays import among, whole_number
 from ..errors import InvalidInputError, NotFoundError, OutOfRangeError
 from ..snapshot import Snapshot
 from ..storage import meanings
@@ -57,6 +57,12 @@ class IdMap:
     def __len__(self) -> int:
         return self._count
 
+    def __contains__(self, node_id: object) -> bool:
+        """Whether a node has this one id."""
+        given = np.asarray(node_id)
+        is_id = given.ndim == 0 and given.dtype.kind in ("iuSU" if self._is_text else "iu")
+        return is_id and bool(self.to_rows(given, default=-1) >= 0)
+
     def __repr__(self) -> str:
         return f"<featuredb.ingest.IdMap of {self._count:,} nodes, with {'text' if self._is_text else 'integer'} ids>"
 
@@ -80,11 +86,11 @@ class IdMap:
         ids = self._read(flat).reshape(rows.shape)
         return np.char.decode(ids, "utf-8") if self._is_text and ids.size else ids
 
-    def to_rows(self, ids: ArrayLike) -> np.ndarray:
-        """The row number of each id, in the shape of `ids`.
+    def to_rows(self, ids: ArrayLike, default: int | None = None) -> np.ndarray:
+        """The row number of each id, in the shape of `ids`. An id that no node has gets `default`, if one is given.
 
         Raises:
-            NotFoundError: no node has one of them.
+            NotFoundError: no node has one of them, and there is no default.
 
         Example:
             rows = IdMap(db).to_rows(["ana", "bo"])
@@ -95,6 +101,8 @@ class IdMap:
         else:
             wanted = _integers(ids, "this store's ids")
         rows = self._search(wanted.reshape(-1))[0].reshape(ids.shape)
+        if default is not None:
+            return np.where(rows < 0, whole_number(default, "default", None), rows)
         if (unknown := ids[rows < 0]).size:
             raise NotFoundError(f"no node has the id {unknown.tolist()[0]!r}")
         return rows

@@ -75,3 +75,10 @@ def test_edges_added_to_features_keep_their_gaps(load, save):
     db = load(np.zeros((9, 2))).path
     store = load(save("e.csv", "0,7\n7,3\n"), db)
     assert store["graph"].tolist() == [[0, 7], [7, 3]] and store.num_nodes["graph"] == 9
+
+
+@pytest.mark.parametrize(("text", "known", "unknown"), [("5,9\n", 9, 6), ("0,1\n", 1, 2), ("ana,bo\n", "bo", "b")])
+def test_unknown_ids(load, save, text, known, unknown):
+    ids = IdMap(fdb.open(load({"edges": save("e.csv", "src,dst\n" + text)}).path))
+    assert known in ids and not any(other in ids for other in (unknown, None, 1.5, -1, 2**70, [known], "9"))
+    assert ids.to_rows([[unknown, known]], default=-7).tolist() == [[-7, 1]]
