@@ -11,7 +11,7 @@ import featuredb
 
 from .display import add_command, counted, printable
 
-_TEXT_ROLES = ("id map", "long ids", "names")  # importers keep text as rows of UTF-8 bytes
+_TEXT_ROLES = ("id map", "long ids", "names", "vocabulary")  # importers keep text as rows of UTF-8 bytes
 
 
 def _count(text: str) -> int:

@@ -47,6 +47,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
             "featuredb import --edges edges.csv --features x.npy --labels y.csv --split 0.6,0.2,0.2 g.fdb",
             "featuredb import ratings.csv g.fdb --node-types user,rates,film --column time=timestamp",
             "featuredb import ratings.csv --dry-run > schema.yaml",
+            "featuredb import tables/ shop.fdb",
             "featuredb import today.csv g.fdb --schema schema.yaml --append",
             "featuredb import features.bin g.fdb --dtype float32 --dim 128 --attach",
         ],
@@ -66,7 +67,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
     either = argparse.BooleanOptionalAction
     add = parser.add_argument_group("which column is what").add_argument
-    roles = "src, dst, time, weight, relation, edge_features; id, features, label, split, train, val, test; skip"
+    roles = "src, dst, time, weight, relation, edge_features; id, features, categorical, label, split, train, val, "
+    roles += "test; skip"
     add("--column", **_repeated("ROLE=NAME"), help=f"by heading or number. Roles: {roles}")
     add("--node-types", metavar="A,B", help="of the sources and destinations, or user,buys,item; none for no types")
     add("--dry-run", **_SWITCH, help="write nothing, and print what was inferred as a schema; DB is optional")
@@ -97,6 +99,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add(
         "--negative-labels", choices=["unlabelled", "classes", "values", "unchanged"], help="what labels below zero are"
     )
+    add("--dangling", choices=["error", "skip"], help="what a foreign key that names no row gives (default: error)")
     add("--id-column", action=either, help="whether features and labels start with the node's id")
     add("--text-ids", **_SWITCH, help="ids are names, even where they look like numbers")
     add("--edges-format", choices=["list", "matrix", "lines"], help="a row for each edge, or for each node, or (2, E)")

@@ -111,8 +111,8 @@ def import_data(
     a feature row's width, and `num_nodes` the count of nodes. `features_format` is "dense" or "coo", and
     `edges_format` "list", "matrix" or "lines". `header` and `id_column` say whether there is one. With `text_ids`
     ids are names, and with `one_based` they count from 1. `encoding` and `date_format` are for text. docs/import.md
-    has more on each, and on `comments`, `null_words`, `negative_labels` and `allow_leaks`, which answer questions that
-    an import may ask. `progress=None` shows bars only on a terminal.
+    has more on each, and on `comments`, `null_words`, `negative_labels`, `dangling` and `allow_leaks`, which answer
+    questions that an import may ask. `progress=None` shows bars only on a terminal.
 
     Raises:
         InvalidInputError: the input is bad or ambiguous. It names the option that settles it.

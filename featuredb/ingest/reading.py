@@ -13,7 +13,7 @@ from ..errors import InvalidInputError, NotFoundError
 from ..storage.names import SPLITS
 from .assemble.bundle import read_bundle
 from .assemble.dataset import Dataset
-from .assemble.recalling import graph_by_headings
+from .assemble.recalling import graph_by_headings, type_by_headings
 from .assemble.tables import add_described
 from .base import limits
 from .base.lazy import LazyArray
@@ -22,7 +22,7 @@ from .base.options import EDGE_ROLES, NODE_ROLES
 from .base.urlpath import place_of
 from .base.words import role_of
 from .base.work import Work
-from .datasets import exported, graphbolt, graphsage, hgb, igb, ogb, planetoid, pyg
+from .datasets import exported, graphbolt, graphsage, hgb, igb, ogb, planetoid, pyg, relational
 from .formats.arrow import is_frame
 from .formats.detect import Item, open_file, open_one, open_table
 from .formats.objects import PygArrays, is_link_split, is_pyg
@@ -75,6 +75,8 @@ def _lone_role(work: Work, origin: str, item: Item) -> str:
         return "edge_index"
     if work.columns.keys() & set(NODE_ROLES):
         return "y" if role == "y" and "features" not in work.columns else "x"
+    if work.append and isinstance(item, Sheet) and type_by_headings(work, item):
+        return "x"
     if work.append and isinstance(item, Sheet) and item.has_header and not role and graph_by_headings(work, item):
         return "edge_index"
     if isinstance(item, Sparse):
@@ -173,9 +175,26 @@ def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
     if others := sorted(set(loose) - {match[0] for match in files or archives}):
         more = f" and {len(others) - 8:,} more" * (len(others) > 8)
         work.note(f"{folder.origin}: skipped {', '.join(others[:8])}{more}: not an ending of arrays or tables")
+    if (dataset := relational.read(work, _database_tables(work, folder, files, homes))) is not None:
+        return dataset
     if len(files or archives) == 1 and not homes and depth < limits.NESTING:
         return _read_file(work, folder.files[(files or archives)[0][0]], depth + 1)
     return read_bundle(work, folder.origin, _loose_items(work, folder, files, homes))
+
+
+def _database_tables(work: Work, folder: Folder, files: list[re.Match[str]], homes: list[str]) -> dict[str, Sheet]:
+    """By name, if the folder has only tables, and neither their names nor the options say that they are a graph's."""
+    stems = [*(match[1] for match in files), *(re.sub(r"(?i)(\.parquet|\.csv)?/$", "", home) for home in homes)]
+    are_tables = all((match[2] or match[3]).lower() in ("parquet", "pq", "csv", "tsv") for match in files)
+    is_graph = any(_role_of_stem(stem) or "/" in stem for stem in stems)
+    is_said = work.name or work.keys or work.columns.keys() - relational.ROLES or work.node_types is not None
+    if not are_tables or is_graph or is_said or len(set(stems)) < len(stems):
+        return {}
+    if len(stems) < 2 and not work.state.node_types.keys() & stems:
+        return {}
+    sheets = [open_table(folder.files[match[0]]) for match in files]
+    sheets += [read_parts(work, folder.under(home), open_table) for home in homes]
+    return dict(zip(stems, sheets, strict=True))
 
 
 def _read_layout(work: Work, folder: Folder, layout: Layout, prefix: str) -> Dataset:

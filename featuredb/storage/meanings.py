@@ -22,6 +22,9 @@ ID_MAP = "id map"
 ID_ORDER = "id order"
 LONG_ID_MAP = "long ids"
 NAMES = "names"  # of classes or relations
+CATEGORIES = "categories"  # a code for each heading
+VOCABULARY = "vocabulary"  # the names of one heading's codes
+ENCODED_TEXT = "encoded text"
 SUBSETS = ("train", "val", "test")
 
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}

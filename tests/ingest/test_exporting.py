@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 import featuredb as fdb
@@ -168,3 +169,18 @@ def test_a_hub_is_exported_in_pieces(tmp_path):
     command = [sys.executable, "-c", PEAK_GROWTH, tmp_path / "g.fdb", tmp_path / "out"]
     assert int(subprocess.run(command, check=True, capture_output=True).stdout) < 130
     assert np.array_equal(np.load(tmp_path / "out/graph/edge_index.npy"), edges)
+
+
+def test_a_lagging_table_is_null(tmp_path, load):
+    with fdb.open(tmp_path / "g.fdb", "a") as db:
+        with db.write() as tx:
+            tx.put("x", np.ones((2, 1)))
+            tx.put("emb", np.array([[1, 2], [3, 4]]))
+            tx.put("y", np.array([5, 6]))
+        with db.write() as tx:
+            tx.append("x", np.ones((1, 1)))
+        export_data(db, tmp_path / "o.parquet")
+    table = pq.read_table(tmp_path / "o.parquet").to_pydict()
+    assert table == {"id": [0, 1, 2], "x": [[1]] * 3, "emb": [[1, 2], [3, 4], None], "y": [5, 6, None]}
+    store = load(tmp_path / "o.parquet")
+    assert list(store) == ["x"] and "skipped emb, y" in store.notes

@@ -47,11 +47,13 @@ class Dataset:
     is_export: bool = False  # so nothing in it is doubted
     manifest: Manifest = field(default_factory=Manifest)  # what an export says of itself
     is_restored: bool = False  # by that alone, as an exported folder is
+    links: set[str] = field(default_factory=set)  # the graphs of foreign keys, and their reverses
     has_repeats: bool = False  # edges that the store had been given, and that were left out
 
     tails: dict[str, LazyArray] = field(default_factory=dict)  # rows to append
     updates: dict[str, tuple[LazyArray, LazyArray]] = field(default_factory=dict)  # all given row numbers and rows
     extended: set[str] = field(default_factory=set)  # tables and graphs that go on from the stored ones
+    removed_edges: dict[str, np.ndarray] = field(default_factory=dict)  # by graph
     dated: set[str] = field(default_factory=set)  # stored tables that turned out to hold dates in microseconds
 
     schema: list[Any] = field(default_factory=list)  # the `Nodes` and `Edges` that were carried out

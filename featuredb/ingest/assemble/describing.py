@@ -16,6 +16,7 @@ from ...transaction import Transaction
 from ..base.manifest import Manifest
 from ..base.work import Work
 from .dataset import Dataset
+from .recalling import LINK_OPTION
 
 
 def node_types(tx: Transaction, dataset: Dataset, replaced: dict[str, bool]) -> None:
@@ -38,11 +39,12 @@ def node_types(tx: Transaction, dataset: Dataset, replaced: dict[str, bool]) -> 
 def graph(tx: Transaction, dataset: Dataset, name: str) -> None:
     edges, known = dataset.graphs[name], tx._state.graphs[name].meaning
     provenance = dataset.provenance.get((EDGE, name), Provenance())
+    is_known = known.provenance.keys or (LINK_OPTION in known.provenance.options and name not in dataset.links)
     tx._state = tx._state.described(
         "graph",
         name,
         is_undirected=edges.is_undirected if known.is_undirected is None else known.is_undirected,
-        provenance=known.provenance if known.provenance.keys else provenance,
+        provenance=known.provenance if is_known else provenance,
         digests=(*known.digests, *edges.digests),
     )
     if edges.is_declared:

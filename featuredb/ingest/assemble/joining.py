@@ -11,6 +11,7 @@ from ..._arrays import among
 from ...errors import InvalidInputError
 from ...storage.meanings import EDGE, NODE, Meaning
 from ...storage.names import RELATION_NAMES, SPLITS, prefix_of, table_name
+from ...storage.naming import twin_of
 from ..base.bitmap import Bitmap
 from ..base.lazy import BOOL, LazyArray, chained, converted, filled, in_memory, marked, moved, paired, span, where_true
 from ..base.regroup import arranged
@@ -18,11 +19,12 @@ from ..base.texts import Ids, Texts
 from ..base.work import Work
 from ..formats.sparse import Sparse
 from ..idmap import IdMap
-from . import appending, labels, repeats
+from . import appending, labels, links, repeats
 from .dataset import Dataset
 from .idtables import add_id_tables
-from .numbering import Numbering, by_position, by_value
+from .numbering import FoundRows, Numbering, by_position, by_value, refuse_repeats
 from .parts import EdgePart, NodePart
+from .recalling import stored_links
 
 
 @dataclass
@@ -48,7 +50,8 @@ class _Type:
         self.keyed = [part.ids for part in self.nodes if part.ids is not None]
         self.lists = {name: ids for name, ids in parts.lists.items() if prefix_of(name) == node_type}
         self.dense = next((p for p in self.nodes if "x" in p.values and p.feature_numbers is None), None)
-        self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists.values()]
+        self.links_in = [link for part in parts.nodes for link in part.links if link.target == node_type]
+        self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists.values(), *(own.keys for own in self.links_in)]
         self.has_ids = bool(self.keyed) or not all(part.are_rows for part, _ in self.sides)  # as arrays have none
         self.known: IdMap | None = None
         self.erased = parts.erased  # or those among the stored nodes, if they stay
@@ -110,7 +113,14 @@ class _Type:
             count = max(size for _, size in matrices)
             return self._by_position(count, f"of {matrices[0][0].ends[0].origin}", may_guess=False)
         if bare := [own for own in self.nodes if own.ids is None]:
-            return self._by_position(len(next(iter(bare[0].values.values()))), f"in {bare[0].origin}")
+            return self._by_position(bare[0].row_count, f"in {bare[0].origin}")
+        if self.links_in and not self.keyed:
+            link = self.links_in[0]
+            raise InvalidInputError(
+                f"{link.keys.origin}: {link.heading} links to {self.type}, but no table has nodes of that type"
+            )
+        if work.one_based and self.links_in:  # which must not decide how many nodes there are
+            return self._by_position(max(map(len, self.keyed)), f"in {self.keyed[0].origin}")
         if work.one_based and (numbers := [ids for ids in self.columns if isinstance(ids, LazyArray)]):
             return self._by_position(max(0, *(ids.max() for ids in numbers)), "of the graph")
         if not self.has_ids:
@@ -172,6 +182,8 @@ def _add_nodes(work: Work, dataset: Dataset, own: _Type, numbering: Numbering, r
         if "y" in part.values:
             part.values["y"] = labels.settled(work, dataset, _name(part, "y"), own.type, part.values["y"])
         positions = None if part.ids is None else rows[id(part.ids)]
+        if part.ids is not None and part.feature_numbers is None:
+            refuse_repeats(part.ids, rows[id(part.ids)], numbering.count)
         for leaf in part.values:
             if (name := _name(part, leaf)) in dataset.tables or name in dataset.tails:
                 raise InvalidInputError(f"{part.origin} and another table would both be stored as {name}")
@@ -241,17 +253,43 @@ def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[i
         dataset.extended.add(name)
 
 
+def _add_links(work: Work, dataset: Dataset, parts: list[NodePart], rows: dict[int, LazyArray]) -> None:
+    for part in parts:
+        for link in part.links:
+            if part.ids is None and part.row_count != dataset.counts[part.type]:
+                raise InvalidInputError(
+                    f"{part.origin} has {part.row_count:,} rows for {dataset.counts[part.type]:,} nodes"
+                )
+            sources = span(0, part.row_count, part.origin) if part.ids is None else rows[id(part.ids)]
+            found = rows[id(link.keys)]
+            assert isinstance(found, FoundRows)
+            links.add_link(work, dataset, link, sources, links.targets_of(work, link, found))
+
+
+def _require_links(work: Work, own: _Type, added: int) -> None:
+    """New nodes need the foreign keys that the stored ones had."""
+    given = {link.graph for part in own.nodes for link in part.links}
+    for heading, graph in stored_links(work, own.type).items():
+        if added and graph not in given:
+            raise InvalidInputError(f"{graph} needs the column {heading!r} for the {added:,} new {own.type} nodes")
+
+
 def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     """Add the parts to `dataset`, with row numbers in place of their ids."""
-    given = repeats.with_twins(work, parts.edges)
-    parts.edges = repeats.without_repeats(work, given)
-    dataset.has_repeats |= len(parts.edges) < len(given)
+    fresh = repeats.without_repeats(work, parts.edges)
+    dataset.has_repeats |= len(fresh) < len(parts.edges)
+    twins = repeats.twins_of(work, fresh, {part.name for part in parts.edges})
+    parts.edges = fresh + repeats.without_repeats(work, twins)
     for part in parts.edges:
         if len(set(part.types)) == 2:  # each end has a numbering of its own
             part.ends = part.sides()
     written = {_name(part, leaf) for part in parts.nodes for leaf in part.values} | {own.name for own in parts.edges}
     named = [*(part.type for part in parts.nodes), *(own for part in parts.edges for own in part.types)]
-    types = dict.fromkeys([*named, *map(prefix_of, parts.lists)])
+    linked = [link for part in parts.nodes for link in part.links]
+    written |= {name for link in linked for name in (link.graph, str(twin_of(link.graph)))}
+    if work.undirected or any(part.undirected is not None for part in parts.edges):
+        written |= {twin_of(part.name) or "" for part in parts.edges if len(set(part.types)) == 2}
+    types = dict.fromkeys([*named, *(link.target for link in linked), *map(prefix_of, parts.lists)])
     if work.num_nodes is not None and len(types) > 1:
         raise InvalidInputError(f"`num_nodes=` is for one type of node, not for {' and '.join(sorted(types))}")
     rows: dict[int, LazyArray] = {}  # by the identity of each column of ids
@@ -265,4 +303,6 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
         _add_lists(work, dataset, own, rows)
         if work.append and own.known is not None:
             appending.add_nodes(work, dataset, node_type, len(own.known), dataset.counts[node_type])
+            _require_links(work, own, dataset.counts[node_type] - len(own.known))
     _add_edges(work, dataset, parts.edges, rows)
+    _add_links(work, dataset, parts.nodes, rows)

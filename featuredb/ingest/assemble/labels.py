@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InvalidInputError
-from ...storage.names import CLASS_NAMES, table_name
+from ...storage.meanings import NOTHING, VOCABULARY, Meaning
+from ...storage.names import CLASS_NAMES, plain_name, table_name
 from ..base import limits
-from ..base.lazy import FLOAT32, INT64, LazyArray, converted, is_float, is_whole
+from ..base.lazy import FLOAT32, INT64, LazyArray, converted, is_float, is_whole, together
 from ..base.texts import Texts, as_strings, longest
 from ..base.work import Work
 from ..formats.picking import noting_rounding
@@ -111,6 +113,34 @@ def coded(work: Work, dataset: Dataset, table: str, columns: list[Texts], keeps_
     if len(names) > len(old) or not len(old):
         dataset.tables[table] = padded_table(lambda: [names], len(names), longest(names), columns[0].origin)
     return [own.map(lambda v: pc.index_in(v, names).fill_null(-1).to_numpy().astype(INT64), INT64) for own in columns]
+
+
+def vocabulary_of(node_type: str, heading: str) -> str:
+    """The table that names the codes of a categorical column."""
+    return table_name(node_type, f"categories_{plain_name(heading)}")
+
+
+def coded_categories(
+    work: Work, dataset: Dataset, node_type: str, headings: Sequence[str], columns: list[Texts]
+) -> LazyArray:
+    """Their codes side by side. Each column's vocabulary is added, or grows."""
+    name = table_name(node_type, "categories")
+    is_appended = work.append and name in work.db
+    if is_appended:
+        headings = work.state.tables[name].meaning.headings
+    vocabularies = [vocabulary_of(node_type, heading) for heading in headings]
+    if len(set(vocabularies)) != len(columns):
+        raise InvalidInputError(f"{columns[0].origin}: {name} needs one column for each of {', '.join(headings)}")
+    codes = []
+    for vocabulary, texts in zip(vocabularies, columns, strict=True):
+        if is_appended and vocabulary not in work.db:
+            raise InvalidInputError(f"the store lacks {vocabulary}, so it is unknown what the codes in {name} mean")
+        codes += coded(work, dataset, vocabulary, [texts], work.append)
+        dataset.meanings[vocabulary] = Meaning(NOTHING, node_type, role=VOCABULARY)
+    shape = len(codes[0]), len(codes)
+    return LazyArray(
+        codes[0].origin, shape, INT64, lambda: (np.stack(own, 1) for own in together(*codes)), codes[0].locate
+    )
 
 
 def has_label(rows: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from ...errors import InvalidInputError
+from ...storage.meanings import CATEGORIES, ENCODED_TEXT
 from ...storage.names import MASKS, SPLITS, leaf_of, plain_name, prefix_of, table_name
 from ..base.bitmap import Bitmap
 from ..base.lazy import INT64, LazyArray, chained, converted, filled, gathered, span, together
@@ -118,9 +119,9 @@ def _as_changed(work: Work, dataset: Dataset, name: str, nodes: Bitmap) -> LazyA
     return arranged(work, rows, chained(positions, others).map(nodes.ranks, INT64), nodes.count, missing)
 
 
-def _refuse_label_in_features(work: Work, dataset: Dataset, node_type: str) -> None:
+def _refuse_label_in_features(work: Work, dataset: Dataset, node_type: str, leaf: str) -> None:
     """Where rows are appended or changed, among those nodes alone."""
-    names = table_name(node_type, "x"), table_name(node_type, "y")
+    names = table_name(node_type, leaf), table_name(node_type, "y")
     changed = [dataset.updates[name][0] for name in names if name in dataset.updates]
     if not changed and not dataset.tables.keys() & names:
         return
@@ -144,6 +145,10 @@ def _refuse_label_in_features(work: Work, dataset: Dataset, node_type: str) -> N
 def refuse_leaks(work: Work, dataset: Dataset) -> None:
     for node_type in {prefix_of(name) for name in [*dataset.tables, *dataset.updates]}:
         _refuse_overlap(work, dataset, node_type)
-        _refuse_label_in_features(work, dataset, node_type)
+        _refuse_label_in_features(work, dataset, node_type, "x")
+        known = {name: table.meaning for name, table in work.state.tables.items()} | dataset.meanings
+        for name, meaning in known.items():
+            if meaning.role in (CATEGORIES, ENCODED_TEXT) and meaning.owner == node_type:
+                _refuse_label_in_features(work, dataset, node_type, leaf_of(name))
     for graph, edges in dataset.graphs.items():
         _refuse_edge_overlap(graph, edges.features)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow as pa
 from ...errors import InvalidInputError
 from ..base.bitmap import Bitmap
 from ..base.lazy import INT64, LazyArray, span
+from ..base.regroup import distinct
 from ..base.texts import Ids, Texts, as_strings, as_texts, from_lengths, laid_out, longest, padded
 from ..base.work import Work
 from ..idmap import IdMap
@@ -19,13 +21,20 @@ from .dictionary import number_texts
 BITMAP_IDS = 1 << 30  # 1.5 bits for each possible id, so at most 192 MiB
 
 
+@dataclass(frozen=True)
+class FoundRows(LazyArray):
+    """Row numbers that raise, once they are read, where an id names no node."""
+
+    unchecked: LazyArray = field(kw_only=True)  # negative there instead
+
+
 @dataclass
 class Numbering:
     """`basis` ends the sentence "... is not among the N nodes"."""
 
     count: int
     basis: str
-    rows: list[LazyArray]  # for each column of ids
+    rows: list[FoundRows]  # for each column of ids
     is_by_position: bool = False  # so that rows without ids can be matched to the nodes
     added: Ids | None = None  # the ids of the nodes that the store does not have yet, unless they are their rows
     ranks: LazyArray | None = None  # how many of the store's ids are below each of those
@@ -35,9 +44,7 @@ def _not_negative(ids: LazyArray) -> LazyArray:
     return ids.refusing(lambda chunk: chunk < 0, "the node id {} is negative")
 
 
-def _all_found(ids: Ids, rows: LazyArray, count: int, basis: str) -> LazyArray:
-    """Raises, once it is read, where a row is negative."""
-
+def _all_found(ids: Ids, rows: LazyArray, count: int, basis: str) -> FoundRows:
     def read() -> Iterator[np.ndarray]:
         for start, chunk in rows.numbered():
             if chunk.min() < 0:
@@ -45,22 +52,31 @@ def _all_found(ids: Ids, rows: LazyArray, count: int, basis: str) -> LazyArray:
                 raise InvalidInputError(f"{rows.where(index // rows.width)}: {_why_missing(ids, index, count, basis)}")
             yield chunk
 
-    return LazyArray(rows.origin, rows.shape, INT64, read, rows.locate)
+    return FoundRows(rows.origin, rows.shape, INT64, read, rows.locate, unchecked=rows)
 
 
-def _why_missing(ids: Ids, index: int, count: int, basis: str) -> str:
+def id_at(ids: Ids, index: int) -> str:
+    """As a message shows it."""
     for chunk in ids.chunks():
         cells = chunk.reshape(-1) if isinstance(chunk, np.ndarray) else chunk
         if index < len(cells):
             break
         index -= len(cells)
-    node = repr(cells[index].as_py().decode()) if isinstance(ids, Texts) else str(cells[index])
+    return repr(cells[index].as_py().decode()) if isinstance(ids, Texts) else str(cells[index])
+
+
+def refuse_repeats(ids: Ids, rows: LazyArray, count: int) -> None:
+    distinct(rows, count, partial(id_at, ids))
+
+
+def _why_missing(ids: Ids, index: int, count: int, basis: str) -> str:
+    node = id_at(ids, index)
     if node.startswith("-"):
         return f"the node id {node} is negative"
     return f"node {node} is not among the {count:,} nodes {basis}"
 
 
-def within(ids: LazyArray, count: int, basis: str, first: int = 0) -> LazyArray:
+def within(ids: LazyArray, count: int, basis: str, first: int = 0) -> FoundRows:
     """Ids that count the rows, from `first`."""
     rows = ids.map(lambda chunk: np.where(chunk < count + first, chunk - first if first else chunk, -1), INT64)
     return _all_found(ids, rows, count, basis)
@@ -100,7 +116,7 @@ def _by_bitmap(defining: list[LazyArray], others: list[LazyArray], largest: int,
 
 def _as_bytes(work: Work, ids: LazyArray) -> Texts:
     """Eight bytes each, which sort as the numbers do."""
-    words = (np.ascontiguousarray(chunk, ">i8").reshape(-1) for chunk in _not_negative(ids).chunks())
+    words = (np.ascontiguousarray(chunk, ">i8").reshape(-1) for chunk in ids.chunks())
     return Texts(work, ids.origin).extend(from_lengths(np.full(len(own), 8), own.view(np.uint8)) for own in words)
 
 
@@ -122,7 +138,7 @@ def _by_sorting(work: Work, defining: list, others: list, is_text: bool, known: 
         texts.append(values.take(new)) if ids is None else numbers.append(ids[new])
         return rows
 
-    def shaped(ids: Ids, rows: LazyArray) -> LazyArray:
+    def shaped(ids: Ids, rows: LazyArray) -> FoundRows:
         if isinstance(ids, LazyArray):
             shape, flat = ids.shape, rows
             rows = replace(ids, read=lambda: (chunk.reshape(-1, *shape[1:]) for chunk in flat.read()), transpose=None)
@@ -149,4 +165,4 @@ def by_value(work: Work, defining: list[Ids], others: list[Ids], basis: str, kno
     numbers = [[as_numbers(work, ids, f"the nodes {basis}") for ids in own] for own in (defining, others)]
     if known is None and (largest := max(ids.max() for ids in numbers[0])) < BITMAP_IDS:
         return _by_bitmap(numbers[0], numbers[1], largest, basis)
-    return _by_sorting(work, numbers[0], numbers[1], False, known, basis)
+    return _by_sorting(work, list(map(_not_negative, numbers[0])), numbers[1], False, known, basis)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InvalidInputError
-from ...storage.meanings import TIME, Meaning
+from ...storage.meanings import CATEGORIES, ENCODED_TEXT, TIME, Meaning
 from ...storage.names import ends_in_name
 from ..base import lazy, words
 from ..base.lazy import BOOL, DATES, FLOAT32, FLOAT64, INT64, LazyArray, converted, integers, paired
@@ -24,6 +25,20 @@ from ..formats.sparse import Sparse, from_dense
 from ..schema.columns import Headings
 from ..schema.spec import Edges, Nodes, column_fields
 from .dataset import edge_pairs
+from .embedding import embedded
+from .recalling import DANGLING_OPTION, stored_links
+
+
+@dataclass
+class Link:
+    """A column of foreign keys."""
+
+    graph: str
+    heading: str
+    target: str  # the node type whose ids it holds
+    keys: Ids  # 0 where there is none
+    is_given: LazyArray
+    dangling: str
 
 
 @dataclass
@@ -37,6 +52,12 @@ class NodePart:
     feature_numbers: LazyArray | None = None  # with these, `x` is the entries of a sparse matrix
     name: str | None = None  # of the one table, in place of its usual name
     meanings: dict[str, Meaning] = field(default_factory=dict)  # what the headings said, by leaf
+    links: list[Link] = field(default_factory=list)
+    categories: list[Texts] = field(default_factory=list)  # by column, until they are coded
+
+    @property
+    def row_count(self) -> int:
+        return len(self.links[0].keys if self.links else next(iter(self.values.values())))
 
 
 @dataclass
@@ -104,11 +125,15 @@ class _Picker:
         self.sheet, self.spec, self.headings = sheet, spec, Headings(sheet)
         self.columns = self.headings.by_leaf(spec)
         self.time_leaf = "time"
+        self.roles = {
+            self.headings.leaf(self.headings.one(own)): ENCODED_TEXT for own in column_fields(spec).get("text", ())
+        }
+        self.roles |= {"categories": CATEGORIES} if column_fields(spec).get("categorical") else {}
         if "time" not in self.columns:
             single = [
                 leaf for leaf, found in self.columns.items() if len(found) == 1 and sheet.kinds[found[0]] != "list"
             ]
-            self.time_leaf = words.likeliest_time(single) or ""
+            self.time_leaf = words.likeliest_time([leaf for leaf in single if leaf not in self.roles]) or ""
         self._wanted: dict[str, tuple[Pick, Callable[[Any], Any]]] = {}
 
     def want(self, leaf: str, pick: Pick, finish: Callable[[Any], Any] = lambda values: values) -> None:
@@ -142,7 +167,7 @@ class _Picker:
         """`ids` has the node type of each column of ids. `has_asked` is whether the user chose the further tables."""
         spec, sheet, one = self.spec, self.sheet, self.headings.one
         for leaf, columns in self.columns.items():
-            if leaf not in self._wanted:
+            if leaf not in self._wanted and leaf not in self.roles:
                 self._want_numbers(leaf, columns, has_asked)
         if isinstance(spec.split, Mapping):
             for subset, column in spec.split.items():
@@ -162,8 +187,9 @@ class _Picker:
         return results[: len(ids)], values
 
     def meanings(self) -> dict[str, Meaning]:
+        roles = {self.time_leaf: TIME} | self.roles
         return {
-            leaf: Meaning(role=TIME if leaf == self.time_leaf else "", headings=tuple(map(self.headings.name, found)))
+            leaf: Meaning(role=roles.get(leaf, ""), headings=tuple(map(self.headings.name, found)))
             for leaf, found in self.columns.items()
         }
 
@@ -173,6 +199,34 @@ def read_ids(sheet: Sheet, node_types: dict[int, str], *others: Pick) -> list[An
     picks = [Pick([column], "text" if sheet.work.has_text_ids(own) else "id") for column, own in node_types.items()]
     results = read_columns(sheet, *picks, *others)
     return [ids if isinstance(ids, Texts) else ids.flat() for ids in results[: len(picks)]] + results[len(picks) :]
+
+
+def _link_picks(sheet: Sheet, column: int, target: str) -> list[Pick]:
+    keys = Pick([column], "text" if sheet.work.has_text_ids(target) else "id", is_foreign_key=True)
+    return [keys, Pick([column], "given")]
+
+
+def _link(
+    sheet: Sheet, node_type: str, column: int, target: str, dangling: str | None, keys: Ids, given: LazyArray
+) -> Link:
+    heading = Headings(sheet).name(column)
+    if given.all(np.logical_not):  # nulls say nothing of the kind of id
+        keys = lazy.constant(0, (len(given),), INT64, sheet.origin)
+    graph = f"{node_type}/{heading.replace('/', '_')}/{target}"
+    stored = stored_links(sheet.work, node_type) if sheet.work.append else {}
+    for own, name in stored.items():
+        if words.plain_name(own) == words.plain_name(heading):
+            if ends_in_name(name)[1] != target:
+                raise InvalidInputError(f"{sheet.origin}: {heading} links to {target}, but the store has {name}")
+            graph = name
+            dangling = dangling or sheet.work.state.graphs[name].meaning.provenance.options[DANGLING_OPTION]
+    return Link(
+        graph, heading, target, keys if isinstance(keys, Texts) else keys.flat(), given.flat(), dangling or "error"
+    )
+
+
+def read_link(sheet: Sheet, node_type: str, column: int, target: str, dangling: str | None) -> Link:
+    return _link(sheet, node_type, column, target, dangling, *read_columns(sheet, *_link_picks(sheet, column, target)))
 
 
 def _as_mask(values: LazyArray) -> LazyArray:
@@ -194,18 +248,39 @@ def _subsets(work: Work, split: Texts) -> dict[str, LazyArray]:
     return {subset: _saying(split, names) for subset, names in words.SUBSETS.items()}
 
 
+def _want_relational(reader: _Picker, spec: Nodes, categorical: list[int], links: dict[int, str]) -> None:
+    for column in categorical:
+        reader.want(f"/category {column}", Pick([column], "category"))
+    for column, target in links.items():
+        keys, given = _link_picks(reader.sheet, column, target)
+        reader.want(f"/keys {column}", keys)
+        reader.want(f"/given {column}", given)
+    for heading, encode in (spec.text or {}).items():
+        column = reader.headings.one(heading)
+        leaf = reader.headings.leaf(column)
+        finish = partial(embedded, reader.sheet.work, heading=leaf, encode=encode, keep_precision=spec.keep_precision)
+        reader.want(leaf, Pick([column], "prose"), finish)
+
+
 def read_nodes(sheet: Sheet, spec: Nodes) -> NodePart:
     work, reader = sheet.work, _Picker(sheet, spec)
     features, labels = reader.columns.get("x", []), reader.columns.get("y", [])
     if spec.layout == "coo" and features:
-        if len(features) > 2 or spec.id is False or column_fields(spec).keys() & {"label", "time", "split", "tables"}:
+        if len(features) > 2 or spec.id is False or column_fields(spec).keys() - {"id", "features", "skip"}:
             raise InvalidInputError(f"{sheet.origin}: layout coo has only an id, a feature's number and a value")
         reader.want("/numbers", Pick([features.pop(0)], INT64), LazyArray.flat)
         del reader.columns["x"]
+    # Without a header, a gap is as likely a line that was cut short.
+    x = Pick(features, reader.precision(features), optional=sheet.has_header and spec.layout != "coo", is_features=True)
     if features and work.dtype is not None and work.dtype.itemsize >= 4 and work.dtype != FLOAT32:
-        reader.want("x", Pick(features, FLOAT64 if lazy.is_float(work.dtype) else "exact"))  # float32 would lose digits
+        reader.want(
+            "x", replace(x, want=FLOAT64 if lazy.is_float(work.dtype) else "exact")
+        )  # float32 would lose digits
     elif features:
-        reader.want("x", Pick(features, reader.precision(features), may_widen=work.dtype is None))
+        reader.want("x", replace(x, may_widen=work.dtype is None))
+    categorical = reader.columns["categories"] if "categories" in reader.roles else []
+    links = {reader.headings.one(column): target for column, target in (spec.links or {}).items()}
+    _want_relational(reader, spec, categorical, links)
     if len(labels) == 1 and sheet.kinds[labels[0]] in ("text", "time"):
         reader.want("y", Pick(labels, "text", optional=True))
     elif labels:
@@ -217,6 +292,10 @@ def read_nodes(sheet: Sheet, spec: Nodes) -> NodePart:
         if words.TOTAL.fullmatch(last.lower()):
             work.note(f"{names.where(len(names) - 1)}: {last!r} became a node; delete the row if it sums the others")
     part = NodePart(sheet.origin, spec.type or "", next(iter(ids), None), values, values.pop("/numbers", None))
+    part.categories = [values.pop(f"/category {column}") for column in categorical]
+    for column, target in links.items():
+        found = values.pop(f"/keys {column}"), values.pop(f"/given {column}")
+        part.links.append(_link(sheet, part.type, column, target, spec.dangling, *found))
     if part.feature_numbers is not None:
         ones = lazy.constant(1, part.feature_numbers.shape, FLOAT32, sheet.origin)
         values["x"] = values.get("x", ones).flat()

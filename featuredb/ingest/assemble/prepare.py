@@ -168,7 +168,7 @@ def finish(work: Work, dataset: Dataset) -> None:
     if not (work.allow_leaks or dataset.is_export):
         leaks.refuse_leaks(work, dataset)
     _convert_features(work, dataset)  # after that check, since rounding could hide a label
-    for graph in dataset.graphs:
+    for graph in [name for name in dataset.graphs if name not in dataset.links]:
         settle_direction(work, dataset, graph)
     if work.append:
         appending.add_edges(work, dataset)

@@ -8,13 +8,16 @@ from typing import Any
 
 from ... import schema
 from ...errors import InvalidInputError
-from ...storage.meanings import EDGE, NODE, SUBSETS, Provenance
+from ...storage.meanings import CATEGORIES, EDGE, ENCODED_TEXT, NODE, SUBSETS, Provenance
 from ...storage.names import GRAPH, LIKE_A_TIME, leaf_of
 from ..base.options import saying
 from ..base.work import Work
 from ..formats.sheet import Sheet
 from ..schema.columns import Headings
 from ..schema.spec import Edges, Nodes, column_fields, fields_by_leaf
+
+LINK_OPTION = "link"  # in a graph's provenance: the heading of its keys
+DANGLING_OPTION = "dangling"
 
 
 def provenance_of(sheet: Sheet, given: Nodes | Edges, spec: Nodes | Edges) -> Provenance:
@@ -51,6 +54,25 @@ def graph_by_headings(work: Work, sheet: Sheet) -> str | None:
     return GRAPH if GRAPH in found else found[0] if len(found) == 1 and found[0].count("/") == 2 else None
 
 
+def stored_links(work: Work, node_type: str) -> dict[str, str]:
+    """The graphs that keys of these nodes gave, by the keys' headings."""
+    return {
+        graph.meaning.provenance.options[LINK_OPTION]: name
+        for name, graph in work.state.graphs.items()
+        if LINK_OPTION in graph.meaning.provenance.options and graph.meaning.ends[0] == node_type
+    }
+
+
+def type_by_headings(work: Work, sheet: Sheet) -> str | None:
+    """The one stored node type with links whose id and keys came from columns that this table has."""
+    found = []
+    for name, record in work.state.node_types.items():
+        keys = [*record.provenance.keys, *stored_links(work, name)]
+        if 0 < len(record.provenance.keys) < len(keys) == len(Headings(sheet).present(keys)):
+            found.append(name)
+    return found[0] if len(found) == 1 else None
+
+
 class Recall:
     """What the store knows of one node type or graph, applied to a new table of it. `given` is what the user said."""
 
@@ -60,12 +82,17 @@ class Recall:
         self._provenance = Provenance()
         self._tables: dict[str, tuple[str, ...]] = {}  # the stored headings, by leaf
         self._said_to_skip: list[int] = []
+        self._by_role: dict[str, str] = {}  # the roles of the stored categories and texts, by leaf
+        self._links: dict[str, str] = {}
         records: Mapping[str, Any] = state.node_types if per == NODE else state.graphs
         self._applies = sheet.work.append and owner in records and given.layout in (None, "dense", "list")
         if self._applies:
             self._provenance = (records[owner] if per == NODE else records[owner].meaning).provenance
             tables = schema.tables_per(state, per, owner)
             self._tables = {leaf_of(name): table.meaning.headings for name, table in tables.items()}
+            roles = {leaf_of(name): table.meaning.role for name, table in tables.items()}
+            self._by_role = {leaf: role for leaf, role in roles.items() if role in (CATEGORIES, ENCODED_TEXT)}
+            self._links = stored_links(sheet.work, owner) if per == NODE else {}
             sheet.earlier_date_format = self._provenance.options.get("date_format")
         self.may_add_time = not self._applies or "time" in self._tables
 
@@ -84,17 +111,35 @@ class Recall:
         for leaf, field in fields.items():
             names = self._names(self._tables.get(leaf, ()))
             yield field, names[0] if len(names) == 1 and field != "features" else names
+        if self._by_role.get("categories") == CATEGORIES:
+            yield "categorical", list(map(self._headings.name, self._headings.present(self._tables["categories"])))
         masks = {subset: options[subset] for subset in SUBSETS if self._names([options.get(subset, "")])}
         yield "split", masks or "".join(self._names([options.get("split", "")]))
         # A node table that no import wrote has no column, whatever it is called.
         others = {leaf: stored or [leaf] * isinstance(self._given, Edges) for leaf, stored in self._tables.items()}
-        others = {leaf: self._names(stored) for leaf, stored in others.items() if leaf not in fields}
+        others = {leaf: self._names(stored) for leaf, stored in others.items() if leaf not in fields | self._by_role}
         yield "tables", {leaf: names for leaf, names in others.items() if names and not leaf.endswith("_mask")}
+
+    def _with_links(self) -> Any:
+        """What the user said, and the stored links whose columns that leaves free."""
+        given, headings = self._given, self._headings
+        skipped = headings.find(given.skip or [])
+        for heading, name in self._links.items():
+            meaning = self._sheet.work.state.graphs[name].meaning
+            for column in set(headings.present([heading])).difference(skipped, headings.find(list(given.links or ()))):
+                given = replace(given, links={**(given.links or {}), headings.name(column): meaning.ends[1]})
+        return given
 
     def recalled(self, has_labels: bool = False) -> Any:
         """The spec, with the roles that the user left open and that these headings had before."""
-        given, headings = self._given, self._headings
+        given, headings = self._with_links(), self._headings
         said = set(headings.find(column_fields(given)))
+        for leaf in (leaf for leaf, role in self._by_role.items() if role == ENCODED_TEXT):
+            if not said.issuperset(headings.present(self._tables[leaf])):
+                raise InvalidInputError(
+                    f"{self._sheet.origin}: the stored {leaf} was encoded from text; give its encoder again, as in "
+                    f"Nodes(..., text={{{self._tables[leaf][0]!r}: encode}})"
+                )
         unwanted = ["label"] * has_labels + ["features", "tables"] * (given.features is not None)
         changes = {
             field: names
@@ -135,7 +180,11 @@ class Recall:
             return spec
         for leaf, field in fields_by_leaf(spec).items():
             columns = headings.find(getattr(spec, field) or [])
-            if leaf in self._tables and columns and (leaf == "x" or (field != "time" and len(columns) > 1)):
+            if (
+                leaf in self._tables
+                and columns
+                and (leaf in ("x", "categories") or (field != "time" and len(columns) > 1))
+            ):
                 spec = replace(spec, **{field: list(map(headings.name, self._in_stored_order(leaf, field, columns)))})
         is_recalled = self._given.features is None and self._given.tables is None and (spec.features or spec.tables)
         for column in headings.find(spec.skip or []) if is_recalled else ():

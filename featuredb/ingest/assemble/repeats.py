@@ -47,14 +47,14 @@ def _mirrored(work: Work, part: EdgePart, twin: str) -> EdgePart:
     return replace(part, name=twin, ends=part.sides()[::-1], values=values, shape=None, nodes=None, is_table=False)
 
 
-def with_twins(work: Work, parts: list[EdgePart]) -> list[EdgePart]:
-    """A graph that has mirrored another so far goes on doing so, unless it is given edges of its own."""
-    graphs, given, mirrored = work.state.graphs, {part.name for part in parts}, []
+def twins_of(work: Work, parts: list[EdgePart], given: set[str]) -> list[EdgePart]:
+    """A graph that has mirrored another so far goes on doing so, unless it is `given` edges of its own."""
+    graphs, mirrored = work.state.graphs, []
     for part in parts if work.append else ():
         twin = graphs[part.name].meaning.reverse if part.name in graphs else ""
         if twin and twin not in given and graphs[twin].num_edge_ids == graphs[part.name].num_edge_ids:
             mirrored.append(_mirrored(work, part, twin))
-    return parts + mirrored
+    return mirrored
 
 
 def without_repeats(work: Work, parts: list[EdgePart]) -> list[EdgePart]:

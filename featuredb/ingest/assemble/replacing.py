@@ -47,11 +47,13 @@ def _of_replaced_graphs(work: Work, dataset: Dataset) -> set[str]:
 
 
 def _of_replaced_labels(work: Work, written: set[str]) -> set[str]:
-    """The names of the old classes, and masks that would contradict a new split."""
+    """The names of the old classes and categories, and masks that would contradict a new split."""
     stale = set()
     for name, table in work.state.tables.items():
         role, owner = table.meaning.role, table.meaning.owner
         if role == meanings.NAMES and name != RELATION_NAMES and table_name(owner, "y") in written:
+            stale.add(name)
+        if role == meanings.VOCABULARY and table_name(owner, "categories") in written:
             stale.add(name)
         has_new_split = any(table_name(owner, leaf) in written for leaf in SPLITS)
         if role in meanings.SUBSETS and table.meaning.per == NODE and has_new_split:

@@ -26,6 +26,7 @@ from . import recalling
 from .appending import check_guessed_type
 from .dataset import Dataset
 from .joining import Parts, assemble
+from .labels import coded_categories
 from .leaks import headings_of
 from .parts import EdgePart, NodePart, array_edges, as_ids, read_edges, read_nodes, read_split
 
@@ -117,8 +118,15 @@ class _Gatherer:
             spec = propose_nodes(item, recall.recalled(has_labels), ends, role, labels, recall.may_add_time)
             spec = recall.checked(spec) if work.name is None else spec
             work.claim(*([work.name or table_name(node_type, role)] if spec.features or role == "y" else []))
+            if spec.dangling is not None and not spec.links:
+                raise InvalidInputError(f"{item.origin}: dangling is for a table with links")
+            if spec.links and spec.dangling is None:
+                spec = replace(spec, dangling=work.use("dangling"))
             self._record(item, given, spec, NODE, node_type)
             part = read_nodes(item, spec)
+            if part.categories:
+                headings = part.meanings["categories"].headings
+                part.values["categories"] = coded_categories(work, self.dataset, node_type, headings, part.categories)
         else:
             _refuse_columns(spec)
             rows = as_rows(work, item)
@@ -129,7 +137,7 @@ class _Gatherer:
             is_named = role == "y" and rows.dtype.kind in "SU" and len(rows.flat().shape) == 1
             part = NodePart(rows.origin, node_type, values={role: as_ids(work, rows) if is_named else rows})
             self.dataset.needs_source = True
-        if work.name is not None and role == "x" and part.ids is None and list(part.values) == ["x"]:
+        if work.name is not None and role == "x" and part.ids is None and list(part.values) == ["x"] and not part.links:
             self.dataset.tables[work.name] = part.values["x"]  # any array may be stored under a name of its own
             return
         part.name = work.name
@@ -203,6 +211,8 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
         item = items[role]
         names = item.names if isinstance(item, Sheet) else []
         own = _type_by_name(work, role) or flags.node_type(work, item.origin, names)
+        if work.append and own is None and work.node_types is None and isinstance(item, Sheet):
+            own = recalling.type_by_headings(work, item)
         if work.append and own is None and work.node_types is None and not work.name:
             check_guessed_type(work, item.origin, "", is_graph=False)
         return own

@@ -10,8 +10,9 @@ import numpy as np
 from ..._arrays import run_starts
 from ...errors import InvalidInputError
 from ...storage import levels
-from ...storage.meanings import TIME, Meaning
-from ...storage.names import LIKE_A_TIME
+from ...storage.meanings import EDGE, TIME, Meaning
+from ...storage.names import LIKE_A_TIME, ends_in_name
+from ...storage.naming import twin_of
 from ..base.lazy import BOOL, INT64, LazyArray, chained, constant, together, where_true
 from ..base.regroup import Records, place, regroup
 from ..base.work import Work
@@ -118,13 +119,37 @@ def _stays_undirected(work: Work, name: str, edges: EdgeList) -> bool:
     return False
 
 
+def _add_twin(work: Work, dataset: Dataset, name: str) -> None:
+    """The reverse of a graph between two node types is an edge type of its own, with the same `e_id` and features."""
+    twin = str(twin_of(name))
+    if twin in dataset.graphs or name in map(twin_of, [*dataset.graphs, *work.state.graphs]):
+        return
+    if work.append and name in work.state.graphs:
+        raise InvalidInputError(
+            f"{twin} would lack the stored edges of {name}; leave out `undirected=True`, or import all edges again "
+            "with `replace=True`"
+        )
+    edges = dataset.graphs[name]
+    features = dict(edges.features)
+    dataset.graphs[twin] = EdgeList(
+        edges.pairs.flipped(), edges.dst_type, edges.src_type, features, is_undirected=False
+    )
+    for leaf in features:
+        dataset.meanings[f"{twin}/{leaf}"] = replace(
+            dataset.meanings.get(f"{name}/{leaf}", Meaning()), per=EDGE, owner=twin
+        )
+
+
 def settle_direction(work: Work, dataset: Dataset, name: str) -> None:
     """By the option, or else by the stored graph, or else by what the source says of itself."""
     edges = dataset.graphs[name]
     if work.undirected is False:
         edges.is_undirected = bool(edges.is_undirected)
     elif edges.src_type != edges.dst_type:
-        if work.undirected or edges.undirected is not None:
+        is_asked = work.undirected or (edges.undirected is not None and edges.undirected.all(np.asarray))
+        if is_asked and all(ends_in_name(name)):
+            _add_twin(work, dataset, name)
+        elif is_asked or edges.undirected is not None:
             work.note(f"{name} stays directed: it joins two node types")
     elif work.undirected or _stays_undirected(work, name, edges):
         add_reverse_edges(work, edges, _events(dataset, name))

@@ -81,6 +81,8 @@ def _write_graphs(work: Work, tx: Transaction, dataset: Dataset, grown: set[str]
         counts = dataset.counts[edges.src_type], dataset.counts[edges.dst_type]
         chunks = (chunk.T for chunk in _streamed(work, name, edges.pairs))
         num_nodes = counts[0] if edges.src_type == edges.dst_type else counts
+        if len(dataset.removed_edges.get(name, ())):
+            tx.remove_edges(name, dataset.removed_edges[name])
         (tx.add_edges if name in grown else tx.put_graph)(name, chunks, num_nodes)
         describing.graph(tx, dataset, name)
     for name, graph in tx._state.graphs.items() if work.append else ():

@@ -50,6 +50,7 @@ class Manifest:
     # Only in a Parquet file:
     columns: dict[str, str] = field(default_factory=dict)  # the table in each
     names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of its classes or relations, by their table
+    lagging: dict[str, str] = field(default_factory=dict)  # as `columns`, for tables whose last rows are null
     rosters: dict[str, Roster] = field(default_factory=dict)
 
     def dumped(self) -> bytes:

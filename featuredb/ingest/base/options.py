@@ -16,7 +16,8 @@ from ...errors import InvalidInputError
 from .lazy import is_storable
 
 EDGE_ROLES = ("src", "dst", "weight", "relation", "edge_features")
-NODE_ROLES = ("id", "features", "label", "train", "val", "test")
+NODE_ROLES = ("id", "features", "categorical", "label", "train", "val", "test")
+DANGLING = ("error", "skip")
 _ROLES = (*EDGE_ROLES, *NODE_ROLES, "time", "split", "skip")
 
 
@@ -58,6 +59,7 @@ class ImportOptions:
         ("unlabelled", "classes", "values", "unchanged"), serves="labels that are numbers"
     )
     allow_leaks: bool = _option(bool, False)  # a permission, which is honoured where it is not needed too
+    dangling: str | None = _option(DANGLING, serves="tables with links")
     id_column: bool | None = _option(bool, serves="tables of features or labels")
     text_ids: bool = _option(bool, False, serves="tables of ids")
     one_based: bool = _option(bool, False, serves="a first import whose ids count rows")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -58,8 +58,8 @@ def place(work: Work, chunks: Iterable[Records], blank: LazyArray) -> Iterator[n
         yield block
 
 
-def distinct(positions: LazyArray, count: int) -> Bitmap:
-    """Which of `count` nodes these are. Raises if one comes twice."""
+def distinct(positions: LazyArray, count: int, id_at: Callable[[int], str] | None = None) -> Bitmap:
+    """Which of `count` nodes these are. Raises if one comes twice, with the id that `id_at` gives for its row."""
     given = Bitmap([positions], count)
     if given.count == len(positions):
         return given
@@ -68,7 +68,8 @@ def distinct(positions: LazyArray, count: int) -> Bitmap:
         np.add.at(uses, chunk, np.uint32(1))
     node = uses.argmax()
     rows = next(marked(positions.map(lambda chunk: chunk == node, BOOL)).chunks(2)).tolist()
-    raise InvalidInputError(f"{positions.where(rows[1])}: this node already has a row, at {positions.where(rows[0])}")
+    fault = f"{positions.where(rows[1])}: this node already has a row, at {positions.where(rows[0])}"
+    raise InvalidInputError(f"{fault}; both have the id {id_at(rows[0])}" if id_at else fault)
 
 
 def arranged(work: Work, rows: LazyArray, positions: LazyArray, count: int, fill: float | None = None) -> LazyArray:

@@ -12,11 +12,12 @@ import pyarrow.compute as pc
 
 from ..._arrays import among, dtype_named
 from ...errors import InvalidInputError
-from ...storage.meanings import EDGE, GraphMeaning, Meaning
+from ...storage.meanings import CATEGORIES, EDGE, GraphMeaning, Meaning
 from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, table_name
 from ..assemble.dataset import Dataset, EdgeList, edge_pairs, own_ends
 from ..assemble.idtables import add_given_ids, ids_or_nulls
 from ..assemble.joining import Parts, assemble
+from ..assemble.labels import coded_categories, vocabulary_of
 from ..assemble.parts import EdgePart, NodePart
 from ..base import limits
 from ..base.lazy import BOOL, INT64, LazyArray, in_memory, integers, span, where_true
@@ -121,7 +122,24 @@ class _ParquetReader:
             if leaf in values and names in self._types:
                 texts = (cells.fill_null("") for cells in self._batches(names))
                 values[leaf] = Texts(self._work, self._sheet.origin).extend(texts)
+        for leaf, meaning in self._meanings.items():
+            if meaning.role == CATEGORIES:
+                values[leaf] = self._recoded(values[leaf], meaning)
         return values
+
+    def _recoded(self, codes: LazyArray, meaning: Meaning) -> LazyArray:
+        """By their names too, if the exported store had those."""
+        columns = []
+        for column, heading in enumerate(meaning.headings):
+            known = self._manifest.names.get(vocabulary_of(meaning.owner, heading))
+            if known is None:
+                return codes
+            names = pa.array(["", *known])
+            texts = (names.take(chunk + 1) for chunk in codes.column(column).chunks())
+            columns.append(Texts(self._work, codes.origin).extend(texts))
+        return (
+            coded_categories(self._work, self.dataset, meaning.owner, meaning.headings, columns) if columns else codes
+        )
 
     def add_nodes(self, node_type: str, roster: Roster) -> None:
         """They keep their numbers if the file has them all, and the store keeps none."""
@@ -188,9 +206,11 @@ def read_sheet(work: Work, sheet: object) -> Dataset | None:
         return None
     manifest = Manifest.parsed(sheet.declared.export, sheet.origin)
     masks = [f"{subset}_mask" for roster in manifest.rosters.values() for subset in roster.lists]
-    needed = {*(["id"] if manifest.rosters else ENDS), *manifest.columns, *masks}
+    needed = {*(["id"] if manifest.rosters else ENDS), *manifest.columns, *manifest.lagging, *masks}
     if set(sheet.headings) - {CLASS_NAMES, RELATION_NAMES, *END_ROWS} != needed:
         return None
+    if manifest.lagging:
+        work.note(f"{sheet.origin}: skipped {', '.join(manifest.lagging)}: null for the last nodes or edges")
     reader = _ParquetReader(sheet, manifest)
     for node_type, roster in manifest.rosters.items():
         reader.add_nodes(node_type, roster)

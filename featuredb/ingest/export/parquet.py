@@ -15,12 +15,13 @@ import featuredb
 from ... import schema
 from ..._arrays import among
 from ...errors import InvalidInputError
-from ...storage.meanings import EDGE, ID_MAP, NODE, SUBSETS
+from ...storage.meanings import CATEGORIES, EDGE, ID_MAP, NODE, SUBSETS
 from ...storage.names import CLASS_NAMES, RELATION_NAMES, leaf_of, table_name
 from ...storage.records import NodeTypeRecord
 from ...storage.state import State
 from ..assemble.dataset import own_ends
 from ..assemble.idtables import ids_or_nulls
+from ..assemble.labels import vocabulary_of
 from ..base.bitmap import Bitmap
 from ..base.lazy import CHUNK_BYTES, CHUNK_ROWS, FLOAT32, INT64, converted, in_memory
 from ..base.manifest import END_ROWS, ENDS, EXPORT_KEY, Roster
@@ -40,6 +41,14 @@ def _column(rows: np.ndarray) -> pa.Array:
     return column
 
 
+def _with_nulls(column: pa.Array, count: int) -> pa.Array:
+    """So many rows, of which the last are null. Parquet has no null among lists of a fixed size."""
+    if pa.types.is_fixed_size_list(column.type):
+        offsets = np.arange(len(column) + 1, dtype=np.int32) * column.type.list_size
+        column = pa.ListArray.from_arrays(offsets, column.flatten())
+    return pa.concat_arrays([column, pa.nulls(count - len(column), column.type)])
+
+
 class _Export:
     """The columns of one file, a few rows at a time. `manifest` is complete once the first have been made."""
 
@@ -51,24 +60,37 @@ class _Export:
         self.manifest = manifest_of(work, self.state, names)
 
     def _add_values(self, columns: Columns, name: str, rows: np.ndarray) -> None:
-        """A table's rows; and beside classes and relations, their names."""
+        """A table's rows, which ascend; and beside classes and relations, their names."""
         meaning, leaf = self.tables[name].meaning, schema.attribute_of(name, self.tables[name])
         if leaf in columns:
             raise InvalidInputError(f"{name} would take the place of the column {leaf}; export it to a folder")
-        self.manifest.columns[leaf] = name
-        values = exported_rows(self.snapshot, name, in_memory(rows, name)).load()
-        columns[leaf] = _column(values)
+        values = exported_rows(self.snapshot, name, in_memory(rows[rows < self.tables[name].rows], name)).load()
+        if leaf in self.manifest.lagging:
+            columns[leaf] = _with_nulls(_column(values), len(rows))
+        else:
+            self.manifest.columns[leaf] = name
+            columns[leaf] = _column(values)
+        for heading in meaning.headings if meaning.role == CATEGORIES else ():
+            if (vocabulary := vocabulary_of(meaning.owner, heading)) in self.snapshot:
+                self._names_in(vocabulary)
         names = {"y": table_name(meaning.owner, CLASS_NAMES), "edge_type": RELATION_NAMES}.get(leaf, "")
         if names and names in self.snapshot and values.ndim == 1:
-            if names not in self.manifest.names:
-                self.manifest.names[names] = tuple(text.decode() for text in as_strings(self.snapshot[names][:]))
-            texts = pa.array(self.manifest.names[names], pa.string())
-            columns[leaf_of(names)] = texts.take(pa.array(values, mask=values < 0))
+            texts = pa.array(self._names_in(names), pa.string())
+            columns[leaf_of(names)] = _with_nulls(texts.take(pa.array(values, mask=values < 0)), len(rows))
 
-    def _require_rows(self, names: list[str], count: int, what: str) -> None:
+    def _names_in(self, table: str) -> tuple[str, ...]:
+        """The manifest gets them too."""
+        if table not in self.manifest.names:
+            self.manifest.names[table] = tuple(text.decode() for text in as_strings(self.snapshot[table][:]))
+        return self.manifest.names[table]
+
+    def _check_rows(self, names: list[str], count: int, what: str) -> None:
+        """A table may lag behind its nodes or edges."""
         for name in names:
-            if self.tables[name].rows != count:
+            if self.tables[name].rows > count:
                 raise InvalidInputError(f"{name} has {self.tables[name].rows:,} rows for {count:,} {what}")
+            if self.tables[name].rows < count:
+                self.manifest.lagging[schema.attribute_of(name, self.tables[name])] = name
 
     def _members(self, name: str, count: int) -> Bitmap:
         ids = converted(exported_rows(self.snapshot, name).flat(), INT64)
@@ -79,7 +101,7 @@ class _Export:
         meanings = {name: table.meaning for name, table in self.tables.items()}
         names = [name for name, own in meanings.items() if own.per == NODE and own.role != ID_MAP and not own.axis]
         known = IdMap(self.snapshot, node_type)
-        self._require_rows(names, len(known), "nodes")
+        self._check_rows(names, len(known), "nodes")
         splits = {own.role: name for name, own in meanings.items() if own.ids_of and own.role in SUBSETS}
         masks = {role: self._members(splits[role], len(known)) for role in SUBSETS if role in splits}
         self.manifest.rosters[node_type] = Roster(known._mapped, tuple(known._erased.tolist()), tuple(masks))
@@ -94,7 +116,7 @@ class _Export:
     def edges(self, name: str) -> Iterator[Columns]:
         """By `e_id`, without the removed ones. Where some nodes have no id, the ends' rows stand beside their ids."""
         graph, none = self.state.graphs[name], np.empty((0, 2), INT64)
-        self._require_rows(list(self.tables), graph.num_edge_ids, "edges")
+        self._check_rows(list(self.tables), graph.num_edge_ids, "edges")
         maps = [IdMap(self.snapshot, node_type) for node_type in graph.meaning.ends]
         if not maps:  # its ends are of no known type, so each has a count of its own
             sizes = zip(own_ends(name, graph.bipartite), (graph.num_src, graph.num_dst), strict=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import numpy as np
@@ -141,6 +141,42 @@ class Cells:
         self._remark(np.asarray(pc.not_equal(names, texts)), "read as none")
         return self._checked(names)
 
+    def categories(self) -> pa.Array:
+        """As `classes`, but 1.0 is 1 and True is true, as in another file of the same table."""
+        names = self.classes()
+        if self.sheet.kinds[self.columns[0]] not in ("int", "float"):
+            return names
+        return pc.replace_substring_regex(pc.utf8_lower(names), r"^(-?\d+)\.0+$", r"\1")
+
+    def prose(self) -> pa.Array:
+        """With the empty text for none."""
+        texts = self._changed(self.values, lambda v: v.cast(pa.string()), "not text").fill_null("")
+        self._forbid(pc.match_substring(texts, STRAY), f"with a byte that is not text; {ENCODING_CURE}")
+        return pc.if_else(pc.equal(texts, SQL_NULL), "", pc.replace_substring(texts, BREAK, "\n"))
+
+    def are_given(self) -> pa.Array:
+        """Which of these foreign keys are not null."""
+        if not self._is_text:
+            return pc.invert(pc.is_null(self.values, nan_is_null=True))
+        if self.sheet.kinds[self.columns[0]] != "text":
+            return self._given().is_valid()
+        texts = self._trimmed().fill_null("")
+        null_words = self.sheet.work.null_words
+        if null_words is None:
+            self._forbid(pc.is_in(texts, pa.array(_NULL_WORDS)), f"{_NULL_DOUBT}, or else `null_words=True`")
+        return pc.invert(pc.is_in(texts, pa.array(["", SQL_NULL, *(_NULL_WORDS if null_words else ())])))
+
+    def with_zeros(self) -> Cells:
+        """These foreign keys, with 0 in place of each null."""
+        is_number = pa.types.is_integer(self.values.type) or pa.types.is_floating(self.values.type)
+        values = self.values if is_number else self._trimmed()
+        return replace(self, values=pc.if_else(self.are_given(), values, pa.scalar(0).cast(values.type)))
+
+    def remark_gaps(self, numbers: np.ndarray) -> None:
+        """`numbers` are what these cells became."""
+        if numbers.dtype.kind == "f":
+            self._remark(np.isnan(numbers).reshape(len(self.values), -1).any(axis=1), "stored as NaN")
+
     def _remark(self, changed: np.ndarray, fate: str) -> None:
         """One example for each table."""
         if fate not in self.sheet.remarks and changed.any():
@@ -245,8 +281,19 @@ class Cells:
         values = Cells(self.sheet, vectors.flatten(), self.columns, self.start, max(1, width))
         return values.floats(optional=False).reshape(len(vectors), width)
 
+    def dates_as(self, dtype: np.dtype, optional: bool, may_widen: bool) -> np.ndarray:
+        """Among features, where only float64 holds them."""
+        if may_widen and dtype != np.float64:
+            raise IntegersRounded
+        times = self._times(optional)
+        self._remark(moved(times.fill_null(0).to_numpy(), dtype, by=0), f"rounded to {dtype}")
+        return times.to_numpy(zero_copy_only=False)
+
     def times(self) -> np.ndarray:
         """Microseconds since 1970."""
+        return self._times(optional=False).to_numpy()
+
+    def _times(self, optional: bool) -> pa.Array:
         if self._is_text:
             texts, spelling = self._given(), self.sheet.date_spelling(self.columns[0])
             cause = f"which is not a date in the form {spelling}; `date_format=` names another"
@@ -260,10 +307,10 @@ class Cells:
             unit = pa.timestamp("us", getattr(self.values.type, "tz", None))
             times = self._changed(self.values, lambda v: v.cast(unit, safe=not in_ns), "too far off").cast(pa.int64())
             finer = np.asarray(self.values.cast(pa.int64()).fill_null(0)) % 1000 != 0 if in_ns else np.zeros(1, bool)
-        if times.null_count:
+        if times.null_count and not optional:
             self._require(times.is_valid(), "where a time is expected; fill it in, or pass SKIP")
         self._remark(finer, "cut to microseconds")
-        return times.to_numpy()
+        return times
 
     def clocks(self) -> np.ndarray:
         """Microseconds since midnight."""

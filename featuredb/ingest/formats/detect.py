@@ -105,6 +105,8 @@ def open_table(file: File, header: bool | None = None) -> Sheet:
 def open_one(work: Work, value: Any, role: str) -> Item:
     """The one array or table that a file, a folder of parts or an object contributes as `role`."""
     content: Mapping[str, Item] | Folder
+    if isinstance(value, Sheet):
+        return value
     if is_frame(value):
         return read_frame(work, value, role)
     if isinstance(value, str | os.PathLike):

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from ..base.lazy import FLOAT32, FLOAT64, INT64, LazyArray, cast, converted, is_whole, moved
+from ..base.lazy import BOOL, FLOAT32, FLOAT64, INT64, LazyArray, cast, converted, is_whole, moved
 from ..base.texts import Texts
 from ..base.work import Work
 from ..sources.files import File
@@ -19,6 +19,7 @@ from .sheet import Sheet, Slab
 from .text import TextSheet
 
 _FLOAT32_DIGITS = 7
+_TEXTS = ("text", "digits", "category", "prose")
 
 
 @dataclass(frozen=True)
@@ -27,20 +28,25 @@ class Pick:
 
     INT64 wants whole numbers, and a float dtype any. "id" gives INT64, or else "text", or "digits" for numbers with
     leading zeros. "exact" gives int64 where all are written as whole numbers or as dates, and otherwise float64.
-    "clock" gives the microseconds since midnight.
+    "clock" gives the microseconds since midnight. "given" says which foreign keys are not null; "category" and "prose"
+    give `Texts`.
     """
 
     columns: Sequence[int]
-    want: np.dtype | Literal["id", "text", "digits", "exact", "clock"]
+    want: np.dtype | Literal["id", "text", "digits", "exact", "clock", "given", "category", "prose"]
     optional: bool = False  # a missing cell becomes NaN or the empty text
     may_widen: bool = False  # to float64, rather than round integers
     may_fail: bool = False  # nobody asked for it, so a word among its numbers only makes the result None
+    is_foreign_key: bool = False  # so a null id is 0
+    is_features: bool = False  # so a missing cell gets a note
 
 
 class _Reading:
     def __init__(self, sheet: Sheet, pick: Pick) -> None:
         self._sheet, self._pick = sheet, pick
-        self._texts = Texts(sheet.work, sheet.origin, sheet.where) if pick.want in ("text", "digits") else None
+        self._texts = (
+            Texts(sheet.work, sheet.origin, sheet.where) if isinstance(pick.want, str) and pick.want in _TEXTS else None
+        )
         self._numbers = sheet.work.spill()
         self._has_floats = self._has_failed = False
 
@@ -49,8 +55,10 @@ class _Reading:
         if self._has_failed:
             return
         runs = [Cells(sheet, values, columns, start) for columns, values in slab(pick.columns)]
+        if pick.is_foreign_key:
+            runs = [runs[0].with_zeros()]
         if self._texts is not None:
-            return self._texts.append(runs[0].classes() if pick.optional else runs[0].names())
+            return self._texts.append(self._as_text(runs[0]))
         try:
             parts = [self._converted(cells).reshape(count, -1) for cells in runs]
         except WordAmongNumbers as error:
@@ -59,19 +67,32 @@ class _Reading:
             sheet.work.note(f"{str(error).rpartition('; mend')[0]}: skipped that column, which nobody asked for")
             self._has_failed = True
             return
+        for cells, part in zip(runs, parts, strict=True) if pick.is_features else ():
+            cells.remark_gaps(part)
         chunk = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
         if isinstance(pick.want, np.dtype):
             chunk = cast(LazyArray(sheet.origin, chunk.shape, chunk.dtype, list, sheet.where), start, chunk, pick.want)
         self._numbers.append(chunk)
         self._has_floats |= chunk.dtype != INT64
 
+    def _as_text(self, cells: Cells) -> pa.Array:
+        if self._pick.want == "category":
+            return cells.categories()
+        if self._pick.want == "prose":
+            return cells.prose()
+        return cells.classes() if self._pick.optional else cells.names()
+
     def _converted(self, cells: Cells) -> np.ndarray:
         pick = self._pick
+        if pick.want == "given":
+            return np.asarray(cells.are_given())
         if pick.want in ("id", INT64):
             return cells.ids(refuse_zeros=pick.want == "id")
         if pick.want == "clock":
             return cells.clocks()
         if self._sheet.kinds[cells.columns[0]] == "time":
+            if pick.is_features and isinstance(pick.want, np.dtype):
+                return cells.dates_as(pick.want, pick.optional, pick.may_widen)
             return cells.times()
         if isinstance(pick.want, np.dtype):
             return cells.rounded(pick.want, pick.optional, pick.may_widen)
@@ -85,6 +106,7 @@ class _Reading:
         if self._has_failed:
             return None
         dtype = pick.want if isinstance(pick.want, np.dtype) else FLOAT64 if self._has_floats else INT64
+        dtype = BOOL if pick.want == "given" else dtype
         rows = replace(self._numbers.rows(sheet.origin, dtype, (len(pick.columns),)), locate=sheet.where)
         has_whole = any(sheet.kinds[column] == "int" for column in pick.columns)
         if pick.want == "exact" and dtype == FLOAT64 and has_whole and not rows.all(lambda c: ~(np.abs(c) >= 2.0**53)):
@@ -100,10 +122,11 @@ def read_columns(sheet: Sheet, *picks: Pick) -> list[Any]:
         if pick.want != "id":
             return False
         is_all_null = all(cell and cell.lower() in MISSING for cell in sheet.sample(pick.columns[0]) or [""])
+        is_all_null &= not pick.is_foreign_key
         return sheet.work.text_ids or is_all_null or sheet.kinds[pick.columns[0]] in ("text", "time", "list")
 
     readings = [_Reading(sheet, replace(pick, want="text") if has_text_ids(pick) else pick) for pick in picks]
-    if any(pick.want in ("id", "text", "digits") for pick in picks):
+    if any(pick.want in ("id", "text", "digits", "category") for pick in picks):
         sheet.work.used |= {"null_words", "text_ids"}
     start = 0
     try:

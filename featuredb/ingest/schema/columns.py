@@ -98,6 +98,12 @@ class Headings:
         if twice := [leaf for leaf in tables if found.get(leaf)]:
             raise InvalidInputError(f"{self._sheet.origin}: two columns would both be stored as {twice[0]}; skip one")
         found |= {leaf: self.find(columns) for leaf, columns in tables.items()}
+        for column in map(self.one, given.get("text", ())):
+            if found.get(self.leaf(column)) or self.leaf(column) in fields_by_leaf(spec):
+                raise InvalidInputError(
+                    f"{self._sheet.origin}: the name {self.leaf(column)} is taken; rename that text"
+                )
+            found[self.leaf(column)] = [column]
         return {leaf: columns for leaf, columns in found.items() if columns}
 
     def leaf(self, column: int) -> str:

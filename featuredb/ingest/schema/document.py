@@ -34,6 +34,8 @@ def _written(value: Any) -> Any:
         return {str(key): _written(item) for key, item in value.items()}
     if isinstance(value, str | int | float):
         return value
+    if callable(value):
+        return getattr(value, "__name__", type(value).__name__)
     return list(map(_written, value)) if hasattr(value, "__iter__") else str(value)
 
 

@@ -55,7 +55,7 @@ def from_options(work: Work, sheets: dict[str, Sheet]) -> dict[str, Any]:
     headings = {key: Headings(sheet) for key, sheet in sheets.items()}
     for role, columns in work.use("columns").items() if sheets else ():
         keys = ["edge_index"] if role in EDGE_ROLES else ["y", "x"] if role in NODE_ROLES else ["edge_index", "x", "y"]
-        keys = [key for key in (["x"] if role == "features" else keys) if key in sheets]
+        keys = [key for key in (["x"] if role in ("features", "categorical") else keys) if key in sheets]
         if not keys:
             raise InvalidInputError(f"the role {role} is for a table of {'edges' if role in EDGE_ROLES else 'nodes'}")
         if role == "skip":

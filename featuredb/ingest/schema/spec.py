@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from ...errors import InvalidInputError
+from ..base.options import DANGLING
 from ..base.words import SUBSETS
 
 Column = str | int
@@ -34,6 +35,14 @@ class Nodes:
     """False if the rows are in the nodes' order."""
     features: Columns | None = None
     """Numbers or vectors, side by side in `x`."""
+    categorical: Columns | None = None
+    """Side by side in `categories`, as int64 codes with -1 for a missing one."""
+    text: Mapping[Column, Callable[[list[str]], Any]] | None = None
+    """Columns of prose, each with a function from a list of strings to rows. Each table keeps its heading."""
+    links: Mapping[Column, str] | None = None
+    """Foreign keys, each with the node type whose ids it holds. Each gives an edge type and its reverse."""
+    dangling: str | None = None
+    """"skip" gives no edge for a key that names no row. Otherwise that is an error."""
     label: Columns | None = None
     """Becomes `y`. Several columns are multi-label rows."""
     time: Columns | None = None
@@ -52,6 +61,17 @@ class Nodes:
         _check(self, ("dense", "coo"))
         if self.type is not None:
             _check_names([self.type], f"a node type is text without a slash, not {self.type!r}")
+        if self.links is not None:
+            targets = list(self.links.values()) if isinstance(self.links, Mapping) else [None]
+            _check_names(targets, f"links maps columns to node types, as in {{'user_id': 'user'}}; not {self.links!r}")
+            _check_names([self.type], "a table with links needs a type of its own")
+        if self.dangling not in (None, *DANGLING):
+            raise InvalidInputError(f"dangling is {' or '.join(map(repr, DANGLING))}, not {self.dangling!r}")
+        if self.text is not None and not (isinstance(self.text, Mapping) and all(map(callable, self.text.values()))):
+            raise InvalidInputError(
+                "text maps columns to functions, as in {'bio': encode}; a schema file runs no code, so give this "
+                "table as Nodes, from Python"
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +100,8 @@ class Edges:
     tables: Mapping[str, Columns] | Columns | None = None
     skip: Columns | None = None
     undirected: bool | Column | None = None
-    """Add the missing reverses: of all edges, or of those that say Undirected in a column. None follows the file."""
+    """Add the missing reverses: of all edges, or of those that say Undirected in a column. None follows the file.
+    Between two node types, True adds the edge type (destination, "rev_" + relation, source)."""
     layout: str | None = None
     """"list", "matrix" for an adjacency matrix, or "lines" for a line of sources above one of destinations."""
     keep_precision: bool = False
@@ -111,13 +132,15 @@ def _check(spec: Nodes | Edges, layouts: tuple[str, ...]) -> None:
 
 def column_fields(spec: Nodes | Edges) -> dict[str, Any]:
     """Those that name columns, where they do."""
-    others = ("source", "type", "layout", "keep_precision")
+    others = ("source", "type", "layout", "keep_precision", "dangling")
     given = {role: value for role, value in vars(spec).items() if role not in others}
+    given |= {role: list(given[role]) for role in ("links", "text") if given.get(role) is not None}
     return {role: value for role, value in given.items() if value is not None and not isinstance(value, bool)}
 
 
 def fields_by_leaf(spec: Nodes | Edges) -> dict[str, str]:
     """The field that fills each table. Any other table is among `tables`."""
     if isinstance(spec, Nodes):
-        return {"x": "features", "y": "label", "time": "time"}
+        categories = {} if spec.categorical is None else {"categories": "categorical"}
+        return {"x": "features", "y": "label", "time": "time"} | categories
     return {"edge_attr": "features", "time": "time", "weight": "weight", "edge_type": "relation"}
