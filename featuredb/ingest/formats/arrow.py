@@ -25,6 +25,7 @@ from .kinds import Kind, column_kind
 from .sheet import Sheet, Slab, by_column
 
 _SAMPLE_ROWS = 2000
+_LEAST_SCAN_ROWS = 8192  # a dataset's scan that is given up reads on, which takes minutes in tiny batches
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 _UUID_DASHES = [8, 12, 16, 20]  # after so many digits
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
@@ -196,8 +197,9 @@ def _read_dataset(work: Work, dataset: Any, origin: str) -> Sheet:
     def batches(step: int, wanted: Sequence[int]) -> Iterator[dict[int, pa.Array]]:
         columns = {str(column): pc.field(dataset.schema.names[column]) for column in wanted}
         with _urls.errors("read", origin):
-            for batch in filter(len, dataset.to_batches(columns=columns, batch_size=step, **options)):
-                yield {column: batch.column(str(column)) for column in wanted}
+            for batch in dataset.to_batches(columns=columns, batch_size=max(step, _LEAST_SCAN_ROWS), **options):
+                for first in range(0, len(batch), step):
+                    yield {column: batch.column(str(column)).slice(first, step) for column in wanted}
 
     return ArrowSheet(work, origin, dataset.schema.remove_metadata(), batches)
 
