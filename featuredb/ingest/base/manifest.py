@@ -13,6 +13,7 @@ from ...storage.records import NodeTypeRecord
 from .faults import blaming
 
 MANIFEST_FILE = "_schema.json"
+UNFINISHED_FILE = "_unfinished.json"  # lists the names whose export has begun, and not ended
 EXPORT_KEY = b"featuredb"  # in a Parquet file's metadata
 ENDS, END_ROWS = ("src", "dst"), ("src_row", "dst_row")  # its columns
 _PART_BYTES = 251  # of a file's name, which leaves room for ".npy"
@@ -49,6 +50,7 @@ class Manifest:
     # Only in a Parquet file:
     columns: dict[str, str] = field(default_factory=dict)  # the table in each
     names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of its classes or relations, by their table
+    lagging: dict[str, str] = field(default_factory=dict)  # as `columns`, for tables whose last rows are null
     rosters: dict[str, Roster] = field(default_factory=dict)
 
     def dumped(self) -> bytes:
