@@ -31,18 +31,20 @@ def carried_over(earlier: TableRecord | None, table: TableRecord) -> TableRecord
     return dataclasses.replace(table, meaning=meaning)
 
 
-def as_result(state: State, name: str, result: TableRecord, table: str, graph: str, weight: str | None) -> TableRecord:
-    """What a pass made of those inputs. It has a row for each of the graph's destinations."""
+def destination_type(state: State, table: str, graph: str) -> str | None:
+    """That of the nodes which a pass over those inputs gives rows, if it is known."""
     record, source = state.graphs[graph], state.tables[table].meaning
     if record.meaning.ends:
-        per, owner = NODE, record.meaning.ends[1]
-    elif source.per == NODE and not record.bipartite:
-        per, owner = NODE, source.owner
-    else:
-        per, owner = UNKNOWN, ""
-    derivation = schema.derivation(state, name, filter(None, (table, graph, weight)))
+        return record.meaning.ends[1]
+    return source.owner if source.per == NODE and not record.bipartite else None
+
+
+def as_result(state: State, name: str, result: TableRecord, sources: list[str], node_type: str | None) -> TableRecord:
+    """What a pass made of those tables and graphs. It has a row for each node of the type, if that is known."""
+    per = UNKNOWN if node_type is None else NODE
+    derivation = schema.derivation(state, name, sources)
     result = carried_over(state.tables.get(name), result)
-    meaning = naming.owned(name, result, per, owner, ids_of=(), is_declared=True, derivation=derivation)
+    meaning = naming.owned(name, result, per, node_type or "", ids_of=(), is_declared=True, derivation=derivation)
     return dataclasses.replace(result, meaning=meaning)
 
 

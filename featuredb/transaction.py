@@ -63,15 +63,19 @@ class Transaction:
             self._state = declarations.awaiting_owner(self._state, name)
             self._said_of[name] = of
 
-    def _put_derived(self, made: Mapping[str, TableRecord], table: str, graph: str, weight: str | None) -> None:
-        """The results of a pass over those inputs."""
+    def _put_derived(
+        self, made: Mapping[str, TableRecord], sources: list[str], types: Mapping[str, str | None]
+    ) -> None:
+        """The results of a pass over those tables and graphs. `types` has each one's node type."""
         state = self._state
         for name, result in made.items():
-            self._set("table", name, declarations.as_result(state, name, result, table, graph, weight))
+            self._set("table", name, declarations.as_result(state, name, result, sources, types[name]))
 
     def _put_propagated(self, made: Mapping[str, TableRecord], last: Propagation) -> None:
         """The last few hops, in order."""
-        self._put_derived(made, last.table, last.graph, last.weight)
+        sources = [name for name in (last.table, last.graph, last.weight) if name]
+        node_type = declarations.destination_type(self._state, last.table, last.graph)
+        self._put_derived(made, sources, dict.fromkeys(made, node_type))
         for hops, name in enumerate(made, last.hops - len(made) + 1):
             how = dataclasses.replace(last, hops=hops)
             self._set("table", name, declarations.propagated(self._state.tables[name], how))

@@ -1,117 +1,22 @@
-"""A model as steps that can each be carried out over the whole graph."""
+"""A model's layers: their copies, what each takes, and the steps of those that are plain callables."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import InvalidInputError
+from .. import InvalidInputError, NotFoundError
+from ._inputs import Inputs
 from ._obstacles import check_modules
+from ._steps import ByNeighbourhood, Layer, States, Step, by_neighbourhood, by_row, ends_in, only
 
-_KEYWORDS = frozenset({"n_id", "batch_size", "edge_weight"})
-
-
-@dataclass
-class ByRow:
-    """Each node's new state follows from its own. With `joins`, from the list of its states that were kept since the
-    last join."""
-
-    label: str
-    apply: Callable[[Any], Tensor]
-    joins: bool = False
-
-
-@dataclass
-class Keep:
-    label: str
-
-
-@dataclass
-class Summed:
-    """`finish(sums, own(h))`, where `sums` are those of the neighbours' `send(h)`. None is `h` itself.
-
-    With `heads`, they are weighted by GAT's attention, and both rows end with a score for each head. The other fields
-    are as for `Pass` and `Inflow`.
-    """
-
-    label: str
-    send: Callable[[Tensor], Tensor] | None
-    own: Callable[[Tensor], Tensor] | None
-    finish: Callable[[Tensor, Tensor], Tensor]
-    norm: str = "sum"
-    is_averaged: bool = False
-    loops: str = "as stored"
-    loop_weight: float = 1.0
-    takes_weights: bool = False
-    heads: int = 0
-    slope: float = 0.0
-
-
-@dataclass
-class ByNeighbourhood:
-    """A callable on the rows of some nodes and of all their neighbours, the former first."""
-
-    label: str
-    layer: Callable[..., Tensor]
-    keywords: frozenset[str] = frozenset()
-    """Those of `_KEYWORDS` that it is given."""
-    takes_features: bool = False
-    """Whether it would use edge features."""
-    is_open_ended: bool = False
-    """Whether it takes arguments that it does not name."""
-
-    @property
-    def takes_weights(self) -> bool:
-        return "edge_weight" in self.keywords
-
-    def apply(self, x: Tensor, edge_index: Tensor, weights: Tensor | None, n_id: Tensor, batch_size: int) -> Tensor:
-        if weights is not None and self.takes_weights:
-            weights = weights.to(x.dtype if x.is_floating_point() else torch.float32, copy=True)
-        known = {"n_id": n_id, "batch_size": batch_size, "edge_weight": weights}
-        out = self.layer(x, edge_index, **{name: known[name] for name in self.keywords})
-        if not isinstance(out, Tensor) or not out.ndim or len(out) not in (batch_size, len(x)):
-            raise InvalidInputError(f"{self.label} must return a tensor with a row for each node")
-        return out[:batch_size]
-
-
-@dataclass
-class TakenApart:
-    """A layer or a model, and the steps that stand for it. They must give what it does."""
-
-    whole: ByNeighbourhood
-    steps: list[Step]
-
-    @property
-    def label(self) -> str:
-        return self.whole.label
-
-
-PlainStep = ByRow | Keep | Summed | ByNeighbourhood
-Step = PlainStep | TakenApart
-
-
-def flattened(steps: Iterable[Step]) -> Iterator[PlainStep]:
-    for step in steps:
-        if isinstance(step, TakenApart):
-            yield from flattened(step.steps)
-        else:
-            yield step
-
-
-def readers_of_edges(steps: Iterable[Step]) -> Iterator[ByNeighbourhood]:
-    """Every layer or model that is given the edges, however it is carried out."""
-    for step in steps:
-        if isinstance(step, TakenApart):
-            yield from readers_of_edges([*step.steps, step.whole])
-        elif isinstance(step, ByNeighbourhood):
-            yield step
+_KEYWORDS = frozenset({"n_id", "batch_size", "edge_weight", "edge_attr"})
 
 
 def label_of(layer: Any, number: int) -> str:
@@ -139,6 +44,8 @@ def _copy_of(layer: torch.nn.Module, stand_ins: dict[int, Any]) -> torch.nn.Modu
 
 def prepared(layer: Any, label: str, device: torch.device) -> Any:
     """A module's copy, on the device and in evaluation mode, without the graph that it may have cached."""
+    if isinstance(layer, Mapping):
+        return {key: prepared(own, label, device) for key, own in layer.items()}
     owner = getattr(layer, "__self__", layer)  # a module's method
     if isinstance(owner, torch.nn.Module):
         check_modules(owner, label)
@@ -183,14 +90,14 @@ def _signatures(layer: Any) -> list[inspect.Signature]:
     return found
 
 
-def step_of(layer: Any, label: str) -> ByRow | ByNeighbourhood:
-    """By whether it needs a second argument."""
+def layer_of(layer: Any, label: str) -> Layer | None:
+    """None if it needs no second argument, and so goes row by row."""
     if not callable(layer):
         raise InvalidInputError(f"{label} is not callable")
     try:
         signatures = _signatures(layer)
     except ValueError:  # one of torch's own, such as torch.relu
-        return ByRow(label, layer)
+        return None
     names = {name for signature in signatures for name in signature.parameters}
     if isinstance(layer, functools.partial):
         names -= layer.keywords.keys()
@@ -198,11 +105,28 @@ def step_of(layer: Any, label: str) -> ByRow | ByNeighbourhood:
     needed = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
     takes_any = not needed and any(p.kind == p.VAR_POSITIONAL for p in parameters)
     if len(needed) < 2 and "edge_index" not in names and not takes_any:
-        return ByRow(label, layer)
-    return ByNeighbourhood(
-        label,
-        layer,
-        keywords=_KEYWORDS & names,
-        takes_features="edge_attr" in names and may_use_edge_features(layer),
-        is_open_ended=_is_open_ended(signatures[-1]),
-    )
+        return None
+    if not may_use_edge_features(layer):
+        names.discard("edge_attr")
+    return Layer(label, layer, _KEYWORDS & names, _is_open_ended(signatures[-1]))
+
+
+def add_callable(
+    layer: Any, label: str, states: States, inputs: Inputs, take_apart: Callable[[ByNeighbourhood], Step] | None = None
+) -> States:
+    """The states after a callable, or after a dict of row-wise ones by node type."""
+    if isinstance(layer, Mapping | torch.nn.ModuleDict):
+        states = dict(states)
+        for key, own in layer.items():
+            if key not in states:
+                raise NotFoundError(f"{label} names the node type {key!r}, but the node types are {list(states)}")
+            if layer_of(own, label):
+                raise InvalidInputError(f"{label} must hold callables of x alone, but that of {key!r} takes more")
+            states[key] = by_row(f"{label} for {key!r}", own, states[key])
+        return states
+    reader = layer_of(layer, label)
+    if reader is None:
+        return {key: by_row(label, layer, step) for key, step in states.items()}
+    relation = inputs.relation(None, label)
+    whole = by_neighbourhood(reader, relation, *ends_in(states, relation))
+    return only({relation.dst: take_apart(whole) if take_apart else whole}, states, label)

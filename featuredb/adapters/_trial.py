@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .. import InvalidInputError
-from ._layers import ByNeighbourhood, ByRow, Keep, PlainStep, Step, Summed, TakenApart, flattened
+from .. import Database, InvalidInputError
+from .._arrays import as_tensor
 from ._obstacles import checking_calls
+from ._steps import (
+    ByNeighbourhood,
+    ByRow,
+    Edges,
+    Forward,
+    Given,
+    Relation,
+    Step,
+    Summed,
+    TakenApart,
+    copied_for,
+    in_order,
+)
 
 _NODES, _EDGES, _TARGETS = 48, 160, 5
 _LOOPS = 4  # all at node 0
@@ -42,6 +55,8 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     first = expected[: len(found)]
     if found.shape != first.shape:
         return False
+    if not expected.numel():
+        return True
     if not expected.is_floating_point():  # rounding may tip a threshold
         return bool((found != first).float().mean() < 0.05)
     sizes = expected.double().nan_to_num(0, 0, 0).abs().amax(0)
@@ -62,46 +77,58 @@ def _trying(label: str, h: Tensor) -> Iterator[None]:
 
 
 class Trial:
-    """A small directed graph with self-loops, repeated edges and nodes that have none. Each step must give the same for
-    a few of its nodes as for all of them."""
+    """For each relation a small directed graph with self-loops, repeated edges and nodes that have none. Each step must
+    give the same for a few of its nodes as for all of them."""
 
-    def __init__(self, like: Tensor, node_count: int, is_weighted: bool) -> None:
-        """`like` is some real rows."""
-        random = torch.Generator().manual_seed(0)
-        self._n_id = torch.arange(_NODES, device=like.device) % node_count
-        self._x = like[torch.arange(_NODES) % len(like)]
-        if like.is_floating_point():  # equal rows would hide a dependence on which they are
-            finite = self._x.nan_to_num(0, 0, 0)
-            spread = finite.abs().mean().clamp(min=1e-3)
-            self._x = finite + spread * torch.rand(finite.shape, generator=random).to(finite)
-        edges = torch.randint(_NODES - 2, (2, _EDGES), generator=random)
-        edges[:, :_LOOPS] = 0
-        self._edge_index = edges[:, edges[1].argsort(stable=True)].to(like.device)
-        self._weights = None
-        if is_weighted:
-            weights = 0.5 + torch.rand(_EDGES, generator=random).to(like.device)
-            weights[self._edge_index[0] == self._edge_index[1]] = 0.75  # a GPU keeps any one of a repeated loop's
-            weights[-2:] = torch.tensor([0.1, 3.0])  # the few nodes' edges hold neither extreme
-            self._weights = weights
+    def __init__(self, db: Database, counts: Mapping[str, int], device: torch.device, dtype: torch.dtype) -> None:
+        """`counts` are those of the nodes by type, and `dtype` is the model's."""
+        self._db, self._counts, self._device, self._dtype = db, counts, device, dtype
+        self._random = torch.Generator().manual_seed(0)
+        self._graphs: dict[Relation, Edges] = {}
 
-    def _summed(self, step: Summed, h: Tensor) -> Tensor:
+    def _like(self, name: str, count: int, dtype: torch.dtype | None) -> Tensor:
+        """Rows like the table's."""
+        like = as_tensor(self._db.table(name, cache=0)[:8]).to(self._device, dtype)
+        rows = like[torch.arange(count) % len(like)] if len(like) else like.new_zeros(count, *like.shape[1:])
+        if not rows.is_floating_point():
+            return rows
+        finite = rows.nan_to_num(0, 0, 0)
+        spread = finite.abs().mean().clamp(min=1e-3)  # equal rows would hide a dependence on which they are
+        return finite + spread * torch.rand(finite.shape, generator=self._random).to(finite)
+
+    def _n_id(self, step: Step) -> Tensor:
+        return torch.arange(_NODES, device=self._device) % max(self._counts[step.node_type], 1)
+
+    def _edges(self, relation: Relation) -> Edges:
+        if relation not in self._graphs:
+            index = torch.randint(_NODES - 2, (2, _EDGES), generator=self._random)
+            index[:, :_LOOPS] = 0
+            index = index[:, index[1].argsort(stable=True)].to(self._device)
+            weights = None
+            if relation.weights is not None:
+                weights = 0.5 + torch.rand(_EDGES, generator=self._random).to(self._device)
+                weights[index[0] == index[1]] = 0.75  # a GPU keeps any one of a repeated loop's
+                weights[-2:] = torch.tensor([0.1, 3.0])  # the few nodes' edges hold neither extreme
+            features = None if relation.features is None else self._like(relation.features, _EDGES, None)
+            self._graphs[relation] = Edges(index, weights, features)
+        return self._graphs[relation]
+
+    def _summed(self, step: Summed, sent: Tensor, own_scores: Tensor) -> Tensor:
         """In memory, with dense matrices."""
-        sent = h if step.send is None else step.send(h)
-        own = h if step.own is None else step.own(h)
-        src, dst = self._edge_index
+        (src, dst), weights, _ = self._edges(step.relation)
         counts = sent.new_zeros(_NODES, _NODES, dtype=torch.float32)
         counts.index_put_((dst, src), counts.new_ones(_EDGES), accumulate=True)
         matrix = counts
-        if step.takes_weights and self._weights is not None:
-            matrix = torch.zeros_like(counts).index_put_((dst, src), self._weights, accumulate=True)
+        if step.takes_weights and weights is not None:
+            matrix = torch.zeros_like(counts).index_put_((dst, src), weights, accumulate=True)
             if step.loops == "one":
                 matrix.diagonal().copy_((matrix.diagonal() / counts.diagonal()).nan_to_num(step.loop_weight))
         if step.loops == "one":
             counts.fill_diagonal_(1)
         if step.heads:
-            scores = own[:, None, -step.heads :].float() + sent[None, :, -step.heads :].float()
+            scores = own_scores[:, None] + sent[None, :, -step.heads :]
             scores = torch.nn.functional.leaky_relu(scores, step.slope) + counts.log()[:, :, None]
-            values = sent[:, : -step.heads].float().view(_NODES, step.heads, -1)
+            values = sent[:, : -step.heads].view(_NODES, step.heads, -1)
             sums = torch.einsum("vuh,uhc->vhc", scores.softmax(1).nan_to_num(), values).flatten(1)
         else:
             if step.norm == "sym":
@@ -110,48 +137,53 @@ class Trial:
             if step.is_averaged:
                 matrix = matrix / counts.sum(1, keepdim=True).clamp(min=1)
             sums = matrix @ sent.float()
-        return step.finish(sums.to(sent.dtype), own)
+        return sums.to(sent.dtype)
 
-    def _of_all(self, step: PlainStep, h: Tensor, kept: list[Tensor]) -> Tensor:
-        if isinstance(step, Keep):
-            kept.append(h)
-            return h
-        if isinstance(step, Summed):
-            return self._summed(step, h)
-        if isinstance(step, ByNeighbourhood):
-            return step.apply(h.clone(), self._edge_index.clone(), self._weights, self._n_id, _NODES)
-        out = step.apply(kept.copy() if step.joins else h.clone())
+    def _of_all(self, step: Step, values: Mapping[Step, Tensor]) -> Tensor:
+        rows = [values[earlier].clone() for earlier in step.inputs]
+        with _trying(step.label, rows[0]):
+            if isinstance(step, Summed):
+                return self._summed(step, rows[0], rows[-1])
+            if isinstance(step, ByNeighbourhood):
+                return step.apply(rows, list(map(self._n_id, step.inputs)), self._edges(step.relation), _NODES)
+            if isinstance(step, Forward):
+                return step.apply(rows, {own: copied_for(rows[0], self._edges(own)) for own in step.relations})
+            assert isinstance(step, ByRow)
+            out = step.apply(*rows)
         if not isinstance(out, Tensor) or out.shape[:1] != (_NODES,):
             raise InvalidInputError(f"{step.label} must return a tensor with a row for each node")
-        if step.joins:
-            kept.clear()
         return out
 
-    def _of_few(self, step: ByRow | ByNeighbourhood, h: Tensor, kept: list[Tensor]) -> Tensor:
+    def _of_few(self, step: ByRow | ByNeighbourhood, rows: list[Tensor]) -> Tensor:
         if isinstance(step, ByRow):
-            return step.apply([own[:_TARGETS].clone() for own in kept] if step.joins else h[:_TARGETS].clone())
-        is_theirs = self._edge_index[1] < _TARGETS
-        targets = torch.arange(_TARGETS, device=h.device)
-        near, places = torch.cat([targets, self._edge_index[:, is_theirs].flatten()]).unique(return_inverse=True)
-        weights = None if self._weights is None else self._weights[is_theirs]
-        return step.apply(h[near], places[_TARGETS:].view(2, -1), weights, self._n_id[near], _TARGETS)
+            return step.apply(*(h[:_TARGETS].clone() for h in rows))
+        edges = self._edges(step.relation)
+        is_theirs = edges.edge_index[1] < _TARGETS
+        src, dst = edges.edge_index[:, is_theirs]
+        targets = torch.arange(_TARGETS, device=src.device)
+        if len(rows) == 1:
+            near, places = torch.cat([targets, src]).unique(return_inverse=True)
+            nodes = [near]
+        else:  # descending, so that no source has its own number for its place
+            near, places = (-src).unique(return_inverse=True)
+            nodes = [-near, targets]
+        columns = [None if column is None else column[is_theirs] for column in edges[1:]]
+        theirs = Edges(torch.stack([places[-len(src) :], dst]), *columns)
+        n_ids = [self._n_id(earlier)[own] for earlier, own in zip(step.inputs, nodes, strict=True)]
+        return step.apply([h[own] for h, own in zip(rows, nodes, strict=True)], n_ids, theirs, _TARGETS)
 
-    def _checked(self, step: Step, h: Tensor, kept: list[Tensor]) -> Tensor:
-        if isinstance(step, TakenApart):
-            out = h
-            for part in step.steps:
-                out = self._checked(part, out, kept)
-            with _trying(step.label, h):
-                expected = self._of_all(step.whole, h, kept)
-            if not _agree(out, expected):
-                raise InvalidInputError(
-                    f"{step.label} does not compute what its class does, so it cannot be inferred exactly"
-                )
+    def _checked(self, step: Step, values: Mapping[Step, Tensor]) -> Tensor:
+        out = self._of_all(step, values)
+        if isinstance(step, TakenApart) and not _agree(out, self._of_all(step.whole, values)):
+            raise InvalidInputError(
+                f"{step.label} does not compute what its class does, so it cannot be inferred exactly"
+            )
+        if not isinstance(step, ByRow | ByNeighbourhood):
             return out
-        with _trying(step.label, h):
-            few = self._of_few(step, h, kept) if isinstance(step, ByRow | ByNeighbourhood) else None
-            out = self._of_all(step, h, kept)
-        if few is None or (len(few) == _TARGETS and _agree(few, out)):
+        rows = [values[earlier] for earlier in step.inputs]
+        with _trying(step.label, rows[0]):
+            few = self._of_few(step, rows)
+        if isinstance(few, Tensor) and few.shape[:1] == (_TARGETS,) and _agree(few, out):
             return out
         cause = "the other nodes, as a norm over the whole graph does, or on chance"
         if isinstance(step, ByNeighbourhood):
@@ -161,15 +193,17 @@ class Trial:
             )
         raise InvalidInputError(f"{step.label} cannot be inferred exactly: its result depends on {cause}")
 
-    def run(self, steps: Sequence[Step]) -> list[Tensor]:
-        """The input, and the state after each of the flattened steps."""
-        states = [self._x]
-        kept: list[Tensor] = []
-        for plain in flattened(steps):
-            with _trying(plain.label, states[-1]):
-                states.append(self._of_all(plain, states[-1], kept))
-        h = _widened(self._x)
-        with _InFloat32() if any(state.dtype in _HALVES for state in states) else contextlib.nullcontext():
+    def run(self, results: Sequence[Step]) -> dict[Step, Tensor]:
+        """The rows of every step that the results need."""
+        steps = in_order(results, with_wholes=True)
+        samples: dict[Step, Tensor] = {}
+        for step in steps:
+            if isinstance(step, Given):
+                samples[step] = self._like(step.table, _NODES, self._dtype) if step.table else self._n_id(step)
+            else:
+                samples[step] = self._of_all(step, samples)
+        exact: dict[Step, Tensor] = {}
+        with _InFloat32() if any(h.dtype in _HALVES for h in samples.values()) else contextlib.nullcontext():
             for step in steps:
-                h = self._checked(step, h, kept)
-        return states
+                exact[step] = _widened(samples[step]) if isinstance(step, Given) else self._checked(step, exact)
+        return samples

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .. import Batch, Database, InvalidInputError, Plan, Table
+from .. import Batch, Database, InvalidInputError, Plan
 from .._arrays import as_tensor
 from ..loader.epochs import GatherEpochs, GivenFeed, PlanEpochs, StoreLike, StreamEpochs
 from ..loader.order import Place
 from ..loader.ranks import Leg
 from ._inference import infer_layers
-from ._layers import labelled, step_of
+from ._layers import add_callable, labelled
 from ._rows import tensor_of
 
 __all__ = ["GatherDataset", "PlanDataset", "StreamDataset", "TensorBatch", "as_tensor", "infer"]
@@ -238,12 +238,13 @@ class PlanDataset(PlanEpochs, IterableDataset):
 
 
 def infer(
-    layers: Sequence[Callable[..., torch.Tensor]], db: Database | str | os.PathLike[str], out: str, **options: Any
-) -> Table:
+    layers: Sequence[Any], db: Database | str | os.PathLike[str], out: str | dict[str, str], **options: Any
+) -> Any:
     """As `featuredb.adapters.pyg.infer`, for `layers`, a list of callables, without PyG.
 
     Each takes `x` alone, or `(x, edge_index)` for some nodes and all their neighbours, the former first. If it names
-    them, it also gets `batch_size`, the number of the former; `n_id`, every row's node; and `edge_weight`.
+    them, it also gets `batch_size`, the number of the former; `n_id`, every row's node; `edge_weight`; and
+    `edge_attr`. On a bipartite graph, `x` and `n_id` are pairs: the neighbours', and then the former's.
 
     `db`, `out`, `options` and the errors are as there.
 
@@ -253,4 +254,4 @@ def infer(
     """
     if not labelled(layers):
         raise InvalidInputError(f"layers must be a list of callables, not {layers!r:.60}")
-    return infer_layers(labelled(layers), step_of, db, out, **options)
+    return infer_layers(labelled(layers), add_callable, db, out, **options)

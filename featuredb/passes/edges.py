@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -31,8 +31,21 @@ class Strip(NamedTuple):
     src: np.ndarray
     dst: np.ndarray
     weights: np.ndarray | None
+    e_id: np.ndarray
+    """Empty once self-loops are added."""
     goes_on: bool = False
     """Whether its last node has more edges in the next strip, which then starts with that node."""
+
+    def part(self, first: int, end: int, which: slice) -> Strip:
+        weights = None if self.weights is None else self.weights[which]
+        return Strip(first, end, self.src[which], self.dst[which], weights, self.e_id[which])
+
+
+def joined(strips: Sequence[Strip]) -> Strip:
+    """Of strips that follow one another."""
+    firsts, ends, src, dst, weights, e_id, _ = zip(*strips, strict=True)
+    all_weights = None if weights[0] is None else np.concatenate(weights)
+    return Strip(firsts[0], ends[-1], np.concatenate(src), np.concatenate(dst), all_weights, np.concatenate(e_id))
 
 
 def _spliced(column: np.ndarray, dropped: np.ndarray, added: np.ndarray) -> np.ndarray:
@@ -68,51 +81,70 @@ class Inflow:
     loop_weight: float = 1.0
     """Of a self-loop that is not stored, if the edges have weights."""
     weights: Spool | None = None
+    kept: Spool | None = None
+    """For each of the graph's edges, in their order, whether it counts. None keeps all."""
 
     @property
     def is_weighted(self) -> bool:
         return self.weights is not None
 
+    def _edges(self) -> Iterator[levels.Chunk]:
+        done = 0
+        for chunk in levels.live_edges(self.folder, self.graph):
+            count = len(chunk.dst)
+            yield chunk.at(self.kept.read_into(np.empty(count, bool), done)) if self.kept else chunk
+            done += count
+
+    def _in_order(self, name: str, table: TableRecord) -> Iterator[np.ndarray]:
+        """The table's values for each chunk of the edges."""
+        lookup = Lookup(self.folder, name, table, self.graph.num_edges)
+        for chunk in self._edges():
+            lookup.ask(chunk.e_id)
+        return lookup.answers()
+
+    def keep(self, masks: Sequence[tuple[str, TableRecord] | np.ndarray]) -> None:
+        """Leaves only the edges that one of the masks allows. They are by edge id. It comes before `weigh`."""
+        columns = [
+            self._in_order(*mask) if isinstance(mask, tuple) else map(mask.take, (own.e_id for own in self._edges()))
+            for mask in masks
+        ]
+        kept = Spool(self.folder)
+        for flags in zip(*columns, strict=True):
+            kept.append(np.any(flags, axis=0))
+        self.kept = kept
+
     def weigh(self, name: str, table: TableRecord, may_be_negative: bool) -> None:
         """Puts the weights in the order of the edges, in scratch."""
-        lookup, self.weights = Lookup(self.folder, name, table, self.graph.num_edges), Spool(self.folder)
-        for chunk in levels.live_edges(self.folder, self.graph):
-            lookup.ask(chunk.e_id)
-        for number, rows in enumerate(lookup.answers()):
+        self.weights = Spool(self.folder)
+        for number, rows in enumerate(self._in_order(name, table)):
             weights = rows.astype(np.float64)
             if (wrong := ~(np.isfinite(weights) & (may_be_negative | (weights >= 0)))).any():
-                chunk, at = (
-                    next(itertools.islice(levels.live_edges(self.folder, self.graph), number, None)),
-                    wrong.argmax(),
-                )
+                chunk = next(itertools.islice(self._edges(), number, None))
+                at = wrong.argmax()
                 rule = "finite" if may_be_negative else "finite, and not negative where it is divided by a degree"
                 raise InvalidInputError(
                     f"row {chunk.e_id[at]} of table {name!r} is {weights[at]}, but a weight must be {rule}"
                 )
             self.weights.append(weights)
 
-    def _chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
-        done = 0
-        for dst, src, _ in levels.live_edges(self.folder, self.graph):
-            weights = self.weights.read_into(np.empty(len(dst)), 8 * done) if self.weights else None
-            done += len(dst)
-            yield src, dst, weights
-
     def _cut(self, most_rows: int, most_edges: int) -> Iterator[Strip]:
         end = 0
-        for src, dst, weights in self._chunks():
+        done = 0
+        for dst, src, e_id in self._edges():
+            weights = self.weights.read_into(np.empty(len(dst)), 8 * done) if self.weights else None
+            chunk = Strip(0, self.num_dst, src, dst, weights, e_id)
+            done += len(dst)
             at = 0
             while at < len(dst):
                 first = min(end, int(dst[at]))
                 fitting = int(np.searchsorted(dst, first + most_rows))
                 stop = min(fitting, at + most_edges)
                 end = first + most_rows if stop == fitting < len(dst) else int(dst[stop - 1]) + 1
-                yield Strip(first, end, src[at:stop], dst[at:stop], None if weights is None else weights[at:stop])
+                yield chunk.part(first, end, slice(at, stop))
                 at = stop
+        no_weights = np.empty(0) if self.weights else None
         for first in range(end, self.num_dst, most_rows):
-            yield Strip(
-                first, min(first + most_rows, self.num_dst), _NONE, _NONE, np.empty(0) if self.weights else None
-            )
+            yield Strip(first, min(first + most_rows, self.num_dst), _NONE, _NONE, no_weights, _NONE)
 
     def _bare_strips(self, most_rows: int, most_edges: int) -> Iterator[Strip]:
         for strip, following in itertools.pairwise(itertools.chain(self._cut(most_rows, most_edges), [None])):
@@ -134,7 +166,7 @@ class Inflow:
                 weights = _spliced(strip.weights, replaced, loop_weights[: len(nodes)])
             src = _spliced(strip.src, replaced, nodes)
             dst = _spliced(strip.dst, replaced, nodes)
-            yield strip._replace(src=src, dst=dst, weights=weights)
+            yield strip._replace(src=src, dst=dst, weights=weights, e_id=_NONE)
 
     def strips(self, most_rows: int, most_edges: int) -> Iterator[Strip]:
         """They cover every node. Self-loops come on top of `most_edges`."""

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from featuredb.adapters import _inference
+from featuredb.adapters import _run
 from featuredb.passes import sums
 from featuredb.storage import levels
 
@@ -13,7 +13,7 @@ def tight(monkeypatch):
     monkeypatch.setattr(sums, "SLICE_BYTES", 2048)
     monkeypatch.setattr("featuredb.passes.edges._DEGREE_STRIP", (64, 250))
     monkeypatch.setattr(levels, "CHUNK_EDGES", 700)
-    monkeypatch.setattr(_inference, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(_run, "CHUNK_BYTES", 4096)
 
 
 @pytest.fixture

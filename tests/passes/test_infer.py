@@ -9,7 +9,7 @@ from cases import files_of
 from torch_geometric import nn
 
 import featuredb as fdb
-from featuredb.adapters import _inference
+from featuredb.adapters import _run
 from featuredb.adapters import torch as plain
 from featuredb.adapters.pyg import infer
 
@@ -343,20 +343,60 @@ def test_weights_that_cannot_be_honoured_are_refused(db, weights, make, weight, 
         infer(make(), db, "emb", weight=weight)
 
 
-def test_a_layer_that_would_get_stored_edge_features_is_refused(db, data):
+FEATURED = {
+    "gat": lambda: nn.GAT(10, 8, 2, edge_dim=10),
+    "gat, deaf": lambda: nn.GAT(10, 8, 2),
+    "gat, v2": lambda: nn.GATv2Conv(10, 8, heads=2, edge_dim=10),
+    "transformer": lambda: nn.TransformerConv(10, 8, edge_dim=10),
+    "gen": lambda: nn.GENConv(10, 10),
+    "gine": lambda: nn.GINEConv(torch.nn.Linear(10, 8)),
+}
+
+
+@pytest.mark.parametrize("name", FEATURED)
+def test_a_layer_gets_the_features_of_the_edges_that_remain(db, data, rng, tight, name):
+    model, (x, edge_index) = FEATURED[name]().eval(), data
     with db.write() as tx:
-        tx.put("graph/edge_attr", np.ones((data[1].shape[1], 10), np.float32))
-    for model in (
-        nn.GAT(10, 8, 2, edge_dim=10),
-        nn.GATConv(10, 8, edge_dim=10),
-        nn.TransformerConv(10, 8, edge_dim=10),
-        nn.GENConv(10, 10),
-        [lambda x, edges, edge_attr=None: x],
-    ):
-        with pytest.raises(fdb.InvalidInputError, match=r"takes edge features.*graph/edge_attr"):
-            infer(model, db, "emb")
-    model = nn.GAT(10, 8, 2)
-    assert_close(infer(model, db, "emb"), model(*data, edge_attr=torch.from_numpy(db["graph/edge_attr"][:])).detach())
+        tx.put("graph/edge_attr", rng.standard_normal((edge_index.shape[1], 10)), "int8")
+        tx.remove_edges("graph", np.arange(100))
+    features = torch.from_numpy(db["graph/edge_attr"][100:]).float()
+    assert_close(infer(model, db, "emb", memory="4x"), model(x, edge_index[:, 100:], edge_attr=features).detach())
+    assert db.schema.tables["emb"].derived_from == ("x", "graph", "graph/edge_attr")[: 2 if "deaf" in name else 3]
+
+
+def test_edge_features_are_chosen_or_refused(db, data, weights):
+    model = nn.GATConv(10, 8, edge_dim=1)
+    assert_close(infer(model, db, "emb", edge_attr="graph/weight"), model(*data, weights).detach())
+    with db.write() as tx:
+        tx.put("graph/edge_attr", weights[:, None])
+    assert_close(infer(model, db, "bare", edge_attr=None, weight=None), model(*data).detach())
+    for layers, options, words in [
+        (model, {"edge_attr": "x"}, "is not one of the .* edge ids"),
+        (nn.GAT(10, 8, 2), {"edge_attr": "graph/edge_attr"}, "no layer takes an argument edge_attr"),
+        ([lambda x, edges, **rest: x], {"weight": None}, "whether it wants the features"),
+        ([lambda x, edges, edge_attr: x + edge_attr.mean()], {}, "more than the edges into a node"),
+    ]:
+        with pytest.raises(fdb.InvalidInputError, match=words):
+            infer(layers, db, "other", **options)
+
+
+def test_held_out_edges_and_times_need_a_choice(db, data, weights, rng, tight):
+    model, (x, edge_index) = nn.GCN(10, 8, 2), data
+    parts = rng.integers(0, 3, len(weights))
+    with db.write() as tx:
+        tx.put("graph/time", parts)
+    with pytest.raises(fdb.InvalidInputError, match=r"future, by the times in 'graph/time'.*message_edges=\"all\""):
+        infer(model, db, "emb")
+    with db.write() as tx:
+        tx.put("graph/train_mask", parts == 0)
+        tx.put("graph/val_mask", parts == 1)
+    with pytest.raises(fdb.InvalidInputError, match=r'holds out; say message_edges="train"'):
+        infer(model, db, "emb")
+    choices = [("all", parts < 3), (parts == 2, parts == 2), (parts > 2, parts > 2), (("train", "val"), parts < 2)]
+    for given, kept in [*choices, ("train", parts == 0)]:
+        found = infer(model, db, "emb", message_edges=given, memory="4x", replace=True)
+        assert_close(found, model(x, edge_index[:, kept], weights[kept]).detach())
+    assert db.schema.tables["emb"].derived_from == ("x", "graph", "graph/weight", "graph/train_mask")
 
 
 def test_nothing_is_overwritten_unasked_or_left_by_a_failure(db, data, tight, monkeypatch):
@@ -365,7 +405,7 @@ def test_nothing_is_overwritten_unasked_or_left_by_a_failure(db, data, tight, mo
         infer(model, db, "x")
     with pytest.raises(fdb.InvalidInputError, match="abacus"):
         infer(model, db, "emb", device="abacus")
-    monkeypatch.setattr(_inference, "LEAST_HUB_BYTES", 1000)
+    monkeypatch.setattr(_run, "LEAST_HUB_BYTES", 1000)
     with pytest.raises(fdb.InvalidInputError, match="node 17 take over"):
         infer([nn.SAGEConv(10, 10), model], db, "emb")
     assert files_of(db.path) == before

@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
+import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch_geometric.nn import GATConv, GCNConv, GINConv, Linear, MessagePassing, SAGEConv
+from torch_geometric.nn import GATConv, GCNConv, GINConv, HeteroConv, HeteroDictLinear, Linear, MessagePassing, SAGEConv
 from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
+from torch_geometric.nn.conv.hetero_conv import group
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
-from ... import Database, InvalidInputError, Table
+from ... import Database, InvalidInputError
 from .._inference import infer_layers
-from .._layers import (
-    ByNeighbourhood,
-    ByRow,
-    Keep,
-    Step,
-    Summed,
-    TakenApart,
-    label_of,
-    labelled,
-    may_use_edge_features,
-    step_of,
-)
+from .._inputs import Inputs
+from .._layers import add_callable, label_of, labelled, layer_of, may_use_edge_features
 from .._obstacles import hooks_of
+from .._steps import ByNeighbourhood, Layer, States, Step, Summed, by_neighbourhood, by_row, ends_in, only, taken_apart
+from .traced import Trace, is_hetero
 
 
 def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -40,66 +34,72 @@ def _narrows(linear: Any) -> bool:
     return linear.weight.shape[0] < linear.weight.shape[1]
 
 
-def _nothing(h: Tensor) -> Tensor:
-    return h[:, :0]
+def _summed(whole: ByNeighbourhood, *inputs: Step, **how: Any) -> Summed:
+    is_averaged = type(whole.layer.call.aggr_module) is MeanAggregation  # type: ignore[attr-defined]
+    return Summed(whole.label, whole.node_type, inputs, whole.relation, whole.takes_weights, is_averaged, **how)
 
 
-def _sage(conv: SAGEConv, label: str) -> Summed:
+def _sage(whole: ByNeighbourhood, conv: SAGEConv) -> Step:
+    label, sent, own = whole.label, whole.inputs[0], whole.inputs[-1]
     is_early = _narrows(conv.lin_l)
+    if conv.project:
+        sent = by_row(label, lambda h: conv.lin(h).relu(), sent)
+    if is_early:
+        sent = by_row(label, lambda h: functional.linear(h, conv.lin_l.weight), sent)
+    is_own_early = conv.root_weight and _narrows(conv.lin_r)
+    if is_own_early:
+        own = by_row(label, conv.lin_r, own)
 
-    def send(h: Tensor) -> Tensor:
-        h = conv.lin(h).relu() if conv.project else h
-        return functional.linear(h, conv.lin_l.weight) if is_early else h
-
-    def finish(sums: Tensor, own: Tensor) -> Tensor:
+    def finish(sums: Tensor, own: Tensor | None = None) -> Tensor:
         out = _plus(sums, conv.lin_l.bias) if is_early else conv.lin_l(sums)
-        if conv.root_weight:
-            out = out + own if is_early else out.addmm_(own, conv.lin_r.weight.T)
+        if own is not None:
+            out = out + own if is_own_early else out.addmm_(own, conv.lin_r.weight.T)
         return functional.normalize(out) if conv.normalize else out
 
-    own = _nothing if not conv.root_weight else conv.lin_r if is_early else None
-    return Summed(label, send if is_early or conv.project else None, own, finish)
+    return by_row(label, finish, _summed(whole, sent), *([own] if conv.root_weight else []))
 
 
-def _gcn(conv: GCNConv, label: str) -> Summed:
+def _gcn(whole: ByNeighbourhood, conv: GCNConv) -> Step:
     is_early = _narrows(conv.lin)
-    return Summed(
-        label,
-        send=conv.lin if is_early else None,
-        own=_nothing,
-        finish=lambda sums, _: _plus(sums if is_early else conv.lin(sums), conv.bias),
+    sums = _summed(
+        whole,
+        by_row(whole.label, conv.lin, whole.inputs[0]) if is_early else whole.inputs[0],
         norm="sym" if conv.normalize else "sum",
         loops="one" if conv.normalize and conv.add_self_loops else "as stored",
         loop_weight=2.0 if conv.improved else 1.0,
     )
+    return by_row(whole.label, lambda h: _plus(h if is_early else conv.lin(h), conv.bias), sums)
 
 
-def _gin(conv: GINConv, label: str) -> Summed:
-    return Summed(label, None, None, lambda sums, own: sums + (1 + conv.eps) * own)
+def _gin(whole: ByNeighbourhood, conv: GINConv) -> Step:
+    sums = _summed(whole, whole.inputs[0])
+    both = by_row(whole.label, lambda sums, own: sums + (1 + conv.eps) * own, sums, whole.inputs[-1])
+    return by_row(f"the network of {whole.label}", conv.nn, both)
 
 
-def _gat(conv: GATConv, label: str) -> Summed:
-    heads, shared, residual = conv.heads, getattr(conv, "lin", None), getattr(conv, "res", None)
+def _gat(whole: ByNeighbourhood, conv: GATConv) -> Step:
+    label, heads, own = whole.label, conv.heads, whole.inputs[-1]
+    shared, residual = getattr(conv, "lin", None), getattr(conv, "res", None)
 
     def scores(values: Tensor, vector: Tensor) -> Tensor:
         return (values.view(len(values), heads, -1) * vector).sum(2)
 
     def send(h: Tensor) -> Tensor:
         values = (shared or conv.lin_src)(h)
-        return torch.cat([values, scores(values, conv.att_src)], 1)
+        return torch.cat([values, scores(values, conv.att_src)], 1).float()
 
-    def own(h: Tensor) -> Tensor:
-        return torch.cat([(residual or _nothing)(h), scores((shared or conv.lin_dst)(h), conv.att_dst)], 1)
-
-    def finish(sums: Tensor, own: Tensor) -> Tensor:
+    def finish(sums: Tensor, kept: Tensor | None = None) -> Tensor:
         out = sums if conv.concat else sums.view(len(sums), heads, -1).mean(1)
-        return _plus(out + own[:, :-heads] if residual else out, conv.bias)
+        return _plus(_plus(out.to(conv.att_src.dtype), kept), conv.bias)
 
+    sent = by_row(label, send, whole.inputs[0])
+    own_scores = by_row(label, lambda h: scores((shared or conv.lin_dst)(h), conv.att_dst).float(), own)
     loops = "one" if conv.add_self_loops else "as stored"
-    return Summed(label, send, own, finish, loops=loops, heads=heads, slope=conv.negative_slope)
+    sums = _summed(whole, sent, own_scores, loops=loops, heads=heads, slope=conv.negative_slope)
+    return by_row(label, finish, sums, *([by_row(label, residual, own)] if residual else []))
 
 
-_STOCK: dict[type, Any] = {SAGEConv: _sage, GCNConv: _gcn, GINConv: _gin, GATConv: _gat}
+_STOCK: dict[type, Callable[..., Step]] = {SAGEConv: _sage, GCNConv: _gcn, GINConv: _gin, GATConv: _gat}
 
 
 def _is_stock(conv: Any) -> bool:
@@ -112,80 +112,103 @@ def _is_stock(conv: Any) -> bool:
     return all(type(part) is Linear and not any(hooks_of(part)) for part in maps)
 
 
-def _steps_of_conv(whole: ByNeighbourhood, conv: Any) -> Iterator[Step]:
-    yield dataclasses.replace(
-        _STOCK[type(conv)](conv, whole.label),
-        is_averaged=type(conv.aggr_module) is MeanAggregation,
-        takes_weights=whole.takes_weights,
-    )
-    if type(conv) is GINConv:  # its network is anyone's, so it is tried as a step of its own
-        yield ByRow(f"the network of {whole.label}", conv.nn)
-
-
-def _call_in(model: BasicGNN, layer: Any, label: str) -> ByNeighbourhood:
+def _call_in(model: BasicGNN, layer: Any, label: str) -> Layer:
     """As the model calls it. The model's class says what it hands on, whatever the layer would take."""
-    return ByNeighbourhood(
-        label,
-        layer,
-        keywords=frozenset(["edge_weight"] if model.supports_edge_weight else []),
-        takes_features=model.supports_edge_attr and layer is not model and may_use_edge_features(layer),
-    )
+    takes_features = model.supports_edge_attr and any(map(may_use_edge_features, model.convs))
+    takes = {"edge_weight": model.supports_edge_weight, "edge_attr": takes_features}
+    return Layer(label, layer, frozenset(name for name in takes if takes[name]))
 
 
-def _steps_of_model(model: BasicGNN) -> Iterator[Step]:
-    joins = hasattr(model, "jk")
+def _model(whole: ByNeighbourhood, model: BasicGNN) -> Step:
+    (h,) = whole.inputs
+    kept = []
     for number, (conv, norm) in enumerate(zip(model.convs, model.norms, strict=True), 1):
-        yield _taken_apart(_call_in(model, conv, label_of(conv, number)))
+        h = _take_apart(by_neighbourhood(_call_in(model, conv, label_of(conv, number)), whole.relation, h))
         if number < model.num_layers or model.jk_mode is not None:
             parts = (model.act, norm) if model.act_first else (norm, model.act)
-            yield from (ByRow(label_of(part, number), part) for part in (*parts, model.dropout) if part is not None)
-            if joins:
-                yield Keep(label_of(conv, number))
-    if joins:
-        yield ByRow("jumping knowledge", model.jk, joins=True)
-    if hasattr(model, "lin"):
-        yield ByRow("the last linear map", model.lin)
+            for part in (*parts, model.dropout):
+                h = h if part is None else by_row(label_of(part, number), part, h)
+            kept.append(h)
+    if hasattr(model, "jk"):
+        h = by_row("jumping knowledge", lambda *rows: model.jk(list(rows)), *kept)
+    return by_row("the last linear map", model.lin, h) if hasattr(model, "lin") else h
 
 
-def _taken_apart(step: ByRow | ByNeighbourhood) -> Step:
+def _check_forward(model: Any, kind: Any, label: str) -> None:
+    if type(model).forward is not kind.forward or type(model).__call__ is not kind.__call__:
+        raise InvalidInputError(f"{label} has a forward pass of its own; give its layers as a list of callables")
+
+
+def _take_apart(step: ByNeighbourhood) -> Step:
     """The step itself, unless it is a stock layer or model."""
-    if isinstance(step, ByRow):
-        return step
-    layer: Any = step.layer
-    if isinstance(layer, BasicGNN):
-        kind = type(layer)
-        if kind.forward is not BasicGNN.forward or kind.__call__ is not BasicGNN.__call__:
-            raise InvalidInputError(
-                f"{step.label} has a forward pass of its own; give its layers as a list of callables"
-            )
-        return TakenApart(_call_in(layer, layer, step.label), list(_steps_of_model(layer)))
-    return TakenApart(step, list(_steps_of_conv(step, layer))) if _is_stock(layer) else step
+    layer: Any = step.layer.call
+    if isinstance(layer, BasicGNN) and len(step.inputs) == 1:
+        _check_forward(layer, BasicGNN, step.label)
+        step.relation.layers.remove(step.layer)
+        whole = by_neighbourhood(_call_in(layer, layer, step.label), step.relation, *step.inputs)
+        return taken_apart(whole, _model(whole, layer))
+    if _is_stock(layer) and not step.takes_features:
+        return taken_apart(step, _STOCK[type(layer)](step, layer))
+    return step
 
 
-def infer(model: Any, db: Database | str | os.PathLike[str], out: str, **options: Any) -> Table:
+def _hetero_conv(convs: HeteroConv, label: str, states: States, inputs: Inputs) -> States:
+    _check_forward(convs, HeteroConv, label)
+    arriving: dict[str, list[Step]] = {}
+    for edge_type, conv in convs.convs.items():
+        relation = inputs.relation(edge_type, label)
+        layer = layer_of(conv, f"the {type(conv).__name__} of {label} for {edge_type}")
+        if layer is None:
+            raise InvalidInputError(f"{label} has no layer of x and edge_index for {edge_type}")
+        step = _take_apart(by_neighbourhood(layer, relation, *ends_in(states, relation)))
+        arriving.setdefault(relation.dst, []).append(step)
+    made = {key: by_row(label, lambda *rows: group(list(rows), convs.aggr), *own) for key, own in arriving.items()}
+    return only(dict(made), states, label)
+
+
+def _add_layer(layer: Any, label: str, states: States, inputs: Inputs) -> States:
+    if isinstance(layer, HeteroConv):
+        return _hetero_conv(layer, label, states, inputs)
+    if is_hetero(layer):
+        return Trace(layer, label, inputs, _take_apart).states_after(states)
+    if type(layer) is HeteroDictLinear:
+        maps = {key: functools.partial(lambda key, h: layer({key: h})[key], key) for key in states if key in layer.lins}
+        return only({key: by_row(label, own, states[key]) for key, own in maps.items()}, states, label)
+    if isinstance(layer, MessagePassing) and "edge_index_dict" in inspect.signature(layer.forward).parameters:
+        raise InvalidInputError(f"{label} takes all edge types at once, so it cannot be inferred one type at a time")
+    return add_callable(layer, label, states, inputs, _take_apart)
+
+
+def infer(model: Any, db: Database | str | os.PathLike[str], out: str | dict[str, str], **options: Any) -> Any:
     """Write `model(x, edge_index)` for every node to the table `out` of `db`, in one commit, and return that table.
+    With node types, `out` and the result are dicts by node type.
 
     It goes layer by layer, with whole neighbourhoods, in evaluation mode; `model` itself is not changed. `model` is
-    one of PyG's stock models, such as `GraphSAGE`, `GCN`, `GAT` or `GIN`; or one layer; or a list of layers and
-    other callables, each of which takes `(x, edge_index)` or `x` alone.
+    one of PyG's stock models, such as `GraphSAGE`, `GCN`, `GAT` or `GIN`; what `to_hetero` made; one layer, such as a
+    `HeteroConv`; or a list of those and other callables, each of which takes `(x, edge_index)` or `x` alone.
 
-    `options` are these. `table` ("x") and `graph` ("graph") name its inputs.
-    A layer that takes `edge_weight` gets the table that `weight` names: by default the graph's stored weights, if it
-    has any; with None, no weights.
-    `memory` ("10%") is a size, or a share of `table`. `threads` caps the cores that read and sum; torch has its own.
-    The layers run on `device`, by default where their weights are. `progress=None` shows bars only on a terminal.
+    `options` are these. `table` ("x") and `graph` ("graph") name its inputs. With node types, `table` is a dict of
+    names, or of callables that make rows of the nodes' numbers; a type that it leaves out has its own `x`.
+    A layer that takes `edge_weight` or `edge_attr` gets the table that `weight` or `edge_attr` names: by default the
+    graph's own, if it has one; with None, none. With node types, those are dicts by edge type.
+    `message_edges` is as for the loaders, but must be given where there are times or a split of the edges.
+    `memory` ("10%") is a size, or a share of the nodes' tables. `threads` caps the cores that read and sum; torch has
+    its own. The layers run on `device`, by default where their weights are. `progress=None` shows bars only on a
+    terminal.
 
     Raises:
-        InvalidInputError: a layer, which it names, cannot be inferred exactly; no layer takes the `weight` that was
-            named; or `out` exists, and `replace` is not set.
+        InvalidInputError: a layer, which it names, cannot be inferred exactly; no layer takes the `weight` or
+            `edge_attr` that was named; `message_edges` is needed; or `out` exists, and `replace` is not set.
+        NotFoundError: the store lacks a node type or an edge type of the model's.
 
     Example:
         emb = infer([model.conv1, torch.relu, model.conv2], db, out="embeddings", memory="8GiB")
     """
-    layers = {type(model).__name__: model} if isinstance(model, BasicGNN | MessagePassing) else labelled(model)
+    is_whole = isinstance(model, BasicGNN | MessagePassing | HeteroConv) or is_hetero(model)
+    layers = {type(model).__name__: model} if is_whole else labelled(model)
     if not layers:
         raise InvalidInputError(
             f"cannot tell the layers of {type(model).__name__}; give them as a list of callables, such as "
             "[model.conv1, torch.relu, model.conv2]"
         )
-    return infer_layers(layers, lambda layer, label: _taken_apart(step_of(layer, label)), db, out, **options)
+    return infer_layers(layers, _add_layer, db, out, **options)
