@@ -48,10 +48,8 @@ def _results(names: Mapping[Any, str], states: States, counts: Mapping[str, int]
 def _tables_of(step: Step) -> list[str | None]:
     """What it reads of the store."""
     if isinstance(step, Summed | ByNeighbourhood):
-        relation = step.relation
-        takes_features = isinstance(step, ByNeighbourhood) and step.takes_features
-        weights = relation.weights if step.takes_weights else None
-        return [relation.graph, weights, relation.features if takes_features else None]
+        weights = step.relation.weights if step.takes_weights else None
+        return [step.relation.graph, weights, step.features if isinstance(step, ByNeighbourhood) else None]
     return [step.table] if isinstance(step, Given) else []
 
 
@@ -88,12 +86,13 @@ def infer_layers(
             check_out(state, name, replace)
         inputs = Inputs(db, graph, isinstance(out, Mapping), weight, edge_attr)
         states = inputs.states(prepared(table, "table", device), dtype)
-        last_type = list(states)[-1:]
+        names = out if isinstance(out, Mapping) else {inputs.relation(None, out).dst: out}
         for label, layer in layers.items():
             states = add_layer(layer, label, states, inputs)
-        results = _results(out if isinstance(out, Mapping) else dict.fromkeys(last_type, out), states, inputs.counts)
+        results = _results(names, states, inputs.counts)
         inputs.check_edge_tables()
-        steps = in_order(results.values())
+        last_steps = list(results.values())
+        steps = in_order(last_steps)
         readers: dict[Relation, list[Summed | ByNeighbourhood]] = {}
         for step in steps:
             if isinstance(step, Summed | ByNeighbourhood):
@@ -101,10 +100,10 @@ def infer_layers(
         masks = inputs.masks(readers, message_edges)
         given_bytes = sum(state.tables[step.table].nbytes for step in steps if isinstance(step, Given) and step.table)
         memory_bytes = parse_size(memory, "memory", given_bytes)
-        samples = Trial(db, inputs.counts, device, dtype).run(list(results.values()))
+        samples = Trial(db, inputs.counts, device, dtype).run(last_steps)
         edges = {own: inputs.inflow(staging.folder, own, readers[own], masks[own]) for own in readers}
-        run = Run(staging, state, inputs.counts, edges, samples, memory_bytes, device, Threads(threads))
-        made = dict(zip(results, run.results(list(results.values())), strict=True))
+        run = Run(last_steps, staging, state, inputs.counts, edges, samples, memory_bytes, device, Threads(threads))
+        made = dict(zip(results, run.tables(), strict=True))
         sources = [name for step in steps for name in _tables_of(step) if name]
         sources += [mask for own in masks.values() for mask in own if isinstance(mask, str)]
         tx._put_derived(made, sources, {name: inputs.owners[step.node_type] for name, step in results.items()})

@@ -89,7 +89,7 @@ class Inputs:
         return self._relations[edge_type]
 
     def states(self, table: Any, dtype: torch.dtype) -> States:
-        """From `infer`'s `table`, whose callables are ready to run. The sources' type comes first."""
+        """From `infer`'s `table`, whose callables are ready to run."""
         state, graph = self._state, self._graph
         node_types = schema.ranked_node_types(state) if graph is None else list(dict.fromkeys(self._ends(graph)))
         if graph is not None and state.graphs[graph].bipartite and not state.graphs[graph].meaning.ends:
@@ -101,10 +101,11 @@ class Inputs:
             (node_type,) = node_types
             if table is None:
                 table = "x" if "x" in state.tables else self._view.table_of(None, "x")
-            destination_count(state, table, graph)
-            self.counts[node_type] = state.tables[table].rows
-            self.owners[node_type] = destination_type(state, table, graph)
-            return {node_type: Given(table, node_type, (), table)}
+            if not callable(table) and not state.graphs[graph].bipartite:  # then the types need not be known
+                self.counts[node_type] = destination_count(state, table, graph)
+                self.owners[node_type] = destination_type(state, table, graph)
+                return {node_type: Given(table, node_type, (), table)}
+            table = {node_type: table}
         if table is not None and not isinstance(table, Mapping):
             raise InvalidInputError(f"with several node types, table must be a dict by node type, not {table!r:.60}")
         tables = {key or "": given for key, given in (table or {}).items()}
@@ -120,7 +121,7 @@ class Inputs:
             return by_row(
                 label, self._blanking(lambda n_id: given(n_id).to(dtype), node_type), Given(label, node_type, (), None)
             )
-        own = StoreView(self._view.snapshot, "").table_of(node_type or None, "x")
+        own = self._view.table_of(node_type or None, "x")
         if given is None and own not in self._state.tables:
             cure = f"table={{{node_type!r}: ...}} takes a table's name, or a callable of the nodes' numbers"
             return Missing(f"the model needs the {node_type!r} nodes, which have no features; {cure}", node_type, ())
@@ -160,7 +161,7 @@ class Inputs:
             if relation.weights is not None:
                 self._check_weights(relation)
             if relation.features is not None:
-                self._check_features(relation)
+                self._check_features(relation, relation.features)
 
     def _check_weights(self, relation: Relation) -> None:
         name = relation.weights
@@ -178,8 +179,7 @@ class Inputs:
                     "name that table in edge_attr=, or pass weight=None"
                 )
 
-    def _check_features(self, relation: Relation) -> None:
-        name = relation.features
+    def _check_features(self, relation: Relation, name: str) -> None:
         record = self._state.find("table", name)
         count = self._state.graphs[relation.graph].num_edge_ids
         is_of_edges = record.meaning.per == UNKNOWN or record.meaning.is_per(EDGE, relation.graph)
@@ -211,18 +211,17 @@ class Inputs:
         return None
 
     def masks(self, relations: Iterable[Relation], message_edges: Any) -> dict[Relation, Masks]:
-        relations = list(relations)
-        is_by_type = isinstance(message_edges, Mapping)
-        for relation in relations:
-            is_said = relation.edge_type in message_edges if is_by_type else message_edges is not None
+        """Refuses a leak unless `message_edges` limits that relation's edges, or asks for all of them."""
+        masks = {} if message_edges is None else message_masks(self._view, message_edges)
+        found = {relation: masks.get(relation.edge_type, []) for relation in relations}
+        for relation, own in found.items():
+            said = message_edges.get(relation.edge_type) if isinstance(message_edges, Mapping) else message_edges
+            is_said = said is not None and (bool(own) or (isinstance(said, str) and said == "all"))
             if not is_said and (leak := self._leak(relation)):
                 raise InvalidInputError(
                     f'over graph {relation.graph!r} a node would see {leak}, or say message_edges="all" for every edge'
                 )
-        if message_edges is None:
-            return {relation: [] for relation in relations}
-        masks = message_masks(self._view, message_edges)
-        return {relation: masks[relation.edge_type] for relation in relations}
+        return found
 
     def inflow(self, folder: Path, relation: Relation, steps: list[Summed | ByNeighbourhood], masks: Masks) -> Inflow:
         """The edges for the relation's steps."""

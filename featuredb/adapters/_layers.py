@@ -44,7 +44,7 @@ def _copy_of(layer: torch.nn.Module, stand_ins: dict[int, Any]) -> torch.nn.Modu
 
 def prepared(layer: Any, label: str, device: torch.device) -> Any:
     """A module's copy, on the device and in evaluation mode, without the graph that it may have cached."""
-    if isinstance(layer, Mapping):
+    if isinstance(layer, Mapping | torch.nn.ModuleDict):
         return {key: prepared(own, label, device) for key, own in layer.items()}
     owner = getattr(layer, "__self__", layer)  # a module's method
     if isinstance(owner, torch.nn.Module):
@@ -115,7 +115,7 @@ def add_callable(
     layer: Any, label: str, states: States, inputs: Inputs, take_apart: Callable[[ByNeighbourhood], Step] | None = None
 ) -> States:
     """The states after a callable, or after a dict of row-wise ones by node type."""
-    if isinstance(layer, Mapping | torch.nn.ModuleDict):
+    if isinstance(layer, Mapping):
         states = dict(states)
         for key, own in layer.items():
             if key not in states:

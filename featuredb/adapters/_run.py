@@ -43,6 +43,7 @@ class Run:
     """One step at a time reads the edges. The row-wise steps after it take its rows as they come, and a state goes to
     disk only if a later step needs it."""
 
+    results: Sequence[Step]
     staging: Staging
     state: State
     counts: Mapping[str, int]
@@ -53,21 +54,25 @@ class Run:
     device: torch.device
     threads: Threads
 
-    def results(self, results: Sequence[Step]) -> list[TableRecord]:
-        steps = in_order(results)
-        self._results = results
-        self._stored = {step: self.state.tables[step.table] for step in steps if isinstance(step, Given) and step.table}
-        self._waiting = {step: None for step in steps if not isinstance(step, Given)}
+    def __post_init__(self) -> None:
+        steps = in_order(self.results)
+        self._waiting = dict.fromkeys(step for step in steps if not isinstance(step, Given))
+        self._stored: dict[Step, TableRecord] = {}
         self._readers: dict[Step, list[Step]] = {step: [] for step in steps}
         for step in steps:
+            if isinstance(step, Given) and step.table:
+                self._stored[step] = self.state.tables[step.table]
             for earlier in step.inputs:
                 self._readers[earlier].append(step)
-        for step in steps:
+
+    def tables(self) -> list[TableRecord]:
+        """Those of the results."""
+        for step in list(self._waiting):
             if isinstance(step, Summed | ByNeighbourhood):
                 self._store(step.inputs)
                 self._sweep(step.node_type, step)
-        self._store(results)
-        return [self._stored[step] for step in results]
+        self._store(self.results)
+        return [self._stored[step] for step in self.results]
 
     def _store(self, steps: Iterable[Step]) -> None:
         for step in steps:
@@ -75,7 +80,7 @@ class Run:
                 self._sweep(step.node_type, None)
 
     def _is_needed(self, step: Step) -> bool:
-        return step in self._results or any(reader in self._waiting for reader in self._readers[step])
+        return step in self.results or any(reader in self._waiting for reader in self._readers[step])
 
     def _rows(self, step: Step) -> Rows:
         return Rows(self.staging.folder, step.label, self._stored[step], "auto")
@@ -129,7 +134,7 @@ class Run:
             first = end
 
     def _sweep(self, node_type: str, head: Step | None) -> None:
-        """Goes once through the nodes of a type."""
+        """Goes once through the nodes of a type. `head` is a step that reads edges, if it starts with one."""
         steps = self._next_steps(node_type, head)
         count = self.counts[node_type]
         label = steps[0].label
@@ -163,8 +168,8 @@ class Run:
 
     def _whole_strips(self, step: ByNeighbourhood) -> Iterator[Strip]:
         edge_bytes = max(map(self._row_bytes, (step, *step.inputs)))
-        if step.takes_features:
-            edge_bytes += 4 * math.prod(self.state.find("table", step.relation.features).row_shape)
+        if step.features:
+            edge_bytes += 4 * math.prod(self.state.tables[step.features].row_shape)
         most = max(1, CHUNK_BYTES // edge_bytes)
         most_bytes = max(self.memory_bytes, LEAST_HUB_BYTES)
         held: list[Strip] = []
@@ -193,14 +198,14 @@ class Run:
             if strip.weights is not None:
                 payload["weights"] = strip.weights
             ids = {"x": np.concatenate([own, others])}
-            if step.takes_features:
+            if step.features:
                 ids["edge_attr"] = strip.e_id
             yield Request(ids, payload)
 
     def _by_neighbourhood(self, step: ByNeighbourhood) -> Iterator[Tensor]:
         tables = {"x": self._stored[step.inputs[0]]}
-        if step.takes_features:
-            tables["edge_attr"] = self.state.find("table", step.relation.features)
+        if step.features:
+            tables["edge_attr"] = self.state.tables[step.features]
         destinations = self._rows(step.inputs[-1])
         folder = self.staging.folder
         state = State(0, tables, {"graph": self.edges[step.relation].graph})

@@ -112,14 +112,15 @@ class ByNeighbourhood(Step):
         return "edge_weight" in self.layer.keywords
 
     @property
-    def takes_features(self) -> bool:
-        return "edge_attr" in self.layer.keywords and self.relation.features is not None
+    def features(self) -> str | None:
+        """The table that it gets as `edge_attr`."""
+        return self.relation.features if "edge_attr" in self.layer.keywords else None
 
     def apply(self, rows: list[Tensor], n_ids: list[Tensor], edges: Edges, batch_size: int) -> Tensor:
         is_pair = len(rows) == 2
         edges = copied_for(rows[0], edges)
         known = {"n_id": tuple(n_ids) if is_pair else n_ids[0], "batch_size": batch_size, **edges._asdict()}
-        names = self.layer.keywords if self.takes_features else self.layer.keywords - {"edge_attr"}
+        names = self.layer.keywords if self.features else self.layer.keywords - {"edge_attr"}
         x = tuple(rows) if is_pair else rows[0]
         out = self.layer.call(x, edges.edge_index, **{name: known[name] for name in names})
         if not isinstance(out, Tensor) or not out.ndim or len(out) not in (batch_size, len(rows[-1])):

@@ -250,7 +250,7 @@ def infer(
 
     Example:
         layers = [lambda x, edges: x.index_add(0, edges[1], x[edges[0]]), torch.relu]
-        featuredb.adapters.torch.infer(layers, db, out="sums")
+        featuredb.adapters.torch.infer(layers, db, out="sums", message_edges="all")
     """
     if not labelled(layers):
         raise InvalidInputError(f"layers must be a list of callables, not {layers!r:.60}")

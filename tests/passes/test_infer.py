@@ -81,6 +81,16 @@ def test_callables_get_the_nodes_and_need_no_pyg(db, data, tight):
     assert found[:].tolist() == np.bincount(data[1][1], data[1][0], 300).tolist() and found.dtype == np.int64
 
 
+def test_a_callable_stands_in_for_the_table(db, data):
+    model, embedding = nn.GCN(10, 8, 2), torch.nn.Embedding(300, 10)
+    assert_close(infer(model, db, "emb", table=embedding), model(embedding.weight, data[1]).detach())
+
+
+def test_rows_that_change_with_their_number_are_refused(db, data):
+    with pytest.raises(fdb.InvalidInputError, match="changes the shape or dtype"):
+        infer([lambda x: x.double() if len(x) > 100 else x], db, "emb")
+
+
 def test_an_encoded_table_of_another_dtype(db, data):
     with db.write() as tx:
         tx.put("half", data[0].half(), "int8")

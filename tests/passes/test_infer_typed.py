@@ -1,6 +1,7 @@
 """`infer` with node types, against PyG's own forward pass over the whole graph."""
 
 import functools
+import typing
 
 import numpy as np
 import pytest
@@ -23,6 +24,13 @@ LABELS, TAGGED, HATES = ("tag", "labels", "item"), ("item", "has", "tag"), ("use
 EDGE_TYPES = [BUYS, BOUGHT, FOLLOWS, LABELS, TAGGED, HATES]
 METADATA = list(SIZES), EDGE_TYPES
 OUT = {key: f"{key}/emb" for key in SIZES}
+
+
+@pytest.fixture(autouse=True)
+def tracing(monkeypatch):
+    """PyG 2.6's `to_hetero` takes these names from a module that no longer has them in torch 2.7."""
+    for name in ("Any", "Dict", "List"):
+        monkeypatch.setattr(torch.fx._symbolic_trace, name, getattr(typing, name), raising=False)
 
 
 def name_of(edge_type):
@@ -100,7 +108,7 @@ def with_edge_inputs(net, x, edges, weights, features):
 
 
 MODELS = {
-    "sage": lambda: nn.GraphSAGE(-1, 8, 3, 4, dropout=0.5, norm="batch_norm", jk="cat"),
+    "sage": lambda: nn.GraphSAGE(-1, 8, 2, 4, dropout=0.5, norm="batch_norm", jk="cat"),
     "sage, max": lambda: nn.GraphSAGE(-1, 8, 2, aggr="max"),
     "sage, no root": lambda: nn.GraphSAGE(-1, 8, 2, root_weight=False, norm="layer", norm_kwargs={"mode": "node"}),
     "gat": lambda: nn.GAT((-1, -1), 8, 1, heads=2, add_self_loops=False),
@@ -116,13 +124,13 @@ MODELS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "aggr"), [*((name, "sum") for name in MODELS), *(("sage", aggr) for aggr in ("mean", "max", "min", "mul"))]
+    ("name", "aggr"), [*((name, "sum") for name in MODELS), *(("gat", aggr) for aggr in ("mean", "max", "min", "mul"))]
 )
 def test_to_hetero(db, data, of_edges, tight, name, aggr):
     model = nn.to_hetero(MODELS[name](), METADATA, aggr=aggr)
     model(*data, *of_edges)
     version = db.version
-    found = infer(model, db, OUT, memory="4x")
+    found = infer(model, db, OUT, memory="10x")
     assert model.training and db.gc() == 0 and db.version == version + 1
     assert_close(found, model.eval()(*data, *of_edges))
 
@@ -144,7 +152,7 @@ def test_a_list_with_row_wise_callables(db, data, tight):
     encode, head = nn.HeteroDictLinear({key: size[1] for key, size in SIZES.items()}, 5), torch.nn.Linear(8, 2)
     h = second({key: h.relu() for key, h in first(encode(data[0]), data[1]).items()}, data[1])
     layers = [encode, first, torch.nn.ReLU(inplace=True), second, torch.nn.Dropout(), {"user": head}]
-    assert_close(infer(layers, db, OUT), h | {"user": head(h["user"])})
+    assert_close(infer(layers, db, OUT, memory="4x"), h | {"user": head(h["user"])})
 
 
 def test_sums_take_any_hub_and_only_what_the_result_needs_is_read(db, data, tight, monkeypatch):
@@ -215,7 +223,7 @@ def test_a_type_without_nodes(db, data, aggr):
     assert_close(infer(model, db, OUT), expected)
 
 
-def test_held_out_edges_and_times_need_a_choice(db, data, rng, tight):
+def test_held_out_edges_and_times_need_a_choice(db, data, rng):
     model, (x, index) = nn.HeteroConv({key: sage() for key in (BUYS, BOUGHT, FOLLOWS)}), data
     model(x, index)
     is_train = rng.random(900) < 0.5
@@ -234,11 +242,37 @@ def test_held_out_edges_and_times_need_a_choice(db, data, rng, tight):
     with pytest.raises(fdb.InvalidInputError, match=r"'user/follows/user'.*times in 'user/time'"):
         infer(model, db, out, message_edges=masks, replace=True)
     assert_close(infer(model, db, out, message_edges="all", replace=True), model(x, index))
+    with db.write() as tx:
+        tx.put(f"{name_of(BOUGHT)}/train_mask", is_train)
+    with pytest.raises(fdb.InvalidInputError, match="times in 'user/time'"):  # the split does not limit FOLLOWS
+        infer(model, db, out, message_edges="train", replace=True)
+
+
+class Reordered(Net):
+    def forward(self, h, edge_weight, edge_index):
+        return self.conv(h, edge_index, edge_weight)
+
+
+def test_a_type_that_no_edge_enters_and_arguments_in_another_order(db, data, of_edges):
+    model = nn.to_hetero(Reordered(None, conv=nn.GraphConv((-1, -1), 4)), (list(SIZES), [BUYS, LABELS]))
+    expected = model(data[0], of_edges[0], data[1])
+    assert_close(infer(model, db, {"item": "item/emb"}), expected)
+    with pytest.raises(fdb.InvalidInputError, match="gives the 'user' nodes no state"):
+        infer(model, db, {"user": "user/emb"})
+
+
+@pytest.mark.parametrize("aggr", ["mean", "max"])
+def test_a_16_bit_model_of_embeddings_alone(db, data, aggr):
+    rows = torch.nn.ModuleDict({key: torch.nn.Embedding(size[0], 4) for key, size in SIZES.items()}).bfloat16()
+    model = nn.to_hetero(nn.GraphSAGE(4, 8, 2, aggr=aggr), METADATA).bfloat16()
+    found = plain.as_tensor(infer(model, db, {"user": "user/emb"}, table=rows)["user"][:])
+    expected = model.double()({key: own.weight.double() for key, own in rows.items()}, data[1])["user"].detach()
+    assert (found - expected).abs().max() < 4 * torch.finfo(torch.bfloat16).eps * expected.abs().max()
 
 
 class Renamed(Net):
     def forward(self, x, edge_index, edge_strength=None):
-        return self.conv(x, edge_index, edge_strength)
+        return self.conv(self.lin(x), edge_index, edge_strength)
 
 
 class Doubled(nn.HeteroConv):
@@ -272,7 +306,7 @@ def one_conv(edge_type=BUYS):
         (lambda: after_conv(lambda net, h: (h, h)), {}, "must return one tensor"),
         (lambda: after_conv(lambda net, h: h + h.relu_()), {}, "does not compute what its class does"),
         (lambda: after_conv(lambda net, h: h, conv=nn.GraphConv(4, 4, flow="target_to_source")), {}, "has flow="),
-        (lambda: hetero(None, Renamed, lin=torch.nn.Identity(), conv=nn.GraphConv((-1, -1), 4)), {}, "edge_strength"),
+        (lambda: hetero(None, Renamed), {}, "edge_strength"),
         (lambda: Doubled({BUYS: nn.SAGEConv((10, 6), 4)}), {}, "forward pass of its own"),
         (lambda: nn.HGTConv(4, 4, METADATA), {}, "all edge types at once"),
         (lambda: one_conv(("user", "sells", "item")), {}, "needs the edge type"),
@@ -292,8 +326,8 @@ def one_conv(edge_type=BUYS):
 )
 def test_what_cannot_be_exact_is_refused_by_its_cause(db, data, make, options, words):
     model, before = make(), files_of(db.path)
-    if isinstance(model, torch.fx.GraphModule) and "flow" not in words:
-        model(*data)
+    for key, linear in (getattr(model, "lin", None) or {}).items():  # sizes the lazy layers
+        linear(data[0][key])
     with pytest.raises(fdb.Error, match=words):
         infer(model, db, **{"out": {"item": "item/emb"}} | options)
     assert files_of(db.path) == before

@@ -147,7 +147,7 @@ def _take_apart(step: ByNeighbourhood) -> Step:
         step.relation.layers.remove(step.layer)
         whole = by_neighbourhood(_call_in(layer, layer, step.label), step.relation, *step.inputs)
         return taken_apart(whole, _model(whole, layer))
-    if _is_stock(layer) and not step.takes_features:
+    if _is_stock(layer) and not step.features:
         return taken_apart(step, _STOCK[type(layer)](step, layer))
     return step
 
@@ -202,7 +202,7 @@ def infer(model: Any, db: Database | str | os.PathLike[str], out: str | dict[str
         NotFoundError: the store lacks a node type or an edge type of the model's.
 
     Example:
-        emb = infer([model.conv1, torch.relu, model.conv2], db, out="embeddings", memory="8GiB")
+        emb = infer([model.conv1, torch.relu, model.conv2], db, out="embeddings", memory="8GiB", message_edges="all")
     """
     is_whole = isinstance(model, BasicGNN | MessagePassing | HeteroConv) or is_hetero(model)
     layers = {type(model).__name__: model} if is_whole else labelled(model)

@@ -60,7 +60,9 @@ class Trace:
         """Any other node is computed wherever it is used."""
         arguments = [node for node in model.graph.nodes if node.op == "placeholder"]
         self._names = {node: str(node.target).removesuffix("_dict") for node in arguments}
-        self._names |= dict(zip(arguments, ("x", "edge_index"), strict=False))
+        for node, name in zip(arguments, ("x", "edge_index"), strict=False):
+            if name not in self._names.values():
+                self._names[node] = name
 
     def _refusal(self, node: Node, cause: str) -> InvalidInputError:
         return InvalidInputError(f"{self._label_of(node)} cannot be inferred exactly: {cause}")
@@ -104,7 +106,8 @@ class Trace:
 
     def _take_argument(self, node: Node, argument: Node, states: States) -> None:
         """`node` is the argument's item for one type."""
-        name, key = self._names[argument], node.args[1]
+        name = self._names[argument]
+        key: Any = node.args[1]
         if name == "x":
             if key not in states:
                 raise NotFoundError(f"{self._label} needs the node type {key!r}, but there are only {list(states)}")
