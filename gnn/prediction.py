@@ -131,7 +131,17 @@ def _write(db: fdb.Database, table: str, model: Model, graph: GraphView, output:
 
     layers = [lambda x: model.inputs(x.reshape(len(x), -1)), *map(whole_layer, model.layers), result]
     memory, device = "10%" if model.config.memory is None else model.config.memory, model.head.weight.device
-    infer(layers, db, table, weight=None, memory=memory, device=device, replace=True, progress=progress)
+    infer(
+        layers,
+        db,
+        table,
+        weight=None,
+        message_edges="all",
+        memory=memory,
+        device=device,
+        replace=True,
+        progress=progress,
+    )
 
 
 def _head(model: Model, h: Tensor, output: str) -> Tensor:

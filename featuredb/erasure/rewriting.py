@@ -21,7 +21,9 @@ _STEP_BYTES = 8 << 20
 def blank_value(table: TableRecord) -> np.ndarray:
     """What stands for no label or no node, where the table can hold that; or else zero."""
     meaning, dtype = table.meaning, table.numpy_dtype
-    if (meaning.role == meanings.LABELS or meaning.ids_of) and table.codec_name in _CODECS_OF_ANY_VALUE:
+    if (
+        meaning.role in (meanings.LABELS, meanings.CATEGORIES) or meaning.ids_of
+    ) and table.codec_name in _CODECS_OF_ANY_VALUE:
         if dtype.kind == "i":
             return np.array(-1, dtype)
         if "float" in table.dtype:

@@ -18,7 +18,6 @@ from ..errors import CorruptionError, InvalidInputError, StorageError
 from ..io import fs
 
 _MOST_RECORD_BYTES = 256 << 20
-_OBJECT_STORES = ("s3", "gcs", "abfs")  # which need no folders, and have no cheap rename
 
 
 class MissingObjectError(CorruptionError):
@@ -36,7 +35,7 @@ class Bucket:
         self._files, self._root = _urls.filesystem_of(url)
         self._url, self._action = url, action
         self.url = _urls.redacted(url).rstrip("/")
-        self._has_folders = self._files.type_name not in _OBJECT_STORES
+        self._has_folders = self._files.type_name not in _urls.OBJECT_STORES
         self._is_local = self._files.type_name == "local"
         if not self._root:
             raise InvalidInputError(f"{_urls.redacted(url)} names no bucket")
@@ -53,16 +52,7 @@ class Bucket:
             return {info.base_name: info.size for info in self._files.get_file_info(selector)}
 
     def require_bucket(self) -> None:
-        """A listing takes a missing bucket for an empty one."""
-        import pyarrow.fs
-
-        if self._has_folders:
-            return
-        try:
-            found = self._files.get_file_info(self._root.partition("/")[0]).type
-        except OSError:  # credentials for one folder need not allow asking
-            return
-        if found == pyarrow.fs.FileType.NotFound:
+        if _urls.lacks_bucket(self._files, self._root):
             raise StorageError(errno.ENOENT, f"cannot {self._action} {self.url}: the bucket does not exist")
 
     @contextlib.contextmanager

@@ -26,8 +26,10 @@ def test_every_case_on_a_generated_workload(ring, capsys):
         "pyg_lib" in reason or "lance" in reason for reason in result["skipped"]
     )
     rows = {(row["case"], row.get("contender")): row for row in result["rows"]}
-    assert len({case for case, _ in rows}) == (23 if result["skipped"] else 32)
+    assert len({case for case, _ in rows}) == (31 if result["skipped"] else 37)
     assert 100 < rows["a loader's batch", "mapped"]["calls"] < 400
+    assert rows["GraphSAGE on cpu, summarised", "from disk, in int8"]["busy_share"] > 0
+    assert 0 <= rows["the second epoch", "hot rows learn"]["missed_share"] < 1
     stream = rows["stream", "disk 1x"]
     assert stream["bytes_read"] > 0 and 0 < stream["first_batch_seconds"] < stream["seconds"]
     assert 1 <= stream["cold_bytes"] / rows["epoch, disk 1x", "device"]["cold_bytes"] * 1.02 < 1.04
