@@ -307,7 +307,8 @@ class Walking(Op):
     def result(self) -> tuple[np.ndarray, list[int]]:
         """Once its job has ended: fdb_sample's words and sizes. The words are then the caller's alone."""
         sample = self._struct
-        words = ffi.gc(sample.words, lambda _: sample)  # it keeps the sample, which frees them
+        # The destructor only keeps the sample, which frees them. In one written in Python, a Ctrl-C would be ignored.
+        words = ffi.gc(sample.words, [sample].count)
         return np.frombuffer(ffi.buffer(words, 8 * sample.word_count), np.int64), list(self._sizes)
 
 

@@ -247,8 +247,9 @@ class Walk:
         for listed in _in_lists(starts, memory_bytes // _LIST_SHARE):
             samples = self.many(listed, memory_bytes, threads)
             yield from (pool.submit(next, samples) for _ in listed)
+            pool.submit(samples.close)  # were it dropped on this thread, Python would ignore a Ctrl-C while it ends
 
-    def many(self, starts: Iterable[Start], memory_bytes: int, threads: Threads) -> Iterator[Subgraph]:
+    def many(self, starts: Iterable[Start], memory_bytes: int, threads: Threads) -> Generator[Subgraph, None, None]:
         """In order, each as `one` would give it. An error from `starts` comes in its turn."""
         relations = [route.relation for route in self.routes.values()]
         if self.is_mapped:

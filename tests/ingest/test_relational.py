@@ -236,3 +236,11 @@ def test_a_folder_of_tables(tmp_path, capsys, refused):
     import_data(None, tmp_path / "b.fdb", schema=tmp_path / "schema.yaml")
     import_data(day, tmp_path / "b.fdb", schema=tmp_path / "schema.yaml", append=True)
     assert pairs_in(tmp_path / "b.fdb", "sales/customer_id/customers") == expected
+
+
+def test_an_erased_nodes_categories_are_missing(tmp_path):
+    import_data(specs(*shop()), tmp_path / "g.fdb")
+    db = fdb.open(tmp_path / "g.fdb", "a")
+    with db.write() as tx:
+        tx.erase_nodes([3], "customer")
+    assert db["customer/categories"][3].tolist() == [-1, -1]

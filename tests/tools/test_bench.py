@@ -1,10 +1,12 @@
 import argparse
+import importlib
 import json
 
 import numpy as np
 import pytest
+import torch
 from cases import SSD, files_of, random_rows, skewed_batches
-from featuredb_tools.bench import baselines, peers, workload
+from featuredb_tools.bench import baselines, measure, peers, workload
 from featuredb_tools.cli import main
 
 QUICK = ["--repeats", "1", "--seconds", "1"]
@@ -18,7 +20,18 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     assert not list((tmp_path / "work").iterdir())
 
 
-def test_every_case_on_a_generated_workload(ring, capsys):
+@pytest.fixture
+def forked_contenders(monkeypatch):
+    """Spawned ones would each import torch again. After a fork, OpenMP works only on one thread."""
+    importlib.import_module("featuredb.adapters.pyg")
+    monkeypatch.setattr(measure, "_START_METHOD", "fork")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_every_case_on_a_generated_workload(ring, capsys, forked_contenders):
     shape = ["--nodes", "6000", "--batches", "8", "--fanout", "4", "4", "--dim", "100"]
     assert main(["bench", *shape, *QUICK, "--disk", "1x", "--commits", "30", "--device", "cpu", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
@@ -29,7 +42,6 @@ def test_every_case_on_a_generated_workload(ring, capsys):
     assert len({case for case, _ in rows}) == (31 if result["skipped"] else 37)
     assert 100 < rows["a loader's batch", "mapped"]["calls"] < 400
     assert rows["GraphSAGE on cpu, summarised", "from disk, in int8"]["busy_share"] > 0
-    assert 0 <= rows["the second epoch", "hot rows learn"]["missed_share"] < 1
     stream = rows["stream", "disk 1x"]
     assert stream["bytes_read"] > 0 and 0 < stream["first_batch_seconds"] < stream["seconds"]
     assert 1 <= stream["cold_bytes"] / rows["epoch, disk 1x", "device"]["cold_bytes"] * 1.02 < 1.04

@@ -19,6 +19,7 @@ import numpy as np
 T = TypeVar("T")
 Row = dict[str, Any]
 
+_START_METHOD = "spawn"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -64,7 +65,7 @@ def keep_freed_memory() -> None:
 
 
 def apart(function: Callable[..., T], *arguments: Any) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(_START_METHOD)) as pool:
         return pool.submit(function, *arguments).result()
 
 
