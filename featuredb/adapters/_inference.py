@@ -18,7 +18,7 @@ from ..passes.propagation import check_out
 from ._inputs import Inputs
 from ._layers import prepared
 from ._run import Run
-from ._steps import ByNeighbourhood, Given, Relation, States, Step, Summed, by_row, in_order, unchanged
+from ._steps import ByNeighbourhood, Given, LayerGraph, ModelStep, States, Summed, by_row, in_order, unchanged
 from ._trial import Trial
 
 
@@ -30,9 +30,9 @@ def _parameters(layers: Iterable[Any]) -> Iterator[Tensor]:
             yield from layer.parameters()
 
 
-def _results(names: Mapping[Any, str], states: States, counts: Mapping[str, int]) -> dict[str, Step]:
+def _results(names: Mapping[Any, str], states: States, counts: Mapping[str, int]) -> dict[str, ModelStep]:
     """By table name. `names` is by node type."""
-    results: dict[str, Step] = {}
+    results: dict[str, ModelStep] = {}
     for key, name in names.items():
         node_type = key or ""
         if node_type not in states:
@@ -45,7 +45,7 @@ def _results(names: Mapping[Any, str], states: States, counts: Mapping[str, int]
     return results
 
 
-def _tables_of(step: Step) -> list[str | None]:
+def _tables_of(step: ModelStep) -> list[str | None]:
     """What it reads of the store."""
     if isinstance(step, Summed | ByNeighbourhood):
         weights = step.relation.weights if step.takes_weights else None
@@ -93,7 +93,7 @@ def infer_layers(
         inputs.check_edge_tables()
         last_steps = list(results.values())
         steps = in_order(last_steps)
-        readers: dict[Relation, list[Summed | ByNeighbourhood]] = {}
+        readers: dict[LayerGraph, list[Summed | ByNeighbourhood]] = {}
         for step in steps:
             if isinstance(step, Summed | ByNeighbourhood):
                 readers.setdefault(step.relation, []).append(step)

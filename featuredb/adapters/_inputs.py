@@ -20,7 +20,7 @@ from ..passes.edges import Inflow
 from ..passes.propagation import destination_count
 from ..storage.indexes import column_of
 from ..storage.meanings import EDGE, NODE, TIME, UNKNOWN
-from ._steps import ByNeighbourhood, Given, Missing, Relation, States, Step, Summed, by_row
+from ._steps import ByNeighbourhood, Given, LayerGraph, Missing, ModelStep, States, Summed, by_row
 
 
 def _is_auto(given: Any) -> bool:
@@ -36,7 +36,7 @@ class Inputs:
         self._state = self._view.state
         self._graph = graph
         self._chosen = {"weight": weight, "edge_attr": edge_attr}
-        self._relations: dict[EdgeType, Relation] = {}
+        self._relations: dict[EdgeType, LayerGraph] = {}
         self.counts: dict[str, int] = {}
         """Of the nodes, by type. `states` fills it in."""
         self.owners: dict[str, str | None] = {}
@@ -66,7 +66,7 @@ class Inputs:
         given = self._chosen[what]
         return given.get(edge_type, "auto") if isinstance(given, Mapping) else given
 
-    def relation(self, edge_type: EdgeType, label: str) -> Relation:
+    def relation(self, edge_type: EdgeType, label: str) -> LayerGraph:
         """That of the layer with this label. None is the one that `graph` names."""
         if edge_type is None and self._graph is None:
             raise InvalidInputError(f"{label} runs on one edge type; name that with graph=, or put it in a HeteroConv")
@@ -85,7 +85,7 @@ class Inputs:
             features = self._choice("edge_attr", edge_type)
             if _is_auto(features):
                 features = self._view.edge_tables(edge_type).get("edge_attr")
-            self._relations[edge_type] = Relation(edge_type, graph, src, dst, weights, features)
+            self._relations[edge_type] = LayerGraph(edge_type, graph, src, dst, weights, features)
         return self._relations[edge_type]
 
     def states(self, table: Any, dtype: torch.dtype) -> States:
@@ -115,7 +115,7 @@ class Inputs:
         self.owners = {key: key for key in node_types}
         return {key: self._state_of(key, tables.get(key), dtype) for key in node_types}
 
-    def _state_of(self, node_type: str, given: Any, dtype: torch.dtype) -> Step:
+    def _state_of(self, node_type: str, given: Any, dtype: torch.dtype) -> ModelStep:
         if callable(given):
             label = f"the callable for the {node_type!r} nodes"
             return by_row(
@@ -163,7 +163,7 @@ class Inputs:
             if relation.features is not None:
                 self._check_features(relation, relation.features)
 
-    def _check_weights(self, relation: Relation) -> None:
+    def _check_weights(self, relation: LayerGraph) -> None:
         name = relation.weights
         for layer in relation.layers:
             if "edge_weight" in layer.keywords:
@@ -179,7 +179,7 @@ class Inputs:
                     "name that table in edge_attr=, or pass weight=None"
                 )
 
-    def _check_features(self, relation: Relation, name: str) -> None:
+    def _check_features(self, relation: LayerGraph, name: str) -> None:
         record = self._state.find("table", name)
         count = self._state.graphs[relation.graph].num_edge_ids
         is_of_edges = record.meaning.per == UNKNOWN or record.meaning.is_per(EDGE, relation.graph)
@@ -195,7 +195,7 @@ class Inputs:
                     f"{name!r}; name its arguments, with edge_attr if it does, or pass edge_attr=None"
                 )
 
-    def _leak(self, relation: Relation) -> str | None:
+    def _leak(self, relation: LayerGraph) -> str | None:
         """What a node would learn from all the stored edges, if that is something which a loader hides."""
         graphs = self._view.snapshot.schema.graphs
         for name in filter(None, (relation.graph, graphs[relation.graph].reverse)):
@@ -210,7 +210,7 @@ class Inputs:
                 )
         return None
 
-    def masks(self, relations: Iterable[Relation], message_edges: Any) -> dict[Relation, Masks]:
+    def masks(self, relations: Iterable[LayerGraph], message_edges: Any) -> dict[LayerGraph, Masks]:
         """Refuses a leak unless `message_edges` limits that relation's edges, or asks for all of them."""
         masks = {} if message_edges is None else message_masks(self._view, message_edges)
         found = {relation: masks.get(relation.edge_type, []) for relation in relations}
@@ -223,7 +223,7 @@ class Inputs:
                 )
         return found
 
-    def inflow(self, folder: Path, relation: Relation, steps: list[Summed | ByNeighbourhood], masks: Masks) -> Inflow:
+    def inflow(self, folder: Path, relation: LayerGraph, steps: list[Summed | ByNeighbourhood], masks: Masks) -> Inflow:
         """The edges for the relation's steps."""
         tables = self._state.tables
         edges = Inflow(folder, self._state.graphs[relation.graph], self.counts[relation.dst])

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import InvalidInputError, NotFoundError
 from ._inputs import Inputs
 from ._obstacles import check_modules
-from ._steps import ByNeighbourhood, Layer, States, Step, by_neighbourhood, by_row, ends_in, only
+from ._steps import ByNeighbourhood, GraphLayer, ModelStep, States, by_neighbourhood, by_row, ends_in, only
 
 _KEYWORDS = frozenset({"n_id", "batch_size", "edge_weight", "edge_attr"})
 
@@ -90,7 +90,7 @@ def _signatures(layer: Any) -> list[inspect.Signature]:
     return found
 
 
-def layer_of(layer: Any, label: str) -> Layer | None:
+def layer_of(layer: Any, label: str) -> GraphLayer | None:
     """None if it needs no second argument, and so goes row by row."""
     if not callable(layer):
         raise InvalidInputError(f"{label} is not callable")
@@ -108,11 +108,15 @@ def layer_of(layer: Any, label: str) -> Layer | None:
         return None
     if not may_use_edge_features(layer):
         names.discard("edge_attr")
-    return Layer(label, layer, _KEYWORDS & names, _is_open_ended(signatures[-1]))
+    return GraphLayer(label, layer, _KEYWORDS & names, _is_open_ended(signatures[-1]))
 
 
 def add_callable(
-    layer: Any, label: str, states: States, inputs: Inputs, take_apart: Callable[[ByNeighbourhood], Step] | None = None
+    layer: Any,
+    label: str,
+    states: States,
+    inputs: Inputs,
+    take_apart: Callable[[ByNeighbourhood], ModelStep] | None = None,
 ) -> States:
     """The states after a callable, or after a dict of row-wise ones by node type."""
     if isinstance(layer, Mapping):

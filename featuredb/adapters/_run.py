@@ -25,7 +25,7 @@ from ..storage.rows import Rows
 from ..storage.state import State
 from ..storage.writing import Staging
 from ..stream.options import check_options
-from ._steps import ByNeighbourhood, ByRow, Edges, Given, Relation, Step, Summed, in_order
+from ._steps import ByNeighbourhood, ByRow, Given, LayerEdges, LayerGraph, ModelStep, Summed, in_order
 
 CHUNK_BYTES = 2 << 20  # of the widest state; a layer's temporaries are several times that
 LEAST_HUB_BYTES = 64 << 20
@@ -43,12 +43,12 @@ class Run:
     """One step at a time reads the edges. The row-wise steps after it take its rows as they come, and a state goes to
     disk only if a later step needs it."""
 
-    results: Sequence[Step]
+    results: Sequence[ModelStep]
     staging: Staging
     state: State
     counts: Mapping[str, int]
-    edges: Mapping[Relation, Inflow]
-    samples: Mapping[Step, Tensor]
+    edges: Mapping[LayerGraph, Inflow]
+    samples: Mapping[ModelStep, Tensor]
     """The trial's rows of each step."""
     memory_bytes: int
     device: torch.device
@@ -57,8 +57,8 @@ class Run:
     def __post_init__(self) -> None:
         steps = in_order(self.results)
         self._waiting = dict.fromkeys(step for step in steps if not isinstance(step, Given))
-        self._stored: dict[Step, TableRecord] = {}
-        self._readers: dict[Step, list[Step]] = {step: [] for step in steps}
+        self._stored: dict[ModelStep, TableRecord] = {}
+        self._readers: dict[ModelStep, list[ModelStep]] = {step: [] for step in steps}
         for step in steps:
             if isinstance(step, Given) and step.table:
                 self._stored[step] = self.state.tables[step.table]
@@ -74,23 +74,23 @@ class Run:
         self._store(self.results)
         return [self._stored[step] for step in self.results]
 
-    def _store(self, steps: Iterable[Step]) -> None:
+    def _store(self, steps: Iterable[ModelStep]) -> None:
         for step in steps:
             while step in self._waiting:
                 self._sweep(step.node_type, None)
 
-    def _is_needed(self, step: Step) -> bool:
+    def _is_needed(self, step: ModelStep) -> bool:
         return step in self.results or any(reader in self._waiting for reader in self._readers[step])
 
-    def _rows(self, step: Step) -> Rows:
+    def _rows(self, step: ModelStep) -> Rows:
         return Rows(self.staging.folder, step.label, self._stored[step], "auto")
 
-    def _row_bytes(self, step: Step) -> int:
+    def _row_bytes(self, step: ModelStep) -> int:
         """In memory, where narrow numbers may be widened."""
         sample = self.samples[step]
         return max(1, sample[0].numel() * max(sample.element_size(), 4))
 
-    def _next_steps(self, node_type: str, head: Step | None) -> list[Step]:
+    def _next_steps(self, node_type: str, head: ModelStep | None) -> list[ModelStep]:
         """`head`, and the row-wise steps that can go with it. They no longer wait."""
         steps = [head] if head else []
         if head:
@@ -104,7 +104,7 @@ class Run:
                     break
         return steps
 
-    def _chunks(self, steps: list[Step], head: Step | None) -> Iterator[dict[Step, Tensor]]:
+    def _chunks(self, steps: list[ModelStep], head: ModelStep | None) -> Iterator[dict[ModelStep, Tensor]]:
         """The steps' rows, for a few nodes at a time."""
         count = self.counts[steps[0].node_type]
         inputs = {earlier for step in steps if step is not head for earlier in step.inputs}.difference(steps)
@@ -133,7 +133,7 @@ class Run:
             yield values
             first = end
 
-    def _sweep(self, node_type: str, head: Step | None) -> None:
+    def _sweep(self, node_type: str, head: ModelStep | None) -> None:
         """Goes once through the nodes of a type. `head` is a step that reads edges, if it starts with one."""
         steps = self._next_steps(node_type, head)
         count = self.counts[node_type]
@@ -223,5 +223,5 @@ class Run:
                     rows.append(as_tensor(_read(destinations, first, end)))
                     n_ids.append(torch.arange(first, end, device=self.device))
                 rows = [h.to(self.device, self.samples[own].dtype) for h, own in zip(rows, step.inputs, strict=True)]
-                edges = Edges(given["edges"].long(), given.get("weights"), given.get("edge_attr"))
+                edges = LayerEdges(given["edges"].long(), given.get("weights"), given.get("edge_attr"))
                 yield step.apply(rows, n_ids, edges, end - first)

@@ -14,7 +14,7 @@ from .. import InvalidInputError
 from ..loader.view import EdgeType
 
 
-class Edges(NamedTuple):
+class LayerEdges(NamedTuple):
     """Some edges of one relation, as a layer is given them."""
 
     edge_index: Tensor
@@ -23,7 +23,7 @@ class Edges(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layer:
+class GraphLayer:
     """A callable of `x` and `edge_index`. Between two node types, `x` is the sources' rows and the destinations'."""
 
     label: str
@@ -35,7 +35,7 @@ class Layer:
 
 
 @dataclass(eq=False)
-class Relation:
+class LayerGraph:
     """A graph, its ends' types, and the names of the tables that its layers may take."""
 
     edge_type: EdgeType
@@ -44,52 +44,52 @@ class Relation:
     dst: str
     weights: str | None
     features: str | None
-    layers: list[Layer] = dataclasses.field(default_factory=list)
+    layers: list[GraphLayer] = dataclasses.field(default_factory=list)
     """Every layer or model that is given its edges, however it is carried out."""
 
 
 @dataclass(eq=False)
-class Step:
+class ModelStep:
     label: str
     node_type: str
-    inputs: tuple[Step, ...]
+    inputs: tuple[ModelStep, ...]
 
 
-States = dict[str, Step]
+States = dict[str, ModelStep]
 """By node type. The untyped nodes have the empty name."""
 
 
 @dataclass(eq=False)
-class Given(Step):
+class Given(ModelStep):
     """The rows of a table, or with None each node's number."""
 
     table: str | None
 
 
-class Missing(Step):
+class Missing(ModelStep):
     """Nodes without a state. If anything needs it, the label is the error."""
 
 
 @dataclass(eq=False)
-class ByRow(Step):
+class ByRow(ModelStep):
     """Each node's new state follows from its own rows of the inputs."""
 
     apply: Callable[..., Tensor]
 
 
-def by_row(label: str, apply: Callable[..., Tensor], *inputs: Step) -> ByRow:
+def by_row(label: str, apply: Callable[..., Tensor], *inputs: ModelStep) -> ByRow:
     return ByRow(label, inputs[0].node_type, inputs, apply)
 
 
 @dataclass(eq=False)
-class Summed(Step):
+class Summed(ModelStep):
     """The sums of the neighbours' rows of the first input.
 
     With `heads`, they are weighted by GAT's attention: those rows end with a score for each head, and the second input
     has the destinations' scores. The other fields are as for `Pass` and `Inflow`.
     """
 
-    relation: Relation
+    relation: LayerGraph
     takes_weights: bool = False
     is_averaged: bool = False
     norm: str = "sum"
@@ -100,12 +100,12 @@ class Summed(Step):
 
 
 @dataclass(eq=False)
-class ByNeighbourhood(Step):
+class ByNeighbourhood(ModelStep):
     """A layer on some nodes and all their neighbours. With one input the former come first among its rows; with two,
     those are the sources and the destinations."""
 
-    relation: Relation
-    layer: Layer
+    relation: LayerGraph
+    layer: GraphLayer
 
     @property
     def takes_weights(self) -> bool:
@@ -116,7 +116,7 @@ class ByNeighbourhood(Step):
         """The table that it gets as `edge_attr`."""
         return self.relation.features if "edge_attr" in self.layer.keywords else None
 
-    def apply(self, rows: list[Tensor], n_ids: list[Tensor], edges: Edges, batch_size: int) -> Tensor:
+    def apply(self, rows: list[Tensor], n_ids: list[Tensor], edges: LayerEdges, batch_size: int) -> Tensor:
         is_pair = len(rows) == 2
         edges = copied_for(rows[0], edges)
         known = {"n_id": tuple(n_ids) if is_pair else n_ids[0], "batch_size": batch_size, **edges._asdict()}
@@ -128,7 +128,7 @@ class ByNeighbourhood(Step):
         return out[:batch_size]
 
 
-def copied_for(x: Tensor, edges: Edges) -> Edges:
+def copied_for(x: Tensor, edges: LayerEdges) -> LayerEdges:
     """With the weights, and features that are not integers, in the dtype of `x`."""
     dtype = x.dtype if x.is_floating_point() else torch.float32
     index, weights, features = edges
@@ -136,10 +136,10 @@ def copied_for(x: Tensor, edges: Edges) -> Edges:
         weights = weights.to(dtype, copy=True)
     if features is not None:
         features = features.to(dtype if features.is_floating_point() else features.dtype, copy=True)
-    return Edges(index.clone(), weights, features)
+    return LayerEdges(index.clone(), weights, features)
 
 
-def by_neighbourhood(layer: Layer, relation: Relation, *inputs: Step) -> ByNeighbourhood:
+def by_neighbourhood(layer: GraphLayer, relation: LayerGraph, *inputs: ModelStep) -> ByNeighbourhood:
     if len(inputs) == 2 and getattr(layer.call, "add_self_loops", False):
         raise InvalidInputError(
             f"{layer.label} cannot be inferred exactly: it adds self-loops between sources and destinations, which "
@@ -149,7 +149,7 @@ def by_neighbourhood(layer: Layer, relation: Relation, *inputs: Step) -> ByNeigh
     return ByNeighbourhood(layer.label, relation.dst, inputs, relation, layer)
 
 
-def ends_in(states: States, relation: Relation) -> list[Step]:
+def ends_in(states: States, relation: LayerGraph) -> list[ModelStep]:
     """The inputs of a layer over the relation."""
     return [states[node_type] for node_type in dict.fromkeys((relation.src, relation.dst))]
 
@@ -161,11 +161,11 @@ def only(made: States, states: States, label: str) -> States:
 
 
 @dataclass(eq=False)
-class Forward(Step):
+class Forward(ModelStep):
     """One node type's part of a model's own forward pass over several relations. It runs only in the trial."""
 
-    relations: list[Relation]
-    apply: Callable[[list[Tensor], Mapping[Relation, Edges]], Tensor]
+    relations: list[LayerGraph]
+    apply: Callable[[list[Tensor], Mapping[LayerGraph, LayerEdges]], Tensor]
 
 
 @dataclass(eq=False)
@@ -179,13 +179,13 @@ def unchanged(h: Tensor) -> Tensor:
     return h
 
 
-def taken_apart(whole: ByNeighbourhood | Forward, last: Step) -> TakenApart:
+def taken_apart(whole: ByNeighbourhood | Forward, last: ModelStep) -> TakenApart:
     return TakenApart(whole.label, last.node_type, (last,), unchanged, whole)
 
 
-def in_order(results: Iterable[Step], with_wholes: bool = False) -> list[Step]:
+def in_order(results: Iterable[ModelStep], with_wholes: bool = False) -> list[ModelStep]:
     """The steps that the results need, each after its inputs. `with_wholes` adds what the trial needs."""
-    done: dict[Step, None] = {}
+    done: dict[ModelStep, None] = {}
     waiting = list(results)[::-1]
     while waiting:
         step = waiting[-1]

@@ -16,11 +16,11 @@ from ._obstacles import checking_calls
 from ._steps import (
     ByNeighbourhood,
     ByRow,
-    Edges,
     Forward,
     Given,
-    Relation,
-    Step,
+    LayerEdges,
+    LayerGraph,
+    ModelStep,
     Summed,
     TakenApart,
     copied_for,
@@ -84,7 +84,7 @@ class Trial:
         """`counts` are those of the nodes by type, and `dtype` is the model's."""
         self._db, self._counts, self._device, self._dtype = db, counts, device, dtype
         self._random = torch.Generator().manual_seed(0)
-        self._graphs: dict[Relation, Edges] = {}
+        self._graphs: dict[LayerGraph, LayerEdges] = {}
 
     def _like(self, name: str, count: int, dtype: torch.dtype | None) -> Tensor:
         """Rows like the table's."""
@@ -96,10 +96,10 @@ class Trial:
         spread = finite.abs().mean().clamp(min=1e-3)  # equal rows would hide a dependence on which they are
         return finite + spread * torch.rand(finite.shape, generator=self._random).to(finite)
 
-    def _n_id(self, step: Step) -> Tensor:
+    def _n_id(self, step: ModelStep) -> Tensor:
         return torch.arange(_NODES, device=self._device) % max(self._counts[step.node_type], 1)
 
-    def _edges(self, relation: Relation) -> Edges:
+    def _edges(self, relation: LayerGraph) -> LayerEdges:
         if relation not in self._graphs:
             index = torch.randint(_NODES - 2, (2, _EDGES), generator=self._random)
             index[:, :_LOOPS] = 0
@@ -110,7 +110,7 @@ class Trial:
                 weights[index[0] == index[1]] = 0.75  # a GPU keeps any one of a repeated loop's
                 weights[-2:] = torch.tensor([0.1, 3.0])  # the few nodes' edges hold neither extreme
             features = None if relation.features is None else self._like(relation.features, _EDGES, None)
-            self._graphs[relation] = Edges(index, weights, features)
+            self._graphs[relation] = LayerEdges(index, weights, features)
         return self._graphs[relation]
 
     def _summed(self, step: Summed, sent: Tensor, own_scores: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ class Trial:
             sums = matrix @ sent.float()
         return sums.to(sent.dtype)
 
-    def _of_all(self, step: Step, values: Mapping[Step, Tensor]) -> Tensor:
+    def _of_all(self, step: ModelStep, values: Mapping[ModelStep, Tensor]) -> Tensor:
         rows = [values[earlier].clone() for earlier in step.inputs]
         with _trying(step.label, rows[0]):
             if isinstance(step, Summed):
@@ -168,11 +168,11 @@ class Trial:
             near, places = (-src).unique(return_inverse=True)
             nodes = [-near, targets]
         columns = [None if column is None else column[is_theirs] for column in edges[1:]]
-        theirs = Edges(torch.stack([places[-len(src) :], dst]), *columns)
+        theirs = LayerEdges(torch.stack([places[-len(src) :], dst]), *columns)
         n_ids = [self._n_id(earlier)[own] for earlier, own in zip(step.inputs, nodes, strict=True)]
         return step.apply([h[own] for h, own in zip(rows, nodes, strict=True)], n_ids, theirs, _TARGETS)
 
-    def _checked(self, step: Step, values: Mapping[Step, Tensor]) -> Tensor:
+    def _checked(self, step: ModelStep, values: Mapping[ModelStep, Tensor]) -> Tensor:
         out = self._of_all(step, values)
         if isinstance(step, TakenApart) and not _agree(out, self._of_all(step.whole, values)):
             raise InvalidInputError(
@@ -193,16 +193,16 @@ class Trial:
             )
         raise InvalidInputError(f"{step.label} cannot be inferred exactly: its result depends on {cause}")
 
-    def run(self, results: Sequence[Step]) -> dict[Step, Tensor]:
+    def run(self, results: Sequence[ModelStep]) -> dict[ModelStep, Tensor]:
         """The rows of every step that the results need."""
         steps = in_order(results, with_wholes=True)
-        samples: dict[Step, Tensor] = {}
+        samples: dict[ModelStep, Tensor] = {}
         for step in steps:
             if isinstance(step, Given):
                 samples[step] = self._like(step.table, _NODES, self._dtype) if step.table else self._n_id(step)
             else:
                 samples[step] = self._of_all(step, samples)
-        exact: dict[Step, Tensor] = {}
+        exact: dict[ModelStep, Tensor] = {}
         with _InFloat32() if any(h.dtype in _HALVES for h in samples.values()) else contextlib.nullcontext():
             for step in steps:
                 exact[step] = _widened(samples[step]) if isinstance(step, Given) else self._checked(step, exact)

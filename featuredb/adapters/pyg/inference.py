@@ -21,8 +21,19 @@ from .._inference import infer_layers
 from .._inputs import Inputs
 from .._layers import add_callable, label_of, labelled, layer_of, may_use_edge_features
 from .._obstacles import hooks_of
-from .._steps import ByNeighbourhood, Layer, States, Step, Summed, by_neighbourhood, by_row, ends_in, only, taken_apart
-from .traced import Trace, is_hetero
+from .._steps import (
+    ByNeighbourhood,
+    GraphLayer,
+    ModelStep,
+    States,
+    Summed,
+    by_neighbourhood,
+    by_row,
+    ends_in,
+    only,
+    taken_apart,
+)
+from .traced import TracedModel, is_hetero
 
 
 def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -34,12 +45,12 @@ def _narrows(linear: Any) -> bool:
     return linear.weight.shape[0] < linear.weight.shape[1]
 
 
-def _summed(whole: ByNeighbourhood, *inputs: Step, **how: Any) -> Summed:
+def _summed(whole: ByNeighbourhood, *inputs: ModelStep, **how: Any) -> Summed:
     is_averaged = type(whole.layer.call.aggr_module) is MeanAggregation  # type: ignore[attr-defined]
     return Summed(whole.label, whole.node_type, inputs, whole.relation, whole.takes_weights, is_averaged, **how)
 
 
-def _sage(whole: ByNeighbourhood, conv: SAGEConv) -> Step:
+def _sage(whole: ByNeighbourhood, conv: SAGEConv) -> ModelStep:
     label, sent, own = whole.label, whole.inputs[0], whole.inputs[-1]
     is_early = _narrows(conv.lin_l)
     if conv.project:
@@ -59,7 +70,7 @@ def _sage(whole: ByNeighbourhood, conv: SAGEConv) -> Step:
     return by_row(label, finish, _summed(whole, sent), *([own] if conv.root_weight else []))
 
 
-def _gcn(whole: ByNeighbourhood, conv: GCNConv) -> Step:
+def _gcn(whole: ByNeighbourhood, conv: GCNConv) -> ModelStep:
     is_early = _narrows(conv.lin)
     sums = _summed(
         whole,
@@ -71,13 +82,13 @@ def _gcn(whole: ByNeighbourhood, conv: GCNConv) -> Step:
     return by_row(whole.label, lambda h: _plus(h if is_early else conv.lin(h), conv.bias), sums)
 
 
-def _gin(whole: ByNeighbourhood, conv: GINConv) -> Step:
+def _gin(whole: ByNeighbourhood, conv: GINConv) -> ModelStep:
     sums = _summed(whole, whole.inputs[0])
     both = by_row(whole.label, lambda sums, own: sums + (1 + conv.eps) * own, sums, whole.inputs[-1])
     return by_row(f"the network of {whole.label}", conv.nn, both)
 
 
-def _gat(whole: ByNeighbourhood, conv: GATConv) -> Step:
+def _gat(whole: ByNeighbourhood, conv: GATConv) -> ModelStep:
     label, heads, own = whole.label, conv.heads, whole.inputs[-1]
     shared, residual = getattr(conv, "lin", None), getattr(conv, "res", None)
 
@@ -99,7 +110,7 @@ def _gat(whole: ByNeighbourhood, conv: GATConv) -> Step:
     return by_row(label, finish, sums, *([by_row(label, residual, own)] if residual else []))
 
 
-_STOCK: dict[type, Callable[..., Step]] = {SAGEConv: _sage, GCNConv: _gcn, GINConv: _gin, GATConv: _gat}
+_STOCK: dict[type, Callable[..., ModelStep]] = {SAGEConv: _sage, GCNConv: _gcn, GINConv: _gin, GATConv: _gat}
 
 
 def _is_stock(conv: Any) -> bool:
@@ -112,14 +123,14 @@ def _is_stock(conv: Any) -> bool:
     return all(type(part) is Linear and not any(hooks_of(part)) for part in maps)
 
 
-def _call_in(model: BasicGNN, layer: Any, label: str) -> Layer:
+def _call_in(model: BasicGNN, layer: Any, label: str) -> GraphLayer:
     """As the model calls it. The model's class says what it hands on, whatever the layer would take."""
     takes_features = model.supports_edge_attr and any(map(may_use_edge_features, model.convs))
     takes = {"edge_weight": model.supports_edge_weight, "edge_attr": takes_features}
-    return Layer(label, layer, frozenset(name for name in takes if takes[name]))
+    return GraphLayer(label, layer, frozenset(name for name in takes if takes[name]))
 
 
-def _model(whole: ByNeighbourhood, model: BasicGNN) -> Step:
+def _model(whole: ByNeighbourhood, model: BasicGNN) -> ModelStep:
     (h,) = whole.inputs
     kept = []
     for number, (conv, norm) in enumerate(zip(model.convs, model.norms, strict=True), 1):
@@ -139,7 +150,7 @@ def _check_forward(model: Any, kind: Any, label: str) -> None:
         raise InvalidInputError(f"{label} has a forward pass of its own; give its layers as a list of callables")
 
 
-def _take_apart(step: ByNeighbourhood) -> Step:
+def _take_apart(step: ByNeighbourhood) -> ModelStep:
     """The step itself, unless it is a stock layer or model."""
     layer: Any = step.layer.call
     if isinstance(layer, BasicGNN) and len(step.inputs) == 1:
@@ -154,7 +165,7 @@ def _take_apart(step: ByNeighbourhood) -> Step:
 
 def _hetero_conv(convs: HeteroConv, label: str, states: States, inputs: Inputs) -> States:
     _check_forward(convs, HeteroConv, label)
-    arriving: dict[str, list[Step]] = {}
+    arriving: dict[str, list[ModelStep]] = {}
     for edge_type, conv in convs.convs.items():
         relation = inputs.relation(edge_type, label)
         layer = layer_of(conv, f"the {type(conv).__name__} of {label} for {edge_type}")
@@ -170,7 +181,7 @@ def _add_layer(layer: Any, label: str, states: States, inputs: Inputs) -> States
     if isinstance(layer, HeteroConv):
         return _hetero_conv(layer, label, states, inputs)
     if is_hetero(layer):
-        return Trace(layer, label, inputs, _take_apart).states_after(states)
+        return TracedModel(layer, label, inputs, _take_apart).states_after(states)
     if type(layer) is HeteroDictLinear:
         maps = {key: functools.partial(lambda key, h: layer({key: h})[key], key) for key in states if key in layer.lins}
         return only({key: by_row(label, own, states[key]) for key, own in maps.items()}, states, label)

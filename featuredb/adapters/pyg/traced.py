@@ -19,12 +19,12 @@ from .._inputs import Inputs
 from .._layers import layer_of
 from .._steps import (
     ByNeighbourhood,
-    Edges,
     Forward,
-    Layer,
-    Relation,
+    GraphLayer,
+    LayerEdges,
+    LayerGraph,
+    ModelStep,
     States,
-    Step,
     by_neighbourhood,
     by_row,
     only,
@@ -38,7 +38,7 @@ class _OfEdges(NamedTuple):
     """An argument of the model, for one edge type."""
 
     name: str
-    relation: Relation
+    relation: LayerGraph
 
 
 def is_hetero(model: Any) -> bool:
@@ -50,13 +50,15 @@ def _replace(old: Node, new: Any) -> None:
         user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: new if node is old else node)
 
 
-class Trace:
+class TracedModel:
     """`model` is a copy. Its graph is edited, while its `forward` stays as it was."""
 
-    def __init__(self, model: GraphModule, label: str, inputs: Inputs, take_apart: Callable[[ByNeighbourhood], Step]):
+    def __init__(
+        self, model: GraphModule, label: str, inputs: Inputs, take_apart: Callable[[ByNeighbourhood], ModelStep]
+    ):
         self._model, self._label, self._inputs, self._take_apart = model, label, inputs, take_apart
         self._interpreter = Interpreter(model)
-        self._known: dict[Node, Step | _OfEdges] = {}
+        self._known: dict[Node, ModelStep | _OfEdges] = {}
         """Any other node is computed wherever it is used."""
         arguments = [node for node in model.graph.nodes if node.op == "placeholder"]
         self._names = {node: str(node.target).removesuffix("_dict") for node in arguments}
@@ -91,16 +93,16 @@ class Trace:
 
         return map_arg(value, of)
 
-    def _step(self, node: Node) -> Step:
+    def _step(self, node: Node) -> ModelStep:
         if node not in self._known:
             sources = self._sources(node)
-            steps = [step for step in map(self._known.get, sources) if isinstance(step, Step)]
+            steps = [step for step in map(self._known.get, sources) if isinstance(step, ModelStep)]
             if len(steps) < len(sources) or len({step.node_type for step in steps}) != 1:
                 raise self._refusal(node, "outside a message-passing layer, it needs more than a node's own rows")
             self._known[node] = by_row(
                 self._label_of(node), lambda *rows: self._computed(node, dict(zip(sources, rows, strict=True))), *steps
             )
-        if not isinstance(step := self._known[node], Step):
+        if not isinstance(step := self._known[node], ModelStep):
             raise self._refusal(node, "it has a row for each edge, where one for each node is needed")
         return step
 
@@ -127,7 +129,7 @@ class Trace:
         for item in list(node.users):
             _replace(item, self._bound(node).get(_TRIMMED[item.args[1]]))  # type: ignore[index]
 
-    def _conv(self, node: Node) -> Step:
+    def _conv(self, node: Node) -> ModelStep:
         conv, label = self._module(node), self._label_of(node)
         (x_name, x), *rest = self._bound(node).items()
         ends = x if isinstance(x, tuple) else (x,)
@@ -136,7 +138,7 @@ class Trace:
         relations = {own.relation for own in given.values()}
         if len(given) < len(sources) or len(relations) != 1 or not all(isinstance(end, Node) for end in ends):
             raise self._refusal(node, f"beside {x_name} it may be given only what belongs to one type's edges")
-        if unknown := {own.name for own in given.values()}.difference(Edges._fields):
+        if unknown := {own.name for own in given.values()}.difference(LayerEdges._fields):
             raise InvalidInputError(
                 f"{self._label} takes {min(unknown)}, which infer cannot give it; call it edge_weight or edge_attr"
             )
@@ -146,7 +148,7 @@ class Trace:
         if all(own and own.name == name for name, own in names.items()):
             layer = layer_of(conv, label)
             assert layer is not None
-            layer = Layer(label, conv, layer.keywords.intersection(names))
+            layer = GraphLayer(label, conv, layer.keywords.intersection(names))
             return self._take_apart(by_neighbourhood(layer, relation, *steps))
 
         def call(x: Any, edge_index: Tensor, **others: Tensor | None) -> Tensor:
@@ -156,19 +158,21 @@ class Trace:
             return conv(x, *args, **{name: value for name, value in kwargs.items() if name != x_name})
 
         keywords = frozenset(own.name for own in given.values()) - {"edge_index"}
-        return by_neighbourhood(Layer(label, call, keywords), relation, *steps)
+        return by_neighbourhood(GraphLayer(label, call, keywords), relation, *steps)
 
     def _is_state(self, node: Node) -> bool:
         """Whether it is sure to have a row for each node. A size has not, nor what is only indexed."""
         is_size = node.target in ("size", "dim", getattr)
         is_indexed = all(user.target is operator.getitem for user in node.users)
-        has_state = any(isinstance(self._known.get(earlier), Step) for earlier in node.all_input_nodes)
-        of_nodes = all(isinstance(self._known[source], Step) for source in self._sources(node))
+        has_state = any(isinstance(self._known.get(earlier), ModelStep) for earlier in node.all_input_nodes)
+        of_nodes = all(isinstance(self._known[source], ModelStep) for source in self._sources(node))
         return has_state and of_nodes and not is_size and not is_indexed
 
-    def _forward(self, key: str, node_types: list[str], rows: list[Tensor], edges: Mapping[Relation, Edges]) -> Tensor:
+    def _forward(
+        self, key: str, node_types: list[str], rows: list[Tensor], edges: Mapping[LayerGraph, LayerEdges]
+    ) -> Tensor:
         given: dict[str, Any] = {"x": dict(zip(node_types, rows, strict=True))}
-        for name in Edges._fields:
+        for name in LayerEdges._fields:
             given[name] = {relation.edge_type: getattr(own, name) for relation, own in edges.items()}
         return self._model(*(given.get(name) for name in self._names.values()))[key]
 
