@@ -146,6 +146,9 @@ typedef struct {
 /* Lists the ids that are not hot, and returns how many. `first_tier` gets the number that are in that tier. */
 uint64_t fdb_lane_cold(const fdb_lane *lane, const int64_t *ids, uint64_t count, int64_t *cold, uint64_t *first_tier);
 
+/* Zeroes a lane's `requests` while threads add to them. A row asked for at that moment may keep its old count. */
+void fdb_clear_requests(uint8_t *requests, uint64_t rows);
+
 /* Adds to the counts, which stop at their limit, for ids of 4 or 8 bytes that lie `stride` bytes apart. */
 int fdb_count_rows(const uint8_t *ids, uint64_t count, uint64_t width, uint64_t stride, uint16_t *counts,
                    uint64_t row_count);

@@ -81,6 +81,10 @@ static void count_requests(uint8_t *requests, const int64_t *ids, uint64_t count
     }
 }
 
+void fdb_clear_requests(uint8_t *requests, uint64_t rows) {
+    for (uint64_t i = 0; i < rows; i++) STORE(requests[i], 0);
+}
+
 int fdb_deal_rows(const fdb_deal *deal) {
     count_requests(deal->lane->requests, deal->ids, deal->count);
     int64_t *cold = malloc(8 * deal->count + 8);

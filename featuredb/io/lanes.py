@@ -118,3 +118,8 @@ class NativeLane:
         cold, first_tier = np.empty(len(ids), np.int64), ffi.new("uint64_t *")
         count = lib.fdb_lane_cold(self.struct, pointer(ids, "int64_t"), len(ids), pointer(cold, "int64_t"), first_tier)
         return cold[:count], first_tier[0]
+
+
+def clear_requests(requests: np.ndarray) -> None:
+    """Zeroes the counts, to which a lane's threads may be adding."""
+    lib.fdb_clear_requests(pointer(requests), len(requests))

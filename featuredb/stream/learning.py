@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from ..io.buffers import aligned_bytes
+from ..io.lanes import clear_requests
 from ..io.native import PAGE_BYTES, page_ceil
 from ..io.shared import shared_bytes
 from ..storage.records import TableRecord
@@ -63,7 +64,7 @@ class Learner:
 
     def begin_period(self) -> None:
         for counts in self.requests.values():
-            counts[:] = 0
+            clear_requests(counts)
         self._shared["period"] += 1
 
     def see(self, parcel: Parcel, is_renewal_worth_it: Callable[[Sample], bool]) -> bool:
