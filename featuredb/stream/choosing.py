@@ -58,6 +58,11 @@ def _most_hot(table: costs.Demand, budget: Budget) -> int:
     return min((budget.memory + budget.device) // max(table.row_bytes, 1), table.rows)
 
 
+def _trial_size(held: HotIndex, table: costs.Demand, budget: Budget) -> int:
+    """The number of hot rows for which a learned ranking is both tuned and judged."""
+    return max(held.count, _most_hot(table, budget) // 2)
+
+
 class Chooser:
     def __init__(self, folder: Path, state: State, options: Options, lanes: Lanes, counters: Counters) -> None:
         self._folder, self._state, self._options = folder, state, options
@@ -147,7 +152,7 @@ class Chooser:
                     self._options.hot[name], table.rows, ids, _most_hot(table, present.budget)
                 )
             elif name in self.learner.requests and len(ids):
-                size = max(index.count, _most_hot(table, present.budget) // 2)
+                size = _trial_size(index, table, present.budget)
                 rankings[name] = ranking.by_counts(self.learner.requests[name], index, ids, size)
             else:
                 curve = ranking.flat(index.count, table.hits(index.count), table.rows)
@@ -163,7 +168,7 @@ class Chooser:
             index, ids = present.indexes[name], asked.get(name, _NO_IDS)
             hits = index.holds(ids).mean() if len(ids) else table.hits(index.count)
             curves.append(ranking.flat(index.count, hits, table.rows))
-            size = max(index.count, _most_hot(table, present.budget) // 2)
+            size = _trial_size(index, table, present.budget)
             has_gained |= table.is_counted and 1 - learned[name].curve(size) < _FEWER_MISSES * (1 - hits)
         if not has_gained or batches_left < 1:
             return False
