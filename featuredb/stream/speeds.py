@@ -59,9 +59,11 @@ def _time_copying(threads: Threads) -> float:
 
 
 def _time_writing(folder: Path, io: str) -> float:
-    file, noise = Scratch(folder, _SAMPLE_BYTES), np.random.default_rng(0).bytes(_SAMPLE_BYTES)  # which cannot shrink
+    file = Scratch(folder, _SAMPLE_BYTES)
+    noise = aligned_bytes(_SAMPLE_BYTES)
+    np.random.default_rng(0).random(out=noise.view(np.float64))  # which a disk cannot compress
     with contextlib.closing(file.data):
-        job = Job([Write(file, 0, np.frombuffer(noise, np.uint8))])
+        job = Job([Write(file, 0, noise)])
         return _SAMPLE_BYTES / _least_seconds(job, choose_backend(io, [file], may_map=False), None)
 
 

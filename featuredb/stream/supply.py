@@ -11,6 +11,7 @@ from ..delivery.hot import HotRows
 from ..delivery.prefetch import Step
 from ..io.backend import choose_backend
 from ..io.buffers import aligned_bytes
+from ..io.heap import trim_heap
 from ..io.stats import Counters
 from ..storage.scratch import Scratch
 from ..storage.state import State
@@ -76,6 +77,7 @@ class Supply:
     def _prepare(self, decision: Decision) -> None:
         choice, hot, learner = decision.choice, HotRows(self._counters), self._chooser.learner
         self._let_go()  # of what an attempt that failed has left
+        trim_heap()  # or the temporaries of choosing would stay resident beside the whole budget
         for name, index in decision.indexes.items():
             shared_name = xxhash.xxh3_128(repr(self._state.tables[name]).encode())
             shared_name.update(index.memory.data if self._options.share else b"")
