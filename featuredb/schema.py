@@ -35,6 +35,16 @@ def with_role(state: State, role: str, owner: str) -> str | None:
     return min(found, key=lambda name: (len(name), name), default=None)
 
 
+def task_lists(state: State) -> dict[str, dict[str, str]]:
+    """For each task, the table of each split's seeds."""
+    tasks: dict[str, dict[str, str]] = {}
+    for name, table in sorted(state.tables.items()):
+        if table.meaning.role == meanings.TASK:
+            task, _, split = table.meaning.attribute.partition("/")
+            tasks.setdefault(task, {})[split] = name
+    return tasks
+
+
 def attribute_of(name: str, table: TableRecord) -> str:
     """What a batch calls the table: its name, without its owner's in front."""
     return table.meaning.attribute or name.removeprefix(f"{table.meaning.owner}/").replace("/", "_")
@@ -176,8 +186,12 @@ class GraphSchema:
     """The graph that has its edges the other way round."""
     split: dict[str, str]
     """The masks of its edges, by "train", "val" and "test"."""
+    history: str | None = None
+    """The name of the history that it holds. It is then no edge type."""
 
     def __str__(self) -> str:
+        if self.history and self.ends:
+            return f"a history of {self.ends[0]}"
         words = [" -> ".join(self.ends) if self.ends else "unknown ends", "undirected" * bool(self.undirected)]
         words.append(f"the reverse of {self.reverse}" * bool(self.reverse))
         return ", ".join(filter(None, words))
@@ -202,10 +216,11 @@ class Schema:
     @cached_property
     def edge_types(self) -> dict[Any, str]:
         """Each edge type's graph, in the order given. The graph called "graph" has the type None, and another among
-        untyped nodes (None, its name, None). A graph whose ends are unknown is left out."""
+        untyped nodes (None, its name, None). Histories, and graphs whose ends are unknown, are left out."""
         found: dict[Any, str] = {}
-        for name in self.graphs:
-            if ends := self._state.graphs[name].meaning.ends:
+        for name, graph in self.graphs.items():
+            ends = self._state.graphs[name].meaning.ends
+            if ends and not graph.history:
                 relation = name.removeprefix(f"{ends[0]}/").removesuffix(f"/{ends[1]}")
                 is_plain = name == names.GRAPH and not any(ends)
                 found[None if is_plain else (ends[0] or None, relation, ends[1] or None)] = name
@@ -220,9 +235,17 @@ class Schema:
                 splits[table.meaning.owner].setdefault(table.meaning.role, name)
         found = {}
         for name, graph in sorted(self._state.graphs.items(), key=lambda item: item[1].meaning.rank):
-            ends = tuple(end or UNTYPED for end in graph.meaning.ends) or None
-            found[name] = GraphSchema(ends, graph.meaning.is_undirected, graph.meaning.reverse or None, splits[name])
+            said = graph.meaning
+            ends = tuple(end or UNTYPED for end in said.ends) or None
+            found[name] = GraphSchema(
+                ends, said.is_undirected, said.reverse or None, splits[name], said.history or None
+            )
         return found
+
+    @cached_property
+    def tasks(self) -> dict[str, dict[str, str]]:
+        """For each task, the table of each split's seeds. A task without splits has the one called "all"."""
+        return task_lists(self._state)
 
     @cached_property
     def tables(self) -> dict[str, TableSchema]:

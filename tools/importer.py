@@ -76,6 +76,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
     add = parser.add_argument_group("what to store").add_argument
     add("--append", **_SWITCH, help="add new nodes and edges, and change rows, by their original ids")
+    add("--change-past", **_SWITCH, help="let --append overwrite features and keys in a store with times")
     add("--replace", **_SWITCH, help="overwrite tables and graphs that have the same names")
     add("--attach", **_SWITCH, help="use the feature file in place, without copying it")
     add("--dtype", help="convert the features, as to float16 or bfloat16; for a raw file, what it holds")

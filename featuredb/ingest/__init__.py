@@ -3,6 +3,6 @@
 from .export.exporting import export_data
 from .idmap import IdMap
 from .importing import Imported, import_data
-from .schema.spec import Edges, Nodes
+from .schema.spec import Edges, History, Nodes, Task
 
-__all__ = ["Edges", "IdMap", "Imported", "Nodes", "export_data", "import_data"]
+__all__ = ["Edges", "History", "IdMap", "Imported", "Nodes", "Task", "export_data", "import_data"]

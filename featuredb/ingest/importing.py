@@ -97,10 +97,10 @@ def import_data(
     """Import `source` into `db`, a path or a store open for writing: all of it, or on any error none of it. Read the
     result's notes.
 
-    `source` is a list of `Nodes` and `Edges`; the path or URL of a file, a folder or an archive; the name of a public
-    dataset; an array, a DataFrame, an Arrow table or dataset, or a PyG `Data` or `HeteroData`; or a dict from "edges",
-    "features", "labels" and "edge_features" to files, arrays or tables. It may be None if `schema`, a YAML file, names
-    the files.
+    `source` is a list of `Nodes`, `Edges`, `History` and `Task`; the path or URL of a file, a folder or an archive; the
+    name of a public dataset; an array, a DataFrame, an Arrow table or dataset, or a PyG `Data` or `HeteroData`; or a
+    dict from "edges", "features", "labels" and "edge_features" to files, arrays or tables. It may be None if `schema`,
+    a YAML file, names the files.
 
     The `options` are keywords. `replace` overwrites names, `append` adds to them by original id, and `dry_run` writes
     nothing. `attach` uses the features' file in place; `dtype` converts them, and `codec` encodes them. `undirected`
@@ -111,8 +111,8 @@ def import_data(
     a feature row's width, and `num_nodes` the count of nodes. `features_format` is "dense" or "coo", and
     `edges_format` "list", "matrix" or "lines". `header` and `id_column` say whether there is one. With `text_ids`
     ids are names, and with `one_based` they count from 1. `encoding` and `date_format` are for text. docs/import.md
-    has more on each, and on `comments`, `null_words`, `negative_labels`, `dangling` and `allow_leaks`, which answer
-    questions that an import may ask. `progress=None` shows bars only on a terminal.
+    has more on each, and on `comments`, `null_words`, `negative_labels`, `dangling`, `allow_leaks` and `change_past`,
+    which answer questions that an import may ask. `progress=None` shows bars only on a terminal.
 
     Raises:
         InvalidInputError: the input is bad or ambiguous. It names the option that settles it.

@@ -30,7 +30,7 @@ from .formats.parts import PartsSheet, part_files, read_parts, refuse_lake_table
 from .formats.sheet import Sheet
 from .formats.sparse import Sparse
 from .schema.edges import looks_like_edges
-from .schema.spec import Edges, Nodes
+from .schema.spec import Spec
 from .sources import download
 from .sources.files import File, Folder, open_directory, open_place
 
@@ -273,9 +273,9 @@ def _loose_items(work: Work, folder: Folder, files: list[re.Match[str]], homes: 
 
 def read_source(work: Work, source: Any) -> Dataset:
     specs = list(source) if isinstance(source, list | tuple) else [source]
-    if any(isinstance(spec, Nodes | Edges) for spec in specs):
-        if not all(isinstance(spec, Nodes | Edges) for spec in specs):
-            raise InvalidInputError("a list of sources holds only Nodes and Edges")
+    if any(isinstance(spec, Spec) for spec in specs):
+        if not all(isinstance(spec, Spec) for spec in specs):
+            raise InvalidInputError("a list of sources holds only Nodes and Edges, histories and tasks")
         add_described(work, dataset := Dataset(), specs)
         return dataset
     if is_pyg(source):

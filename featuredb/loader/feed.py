@@ -25,11 +25,13 @@ from ..sampling.walk import Start, Subgraph
 from ..stream.options import default_memory, scratch_folder
 from ..stream.parcels import NO_SPAN, Parcel
 from .epochs import Drawing, Feed
+from .histories import Histories, fetched_by
 from .neighborhoods import Marks, Neighborhoods, NeighborRules
 from .order import Batching, Place, seed_of
 from .rows import Attributes
 from .seeds import NodeSeeds, Seeds
-from .summaries import StandIns
+from .summaries import StandIns, refusal
+from .tasks import task_tables
 from .view import StoreView
 
 _WINDOW_SHARE = 0.4  # of memory, to sample from disk: both reads fall as theirs grows, and a stream has scratch too
@@ -56,6 +58,7 @@ class Stages(NamedTuple):
     window_bytes: int
     """For sampling from disk."""
     stand_ins: StandIns | None
+    histories: Histories | None
 
 
 def _edges(view: StoreView) -> Iterator[np.ndarray]:
@@ -78,6 +81,7 @@ class NeighborFeed(Feed):
     """How many samples are on their way."""
     reshape: Callable[[Neighborhoods, Subgraph, Marks], tuple[Subgraph, Marks]] | None = None
     """Changes a sample before its rows are chosen."""
+    task: Any = None
     is_temporary: bool = False
     """Whether each run makes the store anew, so that its versions say nothing of its contents."""
     stages: Stages = field(init=False)
@@ -91,12 +95,16 @@ class NeighborFeed(Feed):
 
     def open(self, snapshot: Snapshot, options: dict[str, Any]) -> dict[str, Any]:
         view, io = StoreView(snapshot, self.graph), check_io(options.get("io", "auto"))
-        graph_bytes = sum(graph._nbytes for graph in view.graphs.values())
+        graph_bytes = sum(graph._nbytes for graph in (*view.graphs.values(), *map(snapshot.graph, view.histories)))
         is_mapped = io == "mmap" or not graph_bytes or (io == "auto" and fits_in_memory(graph_bytes))
-        neighborhoods = Neighborhoods(view, self.rules, None if is_mapped else io)
+        bring_times = self.task is not None and task_tables(view, self.task).times is not None
+        neighborhoods = Neighborhoods(view, self.rules, None if is_mapped else io, bring_times)
         attributes, given = Attributes(view, self.attrs), options.get("memory")
         summaries = neighborhoods.summaries
         stand_ins = StandIns(summaries, attributes.rows) if summaries else None
+        histories = Histories(neighborhoods, attributes.histories) if attributes.histories else None
+        if stand_ins and histories:
+            raise refusal("with a history, of which a stand-in has no summary; leave it out with attrs=")
         whole = attributes.nbytes + sum(view.state.tables[summary.table].nbytes for summary in summaries.values())
         whole += 0 if is_mapped else graph_bytes
         memory = default_memory() if given is None else parse_size(given, "memory", whole)
@@ -107,7 +115,7 @@ class NeighborFeed(Feed):
         self.batching.divide(seeds.count)
         self.length, self.looks_across = self.batching.length, self.batching.given is None
         self.share = None if self.length is None else self.batching.share
-        self.stages = Stages(neighborhoods, seeds, attributes, window, stand_ins)
+        self.stages = Stages(neighborhoods, seeds, attributes, window, stand_ins, histories)
         graphs = _edges(view) if self.is_temporary else [[graph._record.lineage for graph in view.graphs.values()]]
         self.settings = neighborhoods.settings() | {
             "seeds": self._digest([seeds.owner, seeds.count, *seeds.sources]),
@@ -133,7 +141,7 @@ class NeighborFeed(Feed):
 
     def notes(self) -> Iterator[str]:
         """For `explain`."""
-        neighborhoods, _, attributes, window_bytes, _ = self.stages
+        neighborhoods, _, attributes, window_bytes, *_ = self.stages
         graphs = neighborhoods.view.graphs
         if not neighborhoods.walk.is_mapped:
             yield (
@@ -155,10 +163,10 @@ class NeighborFeed(Feed):
 
     def summarised_share(self) -> float | None:
         """The share of the latest samples' rows that `last_hop` would leave, at most; None where it cannot be used."""
-        neighborhoods, seeds, attributes, _, stand_ins = self.stages
+        neighborhoods, seeds, attributes, _, stand_ins, histories = self.stages
         routes = neighborhoods.walk.routes
         has_edge_features = any(row.by == "e_id" for row in attributes.rows)
-        if stand_ins or self.reshape or has_edge_features or not isinstance(seeds, NodeSeeds):
+        if stand_ins or histories or self.reshape or has_edge_features or not isinstance(seeds, NodeSeeds):
             return None
         if not self._recent_counts or not routes or neighborhoods.against_summaries(routes):
             return None
@@ -167,11 +175,16 @@ class NeighborFeed(Feed):
         kept += sum(by_hop[route.destination][-2] for route in routes.values() if route.fanout[-1])
         return float(kept / max(sum(counts.sum() for counts in by_hop.values()), 1))
 
-    def _drawing(self, sample: Subgraph, marks: Marks, is_padding: bool) -> Drawing:
-        neighborhoods, _, attributes, _, stand_ins = self.stages
+    def _drawing(self, sample: Subgraph, start: Start, marks: Marks, is_padding: bool) -> Drawing:
+        neighborhoods, _, attributes, _, stand_ins, histories = self.stages
         if self.reshape:
             sample, marks = self.reshape(neighborhoods, sample, marks)
+        if histories:
+            sample = histories.added_to(sample, start.times)
         id_spans = {row.table: sample.spans.get((row.owner, row.by), NO_SPAN) for row in attributes.rows}
+        if histories:
+            id_spans |= {row.table: sample.spans[fetched_by(row)] for row in attributes.histories}
+            sample = sample._replace(spans={key: span for key, span in sample.spans.items() if len(key) == 2})
         noted_bytes = sum([getattr(mark, "nbytes", 0) for mark in marks.values() if mark is not None])
         self._recent_counts.append(sample.node_counts)
         note = Note(marks, sample.node_counts, sample.edge_counts, is_padding)
@@ -179,13 +192,13 @@ class NeighborFeed(Feed):
         return Parcel(sample.words, id_spans, sample.spans, noted_bytes, stacks=stacks, extras=marks), note
 
     def drawings(self, place: Place) -> Generator[Drawing, None, None]:
-        neighborhoods, seeds, _, window_bytes, _ = self.stages
-        waiting: collections.deque[tuple[Marks, bool]] = collections.deque()
+        neighborhoods, seeds, _, window_bytes, *_ = self.stages
+        waiting: collections.deque[tuple[Start, Marks, bool]] = collections.deque()
 
         def starts() -> Iterator[Start]:
             for positions, seed, is_padding in self.batching.batches(place):
                 start, marks = seeds.start(positions, seed)
-                waiting.append((marks, is_padding))
+                waiting.append((start, marks, is_padding))
                 yield start
 
         samples = neighborhoods.walk.ahead(starts(), self.threads, self.workers, self.depth, window_bytes)
@@ -200,4 +213,4 @@ class NeighborFeed(Feed):
         check_range(positions, seeds.count, "the loader's seeds, in positions")
         self._calls += 1
         start, marks = seeds.start(positions, seed_of(self.batching.seed, -1, self._calls), time)
-        return self._drawing(neighborhoods.walk.one(start), marks, False)
+        return self._drawing(neighborhoods.walk.one(start), start, marks, False)

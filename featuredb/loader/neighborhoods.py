@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -9,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import InvalidInputError, NotFoundError
+from .. import Graph, InvalidInputError, NotFoundError, schema
 from .._arrays import one_of
 from ..io.sampling import Hidden
 from ..sampling.columns import Column, mask_source
 from ..sampling.relation import Relation
-from ..sampling.timing import Owner, takes_last, time_tables
+from ..sampling.timing import Owner, Timing, takes_last, time_tables
 from ..sampling.walk import Route, Start, Walk
+from ..storage.adjacency import Adjacency
 from ..storage.meanings import EDGE, NODE, TIME
 from ..storage.records import IndexedTable
 from ..storage.times import Clock
@@ -43,6 +45,7 @@ class NeighborRules(NamedTuple):
     exclude_targets: bool = True
     message_edges: Any = None
     last_hop: Any = None
+    until: Any = None
 
 
 class Targets(NamedTuple):
@@ -56,9 +59,12 @@ class Targets(NamedTuple):
 
 
 class Neighborhoods:
-    """With `disk_io`, the graphs are read that way, and not mapped."""
+    """With `disk_io`, the graphs are read that way, and not mapped. Where the seeds `bring_times`, as a task's do, the
+    store's own times count unless `time_attr` says otherwise."""
 
-    def __init__(self, view: StoreView, rules: NeighborRules, disk_io: str | None = None) -> None:
+    def __init__(
+        self, view: StoreView, rules: NeighborRules, disk_io: str | None = None, bring_times: bool = False
+    ) -> None:
         if not view.graphs and not (view.num_nodes and view.graph == "graph"):
             raise NotFoundError(
                 f"the store has no graph called {view.graph!r}, and none named like 'author/writes/paper'; "
@@ -66,12 +72,17 @@ class Neighborhoods:
             )
         self.view, self.rules, self._disk_io = view, rules, disk_io
         self._weights = _weight_tables(view, rules.weight_attr)
-        self._node_times, self.edge_times = _time_tables(view, rules.time_attr)
-        timed = [*self._node_times.values(), *self.edge_times.values()]
+        is_implied = rules.time_attr is UNSAID and (bring_times or rules.until is not None)
+        times = _time_tables(view, "time" if is_implied else rules.time_attr, is_required=not is_implied)
+        self._node_times, self.edge_times, self._history_times = times
+        timed = [name for tables in times for name in tables.values()]
         self.is_temporal = bool(timed)
+        if rules.until is not None and not self.is_temporal:
+            raise InvalidInputError("until needs a store with times, and a time_attr other than None")
         self.clock = Clock.of({name: view.state.tables[name] for name in timed}) if timed else _NO_CLOCK
         last = takes_last(rules.temporal_strategy, rules.time_window, self.is_temporal, "time_attr")
         self._window = self.clock.window(rules.time_window)
+        self._until = None if rules.until is None else self.clock.seed_times(rules.until, 1, "until")
         self.disjoint = bool(rules.disjoint) or self.is_temporal
         induced = one_of(rules.subgraph_type, ("directional", "bidirectional", "induced"), "subgraph_type") == "induced"
         if self.disjoint and induced:
@@ -81,17 +92,33 @@ class Neighborhoods:
         self.summaries = summaries_of(view, rules.last_hop)
         if self.summaries and (cause := self.against_summaries(self.summaries)):
             raise refusal(cause)
+        self._graphs = {} if disk_io else {graph.name: graph for graph in view.graphs.values()}
         routes = {}
         for key, graph in view.graphs.items():
-            graph = view.snapshot.graph(graph.name, disk_io) if disk_io else graph
-            weight = graph._weights(self._weights[key]) if key in self._weights else None
             timed = list(filter(None, (self.edge_times.get(key), self._node_times.get(ends(key)[0]))))
-            timing = graph._timing(timed, self.clock, last, self._window) if timed else None
-            adjacency = graph._on_disk() if disk_io else graph._adjacency
-            relation = Relation(adjacency, weight, timing, self.hidden(self.masks[key]))
+            timing = self._timing(graph.name, timed, self.clock, last, self._window) if timed else None
+            weight = self._graph(graph.name)._weights(self._weights[key]) if key in self._weights else None
+            relation = Relation(self._adjacency(graph.name), weight, timing, self.hidden(self.masks[key]))
             routes[key] = Route(relation, *ends(key), self._fanouts[key], key in self.summaries)
         self.walk = Walk(view.num_nodes, routes, bool(rules.replace), self.disjoint, induced)
         self._holders: dict[EdgeType, dict[EdgeType, tuple[bool, bool]]] = {}
+
+    def _graph(self, name: str) -> Graph:
+        if name not in self._graphs:
+            self._graphs[name] = self.view.snapshot.graph(name, self._disk_io or "auto")
+        return self._graphs[name]
+
+    def _adjacency(self, name: str) -> Adjacency:
+        return self._graph(name)._on_disk() if self._disk_io else self._graph(name)._adjacency
+
+    def _timing(self, graph: str, tables: list[str], clock: Clock, last: bool, window: float | None) -> Timing:
+        return dataclasses.replace(self._graph(graph)._timing(tables, clock, last, window), until=self._until)
+
+    def history(self, graph: str) -> Relation:
+        """Its loops, of which a node draws the latest that it may see. However old that is, it still holds."""
+        table = str(schema.with_role(self.view.state, TIME, graph))
+        clock = self.clock if self.is_temporal else Clock.of({table: self.view.state.tables[table]})
+        return Relation(self._adjacency(graph), timing=self._timing(graph, [table], clock, True, None))
 
     def against_summaries(self, edge_types: Iterable[EdgeType]) -> str | None:
         """Why a summary of all the stored edges of these types would leak or mislead, if it would."""
@@ -125,7 +152,8 @@ class Neighborhoods:
         """The tables' names and the arrays that the samples depend on."""
         masks = [mask for masks in self.masks.values() for mask in masks]
         summaries = [name for summary in self.summaries.values() for name in summary]
-        return [*self._weights.values(), *self._node_times.values(), *self.edge_times.values(), *masks, *summaries]
+        times = [*self._node_times.values(), *self.edge_times.values(), *self._history_times.values()]
+        return [*self._weights.values(), *times, *masks, *summaries]
 
     def settings(self) -> dict[str, Any]:
         """Its rules but for the masks, in types that JSON takes."""
@@ -135,13 +163,17 @@ class Neighborhoods:
             "message_edges": None,
         }
         settled["last_hop"] = [summary.table for summary in self.summaries.values()]
-        return self.rules._asdict() | settled | ({} if self.is_temporal else {"time_attr": None})
+        settled["until"] = None if self._until is None else self._until.item()
+        if self.rules.time_attr is UNSAID:
+            settled["time_attr"] = "time" if self.is_temporal else None
+        return self.rules._asdict() | settled
 
     def refuse_unsaid_times(self, node_types: Any, edge_types: Any = ()) -> None:
         """If nobody has said whether the times of seeds of these types count."""
         owners = {(NODE, self.view.stored_type(key)) for key in node_types}
         owners |= {(EDGE, self.view.graph_name(key)) for key in edge_types}
-        for name, table in self.view.state.tables.items() if self.rules.time_attr is UNSAID else ():
+        is_unsaid = self.rules.time_attr is UNSAID and not self.is_temporal
+        for name, table in self.view.state.tables.items() if is_unsaid else ():
             if table.meaning.role == TIME and (table.meaning.per, table.meaning.owner) in owners:
                 raise InvalidInputError(
                     f'{name!r} gives the seeds times, so say time_attr="time" to sample only their past, or '
@@ -150,13 +182,15 @@ class Neighborhoods:
 
     def require_node_times(self, node_type: NodeType) -> None:
         """For seeds that are given none."""
-        if self.is_temporal and node_type not in self.times_of:
+        if self.is_temporal and node_type not in self.times_of and self._until is None:
             attr = self.rules.time_attr
             raise InvalidInputError(f"time_attr={attr!r} gives the seeds no times, so it needs input_time")
 
     def from_nodes(self, node_type: NodeType, ids: np.ndarray, times: np.ndarray | None, seed: int) -> Start:
-        if self.is_temporal and times is None:
+        if times is None and node_type in self.times_of:
             times = self.times_of[node_type](ids)
+        elif times is None and self._until is not None:
+            times = self._until.repeat(len(ids))
         return Start({node_type: ids}, seed, times)
 
     def negative_pools(self, edge_type: EdgeType, rule: NegativeRule) -> list[NegativePool]:
@@ -189,6 +223,7 @@ class Neighborhoods:
         if rule:
             rng, extra = np.random.default_rng(seed), math.ceil(count * rule.amount)
             times = None if src_times is None else np.resize(src_times, extra)
+            times = times if times is None or self._until is None else np.minimum(times, self._until)
             dst = np.concatenate([dst, pools[1].draw(extra, times, rng)])
             dst_times = None if src_times is None else np.resize(src_times, count + extra)
             if not rule.is_triplet:
@@ -244,20 +279,32 @@ def _weight_tables(view: StoreView, attr: Any) -> dict[EdgeType, str]:
     return {key: name for key, name in found.items() if name}
 
 
-def _time_tables(view: StoreView, attr: Any) -> tuple[dict[NodeType, str], dict[EdgeType, str]]:
-    """The table that limits each node type and each edge type. "time" means each one's own, whatever it is called."""
+class _Times(NamedTuple):
+    """The table that limits each node type, edge type and history."""
+
+    nodes: dict[NodeType, str]
+    edges: dict[EdgeType, str]
+    histories: dict[str, str]
+
+
+def _time_tables(view: StoreView, attr: Any, is_required: bool) -> _Times:
+    """The attribute "time" means each one's own, whatever it is called."""
     if not _is_given(attr, "time_attr"):
-        return {}, {}
+        return _Times({}, {}, {})
     nodes = {key: Owner(NODE, view.stored_type(key)) for key in view.num_nodes}
     edges = {key: Owner(EDGE, graph.name) for key, graph in view.graphs.items()}
-    called = {owner: view.table_with(*owner, attr) for owner in (*nodes.values(), *edges.values())}
+    histories = {name: Owner(EDGE, name) for name in view.histories}
+    called = {owner: view.table_with(*owner, attr) for owner in (*nodes.values(), *edges.values(), *histories.values())}
     named = {owner: name for owner, name in called.items() if name and not view.state.tables[name].meaning.is_no_time}
     found = {}
     if named or attr in ("time", "edge_time"):
         found = time_tables(view.state, list(called), named, f"time_attr={attr!r}")
-    node_times = {key: found[owner] for key, owner in nodes.items() if owner in found}
-    edge_times = {key: found[owner] for key, owner in edges.items() if owner in found}
-    if not (edge_times if attr == "edge_time" else found):
+
+    def tables_of(owners: dict[Any, Owner]) -> dict[Any, str]:
+        return {key: found[owner] for key, owner in owners.items() if owner in found}
+
+    times = _Times(tables_of(nodes), tables_of(edges), tables_of(histories))
+    if is_required and not (times.edges if attr == "edge_time" else found):
         message = f"time_attr={attr!r} names no node or edge table; the store has {view.snapshot.tables()}"
         raise view.not_found(attr, message)
-    return node_times, edge_times
+    return times

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .. import InvalidInputError
+from .. import InvalidInputError, schema
 from ..storage import meanings
 from .view import EdgeType, StoreView
 
@@ -40,6 +40,8 @@ class Attributes:
         self.rows = [row for row in nodes if (is_remote or row.owner in view.num_nodes) and self._is_wanted(row)]
         for edge_type in view.graphs:
             self.rows += list(filter(self._is_wanted, self._of_edges(edge_type)))
+        self.histories = [] if is_remote else list(self._of_histories())
+        """Their ids are in `<history>_id`, which only this package's loaders give."""
         if not is_remote:
             self.check_names()
             for row in self.rows:
@@ -47,7 +49,7 @@ class Attributes:
 
     @property
     def nbytes(self) -> int:
-        return sum(self._records[row.table].nbytes for row in self.rows)
+        return sum(self._records[row.table].nbytes for row in self.rows + self.histories)
 
     def _of_edges(self, edge_type: EdgeType) -> Iterator[RowSource]:
         tables = self._view.edge_tables(edge_type)
@@ -57,6 +59,15 @@ class Attributes:
         return (
             RowSource(edge_type, f"edge_{attr}" if attr in renamed else attr, "e_id", tables[attr]) for attr in tables
         )
+
+    def _of_histories(self) -> Iterator[RowSource]:
+        for graph, node_type in self._view.histories.items():
+            history = self._view.state.graphs[graph].meaning.history
+            for name, table in sorted(schema.tables_per(self._view.state, meanings.EDGE, graph).items()):
+                leaf = schema.attribute_of(name, table)
+                row = RowSource(node_type, history if leaf == "values" else f"{history}_{leaf}", f"{history}_id", name)
+                if leaf in ("values", "categories") and (self.names is None or self.names & {name, row.attr, graph}):
+                    yield row
 
     def _count(self, row: RowSource) -> int:
         view = self._view
@@ -85,11 +96,12 @@ class Attributes:
         return False
 
     def check_names(self) -> None:
-        if unknown := (self.names or frozenset[str]()).difference(*map(_spellings, self.rows)):
+        known = [*map(_spellings, self.rows + self.histories), self._view.histories if self.histories else ()]
+        if unknown := (self.names or frozenset[str]()).difference(*known):
             name = min(unknown)
             raise self._view.not_found(name, f"attrs names {name!r}, which is not a node or edge feature of this store")
         tables: dict[tuple[Any, str], str] = {}
-        for owner, attr, _, name in self.rows:
+        for owner, attr, _, name in self.rows + self.histories:
             if (other := tables.setdefault((owner, attr), name)) != name:
                 raise InvalidInputError(f"{name!r} and {other!r} would both be batch.{attr}; choose one with attrs=")
 

@@ -48,8 +48,8 @@ class StoreView:
             raise InvalidInputError(f"expected a store from featuredb.open(path), or its snapshot, not {db!r:.60}")
         self.db, self.graph = db, graph
         self.snapshot = db.snapshot() if isinstance(db, Database) else db
-        self.graph_names = self.snapshot.graphs()
         self.state, self._schema = self.snapshot._state, self.snapshot.schema
+        self.graph_names = [name for name in self.snapshot.graphs() if not self.state.graphs[name].meaning.history]
         has_only_nodes = not self.graph_names and list(self._schema.node_types) == [None]
         self.is_homogeneous = graph in self.graph_names or has_only_nodes
         own_ends = self.state.graphs[graph].meaning.ends if graph in self.graph_names else ()
@@ -91,6 +91,13 @@ class StoreView:
             return {node_type: count for node_type, count in counts.items() if node_type is not None}
         reached = [max(graph.num_src, graph.num_dst) for graph in self.graphs.values()]
         return {None: max([counts.get(self._own_type or None, 0), *reached])}
+
+    @cached_property
+    def histories(self) -> dict[str, NodeType]:
+        """The node type of each graph that holds a history of these nodes."""
+        graphs = self.state.graphs.items()
+        types = {name: self.node_type(graph.meaning.ends[0]) for name, graph in graphs if graph.meaning.history}
+        return {name: node_type for name, node_type in types.items() if node_type in self.num_nodes}
 
     def erased(self, node_type: NodeType) -> np.ndarray:
         if node_type not in self._erased:

@@ -85,6 +85,8 @@ class Timing:
     clock: Clock
     takes_last: bool
     window: float | None
+    until: np.ndarray | None = None
+    """One time, past which no seed sees."""
 
     def of_edges(self, src: np.ndarray, e_id: np.ndarray) -> np.ndarray:
         pairs = zip(self.keys, self.columns, strict=True)
@@ -94,4 +96,7 @@ class Timing:
         """The earliest and the latest that each seed may see, as `of_edges` counts."""
         is_whole = all(column.dtype.kind in "iub" for column in self.columns)
         scale = min(self.clock.scale_of(column.unit) for column in self.columns)
-        return values.limits(seed_times, self.window, is_whole, scale)
+        earliest, latest = values.limits(seed_times, self.window, is_whole, scale)
+        if self.until is not None:
+            latest = np.minimum(latest, values.limits(self.until, None, is_whole, scale)[1])
+        return earliest, latest

@@ -25,7 +25,9 @@ NAMES = "names"  # of classes or relations
 CATEGORIES = "categories"  # a code for each heading
 VOCABULARY = "vocabulary"  # the names of one heading's codes
 ENCODED_TEXT = "encoded text"
+TASK = "task"  # the seeds of one split, whose `attribute` is "task/split"
 SUBSETS = ("train", "val", "test")
+WHOLE_TASK = "all"  # the one split of a task that was given none
 
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 """In each unit that a column of dates may have."""
@@ -127,6 +129,8 @@ class GraphMeaning:
     provenance: Provenance = Provenance()
     digests: tuple[str, ...] = field(default=(), repr=False)
     """Of each table of edges that was imported into it."""
+    history: str = ""
+    """The name of the history that it holds, if any. Its edges are then loops, one for each version of a node's row."""
 
     def __post_init__(self) -> None:
         require(len(self.ends) in (0, 2), "a graph has other than two ends")

@@ -33,7 +33,7 @@ def test_days_add_up_as_in_a_dictionary(load, tiny_chunks, spelling, days):
         rows |= {row.id: row for row in nodes.itertuples()}
         links = pd.DataFrame(rng.choice(order, (9, 2)), columns=["src", "dst"]).assign(time=day)
         edges += list(zip(links.src, links.dst, strict=True))
-        store = load([Nodes(nodes), Edges(links, time="time")], path, append=day > 0)
+        store = load([Nodes(nodes), Edges(links, time="time")], path, append=day > 0, change_past=True)
         path, ids = store.path, IdMap(fdb.open(store.path))
 
         assert ids.to_ids(np.arange(len(ids))).tolist() == order
@@ -157,7 +157,7 @@ def test_every_column_is_found_by_its_heading(load, save):
     store = load({"features": nodes, "edges": edges}, columns=columns | {"edge_features": "fee,tax", "time": "when"})
     nodes = save("n2.csv", "q,income,note,AGE,p,key\n0,510,7,31,1,a\n1,700,7,25,1,c\n")
     edges = save("e2.csv", "when,tax,fee,eur,payee,payer\n8,7,6,5,c,a\n")
-    store = load({"features": nodes, "edges": edges}, store.path, append=True)
+    store = load({"features": nodes, "edges": edges}, store.path, append=True, change_past=True)
     expected = {"x": [[31, 510], [40, 600], [25, 700]], "y": [[1, 0], [1, 0], [1, 1]], "graph/time": [4, 8]}
     store.holds(expected | {"graph/weight": [1, 5], "graph/edge_attr": [[2, 3], [6, 7]]}, only=False)
     assert store.edges() == [("b", "a"), ("c", "a")] and "skipped note, as before" in store.notes

@@ -100,7 +100,7 @@ def test_a_days_changes(tmp_path, as_text):
     day = [Nodes(customers[10:].iloc[:, ::-1], type="customer", text={"bio": encode}), Nodes(given, type="sale")]
     counts = []
     for _ in range(2):
-        import_data(day, path, append=True)
+        import_data(day, path, append=True, change_past=True)
         assert_equals_pandas(path, customers, sales)
         counts.append(fdb.open(path)._state.graphs[BOUGHT].num_edge_ids)
     assert counts[0] == counts[1]

@@ -26,6 +26,7 @@ from ...loader.neighborhoods import UNSAID, NeighborRules
 from ...loader.order import Batching, Place
 from ...loader.seeds import LinkSeeds, NodeSeeds
 from ...loader.summaries import refusal
+from ...loader.tasks import TaskSeeds
 from ...loader.view import ends
 from .._rows import tensor_of
 from .objects import StoredData, assembled, outline
@@ -95,7 +96,7 @@ def _threads(options: dict[str, Any]) -> tuple[Threads, int, int]:
 class SamplingLoader(StreamEpochs):
     """What the two loaders share. It takes PyG's arguments apart, and puts PyG's batches together."""
 
-    def __init__(self, make_seeds: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(self, make_seeds: Callable[..., Any], options: dict[str, Any], task: Any = None) -> None:
         data, reading = options.pop("data"), _taken(options, _READING)
         self._sampler, self._batch_sampler = options.get("sampler"), options.get("batch_sampler")
         self._is_seed_given, self._transform = options.get("seed") is not None, options.pop("transform")
@@ -112,6 +113,7 @@ class SamplingLoader(StreamEpochs):
         feed = NeighborFeed(
             options.pop("graph", "graph"), rules, make_seeds, attrs, _batching(options), *_threads(options)
         )
+        feed.task = task
         transform = options.pop("transform_sampler_output")
         if transform is not None and rules.last_hop is not None:
             raise refusal("with transform_sampler_output, which could move the stand-ins")
@@ -166,7 +168,7 @@ class SamplingLoader(StreamEpochs):
         raise NotImplementedError
 
     def _finish(self, batch: Batch, note: Note, place: Place) -> Any:
-        neighborhoods, seeds, attributes, _, stand_ins = self._neighbor_feed.stages
+        neighborhoods, seeds, attributes, _, stand_ins, _ = self._neighbor_feed.stages
         stores: dict[Any, dict[str, Any]] = {
             key: {} for key in (None, *neighborhoods.walk.node_counts, *neighborhoods.walk.routes, seeds.owner)
         }
@@ -182,6 +184,10 @@ class SamplingLoader(StreamEpochs):
                 stores[key][attr] = torch.from_numpy(array) if sent is None else sent[key, attr]
             if attr == "n_id":
                 stores[key]["num_nodes"] = array.size
+        for row in attributes.histories:
+            values = stores[row.owner][row.attr] = tensor_of(batch.features[row.table])
+            is_missing = stores[row.owner][row.by] < 0
+            values.masked_fill_(is_missing[:, None], torch.nan if values.is_floating_point() else -1)
         if stand_ins:
             counts = stand_ins.counts(note.edge_counts)
             for key in neighborhoods.walk.node_counts:
@@ -248,7 +254,8 @@ class NeighborLoader(SamplingLoader):
     messages, unless `message_edges` says otherwise. `attrs` names the tables that batches hold, and `graph` the
     homogeneous graph. The batches depend only on `seed` and the epoch. Several ranks need `world_size`, and may give
     `rank` and `uneven`. `last_hop` names a table from `db.propagate`, whose rows stand in for the last hop's.
-    See docs/pyg.md.
+    `task=(name, split)` takes the seeds, their times and their `target` from a stored task, and `until` hides every
+    row after a time. See docs/pyg.md and docs/relational.md.
 
     Example:
         loader = NeighborLoader("g.fdb", [10, 10], input_nodes="train_idx", batch_size=256, shuffle=True, memory="8GiB")
@@ -280,7 +287,13 @@ class NeighborLoader(SamplingLoader):
         if "exclude_targets" in options:
             raise InvalidInputError("exclude_targets is for LinkNeighborLoader")
         seeds: dict[str, Any] = {"input_id": None} | _taken(options, ("input_nodes", "input_time", "input_id"))
-        super().__init__(functools.partial(NodeSeeds, **seeds), options)
+        task = options.pop("task", None)
+        if task is None:
+            super().__init__(functools.partial(NodeSeeds, **seeds), options)
+        elif given := [name for name, value in seeds.items() if value is not None]:
+            raise InvalidInputError(f"task gives the seeds, their times and their ids, so leave out {given[0]}")
+        else:
+            super().__init__(functools.partial(TaskSeeds, task=task), options, task)
 
     def _mark(self, stores: dict[Any, dict[str, Any]], owner: Any, marks: dict[str, Any]) -> None:
         stores[owner] |= marks

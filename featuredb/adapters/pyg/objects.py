@@ -34,9 +34,9 @@ def outline(view: StoreView, attributes: Attributes) -> Data | HeteroData:
     stores: dict[Any, dict[str, Any]] = {key: {"num_nodes": count} for key, count in view.num_nodes.items()}
     for key, graph in view.graphs.items():
         stores.setdefault(key, {})["edge_index"] = torch.empty((2, graph.num_edges), dtype=torch.int64, device="meta")
-    for row in attributes.rows:
+    for row in attributes.rows + attributes.histories:
         table = view.state.tables[row.table]
-        count = view.num_nodes[row.owner] if row.by == "n_id" else view.graphs[row.owner].num_edges
+        count = view.graphs[row.owner].num_edges if row.by == "e_id" else view.num_nodes[row.owner]
         dtype = as_tensor(np.empty(0, table.numpy_dtype)).dtype
         stores[row.owner][row.attr] = torch.empty((count, *table.row_shape), dtype=dtype, device="meta")
     return assembled(stores, not view.is_homogeneous)

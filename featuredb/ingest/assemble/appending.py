@@ -64,7 +64,7 @@ def _check_times(work: Work, dataset: Dataset, name: str, values: LazyArray) -> 
         )
 
 
-def _like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> LazyArray:
+def like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> LazyArray:
     """In the stored table's dtype. A column that outgrows float32, as times do, is written again in a wider one."""
     stored, leaf = work.stored(name), name.rpartition("/")[2]
     _check_times(work, dataset, name, values)
@@ -98,6 +98,15 @@ def _like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> 
     return converted(values, wider)
 
 
+def guard_past(work: Work, change: str) -> None:
+    """In a store with times, a seed in the past would see what `change` says is to be overwritten."""
+    if not work.change_past and any(table.meaning.role == meanings.TIME for table in work.state.tables.values()):
+        raise InvalidInputError(
+            f"{change}, so the past would change: earlier seeds would see today's values. Keep values that change in a "
+            "History, and keys that do in Edges with a time; or pass `change_past=True` to correct a mistake"
+        )
+
+
 def change_split(work: Work, dataset: Dataset, name: str, given: LazyArray, members: LazyArray) -> None:
     """Of the nodes that were `given`, only `members` are in the split from now on."""
     spoken_for = Bitmap([given])
@@ -119,7 +128,7 @@ def change_rows(
     distinct(positions, count)
     if leaf in SPLITS:
         return change_split(work, dataset, name, positions, where_true(values, positions))
-    values, missing = _like_stored(work, dataset, name, values), None
+    values, missing = like_stored(work, dataset, name, values), None
     old_count = len(work.db[name])
     is_new = positions.map(lambda chunk: chunk >= old_count, BOOL)
     dataset.updates[name] = positions, values
@@ -203,7 +212,7 @@ def add_edges(work: Work, dataset: Dataset) -> None:
                     f"{', '.join(map(leaf_of, sorted(stored))) or 'no tables'}); skip it with "
                     f"{saying(skip='NAME')}, or rename it in a `schema=`"
                 )
-            dataset.tails[by_leaf[leaf]] = _like_stored(work, dataset, by_leaf[leaf], values)
+            dataset.tails[by_leaf[leaf]] = like_stored(work, dataset, by_leaf[leaf], values)
         edges.features = {}
         if len(edges.pairs):
             _refuse_lagging(work, dataset, EDGE, name, old_count, f"{len(edges.pairs):,} new edges")

@@ -24,6 +24,7 @@ class EdgeList:
     undirected: LazyArray | None = None  # marks the edges that the source says go both ways
     is_undirected: bool | None = None  # what the schema will say
     is_declared: bool = False  # its types are, whatever its name says
+    history: str = ""
     digests: list[str] = field(default_factory=list)
 
 
@@ -48,6 +49,7 @@ class Dataset:
     manifest: Manifest = field(default_factory=Manifest)  # what an export says of itself
     is_restored: bool = False  # by that alone, as an exported folder is
     links: set[str] = field(default_factory=set)  # the graphs of foreign keys, and their reverses
+    tasks: set[str] = field(default_factory=set)
     has_repeats: bool = False  # edges that the store had been given, and that were left out
 
     tails: dict[str, LazyArray] = field(default_factory=dict)  # rows to append

@@ -46,6 +46,7 @@ def graph(tx: Transaction, dataset: Dataset, name: str) -> None:
         is_undirected=edges.is_undirected if known.is_undirected is None else known.is_undirected,
         provenance=known.provenance if is_known else provenance,
         digests=(*known.digests, *edges.digests),
+        history=edges.history or known.history,
     )
     if edges.is_declared:
         tx._state = tx._state.described("graph", name, ends=(edges.src_type, edges.dst_type), is_declared=True)

@@ -19,7 +19,7 @@ from ..base.texts import Ids, Texts
 from ..base.work import Work
 from ..formats.sparse import Sparse
 from ..idmap import IdMap
-from . import appending, labels, links, repeats
+from . import appending, labels, links, repeats, tasks
 from .dataset import Dataset
 from .idtables import add_id_tables
 from .numbering import FoundRows, Numbering, by_position, by_value, refuse_repeats
@@ -31,6 +31,7 @@ from .recalling import stored_links
 class Parts:
     nodes: list[NodePart] = field(default_factory=list)
     edges: list[EdgePart] = field(default_factory=list)
+    tasks: list[NodePart] = field(default_factory=list)
     lists: dict[str, Ids] = field(default_factory=dict)  # splits, by their tables' names
     erased: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # of an export's one type of node
 
@@ -45,13 +46,18 @@ class _Type:
     def __init__(self, work: Work, node_type: str, parts: Parts) -> None:
         self.work, self.type = work, node_type
         self.nodes = [part for part in parts.nodes if part.type == node_type]
-        self.sides = [(part, side) for part in parts.edges for side in (0, 1) if part.types[side] == node_type]
+        graphs = [part for part in parts.edges if not part.history]
+        self.sides = [(part, side) for part in graphs for side in (0, 1) if part.types[side] == node_type]
+        self.guests = [part.ends[0] for part in parts.edges if part.history and part.types[0] == node_type]
+        """The ids of histories and tasks, which add no node."""
+        self.guests += [part.ids for part in parts.tasks if part.ids is not None and part.type == node_type]
         self.ends = list({id(ids): ids for part, side in self.sides for ids in [part.ends[-side]]}.values())
         self.keyed = [part.ids for part in self.nodes if part.ids is not None]
         self.lists = {name: ids for name, ids in parts.lists.items() if prefix_of(name) == node_type}
         self.dense = next((p for p in self.nodes if "x" in p.values and p.feature_numbers is None), None)
         self.links_in = [link for part in parts.nodes for link in part.links if link.target == node_type]
         self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists.values(), *(own.keys for own in self.links_in)]
+        self.columns += self.guests
         self.has_ids = bool(self.keyed) or not all(part.are_rows for part, _ in self.sides)  # as arrays have none
         self.known: IdMap | None = None
         self.erased = parts.erased  # or those among the stored nodes, if they stay
@@ -119,7 +125,13 @@ class _Type:
             raise InvalidInputError(
                 f"{link.keys.origin}: {link.heading} links to {self.type}, but no table has nodes of that type"
             )
-        if work.one_based and self.links_in:  # which must not decide how many nodes there are
+        if self.guests and not self.has_ids:
+            raise InvalidInputError(
+                f"{self.guests[0].origin} is about {self.type or 'untyped'} nodes, but no table says which exist"
+            )
+        if work.one_based and (
+            self.links_in or (self.guests and self.keyed)
+        ):  # which must not decide how many nodes there are
             return self._by_position(max(map(len, self.keyed)), f"in {self.keyed[0].origin}")
         if work.one_based and (numbers := [ids for ids in self.columns if isinstance(ids, LazyArray)]):
             return self._by_position(max(0, *(ids.max() for ids in numbers)), "of the graph")
@@ -246,6 +258,8 @@ def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[i
         edges.features = {leaf: _joined([part.values[leaf] for part in own]) for leaf in own[0].values}
         if any(part.undirected is not None for part in own):
             edges.undirected = chained(*(part.undirected or part.for_all(False) for part in own))
+        edges.history = own[0].history
+        edges.is_declared = bool(edges.history)
         edges.digests = [part.digest for part in own]
         edges.is_undirected = False if all(part.is_table for part in own) else None
         for leaf in own[0].values:
@@ -284,7 +298,8 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
         if len(set(part.types)) == 2:  # each end has a numbering of its own
             part.ends = part.sides()
     written = {_name(part, leaf) for part in parts.nodes for leaf in part.values} | {own.name for own in parts.edges}
-    named = [*(part.type for part in parts.nodes), *(own for part in parts.edges for own in part.types)]
+    named = [part.type for part in parts.nodes]
+    named += [*(own for part in parts.edges for own in part.types), *(part.type for part in parts.tasks)]
     linked = [link for part in parts.nodes for link in part.links]
     written |= {name for link in linked for name in (link.graph, str(twin_of(link.graph)))}
     if work.undirected or any(part.undirected is not None for part in parts.edges):
@@ -306,3 +321,5 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
             _require_links(work, own, dataset.counts[node_type] - len(own.known))
     _add_edges(work, dataset, parts.edges, rows)
     _add_links(work, dataset, parts.nodes, rows)
+    for task in parts.tasks:
+        tasks.add_task(work, dataset, task, rows[id(task.ids)])

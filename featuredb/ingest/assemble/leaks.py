@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ...errors import InvalidInputError
-from ...storage.meanings import CATEGORIES, ENCODED_TEXT
+from ...storage.meanings import CATEGORIES, ENCODED_TEXT, ITEM, LABELS, NODE, TASK
 from ...storage.names import MASKS, SPLITS, leaf_of, plain_name, prefix_of, table_name
 from ..base.bitmap import Bitmap
 from ..base.lazy import INT64, LazyArray, chained, converted, filled, gathered, span, together
@@ -142,7 +142,22 @@ def _refuse_label_in_features(work: Work, dataset: Dataset, node_type: str, leaf
         sum(map(len, _compared(x, y, True)))
 
 
+def _refuse_task_labels_among_nodes(work: Work, dataset: Dataset) -> None:
+    """Any of a node's tables is in every split's batches."""
+    known = {name: table.meaning for name, table in work.state.tables.items()} | dataset.meanings
+    for name, meaning in known.items():
+        if (meaning.per, meaning.role) != (ITEM, LABELS) or known[meaning.owner].role != TASK:
+            continue
+        for table in (own for own in known if known[own].is_per(NODE, known[meaning.owner].ids_of[0])):
+            shared = headings_of(work, dataset, name) & headings_of(work, dataset, table)
+            if shared and dataset.tables.keys() & {name, table}:
+                raise InvalidInputError(
+                    f"{min(shared)} would be both a task's label and a column of {table}; skip it there, or {_IF_MEANT}"
+                )
+
+
 def refuse_leaks(work: Work, dataset: Dataset) -> None:
+    _refuse_task_labels_among_nodes(work, dataset)
     for node_type in {prefix_of(name) for name in [*dataset.tables, *dataset.updates]}:
         _refuse_overlap(work, dataset, node_type)
         _refuse_label_in_features(work, dataset, node_type, "x")

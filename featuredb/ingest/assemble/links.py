@@ -11,6 +11,7 @@ from ...storage.naming import twin_of
 from ..base.bitmap import Bitmap
 from ..base.lazy import BOOL, INT64, LazyArray, marked, paired
 from ..base.work import Work
+from .appending import guard_past
 from .dataset import Dataset
 from .numbering import FoundRows, id_at
 from .parts import Link
@@ -59,6 +60,7 @@ def _replacing_stored(work: Work, dataset: Dataset, name: str, twin: str, pairs:
     stored_count = work.state.graphs[twin].num_dst
     rows = pairs.column(0).keeping(lambda chunk: chunk < stored_count)
     if len(rows):
+        guard_past(work, f"{pairs.origin} has other keys for {len(rows):,} stored rows in {name}")
         nodes = Bitmap([rows])
         dataset.removed_edges[name] = _edges_at(work, name, "src", nodes)
         dataset.removed_edges[twin] = _edges_at(work, twin, "dst", nodes)

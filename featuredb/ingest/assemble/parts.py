@@ -74,6 +74,7 @@ class EdgePart:
     is_table: bool = False  # so that it is directed unless it says otherwise
     digest: str = ""
     declared_types: tuple[str, ...] = ()  # of its ends, where its name does not say them
+    history: str = ""  # the name of the one whose rows these loops are
 
     @property
     def types(self) -> tuple[str, ...]:

@@ -168,7 +168,7 @@ def finish(work: Work, dataset: Dataset) -> None:
     if not (work.allow_leaks or dataset.is_export):
         leaks.refuse_leaks(work, dataset)
     _convert_features(work, dataset)  # after that check, since rounding could hide a label
-    for graph in [name for name in dataset.graphs if name not in dataset.links]:
+    for graph in [name for name, own in dataset.graphs.items() if name not in dataset.links and not own.history]:
         settle_direction(work, dataset, graph)
     if work.append:
         appending.add_edges(work, dataset)

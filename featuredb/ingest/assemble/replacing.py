@@ -61,13 +61,19 @@ def _of_replaced_labels(work: Work, written: set[str]) -> set[str]:
     return stale
 
 
+def _of_replaced_tasks(work: Work, dataset: Dataset) -> set[str]:
+    lists = [name for task in dataset.tasks for name in schema.task_lists(work.state).get(task, {}).values()]
+    owners = {*lists, *(f"tasks/{task}" for task in dataset.tasks)}
+    return {*lists, *(name for name, table in work.state.tables.items() if table.meaning.owner in owners)}
+
+
 def outdated(work: Work, dataset: Dataset, written: set[str], replaced: dict[str, bool]) -> list[str]:
     """The tables to drop. `replaced` says of each replaced node type whether it is renumbered. Raises if anything else
     would be left on other nodes than it was made for."""
     if not work.replace:
         return []
     state = work.state
-    stale = _of_replaced_graphs(work, dataset) | _of_replaced_labels(work, written)
+    stale = _of_replaced_graphs(work, dataset) | _of_replaced_labels(work, written) | _of_replaced_tasks(work, dataset)
     for node_type, renumbered in replaced.items():
         for name, table in state.tables.items():
             meaning = table.meaning

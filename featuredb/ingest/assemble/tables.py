@@ -20,15 +20,17 @@ from ..schema import flags
 from ..schema.columns import Headings
 from ..schema.edges import propose_edges
 from ..schema.nodes import propose_nodes
-from ..schema.spec import Edges, Nodes, column_fields
+from ..schema.spec import Edges, History, Nodes, Task, column_fields
 from ..schema.types import UNNAMED_TYPES
 from . import recalling
 from .appending import check_guessed_type
 from .dataset import Dataset
+from .histories import read_history
 from .joining import Parts, assemble
 from .labels import coded_categories
 from .leaks import headings_of
 from .parts import EdgePart, NodePart, array_edges, as_ids, read_edges, read_nodes, read_split
+from .tasks import read_task
 
 ROLES = ("edge_index", "x", "y", *SPLITS)
 ONE_ARRAY = "`name=` serves a source with one array; for others use `keys={'NAME': 'KEY'}`"
@@ -48,14 +50,17 @@ class _Gatherer:
 
     def _record(self, sheet: Sheet, given: Any, spec: Any, per: str, owner: str) -> None:
         """`given` is what the user said of the table, and `spec` that with all else filled in."""
-        origin, found = sheet.origin, recalling.provenance_of(sheet, given, spec)
+        found = recalling.provenance_of(sheet, given, spec)
         stored = self.work.state.node_types.get(owner) if per == NODE else None
         earlier = self.dataset.provenance.get((per, owner), stored and stored.provenance)
         if earlier and per == NODE:
             found = recalling.merged(earlier, replace(found, skipped_times=()) if self.work.append else found)
         self.dataset.provenance[per, owner] = found
+        self._add_to_schema(sheet, spec)
+
+    def _add_to_schema(self, sheet: Sheet, spec: Any) -> None:
         self.dataset.needs_source |= not sheet.is_file
-        self.dataset.schema.append(replace(spec, source=self.work.address_of(origin) or origin))
+        self.dataset.schema.append(replace(spec, source=self.work.address_of(sheet.origin) or sheet.origin))
 
     def _graph_name(self, spec: Edges) -> str:
         return self.work.name or ("/".join(spec.type) if spec.type else "graph")
@@ -143,11 +148,25 @@ class _Gatherer:
         part.name = work.name
         self.parts.nodes.append(part)
 
+    def add_dated(self, spec: History | Task) -> None:
+        sheet = spec.source
+        if not isinstance(sheet, Sheet):
+            raise InvalidInputError(f"{spec.name!r} needs a table with columns, and its source is an array")
+        if isinstance(spec, History):
+            versions, spec = read_history(self.dataset, sheet, spec)
+            self.parts.edges.append(versions)
+        else:
+            seeds, spec = read_task(sheet, spec)
+            self.parts.tasks.append(seeds)
+        self._add_to_schema(sheet, spec)
+
     def add_specs(self, specs: list[Any], kind: Any) -> None:
         labelled = {spec.type for spec in specs if isinstance(spec, Nodes) and spec.label is not None}
         for spec in (spec for spec in specs if isinstance(spec, kind)):
-            if kind is Edges:
+            if isinstance(spec, Edges):
                 self.add_edges(spec)
+            elif isinstance(spec, History | Task):
+                self.add_dated(spec)
             else:
                 self.add_nodes(spec, has_labels=spec.type in labelled and spec.label is None)
 
@@ -179,12 +198,13 @@ def _opened(work: Work, specs: list[Any]) -> list[Any]:
 
 def add_described(work: Work, dataset: Dataset, specs: list[Any]) -> None:
     """Tables that came as `Nodes` and `Edges`."""
-    if (work.name is not None and len(specs) > 1) or work.keys:
+    if (work.name is not None and (len(specs) > 1 or isinstance(specs[0], History | Task))) or work.keys:
         raise InvalidInputError("`name=` and `keys=` do not apply to Nodes and Edges: their types fix the names")
     gatherer, specs = _Gatherer(work, dataset), _opened(work, specs)
     dataset.order = [spec.type or "" for spec in specs if isinstance(spec, Nodes)]
     gatherer.add_specs(specs, Edges)
     gatherer.add_specs(specs, Nodes)
+    gatherer.add_specs(specs, History | Task)
     assemble(work, dataset, gatherer.parts)
 
 
@@ -230,6 +250,7 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
         if role in items and role not in described:
             nodes = replace(specs.get(role) or Nodes(items[role]), type=node_type(role))
             gatherer.add_nodes(nodes, role, has_labels=role == "x" and "y" in items)
+    gatherer.add_specs(explicit, History | Task)
     for role in SPLITS:
         if (split := items.get(role)) is not None:
             own = node_type(role) or ""

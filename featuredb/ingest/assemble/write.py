@@ -12,14 +12,17 @@ from ..._progress import bars
 from ...errors import InvalidInputError
 from ...storage import times
 from ...storage.inputs import Passes
-from ...storage.meanings import EDGE, Meaning
+from ...storage.meanings import EDGE, LABELS, SUBSETS, Meaning
 from ...storage.names import prefix_of
+from ...storage.state import State
 from ...storage.tables import check_encodable
 from ...transaction import Transaction
 from ..base.lazy import BOOL, LazyArray, together, where_true
 from ..base.manifest import Storage
+from ..base.regroup import Records
 from ..base.work import Work
 from . import describing, encoding, replacing
+from .appending import guard_past
 from .dataset import Dataset
 from .prepare import is_float_matrix, is_main_features
 
@@ -92,15 +95,27 @@ def _write_graphs(work: Work, tx: Transaction, dataset: Dataset, grown: set[str]
             tx.add_edges(name, np.empty((2, 0), np.int64), (new[0], new[1]) if graph.bipartite else max(new))
 
 
-def _update(work: Work, tx: Transaction, name: str, positions: LazyArray, values: LazyArray) -> None:
-    """Rows that are as they were are left alone, so that the plans over them stay fresh."""
-    table, count = work.db.table(name, io="pread"), 0
+def _changes(work: Work, state: State, name: str, positions: LazyArray, values: LazyArray) -> Iterator[Records]:
+    """The stored rows that differ, with their new values. The others stay, so that the plans over them stay fresh."""
+    table, record = work.db.table(name, io="pread"), state.tables[name]
+    is_target = record.meaning.role in (LABELS, *SUBSETS)
     is_old = positions.map(lambda chunk: chunk < len(table), BOOL)
     for ids, rows in together(where_true(is_old, positions), where_true(is_old, values)):
-        old, new = table[ids], times.as_stored(rows, name, tx._state.tables[name], values.origin)
-        if (differs := ((old != new) & ((old == old) | (new == new))).reshape(len(ids), -1).any(axis=1)).any():
-            tx.update(name, ids[differs], rows[differs])
-            count += int(differs.sum())
+        old, new = table[ids], times.as_stored(rows, name, record, values.origin)
+        differs = (old != new) & ((old == old) | (new == new))
+        is_news = differs & ~(np.abs(old - new) <= record.codec.max_error) if record.codec else differs
+        if is_news.any() and not is_target:
+            guard_past(work, f"{values.origin} would overwrite row {ids[np.nonzero(is_news)[0][0]]} of {name}")
+        if differs.any():
+            is_changed = differs.reshape(len(ids), -1).any(axis=1)
+            yield ids[is_changed], rows[is_changed]
+
+
+def _update(work: Work, tx: Transaction, name: str, positions: LazyArray, values: LazyArray) -> None:
+    count = 0
+    for ids, rows in _changes(work, tx._state, name, positions, values):
+        tx.update(name, ids, rows)
+        count += len(ids)
     if count:
         work.note(f"changed {count:,} rows of {name}")
 
@@ -132,6 +147,8 @@ def write(work: Work, dataset: Dataset, version: int) -> None:
                 check_encodable(name, Passes(chunks, rows.shape), codecs[name])
             else:
                 sum(map(len, chunks()))
+        for name in dataset.updates.keys() - dataset.dated:
+            sum(map(len, _changes(work, work.state, name, *dataset.updates[name])))
         return
 
     with bars(work.progress), work.db.write() as tx:

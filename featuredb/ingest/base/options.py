@@ -59,6 +59,7 @@ class ImportOptions:
         ("unlabelled", "classes", "values", "unchanged"), serves="labels that are numbers"
     )
     allow_leaks: bool = _option(bool, False)  # a permission, which is honoured where it is not needed too
+    change_past: bool = _option(bool, False, in_schema=False)  # another permission
     dangling: str | None = _option(DANGLING, serves="tables with links")
     id_column: bool | None = _option(bool, serves="tables of features or labels")
     text_ids: bool = _option(bool, False, serves="tables of ids")

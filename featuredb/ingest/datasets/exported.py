@@ -59,6 +59,7 @@ def read_folder(work: Work, folder: Folder) -> Dataset | None:
         ends = own_ends(name, are_two=sizes[0] != sizes[-1] or meaning.ends[:1] != meaning.ends[1:])
         dataset.counts |= {ends[0]: sizes[0], ends[1]: sizes[-1]}
         dataset.graphs[name] = EdgeList(integers(edge_pairs(arrays.pop(f"{name}/edge_index"))), *ends)
+        dataset.graphs[name].history = meaning.history
     for name, rows in arrays.items():
         graph, _, leaf = name.rpartition("/")
         is_by_edge = name not in manifest.tables or manifest.tables[name].is_per(EDGE, graph)
@@ -173,6 +174,7 @@ class _ParquetReader:
         if any(len(ids) < self._count for ids in part.ends):
             part.ends = list(map(self._checked_rows, ENDS, END_ROWS, types))
             part.are_stored_rows = True
+        part.history = meaning.history
         assemble(self._work, self.dataset, Parts(edges=[part]))
         if name in self.dataset.graphs and not self._work.append:
             self.dataset.graphs[name].is_undirected = meaning.is_undirected

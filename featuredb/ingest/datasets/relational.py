@@ -20,7 +20,7 @@ from ..base.words import plain_name
 from ..base.work import Work
 from ..formats.sheet import Sheet
 from ..schema.columns import Headings
-from ..schema.spec import Nodes
+from ..schema.spec import History, Nodes, Task
 
 ROLES = {"skip", "categorical", "time"}
 """Those that `columns=` may give, in each table that has the heading."""
@@ -151,7 +151,8 @@ def _proposed(work: Work, table: _KeyedTable, suggested: dict[int, _KeyedTable])
 
 def _specs(work: Work, sheets: dict[str, Sheet]) -> list[Any] | None:
     if work.described:
-        entries = {entry.type: entry for entry in work.described if isinstance(entry, Nodes)}
+        entries: dict[Any, Any] = {entry.type: entry for entry in work.described if isinstance(entry, Nodes)}
+        entries |= {entry.name: entry for entry in work.described if isinstance(entry, History | Task)}
         if len(entries) < len(work.described) or not sheets.keys() <= entries.keys():
             return None
         work.described = []
@@ -184,5 +185,5 @@ def read(work: Work, sheets: dict[str, Sheet]) -> Dataset | None:
         if not any(Headings(sheet).present([heading]) for sheet in sheets.values()):
             raise InvalidInputError(f"none of {', '.join(sheets)} has the column {heading!r}")
     dataset = Dataset()
-    add_described(work, dataset, [_with_said(work, spec) for spec in specs])
+    add_described(work, dataset, [_with_said(work, spec) if isinstance(spec, Nodes) else spec for spec in specs])
     return dataset

@@ -1,4 +1,4 @@
-"""One type's nodes, or one graph's edges, as a Parquet file with the ids that they had before import."""
+"""One type's nodes, one graph's edges or one task's seeds, as a Parquet file with their original ids."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ import featuredb
 from ... import schema
 from ..._arrays import among
 from ...errors import InvalidInputError
-from ...storage.meanings import CATEGORIES, EDGE, ID_MAP, NODE, SUBSETS
-from ...storage.names import CLASS_NAMES, RELATION_NAMES, leaf_of, table_name
+from ...storage.meanings import CATEGORIES, EDGE, ID_MAP, ITEM, NODE, SUBSETS, TASK
+from ...storage.names import CLASS_NAMES, RELATION_NAMES, leaf_of, prefix_of, table_name
 from ...storage.records import NodeTypeRecord
 from ...storage.state import State
 from ..assemble.dataset import own_ends
@@ -73,7 +73,8 @@ class _Export:
         for heading in meaning.headings if meaning.role == CATEGORIES else ():
             if (vocabulary := vocabulary_of(meaning.owner, heading)) in self.snapshot:
                 self._names_in(vocabulary)
-        names = {"y": table_name(meaning.owner, CLASS_NAMES), "edge_type": RELATION_NAMES}.get(leaf, "")
+        labelled = prefix_of(meaning.owner) if meaning.per == ITEM else meaning.owner  # a task's splits share names
+        names = {"y": table_name(labelled, CLASS_NAMES), "edge_type": RELATION_NAMES}.get(leaf, "")
         if names and names in self.snapshot and values.ndim == 1:
             texts = pa.array(self._names_in(names), pa.string())
             columns[leaf_of(names)] = _with_nulls(texts.take(pa.array(values, mask=values < 0)), len(rows))
@@ -113,6 +114,19 @@ class _Export:
                 self._add_values(columns, name, rows)
             yield columns | {f"{role}_mask": pa.array(mask.has(rows)) for role, mask in masks.items()}
 
+    def seeds(self, name: str) -> Iterator[Columns]:
+        """Of one split of a task, in its order."""
+        listed = self.snapshot[name]
+        items = [own for own in self.tables if own != name]
+        self._check_rows(items, len(listed), "seeds")
+        known = IdMap(self.snapshot, self.tables[name].meaning.ids_of[0])
+        for start in range(0, max(1, len(listed)), self.step):
+            rows = np.arange(start, min(start + self.step, len(listed)))
+            columns = {"id": ids_or_nulls(known, listed[rows])}
+            for item in items:
+                self._add_values(columns, item, rows)
+            yield columns
+
     def edges(self, name: str) -> Iterator[Columns]:
         """By `e_id`, without the removed ones. Where some nodes have no id, the ends' rows stand beside their ids."""
         graph, none = self.state.graphs[name], np.empty((0, 2), INT64)
@@ -135,17 +149,21 @@ class _Export:
 
 
 def _owner(state: State, name: str) -> tuple[str, str] | None:
-    """NODE or EDGE, and the node type or graph whose file would hold it."""
+    """NODE, EDGE or ITEM, and the node type, graph or list of seeds whose file would hold it."""
     if name in state.graphs:
         return EDGE, name
     meaning = state.tables[name].meaning
     if meaning.per in (NODE, EDGE):
         return meaning.per, meaning.owner
-    return (NODE, meaning.owner) if meaning.role and name != RELATION_NAMES else None
+    listed = meaning.owner if meaning.per == ITEM else name
+    if state.tables[listed].meaning.role == TASK:
+        return ITEM, listed
+    is_of_type = meaning.role and meaning.owner in state.node_types and name != RELATION_NAMES
+    return (NODE, meaning.owner) if is_of_type else None
 
 
 def write_parquet(work: Work, snapshot: featuredb.Snapshot, path: Path | UrlPath, names: list[str] | None) -> None:
-    """No names mean all tables of the one node type, and a graph's name alone all of its tables too."""
+    """No names mean all tables of the one node type, and a graph's or a split's name alone all of its tables too."""
     state = snapshot._state
     for name in names or ():
         if _owner(state, name) is None:
@@ -160,12 +178,13 @@ def write_parquet(work: Work, snapshot: featuredb.Snapshot, path: Path | UrlPath
         found = ", ".join(owner or "the untyped nodes" for _, owner in owners) or "none"
         raise InvalidInputError(f"a Parquet file holds one type of node or one graph, not {found}; name its tables")
     ((per, owner),) = owners
-    if per == EDGE:
-        names = [owner, *(sorted(schema.tables_per(state, EDGE, owner)) if names == [owner] else names)]
+    if per != NODE:
+        names = [owner, *(sorted(schema.tables_per(state, per, owner)) if names == [owner] else names)]
     export = _Export(work, snapshot, names)
-    chunks = map(pa.table, export.edges(owner) if per == EDGE else export.nodes(owner))
+    chunks = map(pa.table, {NODE: export.nodes, EDGE: export.edges, ITEM: export.seeds}[per](owner))
     first = next(chunks)
-    described = first.schema.with_metadata({EXPORT_KEY: export.manifest.dumped()})
+    # Seeds come back through `Task`, as any table of them does.
+    described = first.schema if per == ITEM else first.schema.with_metadata({EXPORT_KEY: export.manifest.dumped()})
     with (
         finished(path) as file,
         work.bar(path.name, None) as bar,

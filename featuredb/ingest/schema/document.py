@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ from ..base import limits
 from ..base.faults import blaming
 from ..base.options import OPTIONS
 from ..sources.files import existing_file
-from .spec import Edges, Nodes
+from .spec import Edges, History, Nodes, Task
 
-_KINDS: dict[str, Any] = {"nodes": Nodes, "edges": Edges}
+_KINDS: dict[str, Any] = {"nodes": Nodes, "edges": Edges, "histories": History, "tasks": Task}
 
 
 @dataclass
@@ -80,5 +80,8 @@ def load(given: str | os.PathLike[str]) -> Document:
     for key, kind in _KINDS.items():
         for entry in entries if isinstance(entries := tree.get(key) or [], list) else [entries]:
             checked(entry, {own.name for own in fields(kind)}, f"an entry of {key}")
+            for own in fields(kind):
+                if own.default is MISSING and own.name not in {"source", *entry}:
+                    raise InvalidInputError(f"{path}: an entry of {key} needs {own.name}")
             document.entries.append(kind(**{**entry, "source": _beside(path, entry.get("source"))}))
     return document

@@ -1,4 +1,4 @@
-"""`Nodes` and `Edges`: what a table's columns mean."""
+"""`Nodes`, `Edges`, `History` and `Task`: what a table's columns mean."""
 
 from __future__ import annotations
 
@@ -116,6 +116,73 @@ class Edges:
             )
 
 
+@dataclass(frozen=True, eq=False)
+class _OfNodes:
+    """A table in which a node may have many rows. It adds no node."""
+
+    source: Any = field(repr=False)
+    _: KW_ONLY
+    name: str
+    type: str | None = None
+    id: Column
+    skip: Columns | None = None
+
+    def __post_init__(self) -> None:
+        names = [self.name] if self.type is None else [self.name, self.type]
+        _check_names(names, f"a name and a node type are text without a slash, not {names}")
+        if self.id is None or isinstance(self.id, bool):
+            raise InvalidInputError(f"{self.name!r} needs id, the column that says which node each row is for")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class History(_OfNodes):
+    """Values that change, with a row for each time that they do. A loader gives each sampled node its latest row at or
+    before its seed's time, as `batch[type].<name>`. `id`, `skip` and the other fields are as for `Nodes`.
+
+    Example:
+        History(balances, name="balance", type="user", id="user_id", time="valid_from")
+    """
+
+    time: Columns
+    """From when the row holds."""
+    features: Columns | None = None
+    """By default all other numbers."""
+    categorical: Columns | None = None
+    """Their codes are in `<name>_categories`."""
+    keep_precision: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.time is None:
+            raise InvalidInputError(f"the history {self.name!r} needs time, the column that says from when a row holds")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Task(_OfNodes):
+    """Seeds to predict for, which a loader takes as task=(name, split). `id`, `time`, `label`, `split` and `skip` are
+    as for `Nodes`, and all but `id` are inferred from headings.
+
+    Example:
+        Task(labels, name="churn", type="user", id="user_id", time="date", label="label", split="split")
+    """
+
+    time: Columns | None = None
+    label: Columns | None = None
+    split: Column | Mapping[str, Column] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_split(self.split)
+
+
+Spec = Nodes | Edges | History | Task
+
+
+def _check_split(split: Any) -> None:
+    if isinstance(split, Mapping) and not split.keys() <= SUBSETS.keys():
+        raise InvalidInputError(f"a split's masks are for train, val and test, not {list(split)}")
+
+
 def _check_names(names: Sequence[Any], message: str) -> None:
     if not all(isinstance(name, str) and name and "/" not in name for name in names):
         raise InvalidInputError(message)
@@ -124,15 +191,14 @@ def _check_names(names: Sequence[Any], message: str) -> None:
 def _check(spec: Nodes | Edges, layouts: tuple[str, ...]) -> None:
     if spec.layout not in (None, *layouts):
         raise InvalidInputError(f"layout is one of {', '.join(layouts)}, not {spec.layout!r}")
-    if isinstance(spec.split, Mapping) and not spec.split.keys() <= SUBSETS.keys():
-        raise InvalidInputError(f"a split's masks are for train, val and test, not {list(spec.split)}")
+    _check_split(spec.split)
     if isinstance(spec.tables, Mapping):
         _check_names(list(spec.tables), f"a table's name is text without a slash, not one of {list(spec.tables)}")
 
 
-def column_fields(spec: Nodes | Edges) -> dict[str, Any]:
+def column_fields(spec: Spec) -> dict[str, Any]:
     """Those that name columns, where they do."""
-    others = ("source", "type", "layout", "keep_precision", "dangling")
+    others = ("source", "name", "type", "layout", "keep_precision", "dangling")
     given = {role: value for role, value in vars(spec).items() if role not in others}
     given |= {role: list(given[role]) for role in ("links", "text") if given.get(role) is not None}
     return {role: value for role, value in given.items() if value is not None and not isinstance(value, bool)}
