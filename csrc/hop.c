@@ -81,26 +81,32 @@ static inline span within_bucket(hopper *self, const fdb_level *level, span buck
     return found;
 }
 
+/* The first level whose spans counting keeps for drawing. The lowest is quick to search again, unless that reads it. */
+static inline uint64_t first_kept(const hopper *self) { return !(self->base.pages.pool && self->graph->levels->offsets.file); }
+
 /* How many levels a visit looks its node up in. */
-static inline uint64_t searched(const fdb_hop *hop) {
-    return hop->spans && hop->pairs ? 1 : hop->graph->level_count + hop->graph->removed_count;
+static inline uint64_t searched(const hopper *self) {
+    return self->hop->spans && self->hop->pairs ? first_kept(self) : self->graph->level_count + self->graph->removed_count;
 }
 
 static inline void locate(hopper *self, uint64_t at) {
     const fdb_hop *hop = self->hop;
     const fdb_graph *graph = self->graph;
-    uint64_t node = (uint64_t)hop->nodes[at], all = graph->level_count + graph->removed_count, count = searched(hop);
-    span *kept = hop->spans ? (span *)hop->spans + place_of(hop, at) * (all - 1) : NULL;
+    uint64_t node = (uint64_t)hop->nodes[at], all = graph->level_count + graph->removed_count, count = searched(self);
+    uint64_t lowest = first_kept(self);
+    span *kept = hop->spans ? (span *)hop->spans + place_of(hop, at) * (all - lowest) : NULL;
     self->stored = self->removed = 0;
     for (uint64_t i = count; i < all; i++) {
-        span found = self->spans[i] = kept[i - 1];
+        span found = self->spans[i] = kept[i - lowest];
         *(i < graph->level_count ? &self->stored : &self->removed) += found.end - found.first;
     }
     for (uint64_t i = 0; i < count; i++) {
         const fdb_level *level = &graph->levels[i];
         uint64_t bucket = node >> level->shift;
         span found = {0, 0};
-        if (bucket < level->bucket_count) {
+        if (bucket < level->bucket_count && !level->offsets.file) {
+            found = (span){bucket, bucket + 1};
+        } else if (bucket < level->bucket_count) {
             found.first = *(const uint64_t *)item(self, &level->offsets, bucket, 8);
             found.end = *(const uint64_t *)item(self, &level->offsets, bucket + 1, 8);
             if (missed(self)) continue;
@@ -112,7 +118,7 @@ static inline void locate(hopper *self, uint64_t at) {
         }
         if (level->shift) found = within_bucket(self, level, found, (int64_t)node);
         self->spans[i] = found;
-        if (i && kept) kept[i - 1] = found;
+        if (i >= lowest && kept) kept[i - lowest] = found;
         *(i < graph->level_count ? &self->stored : &self->removed) += found.end - found.first;
     }
 }
@@ -122,7 +128,8 @@ static inline void prefetch_levels(const hopper *self, uint64_t at) {
     const fdb_hop *hop = self->hop;
     const fdb_graph *graph = self->graph;
     if (self->base.pages.pool || at + 2 * AHEAD >= hop->count) return;
-    for (const fdb_level *level = graph->levels; level < graph->levels + searched(hop); level++) {
+    for (const fdb_level *level = graph->levels; level < graph->levels + searched(self); level++) {
+        if (!level->offsets.file) continue;
         const uint64_t *offsets = (const uint64_t *)level->offsets.file->map;
         uint64_t near = (uint64_t)hop->nodes[at + AHEAD] >> level->shift;
         const uint64_t *far = offsets + min_u64((uint64_t)hop->nodes[at + 2 * AHEAD] >> level->shift, level->bucket_count);
@@ -393,7 +400,7 @@ static void draw_edges(visitor *base, uint64_t at) {
     uint64_t slots = (uint64_t)(hop->indptr[place + 1] - hop->indptr[place]), random = hop->states[place], count = 0;
     bool is_exact = reads_all(self);
     if (!hop->firsts && (is_exact ? slots > live : slots != wanted_of(live, rules))) { /* a file changed between the passes */
-        fdb_give_up(&base->pages, fdb_fail(FDB_CORRUPT, self->graph->levels->offsets.file, 0, &base->pages.job->fault));
+        fdb_give_up(&base->pages, fdb_fail(FDB_CORRUPT, self->graph->levels->edges.file, 0, &base->pages.job->fault));
         return;
     }
     if (hop->latest && slots) keep_times(self, place);

@@ -17,6 +17,7 @@ from .native import PAGE_BYTES, buffer, ffi, lib, page_ceil, pointer
 from .ops import Op
 from .readers import Backend
 from .source import Pieces, Source
+from .stats import Counters
 from .threads import Threads
 
 MAX_LEVELS: int = lib.FDB_MAX_LEVELS
@@ -37,7 +38,8 @@ class LevelFiles(NamedTuple):
     shift: int
     bucket_count: int
     edge_count: int
-    offsets: CheckedFile
+    offsets: CheckedFile | None
+    """None if each node has just one edge."""
     nodes: CheckedFile | None
     edges: CheckedFile
     times: CheckedFile | None = None
@@ -56,10 +58,13 @@ class NativeGraph:
         counts: tuple[int, int],
         backend: Backend,
         gap_bytes: float,
+        reads: Counters,
     ) -> None:
+        self.reads = reads
         self.label, self.width, self.backend, self.edges_path = label, width, backend, levels[0].edges.path
-        self.span_bytes = 16 * (len(levels) + len(removed) - 1)
-        """What a draw holds for each node, so that it looks it up in the later levels only once."""
+        is_first_kept = backend.io != "mmap" and levels[0].offsets is not None
+        self.span_bytes = 16 * (len(levels) + len(removed) - 1 + is_first_kept)
+        """What a draw holds for each node, so that it looks it up only once; see first_kept in csrc/hop.c."""
         files = [file for level in (*levels, *removed) for file in level[3:] if isinstance(file, CheckedFile)]
         sizes = [page_ceil(file.nbytes) // PAGE_BYTES for file in files]
         pieces = [Pieces(file, [size], [0]) for file, size in zip(files, sizes, strict=True)]
@@ -122,12 +127,14 @@ class Hop(Op):
         places: np.ndarray | None = None,
         hidden: Hidden = NONE_HIDDEN,
         threads: Threads | None = None,
+        pool_bytes: int | None = None,
         **flags: bool,
     ) -> None:
         self.graph, self.nodes, self.places, self._hidden = graph, nodes, places, hidden
         self.counts, self.indptr = np.empty(len(nodes), np.int64), np.empty(len(nodes) + 1, np.int64)
         self._struct = ffi.new("fdb_hop *", {"graph": graph.struct, "count": len(nodes), **hidden.fields, **flags})
-        self._struct.pool_pages = POOL_BYTES // PAGE_BYTES // 2
+        self._pool_bytes = pool_bytes or POOL_BYTES
+        self._struct.pool_pages = self._pool_bytes // PAGE_BYTES // 2
         self._threads = threads
         self._held: dict[str, Any] = {}
         self.set(nodes=nodes, places=places, counts=self.counts, indptr=self.indptr)
@@ -155,20 +162,22 @@ class Hop(Op):
         own.nodes += first
         own.places += first
         own.count = end - first
-        own.pool_pages = max(POOL_BYTES // parts, _LEAST_POOL_BYTES) // PAGE_BYTES
+        own.pool_pages = max(self._pool_bytes // parts, _LEAST_POOL_BYTES) // PAGE_BYTES
         return part
 
     def run(self) -> None:
         """From disk, the nodes are divided among the threads."""
-        parts = min(self._threads.readers, self._struct.count // _THREADED_NODES + 1) if self._threads else 1
+        most = min(self._struct.count // _THREADED_NODES + 1, max(self._pool_bytes // _LEAST_POOL_BYTES, 2))
+        parts = min(self._threads.readers, most) if self._threads else 1
         if self.graph.pages.is_mapped or self.places is None or parts == 1:
-            return Job([self]).run(self.graph.backend)
+            return Job([self]).run(self.graph.backend, self.graph.reads)
         jobs = [Job([self._part(number, parts)]) for number in range(parts)]
         with contextlib.closing(Pipeline(self.graph.backend, parts, self._threads)) as pipeline:
             for job in jobs:
                 pipeline.push(job)
             for job in jobs:
                 pipeline.wait(job)
+                job.count(self.graph.reads)
                 job.check()
 
     def keep_spans(self) -> None:

@@ -139,15 +139,23 @@ class NeighborFeed(Feed):
     def close(self) -> None:
         vars(self).pop("stages", None)
 
+    def edge_bytes(self) -> int:
+        """What sampling a batch reads from disk, as measured so far."""
+        reads, histories = self.stages.neighborhoods.walk.reads, self.stages.histories
+        return round(reads.nbytes / max(reads.samples, 1) + (histories.bytes_per_sample if histories else 0))
+
     def notes(self) -> Iterator[str]:
         """For `explain`."""
         neighborhoods, _, attributes, window_bytes, *_ = self.stages
         graphs = neighborhoods.view.graphs
+        edges = f"{format_size(sum(graph._nbytes for graph in graphs.values()))} of edges"
         if not neighborhoods.walk.is_mapped:
             yield (
-                f"{format_size(sum(graph._nbytes for graph in graphs.values()))} of edges are sampled from disk, in a "
-                f"further {format_size(window_bytes)} of memory; those reads are not counted above"
+                f"{edges} are sampled from disk, {neighborhoods.walk.reads.samples:,} batches at a time, in a further "
+                f"{format_size(window_bytes)} of memory; the cost has their {format_size(self.edge_bytes())} a batch"
             )
+        elif graphs:
+            yield f"{edges} are mapped, so they are read at most once, into the page cache; the cost leaves that out"
         for key, route in neighborhoods.walk.routes.items():
             if route.relation.lacks_index:
                 yield (

@@ -27,6 +27,12 @@ class Histories:
         for row in {(row.owner, row.by): row for row in rows}.values():
             graph = neighborhoods.view.state.tables[row.table].meaning.owner
             self._relations[row] = neighborhoods.history(graph)
+        self._sample_count = 0
+
+    @property
+    def bytes_per_sample(self) -> float:
+        """What a search has read from disk, on average."""
+        return sum(relation.adjacency.bytes_read for relation in self._relations.values()) / max(self._sample_count, 1)
 
     def added_to(self, sample: Subgraph, seed_times: np.ndarray | None) -> Subgraph:
         """With each node's row of each history, or -1. Without times, that is its latest."""
@@ -40,5 +46,6 @@ class Histories:
             found[np.flatnonzero(is_reached)[edges.dst]] = edges.e_id
             arrays[row.owner, row.by] = found
             arrays[fetched_by(row)] = np.maximum(found, 0)
+        self._sample_count += 1
         words, spans = packed(arrays)
         return sample._replace(words=words, spans=spans)

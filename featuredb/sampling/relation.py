@@ -35,9 +35,11 @@ class Frontier(NamedTuple):
 
 
 class Allowance:
-    """The bytes that samples hold between them. The last ones leave when it is used up; the first never does."""
+    """The bytes that samples hold between them. The last ones leave when it is used up; the first never does.
+    `pool_bytes` is apart from those, for the pages that are being read."""
 
-    def __init__(self, nbytes: float, count: int) -> None:
+    def __init__(self, nbytes: float, count: int, pool_bytes: int) -> None:
+        self.pool_bytes = pool_bytes
         self._nbytes, self.used = nbytes, np.zeros(count, np.int64)
 
     def take(self, nbytes: Any) -> int:
@@ -137,7 +139,9 @@ class Relation:
         if len(frontiers) > 1 or self.lacks_index or not self.adjacency.is_mapped:
             places = stable_order(nodes)
             nodes = nodes[places]
-        hop = Hop(self._graph, nodes, places, self._hidden, threads, **flags)
+        hop = Hop(
+            self._graph, nodes, places, self._hidden, threads, allowance.pool_bytes if allowance else None, **flags
+        )
         hop.keep_spans()
         hop.count()
         return hop, list(itertools.accumulate(len(own.nodes) for own in frontiers))

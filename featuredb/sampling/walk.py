@@ -7,7 +7,7 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ _SAMPLE_BYTES = 4096  # of Python's objects, for each route and node type
 _GROWTH = 8
 _MAX_WINDOW = 4096
 _FIRST_LIST = 64
+_POOL_SHARE = 1 / 8  # of memory: the more samples go together, the less each one reads
+_LEAST_POOL_BYTES = 2 << 20
 _LIST_SHARE = 2  # seeds that wait for a window take at most half as much as it
 
 
@@ -134,6 +136,14 @@ class Growing(NamedTuple):
         return Subgraph(*packed(arrays), node_counts, {key: links.hop_counts for key, links in self.links.items()})
 
 
+@dataclass
+class WindowReads:
+    """Of the largest window so far, since windows grow to what memory allows."""
+
+    samples: int = 0
+    nbytes: int = 0
+
+
 @dataclass(frozen=True)
 class Walk:
     node_counts: Mapping[Any, int]
@@ -141,6 +151,10 @@ class Walk:
     replace: bool = False
     disjoint: bool = False
     induced: bool = False
+    reads: WindowReads = field(default_factory=WindowReads, compare=False)
+
+    def _bytes_read(self) -> int:
+        return sum(route.relation.adjacency.bytes_read for route in self.routes.values())
 
     @cached_property
     def is_mapped(self) -> bool:
@@ -255,8 +269,9 @@ class Walk:
         if self.is_mapped:
             yield from self.ahead(iter(starts), threads, threads.count, threads.count, memory_bytes)
             return
-        memory_bytes -= POOL_BYTES + CANDIDATE_BYTES * any(relation.lacks_index for relation in relations)
-        starts, waiting, size, failure = iter(starts), collections.deque[Start](), 1, None
+        pool_bytes = min(max(int(_POOL_SHARE * memory_bytes), _LEAST_POOL_BYTES), POOL_BYTES)
+        memory_bytes -= pool_bytes + CANDIDATE_BYTES * any(relation.lacks_index for relation in relations)
+        starts, waiting, size, failure = iter(starts), collections.deque[Start](), max(self.reads.samples, 1), None
         while True:
             try:
                 waiting.extend(itertools.islice(starts, 0 if failure else max(0, size - len(waiting))))
@@ -265,7 +280,10 @@ class Walk:
             if not waiting:
                 break
             window = list(itertools.islice(waiting, size))
-            for subgraph in self._window(window, allowance := Allowance(memory_bytes, len(window)), threads):
+            allowance, read_before = Allowance(memory_bytes, len(window), pool_bytes), self._bytes_read()
+            for subgraph in self._window(window, allowance, threads):
+                if len(allowance.used) >= self.reads.samples:
+                    self.reads.samples, self.reads.nbytes = len(allowance.used), self._bytes_read() - read_before
                 waiting.popleft()
                 yield subgraph
             fitting = int(0.95 * memory_bytes / allowance.used.mean())

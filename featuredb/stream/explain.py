@@ -35,7 +35,7 @@ class Explanation(dict[str, Any]):
                     f"; {table['hot_rows']:,} hot rows, ranked by {table['ranked_by']}, serve {table['hit_rate']:.0%}"
                 )
             lines.append(("table", text))
-        if self["method"] != "mapped":
+        if self["method"] != "mapped" or self["bytes_read"]:
             span = f"{self['batches']:,} batches" if self["batches"] != 1 else "a batch"
             lines.append(("cost", f"{span}: {_cost(self)}"))
         for other in self["alternatives"]:

@@ -286,3 +286,21 @@ def test_an_append_does_not_change_the_past_unless_told(shop, dry_run):
     import_data([Nodes(customers, type="customer")], shop, append=True, dry_run=dry_run)
     import_data(changes, shop, append=True, change_past=True)
     assert shop["customer/x"][3] == 99
+
+
+def test_explain_counts_the_edges_that_are_read(db):
+    rng = np.random.default_rng(0)
+    owners = rng.integers(0, 1000, 300_000)
+    sales = pd.DataFrame({"customer_id": owners, "amount": 1.0})
+    customers = Nodes(np.ones((1000, 1), np.float32), type="customer")
+    import_data([customers, Nodes(sales, type="sale", id=False, links={"customer_id": "customer"})], db)
+    seeds = "sale", rng.integers(0, len(sales), 5000)
+    loader = NeighborLoader(db, [1], seeds, batch_size=5000, io="pread", memory="8MiB")
+    (batch,) = loader
+    src, dst = batch["customer", "rev_customer_id", "sale"].edge_index
+    assert (batch["customer"].n_id[src].numpy() == owners[batch["sale"].n_id[dst]]).all() and len(src) == 5000
+    told = loader.explain()
+    edge_bytes = 8 * len(sales)  # the offsets are as large again, but each sale has one edge
+    assert (
+        0.9 * edge_bytes < told["edge_bytes_read"] < 1.3 * edge_bytes and told["bytes_read"] >= told["edge_bytes_read"]
+    )

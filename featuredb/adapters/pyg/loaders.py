@@ -229,6 +229,9 @@ class SamplingLoader(StreamEpochs):
     def explain(self) -> Explanation:
         """How it reads, what an epoch costs, and what other budgets would give. Print it, or use it as a dict."""
         told = super().explain()
+        told["edge_bytes_read"] = self._neighbor_feed.edge_bytes() * told["batches"]
+        for figures in (told, *told["alternatives"]):
+            figures["bytes_read"] += told["edge_bytes_read"]
         told["notes"] += self._neighbor_feed.notes()
         told["summarised_share"] = share = self._neighbor_feed.summarised_share()
         if share is not None and share < _WORTH_SUMMARISING:
