@@ -22,7 +22,8 @@ class BuildNative(build_ext):
         ext.sources = [str(bindings), *sorted(map(str, SOURCES.glob("*.c")))]
         ext.depends = sorted(map(str, SOURCES.glob("*.h")))
         ext.include_dirs = [str(SOURCES)]
-        ext.extra_compile_args = ["-std=gnu11", "-O3", "-ffp-contract=off", "-pthread", "-fvisibility=hidden"]
+        arithmetic = ["-ffp-contract=off", "-fno-math-errno"]  # the same bits everywhere, and square roots in vectors
+        ext.extra_compile_args = ["-std=gnu11", "-O3", *arithmetic, "-pthread", "-fvisibility=hidden"]
         ext.libraries = ["m"]
         ext.extra_link_args = ["-pthread"]
         super().build_extension(ext)

@@ -1,4 +1,4 @@
-/* featuredb's native core: checked reads and writes, row copies, packing, graph sampling and planning.
+/* featuredb's native core: checked reads and writes, row copies, packing, graph sampling, planning and training.
  *
  * This header is the whole interface, and cffi reads it too, so it holds plain declarations only.
  *
@@ -287,7 +287,11 @@ enum {
     FDB_OP_HOP,
     FDB_OP_WALK, /* a pointer to an fdb_sample */
     FDB_OP_LOAD, /* a pointer to an fdb_slice: reads the rows of it that the strips want */
-    FDB_OP_ADD   /* the same: adds those rows to the strips */
+    FDB_OP_ADD,  /* the same: adds those rows to the strips */
+    FDB_OP_REDEAL,    /* a pointer to an fdb_pool: sends each row toward the window in `first_due` */
+    FDB_OP_SEND_HOME, /* the same: puts the rows in its slots and its windows' inboxes in those of their ranges */
+    FDB_OP_ADVANCE,
+    FDB_OP_OVERLAY
 };
 
 /* An array of operations of one kind. */
@@ -538,6 +542,98 @@ typedef struct {
 /* Fills a strip whose counts and bounds are zero. The caller has checked every node. */
 void fdb_deal_edges(const int64_t *src, const int64_t *dst, const double *weights, uint64_t count, int64_t first_dst,
                     uint64_t slice_bits, uint64_t slice_count, fdb_strip *strip);
+
+/* Offers each of `query_count` queries its scores for `count` items, numbered from `first_id`. A query has a heap of its
+ * k best, which starts as scores of -infinity. Items must come in ascending order: of two with one score, the lower wins. */
+void fdb_keep_best(const float *scores, uint64_t query_count, uint64_t count, int64_t first_id, uint64_t k,
+                   float *best_scores, int64_t *best_ids);
+
+/* Orders each heap, best first. */
+void fdb_sort_best(uint64_t query_count, uint64_t k, float *best_scores, int64_t *best_ids);
+
+/* ---- Trainable rows --------------------------------------------------------------------------------- */
+
+/* Slot s has its weights at `weights + s * weight_stride`, and its optimiser's state likewise. */
+typedef struct {
+    float *weights, *state;
+    uint64_t columns, state_columns, weight_stride, state_stride;
+} fdb_parameters;
+
+enum { FDB_SGD, FDB_ADAGRAD, FDB_ROWWISE_ADAGRAD, FDB_ADAM };
+
+/* One step's rule. `rate` includes any decay or bias correction. The state of Adagrad is the sum of squares less
+ * `initial_sum`, and that of Adam is the means and then the squares' means, so that a new row's is all zeros. */
+typedef struct {
+    int kind;
+    float rate, eps, initial_sum;
+    float mean_gain, square_gain; /* one less each of Adam's betas */
+} fdb_update;
+
+void fdb_copy_weights(const fdb_parameters *parameters, const int64_t *slots, uint64_t count, float *out);
+
+/* Sums the gradients of each slot in their order, updates it once, and adds one to `*steps`. If the squared length of a
+ * sum is not finite, it changes nothing and returns -EDOM, with that slot's position in `*bad`. The bits are the same at
+ * every SIMD level. */
+int fdb_apply_gradients(const fdb_parameters *parameters, const fdb_update *update, const int64_t *slots,
+                        const float *gradients, uint32_t count, uint64_t *steps, uint64_t *bad);
+
+/* When a row is next needed: in a window below FDB_MAX_WINDOWS, or in none. */
+enum { FDB_MAX_WINDOWS = 250, FDB_NEVER = 254, FDB_VACANT = 255 };
+
+/* Sets the bit of each id, and returns how many were clear. */
+uint64_t fdb_mark_distinct(const int64_t *ids, uint64_t count, uint64_t *bits);
+
+/* For the windows from last to first: `next` gets each id's entry in `due`, which then becomes `window`. */
+void fdb_find_next_uses(const int64_t *ids, uint64_t count, uint8_t window, uint8_t *due, uint8_t *next);
+
+/* Records, densely packed in a chain of blocks. A record is a row's int64 id, its weights and its state. */
+typedef struct {
+    uint64_t count;
+    uint32_t first_block, last_block;
+} fdb_inbox;
+
+/* The rows of a table in training. Each is in one place: a slot, an inbox, or else still the table. There is an inbox
+ * for each window, and after those one for each range of rows, which is their home. After a failure in any operation
+ * but an overlay, rows may be lost. */
+typedef struct {
+    uint64_t row_count, weight_bytes, state_bytes;
+    const fdb_source *weights, *state; /* `state` may be shorter, or NULL; the rest is zeros */
+    uint8_t *first_due;                /* for each row, as fdb_find_next_uses leaves it */
+    uint64_t *moved;                   /* a bit for each row that has left the table */
+
+    uint64_t slot_count;
+    uint8_t *slots; /* weights, then state */
+    int64_t *ids;   /* these four are by slot */
+    uint8_t *due;   /* FDB_VACANT at first */
+    uint8_t *used;  /* the last window that was given the slot */
+    uint32_t *order;
+
+    uint64_t window_count, range_rows, range_count;
+    fdb_inbox *inboxes;
+    uint8_t *tails; /* a page for each inbox: its last, if that is not full, which the next write repeats */
+    fdb_file *scratch;
+    uint64_t block_bytes; /* whole pages. There are blocks for every row, and two more for each inbox */
+    uint32_t *next_block; /* chains the free blocks too, and starts as 1, 2, 3 and so on */
+    uint32_t free_block;
+} fdb_pool;
+
+/* Brings in a window's rows, and gives each id's slot. To make room it sends on those that are due last, but none that
+ * the window before uses: both windows' rows must fit together. */
+typedef struct {
+    fdb_pool *pool;
+    uint64_t window;
+    const int64_t *ids;
+    const uint8_t *next;
+    uint64_t count;
+    int64_t *slots;
+} fdb_advance;
+
+/* Copies the rows in a range's inbox to their places in that range's arrays. The inbox keeps them. */
+typedef struct {
+    const fdb_pool *pool;
+    uint64_t range;
+    uint8_t *weights, *state;
+} fdb_overlay;
 
 /* ---- Planning --------------------------------------------------------------------------------------- */
 

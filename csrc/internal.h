@@ -210,13 +210,15 @@ uint64_t *fdb_workspace(fdb_reader *reader, uint64_t count);
 /* Gives a large one back, so that an idle reader holds little. */
 void fdb_trim_workspace(fdb_reader *reader);
 
-/* The operations: range.c, take.c, take_mapped.c, lane.c, hop.c, pass.c */
+/* The operations: range.c, take.c, take_mapped.c, lane.c, hop.c, pass.c, pool.c */
 int fdb_read_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job);
 /* If these rows lie together in one file, reads their pages into `buffer`, which is from fdb_map_private, and checks
  * them there. That spares a sort and a copy. `*rows` is then the first of them, and is otherwise left alone. */
 int fdb_read_as_they_lie(fdb_reader *reader, const fdb_source *source, uint64_t first_row, uint64_t count, uint8_t *buffer,
                          const uint8_t **rows, fdb_job *job);
 int fdb_write_ranges(fdb_reader *reader, const fdb_range *ranges, uint64_t count, fdb_job *job);
+/* A `consume` that only checks every page. */
+int fdb_check_extent(const task *work, const extent *read, fdb_fault *fault);
 void fdb_widen_integers(const fdb_widen *widen);
 int fdb_run_walk(fdb_reader *reader, fdb_sample *sample, fdb_job *job);
 int fdb_deal_rows(const fdb_deal *deal);
@@ -224,6 +226,8 @@ void fdb_squeeze_words(const fdb_squeeze *squeeze);
 void fdb_restore_words(const fdb_squeeze *squeeze);
 int fdb_run_take(fdb_reader *reader, const fdb_take *take, fdb_job *job);
 int fdb_take_rows(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
+/* As a take without a codec or hot rows, but row i goes to `out + places[i] * stride`. */
+int fdb_take_to_places(fdb_reader *reader, const fdb_take *take, const uint32_t *places, uint64_t stride, fdb_job *job);
 /* `workspace` is two words for each row, or NULL for the reader's own. */
 int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspace, fdb_job *job);
 int fdb_take_mapped(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished, fdb_job *job);
@@ -232,6 +236,20 @@ int fdb_take_from_lane(fdb_reader *reader, const fdb_lane_take *wanted, fdb_job 
 int fdb_run_hop(fdb_reader *reader, const fdb_hop *hop, fdb_job *job);
 int fdb_load_slice(fdb_reader *reader, fdb_slice *slice, fdb_job *job);
 int fdb_add_slice(fdb_reader *reader, fdb_slice *slice, fdb_job *job);
+int fdb_redeal_rows(fdb_reader *reader, fdb_pool *pool, fdb_job *job);
+int fdb_send_rows_home(fdb_reader *reader, fdb_pool *pool, fdb_job *job);
+int fdb_advance_window(fdb_reader *reader, const fdb_advance *advance, fdb_job *job);
+
+/* inbox.c */
+static inline uint64_t slot_bytes_of(const fdb_pool *pool) { return pool->weight_bytes + pool->state_bytes; }
+static inline uint64_t record_bytes_of(const fdb_pool *pool) { return sizeof(int64_t) + slot_bytes_of(pool); }
+static inline uint64_t block_rows_of(const fdb_pool *pool) { return pool->block_bytes / record_bytes_of(pool); }
+/* Appends to each inbox i the slots that `order` lists from bounds[i] up to bounds[i + 1]. */
+int fdb_post_slots(fdb_reader *reader, fdb_pool *pool, const uint64_t *bounds, fdb_job *job);
+/* Moves an inbox's first `count` records, which are whole blocks or all of it, to the slots that `order` lists. It sets
+ * their ids, and frees their blocks. */
+int fdb_collect_records(fdb_reader *reader, fdb_pool *pool, fdb_inbox *inbox, uint64_t count, fdb_job *job);
+int fdb_overlay_range(fdb_reader *reader, const fdb_overlay *overlay, fdb_job *job);
 
 static inline uint64_t patched_row(const fdb_source *source, uint64_t row) {
     uint64_t bit = row & source->patch_mask;

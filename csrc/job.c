@@ -50,13 +50,18 @@ ONE_BY_ONE(walk_all, fdb_sample *, fdb_run_walk(reader, *item, job))
 ONE_BY_ONE(hop_all, fdb_hop, fdb_run_hop(reader, item, job))
 ONE_BY_ONE(load_all, fdb_slice *, fdb_load_slice(reader, *item, job))
 ONE_BY_ONE(add_all, fdb_slice *, fdb_add_slice(reader, *item, job))
+ONE_BY_ONE(redeal_all, fdb_pool *, fdb_redeal_rows(reader, *item, job))
+ONE_BY_ONE(send_home_all, fdb_pool *, fdb_send_rows_home(reader, *item, job))
+ONE_BY_ONE(advance_all, fdb_advance, fdb_advance_window(reader, item, job))
+ONE_BY_ONE(overlay_all, fdb_overlay, fdb_overlay_range(reader, item, job))
 
 static operation *const OPERATIONS[] = {
     [FDB_OP_READ] = read_all,       [FDB_OP_WRITE] = write_all,     [FDB_OP_TAKE] = take_all,
     [FDB_OP_FILL] = fill_all,       [FDB_OP_PACK] = pack_all,       [FDB_OP_LANE_TAKE] = lane_take_all,
     [FDB_OP_DEAL] = deal_all,       [FDB_OP_COPY] = copy_all,       [FDB_OP_SQUEEZE] = squeeze_all,
     [FDB_OP_RESTORE] = restore_all, [FDB_OP_HOP] = hop_all,         [FDB_OP_WALK] = walk_all,
-    [FDB_OP_LOAD] = load_all,       [FDB_OP_ADD] = add_all,
+    [FDB_OP_LOAD] = load_all,       [FDB_OP_ADD] = add_all,         [FDB_OP_REDEAL] = redeal_all,
+    [FDB_OP_ADVANCE] = advance_all, [FDB_OP_OVERLAY] = overlay_all, [FDB_OP_SEND_HOME] = send_home_all,
 };
 
 int fdb_run(fdb_reader *reader, fdb_job *job) {

@@ -34,7 +34,7 @@ static bool next_in_place(task *base, extent *read) {
     return true;
 }
 
-static int check_pages(const task *base, const extent *read, fdb_fault *fault) {
+int fdb_check_extent(const task *base, const extent *read, fdb_fault *fault) {
     (void)base;
     for (uint64_t at = 0; at < read->nbytes; at += PAGE) {
         int status = fdb_check_page(read->file, (read->offset + at) / PAGE, read->buffer + at, fault);
@@ -45,7 +45,7 @@ static int check_pages(const task *base, const extent *read, fdb_fault *fault) {
 
 static int consume_range(const task *base, const extent *read, fdb_fault *fault) {
     const fdb_range *range = read->context;
-    int status = check_pages(base, read, fault);
+    int status = fdb_check_extent(base, read, fault);
     if (status) return status;
     const uint8_t *from = read->buffer + (range->offset + read->first) % PAGE;
     memcpy(landing(range) + read->first, from, read->last - read->first);
@@ -100,7 +100,7 @@ int fdb_read_as_they_lie(fdb_reader *reader, const fdb_source *source, uint64_t 
     uint64_t offset = row_offset(piece, first_row, source->row_bytes), skew = offset % PAGE;
     fdb_range pages = {piece->file, offset - skew, page_ceil(skew + count * source->row_bytes), 0, buffer};
     *rows = buffer + skew;
-    range_task work = {{.next = next_in_place, .consume = check_pages, .longest_bytes = EXTENT_BYTES,
+    range_task work = {{.next = next_in_place, .consume = fdb_check_extent, .longest_bytes = EXTENT_BYTES,
                         .about_bytes = pages.nbytes},
                        &pages, &pages + 1, 0};
     return fdb_pump(reader, &work.base, job);

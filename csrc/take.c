@@ -16,6 +16,7 @@ typedef struct {
     uint8_t *scanned_out;
     uint64_t out_bytes;   /* of a row */
     uint64_t *unfinished; /* as in a copier */
+    const uint32_t *places; /* or NULL: where in the output each position's row goes */
 } row_task;
 
 static inline uint64_t row_of(const row_task *self, uint64_t at) { return self->entries[at] >> self->shift; }
@@ -76,7 +77,8 @@ static bool next_of_rows(task *base, extent *read) {
 }
 
 static inline uint8_t *target_of(const row_task *self, uint64_t at) {
-    return self->out + place_of(self, at) * self->out_bytes;
+    uint64_t place = place_of(self, at);
+    return self->out + (self->places ? self->places[place] : place) * self->out_bytes;
 }
 
 static void add_to_cache(const row_task *self, const extent *read) {
@@ -152,6 +154,7 @@ static int start(row_task *self, uint64_t *workspace, const fdb_take *take, bool
     self->cache = NULL;
     self->out_bytes = taken_row_bytes(take);
     self->unfinished = NULL;
+    self->places = NULL;
     if (bit_length(source->pieces[source->piece_count].first_row) + self->shift > 64) return -EOVERFLOW;
 
     uint64_t count = 0, place = 0, hits = 0, skip_rows = closes_up ? source->skip_rows : 0;
@@ -202,6 +205,16 @@ int fdb_take_rows(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished
     if ((status = fdb_pump(reader, &work.base, job))) return status;
     job->counters.rows += take->count;
     return 0;
+}
+
+int fdb_take_to_places(fdb_reader *reader, const fdb_take *take, const uint32_t *places, uint64_t stride, fdb_job *job) {
+    row_task work;
+    int status = start(&work, fdb_workspace(reader, 2 * take->count), take, false, job);
+    if (status) return status;
+    work.places = places;
+    work.out_bytes = stride;
+    sort_entries(&work);
+    return fdb_pump(reader, &work.base, job);
 }
 
 int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspace, fdb_job *job) {

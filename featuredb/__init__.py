@@ -17,6 +17,7 @@ from .errors import (
 from .graph import Graph, Sample
 from .io.backend import probe
 from .io.stats import PlanStats, Stats, StreamStats
+from .passes.top import TopK
 from .plan.handle import Plan
 from .plan.replay import Epoch
 from .remote.pruning import Pruned, prune
@@ -65,6 +66,7 @@ __all__ = [
     "StreamStats",
     "Table",
     "TableSchema",
+    "TopK",
     "Transaction",
     "open",
     "probe",

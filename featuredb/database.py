@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -20,11 +21,13 @@ from .errors import InvalidInputError, NotFoundError
 from .graph import Graph
 from .io.backend import check_io
 from .io.threads import Threads
-from .passes.propagation import propagate
+from .passes.propagation import check_out, propagate
+from .passes.top import Scorer, TopK
 from .plan import manage
 from .plan.build import check_options
 from .plan.handle import Plan
 from .remote.pushing import Pushed, push
+from .schema import UNTYPED
 from .snapshot import Names, Snapshot
 from .storage import edits, indexes, merging, temporary, verify
 from .storage.meanings import Propagation
@@ -32,6 +35,7 @@ from .storage.records import Origin, TagRecord
 from .storage.state import State
 from .storage.store import Store, check_name
 from .storage.writing import Staging
+from .stream.options import scratch_folder
 from .table import Table
 from .transaction import Transaction, transaction
 
@@ -259,6 +263,55 @@ class Database(Names):
             )
             tx._put_propagated(made, Propagation(table, graph, norm, int(hops or len(made)), bool(self_loops), weight))
         return self.table([*made][-1])
+
+    def top_k(
+        self,
+        queries: str | ArrayLike,
+        table: str,
+        k: int,
+        *,
+        ids: ArrayLike | None = None,
+        exclude: str | Sequence[str] | None = None,
+        out: str | None = None,
+        replace: bool = False,
+        memory: Size = "10%",
+        progress: bool | None = None,
+    ) -> TopK:
+        """For each query, the `k` rows of `table` whose inner product with it is highest: their `ids` and `scores`,
+        best first. The search is exact, in float32, and a tie goes to the lower id.
+
+        `queries` is a table's name, and `ids` picks its rows; or it is a matrix, and `ids` says which node each row is.
+        `exclude` names graphs, or masks of their edges, whose pairs are left out. With `out`, the results are written
+        as that table and as `out + "_score"`, which may exist only if `replace` is set, and their handles are returned.
+
+        It reads `table` once for each `memory` of queries. `progress` is as for `propagate`.
+
+        Raises:
+            InvalidInputError: the columns differ, a value is not finite, or a graph joins other nodes.
+
+        Example:
+            ids, scores = db.top_k("x", "x", 5, ids=[3, 1], exclude="graph")
+        """
+
+        def scorer(state: State) -> Scorer:
+            scratch = scratch_folder(self.path, None) or Path(tempfile.gettempdir())
+            return Scorer(self._store.data, scratch, state, queries, table, k, ids, exclude)
+
+        if out is None:
+            if replace:
+                raise InvalidInputError("replace is for the tables that out= names")
+            with bars(progress), self.snapshot() as held:
+                return scorer(held._state).arrays(memory)
+        if ids is not None or not isinstance(queries, str):
+            raise InvalidInputError("out= has a row for every row of a table, so it takes neither ids= nor a matrix")
+        with bars(progress), self.write() as tx:
+            names = [check_out(tx._state, out, replace), check_out(tx._state, f"{out}_score", replace)]
+            search = scorer(tx._state)
+            made = dict(zip(names, search.tables(tx._staging, memory), strict=True))
+            tx._put_derived(made, search.sources, dict.fromkeys(names, search.query_type))
+            if search.query_type is not None and search.item_type is not None:
+                tx.declare(out, ids_of=search.item_type or UNTYPED)
+        return TopK(*map(self.table, names))
 
     def temporary_folder(self) -> AbstractContextManager[Path]:
         """A folder for what you derive from the store and need only for a while. It is removed on exit; after a kill,

@@ -1,4 +1,4 @@
-"""The planner's native loops, on arrays. csrc/fdb.h has their contracts."""
+"""The native loops of the planner and of top-k, on arrays. csrc/fdb.h has their contracts."""
 
 from __future__ import annotations
 
@@ -100,3 +100,15 @@ def narrow(values: np.ndarray, width: int, out: np.ndarray | None = None) -> np.
     assert len(out) == len(values) * width + 8
     lib.fdb_narrow(pointer(values, "int64_t"), len(values), width, pointer(out))
     return out[:-8]
+
+
+def keep_best(scores: np.ndarray, first_id: int, best_scores: np.ndarray, best_ids: np.ndarray) -> None:
+    """Offers each query its row of `scores`."""
+    assert best_scores.shape == best_ids.shape and len(scores) == len(best_ids)
+    heaps = best_ids.shape[1], pointer(best_scores, "float"), pointer(best_ids, "int64_t")
+    lib.fdb_keep_best(pointer(scores, "float"), *scores.shape, first_id, *heaps)
+
+
+def sort_best(best_scores: np.ndarray, best_ids: np.ndarray) -> None:
+    assert best_scores.shape == best_ids.shape
+    lib.fdb_sort_best(*best_ids.shape, pointer(best_scores, "float"), pointer(best_ids, "int64_t"))

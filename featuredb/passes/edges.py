@@ -95,20 +95,23 @@ class Inflow:
             yield chunk.at(self.kept.read_into(np.empty(count, bool), done)) if self.kept else chunk
             done += count
 
-    def _in_order(self, name: str, table: TableRecord) -> Iterator[np.ndarray]:
+    def _in_order(self, name: str, table: TableRecord, scratch: Path | None = None) -> Iterator[np.ndarray]:
         """The table's values for each chunk of the edges."""
-        lookup = Lookup(self.folder, name, table, self.graph.num_edges)
+        lookup = Lookup(self.folder, name, table, self.graph.num_edges, scratch)
         for chunk in self._edges():
             lookup.ask(chunk.e_id)
         return lookup.answers()
 
-    def keep(self, masks: Sequence[tuple[str, TableRecord] | np.ndarray]) -> None:
-        """Leaves only the edges that one of the masks allows. They are by edge id. It comes before `weigh`."""
+    def keep(self, masks: Sequence[tuple[str, TableRecord] | np.ndarray], scratch: Path | None = None) -> None:
+        """Leaves only the edges that one of the masks allows. They are by edge id. It comes before `weigh`. `scratch`
+        is for a store that may be read-only."""
         columns = [
-            self._in_order(*mask) if isinstance(mask, tuple) else map(mask.take, (own.e_id for own in self._edges()))
+            self._in_order(*mask, scratch)
+            if isinstance(mask, tuple)
+            else map(mask.take, (own.e_id for own in self._edges()))
             for mask in masks
         ]
-        kept = Spool(self.folder)
+        kept = Spool(scratch or self.folder)
         for flags in zip(*columns, strict=True):
             kept.append(np.any(flags, axis=0))
         self.kept = kept

@@ -92,10 +92,11 @@ def serves(graph: GraphRecord, times: Times, weight: IndexedTable | None) -> boo
 class Lookup:
     """A table's rows for chunks of scattered ids, in one pass over the table. Ask for all, then take the answers."""
 
-    def __init__(self, folder: Path, name: str, table: TableRecord, id_count: int) -> None:
-        self._folder, self._rows, self._count = folder, Rows(folder, name, table, "auto"), id_count // BUCKET_IDS + 1
-        self._step, self._orders = table.rows // self._count + 1, Spool(folder)
-        self._asked = Buckets(folder, np.min_scalar_type(self._step), self._count)
+    def __init__(self, folder: Path, name: str, table: TableRecord, id_count: int, scratch: Path | None = None) -> None:
+        self._scratch = scratch or folder
+        self._rows, self._count = Rows(folder, name, table, "auto"), id_count // BUCKET_IDS + 1
+        self._step, self._orders = table.rows // self._count + 1, Spool(self._scratch)
+        self._asked = Buckets(self._scratch, np.min_scalar_type(self._step), self._count)
         self._starts: list[int] = []
 
     def ask(self, ids: np.ndarray) -> None:
@@ -105,7 +106,7 @@ class Lookup:
         self._starts.append(self._orders.append(order))
 
     def answers(self) -> Iterator[np.ndarray]:
-        found = Buckets(self._folder, dtype := self._rows.record.numpy_dtype, len(self._starts))
+        found = Buckets(self._scratch, dtype := self._rows.record.numpy_dtype, len(self._starts))
         for bucket in range(self._count):
             ids = self._asked.read(bucket).astype(np.int64) + bucket * self._step
             self._rows.gather(ids, rows := np.empty(len(ids), dtype))
