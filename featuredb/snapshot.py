@@ -13,6 +13,7 @@ from ._sizes import Size
 from .delivery.batch import Request
 from .errors import CorruptionError, InvalidInputError
 from .graph import Graph
+from .passes.statistics import ColumnStatistics, column_statistics
 from .schema import Schema
 from .storage import blobs
 from .storage.records import blobs_in
@@ -103,6 +104,20 @@ class Names(abc.ABC):
             g = db.graph("graph")
         """
         return self._with_state(lambda state: Graph(self._store, name, state, io))
+
+    def statistics(self, table: str, until: Any = None) -> dict[str, ColumnStatistics]:
+        """The count, nulls, mean, deviation and quantiles, or the categories, of each column of `table`: by heading, or
+        else by its number. It takes one pass over the table, and leaves out erased nodes and removed edges.
+
+        With `until`, a date or a number, only the rows up to that time count. Rows that have no time all do.
+
+        Raises:
+            InvalidInputError: `until` is given, but the store has no times.
+
+        Example:
+            mean = [column.mean for column in db.statistics("x").values()]
+        """
+        return self._with_state(lambda state: column_statistics(self._store.data, state, table, until))
 
     def stream(
         self,

@@ -3,23 +3,47 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import dataclasses
 import json
+import math
 from collections.abc import Collection
 from typing import Any
+
+import numpy as np
 
 import featuredb
 
 from .display import add_command, counted, print_table, printable, size
 
 _ERASED = ["erased bytes until compact"]
+_LISTED_CATEGORIES = 3
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = add_command(
-        subparsers, "info", "list a store's nodes, tables, graphs, plans and tags", ["featuredb info g.fdb"], run
+        subparsers,
+        "info",
+        "list a store's nodes, tables, graphs, plans and tags",
+        ["featuredb info g.fdb", "featuredb info shop.fdb --columns sale/x --until 2025-01-01"],
+        run,
     )
     parser.add_argument("db", metavar="DB", help="the store")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--columns",
+        nargs="*",
+        metavar="TABLE",
+        help="read these tables, or all that were imported from headed columns, for each column's statistics",
+    )
+    parser.add_argument("--until", type=_time, metavar="TIME", help="count only the rows up to this date or number")
+
+
+def _time(text: str) -> int | float | str:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def _encoding(table: dict[str, Any]) -> str:
@@ -31,7 +55,7 @@ def _encoding(table: dict[str, Any]) -> str:
 
 def _table_row(name: str, table: dict[str, Any]) -> list[str]:
     remarks = [f"ids of {' and '.join(table['ids_of'])}"] if table["ids_of"] else []
-    remarks += ["time"] if table["role"] == "time" else []
+    remarks += [table["role"]] if table["role"] in ("time", "task") else []
     remarks += [f"dates in {table['unit']}"] if table["unit"] else []
     remarks += [f"derived from {' and '.join(table['derived_from'])}"] if table["derived_from"] else []
     remarks += [f"outdated by {' and '.join(table['outdated_by'])}"] if table["outdated_by"] else []
@@ -47,6 +71,7 @@ def _table_row(name: str, table: dict[str, Any]) -> list[str]:
 def _graph_row(name: str, graph: dict[str, Any]) -> list[str]:
     counts = [graph["num_nodes"]] if isinstance(graph["num_nodes"], int) else graph["num_nodes"]
     remarks = ["undirected"] if graph["undirected"] else []
+    remarks += ["a history"] if graph["history"] else []
     remarks += [] if graph["ends"] else ["unknown ends"]
     remarks += [counted(graph["levels"], "level")] if graph["levels"] > 1 else []
     remarks += [f"{removed:,} removed"] if (removed := graph["num_edge_ids"] - graph["num_edges"]) else []
@@ -107,15 +132,63 @@ def print_contents(info: dict[str, Any], only: Collection[str] | None = None) ->
             gap = "\n"
 
 
+def _statistics(db: featuredb.Database, names: list[str], until: Any) -> dict[str, dict[str, dict[str, Any]]]:
+    """In types that JSON takes, which has no NaN."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return list(map(plain, value))
+        return None if isinstance(value, float) and math.isnan(value) else value
+
+    tables = db.schema.tables
+    names = names or [name for name in tables if tables[name].headings and tables[name].role != "encoded text"]
+    return {
+        name: {
+            heading: {key: plain(value) for key, value in dataclasses.asdict(column).items()}
+            for heading, column in db.statistics(name, until).items()
+        }
+        for name in names
+    }
+
+
+def _column_row(name: str, heading: str, column: dict[str, Any], unit: str | None) -> list[str]:
+    def shown(value: float | None, is_date: bool) -> str:
+        if value is None:
+            return ""
+        return str(np.array(int(value), f"M8[{unit}]").astype("M8[D]")) if is_date else f"{value:.4g}"
+
+    figures = [shown(column["mean"], bool(unit)), "" if unit else shown(column["std"], False)]
+    figures += [shown(value, bool(unit)) for value in column["quantiles"]]
+    seen = sorted(((count, name) for name, count in (column["categories"] or {}).items() if count), reverse=True)
+    commonest = ", ".join(f"{category} ({count:,})" for count, category in seen[:_LISTED_CATEGORIES])
+    remark = f"{len(seen):,} categories: {commonest}" if seen else ""
+    return [name, heading, f"{column['count']:,}", f"{column['nulls']:,}", *figures, remark]
+
+
+def _print_statistics(info: dict[str, Any]) -> None:
+    rows = [["table", "column", "count", "nulls", "mean", "std", "least", "25%", "50%", "75%", "greatest", ""]]
+    for name, columns in info["statistics"].items():
+        unit = info["schema"]["tables"][name]["unit"]
+        rows += [_column_row(name, heading, column, unit) for heading, column in columns.items()]
+    print_table(rows, "<<>>>>>>>>><")
+
+
 def run(args: argparse.Namespace) -> int:
+    if args.until is not None and args.columns is None:
+        raise featuredb.InvalidInputError("--until is for the statistics of --columns")
     with featuredb.open(args.db) as db:
         info = db.info()
+        if args.columns is not None:
+            info["statistics"] = _statistics(db, args.columns, args.until)
     if args.json:
         print(json.dumps(info, indent=2))
         return 0
     contents = ", ".join(counted(len(info[f"{noun}s"]), noun) for noun in ("table", "graph", "plan"))
     print(f"{printable(str(info['path']))}: {contents}; commit {info['version']}, format {info['format']}")
-    if any(info[section] for section in ("tables", "graphs", "plans", "tags")):
+    if "statistics" in info:
+        print()
+        _print_statistics(info)
+    elif any(info[section] for section in ("tables", "graphs", "plans", "tags")):
         print()
         print_contents(info)
     return 0

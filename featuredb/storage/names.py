@@ -54,3 +54,8 @@ def ends_in_name(graph: str) -> tuple[str, str]:
     """The types of its sources and of its destinations. Nodes without a type have the type ""."""
     parts = graph.split("/")
     return (parts[0], parts[2]) if len(parts) == 3 else ("", "")
+
+
+def vocabulary_of(owner: str, heading: str) -> str:
+    """The table that names the codes of a categorical column."""
+    return table_name(owner, f"categories_{plain_name(heading)}")

@@ -26,3 +26,10 @@ def test_embeddings_are_exported_with_their_original_ids(run_example, tmp_path):
     assert float(run_example("embeddings.py").split()[-1]) > 0.9
     rows = pq.read_table(tmp_path / "embeddings.parquet").to_pylist()
     assert len(rows) == 4000 and np.mean([np.argmax(row["emb"]) == int(row["id"][5:]) % 4 for row in rows]) > 0.9
+
+
+def test_formula_1_exports_predictions_by_driver(run_example, real_data, tmp_path):
+    lines = run_example("formula1.py", real_data / "ergast-f1", "--epochs", "1").splitlines()
+    assert float(lines[0].split()[-1]) > 0.6 and lines[-1].endswith("past rate 0.679")
+    rows = pq.read_table(tmp_path / "driver-dnf.parquet").to_pandas()
+    assert len(rows) == 702 and rows["y"].sum() == 495 and rows["id"].max() == 824  # as RelBench's test table has
