@@ -18,7 +18,7 @@ from ..passes.propagation import check_out
 from ._inputs import Inputs
 from ._layers import prepared
 from ._run import Run
-from ._steps import ByNeighbourhood, Given, LayerGraph, ModelStep, States, Summed, by_row, in_order, unchanged
+from ._steps import Given, ModelStep, OverEdges, States, by_row, in_order
 from ._trial import Trial
 
 
@@ -39,18 +39,18 @@ def _results(names: Mapping[Any, str], states: States, counts: Mapping[str, int]
             raise NotFoundError(f"out names the node type {key!r}, but the node types are {list(states)}")
         if not counts[node_type]:
             raise InvalidInputError(f"there are no nodes to infer {name!r} for")
-        results[name] = by_row(f"writing {name}", unchanged, states[node_type])
+        results[name] = by_row(f"writing {name}", lambda h: h, states[node_type])
     if not names or len(results) < len(names):
         raise InvalidInputError(f"out must give a different name to each of some node types, not {names!r:.200}")
     return results
 
 
-def _tables_of(step: ModelStep) -> list[str | None]:
-    """What it reads of the store."""
-    if isinstance(step, Summed | ByNeighbourhood):
-        weights = step.relation.weights if step.takes_weights else None
-        return [step.relation.graph, weights, step.features if isinstance(step, ByNeighbourhood) else None]
-    return [step.table] if isinstance(step, Given) else []
+def _names_read(step: ModelStep) -> list[str]:
+    """The tables and the graph of the store that it reads."""
+    names: list[Any] = [step.table] if isinstance(step, Given) else []
+    if isinstance(step, OverEdges):
+        names = [step.relation.graph, *map(step.table_for, step.relation.tables), *step.relation.masks]
+    return [name for name in names if isinstance(name, str)]
 
 
 @torch.no_grad()
@@ -81,30 +81,22 @@ def infer_layers(
         Database(db)  # mode "a" would make a new store of a mistyped path
         db = Database(db, "a")
     with bars(progress), db.write() as tx:
-        state, staging = tx._state, tx._staging
-        for name in out.values() if isinstance(out, Mapping) else [out]:
-            check_out(state, name, replace)
-        inputs = Inputs(db, graph, isinstance(out, Mapping), weight, edge_attr)
+        state = tx._state
+        inputs = Inputs(db, "graph" if graph is None and not isinstance(out, Mapping) else graph)
+        inputs.choose_tables("weight", "edge_weight", weight)
+        inputs.choose_tables("edge_attr", "edge_attr", edge_attr)
         states = inputs.states(prepared(table, "table", device), dtype)
-        names = out if isinstance(out, Mapping) else {inputs.relation(None, out).dst: out}
         for label, layer in layers.items():
             states = add_layer(layer, label, states, inputs)
-        results = _results(names, states, inputs.counts)
-        inputs.check_edge_tables()
-        last_steps = list(results.values())
-        steps = in_order(last_steps)
-        readers: dict[LayerGraph, list[Summed | ByNeighbourhood]] = {}
-        for step in steps:
-            if isinstance(step, Summed | ByNeighbourhood):
-                readers.setdefault(step.relation, []).append(step)
-        masks = inputs.masks(readers, message_edges)
+        inputs.check_tables()
+        names = out if isinstance(out, Mapping) else {inputs.relation(None, out).dst: out}
+        results = _results({key: check_out(state, name, replace) for key, name in names.items()}, states, inputs.counts)
+        steps = in_order(results.values())
+        inputs.choose_edges([step.relation for step in steps if isinstance(step, OverEdges)], message_edges)
         given_bytes = sum(state.tables[step.table].nbytes for step in steps if isinstance(step, Given) and step.table)
         memory_bytes = parse_size(memory, "memory", given_bytes)
-        samples = Trial(db, inputs.counts, device, dtype).run(last_steps)
-        edges = {own: inputs.inflow(staging.folder, own, readers[own], masks[own]) for own in readers}
-        run = Run(last_steps, staging, state, inputs.counts, edges, samples, memory_bytes, device, Threads(threads))
-        made = dict(zip(results, run.tables(), strict=True))
-        sources = [name for step in steps for name in _tables_of(step) if name]
-        sources += [mask for own in masks.values() for mask in own if isinstance(mask, str)]
-        tx._put_derived(made, sources, {name: inputs.owners[step.node_type] for name, step in results.items()})
+        samples = Trial(db, inputs.counts, device, dtype).run(results.values())
+        run = Run(results, tx._staging, state, inputs.counts, samples, memory_bytes, device, Threads(threads))
+        sources = [name for step in steps for name in _names_read(step)]
+        tx._put_derived(run.tables(), sources, {name: inputs.owners[step.node_type] for name, step in results.items()})
     return {key: db.table(name) for key, name in out.items()} if isinstance(out, Mapping) else db.table(out)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import InvalidInputError, NotFoundError
 from ._inputs import Inputs
 from ._obstacles import check_modules
-from ._steps import ByNeighbourhood, GraphLayer, ModelStep, States, by_neighbourhood, by_row, ends_in, only
+from ._steps import ByNeighbourhood, LayerGraph, ModelStep, States, by_row, ends_in, inexact, only
 
 _KEYWORDS = frozenset({"n_id", "batch_size", "edge_weight", "edge_attr"})
 
@@ -90,33 +90,53 @@ def _signatures(layer: Any) -> list[inspect.Signature]:
     return found
 
 
-def layer_of(layer: Any, label: str) -> GraphLayer | None:
-    """None if it needs no second argument, and so goes row by row."""
+def _argument_names(layer: Any) -> set[str]:
+    names = {name for signature in _signatures(layer) for name in signature.parameters}
+    return names - layer.keywords.keys() if isinstance(layer, functools.partial) else names
+
+
+def _takes_edges(layer: Any, label: str) -> bool:
+    """If it needs no second argument, it goes row by row."""
     if not callable(layer):
         raise InvalidInputError(f"{label} is not callable")
     try:
-        signatures = _signatures(layer)
+        parameters = _signatures(layer)[0].parameters.values()
     except ValueError:  # one of torch's own, such as torch.relu
-        return None
-    names = {name for signature in signatures for name in signature.parameters}
-    if isinstance(layer, functools.partial):
-        names -= layer.keywords.keys()
-    parameters = signatures[0].parameters.values()
+        return False
     needed = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
     takes_any = not needed and any(p.kind == p.VAR_POSITIONAL for p in parameters)
-    if len(needed) < 2 and "edge_index" not in names and not takes_any:
-        return None
+    return len(needed) > 1 or takes_any or "edge_index" in _argument_names(layer)
+
+
+def by_neighbourhood(
+    layer: Any, label: str, relation: LayerGraph, inputs: tuple[ModelStep, ...], given: Collection[str] | None = None
+) -> ByNeighbourhood:
+    """`given` are the keywords that a model hands the layer. Otherwise it gets those that it names."""
+    keywords = _KEYWORDS.intersection(_argument_names(layer) if given is None else given)
     if not may_use_edge_features(layer):
-        names.discard("edge_attr")
-    return GraphLayer(label, layer, _KEYWORDS & names, _is_open_ended(signatures[-1]))
+        keywords -= {"edge_attr"}
+    if len(inputs) == 2 and getattr(layer, "add_self_loops", False):
+        cause = "it adds self-loops between sources and destinations, which joins nodes by their places in a batch"
+        raise inexact(label, f"{cause}; use add_self_loops=False")
+    is_open_ended = given is None and _is_open_ended(_signatures(layer)[-1])
+    for keyword, what, option in ("edge_weight", "weights", "weight"), ("edge_attr", "features", "edge_attr"):
+        if is_open_ended and keyword not in keywords and relation.tables[keyword]:
+            raise InvalidInputError(
+                f"{label} takes *args or **kwargs, so infer cannot tell whether it wants the {what} in "
+                f"{relation.tables[keyword]!r}; name its arguments, with {keyword} if it does, or pass {option}=None"
+            )
+    lacks_features = "edge_attr" in keywords and not relation.tables["edge_attr"]
+    if lacks_features and relation.tables["edge_weight"] and getattr(layer, "edge_dim", None) == 1:
+        raise InvalidInputError(
+            f"{label} has edge_dim=1, so it may want the weights in {relation.tables['edge_weight']!r} as its edge "
+            "features; name that table in edge_attr=, or pass weight=None"
+        )
+    relation.taken |= keywords
+    return ByNeighbourhood(label, relation.dst, inputs, relation, keywords, layer)
 
 
 def add_callable(
-    layer: Any,
-    label: str,
-    states: States,
-    inputs: Inputs,
-    take_apart: Callable[[ByNeighbourhood], ModelStep] | None = None,
+    layer: Any, label: str, states: States, inputs: Inputs, over_edges: Callable[..., ModelStep] = by_neighbourhood
 ) -> States:
     """The states after a callable, or after a dict of row-wise ones by node type."""
     if isinstance(layer, Mapping):
@@ -124,13 +144,11 @@ def add_callable(
         for key, own in layer.items():
             if key not in states:
                 raise NotFoundError(f"{label} names the node type {key!r}, but the node types are {list(states)}")
-            if layer_of(own, label):
+            if _takes_edges(own, label):
                 raise InvalidInputError(f"{label} must hold callables of x alone, but that of {key!r} takes more")
             states[key] = by_row(f"{label} for {key!r}", own, states[key])
         return states
-    reader = layer_of(layer, label)
-    if reader is None:
+    if not _takes_edges(layer, label):
         return {key: by_row(label, layer, step) for key, step in states.items()}
     relation = inputs.relation(None, label)
-    whole = by_neighbourhood(reader, relation, *ends_in(states, relation))
-    return only({relation.dst: take_apart(whole) if take_apart else whole}, states, label)
+    return only({relation.dst: over_edges(layer, label, relation, ends_in(states, relation))}, states, label)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from ..storage.rows import Rows
 from ..storage.state import State
 from ..storage.writing import Staging
 from ..stream.options import check_options
-from ._steps import ByNeighbourhood, ByRow, Given, LayerEdges, LayerGraph, ModelStep, Summed, in_order
+from ._steps import ByNeighbourhood, ByRow, Given, LayerGraph, ModelStep, OverEdges, Summed, in_order
 
 CHUNK_BYTES = 2 << 20  # of the widest state; a layer's temporaries are several times that
 LEAST_HUB_BYTES = 64 << 20
@@ -43,11 +43,10 @@ class Run:
     """One step at a time reads the edges. The row-wise steps after it take its rows as they come, and a state goes to
     disk only if a later step needs it."""
 
-    results: Sequence[ModelStep]
+    results: Mapping[str, ModelStep]
     staging: Staging
     state: State
     counts: Mapping[str, int]
-    edges: Mapping[LayerGraph, Inflow]
     samples: Mapping[ModelStep, Tensor]
     """The trial's rows of each step."""
     memory_bytes: int
@@ -55,7 +54,7 @@ class Run:
     threads: Threads
 
     def __post_init__(self) -> None:
-        steps = in_order(self.results)
+        steps = in_order(self.results.values())
         self._waiting = dict.fromkeys(step for step in steps if not isinstance(step, Given))
         self._stored: dict[ModelStep, TableRecord] = {}
         self._readers: dict[ModelStep, list[ModelStep]] = {step: [] for step in steps}
@@ -64,15 +63,32 @@ class Run:
                 self._stored[step] = self.state.tables[step.table]
             for earlier in step.inputs:
                 self._readers[earlier].append(step)
+        over_edges = [step for step in steps if isinstance(step, OverEdges)]
+        self._edges = {own: self._inflow(own, over_edges) for own in {step.relation for step in over_edges}}
 
-    def tables(self) -> list[TableRecord]:
+    def _inflow(self, relation: LayerGraph, steps: list[OverEdges]) -> Inflow:
+        """The edges for those of the steps that are over the relation."""
+        tables = self.state.tables
+        edges = Inflow(self.staging.folder, self.state.graphs[relation.graph], self.counts[relation.dst])
+        if relation.src == relation.dst:  # however its size was given
+            edges.graph = dataclasses.replace(edges.graph, bipartite=False)
+        if relation.masks:
+            edges.keep([(mask, tables[mask]) if isinstance(mask, str) else mask for mask in relation.masks])
+        weights = relation.tables["edge_weight"]
+        weighted = [step for step in steps if step.relation is relation and step.table_for("edge_weight")]
+        if weights and weighted:
+            needs_degrees = any(isinstance(step, Summed) and step.norm == "sym" for step in weighted)
+            edges.weigh(weights, tables[weights], may_be_negative=not needs_degrees)
+        return edges
+
+    def tables(self) -> dict[str, TableRecord]:
         """Those of the results."""
         for step in list(self._waiting):
-            if isinstance(step, Summed | ByNeighbourhood):
+            if isinstance(step, OverEdges):
                 self._store(step.inputs)
                 self._sweep(step.node_type, step)
-        self._store(self.results)
-        return [self._stored[step] for step in self.results]
+        self._store(self.results.values())
+        return {name: self._stored[step] for name, step in self.results.items()}
 
     def _store(self, steps: Iterable[ModelStep]) -> None:
         for step in steps:
@@ -80,7 +96,7 @@ class Run:
                 self._sweep(step.node_type, None)
 
     def _is_needed(self, step: ModelStep) -> bool:
-        return step in self.results or any(reader in self._waiting for reader in self._readers[step])
+        return step in self.results.values() or any(reader in self._waiting for reader in self._readers[step])
 
     def _rows(self, step: ModelStep) -> Rows:
         return Rows(self.staging.folder, step.label, self._stored[step], "auto")
@@ -151,9 +167,9 @@ class Run:
         for step in [step for step in self._stored if not self._is_needed(step)]:
             discard(self.staging, self._stored.pop(step))
 
-    def _edges_of(self, step: Summed | ByNeighbourhood) -> Inflow:
-        edges = self.edges[step.relation]
-        return edges if step.takes_weights else dataclasses.replace(edges, weights=None)
+    def _edges_of(self, step: OverEdges) -> Inflow:
+        edges = self._edges[step.relation]
+        return edges if "edge_weight" in step.keywords else dataclasses.replace(edges, weights=None)
 
     def _summed(self, step: Summed) -> Iterator[Tensor]:
         edges = dataclasses.replace(self._edges_of(step), loops=step.loops, loop_weight=step.loop_weight)
@@ -168,8 +184,8 @@ class Run:
 
     def _whole_strips(self, step: ByNeighbourhood) -> Iterator[Strip]:
         edge_bytes = max(map(self._row_bytes, (step, *step.inputs)))
-        if step.features:
-            edge_bytes += 4 * math.prod(self.state.tables[step.features].row_shape)
+        features = step.table_for("edge_attr")
+        edge_bytes += 4 * math.prod(self.state.tables[features].row_shape) if features else 0
         most = max(1, CHUNK_BYTES // edge_bytes)
         most_bytes = max(self.memory_bytes, LEAST_HUB_BYTES)
         held: list[Strip] = []
@@ -194,34 +210,34 @@ class Run:
             others, places = np.unique(src[~is_own], return_inverse=True)
             edges = np.stack([src, strip.dst]) - first
             edges[0, ~is_own] = places + len(own)
-            payload = {"edges": edges.astype(np.int32), "nodes": np.array([first, end])}
+            payload = {"edge_index": edges.astype(np.int32), "nodes": np.array([first, end])}
             if strip.weights is not None:
-                payload["weights"] = strip.weights
+                payload["edge_weight"] = strip.weights
             ids = {"x": np.concatenate([own, others])}
-            if step.features:
+            if step.table_for("edge_attr"):
                 ids["edge_attr"] = strip.e_id
             yield Request(ids, payload)
 
     def _by_neighbourhood(self, step: ByNeighbourhood) -> Iterator[Tensor]:
         tables = {"x": self._stored[step.inputs[0]]}
-        if step.features:
-            tables["edge_attr"] = self.state.tables[step.features]
+        features = step.table_for("edge_attr")
+        if features:
+            tables["edge_attr"] = self.state.tables[features]
         destinations = self._rows(step.inputs[-1])
         folder = self.staging.folder
-        state = State(0, tables, {"graph": self.edges[step.relation].graph})
+        state = State(0, tables, {"graph": self._edges[step.relation].graph})
         reading: dict[str, Any] = dict.fromkeys(("disk", "hot", "scratch", "device"))
         reading |= {"memory": self.memory_bytes, "device_memory": 0, "prefetch": 2, "io": "auto", "share": False}
         options = check_options(folder.parent, state, None, threads=self.threads, **reading)
         with Stream(folder, state, None, self._requests(step), options) as stream:
             for batch in stream:
-                first, end = batch.payload["nodes"].tolist()
-                given = {key: torch.tensor(array, device=self.device) for key, array in batch.payload.items()}
-                given |= {key: as_tensor(array).to(self.device) for key, array in batch.features.items()}
-                rows = [given["x"]]
+                first, end = batch.payload.pop("nodes").tolist()
+                edges = {key: torch.tensor(array, device=self.device) for key, array in batch.payload.items()}
+                edges |= {key: as_tensor(array).to(self.device) for key, array in batch.features.items()}
+                rows = [edges.pop("x")]
                 n_ids = [torch.tensor(batch.ids["x"], device=self.device)]
                 if len(step.inputs) == 2:
                     rows.append(as_tensor(_read(destinations, first, end)))
                     n_ids.append(torch.arange(first, end, device=self.device))
                 rows = [h.to(self.device, self.samples[own].dtype) for h, own in zip(rows, step.inputs, strict=True)]
-                edges = LayerEdges(given["edges"].long(), given.get("weights"), given.get("edge_attr"))
-                yield step.apply(rows, n_ids, edges, end - first)
+                yield step.apply(rows, n_ids, edges | {"edge_index": edges["edge_index"].long()}, end - first)

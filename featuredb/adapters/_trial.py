@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,19 +13,7 @@ from torch.overrides import TorchFunctionMode
 from .. import Database, InvalidInputError
 from .._arrays import as_tensor
 from ._obstacles import checking_calls
-from ._steps import (
-    ByNeighbourhood,
-    ByRow,
-    Forward,
-    Given,
-    LayerEdges,
-    LayerGraph,
-    ModelStep,
-    Summed,
-    TakenApart,
-    copied_for,
-    in_order,
-)
+from ._steps import ByNeighbourhood, ByRow, Forward, Given, LayerEdges, LayerGraph, ModelStep, Summed, in_order, inexact
 
 _NODES, _EDGES, _TARGETS = 48, 160, 5
 _LOOPS = 4  # all at node 0
@@ -104,23 +92,24 @@ class Trial:
             index = torch.randint(_NODES - 2, (2, _EDGES), generator=self._random)
             index[:, :_LOOPS] = 0
             index = index[:, index[1].argsort(stable=True)].to(self._device)
-            weights = None
-            if relation.weights is not None:
-                weights = 0.5 + torch.rand(_EDGES, generator=self._random).to(self._device)
+            edges = self._graphs[relation] = {"edge_index": index}
+            if relation.tables["edge_weight"]:
+                weights = edges["edge_weight"] = 0.5 + torch.rand(_EDGES, generator=self._random).to(self._device)
                 weights[index[0] == index[1]] = 0.75  # a GPU keeps any one of a repeated loop's
                 weights[-2:] = torch.tensor([0.1, 3.0])  # the few nodes' edges hold neither extreme
-            features = None if relation.features is None else self._like(relation.features, _EDGES, None)
-            self._graphs[relation] = LayerEdges(index, weights, features)
+            if relation.tables["edge_attr"]:
+                edges["edge_attr"] = self._like(relation.tables["edge_attr"], _EDGES, None)
         return self._graphs[relation]
 
     def _summed(self, step: Summed, sent: Tensor, own_scores: Tensor) -> Tensor:
         """In memory, with dense matrices."""
-        (src, dst), weights, _ = self._edges(step.relation)
+        edges = self._edges(step.relation)
+        src, dst = edges["edge_index"]
         counts = sent.new_zeros(_NODES, _NODES, dtype=torch.float32)
         counts.index_put_((dst, src), counts.new_ones(_EDGES), accumulate=True)
         matrix = counts
-        if step.takes_weights and weights is not None:
-            matrix = torch.zeros_like(counts).index_put_((dst, src), weights, accumulate=True)
+        if step.table_for("edge_weight"):
+            matrix = torch.zeros_like(counts).index_put_((dst, src), edges["edge_weight"], accumulate=True)
             if step.loops == "one":
                 matrix.diagonal().copy_((matrix.diagonal() / counts.diagonal()).nan_to_num(step.loop_weight))
         if step.loops == "one":
@@ -147,7 +136,7 @@ class Trial:
             if isinstance(step, ByNeighbourhood):
                 return step.apply(rows, list(map(self._n_id, step.inputs)), self._edges(step.relation), _NODES)
             if isinstance(step, Forward):
-                return step.apply(rows, {own: copied_for(rows[0], self._edges(own)) for own in step.relations})
+                return step.apply(rows, self._edges)
             assert isinstance(step, ByRow)
             out = step.apply(*rows)
         if not isinstance(out, Tensor) or out.shape[:1] != (_NODES,):
@@ -158,8 +147,8 @@ class Trial:
         if isinstance(step, ByRow):
             return step.apply(*(h[:_TARGETS].clone() for h in rows))
         edges = self._edges(step.relation)
-        is_theirs = edges.edge_index[1] < _TARGETS
-        src, dst = edges.edge_index[:, is_theirs]
+        is_theirs = edges["edge_index"][1] < _TARGETS
+        src, dst = edges["edge_index"][:, is_theirs]
         targets = torch.arange(_TARGETS, device=src.device)
         if len(rows) == 1:
             near, places = torch.cat([targets, src]).unique(return_inverse=True)
@@ -167,17 +156,15 @@ class Trial:
         else:  # descending, so that no source has its own number for its place
             near, places = (-src).unique(return_inverse=True)
             nodes = [-near, targets]
-        columns = [None if column is None else column[is_theirs] for column in edges[1:]]
-        theirs = LayerEdges(torch.stack([places[-len(src) :], dst]), *columns)
+        theirs = {name: column[is_theirs] for name, column in edges.items() if name != "edge_index"}
+        theirs["edge_index"] = torch.stack([places[-len(src) :], dst])
         n_ids = [self._n_id(earlier)[own] for earlier, own in zip(step.inputs, nodes, strict=True)]
         return step.apply([h[own] for h, own in zip(rows, nodes, strict=True)], n_ids, theirs, _TARGETS)
 
     def _checked(self, step: ModelStep, values: Mapping[ModelStep, Tensor]) -> Tensor:
         out = self._of_all(step, values)
-        if isinstance(step, TakenApart) and not _agree(out, self._of_all(step.whole, values)):
-            raise InvalidInputError(
-                f"{step.label} does not compute what its class does, so it cannot be inferred exactly"
-            )
+        if step.whole and not _agree(out, self._of_all(step.whole, values)):
+            raise inexact(step.label, "it does not compute what its class does")
         if not isinstance(step, ByRow | ByNeighbourhood):
             return out
         rows = [values[earlier] for earlier in step.inputs]
@@ -185,15 +172,15 @@ class Trial:
             few = self._of_few(step, rows)
         if isinstance(few, Tensor) and few.shape[:1] == (_TARGETS,) and _agree(few, out):
             return out
-        cause = "the other nodes, as a norm over the whole graph does, or on chance"
-        if isinstance(step, ByNeighbourhood):
-            cause = (
-                "more than the edges into a node: on its neighbours' degrees, on further hops, on the edges out of it "
-                "as with flow='target_to_source', on the other nodes, or on chance"
-            )
-        raise InvalidInputError(f"{step.label} cannot be inferred exactly: its result depends on {cause}")
+        if isinstance(step, ByRow):
+            raise inexact(step.label, "it depends on the other nodes, as a norm over the graph does, or on chance")
+        raise inexact(
+            step.label,
+            "it depends on more than the edges into a node: on its neighbours' degrees, on further hops, on the edges "
+            "out of it as with flow='target_to_source', on the other nodes, or on chance",
+        )
 
-    def run(self, results: Sequence[ModelStep]) -> dict[ModelStep, Tensor]:
+    def run(self, results: Iterable[ModelStep]) -> dict[ModelStep, Tensor]:
         """The rows of every step that the results need."""
         steps = in_order(results, with_wholes=True)
         samples: dict[ModelStep, Tensor] = {}

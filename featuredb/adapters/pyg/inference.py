@@ -19,20 +19,9 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 from ... import Database, InvalidInputError
 from .._inference import infer_layers
 from .._inputs import Inputs
-from .._layers import add_callable, label_of, labelled, layer_of, may_use_edge_features
+from .._layers import add_callable, by_neighbourhood, label_of, labelled, may_use_edge_features
 from .._obstacles import hooks_of
-from .._steps import (
-    ByNeighbourhood,
-    GraphLayer,
-    ModelStep,
-    States,
-    Summed,
-    by_neighbourhood,
-    by_row,
-    ends_in,
-    only,
-    taken_apart,
-)
+from .._steps import ByNeighbourhood, LayerGraph, ModelStep, States, Summed, by_row, ends_in, only, taken_apart
 from .traced import TracedModel, is_hetero
 
 
@@ -46,8 +35,8 @@ def _narrows(linear: Any) -> bool:
 
 
 def _summed(whole: ByNeighbourhood, *inputs: ModelStep, **how: Any) -> Summed:
-    is_averaged = type(whole.layer.call.aggr_module) is MeanAggregation  # type: ignore[attr-defined]
-    return Summed(whole.label, whole.node_type, inputs, whole.relation, whole.takes_weights, is_averaged, **how)
+    is_averaged = type(whole.layer.aggr_module) is MeanAggregation  # type: ignore[attr-defined]
+    return Summed(whole.label, whole.node_type, inputs, whole.relation, whole.keywords, is_averaged, **how)
 
 
 def _sage(whole: ByNeighbourhood, conv: SAGEConv) -> ModelStep:
@@ -123,18 +112,11 @@ def _is_stock(conv: Any) -> bool:
     return all(type(part) is Linear and not any(hooks_of(part)) for part in maps)
 
 
-def _call_in(model: BasicGNN, layer: Any, label: str) -> GraphLayer:
-    """As the model calls it. The model's class says what it hands on, whatever the layer would take."""
-    takes_features = model.supports_edge_attr and any(map(may_use_edge_features, model.convs))
-    takes = {"edge_weight": model.supports_edge_weight, "edge_attr": takes_features}
-    return GraphLayer(label, layer, frozenset(name for name in takes if takes[name]))
-
-
 def _model(whole: ByNeighbourhood, model: BasicGNN) -> ModelStep:
     (h,) = whole.inputs
     kept = []
     for number, (conv, norm) in enumerate(zip(model.convs, model.norms, strict=True), 1):
-        h = _take_apart(by_neighbourhood(_call_in(model, conv, label_of(conv, number)), whole.relation, h))
+        h = _over_edges(conv, label_of(conv, number), whole.relation, (h,), whole.keywords)
         if number < model.num_layers or model.jk_mode is not None:
             parts = (model.act, norm) if model.act_first else (norm, model.act)
             for part in (*parts, model.dropout):
@@ -150,17 +132,23 @@ def _check_forward(model: Any, kind: Any, label: str) -> None:
         raise InvalidInputError(f"{label} has a forward pass of its own; give its layers as a list of callables")
 
 
-def _take_apart(step: ByNeighbourhood) -> ModelStep:
-    """The step itself, unless it is a stock layer or model."""
-    layer: Any = step.layer.call
-    if isinstance(layer, BasicGNN) and len(step.inputs) == 1:
-        _check_forward(layer, BasicGNN, step.label)
-        step.relation.layers.remove(step.layer)
-        whole = by_neighbourhood(_call_in(layer, layer, step.label), step.relation, *step.inputs)
+def _handed_on(model: BasicGNN) -> list[str]:
+    """The model's class says what its layers get, whatever they would take."""
+    takes_features = model.supports_edge_attr and any(map(may_use_edge_features, model.convs))
+    takes = {"edge_weight": model.supports_edge_weight, "edge_attr": takes_features}
+    return [keyword for keyword in takes if takes[keyword]]
+
+
+def _over_edges(layer: Any, label: str, relation: LayerGraph, inputs: tuple, given: Any = None) -> ModelStep:
+    """As `by_neighbourhood`, but a stock layer or model is taken apart."""
+    if isinstance(layer, BasicGNN) and len(inputs) == 1:
+        _check_forward(layer, BasicGNN, label)
+        whole = by_neighbourhood(layer, label, relation, inputs, _handed_on(layer))
         return taken_apart(whole, _model(whole, layer))
-    if _is_stock(layer) and not step.features:
-        return taken_apart(step, _STOCK[type(layer)](step, layer))
-    return step
+    whole = by_neighbourhood(layer, label, relation, inputs, given)
+    if _is_stock(layer) and not whole.table_for("edge_attr"):
+        return taken_apart(whole, _STOCK[type(layer)](whole, layer))
+    return whole
 
 
 def _hetero_conv(convs: HeteroConv, label: str, states: States, inputs: Inputs) -> States:
@@ -168,11 +156,8 @@ def _hetero_conv(convs: HeteroConv, label: str, states: States, inputs: Inputs) 
     arriving: dict[str, list[ModelStep]] = {}
     for edge_type, conv in convs.convs.items():
         relation = inputs.relation(edge_type, label)
-        layer = layer_of(conv, f"the {type(conv).__name__} of {label} for {edge_type}")
-        if layer is None:
-            raise InvalidInputError(f"{label} has no layer of x and edge_index for {edge_type}")
-        step = _take_apart(by_neighbourhood(layer, relation, *ends_in(states, relation)))
-        arriving.setdefault(relation.dst, []).append(step)
+        conv_label = f"the {type(conv).__name__} of {label} for {edge_type}"
+        arriving.setdefault(relation.dst, []).append(_over_edges(conv, conv_label, relation, ends_in(states, relation)))
     made = {key: by_row(label, lambda *rows: group(list(rows), convs.aggr), *own) for key, own in arriving.items()}
     return only(dict(made), states, label)
 
@@ -181,13 +166,13 @@ def _add_layer(layer: Any, label: str, states: States, inputs: Inputs) -> States
     if isinstance(layer, HeteroConv):
         return _hetero_conv(layer, label, states, inputs)
     if is_hetero(layer):
-        return TracedModel(layer, label, inputs, _take_apart).states_after(states)
+        return TracedModel(layer, label, inputs, _over_edges).states_after(states)
     if type(layer) is HeteroDictLinear:
         maps = {key: functools.partial(lambda key, h: layer({key: h})[key], key) for key in states if key in layer.lins}
         return only({key: by_row(label, own, states[key]) for key, own in maps.items()}, states, label)
     if isinstance(layer, MessagePassing) and "edge_index_dict" in inspect.signature(layer.forward).parameters:
         raise InvalidInputError(f"{label} takes all edge types at once, so it cannot be inferred one type at a time")
-    return add_callable(layer, label, states, inputs, _take_apart)
+    return add_callable(layer, label, states, inputs, _over_edges)
 
 
 def infer(model: Any, db: Database | str | os.PathLike[str], out: str | dict[str, str], **options: Any) -> Any:

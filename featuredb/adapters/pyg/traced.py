@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,22 +16,10 @@ from torch_geometric.utils._trim_to_layer import TrimToLayer
 
 from ... import InvalidInputError, NotFoundError
 from .._inputs import Inputs
-from .._layers import layer_of
-from .._steps import (
-    ByNeighbourhood,
-    Forward,
-    GraphLayer,
-    LayerEdges,
-    LayerGraph,
-    ModelStep,
-    States,
-    by_neighbourhood,
-    by_row,
-    only,
-    taken_apart,
-)
+from .._steps import Forward, LayerGraph, ModelStep, States, by_row, copied_for, inexact, only, taken_apart
 
 _TRIMMED = ("x", "edge_index", "edge_attr")
+_OF_EDGES = ("edge_index", "edge_weight", "edge_attr")
 
 
 class _OfEdges(NamedTuple):
@@ -53,10 +41,8 @@ def _replace(old: Node, new: Any) -> None:
 class TracedModel:
     """`model` is a copy. Its graph is edited, while its `forward` stays as it was."""
 
-    def __init__(
-        self, model: GraphModule, label: str, inputs: Inputs, take_apart: Callable[[ByNeighbourhood], ModelStep]
-    ):
-        self._model, self._label, self._inputs, self._take_apart = model, label, inputs, take_apart
+    def __init__(self, model: GraphModule, label: str, inputs: Inputs, over_edges: Callable[..., ModelStep]) -> None:
+        self._model, self._label, self._inputs, self._over_edges = model, label, inputs, over_edges
         self._interpreter = Interpreter(model)
         self._known: dict[Node, ModelStep | _OfEdges] = {}
         """Any other node is computed wherever it is used."""
@@ -65,9 +51,6 @@ class TracedModel:
         for node, name in zip(arguments, ("x", "edge_index"), strict=False):
             if name not in self._names.values():
                 self._names[node] = name
-
-    def _refusal(self, node: Node, cause: str) -> InvalidInputError:
-        return InvalidInputError(f"{self._label_of(node)} cannot be inferred exactly: {cause}")
 
     def _module(self, node: Node) -> Any:
         return self._model.get_submodule(str(node.target)) if node.op == "call_module" else None
@@ -98,12 +81,12 @@ class TracedModel:
             sources = self._sources(node)
             steps = [step for step in map(self._known.get, sources) if isinstance(step, ModelStep)]
             if len(steps) < len(sources) or len({step.node_type for step in steps}) != 1:
-                raise self._refusal(node, "outside a message-passing layer, it needs more than a node's own rows")
+                raise inexact(self._label_of(node), "it is no message-passing layer, but needs more than a node's rows")
             self._known[node] = by_row(
                 self._label_of(node), lambda *rows: self._computed(node, dict(zip(sources, rows, strict=True))), *steps
             )
         if not isinstance(step := self._known[node], ModelStep):
-            raise self._refusal(node, "it has a row for each edge, where one for each node is needed")
+            raise inexact(self._label_of(node), "it has a row for each edge, where one for each node is needed")
         return step
 
     def _take_argument(self, node: Node, argument: Node, states: States) -> None:
@@ -137,19 +120,10 @@ class TracedModel:
         given = {source: own for source in sources if isinstance(own := self._known[source], _OfEdges)}
         relations = {own.relation for own in given.values()}
         if len(given) < len(sources) or len(relations) != 1 or not all(isinstance(end, Node) for end in ends):
-            raise self._refusal(node, f"beside {x_name} it may be given only what belongs to one type's edges")
-        if unknown := {own.name for own in given.values()}.difference(LayerEdges._fields):
-            raise InvalidInputError(
-                f"{self._label} takes {min(unknown)}, which infer cannot give it; call it edge_weight or edge_attr"
-            )
-        (relation,) = relations
-        steps = [self._step(end) for end in ends]
-        names = {name: given.get(value) if isinstance(value, Node) else None for name, value in rest}
-        if all(own and own.name == name for name, own in names.items()):
-            layer = layer_of(conv, label)
-            assert layer is not None
-            layer = GraphLayer(label, conv, layer.keywords.intersection(names))
-            return self._take_apart(by_neighbourhood(layer, relation, *steps))
+            raise inexact(label, f"beside {x_name} it may be given only what belongs to one type's edges")
+        names = {own.name for own in given.values()}
+        for name in names.difference(_OF_EDGES):
+            raise inexact(self._label, f"infer cannot give it {name}; call that edge_weight or edge_attr")
 
         def call(x: Any, edge_index: Tensor, **others: Tensor | None) -> Tensor:
             others["edge_index"] = edge_index
@@ -157,8 +131,8 @@ class TracedModel:
             args, kwargs = self._computed((node.args[1:], dict(node.kwargs, **{x_name: None})), values)
             return conv(x, *args, **{name: value for name, value in kwargs.items() if name != x_name})
 
-        keywords = frozenset(own.name for own in given.values()) - {"edge_index"}
-        return by_neighbourhood(GraphLayer(label, call, keywords), relation, *steps)
+        is_plain = all(isinstance(value, Node) and value in given and given[value].name == name for name, value in rest)
+        return self._over_edges(conv if is_plain else call, label, relations.pop(), tuple(map(self._step, ends)), names)
 
     def _is_state(self, node: Node) -> bool:
         """Whether it is sure to have a row for each node. A size has not, nor what is only indexed."""
@@ -168,12 +142,11 @@ class TracedModel:
         of_nodes = all(isinstance(self._known[source], ModelStep) for source in self._sources(node))
         return has_state and of_nodes and not is_size and not is_indexed
 
-    def _forward(
-        self, key: str, node_types: list[str], rows: list[Tensor], edges: Mapping[LayerGraph, LayerEdges]
-    ) -> Tensor:
-        given: dict[str, Any] = {"x": dict(zip(node_types, rows, strict=True))}
-        for name in LayerEdges._fields:
-            given[name] = {relation.edge_type: getattr(own, name) for relation, own in edges.items()}
+    def _forward(self, key: str, node_types: list[str], rows: list[Tensor], edges_of: Callable) -> Tensor:
+        relations = dict.fromkeys(own.relation for own in self._known.values() if isinstance(own, _OfEdges))
+        edges = {relation.edge_type: copied_for(rows[0], edges_of(relation)) for relation in relations}
+        given: dict[str, Any] = {name: {key: own.get(name) for key, own in edges.items()} for name in _OF_EDGES}
+        given["x"] = dict(zip(node_types, rows, strict=True))
         return self._model(*(given.get(name) for name in self._names.values()))[key]
 
     def states_after(self, states: States) -> States:
@@ -188,7 +161,7 @@ class TracedModel:
             elif isinstance(module, MessagePassing):
                 self._known[node] = self._conv(node)
             elif node.kwargs.get("training") is True and node.kwargs.get("p") != 0:
-                raise self._refusal(node, "to_hetero fixed training=True, which eval() cannot undo; use a module")
+                raise inexact(self._label_of(node), "to_hetero fixed training=True beyond eval()'s reach; use a module")
             elif self._is_state(node):
                 self._step(node)
         results = output.args[0]
@@ -196,10 +169,9 @@ class TracedModel:
             raise InvalidInputError(f"{self._label} must return one tensor with a row for each node")
         given = tuple(step for step in states.values() if step in self._known.values())
         node_types = [step.node_type for step in given]
-        relations = list(dict.fromkeys(own.relation for own in self._known.values() if isinstance(own, _OfEdges)))
         made: States = {}
         for key, node in results.items():
             if node is not None:
-                whole = Forward(self._label, key, given, relations, functools.partial(self._forward, key, node_types))
+                whole = Forward(self._label, key, given, functools.partial(self._forward, key, node_types))
                 made[key] = taken_apart(whole, self._step(node))
         return only(made, states, self._label)
