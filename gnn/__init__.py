@@ -7,12 +7,11 @@ if find_spec("torch") is None:
 
 from .aggregators import AttentionAggregator, GCNAggregator, MeanAggregator
 from .checkpoints import load
-from .comparison import compare
 from .config import Config
 from .graphs import GraphView
 from .model import Model
 from .prediction import predict
-from .reproduction import reproduce
+from .results import Result
 from .samplers import (
     AdaptiveSampler,
     BiDiffusionSampler,
@@ -25,7 +24,8 @@ from .samplers import (
     Sampler,
     UniformSampler,
 )
-from .training import Result, train
+from .studies import compare, reproduce
+from .training import train
 
 __all__ = [
     "AdaptiveSampler",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,15 @@ import torch
 
 import featuredb as fdb
 
-from .config import Config
+from .config import BUDGETS, Config
 from .model import AggregatorFactory, Model
+from .ranks import Ranks
 
 _FORMAT = "featuredb-gnn-1"
-LATER_SETTINGS: dict[str, Any] = {
-    "root": False,
-    "hops": 0,
-    "batching": "random",
-    "clusters": 1,
-    "schedule": "constant",
-    "device_memory": None,
-}
-"""What a run did if it was saved before these settings existed."""
+# A resumed run may differ from the first in these settings only.
+_FREE_SETTINGS = {"epochs", "patience", "device", "keep_plan", "plan_per_host", "checkpoint_steps", *BUDGETS}
+LATER_SETTINGS: dict[str, Any] = {"root": False, "batching": "random"}
+"""What a run did if it was saved before these settings existed. For any other, it did what the default does."""
 
 
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
@@ -58,6 +55,29 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     return _migrated(state)
 
 
+def earlier_state(path: Path | None, resume: bool, ranks: Ranks) -> dict[str, Any] | None:
+    """Only rank 0 touches the checkpoint, so hosts need no shared folder."""
+    state = None
+    if path is not None and ranks.rank == 0:
+        if not path.parent.is_dir():
+            raise fdb.NotFoundError(f"there is no folder {path.parent} for the checkpoint")
+        if path.exists() and not resume:
+            raise fdb.InvalidInputError(f"the checkpoint {path} exists; resume from it, or remove it")
+        state = read_checkpoint(path) if path.exists() else None
+    return ranks.gather(state)[0]
+
+
+def resumed_config(saved: Config, named: dict[str, Any], path: Path | None) -> Config:
+    """The saved settings, with the free ones that the caller names."""
+    if named.get("sampling") is None:  # which leaves the choice to the run
+        named = named | {"sampling": saved.sampling}
+    free = _FREE_SETTINGS - ({"epochs"} if saved.schedule == "linear" else set())
+    for name, value in named.items():
+        if name not in free and value != getattr(saved, name):
+            raise fdb.InvalidInputError(f"cannot resume with {name}={value!r}: {path} has {getattr(saved, name)!r}")
+    return replace(saved, **named)
+
+
 def load(path: str | Path, aggregator: AggregatorFactory | None = None) -> Model:
     """The model with the best validation score in the checkpoint at `path`; or the latest, before any has one.
 
@@ -72,6 +92,8 @@ def load(path: str | Path, aggregator: AggregatorFactory | None = None) -> Model
         model = gnn.load("best.pt")
     """
     state = read_checkpoint(path)
+    if aggregator is None and state.get("is_own", {}).get("aggregator"):
+        raise fdb.InvalidInputError(f"{path} was trained with another aggregator than its model's; pass that one")
     in_dim, out_dim, multilabel = state["shape"]
     model = Model(Config(**state["config"]), in_dim, out_dim, multilabel, aggregator)
     try:

@@ -14,10 +14,9 @@ from typing import Any
 
 import featuredb as fdb
 
-from .comparison import compare
 from .config import MODELS, PLAN_ONLY, PRESETS, Config
 from .prediction import OUTPUTS, predict
-from .reproduction import reproduce
+from .studies import SET_BY, compare, reproduce
 from .training import train
 
 
@@ -62,24 +61,21 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--replace", action="store_true", help="replace that table if it exists")
     sub.add_argument("--device", help="cpu (the default), cuda or cuda:N")
 
-    text = "run the BLS-GAN paper's Tables 2, 3 and 4; run it again to continue"
-    sub = command("reproduce", partial(_study, reproduce), text)
-    sub.add_argument("stores", nargs="+", metavar="[NAME=]DB", help="NAME defaults to DB's stem: pubmed, ppi, reddit")
-    sub.add_argument("--out", default="results", metavar="DIR", help="for runs, tables and plot (default: results)")
+    def study(run: Any, out: str, text: str, *leave_out: str) -> argparse.ArgumentParser:
+        sub = command(run.__name__, partial(_study, run), f"{text}; run it again to continue")
+        sub.add_argument("stores", nargs="+", metavar="[NAME=]DB", help="NAME defaults to DB's stem, such as pubmed")
+        sub.add_argument("--out", default=out, metavar="DIR", help=f"for the runs and the tables (default: {out})")
+        sub.add_argument("--seeds", nargs="+", type=int, metavar="N", help="default: 0 1 2")
+        _add_settings(sub, (*SET_BY[run.__name__], *leave_out))
+        return sub
+
+    sub = study(reproduce, "results", "run the BLS-GAN paper's Tables 2, 3 and 4", "plan_per_host")
     sub.add_argument("--models", nargs="+", choices=MODELS, metavar="MODEL", help="default: all")
     sub.add_argument("--depths", nargs="+", type=int, metavar="N", help="default: 2 3 4 5")
-    sub.add_argument("--seeds", nargs="+", type=int, metavar="N", help="default: 0 1 2")
     sub.add_argument("--only", choices=("scores", "speed", "report"), help="Tables 2 and 4, Table 3, or no new runs")
-    _add_settings(sub, leave_out=("model", "layers", "seed", "task", "plan_per_host"))
 
-    text = "train with each layer-wise sampler, all else fixed; run it again to continue"
-    sub = command("compare", partial(_study, compare), text)
-    sub.add_argument("stores", nargs="+", metavar="[NAME=]DB", help="NAME defaults to DB's stem")
-    sub.add_argument("--out", default="samplers", metavar="DIR", help="for the runs and the table (default: samplers)")
+    sub = study(compare, "samplers", "train with each layer-wise sampler, all else fixed", *PLAN_ONLY)
     sub.add_argument("--sizes", nargs="+", type=int, metavar="N", help="samples a layer (default: 25 100)")
-    sub.add_argument("--seeds", nargs="+", type=int, metavar="N", help="default: 0 1 2")
-    fixed = "sampler", "samples", "seed", "task", "patience", "sampling"
-    _add_settings(sub, leave_out=(*fixed, "checkpoint_steps", *PLAN_ONLY))
     return parser
 
 

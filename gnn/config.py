@@ -21,7 +21,8 @@ MODELS = {
     "as-gan": ("adaptive", "attention"),
     "mlp": ("none", "none"),
 }
-SAMPLERS = ("bi-diffusion", "full", "node-wise", "fastgcn", "adaptive", "uniform", "none")
+LAYER_WISE = ("bi-diffusion", "fastgcn", "adaptive", "uniform")
+SAMPLERS = (*LAYER_WISE, "full", "node-wise", "none")
 AGGREGATORS = ("attention", "gcn", "mean", "none")
 BUDGETS = ("memory", "disk", "device_memory")
 """They change how rows are read, and never a result."""
@@ -72,81 +73,71 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _setting(default: Any, kind: type, text: str, **rules: Any) -> Any:
-    """`rules` are `choices`, `least` (inclusive) and `below` (exclusive)."""
-    return field(default=default, metadata={"kind": kind, "help": text, **rules})
+def _setting(default: Any, text: str, **rules: Any) -> Any:
+    """It has the default's type, or is text if that is None. `rules` are `choices`, `least` and `below`."""
+    return field(default=default, metadata={"kind": str if default is None else type(default), "help": text, **rules})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """The settings of `train`. Where the paper gives a size or a rate, that is the default."""
 
-    task: str = _setting("node", str, "classify nodes or predict links", choices=("node", "link"))
-    model: str = _setting("bls-gan", str, "a sampler and an aggregator", choices=tuple(MODELS))
-    sampler: str | None = _setting(None, str, "replaces the model's sampler", choices=SAMPLERS)
-    aggregator: str | None = _setting(None, str, "replaces the model's aggregator", choices=AGGREGATORS)
+    task: str = _setting("node", "classify nodes or predict links", choices=("node", "link"))
+    model: str = _setting("bls-gan", "a sampler and an aggregator", choices=tuple(MODELS))
+    sampler: str | None = _setting(None, "replaces the model's sampler", choices=SAMPLERS)
+    aggregator: str | None = _setting(None, "replaces the model's aggregator", choices=AGGREGATORS)
     attention: str = _setting(
-        "biased",
-        str,
-        "whom a node attends to after a layer-wise sampler",
-        choices=("biased", "neighbors", "paper"),
+        "biased", "whom a node attends to after a layer-wise sampler", choices=("biased", "neighbors", "paper")
     )
-    root: bool = _setting(True, bool, "attention adds a map of a node's own state, as the mean aggregator does")
-    hops: int = _setting(
-        0, int, "add this many hops of mean neighbours' features, and the degree, to the input", least=0
-    )
-    layers: int = _setting(2, int, "depth", least=1)
-    hidden: int = _setting(256, int, "width of every layer", least=1)
-    heads: int = _setting(4, int, "attention heads, which share the width", least=1)
-    skip: bool = _setting(True, bool, "give a node's own state a separate path through each layer")
-    norm: bool = _setting(True, bool, "layer normalisation")
-    dropout: float = _setting(0.3, float, "share of hidden units dropped", least=0, below=1)
+    root: bool = _setting(True, "attention adds a map of a node's own state, as the mean aggregator does")
+    hops: int = _setting(0, "add this many hops of mean neighbours' features, and the degree, to the input", least=0)
+    layers: int = _setting(2, "depth", least=1)
+    hidden: int = _setting(256, "width of every layer", least=1)
+    heads: int = _setting(4, "attention heads, which share the width", least=1)
+    skip: bool = _setting(True, "give a node's own state a separate path through each layer")
+    norm: bool = _setting(True, "layer normalisation")
+    dropout: float = _setting(0.3, "share of hidden units dropped", least=0, below=1)
 
-    samples: int = _setting(100, int, "nodes that a layer-wise sampler adds to each layer", least=1)
-    fanout: int = _setting(10, int, "neighbours that the node-wise sampler draws for each node", least=1)
-    last_hop: bool = _setting(False, bool, "graphsage trains with each node's stored mean in place of the last hop")
-    negatives: int = _setting(1, int, "negative pairs for each edge, in link prediction", least=1)
-    batch_size: int = _setting(256, int, "nodes or edges in a batch, on each rank", least=1)
+    samples: int = _setting(100, "nodes that a layer-wise sampler adds to each layer", least=1)
+    fanout: int = _setting(10, "neighbours that the node-wise sampler draws for each node", least=1)
+    last_hop: bool = _setting(False, "graphsage trains with each node's stored mean in place of the last hop")
+    negatives: int = _setting(1, "negative pairs for each edge, in link prediction", least=1)
+    batch_size: int = _setting(256, "nodes or edges in a batch, on each rank", least=1)
     batching: str = _setting(
         "grown",
-        str,
         "grown makes clusters of neighbours; components keeps connected components together",
         choices=("random", "grown", "components"),
     )
-    clusters: int = _setting(4, int, "how many separate clusters make a grown batch", least=1)
-    eval_batch_size: int = _setting(1024, int, "nodes or edges in an evaluation batch", least=1)
-    eval_samples: int = _setting(20000, int, "the most nodes that evaluation adds to each layer", least=1)
+    clusters: int = _setting(4, "how many separate clusters make a grown batch", least=1)
+    eval_batch_size: int = _setting(1024, "nodes or edges in an evaluation batch", least=1)
+    eval_samples: int = _setting(20000, "the most nodes that evaluation adds to each layer", least=1)
 
-    lr: float = _setting(0.005, float, "Adam's learning rate", least=0)
+    lr: float = _setting(0.005, "Adam's learning rate", least=0)
     schedule: str = _setting(
-        "constant",
-        str,
-        "linear warms the rate up, then lowers it to 0 by the last epoch",
-        choices=("constant", "linear"),
+        "constant", "linear warms the rate up, then lowers it to 0 by the last epoch", choices=("constant", "linear")
     )
-    weight_decay: float = _setting(0.0, float, "decoupled weight decay", least=0)
-    average: float = _setting(0.99, float, "decay of the running average of weights; 0 for none", least=0, below=1)
-    epochs: int = _setting(200, int, "the most epochs", least=1)
-    patience: int = _setting(10, int, "stop after this many epochs without a better validation score", least=1)
-    checkpoint_steps: int = _setting(0, int, "also save the checkpoint every so many steps; 0 for never", least=0)
-    seed: int = _setting(0, int, "fixes weights, batches and dropout", least=0, below=2**63)
-    device: str = _setting("cpu", str, "cpu, cuda or cuda:N")
-    precision: str = _setting("float32", str, "of activations; weights stay float32", choices=("float32", "bfloat16"))
+    weight_decay: float = _setting(0.0, "decoupled weight decay", least=0)
+    average: float = _setting(0.99, "decay of the running average of weights; 0 for none", least=0, below=1)
+    epochs: int = _setting(200, "the most epochs", least=1)
+    patience: int = _setting(10, "stop after this many epochs without a better validation score", least=1)
+    checkpoint_steps: int = _setting(0, "also save the checkpoint every so many steps; 0 for never", least=0)
+    seed: int = _setting(0, "fixes weights, batches and dropout", least=0, below=2**63)
+    device: str = _setting("cpu", "cpu, cuda or cuda:N")
+    precision: str = _setting("float32", "of activations; weights stay float32", choices=("float32", "bfloat16"))
 
     sampling: str | None = _setting(
         None,
-        str,
         "online samples every epoch anew; offline replays a plan (default: online, unless a plan's setting is given)",
         choices=("offline", "online"),
     )
-    memory: str | None = _setting(None, str, "for rows in RAM (default: a safe share; 10% for a plan)")
-    disk: str | None = _setting(None, str, "for row copies on disk (default: up to 1x; 3x for a plan)")
-    device_memory: str | None = _setting(None, str, "for the hottest rows, on the device (default: none)")
-    presample_epochs: int = _setting(1, int, "epochs that a plan samples ahead, then repeats", least=1)
+    memory: str | None = _setting(None, "for rows in RAM (default: a safe share; 10% for a plan)")
+    disk: str | None = _setting(None, "for row copies on disk (default: up to 1x; 3x for a plan)")
+    device_memory: str | None = _setting(None, "for the hottest rows, on the device (default: none)")
+    presample_epochs: int = _setting(1, "epochs that a plan samples ahead, then repeats", least=1)
     # Left to itself the planner picks a window from the disk's speed, and the order of batches would vary with it.
-    window: int = _setting(1, int, "batches that the plan reads, and shuffles, together", least=1)
-    keep_plan: bool = _setting(True, bool, "share the plan with other runs of the same batches, and leave it")
-    plan_per_host: bool = _setting(False, bool, "under torchrun, each host plans only its own share of the batches")
+    window: int = _setting(1, "batches that the plan reads, and shuffles, together", least=1)
+    keep_plan: bool = _setting(True, "share the plan with other runs of the same batches, and leave it")
+    plan_per_host: bool = _setting(False, "under torchrun, each host plans only its own share of the batches")
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -162,17 +153,11 @@ class Config:
             if "least" in rules and not rules["least"] <= value < rules.get("below", math.inf):
                 limit = f" and below {rules['below']}" if "below" in rules else ""
                 raise fdb.InvalidInputError(f"{setting.name} must be at least {rules['least']}{limit}, not {value!r}")
-        if self.hops and self.task == "link":
-            raise fdb.InvalidInputError("hops would show the model the very edges that link prediction asks about")
-        if self.last_hop and self.task == "link":
-            raise fdb.InvalidInputError("last_hop would show the model the very edges that link prediction asks about")
+        for name in ("hops", "last_hop"):
+            if getattr(self, name) and self.task == "link":
+                raise fdb.InvalidInputError(f"{name} would show the model the very edges that it is asked about")
         if self.last_hop and (self.hops or (self.sampler_name, self.aggregator_name) != MODELS["graphsage"]):
             raise fdb.InvalidInputError("last_hop is for the model 'graphsage', with no hops")
-
-    @classmethod
-    def of(cls, preset: str | None = None, **settings: Any) -> Config:
-        """The defaults, overlaid by a preset, overlaid by `settings`."""
-        return cls(**named_settings(preset, **settings))
 
     def settled(self, named: Container[str], is_learned: bool = False) -> Config:
         """With `sampling` decided. It is offline if a setting that only a plan uses is among those `named`."""

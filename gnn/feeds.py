@@ -165,10 +165,13 @@ class OnlineFeed:
         taken = self._taken_before.get(own["epoch"], 0) + own["position"] * self._ranks.size
         return {"epoch": own["epoch"], "taken": taken, "checksum": self._draws.task.checksum}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def resume(self, number: int, state: dict[str, Any] | None) -> None:
         """Other training edges or labels make other batches, of which none has been taken."""
-        if state["checksum"] == self._draws.task.checksum:
-            self._taken_before[state["epoch"]] = state["taken"]
+        if state and state["epoch"] == number and state["checksum"] == self._draws.task.checksum:
+            self._taken_before[number] = state["taken"]
+
+    def close(self) -> None:
+        self.dataset.close()
 
 
 class PlanFeed:
@@ -185,9 +188,7 @@ class PlanFeed:
         host, hosts = (ranks.host, ranks.hosts) if config.plan_per_host else (0, 1)
         rank, size = (ranks.local_rank, ranks.local_size) if hosts > 1 else (ranks.rank, ranks.size)
         self._ranks, self._host, self._hosts = ranks, host, hosts
-        self._pass: int | None = None
-        """The one that the dataset is in."""
-        self._saved: dict[str, Any] | None = None
+        self._db, self._is_temporary = db, bool(salt)
         settings = [getattr(config, name) for name in _PLAN_SETTINGS]
         digest = hashlib.sha256(repr([*settings, draws.task.checksum, host, hosts, salt]).encode()).hexdigest()
         self.plan_name = f"gnn-{digest[:10]}"
@@ -201,21 +202,21 @@ class PlanFeed:
         # Hosts may or may not share a store. So each plan's first reader builds it, then any host that still lacks it.
         for my_turn in (rank == 0, ranks.local_rank == 0):
             if my_turn:  # the handle keeps gc from a temporary plan
-                self._built = self._ensured(db, requests, bool(salt), progress)
+                self._built = self._ensured(requests, progress)
             ranks.gather(None)
         share = {"rank": rank, "world_size": size, "uneven": "keep", **_device_options(config, ranks)}
         self.dataset = PlanDataset(db.plan(self.plan_name), shuffle=True, seed=config.seed, **share)
 
-    def _ensured(self, db: fdb.Database, requests: Iterator[Any], temporary: bool, progress: bool | None) -> fdb.Plan:
+    def _ensured(self, requests: Iterator[Any], progress: bool | None) -> fdb.Plan:
         """Replaces only a plan that nobody can replay, since another run may be training from it."""
-        name, config = self.plan_name, self._config
+        db, name, config = self._db, self.plan_name, self._config
 
         def is_usable() -> bool:
             return name in (plans := db.info()["plans"]) and not plans[name]["outdated_by"]
 
         if not is_usable():
             options: dict[str, Any] = {"memory": config.memory, "disk": config.disk, "window": config.window}
-            options |= {"replace": name in db.plans(), "temporary": temporary, "progress": progress}
+            options |= {"replace": name in db.plans(), "temporary": self._is_temporary, "progress": progress}
             try:
                 return db.create_plan(name, requests, "x", depends_on=["graph"], **options)
             except fdb.InvalidInputError:
@@ -227,12 +228,10 @@ class PlanFeed:
         """A shuffled pass over the plan lasts `presample_epochs`."""
         dataset, parts = self.dataset, self._config.presample_epochs
         passes, part = divmod(number, parts)
-        if self._pass == passes:
+        if dataset.epoch == passes:
             self._go_on(dataset.state_dict())
-        elif not (self._saved and self._saved["epoch"] == passes and self._took_up(self._saved["hosts"])):
+        else:
             dataset.set_epoch(passes)
-            self._go_on(dataset.state_dict() | {"position": len(dataset) * part // parts})
-        self._pass = passes
         for_later = len(dataset) - len(dataset) * (part + 1) // parts
         count = max(dataset.remaining - for_later, 0)
         return count, (Minibatch.of(batch) for batch in islice(dataset, count))
@@ -240,17 +239,6 @@ class PlanFeed:
     def _go_on(self, state: dict[str, Any]) -> None:
         """Within the same pass, even if that is at its end."""
         self.dataset.load_state_dict(state | {"is_finished": False})
-
-    def _took_up(self, by_host: list[dict[str, Any]]) -> bool:
-        """A run's place means nothing in a plan of other batches, which is no reason to lose its weights."""
-        if len(by_host) == self._hosts:
-            with suppress(fdb.InvalidInputError):
-                self._go_on(by_host[self._host])
-                return True
-        warnings.warn(
-            "the plan is not the saved run's, so some batches of this pass may come twice, or not at all", stacklevel=5
-        )
-        return False
 
     def state_dict(self) -> dict[str, Any]:
         """All ranks call this. Their epochs differ in length, so each one's position is kept."""
@@ -260,8 +248,23 @@ class PlanFeed:
             by_host.setdefault(host, state | {"position": []})["position"].append(state["position"])
         return {"epoch": own["epoch"], "hosts": [by_host[host] for host in sorted(by_host)]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saved = state
+    def resume(self, number: int, state: dict[str, Any] | None) -> None:
+        """A run's place means nothing in a plan of other batches, which is no reason to lose its weights."""
+        passes, part = divmod(number, self._config.presample_epochs)
+        if state and state["epoch"] == passes:
+            if len(state["hosts"]) == self._hosts:
+                with suppress(fdb.InvalidInputError):
+                    return self._go_on(state["hosts"][self._host])
+            warning = "the plan is not the saved run's, so some batches of this pass may come twice, or not at all"
+            warnings.warn(warning, stacklevel=3)
+        self.dataset.set_epoch(passes)
+        self._go_on(self.dataset.state_dict() | {"position": len(self.dataset) * part // self._config.presample_epochs})
+
+    def close(self) -> None:
+        self.dataset.close()
+        if self._is_temporary and self._ranks.local_rank == 0:
+            with suppress(fdb.NotFoundError):  # a host that shares the store came first
+                self._db.drop_plan(self.plan_name)
 
 
 AnyFeed = OnlineFeed | PlanFeed

@@ -7,7 +7,6 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,56 +15,34 @@ import featuredb as fdb
 _SCAN_NODES = 1 << 20
 _SCAN_EDGES = 1 << 20
 
-
-class InMasks(NamedTuple):
-    """Keeps the edges that one of these tables marks, by edge id."""
-
-    masks: Sequence[fdb.Table]
-
-
-EdgeFilter = Callable[[np.ndarray, np.ndarray], np.ndarray] | InMasks
+EdgeFilter = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class GraphView:
-    """A stored graph without its self-loops, and without the edges for which `keep(src, dst)` is false.
+    """A stored graph without its self-loops, and without the edges for which `keep(src, dst)` is false. With
+    `masks`, tables by edge id, it has only the edges that one of them marks.
 
     Edges stay on disk. A view holds a few numbers for each node, and one more for each thread that samples.
+    Unless it `is_counted`, it has no degrees until `count_edges` is given it.
     """
 
-    def __init__(self, graph: fdb.Graph, keep: EdgeFilter | None = None, *, _is_counted: bool = True) -> None:
+    def __init__(
+        self, graph: fdb.Graph, keep: EdgeFilter | None = None, *, masks: list | None = None, is_counted: bool = True
+    ) -> None:
         if not isinstance(graph.num_nodes, int):
             raise fdb.InvalidInputError(f"the graph is bipartite, {graph.num_nodes}; these models need one node type")
         self.num_nodes = graph.num_nodes
         self._graph, self._filters = graph, [keep] if keep else []
+        self._masks = masks
         self._local = threading.local()
         self.degree, self.checksum = np.empty(0, np.int32), 0
-        if _is_counted:
-            self._count([self])
+        if is_counted:
+            count_edges([self])
 
-    @classmethod
-    def several(cls, graph: fdb.Graph, filters: Sequence[EdgeFilter | None]) -> list[GraphView]:
-        """A view for each filter, from one scan."""
-        whole = cls(graph, _is_counted=False)
-        views = [whole.hiding(keep) for keep in filters]
-        whole._count(views)
-        return views
-
-    def _count(self, views: Sequence[GraphView]) -> None:
-        """Gives each view its degrees and its checksum."""
-        for view in views:
-            view.degree = np.zeros(self.num_nodes, np.int32)
-        for nodes in self._pieces():
-            src, dst, e_id = self._stored(nodes)
-            pairs = np.stack([src, nodes[dst]], axis=1)
-            for view in views:
-                kept = view._kept(src, pairs[:, 1], e_id)
-                view.degree[nodes] = np.bincount(dst[kept], minlength=len(nodes))
-                view.checksum = zlib.crc32(pairs[kept].tobytes(), view.checksum)
-
-    def hiding(self, keep: EdgeFilter | None) -> GraphView:
+    def hiding(self, keep: EdgeFilter) -> GraphView:
         """This view with one more filter, at no cost: degrees are not counted again."""
         view = copy.copy(self)
-        view._filters = [*self._filters, *([keep] if keep else [])]
+        view._filters = [*self._filters, keep]
         return view
 
     def edges(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,9 +58,9 @@ class GraphView:
     def _kept(self, src: np.ndarray, dst: np.ndarray, e_id: np.ndarray) -> np.ndarray:
         kept = src != dst
         for keep in self._filters:
-            kept &= (
-                np.any([mask.gather(e_id) for mask in keep.masks], 0) if isinstance(keep, InMasks) else keep(src, dst)
-            )
+            kept &= keep(src, dst)
+        if self._masks is not None:
+            kept &= np.any([mask.gather(e_id) for mask in self._masks], 0)
         return kept
 
     def draw(self, nodes: np.ndarray, fanout: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -137,3 +114,16 @@ class GraphView:
             links = coo_array((np.ones(len(src), bool), (label[src], label[nodes[dst]])), shape=(self.num_nodes,) * 2)
             label = connected_components(links, directed=False)[1][label]
         return label
+
+
+def count_edges(views: Sequence[GraphView]) -> None:
+    """Gives views of one graph their degrees and their checksums, in one scan."""
+    for view in views:
+        view.degree = np.zeros(view.num_nodes, np.int32)
+    for nodes in views[0]._pieces():
+        src, dst, e_id = views[0]._stored(nodes)
+        pairs = np.stack([src, nodes[dst]], axis=1)
+        for view in views:
+            kept = view._kept(src, pairs[:, 1], e_id)
+            view.degree[nodes] = np.bincount(dst[kept], minlength=len(nodes))
+            view.checksum = zlib.crc32(pairs[kept].tobytes(), view.checksum)

@@ -21,7 +21,7 @@ class Linear(nn.Linear):
             return out if self.bias is None else out.add_(self.bias)
         weight, bias = self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype)
         if x.dtype == torch.bfloat16 and x.is_cpu and len(x) > 1024:
-            return _SplitLinear.apply(x, weight, bias)
+            return _split_linear(x, weight, bias)
         return functional.linear(x, weight, bias)
 
     def of_sums(self, x: Tensor | SparseRows, src: Tensor, dst: Tensor, weight: Tensor, num_dst: int) -> Tensor:
@@ -31,34 +31,15 @@ class Linear(nn.Linear):
         return self(propagate(x, src, dst, weight, num_dst))
 
 
-class _SplitLinear(torch.autograd.Function):
+def _split_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """oneDNN takes milliseconds to compile a bfloat16 kernel for each new shape, and layers vary in size.
 
     So it gets a multiple of 128 rows, and the few that remain are done in float32.
     """
-
-    @staticmethod
-    def _product(x: Tensor, matrix: Tensor) -> Tensor:
-        cut, out = len(x) // 128 * 128, x.new_empty(len(x), matrix.shape[1])
-        torch.mm(x[:cut], matrix, out=out[:cut])
-        out[cut:] = x[cut:].float() @ matrix.float()
-        return out
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        out = _SplitLinear._product(x, weight.T)
-        return out if bias is None else out.add_(bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        cut = len(x) // 128 * 128
-        return (
-            _SplitLinear._product(grad, weight) if ctx.needs_input_grad[0] else None,
-            grad[:cut].T @ x[:cut] + grad[cut:].T.float() @ x[cut:].float(),
-            grad.sum(0) if ctx.needs_input_grad[2] else None,
-        )
+    most, rest = x.split([len(x) // 128 * 128, len(x) % 128])
+    matrix = weight.float().T  # so that the two parts' gradients are added in float32
+    out = torch.cat([most @ matrix.to(x.dtype), (rest.float() @ matrix).to(x.dtype)])
+    return out if bias is None else out.add_(bias)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""This process's place among those that torchrun started."""
+"""This process's device, and its place among those that torchrun started."""
 
 from __future__ import annotations
 
@@ -66,6 +66,18 @@ def lacks_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] < 8
     flags = Path("/proc/cpuinfo")
     return flags.exists() and "bf16" not in flags.read_text()
+
+
+@contextmanager
+def private_torch_state(device: torch.device) -> Iterator[None]:
+    """Keeps the caller's random streams, and flushes denormals meanwhile: they slow a CPU severalfold."""
+    was_flushing = bool(torch.tensor(1e-39) * 1 == 0)
+    torch.set_flush_denormal(True)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
 
 
 @contextmanager

@@ -1,8 +1,7 @@
-"""The tables and the plot of `reproduce`."""
+"""The tables of `reproduce` and `compare`, and the former's plot."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import mean
@@ -11,80 +10,102 @@ from typing import Any
 from tabulate import tabulate
 
 from . import paper
-from .config import MODELS
+from .config import LAYER_WISE, MODELS
+
+Runs = Sequence[dict[str, Any]]
 
 _NOT_RUN = "not run"
 _CONTROLS = ("mlp", "constant")
 
 
+def matching(runs: Runs, **wanted: Any) -> Runs:
+    return [run for run in runs if wanted.items() <= run.items()]
+
+
+def _values(key: str, runs: Runs, **wanted: Any) -> list[Any]:
+    """Of the matching runs that have one."""
+    return [run[key] for run in matching(runs, **wanted) if run.get(key) is not None]
+
+
+def sampler_table(runs: Runs, folder: Path) -> str:
+    """Write `tables.md` into `folder`, and return its text."""
+
+    def cell(**wanted: Any) -> str:
+        scores = _values("test_micro_f1", runs, **wanted)
+        if not scores:
+            return _NOT_RUN
+        kept = f" ({mean(_values('edges_kept', runs, **wanted)):.0%})" if "samples" in wanted else ""
+        return f"{mean(scores):.4f} ± {(max(scores) - min(scores)) / 2:.4f} [{len(scores)}]{kept}"
+
+    rows = []
+    scored = [run for run in runs if "samples" in run and run["test_micro_f1"] is not None]
+    for (name, size), guess in sorted({(r["dataset"], r["samples"]): r["constant_micro_f1"] for r in scored}.items()):
+        cells = [cell(dataset=name, samples=size, sampler=sampler) for sampler in LAYER_WISE]
+        rows.append([name, str(size), *cells, cell(dataset=name, sampler="none"), f"{guess:.4f}"])
+    table = tabulate(rows, ["Dataset", "Samples", *LAYER_WISE, *_CONTROLS], "github", disable_numparse=True)
+    legend = "the mean test micro-F1 ± half its range [the number of seeds] (the seeds' edges that were kept)"
+    text = f"# The samplers\n\nA cell is {legend}.\n\n{table}\n"
+    (folder / "tables.md").write_text(text, "utf-8")
+    return text
+
+
 class _Results:
     """One dataset's runs, by model and depth."""
 
-    def __init__(self, name: str, runs: Sequence[dict[str, Any]]) -> None:
+    def __init__(self, name: str, runs: Runs) -> None:
         self.name = name
-        self.scores: dict[tuple[str, int], list[float]] = defaultdict(list)
-        self.timings: dict[tuple[str, int], dict[str, float]] = {}
-        self.constant = next(
-            (r["constant_micro_f1"] for r in runs if r["dataset"] == name and "constant_micro_f1" in r), None
-        )
-        for run in runs:
-            if run["dataset"] == name and "step_seconds" in run:
-                self.timings[run["model"], run["layers"]] = run
-            elif run["dataset"] == name and run["test_micro_f1"] is not None:
-                self.scores[run["model"], run["layers"]].append(run["test_micro_f1"])
-        self.depths = sorted({layers for _, layers in [*self.scores, *self.timings]} or paper.DEPTHS)
+        self.runs = matching(runs, dataset=name)
+        self.depths = sorted(set(_values("layers", self.runs)) or paper.DEPTHS)
+
+    def values(self, key: str, model: str, layers: int) -> list[Any]:
+        return _values(key, self.runs, model=model, layers=layers)
 
     def published(self, table: Mapping[str, Mapping[str, Sequence[float | None]]], model: str, layers: int) -> Any:
         return dict(zip(paper.DEPTHS, table.get(self.name.lower(), {}).get(model, ()), strict=False)).get(layers)
 
     def score_cell(self, model: str, layers: int) -> str:
         if model == "constant":
-            return _NOT_RUN if self.constant is None else f"**{self.constant:.4f}**"
-        scores, theirs = self.scores.get((model, layers)), self.published(paper.MICRO_F1, model, layers)
+            guesses = _values("constant_micro_f1", self.runs)
+            return f"**{guesses[0]:.4f}**" if guesses else _NOT_RUN
+        scores, theirs = self.values("test_micro_f1", model, layers), self.published(paper.MICRO_F1, model, layers)
         ours = f"**{mean(scores):.4f}** [{len(scores)}]" if scores else _NOT_RUN
         return ours if theirs is None else f"{ours} / {theirs:.4f}"
 
     def speed_cell(self, model: str, layers: int) -> str:
-        timing, gcn = self.timings.get((model, layers)), self.timings.get(("gcn", layers))
+        steps, gcn = self.values("step_seconds", model, layers), self.values("step_seconds", "gcn", layers)
         theirs = self.published(paper.SPEED_UP, model, layers)
-        ours = f"**{gcn['step_seconds'] / timing['step_seconds']:.2f}**" if timing and gcn else _NOT_RUN
+        ours = f"**{gcn[-1] / steps[-1]:.2f}**" if steps and gcn else _NOT_RUN
         return ours if theirs is None else f"{ours} / {theirs:.2f}"
 
     def step_cell(self, model: str, layers: int) -> str:
-        timing = self.timings.get((model, layers))
-        if timing is None:
-            return _NOT_RUN
-        return f"{1000 * timing['step_seconds']:.1f} ({timing['sampling_seconds'] / timing['step_seconds']:.0%})"
+        steps, sampling = self.values("step_seconds", model, layers), self.values("sampling_seconds", model, layers)
+        return f"{1000 * steps[-1]:.1f} ({sampling[-1] / steps[-1]:.0%})" if steps else _NOT_RUN
 
     def table(self, title: str, models: Sequence[str], cell: Callable[[str, int], str]) -> str:
         rows = [[str(layers), *(cell(model, layers) for model in models)] for layers in self.depths]
         return f"### {title}\n\n{tabulate(rows, ['Layers', *models], 'github', disable_numparse=True)}\n"
 
 
-def render(runs: Sequence[dict[str, Any]], names: Sequence[str], folder: Path) -> str:
+def paper_tables(runs: Runs, names: Sequence[str], folder: Path) -> str:
     """Write `tables.md` and `depth.png` into `folder`, and return the former's text."""
     datasets = [_Results(name, runs) for name in dict.fromkeys([*(run["dataset"] for run in runs), *names])]
     parts = ["# Ours beside the paper's\n", "A cell is **ours** [the number of seeds averaged] / the paper's.\n"]
     for data in datasets:
-        parts += [
-            f"## {data.name}\n",
-            data.table("Table 2: test micro-F1", (*paper.TABLE_2_MODELS, *_CONTROLS), data.score_cell),
-            data.table(
-                "Table 4: test micro-F1 with one of BLS-GAN's two parts",
-                (*paper.TABLE_4_MODELS, *_CONTROLS),
-                data.score_cell,
-            ),
-        ]
-        timed = [
-            data.table("Table 3: training speed, as a multiple of gcn's", paper.TABLE_2_MODELS, data.speed_cell),
-            data.table("Milliseconds a step, and sampling's share of them", list(MODELS), data.step_cell),
-        ]
-        parts += timed if data.timings else ["Speed was not measured.\n"]
+        parts.append(f"## {data.name}\n")
+        parts.append(data.table("Table 2: test micro-F1", (*paper.TABLE_2_MODELS, *_CONTROLS), data.score_cell))
+        title = "Table 4: test micro-F1 with one of BLS-GAN's two parts"
+        parts.append(data.table(title, (*paper.TABLE_4_MODELS, *_CONTROLS), data.score_cell))
+        if _values("step_seconds", data.runs):
+            title = "Table 3: training speed, as a multiple of gcn's"
+            parts.append(data.table(title, paper.TABLE_2_MODELS, data.speed_cell))
+            parts.append(data.table("Milliseconds a step, and sampling's share of them", list(MODELS), data.step_cell))
+        else:
+            parts.append("Speed was not measured.\n")
     if missing := [name for name in paper.MICRO_F1 if name not in {data.name.lower() for data in datasets}]:
         parts.append(f"Not run: {', '.join(missing)}.\n")
     text = "\n".join(parts)
-    (folder / "tables.md").write_text(text)
-    if scored := [data for data in datasets if data.scores]:
+    (folder / "tables.md").write_text(text, "utf-8")
+    if scored := [data for data in datasets if _values("test_micro_f1", data.runs)]:
         _plot(scored, folder / "depth.png")
     return text
 
@@ -93,17 +114,13 @@ def _plot(datasets: Sequence[_Results], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.6 * len(datasets)), layout="constrained")
-    for data, (ours, theirs) in zip(
-        datasets, figure.subplots(len(datasets), 2, sharey="row", squeeze=False), strict=True
-    ):
-        for number, model in enumerate(MODELS):
-            style = {
-                "color": f"C{number}",
-                "marker": "osv^<D>Px"[number],
-                "linewidth": 2.5 if model == "bls-gan" else 1,
-            }
-            depths = [layers for layers in data.depths if (model, layers) in data.scores]
-            ours.plot(depths, [mean(data.scores[model, layers]) for layers in depths], label=model, **style)
+    panels = figure.subplots(len(datasets), 2, sharey="row", squeeze=False)
+    for data, (ours, theirs) in zip(datasets, panels, strict=True):
+        for number, (model, marker) in enumerate(zip(MODELS, "osv^<D>Px", strict=True)):
+            style = {"color": f"C{number}", "marker": marker, "linewidth": 2.5 if model == "bls-gan" else 1}
+            scores = {layers: data.values("test_micro_f1", model, layers) for layers in data.depths}
+            depths = [layers for layers in data.depths if scores[layers]]
+            ours.plot(depths, [mean(scores[layers]) for layers in depths], label=model, **style)
             if published := paper.MICRO_F1.get(data.name.lower(), {}).get(model):
                 theirs.plot(paper.DEPTHS, published, **style)
         for axes, whose in ((ours, "ours"), (theirs, "the paper")):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import featuredb as fdb
 
 from .batching import chunks
-from .config import Config
+from .config import LAYER_WISE, Config
 from .features import check_finite, on_device, to_tensor
 from .graphs import GraphView
 
@@ -216,7 +216,7 @@ class AdaptiveSampler(LayerWiseSampler):
         x = to_tensor(self._features.gather(nodes, out=self._rows[: len(nodes)])).to(self.weight.device)
         gains = self._gain(x).cpu().numpy()
         if not np.isfinite(gains).all():  # several times quicker than torch's test
-            check_finite(torch.from_numpy(gains), x, nodes)
+            check_finite(torch.from_numpy(gains), self._features, nodes)
         return gains
 
     def loss(self, block: Block, x: Tensor, hidden: Tensor) -> Tensor:
@@ -232,16 +232,10 @@ class AdaptiveSampler(LayerWiseSampler):
 
 def named_sampler(config: Config, x: fdb.Table) -> Sampler:
     layer_wise = {"bi-diffusion": BiDiffusionSampler, "uniform": UniformSampler, "fastgcn": FastGCNSampler}
-    match config.sampler_name:
-        case "full":
-            return FullSampler()
-        case "node-wise":
-            return NodeWiseSampler(config.fanout)
-        case "none":
-            return NoSampler()
-        case "adaptive":
-            return AdaptiveSampler(x, config.samples)
-    return layer_wise[config.sampler_name](config.samples)
+    name = config.sampler_name
+    if name in LAYER_WISE:
+        return AdaptiveSampler(x, config.samples) if name == "adaptive" else layer_wise[name](config.samples)
+    return {"full": FullSampler(), "node-wise": NodeWiseSampler(config.fanout), "none": NoSampler()}[name]
 
 
 def evaluation_sampler(config: Config) -> Sampler:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,12 +14,14 @@ import featuredb as fdb
 
 from .batching import by_component, chunks, grown
 from .config import Config
-from .graphs import EdgeFilter, GraphView, InMasks
+from .features import open_inputs
+from .graphs import EdgeFilter, GraphView, count_edges
 
 SPLITS = ("train", "val", "test")
 _LABEL_ROWS = 1 << 16
 _MAX_CLASSES = 1 << 20
 _MAX_HELD_OUT_EDGES = 20_000
+_PERCENTILES = {"train": range(85), "val": range(85, 90), "test": range(90, 100)}
 
 
 class Examples(NamedTuple):
@@ -31,25 +32,14 @@ class Examples(NamedTuple):
     target: np.ndarray
 
 
-def open_inputs(db: fdb.Database) -> tuple[fdb.Table, fdb.Graph]:
-    """The features and the graph, checked against each other."""
-    if "x" not in db.tables():
-        raise fdb.NotFoundError(f"the store has no features: no table 'x' among {db.tables()}")
-    if "graph" not in db.graphs():
-        raise fdb.NotFoundError(f"the store has no edges: no graph 'graph' among {db.graphs()}")
-    x, graph = db.table("x"), db.graph("graph")
-    if len(x) != graph.num_nodes:
-        raise fdb.InvalidInputError(f"table 'x' has {len(x)} rows, but the graph has {graph.num_nodes} nodes")
-    return x, graph
-
-
 class NodeTask:
     """Inductive node classification. Training sees only training nodes; validation adds its own; testing sees all."""
 
     metric = "micro_f1"
 
-    def __init__(self, db: fdb.Database, graph: fdb.Graph, config: Config) -> None:
+    def __init__(self, db: fdb.Database, config: Config) -> None:
         self._config = config
+        graph = open_inputs(db)[1]
         if "y" not in db.tables():
             raise fdb.NotFoundError("the store has no labels (table 'y'); add them, or use the task 'link'")
         self._y = db.table("y")
@@ -62,7 +52,7 @@ class NodeTask:
         self.out_dim = self._y.shape[1] if self.multilabel else 0
         self.checksum = 0
 
-        roles, self._nodes = np.full(graph.num_nodes, len(SPLITS), np.uint8), {}
+        roles, self.nodes = np.full(graph.num_nodes, len(SPLITS), np.uint8), {}
         erased = db.schema.erased()
         for role, split in enumerate(SPLITS):
             members = np.setdiff1d(_read_split(db, split, len(self._y)), erased, assume_unique=True)
@@ -70,14 +60,11 @@ class NodeTask:
                 raise fdb.InvalidInputError(
                     f"node {both[0]} is in both '{SPLITS[roles[both[0]]]}_idx' and '{split}_idx'"
                 )
-            roles[members], self._nodes[split] = role, self._labelled(split, members)
-        views = GraphView.several(graph, [_among(roles, 0), _among(roles, 1), None])
-        self.graphs = dict(zip(SPLITS, views, strict=True))
+            roles[members], self.nodes[split] = role, self._labelled(split, members)
+        filters = {"train": _among(roles, 0), "val": _among(roles, 1), "test": None}
+        self.graphs = {split: GraphView(graph, keep, is_counted=False) for split, keep in filters.items()}
+        count_edges(list(self.graphs.values()))
         self.checksum ^= self.graphs["train"].checksum
-
-    @property
-    def train_nodes(self) -> np.ndarray:
-        return self._nodes["train"]
 
     def _labels(self, nodes: np.ndarray) -> np.ndarray:
         """Checked labels, with -1 for each that is missing: NaN or negative."""
@@ -106,7 +93,7 @@ class NodeTask:
 
     def batches(self, split: str, rng: np.random.Generator) -> list[Any]:
         """One pass over a split, as keys for `examples`."""
-        nodes, config = self._nodes[split], self._config
+        nodes, config = self.nodes[split], self._config
         if split != "train":
             return list(chunks(nodes, config.eval_batch_size))
         nodes = rng.permutation(nodes)
@@ -143,7 +130,7 @@ class NodeTask:
         def counts(split: str) -> np.ndarray:
             """For each label: the nodes that have it, and those for which it is known."""
             total = np.zeros((2, labels), np.int64)
-            for y in map(self._labels, chunks(self._nodes[split], _LABEL_ROWS)):
+            for y in map(self._labels, chunks(self.nodes[split], _LABEL_ROWS)):
                 total[0] += (y == 1).sum(0) if self.multilabel else np.bincount(y[y < labels], minlength=labels)
                 total[1] += (y >= 0).sum(0)
             return total
@@ -179,8 +166,8 @@ def _read_split(db: fdb.Database, split: str, num_nodes: int) -> np.ndarray:
 
 
 class LinkTask:
-    """Link prediction. `masks` split the edges, by the names in SPLITS. Without them, a hash of its two ends puts each
-    edge in training (85%), validation (5%) or test (10%).
+    """Link prediction. Unless the store has a split of the edges, a hash of its two ends puts each edge
+    in training (85%), validation (5%) or test (10%).
 
     A target's row holds positions in the seeds: a node, its true neighbour, then its negative ones.
     """
@@ -188,29 +175,39 @@ class LinkTask:
     metric = "auc"
     multilabel = False
 
-    def __init__(
-        self, graph: fdb.Graph, config: Config, erased: ArrayLike = (), masks: dict[str, fdb.Table] | None = None
-    ) -> None:
+    def __init__(self, db: fdb.Database, config: Config) -> None:
         self._config = config
-        erased = np.asarray(erased, np.int64)
+        graph = open_inputs(db)[1]
+        erased = db.schema.erased()
         self._live_below = erased - np.arange(len(erased))
         """For each erased node, how many others come before it."""
         self.out_dim = config.hidden
-        filters = [_percentiles(*s) for s in ((0, 85), (85, 90), (90, 100), (0, 90))]
-        if masks:
-            if wrong := [mask.name for mask in masks.values() if mask.shape != (graph.num_edge_ids,)]:
-                raise fdb.InvalidInputError(f"{wrong[0]!r} needs an entry for each of {graph.num_edge_ids} edge ids")
-            parts = [*zip(SPLITS), ("train", "val")]
-            filters = [InMasks([masks[split] for split in part if split in masks]) for part in parts]
-        *positives, seen_in_test = GraphView.several(graph, filters)
-        self._positives = dict(zip(SPLITS, positives, strict=True))
+        self._masks = {split: db[name] for split, name in db.schema.graphs["graph"].split.items()}
+        for mask in self._masks.values():
+            if mask.shape != (graph.num_edge_ids,):
+                raise fdb.InvalidInputError(f"{mask.name!r} needs an entry for each of {graph.num_edge_ids} edge ids")
+        self._positives = {split: self._view(graph, split) for split in SPLITS}
+        train = self._positives["train"]
+        self.graphs = {"train": train, "val": train, "test": self._view(graph, "train", "val")}
+        count_edges([*self._positives.values(), self.graphs["test"]])
+        self.checksum = train.checksum
         self._ends = {split: np.cumsum(view.degree, dtype=np.int64) for split, view in self._positives.items()}
         for split, ends in self._ends.items():
-            if not ends[-1:].any() and not (masks and split == "test"):
+            if not ends[-1:].any() and not (self._masks and split == "test"):
                 raise fdb.InvalidInputError(f"{graph.num_edges} edges are too few: none fell in the {split} split")
-        train = self._positives["train"]
-        self.graphs = {"train": train, "val": train, "test": seen_in_test}
-        self.checksum = train.checksum
+
+    def _view(self, graph: fdb.Graph, *splits: str) -> GraphView:
+        """The edges of these adjacent splits."""
+        if self._masks:
+            masks = [mask for split, mask in self._masks.items() if split in splits]
+            return GraphView(graph, masks=masks, is_counted=False)
+        low, high = _PERCENTILES[splits[0]].start, _PERCENTILES[splits[-1]].stop
+
+        def keep(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+            percentile = _pair_hash(src, dst) % np.uint64(100)
+            return (percentile >= low) & (percentile < high)
+
+        return GraphView(graph, keep, is_counted=False)
 
     def batches(self, split: str, rng: np.random.Generator) -> list[Any]:
         """An epoch draws as many edges as there are, with replacement, so a key is only a count."""
@@ -228,7 +225,7 @@ class LinkTask:
         negatives += np.searchsorted(self._live_below, negatives, "right")
         seeds, target = np.unique(np.column_stack([nodes, neighbors, negatives]), return_inverse=True)
         graph = self.graphs[split]
-        if split == "train":  # the model must not see the edges that it is asked about
+        if split == "train" or self._masks:  # it must see no edge that it is asked about, nor the reverse of one
             asked = _pair_hash(nodes, neighbors)
             graph = graph.hiding(lambda src, dst: ~np.isin(_pair_hash(src, dst), asked))
         return Examples(graph, seeds, target.reshape(key, -1))
@@ -260,14 +257,6 @@ def _pair_hash(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> np.uint64(31))
-
-
-def _percentiles(low: int, high: int) -> EdgeFilter:
-    def keep(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        percentile = _pair_hash(src, dst) % np.uint64(100)
-        return (percentile >= low) & (percentile < high)
-
-    return keep
 
 
 Task = NodeTask | LinkTask

@@ -41,7 +41,7 @@ def test_a_batch_takes_few_rounds_where_nothing_grows(store, rng, monkeypatch, e
 
 def test_a_run_starts_with_one_scan(db, adjacency, data, monkeypatch):
     asked = counting_reads(monkeypatch)
-    task = NodeTask(db, db.graph(), gnn.Config())
+    task = NodeTask(db, gnn.Config())
     assert sum(asked) == 300
     inside = np.zeros(300)
     for split in ("train", "val", "test"):

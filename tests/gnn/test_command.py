@@ -68,6 +68,13 @@ def test_reproduce_continues_and_marks_what_was_not_run(store, data, tmp_path, c
     assert "lr=0.005" in capsys.readouterr().err
 
 
+def test_reproduce_continues_a_folder_of_the_first_release(store, data, tmp_path):
+    command = ["reproduce", f"toy={store(data)}", "--out", str(tmp_path), "--only", "report"]
+    (tmp_path / "settings.json").write_text(json.dumps({"toy": {"task": "node", "sampling": "online"}}))
+    assert main(command) == 1
+    assert main([*command, "--no-root", "--batching", "random"]) == 0
+
+
 def test_bls_gan_learns_pubmed_from_disk(real_data, ring, tmp_path, capsys):
     path = str(tmp_path / "p.fdb")
     assert not featuredb_main(["import", str(real_data / "pubmed"), path])

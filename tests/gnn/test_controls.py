@@ -9,10 +9,11 @@ import torch
 
 import featuredb as fdb
 import gnn
-from gnn import feeds, training
+from gnn import feeds
 from gnn.cli import main
 from gnn.ranks import Ranks
 from gnn.tasks import NodeTask
+from gnn.trainer import Trainer
 
 
 def weights(result):
@@ -28,7 +29,7 @@ def test_the_mlp_never_sees_the_graph(store, data, small):
 def test_the_constant_guess_is_the_best_one_in_training(store, data, rng):
     def guess(y):
         db = fdb.open(store(data | {"y": y}))
-        return NodeTask(db, db.graph(), gnn.Config()).constant_score()
+        return NodeTask(db, gnn.Config()).constant_score()
 
     def f1(answer, y):
         return 2 * (y * answer).sum() / (y.sum() + len(y) * sum(answer))
@@ -59,7 +60,7 @@ def test_compare_holds_all_but_the_sampler_fixed(store, data, tmp_path, capsys):
 
 
 def test_hops_come_from_each_splits_own_subgraph(db, data, adjacency, tmp_path):
-    trainer, inside = training.Trainer(db, gnn.Config(hops=2), Ranks(torch.device("cpu"))), np.zeros(300)
+    trainer, inside = Trainer(db, gnn.Config(hops=2), Ranks(torch.device("cpu"))), np.zeros(300)
     for split in ("train", "val", "test"):
         inside[data[f"{split}_idx"]] = 1
         seen = adjacency * np.outer(inside, inside)
@@ -83,7 +84,7 @@ def test_a_model_with_hops_predicts_from_its_checkpoint(db, data, small, tmp_pat
 @pytest.mark.parametrize("layers", [1, 2])
 def test_the_last_hop_is_the_mean_over_the_training_subgraph(db, data, adjacency, layers):
     config, inside = gnn.Config(model="graphsage", last_hop=True, layers=layers), np.zeros(300)
-    trainer = training.Trainer(db, config, Ranks(torch.device("cpu")))
+    trainer = Trainer(db, config, Ranks(torch.device("cpu")))
     inside[data["train_idx"]] = 1
     edges = adjacency * inside * inside[:, None]
     batch = next(feeds.gathered(trainer.x, trainer.draws.requests(0)))

@@ -19,7 +19,7 @@ import gnn
 from gnn.checkpoints import read_checkpoint
 from gnn.feeds import OnlineFeed, PlanFeed
 from gnn.ranks import Ranks
-from gnn.training import Trainer
+from gnn.trainer import Trainer
 
 SETTINGS = {"hidden": 8, "batch_size": 40, "samples": 20, "dropout": 0.0, "patience": 1000}
 TIMEOUT = 900

@@ -14,7 +14,7 @@ import torch
 import featuredb as fdb
 import gnn
 from gnn.checkpoints import read_checkpoint, write_checkpoint
-from gnn.training import Trainer
+from gnn.trainer import Trainer
 
 SETTINGS = {"hidden": 8, "batch_size": 20, "samples": 20, "epochs": 2, "schedule": "linear", "checkpoint_steps": 1}
 RUNS = {"online": {}, "learned": {"model": "as-gcn"}, "offline": {"sampling": "offline"}}

@@ -10,7 +10,7 @@ from gnn.config import MODELS
 from gnn.feeds import OnlineFeed, PlanFeed
 from gnn.ranks import Ranks
 from gnn.tasks import LinkTask, NodeTask
-from gnn.training import Trainer
+from gnn.trainer import Trainer
 
 
 def weights(result):
@@ -212,7 +212,7 @@ def test_unlabelled_nodes_give_messages_but_no_loss(store, data):
     y = data["y"].astype(np.float32)[:, None]
     y[::2], y[1::10] = np.nan, -1
     with fdb.open(store({**data, "y": y})) as db:
-        task, rng = NodeTask(db, db.graph("graph"), gnn.Config()), np.random.default_rng(0)
+        task, rng = NodeTask(db, gnn.Config()), np.random.default_rng(0)
         (batch,) = task.batches("train", rng)
         assert sorted(batch) == sorted(node for node in data["train_idx"] if y[node, 0] >= 0)
         assert task.examples("train", batch, rng).graph.degree[::2].any()
@@ -227,7 +227,7 @@ def test_component_batches_do_not_cut_small_components(store, data):
         "val_idx": np.arange(200, 240),
     }
     with fdb.open(store({**entries, "test_idx": None})) as db:
-        task = NodeTask(db, db.graph("graph"), gnn.Config(batching="components", batch_size=50))
+        task = NodeTask(db, gnn.Config(batching="components", batch_size=50))
         batches = task.batches("train", np.random.default_rng(0))
     assert sorted(np.concatenate(batches)) == list(range(200))
     assert all(len(batch) == 40 and len(set(batch // 20)) == 2 for batch in batches)
@@ -337,7 +337,7 @@ def test_link_prediction_needs_no_labels(store, data, small):
 
 
 def test_no_split_sees_the_edges_that_it_is_asked_about(db, adjacency):
-    task, rng = LinkTask(db.graph("graph"), gnn.Config(task="link")), np.random.default_rng(0)
+    task, rng = LinkTask(db, gnn.Config(task="link")), np.random.default_rng(0)
     asked, visible = {}, {}
     for split in ("train", "val", "test"):
         examples = task.examples(split, 100, rng)
@@ -353,7 +353,7 @@ def test_no_split_sees_the_edges_that_it_is_asked_about(db, adjacency):
 def test_auc_counts_ordered_pairs_and_half_the_ties(db):
     out = torch.tensor([[1.0], [3.0], [2.0], [2.0], [0.0]])
     target = torch.tensor([[0, 1, 3], [0, 2, 4]])  # positives score 3 and 2, negatives 2 and 0
-    assert LinkTask(db.graph("graph"), gnn.Config(task="link")).score(out, target) == (3.5, 4)
+    assert LinkTask(db, gnn.Config(task="link")).score(out, target) == (3.5, 4)
 
 
 @pytest.mark.parametrize("model", ["bls-gan", "gcn"])
@@ -511,7 +511,7 @@ def test_link_prediction_uses_the_stores_split(db):
         tx.put_graph("graph", np.stack(pairs), 60)
         for number, split in enumerate(("train", "val", "test")):
             tx.put(f"graph/{split}_mask", part == number)
-    task = gnn.training.Trainer(db, gnn.Config(task="link"), gnn.ranks.Ranks(torch.device("cpu"))).task
+    task = LinkTask(db, gnn.Config(task="link"))
 
     def edges(last, first=0):
         return {(s, d) for s, d, p in zip(*pairs, part, strict=True) if first <= p <= last and s != d}
@@ -522,9 +522,53 @@ def test_link_prediction_uses_the_stores_split(db):
         assert set(map(tuple, examples.seeds[examples.target[:, 1::-1]])) <= edges(number, number)
 
 
+def test_a_held_out_edges_reverse_is_hidden_though_the_store_trains_on_it(db, data):
+    forward = data["graph"][0] < data["graph"][1]
+    with db.write() as tx:
+        tx.put("graph/train_mask", forward)
+        tx.put("graph/val_mask", ~forward)
+    examples = LinkTask(db, gnn.Config(task="link")).examples("val", 50, np.random.default_rng(0))
+    asked = set(map(frozenset, examples.seeds[examples.target[:, :2]].tolist()))
+    visible = set(map(frozenset, zip(*examples.graph.edges(np.arange(300)), strict=True)))
+    assert visible == set(map(frozenset, data["graph"].T.tolist())) - asked
+
+
+class Halved(gnn.MeanAggregator):
+    """Its weights have the names and shapes of its parent's."""
+
+    def forward(self, h, block):
+        return super().forward(h, block) / 2
+
+
+@pytest.mark.parametrize("own", [{"aggregator": Halved}, {"sampler": gnn.FullSampler()}])
+def test_a_checkpoint_is_not_used_without_the_parts_of_your_own(db, small, tmp_path, own):
+    path = tmp_path / "run.pt"
+    gnn.train(db, model="graphsage", checkpoint=path, **own, **small | {"epochs": 1})
+    with pytest.raises(fdb.InvalidInputError, match="of your own that the saved run had"):
+        gnn.train(db, checkpoint=path, resume=True, epochs=2)
+    if "aggregator" in own:
+        with pytest.raises(fdb.InvalidInputError, match="another aggregator"):
+            gnn.predict(db, path)
+    assert len(gnn.train(db, checkpoint=path, resume=True, epochs=2, **own).history) == 2
+
+
+@pytest.mark.parametrize("model", ["gcn", "graphsage", "gat"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_predicting_layer_by_layer_names_a_feature_that_is_not_finite(db, data, small, model, value):
+    network = gnn.train(db, model=model, skip=False, norm=False, **small | {"epochs": 1}).model
+    data["x"][120, 5] = value
+    with db.write() as tx:
+        tx.put("x", data["x"])
+    with pytest.raises(fdb.InvalidInputError, match="feature 5 of node 120"):
+        gnn.predict(db, network)
+    assert "predictions" not in db
+
+
 def test_no_erased_node_is_drawn_as_a_negative(db):
     erased = [0, 1, 57, 299]
-    task = LinkTask(db.graph("graph"), gnn.Config(task="link"), erased)
+    with db.write() as tx:
+        tx.erase_nodes(erased)
+    task = LinkTask(db, gnn.Config(task="link"))
     examples = task.examples("val", 5000, np.random.default_rng(0))
     assert set(examples.seeds[examples.target[:, 2:]].flat) == set(range(300)) - set(erased)
 

@@ -390,6 +390,13 @@ def test_edge_features_are_chosen_or_refused(db, data, weights):
             infer(layers, db, "other", **options)
 
 
+def test_a_callable_gets_none_for_the_edge_tables_that_the_store_lacks(db, data):
+    def counted(x, edges, edge_weight, edge_attr):
+        return x + (edge_weight is None) + (edge_attr is None)
+
+    assert_close(plain.infer([counted], db, "emb"), data[0] + 2)
+
+
 def test_held_out_edges_and_times_need_a_choice(db, data, weights, rng, tight):
     model, (x, edge_index) = nn.GCN(10, 8, 2), data
     parts = rng.integers(0, 3, len(weights))

@@ -1,6 +1,7 @@
 """`infer` with node types, against PyG's own forward pass over the whole graph."""
 
 import functools
+import re
 import typing
 
 import numpy as np
@@ -246,6 +247,22 @@ def test_held_out_edges_and_times_need_a_choice(db, data, rng):
         tx.put(f"{name_of(BOUGHT)}/train_mask", is_train)
     with pytest.raises(fdb.InvalidInputError, match="times in 'user/time'"):  # the split does not limit FOLLOWS
         infer(model, db, out, message_edges="train", replace=True)
+
+
+def test_a_refusal_names_a_choice_that_works(db, data, rng):
+    model, (x, index) = nn.HeteroConv({BOUGHT: sage()}), data
+    is_train = rng.random(900) < 0.5
+    expected = model(x, {BOUGHT: index[BOUGHT][:, is_train]})
+    with db.write() as tx:
+        tx.put(f"{name_of(BUYS)}/train_mask", is_train)
+    for options, advice, given in [
+        ({}, f"{{{BOUGHT}: mask}}", {BOUGHT: is_train}),
+        ({"graph": name_of(BOUGHT)}, "mask", is_train),
+    ]:
+        layer = model.convs[BOUGHT] if options else model
+        with pytest.raises(fdb.InvalidInputError, match=re.escape(f"say message_edges={advice} for the training")):
+            infer(layer, db, {"user": "emb"}, replace=True, **options)
+        assert_close(infer(layer, db, {"user": "emb"}, message_edges=given, replace=True, **options), expected)
 
 
 class Reordered(Net):
