@@ -52,7 +52,9 @@ def check_features(x: fdb.Table | Tensor, n_id: np.ndarray | None = None) -> Non
     """Names the first feature that is not finite, of those nodes or of all."""
     for nodes in chunks(np.arange(len(x)) if n_id is None else n_id, chunk_rows(x)):
         rows = to_tensor(x[nodes])
-        for row, column in torch.nonzero(~torch.isfinite(rows.float()))[:1].tolist():
+        bad = torch.nonzero(~torch.isfinite(rows.float()))
+        if len(bad):
+            row, column = bad[0].tolist()
             raise fdb.InvalidInputError(
                 f"feature {column} of node {nodes[row]} in table 'x' is {rows[row, column].item()}; "
                 "replace such values first, for example with tx.update"

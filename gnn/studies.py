@@ -49,8 +49,9 @@ class _Study:
     def __init__(
         self, name: str, out: str | Path, stores: Mapping, settings: dict, choices: list[dict], seeds: Sequence[int]
     ) -> None:
-        for setting in settings.keys() & SET_BY[name]:
-            raise fdb.InvalidInputError(f"{name} sets {setting!r} itself")
+        for setting in SET_BY[name]:
+            if setting in settings:
+                raise fdb.InvalidInputError(f"{name} sets {setting!r} itself")
         for choice, seed in product(choices, seeds):
             _config(**settings | choice, seed=seed)  # a mistake should not cost hours
         self.folder = Path(out)

@@ -166,8 +166,8 @@ def _read_split(db: fdb.Database, split: str, num_nodes: int) -> np.ndarray:
 
 
 class LinkTask:
-    """Link prediction. Unless the store has a split of the edges, a hash of its two ends puts each edge
-    in training (85%), validation (5%) or test (10%).
+    """Link prediction. Unless the store has a split of the edges, a hash of its two ends puts each edge in
+    training (85%), validation (5%) or test (10%).
 
     A target's row holds positions in the seeds: a node, its true neighbour, then its negative ones.
     """

@@ -60,6 +60,7 @@ class Trainer:
     ) -> None:
         self.config, self.ranks, self._temporary = config, ranks, ExitStack()
         self._is_own = {"sampler": sampler is not None, "aggregator": aggregator is not None}
+        """Whether each is the caller's, whose code a checkpoint cannot hold."""
         if config.last_hop and any(self._is_own.values()):
             raise fdb.InvalidInputError("last_hop is for graphsage's own sampler and aggregator")
         self.task: Task = NodeTask(db, config) if config.task == "node" else LinkTask(db, config)

@@ -42,7 +42,7 @@ def _is_replaced(module: Module, name: str, value: Any) -> bool:
 def _obstacle(module: Module) -> str | None:
     flow = getattr(module, "flow", None)
     if isinstance(flow, str) and flow == "target_to_source":
-        return f"has flow={flow!r}, but a pass gives each node the edges into it; store the graph reversed instead"
+        return f"has flow={flow!r}, but a node gets the edges into it; store them reversed, and use the default"
     for kind, hook in hooks_of(module):
         if not str(getattr(hook, "__module__", "")).startswith(_WEIGHT_MAKERS):
             return f"has a hook ({kind}), which would not see the whole graph; remove it, or list its work as a layer"

@@ -122,8 +122,9 @@ class TracedModel:
         if len(given) < len(sources) or len(relations) != 1 or not all(isinstance(end, Node) for end in ends):
             raise inexact(label, f"beside {x_name} it may be given only what belongs to one type's edges")
         names = {own.name for own in given.values()}
-        for name in names.difference(_OF_EDGES):
-            raise inexact(self._label, f"infer cannot give it {name}; call that edge_weight or edge_attr")
+        unknown = names.difference(_OF_EDGES)
+        if unknown:
+            raise inexact(self._label, f"infer cannot give it {min(unknown)}; call that edge_weight or edge_attr")
 
         def call(x: Any, edge_index: Tensor, **others: Tensor | None) -> Tensor:
             others["edge_index"] = edge_index
