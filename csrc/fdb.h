@@ -362,7 +362,8 @@ typedef struct {
     uint64_t first_page;
 } fdb_column;
 
-/* Edges by destination, as docs/format.md has them. With `times`, each node's are in time order. */
+/* Edges by destination, as docs/format.md has them. With `times`, each node's are in time order. If `offsets` has no
+ * file, node i has just edge i. */
 typedef struct {
     uint64_t shift, bucket_count, edge_count;
     fdb_column offsets, nodes, edges, times, weights;
@@ -390,7 +391,9 @@ typedef struct {
     const int64_t *places; /* of each node; NULL for its own position */
     uint64_t count;
     int64_t *counts;
-    int64_t *spans; /* or NULL: counting keeps the first and end of the edges in each level but the first, for drawing */
+    /* Or NULL. Counting keeps the first and end of the edges in each level but the first, for drawing; from disk, the
+     * first level's too, if it has offsets. */
+    int64_t *spans;
     const int64_t *indptr; /* these two are from fdb_plan_draws */
     const uint64_t *states;
     const int64_t *earliest, *latest; /* either may be NULL; both ends are included */

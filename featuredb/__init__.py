@@ -17,6 +17,7 @@ from .errors import (
 from .graph import Graph, Sample
 from .io.backend import probe
 from .io.stats import PlanStats, Stats, StreamStats
+from .passes.statistics import ColumnStatistics
 from .passes.top import TopK
 from .plan.handle import Plan
 from .plan.replay import Epoch
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
+    "ColumnStatistics",
     "CorruptionError",
     "Database",
     "DivergedError",

@@ -9,9 +9,19 @@ from typing import Any
 from .plan.analysis import summary
 from .schema import Schema
 from .storage import blobs, indexes
-from .storage.records import GraphRecord, TableRecord, blobs_in
+from .storage.records import GraphRecord, OptimizerRecord, TableRecord, blobs_in
 from .storage.state import State
 from .storage.store import Store
+
+
+def _optimizer_info(optimizer: OptimizerRecord) -> dict[str, Any]:
+    state_bytes = optimizer.state.nbytes if optimizer.state else 0
+    return {
+        "name": optimizer.name,
+        "steps": optimizer.steps,
+        "settings": dict(optimizer.settings),
+        "bytes": state_bytes,
+    }
 
 
 def _table_info(folder: Path, table: TableRecord) -> dict[str, Any]:
@@ -30,6 +40,7 @@ def _table_info(folder: Path, table: TableRecord) -> dict[str, Any]:
         "attached": first.blob.path,
         "file": (first.blob.path or str(blobs.data_path(folder, first.blob.id))) if whole else None,
         "offset": first.offset if whole else None,
+        "optimizer": table.optimizer and _optimizer_info(table.optimizer),
     }
 
 

@@ -16,11 +16,12 @@ from .._arrays import as_tensor
 from ..loader.epochs import GatherEpochs, GivenFeed, PlanEpochs, StoreLike, StreamEpochs
 from ..loader.order import Place
 from ..loader.ranks import Leg
+from ._embedding import Embedding
 from ._inference import infer_layers
 from ._layers import add_callable, labelled
 from ._rows import tensor_of
 
-__all__ = ["GatherDataset", "PlanDataset", "StreamDataset", "TensorBatch", "as_tensor", "infer"]
+__all__ = ["Embedding", "GatherDataset", "PlanDataset", "StreamDataset", "TensorBatch", "as_tensor", "infer"]
 
 _MAX_WORKERS = 256
 _MAX_LEGS_BYTES = 1 << 16

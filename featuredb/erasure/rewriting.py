@@ -45,7 +45,12 @@ def _put_like(staging: Staging, name: str, table: TableRecord, rows: Iterable[np
 
 
 def _patched(staging: Staging, name: str, table: TableRecord, ids: np.ndarray, rows: np.ndarray) -> TableRecord:
-    return dataclasses.replace(tables.patched(staging, name, table, ids, rows), holds_erased=True)
+    """An optimiser's state tells of what the rows held, so it is blanked for them."""
+    optimizer = table.optimizer
+    if optimizer and optimizer.state:
+        state = blanked(staging, name, optimizer.state, ids[ids < optimizer.state.rows])
+        optimizer = dataclasses.replace(optimizer, state=state)
+    return dataclasses.replace(tables.patched(staging, name, table, ids, rows), holds_erased=True, optimizer=optimizer)
 
 
 def blanked(staging: Staging, name: str, table: TableRecord, ids: np.ndarray) -> TableRecord:

@@ -18,6 +18,7 @@ import xxhash
 from .. import Snapshot
 from .._arrays import as_bytes, as_flat_ids, check_range
 from .._sizes import format_size, parse_size
+from ..embedding.attachments import Attachments, Lendings
 from ..io.backend import check_io, fits_in_memory
 from ..io.threads import Threads
 from ..sampling.edge_list import EdgesById
@@ -49,6 +50,7 @@ class Note(NamedTuple):
     node_counts: dict[Any, list[int]]
     edge_counts: dict[Any, list[int]]
     is_padding: bool
+    lendings: Lendings | None = None
 
 
 class Stages(NamedTuple):
@@ -82,6 +84,7 @@ class NeighborFeed(Feed):
     reshape: Callable[[Neighborhoods, Subgraph, Marks], tuple[Subgraph, Marks]] | None = None
     """Changes a sample before its rows are chosen."""
     task: Any = None
+    attachments: Attachments | None = None
     is_temporary: bool = False
     """Whether each run makes the store anew, so that its versions say nothing of its contents."""
     stages: Stages = field(init=False)
@@ -100,6 +103,9 @@ class NeighborFeed(Feed):
         bring_times = self.task is not None and task_tables(view, self.task).times is not None
         neighborhoods = Neighborhoods(view, self.rules, None if is_mapped else io, bring_times)
         attributes, given = Attributes(view, self.attrs), options.get("memory")
+        if self.attachments:
+            self.attachments.check(view.num_nodes, view.stored_type)
+            attributes.rows = self.attachments.without_stored(attributes.rows)
         summaries = neighborhoods.summaries
         stand_ins = StandIns(summaries, attributes.rows) if summaries else None
         histories = Histories(neighborhoods, attributes.histories) if attributes.histories else None
@@ -138,6 +144,8 @@ class NeighborFeed(Feed):
 
     def close(self) -> None:
         vars(self).pop("stages", None)
+        if self.attachments:
+            self.attachments.close()
 
     def edge_bytes(self) -> int:
         """What sampling a batch reads from disk, as measured so far."""
@@ -200,6 +208,9 @@ class NeighborFeed(Feed):
         return Parcel(sample.words, id_spans, sample.spans, noted_bytes, stacks=stacks, extras=marks), note
 
     def drawings(self, place: Place) -> Generator[Drawing, None, None]:
+        return self.attachments.along(self._sampled(place)) if self.attachments else self._sampled(place)
+
+    def _sampled(self, place: Place) -> Generator[Drawing, None, None]:
         neighborhoods, seeds, _, window_bytes, *_ = self.stages
         waiting: collections.deque[tuple[Start, Marks, bool]] = collections.deque()
 

@@ -188,5 +188,8 @@ def compact(staging: Staging, name: str, table: TableRecord) -> TableRecord:
     staging.require(table.stored_bytes, f"compacting table {name!r}")
     if table.codec and table.codec.long_rows:
         table = dataclasses.replace(table, codec=_live_cells(staging, name, table.codec))
+    if table.optimizer and table.optimizer.state and not table.optimizer.state.is_compact:
+        state = compact(staging, name, table.optimizer.state)
+        table = dataclasses.replace(table, optimizer=dataclasses.replace(table.optimizer, state=state))
     table = dataclasses.replace(table, patches=_fewer_patches(staging, name, table, table.patches, _OPEN_PATCHES))
     return dataclasses.replace(table, segments=(_one_segment(staging, name, table),), patches=(), holds_erased=False)

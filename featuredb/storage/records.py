@@ -90,6 +90,17 @@ class CodecRecord:
 
 
 @dataclass(frozen=True)
+class OptimizerRecord:
+    """How a table was trained, as of its rows."""
+
+    name: str
+    steps: int
+    settings: dict[str, float] = dataclasses.field(hash=False)
+    state: TableRecord | None = None
+    """Float32 for each of the table's first rows. Those of the rest are zeros."""
+
+
+@dataclass(frozen=True)
 class TableRecord:
     """The dtype and shapes are those of the decoded rows, and the parts hold the stored ones."""
 
@@ -103,6 +114,7 @@ class TableRecord:
     """Whether its files still have bytes of erased nodes."""
     codec: CodecRecord | None = None
     meaning: Meaning = _NO_MEANING
+    optimizer: OptimizerRecord | None = None
 
     def __post_init__(self) -> None:
         require(self.dtype in DTYPES, f"unknown dtype {self.dtype!r}")

@@ -20,6 +20,7 @@ LAYERS = [
     {"delivery"},
     {"plan", "stream", "sampling", "passes"},
     {"database", "description", "snapshot", "transaction", "erasure", "remote", "table", "graph", "__init__"},
+    {"embedding"},
     {"ingest", "loader"},
     {"adapters"},
 ]

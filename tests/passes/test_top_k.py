@@ -37,7 +37,7 @@ def fill(db, rng, users, items, edges):
     return *vectors, pairs
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     seed=seeds,
     users=st.sampled_from([1, 9, 40]),

@@ -65,7 +65,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         "without last_hop, a seed a round"
     )
     add("--suite", choices=("core", "frameworks", "loss", "summary"), default="core", help=suites)
-    add("--cases", nargs="+", choices=_CASES, default=_CASES, help="what to measure (default: all)")
+    cases = "what to measure (default: all but embedding, which has a workload of its own, of --nodes rows)"
+    add("--cases", nargs="+", choices=(*_CASES, "embedding"), default=_CASES, help=cases)
     add("--memory", default="10%", help="the memory budget (default: 10%%)")
     add("--disk", nargs="+", help="disk budgets (default: 1x 0.5x 0 to stream; unlimited 3x 2x 1x 0 to plan)")
     add("--threads", type=_positive, help="for streams, loaders and gathers (default: all cores)")
@@ -133,6 +134,12 @@ def _print(result: dict[str, Any]) -> None:
         lines = [[row["contender"], f"{1e3 * row['thread_seconds']:.2f}", f"{row['calls']:,.0f}"] for row in rows]
         print()
         print_table([["for each batch", "ms of the training thread's CPU", "calls"], *lines], "<>>")
+    if rows := [row for row in result["rows"] if "tables_moved" in row]:
+        lines = [
+            [row["contender"], f"{row['tables_moved']:.2f}", f"{1e9 * row['seconds_per_id']:,.0f}"] for row in rows
+        ]
+        print()
+        print_table([["embedding", "bytes moved / rows and state", "ns for each id"], *lines], "<>>")
     for key, title in (("busy_share", "the model is busy"), ("missed_share", "rows that miss memory")):
         if lines := [[row["case"], row["contender"], f"{row[key]:.0%}"] for row in result["rows"] if key in row]:
             print()

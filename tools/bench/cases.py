@@ -7,6 +7,7 @@ import importlib.util
 import itertools
 import os
 import shutil
+from functools import cached_property
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,9 +16,9 @@ from tqdm import tqdm
 
 import featuredb
 
-from . import baselines, changes, contenders, overhead, passes, peers, remote, sampling, streams, training
+from . import baselines, changes, contenders, embedding, overhead, passes, peers, remote, sampling, streams, training
 from .measure import apart
-from .workload import prepare, summarised
+from .workload import Workload, prepare, summarised
 
 _UNLIMITED = "unlimited"
 _UPDATES, _UPDATE_ROWS = 100, 1000
@@ -30,20 +31,28 @@ class Bench:
         self._args, self._scratch, self._plans = args, scratch, scratch / "plans.fdb"
         self._seconds, self._threads = args.seconds, args.threads or len(os.sched_getaffinity(0))
         self._bar = tqdm(desc="preparing the workload", disable=None, leave=False, bar_format="{desc} [{elapsed}]")
-        self.workload = apart(prepare, args, home)
+        self._home = home
         found = featuredb.probe(scratch)
         self._memory_limit = found["memory_limit"]
         self._direct_io = "pread" if found["io_uring"] or found["o_direct"] else "io_uring"
-        contenders.scratch_store(self.workload, self._plans)
 
-    def _compare(self, case: str, entries: dict[str, tuple], against: list[str], **facts: Any) -> dict[str, dict]:
-        """The contenders take turns. A ratio is the median of those within each round."""
+    @cached_property
+    def workload(self) -> Workload:
+        workload = apart(prepare, self._args, self._home)
+        contenders.scratch_store(workload, self._plans)
+        return workload
+
+    def _compare(
+        self, case: str, entries: dict[str, tuple], against: list[str], subject: Any = None, **facts: Any
+    ) -> dict[str, dict]:
+        """The contenders take turns at the `subject`, or else the workload. A ratio is the median of those within each
+        round."""
         runs: dict[str, list[dict]] = {name: [] for name in entries}
         for number in range(self._args.repeats):
             for name, (function, *arguments) in entries.items():
                 arguments += [number] if function is contenders.replay else []
                 self._bar.set_description_str(f"{case}: {name}, round {number + 1}")
-                runs[name].append(apart(function, self.workload, *arguments))
+                runs[name].append(apart(function, subject or self.workload, *arguments))
         rows = {}
         for name, results in runs.items():
             others = [other for other in against if other in runs and other != name]
@@ -358,6 +367,30 @@ class Bench:
             return self.skipped.append("infer: it needs torch_geometric")
         return self._pass("infer, GraphSAGE", passes.infer, passes.pyg_inference, "pyg_lib")
 
+    def embedding(self) -> None:
+        """It has batches of its own, and takes only its number of rows from the workload's options."""
+        args = self._args
+        if importlib.util.find_spec("torch") is None:
+            return self.skipped.append("embedding: torch is not installed")
+        schedule = embedding.Schedule(self._scratch / "embedding", args.nodes * args.tiles)
+        table_bytes = schedule.rows * embedding.ROW_BYTES
+        self._bar.set_description_str("making the embedding")
+        apart(embedding.prepare, schedule, args.seed)
+        options = self._budgets("2x")
+        memory_bytes = apart(embedding.memory_bytes, schedule, options)
+        entries: dict[str, tuple] = {"featuredb": (embedding.ours, options)}
+        if table_bytes > self._memory_limit // 3:
+            self.skipped.append("embedding, its baselines: the table does not fit in memory")
+        else:
+            entries["featuredb, held"] = (embedding.ours, options | {"memory": "100%"})
+            entries |= {f"torch, threads={count}": (embedding.in_ram, count) for count in sorted({1, self._threads})}
+            entries["memmap"] = (embedding.over_memmap, memory_bytes, self._seconds)
+        against = [name for name in entries if name.startswith("torch")]
+        for row in self._compare("embedding", entries, against, schedule, memory_bytes=memory_bytes).values():
+            row["tables_moved"] = (row["bytes_read"] + row["bytes_written"]) / table_bytes
+            row["seconds_per_id"] = row["seconds"] / schedule.id_count
+        return shutil.rmtree(schedule.folder)
+
     def remote(self) -> None:
         self._bar.set_description_str("pushing and pulling")
         folder = self._scratch / "remote"
@@ -371,11 +404,14 @@ class Bench:
 def run(args: argparse.Namespace, home: Path, scratch: Path) -> dict[str, Any]:
     bench = Bench(args, home, scratch)
     try:
+        workload = None if set(args.cases) == {"embedding"} else bench.workload
         for case in args.cases:
             getattr(bench, case)()
     finally:
         bench.close()
-    workload, offsets = bench.workload, bench.workload.offsets
+    if workload is None:
+        return {"rows": bench.rows, "skipped": bench.skipped}
+    offsets = workload.offsets
     shape = {"rows": workload.info["shape"][0], "row_bytes": workload.row_bytes, "batches": len(offsets) - 1}
     described = shape | {"requested_rows": int(offsets[-1]), "memory": args.memory, "repeats": args.repeats}
     return {"workload": described, "rows": bench.rows, "skipped": bench.skipped}

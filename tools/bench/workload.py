@@ -74,13 +74,18 @@ def _sorted_distinct(values: np.ndarray) -> np.ndarray:
     return values[np.diff(values, prepend=-1) != 0]
 
 
+def pareto_weights(count: int, rng: np.random.Generator) -> np.ndarray:
+    """How popular each node is."""
+    return np.minimum((1 - rng.random(count)) ** (-1 / _PARETO_SHAPE), _MAX_WEIGHT)
+
+
 def _power_law_graph(
     nodes: int, degree: int, rng: np.random.Generator, inside: float = INSIDE
 ) -> tuple[np.ndarray, ...]:
     """CSR of an undirected graph with Pareto degrees and communities, whose ids say nothing of either; and its nodes,
     community by community. That share of the edges lies `inside` one."""
     count = nodes * degree // 2
-    weights = np.minimum((1 - rng.random(nodes)) ** (-1 / _PARETO_SHAPE), _MAX_WEIGHT)
+    weights = pareto_weights(nodes, rng)
     mass = np.cumsum(weights)
     starts = np.searchsorted(mass, np.sort(rng.random(count)) * mass[-1])
     community = starts - starts % _COMMUNITY_NODES

@@ -28,6 +28,7 @@ from ...loader.seeds import LinkSeeds, NodeSeeds
 from ...loader.summaries import refusal
 from ...loader.tasks import TaskSeeds
 from ...loader.view import ends
+from .._embedding import attached
 from .._rows import tensor_of
 from .objects import StoredData, assembled, outline
 from .sampler import negative_rule, random_seed, reshaped, rules_of
@@ -106,6 +107,8 @@ class SamplingLoader(StreamEpochs):
             warnings.warn("pin_memory is set, but there is no GPU to pin memory for", stacklevel=3)
         if self._device is not None:
             reading["device"] = DeviceTier(self._device, sends_all=True)
+        embeddings = options.pop("embeddings", None)
+        attachments, self._leaves = attached(embeddings, reading.get("device"), options.get("world_size"))
         if not options.pop("directed"):
             options["subgraph_type"] = "induced"
         rules, attrs = rules_of(**_taken(options, NeighborRules._fields)), options.pop("attrs", None)
@@ -114,6 +117,9 @@ class SamplingLoader(StreamEpochs):
             options.pop("graph", "graph"), rules, make_seeds, attrs, _batching(options), *_threads(options)
         )
         feed.task = task
+        feed.attachments = attachments
+        if attachments and rules.last_hop is not None:
+            raise refusal("with embeddings, of which a stand-in has no summary")
         transform = options.pop("transform_sampler_output")
         if transform is not None and rules.last_hop is not None:
             raise refusal("with transform_sampler_output, which could move the stand-ins")
@@ -188,6 +194,10 @@ class SamplingLoader(StreamEpochs):
             values = stores[row.owner][row.attr] = tensor_of(batch.features[row.table])
             is_missing = stores[row.owner][row.by] < 0
             values.masked_fill_(is_missing[:, None], torch.nan if values.is_floating_point() else -1)
+        attachments = self._neighbor_feed.attachments
+        if attachments:
+            for key, *lent in (note.lendings or attachments.on_demand()).next_for(batch.payload):
+                stores[key][attachments.attributes[key]] = self._leaves[key](*lent)
         if stand_ins:
             counts = stand_ins.counts(note.edge_counts)
             for key in neighborhoods.walk.node_counts:
@@ -258,7 +268,8 @@ class NeighborLoader(SamplingLoader):
     homogeneous graph. The batches depend only on `seed` and the epoch. Several ranks need `world_size`, and may give
     `rank` and `uneven`. `last_hop` names a table from `db.propagate`, whose rows stand in for the last hop's.
     `task=(name, split)` takes the seeds, their times and their `target` from a stored task, and `until` hides every
-    row after a time. See docs/pyg.md and docs/relational.md.
+    row after a time. `embeddings` is an `Embedding`, or a dict of them by node type, whose current rows each batch then
+    has, to train. See docs/pyg.md and docs/relational.md.
 
     Example:
         loader = NeighborLoader("g.fdb", [10, 10], input_nodes="train_idx", batch_size=256, shuffle=True, memory="8GiB")

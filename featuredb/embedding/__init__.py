@@ -1,0 +1,1 @@
+"""Trainable rows, with no framework in them. See docs/embeddings.md."""
