@@ -613,7 +613,7 @@ typedef struct {
 
     uint64_t window_count, range_rows, range_count;
     fdb_inbox *inboxes;
-    uint8_t *tails; /* a page for each inbox: its last, if that is not full, which the next write repeats */
+    uint8_t *tails; /* a page for each inbox: its last, until that is full */
     fdb_file *scratch;
     uint64_t block_bytes; /* whole pages. There are blocks for every row, and two more for each inbox */
     uint32_t *next_block; /* chains the free blocks too, and starts as 1, 2, 3 and so on */

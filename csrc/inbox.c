@@ -10,11 +10,10 @@ typedef struct {
     uint64_t inbox, cursor, end;
 } post_task;
 
-/* A write stays within one block. Its context is the end of what its inbox's tail holds. */
-static bool next_post(task *base, extent *write) {
-    post_task *self = (post_task *)base;
+/* Takes the next slots that go to one block. They are written but for the last page, unless that ends the block. The
+ * context is the end of what the inbox's tail holds. */
+static void take_for_block(post_task *self, extent *write) {
     fdb_pool *pool = self->pool;
-    if (self->cursor == self->end) return false;
     while (self->cursor == self->bounds[self->inbox + 1]) self->inbox++;
     fdb_inbox *inbox = &pool->inboxes[self->inbox];
     uint64_t block_rows = block_rows_of(pool), held = inbox->count % block_rows;
@@ -25,27 +24,44 @@ static bool next_post(task *base, extent *write) {
         inbox->last_block = block;
     }
     uint64_t count = min_u64(block_rows - held, self->bounds[self->inbox + 1] - self->cursor);
-    uint64_t start = held * record_bytes_of(pool), skew = start % PAGE;
+    uint64_t start = held * record_bytes_of(pool), skew = start % PAGE, end = skew + count * record_bytes_of(pool);
     write->file = pool->scratch;
     write->offset = inbox->last_block * pool->block_bytes + start - skew;
-    write->nbytes = page_ceil(skew + count * record_bytes_of(pool));
+    write->nbytes = held + count == block_rows ? page_ceil(end) : end - end % PAGE;
     write->context = pool->tails + self->inbox * PAGE + skew;
     write->first = self->cursor;
     write->last = self->cursor += count;
     inbox->count += count;
-    return true;
+}
+
+static bool next_post(task *base, extent *write) {
+    post_task *self = (post_task *)base;
+    while (!write->nbytes && self->cursor < self->end) take_for_block(self, write);
+    return write->nbytes;
+}
+
+/* Copies as much of `part` as the write has room for, and returns where that ends. */
+static uint64_t append(const extent *write, uint64_t at, const void *part, uint64_t nbytes) {
+    uint64_t kept = min_u64(write->nbytes - at, nbytes);
+    memcpy(write->buffer + at, part, kept);
+    return at + kept;
 }
 
 static uint64_t fill_post(const task *base, const extent *write) {
     const fdb_pool *pool = ((const post_task *)base)->pool;
     const uint8_t *tail_end = write->context;
-    uint64_t at = (uint64_t)(tail_end - pool->tails) % PAGE;
-    memcpy(write->buffer, tail_end - at, at);
+    uint64_t skew = (uint64_t)(tail_end - pool->tails) % PAGE, slot_bytes = slot_bytes_of(pool);
+    uint64_t at = append(write, 0, tail_end - skew, skew);
     copier copies;
-    fdb_copier_start(&copies, slot_bytes_of(pool), 0);
-    for (uint64_t i = write->first; i < write->last; i++, at += record_bytes_of(pool)) {
-        memcpy(write->buffer + at, &pool->ids[pool->order[i]], sizeof(int64_t));
-        copy_row(&copies, write->buffer + at + sizeof(int64_t), slot_at(pool, pool->order[i]));
+    fdb_copier_start(&copies, slot_bytes, 0);
+    for (const uint32_t *slot = pool->order + write->first; slot < pool->order + write->last; slot++) {
+        at = append(write, at, &pool->ids[*slot], sizeof(int64_t));
+        if (at + slot_bytes > write->nbytes) {
+            at = append(write, at, slot_at(pool, *slot), slot_bytes);
+            break;
+        }
+        copy_row(&copies, write->buffer + at, slot_at(pool, *slot));
+        at += slot_bytes;
     }
     fdb_copier_flush(&copies);
     return at;
@@ -83,6 +99,7 @@ typedef struct {
     task base;
     const fdb_pool *pool;
     const fdb_overlay *overlay; /* or NULL */
+    const uint8_t *tail;
     uint32_t block;
     uint64_t cursor, count;
 } chain_task;
@@ -101,10 +118,21 @@ static bool next_of_chain(task *base, extent *read) {
     return true;
 }
 
+/* The last page of a block that is not full was never written, and the tail takes its place. */
+static int check_block(const chain_task *self, const extent *read, fdb_fault *fault) {
+    uint64_t count = read->last - read->first, nbytes = count * record_bytes_of(self->pool);
+    extent written = *read;
+    if (count < block_rows_of(self->pool)) {
+        written.nbytes = nbytes - nbytes % PAGE;
+        memcpy(read->buffer + written.nbytes, self->tail, nbytes % PAGE);
+    }
+    return fdb_check_extent(&self->base, &written, fault);
+}
+
 static int consume_into_slots(const task *base, const extent *read, fdb_fault *fault) {
     const chain_task *self = (const chain_task *)base;
     const fdb_pool *pool = self->pool;
-    int status = fdb_check_extent(base, read, fault);
+    int status = check_block(self, read, fault);
     if (status) return status;
     copier copies;
     fdb_copier_start(&copies, slot_bytes_of(pool), self->count);
@@ -120,7 +148,7 @@ static int consume_into_slots(const task *base, const extent *read, fdb_fault *f
 static int consume_into_range(const task *base, const extent *read, fdb_fault *fault) {
     const chain_task *self = (const chain_task *)base;
     const fdb_pool *pool = self->pool;
-    int status = fdb_check_extent(base, read, fault);
+    int status = check_block(self, read, fault);
     if (status) return status;
     copier weights, state;
     fdb_copier_start(&weights, pool->weight_bytes, self->count);
@@ -140,16 +168,17 @@ static int consume_into_range(const task *base, const extent *read, fdb_fault *f
     return 0;
 }
 
-static int read_chain(fdb_reader *reader, const fdb_pool *pool, const fdb_inbox *inbox, uint64_t count,
-                      const fdb_overlay *overlay, fdb_job *job) {
+static int read_chain(fdb_reader *reader, const fdb_pool *pool, const fdb_inbox *inbox, const uint8_t *tail,
+                      uint64_t count, const fdb_overlay *overlay, fdb_job *job) {
     chain_task work = {{.next = next_of_chain, .consume = overlay ? consume_into_range : consume_into_slots,
                         .longest_bytes = pool->block_bytes, .about_bytes = count * record_bytes_of(pool)},
-                       pool, overlay, inbox->first_block, 0, count};
+                       pool, overlay, tail, inbox->first_block, 0, count};
     return fdb_pump(reader, &work.base, job);
 }
 
-int fdb_collect_records(fdb_reader *reader, fdb_pool *pool, fdb_inbox *inbox, uint64_t count, fdb_job *job) {
-    int status = read_chain(reader, pool, inbox, count, NULL, job);
+int fdb_collect_records(fdb_reader *reader, fdb_pool *pool, fdb_inbox *inbox, const uint8_t *tail, uint64_t count,
+                        fdb_job *job) {
+    int status = read_chain(reader, pool, inbox, tail, count, NULL, job);
     if (status) return status;
     for (uint64_t freed = 0; freed < count; freed += block_rows_of(pool)) {
         uint32_t block = inbox->first_block;
@@ -162,6 +191,7 @@ int fdb_collect_records(fdb_reader *reader, fdb_pool *pool, fdb_inbox *inbox, ui
 }
 
 int fdb_overlay_range(fdb_reader *reader, const fdb_overlay *overlay, fdb_job *job) {
-    const fdb_inbox *inbox = &overlay->pool->inboxes[overlay->pool->window_count + overlay->range];
-    return read_chain(reader, overlay->pool, inbox, inbox->count, overlay, job);
+    const fdb_pool *pool = overlay->pool;
+    uint64_t inbox = pool->window_count + overlay->range;
+    return read_chain(reader, pool, &pool->inboxes[inbox], pool->tails + inbox * PAGE, pool->inboxes[inbox].count, overlay, job);
 }

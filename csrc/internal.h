@@ -248,7 +248,8 @@ static inline uint64_t block_rows_of(const fdb_pool *pool) { return pool->block_
 int fdb_post_slots(fdb_reader *reader, fdb_pool *pool, const uint64_t *bounds, fdb_job *job);
 /* Moves an inbox's first `count` records, which are whole blocks or all of it, to the slots that `order` lists. It sets
  * their ids, and frees their blocks. */
-int fdb_collect_records(fdb_reader *reader, fdb_pool *pool, fdb_inbox *inbox, uint64_t count, fdb_job *job);
+int fdb_collect_records(fdb_reader *reader, fdb_pool *pool, fdb_inbox *inbox, const uint8_t *tail, uint64_t count,
+                        fdb_job *job);
 int fdb_overlay_range(fdb_reader *reader, const fdb_overlay *overlay, fdb_job *job);
 
 static inline uint64_t patched_row(const fdb_source *source, uint64_t row) {

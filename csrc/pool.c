@@ -89,8 +89,9 @@ static inline void reschedule(fdb_pool *pool, uint64_t slot, bool goes_home) {
 /* Passes the rows in the slots, and those of the first `count` inboxes, on by their new schedule. A range none of whose
  * rows is wanted is left as it is. */
 static int reschedule_moved(fdb_reader *reader, fdb_pool *pool, uint64_t count, bool goes_home, fdb_job *job) {
-    fdb_inbox *taken = calloc(count, sizeof *taken);
+    fdb_inbox *taken = calloc(count, sizeof *taken + PAGE); /* and their tails, since the inboxes fill again meanwhile */
     if (!taken) return -ENOMEM;
+    uint8_t *tails = (uint8_t *)(taken + count);
     for (uint64_t inbox = 0; inbox < count; inbox++) {
         bool is_wanted = inbox < pool->window_count;
         if (!is_wanted && pool->inboxes[inbox].count) {
@@ -99,7 +100,8 @@ static int reschedule_moved(fdb_reader *reader, fdb_pool *pool, uint64_t count, 
             for (uint64_t row = first; row < end && !is_wanted; row++)
                 is_wanted = pool->first_due[row] != FDB_NEVER && has_moved(pool, row);
         }
-        if (!is_wanted) continue;
+        if (!is_wanted || !pool->inboxes[inbox].count) continue;
+        memcpy(tails + inbox * PAGE, pool->tails + inbox * PAGE, PAGE);
         taken[inbox] = pool->inboxes[inbox];
         pool->inboxes[inbox].count = 0;
     }
@@ -107,11 +109,11 @@ static int reschedule_moved(fdb_reader *reader, fdb_pool *pool, uint64_t count, 
     for (uint64_t slot = 0; slot < pool->slot_count; slot++)
         if (pool->due[slot] != FDB_VACANT) reschedule(pool, slot, goes_home);
     int status = 0;
-    for (fdb_inbox *inbox = taken; inbox < taken + count; inbox++) {
+    for (fdb_inbox *inbox = taken; inbox < taken + count; inbox++, tails += PAGE) {
         while (inbox->count && !status) {
             uint64_t rows = min_u64(inbox->count, intake_rows(pool));
             status = make_room(reader, pool, rows, 0, NOT_BUSY, job);
-            if (!status) status = fdb_collect_records(reader, pool, inbox, rows, job);
+            if (!status) status = fdb_collect_records(reader, pool, inbox, tails, rows, job);
             for (uint64_t i = 0; i < rows && !status; i++) reschedule(pool, pool->order[i], goes_home);
         }
     }
@@ -215,7 +217,7 @@ int fdb_advance_window(fdb_reader *reader, const fdb_advance *advance, fdb_job *
     fdb_inbox *inbox = &pool->inboxes[window];
     uint64_t count = inbox->count;
     int status = make_room(reader, pool, count, window + 1, window ? window - 1 : NOT_BUSY, job);
-    if (!status) status = fdb_collect_records(reader, pool, inbox, count, job);
+    if (!status) status = fdb_collect_records(reader, pool, inbox, pool->tails + window * PAGE, count, job);
     if (status) return status;
     for (uint64_t i = 0; i < count; i++) pool->due[pool->order[i]] = (uint8_t)window;
     job->counters.rows += advance->count;

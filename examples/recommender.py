@@ -73,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path, help="such as the train.txt of LightGCN's Gowalla; it may be gzipped")
     parser.add_argument("test", type=Path, nargs="?", help="its test.txt (default: hold out a tenth of train)")
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--memory", default="10%")
     args = parser.parse_args()
     pairs = read_pairs(args.train)

@@ -20,6 +20,7 @@ _ALLOWED_INDEX_BYTES = 4 << 20  # so much of the index is within that allowance 
 _INDEX_BYTES_PER_ROW = 1.25  # its first window, whether it has moved, and whether a window has it
 _CHECKSUM_SHARE = 4 * 8 / PAGE_BYTES  # of a table's size: the checksums of two versions of it, and of twice the scratch
 _BYTES_PER_SLOT = 48  # its id and windows, its part in the lists that move rows, and in two windows' ids and slots
+_TAIL_BYTES = 2 * PAGE_BYTES  # of an inbox: its last page, and a copy while its rows are dealt again
 _MAX_SLOTS = 1 << 31
 _WINDOWS_IN_POOL = 4  # two are in use at once, and the rest of the slots keep the rows that are due soonest
 _IDS_PER_WINDOW_ROW = 2
@@ -76,8 +77,8 @@ class PoolShape:
 def _slot_count(name: str, rows: int, slot_bytes: int, means: Means) -> int:
     table_bytes = rows * slot_bytes
     memory = means.memory_bytes(table_bytes)
-    fixed_bytes = rows * _INDEX_BYTES_PER_ROW + table_bytes * _CHECKSUM_SHARE + MAX_WINDOWS * PAGE_BYTES
-    tails_by_memory = 4 * rows * (slot_bytes + _BYTES_PER_SLOT) * PAGE_BYTES  # a page a range, if slots get half of it
+    fixed_bytes = rows * _INDEX_BYTES_PER_ROW + table_bytes * _CHECKSUM_SHARE + MAX_WINDOWS * _TAIL_BYTES
+    tails_by_memory = 4 * rows * (slot_bytes + _BYTES_PER_SLOT) * _TAIL_BYTES  # if the slots get half of the memory
     index_bytes = max(0, int(fixed_bytes + tails_by_memory / max(memory, 1 << 20)) - _ALLOWED_INDEX_BYTES)
     if index_bytes > memory // 2:
         charged = fixed_bytes - _ALLOWED_INDEX_BYTES
