@@ -154,7 +154,7 @@ class RowTrainer:
         rows = self._blueprint.wanted_rows(state)
         columns = table.shape[1] if table else self._blueprint.dim or 0
         slot_bytes = 4 * (columns + self._choose_optimizer(table).state_columns(columns))
-        self.means.disk_bytes(0)
+        self.means.disk_bytes(0)  # which must be a size, even where it is not needed
         if not self.means.holds(rows * slot_bytes):
             pool_shape(self.name, rows, slot_bytes, self.means)
 
@@ -173,7 +173,8 @@ class RowTrainer:
         checkpoint = Checkpoint(folder, self.name, table, self.means.io)
         self._erased = erased_rows(folder, state, table)
         self._let_go()
-        self._count.counter[0] = self._count.committed = table.optimizer.steps if table.optimizer else 0
+        self._count.committed = table.optimizer.steps if table.optimizer else 0
+        self._count.counter[0] = self._count.committed
         self._backend = checkpoint.weights.backend
         self.shape = table.shape
         if self.means.holds(table.nbytes + 4 * table.rows * state_columns):
@@ -241,7 +242,8 @@ class RowTrainer:
         return told | {"disk_budget": shape.scratch_bytes + shape.backlog_bytes, "window_rows": shape.window_rows}
 
     def set_rate(self, lr: Any) -> None:
-        self._settings["lr"] = self.optimizer.settings["lr"] = checked_setting("lr", lr)
+        self._settings["lr"] = checked_setting("lr", lr)
+        self.optimizer.settings["lr"] = self._settings["lr"]
 
     def asked(self, batches: Iterable[Any]) -> Iterator[Asked]:
         """Checked copies of what `db.stream` takes."""
@@ -332,7 +334,9 @@ class RowTrainer:
         slots = self._slots_of(loans, ids)
         if len(self._erased):
             is_live = ~among(ids, self._erased)
-            ids, slots, gradients = (array[is_live] for array in (ids, slots, gradients))
+            ids = ids[is_live]
+            slots = slots[is_live]
+            gradients = gradients[is_live]
         update = self.optimizer.update(self.steps + 1)
         bad = residence.parameters.apply(update, slots, gradients, self._count.counter)
         if bad is not None:
