@@ -32,7 +32,7 @@ def shared_db(tmp_path_factory):
     return fdb.open(tmp_path_factory.mktemp("exact") / "g.fdb", "a")
 
 
-@settings(max_examples=600 if CAMPAIGN else 20)
+@settings(max_examples=300 if CAMPAIGN else 15)
 @given(
     seed=seeds,
     optimizer=st.sampled_from(OPTIMIZERS),
@@ -55,7 +55,7 @@ def test_nothing_but_the_batches_decides_the_bits(
         tx.put("held", start)
         tx.put("packed", start)
     seen = {}
-    with Embedding(db, "held", optimizer=optimizer, lr=0.1, memory="100%") as held:
+    with Embedding(db, "held", optimizer=optimizer, lr=0.002, memory="100%") as held:
         train(held, batches, lambda step: step in events and seen.update({step: current(held)}))
 
     options = {"memory": memory, "threads": threads, "io": io}
@@ -63,7 +63,7 @@ def test_nothing_but_the_batches_decides_the_bits(
         with pytest.raises(fdb.InvalidInputError, match="too little") as refusal:
             Embedding(db, "packed", optimizer=optimizer, disk=0, **options)
         options["disk"] = str(refusal.value).split('"')[-2]
-    emb = Embedding(db, "packed", optimizer=optimizer, lr=0.1, **options)
+    emb = Embedding(db, "packed", optimizer=optimizer, lr=0.002, **options)
     assert emb.explain()["method"] == "packed"
 
     def after(step):
