@@ -48,7 +48,7 @@ def message_masks(view: StoreView, given: Any) -> dict[EdgeType, Masks]:
     names = [rest] if isinstance(rest, str) else rest if isinstance(rest, list | tuple) else []
     is_of_split = bool(names) and all(isinstance(name, str) and name in SUBSETS for name in names)
     if is_of_split and rest is given and not any(map(view.split, view.graphs)):
-        raise InvalidInputError(f"message_edges={given!r} needs a split of the edges, and the store has none")
+        raise InvalidInputError(f"message_edges={given!r} needs a split of the edges, and these graphs have none")
     split_graphs = {graph.name for key, graph in view.graphs.items() if view.split(key)}
     masks = {}
     for key, graph in view.graphs.items():

@@ -77,6 +77,8 @@ def given(files, tmp_path, monkeypatch):
         **{"features": X, "y": Y, "edge_index": PAIRS, "scipy_matrix": scipy.sparse.csr_matrix(X), "rng": _rng},
         **{"train_idx": torch.arange(100), "seeds": [1, 2], "t": [700, 900], "users": pd.DataFrame(users)},
         **{"new_rows": X[:5], "new_labels": Y[:5], "new_edges": PAIRS[:, :3], "new_times": [1, 2, 3], "cancelled": [8]},
+        "balances": pd.DataFrame({"user_id": NAMES[:2], "valid_from": [1, 2], "amount": [5.0, 6.0]}),
+        "labels": pd.DataFrame({"user_id": NAMES[:2], "date": [3, 3], "label": [0, 1], "split": ["train", "test"]}),
         "data": Data(torch.from_numpy(X), torch.from_numpy(PAIRS)),
         "loader": pyg.NeighborLoader(db, [2, 2], range(40), batch_size=20),
         "sample_epoch": lambda epoch: BATCHES,
