@@ -24,7 +24,9 @@ MAX_WINDOW = 16384
 WRITE_BYTES = 256 << 10
 """Parcels that are spilled go out together, once there are this many bytes of them."""
 
-_UNKNOWN_BATCHES, _UNKNOWN_WINDOW, _EPOCHS = 10_000, 4096, 10
+_UNKNOWN_BATCHES = 10_000  # assumed of a stream whose end is not known
+_UNKNOWN_WINDOW = 4096  # batches: the longest that such a stream waits for
+_EPOCHS = 10  # assumed of a loader
 _SWEPT_ROW_SECONDS = 4e-8  # to deal, pack and find it, however narrow it is
 _PYTHON_SECONDS = 1e-4  # for each table: to read a batch, to let it join a sweep, or to take a step
 _GAIN = {"direct": 1.0, "scan": 1.1, "packing": 1.25}  # what each must win by: writes wear an SSD
@@ -32,10 +34,17 @@ _SWEEPS = (("scan", False), ("packing", False), ("packing", True))  # and whethe
 _CLOSE_ENOUGH = 1.005
 _HOT_SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.96, 1)
 _SMALL_SHARES = (0, 0.06, 0.25, 0.5, 0.9)
-_BLOCKS_PER_RANGE, _BLOCK_BYTES = 32, 1 << 20
+_BLOCKS_PER_RANGE = 32
+_BLOCK_BYTES = 1 << 20
 _RANGES = np.geomspace(4, 4096, 21).round()[None, :]
 _SLACK = 1.1  # batches differ in size
 _SUM_SHARE = 8 / PAGE_BYTES
+_GROUP_SLACK = 1.25  # ranges differ in how much is asked of them
+_MINOR_SHARE = 1 / 4  # of the cold bytes, up to which a table is minor
+_MINOR_SLACK = 1.3  # of room, so that a minor table never holds the rest up
+_BOUND_BYTES = 12  # for each waiting batch and range: where its ids and its rows begin
+_BLOCK_ENTRY_BYTES = 64
+_DEALT_HEAD_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -194,65 +203,143 @@ def _blocks(table: Demand, cold: float, held: Any, window: Any, ranges: Any, on_
     nbytes = page_ceil(np.maximum(nbytes, table.row_bytes)) if on_disk else nbytes
     rows = np.maximum(nbytes // table.row_bytes, 1)
     nbytes = page_ceil(rows * table.row_bytes) if on_disk else rows * table.row_bytes
-    group_rows = np.ceil(1.25 * window * cold / ranges / rows) * rows
+    group_rows = np.ceil(_GROUP_SLACK * window * cold / ranges / rows) * rows
     return Blocks(np.ceil(needed / rows) + reserved_blocks(ranges), rows, nbytes, group_rows)
+
+
+class _Schedule(NamedTuple):
+    """How batches pass through a sweep."""
+
+    window: Any
+    held: Any
+    """How many whole batches' worth of rows are packed at once."""
+    waiting: Any
+    """The most batches that wait at once."""
+    places: Any
+    turns: Any
+    """Round the tables, for each batch."""
+
+
+def _schedule(window: Any, batches: int | None, at_once: bool) -> _Schedule:
+    if at_once:
+        held = window * _SLACK
+        waiting = np.ceil(held) + 1
+        turns = 1 / window
+    else:
+        held = window * (_RANGES + 3) / (2 * _RANGES) + 0.5  # a batch is half packed, on average
+        waiting = np.ceil(window * _SLACK * ((_RANGES + 2) / _RANGES)) + 1
+        turns = 1 / window + (1 / batches if batches else 0)  # the first turn serves none
+    places = np.minimum(np.ceil(waiting * _SLACK), MAX_WINDOW)
+    return _Schedule(window, held, waiting, places, turns)
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """One part's share of a sweep. Times, reads and writes are for one batch."""
+
+    cpu_seconds: Any = 0
+    bytes_read: Any = 0
+    bytes_written: Any = 0
+    requests: Any = 0
+    waiting_bytes: Any = 0
+    """Of memory, which the waiting batches take."""
+    fixed_bytes: Any = 0
+    """Of memory, beside that."""
+    scratch_bytes: Any = 0
+
+    def __add__(self, other: _Cost) -> _Cost:
+        return _Cost(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+
+def _parcels_cost(load: Load, schedule: _Schedule, spills: bool) -> _Cost:
+    if not spills:
+        return _Cost(waiting_bytes=schedule.waiting * (load.object_bytes + load.parcel_bytes))
+    spilled_bytes = page_ceil(load.parcel_bytes)
+    return _Cost(
+        bytes_read=spilled_bytes,
+        bytes_written=spilled_bytes,
+        requests=2,
+        waiting_bytes=schedule.waiting * load.object_bytes,
+        fixed_bytes=MAX_CHORES * max(load.parcel_bytes, WRITE_BYTES),
+        scratch_bytes=page_ceil(schedule.waiting * spilled_bytes),
+    )
+
+
+def _table_cost(load: Load, table: Demand, hot: int, cold: float, schedule: _Schedule, blocks: Blocks) -> _Cost:
+    """Reading the table's ranges, and dealing `cold` rows of them to each batch."""
+    device = load.device
+    direct_bytes, direct_requests = _direct_reads(table, cold, device.request_bytes)
+    others = table.rows - hot
+    distinct = -others * np.expm1(-schedule.window * cold / others)  # that a window asks for
+    turn_bytes, turn_requests = scattered_reads(
+        distinct, distinct, _RANGES, table.rows / _RANGES, table.row_bytes, device.request_bytes
+    )
+    is_less = device.seconds(turn_bytes, turn_requests) * schedule.turns < device.seconds(direct_bytes, direct_requests)
+    range_rows = np.ceil(table.rows / _RANGES)
+    id_bytes = np.maximum(np.ceil(np.log2(range_rows) / 8), 1)  # an id waits as its place in its range
+    copy_seconds = 2 * cold * table.row_bytes / load.speeds.copying
+    python_seconds = (1 + _RANGES * schedule.turns) * _PYTHON_SECONDS
+    buffer_bytes = np.minimum(blocks.group_rows, range_rows) * table.row_bytes
+    workspace_bytes = blocks.group_rows * WORKSPACE_BYTES_PER_ROW
+    ledger_bytes = _BOUND_BYTES * schedule.places * (_RANGES + 2) + _BLOCK_ENTRY_BYTES * blocks.total
+    return _Cost(
+        cpu_seconds=copy_seconds + cold * _SWEPT_ROW_SECONDS + python_seconds,
+        bytes_read=np.where(is_less, turn_bytes * schedule.turns, direct_bytes),
+        requests=np.where(is_less, turn_requests * schedule.turns, direct_requests),
+        waiting_bytes=schedule.waiting * (cold * id_bytes + _DEALT_HEAD_BYTES),
+        fixed_bytes=buffer_bytes + workspace_bytes + ledger_bytes,
+    )
+
+
+def _blocks_cost(table: Demand, cold: float, schedule: _Schedule, blocks: Blocks, on_disk: bool) -> _Cost:
+    """Keeping the dealt rows until their batch's turn."""
+    room_bytes = blocks.total * blocks.nbytes
+    if not on_disk:
+        return _Cost(fixed_bytes=room_bytes)
+    pieces = np.minimum(_RANGES, cold)  # that a batch reads back
+    filled_blocks = cold / blocks.rows
+    steps = _RANGES * schedule.turns  # each of which ends within a page
+    return _Cost(
+        bytes_read=cold * table.row_bytes + pieces * PAGE_BYTES,
+        bytes_written=filled_blocks * blocks.nbytes + steps * PAGE_BYTES / 2,
+        requests=pieces + 2 * filled_blocks + steps,
+        scratch_bytes=room_bytes,
+    )
 
 
 def _swept(
     load: Load, plain: Choice, colds: list[float], window: Any, at_once: bool, method: str, spills: bool
 ) -> Choice:
-    device, ranges, on_disk = load.device, _RANGES, method == "packing"
-    held = (
-        window * _SLACK if at_once else window * (ranges + 3) / (2 * ranges) + 0.5
-    )  # a batch is half packed, on average
-    turns = 1 / window + (1 / load.batches if load.batches and not at_once else 0)
-    waiting = np.ceil(window * _SLACK * (1 if at_once else (ranges + 2) / ranges)) + 1
-    places = np.minimum(np.ceil(waiting * _SLACK), MAX_WINDOW)
-    spill_bytes = page_ceil(waiting * page_ceil(load.parcel_bytes)) * spills
-    waiting_bytes = waiting * (load.object_bytes + load.parcel_bytes * (not spills))
-    memory = plain.memory_bytes + (MAX_CHORES * max(load.parcel_bytes, WRITE_BYTES) if spills else 0)
-    seconds, scratch = plain.seconds, spill_bytes
-    nbytes = written = page_ceil(load.parcel_bytes) * spills
-    requests: Any = 2 * spills
-    every = []
-    total_bytes = _cold_bytes(load, colds)
+    """What `plain` would cost with a sweep in place of its direct reads."""
+    device = load.device
+    on_disk = method == "packing"
+    schedule = _schedule(window, load.batches, at_once)
+    cost = parcels = _parcels_cost(load, schedule, spills)
+    saved_seconds = 0.0
+    all_blocks: list[Blocks | None] = []
     for table, hot, cold in zip(load.tables, plain.hot_rows, colds, strict=True):
-        spare = 1 if cold * table.row_bytes > total_bytes / 4 else 1.3  # so that a minor table never holds the rest up
-        every.append(blocks := _blocks(table, cold, held * spare, window, ranges, on_disk) if cold else None)
-        if blocks is None:
+        if not cold:
+            all_blocks.append(None)
             continue
-        direct, others = _direct_reads(table, cold, device.request_bytes), table.rows - hot
-        distinct = -others * np.expm1(-window * cold / others)
-        turn = scattered_reads(distinct, distinct, ranges, table.rows / ranges, table.row_bytes, device.request_bytes)
-        is_less = device.seconds(*turn) * turns < device.seconds(*direct)
-        nbytes = nbytes + np.where(is_less, turn[0] * turns, direct[0])
-        requests = requests + np.where(is_less, turn[1] * turns, direct[1])
-        range_rows, cold_bytes, room = (
-            np.ceil(table.rows / ranges),
-            cold * table.row_bytes,
-            blocks.total * blocks.nbytes,
-        )
-        seconds = (
-            seconds
-            - device.seconds(*direct)
-            + 2 * cold_bytes / load.speeds.copying
-            + cold * _SWEPT_ROW_SECONDS
-            + (1 + ranges * turns) * _PYTHON_SECONDS
-        )
-        waiting_bytes = waiting_bytes + waiting * (cold * np.maximum(np.ceil(np.log2(range_rows) / 8), 1) + 8)
-        memory = memory + np.minimum(blocks.group_rows, range_rows) * table.row_bytes + 12 * places * (ranges + 2)
-        memory = memory + blocks.group_rows * WORKSPACE_BYTES_PER_ROW + 64 * blocks.total + (0 if on_disk else room)
-        if on_disk:
-            pieces, scratch = np.minimum(ranges, cold), scratch + room
-            written = (
-                written + cold_bytes * blocks.nbytes / (blocks.rows * table.row_bytes) + ranges * turns * PAGE_BYTES / 2
-            )
-            nbytes = nbytes + cold_bytes + pieces * PAGE_BYTES
-            requests = requests + pieces + 2 * cold / blocks.rows + ranges * turns
-    seconds = seconds + device.seconds(nbytes, requests) + written / load.speeds.writing
-    sweep = SweepShape(window, ranges, at_once, every, places, waiting_bytes, spill_bytes)
-    memory = memory + waiting_bytes + scratch * _SUM_SHARE
-    return Choice(method, plain.hot_rows, seconds, nbytes, written, memory, scratch, sweep)
+        is_minor = cold * table.row_bytes <= _MINOR_SHARE * _cold_bytes(load, colds)
+        blocks = _blocks(table, cold, schedule.held * (_MINOR_SLACK if is_minor else 1), window, _RANGES, on_disk)
+        all_blocks.append(blocks)
+        cost += _table_cost(load, table, hot, cold, schedule, blocks)
+        cost += _blocks_cost(table, cold, schedule, blocks, on_disk)
+        saved_seconds += device.seconds(*_direct_reads(table, cold, device.request_bytes))
+    disk_seconds = device.seconds(cost.bytes_read, cost.requests) + cost.bytes_written / load.speeds.writing
+    return Choice(
+        method,
+        plain.hot_rows,
+        seconds=plain.seconds - saved_seconds + cost.cpu_seconds + disk_seconds,
+        bytes_read=cost.bytes_read,
+        bytes_written=cost.bytes_written,
+        memory_bytes=plain.memory_bytes + cost.fixed_bytes + cost.waiting_bytes + cost.scratch_bytes * _SUM_SHARE,
+        scratch_bytes=cost.scratch_bytes,
+        sweep=SweepShape(
+            window, _RANGES, at_once, all_blocks, schedule.places, cost.waiting_bytes, parcels.scratch_bytes
+        ),
+    )
 
 
 def _picked(choices: Choice, budget: Budget) -> Choice | None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -75,25 +74,47 @@ class _Member:
     after: int = 0
 
 
+class _Quota:
+    """Lets batches join evenly, by one resource: each step adds `per_step` to a credit, up to twice that."""
+
+    __slots__ = ("credit", "per_step")
+
+    def __init__(self, per_step: float) -> None:
+        self.per_step = self.credit = per_step
+
+
 class _Pace:
-    """Lets batches join evenly. Each resource has a quota for each step, and a credit that builds up to twice that."""
+    """What may join at each step, for the room to be just full when the first batch leaves."""
 
-    def __init__(self, quotas: list[float]) -> None:
-        self._quotas = quotas
-        self.restart()
+    def __init__(self, shape: costs.SweepShape, rooms: dict[str, Room]) -> None:
+        def quota(total: float, steps: float) -> _Quota:
+            return _Quota(math.inf if shape.at_once else total / steps)
 
-    def restart(self) -> None:
-        self._credits = self._quotas
+        steps = shape.ranges + 2
+        self._rows = {name: quota(2 * room.capacity_rows, steps + 1) for name, room in rooms.items()}
+        self._batches = quota(shape.places, steps)
+        self._memory_bytes = quota(shape.waiting_bytes, steps)
+        self._spilled_bytes = quota(shape.spill_bytes or math.inf, steps)
+        self._quotas = [*self._rows.values(), self._batches, self._memory_bytes, self._spilled_bytes]
         self.has_credit = True
 
-    def charge(self, amounts: list[int]) -> None:
-        self._credits = list(map(operator.sub, self._credits, amounts))
-        self.has_credit = min(self._credits) > 0
+    def restart(self) -> None:
+        for quota in self._quotas:
+            quota.credit = quota.per_step
+        self.has_credit = True
+
+    def charge(self, member: _Member) -> None:
+        for name in self._rows:
+            self._rows[name].credit -= member.dealt[name].cold_count
+        self._batches.credit -= 1
+        self._memory_bytes.credit -= member.memory_bytes
+        self._spilled_bytes.credit -= page_ceil(member.squeezed_bytes)
+        self.has_credit = min([quota.credit for quota in self._quotas]) > 0
 
     def step(self) -> None:
-        carried_over = map(min, self._credits, self._quotas)
-        self._credits = list(map(operator.add, carried_over, self._quotas))
-        self.has_credit = min(self._credits) > 0
+        for quota in self._quotas:
+            quota.credit = min(quota.credit, quota.per_step) + quota.per_step
+        self.has_credit = min([quota.credit for quota in self._quotas]) > 0
 
 
 class Sweep:
@@ -116,12 +137,7 @@ class Sweep:
         self._last_write = self._last_delivery = 0
         self._writes: list[Write] = []
         self._writes_after = 0
-        # What may join at each step, for the room to be full when the first batch leaves: each table's rows, batches,
-        # their bytes in memory, and their bytes in scratch.
-        quotas = [2 * room.capacity_rows / (shape.ranges + 3) for room in self._rooms.values()]
-        totals = shape.places, shape.waiting_bytes, shape.spill_bytes or math.inf
-        quotas += [total / (shape.ranges + 2) for total in totals]
-        self._pace = _Pace([math.inf] * len(quotas) if shape.at_once else quotas)
+        self._pace = _Pace(shape, self._rooms)
 
     def _prepare(self, parcel: Parcel) -> None:
         """Starts to squeeze its words and deal its ids, on another thread."""
@@ -177,8 +193,7 @@ class Sweep:
             self._writes_after = max(self._writes_after, ring.take(start, nbytes))
             self._writes.append(Write(ring.file, start % ring.file.nbytes, member.data))
             member.data = start % ring.file.nbytes
-        cold_counts = [dealt.cold_count for dealt in member.dealt.values()]
-        self._pace.charge([*cold_counts, 1, member.memory_bytes, page_ceil(nbytes)])
+        self._pace.charge(member)
         self._memory_bytes += member.memory_bytes
         member.dealt, member.last_step, self._next = {}, self._step + self._shape.ranges - 1, None
         self._members.append(member)
@@ -198,11 +213,8 @@ class Sweep:
         parcel = member.parcel
         parcel.words = self._words.empty((member.word_count,), INT64)
         cursors = {name: room.release(self._gone) for name, room in self._rooms.items()}
-        yield (
-            step := self._lanes.step(
-                parcel, member.on_device, cursors, [*writes, *ops, Restore(data, parcel.words)], after
-            )
-        )
+        step = self._lanes.step(parcel, member.on_device, cursors, [*writes, *ops, Restore(data, parcel.words)], after)
+        yield step
         self._gone, self._last_delivery = self._gone + 1, step.number
         self._last_write = step.number if writes else self._last_write
         self._memory_bytes -= member.memory_bytes
@@ -214,12 +226,12 @@ class Sweep:
         ops = self._pending_writes()
         ops += [op for room in self._rooms.values() for op in room.step(self._step, waiting, self._gone)]
         if ops:
-            yield (step := Step(Job(ops), max(self._last_write, self._last_delivery)))
+            step = Step(Job(ops), max(self._last_write, self._last_delivery))
+            yield step
             self._last_write = step.number
-        while (
-            self._whole < waiting.stop and (member := self._members[self._whole - self._gone]).last_step == self._step
-        ):
-            member.after, self._whole = self._last_write, self._whole + 1
+        while self._whole < waiting.stop and self._members[self._whole - self._gone].last_step == self._step:
+            self._members[self._whole - self._gone].after = self._last_write
+            self._whole += 1
         self._step += 1
         self._pace.step()
 
@@ -234,7 +246,8 @@ class Sweep:
                 self._pace.restart()
             while self._admit(intake):
                 if sum(write.data.nbytes for write in self._writes) >= costs.WRITE_BYTES:
-                    yield (step := Step(Job(self._pending_writes()), self._writes_after))
+                    step = Step(Job(self._pending_writes()), self._writes_after)
+                    yield step
                     self._last_write = step.number
             if not self._members:
                 if not (member := self._candidate(intake)):
