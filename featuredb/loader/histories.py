@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from .. import InvalidInputError
 from ..delivery.words import packed
 from ..io.sampling import random_states
 from ..sampling.relation import Frontier, Relation
@@ -12,6 +13,7 @@ from .neighborhoods import Neighborhoods
 from .rows import RowSource
 
 _END_OF_TIME = np.iinfo(np.int64).max
+_OF_EVERY_BATCH = {"n_id", "e_id", "input_id", "batch", "batch_size", "num_nodes", "time", "seed_time", "target"}
 
 
 def fetched_by(row: RowSource) -> tuple:
@@ -23,6 +25,10 @@ class Histories:
     """The search is one hop along the history's loops, which takes the last edge that the seed may see."""
 
     def __init__(self, neighborhoods: Neighborhoods, rows: list[RowSource]) -> None:
+        for row in rows:
+            tables = {attr for node_type, attr in neighborhoods.view.node_tables if node_type == row.owner}
+            for attr in {row.attr, row.by} & _OF_EVERY_BATCH | {row.by} & tables:
+                raise InvalidInputError(f"{row.table!r} would hide batch.{attr}; import that history by another name")
         self._relations: dict[RowSource, Relation] = {}
         for row in {(row.owner, row.by): row for row in rows}.values():
             graph = neighborhoods.view.state.tables[row.table].meaning.owner

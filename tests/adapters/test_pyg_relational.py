@@ -183,12 +183,22 @@ def test_a_loader_refuses(shop, options, message):
         NeighborLoader(shop, [2], **options)
 
 
+@pytest.mark.parametrize("name", ["n", "batch", "target"])
+def test_a_history_hides_nothing_of_a_batch(shop, name):
+    import_data([history(tables()[2], name=name)], shop)
+    with pytest.raises(fdb.InvalidInputError, match="would hide batch"):
+        NeighborLoader(shop, [2], task=("churn", "val"))
+
+
 def test_a_plan_replays_a_task_with_its_history(shop):
     loader = NeighborLoader(shop, [2, 2], task=("churn", "val"), batch_size=16, seed=0)
     for batch in PlanLoader(record_plan(shop, "p", loader)):
         customers = batch["customer"]
         check_history(shop, customers, as_dates(customers.seed_time[customers.batch]), tables()[2])
         assert len(customers.target) == customers.batch_size
+    import_data([history(tables()[2][:3])], shop, append=True)
+    with pytest.raises(fdb.StalePlanError, match="customer/balance"):
+        list(PlanLoader(shop.plan("p")))
 
 
 def with_cell(frame, row, column, value):

@@ -77,7 +77,7 @@ def _origins(loader: Any, features: FeatureStore, db: Database) -> list[Graph | 
     for each in [loader._stages().neighborhoods] if isinstance(loader, SamplingLoader) else found:
         if each.view.snapshot._store.root == db.path:
             tables = [each.view.snapshot.table(name) for name in each.sources if isinstance(name, str)]
-            return [*each.view.graphs.values(), *tables]
+            return [*each.view.graphs.values(), *map(each.view.snapshot.graph, each.view.histories), *tables]
     view, data = features._view, getattr(loader, "data", None)
     if isinstance(data, tuple | list) and isinstance(data[-1], GraphStore):
         view = data[-1]._view if data[-1]._view.snapshot._store.root == db.path else view
