@@ -13,8 +13,9 @@ import numpy as np
 from .._progress import tracked
 from ..errors import InvalidInputError, NotFoundError
 from ..io.kernels import partition
-from ..io.sampling import EDGE, order_edges
+from ..io.sampling import EDGE
 from . import levels, meanings, values
+from .ordering import Part, in_index_order
 from .records import GraphIndex, GraphRecord, IndexedTable, Level, Ordered, TableRecord
 from .rows import Rows
 from .scratch import Buckets, Spool
@@ -121,12 +122,12 @@ def _ordered(staging: Staging, graph: GraphRecord, level: Level, index: GraphInd
     folder, time, weight, count = staging.folder, index.time, index.weight, graph.edges_in(level)
     staging.require(count * ((2 * graph.width + 8) * bool(time) + 16 * bool(weight)), "the graph's index")
     lookups = {own: Lookup(folder, own.name, tables[own.name], count) for own in index.columns}
-    for chunk in tracked(levels.whole_nodes(levels.scan(folder, graph, level)), "indexing"):
+    for chunk in tracked(levels.scan(folder, graph, level), "indexing"):
         for column, lookup in lookups.items():
             lookup.ask(chunk.src if column.of_nodes else chunk.e_id)
     answers = {column: lookup.answers() for column, lookup in lookups.items()}
-    pairs, times, weights = (staging.stream() if column else None for column in (time, time, weight))
-    for chunk in tracked(levels.whole_nodes(levels.scan(folder, graph, level)), "writing the index"):
+
+    def with_columns(chunk: levels.Chunk) -> Part:
         edges, rows = np.zeros(len(chunk.dst), EDGE), {column: next(each) for column, each in answers.items()}
         edges["src"], edges["e_id"] = chunk.src, chunk.e_id
         if time:
@@ -137,7 +138,11 @@ def _ordered(staging: Staging, graph: GraphRecord, level: Level, index: GraphInd
             edges["time"] = values.in_order(latest(index.times, each))
         if weight:
             edges["weight"] = values.as_weights(rows[weight], chunk.e_id, f"table {weight.name!r}")
-        shares = order_edges(edges, chunk.dst, bool(time), bool(weight))
+        return Part(chunk.dst, edges)
+
+    pairs, times, weights = (staging.stream() if column else None for column in (time, time, weight))
+    chunks = map(with_columns, tracked(levels.scan(folder, graph, level), "writing the index"))
+    for edges, shares in in_index_order(folder, chunks, bool(time), bool(weight)):
         if pairs and times:
             pairs.write(levels.as_pairs(edges["src"], edges["e_id"], graph.width))
             times.write(edges["time"])

@@ -111,18 +111,6 @@ def live_edges(folder: Path, graph: GraphRecord) -> Iterator[Chunk]:
     return merged(*([scan(folder, graph, level) for level in levels] for levels in (graph.levels, graph.removed)))
 
 
-def whole_nodes(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-    """The same stream, cut only between destinations."""
-    held: list[Chunk] = []
-    for chunk in chunks:
-        if cut := int(np.searchsorted(chunk.dst, chunk.dst[-1])):
-            yield joined([*held, chunk.at(slice(cut))])
-            held = []
-        held.append(chunk.at(slice(cut, None)))
-    if held:
-        yield joined(held)
-
-
 def as_pairs(src: np.ndarray, e_id: np.ndarray, width: int) -> np.ndarray:
     pairs = np.empty((len(src), 2), id_dtype(width))
     pairs[:, 0], pairs[:, 1] = src, e_id

@@ -14,6 +14,7 @@ from scipy.stats import chisquare
 import featuredb as fdb
 from featuredb.ingest import export_data, import_data
 from featuredb.storage import edits, graphs, levels
+from featuredb.storage.records import blobs_in
 
 
 def assert_holds(graph, edges, live):
@@ -292,3 +293,25 @@ def test_a_plan_whose_graph_changes_while_it_is_recorded_is_refused(db):
     with pytest.raises(fdb.StalePlanError, match="was not made"):
         db.create_plan("p", batches(), "x", depends_on=["graph"], **SSD)
     assert db.plans() == []
+
+
+@pytest.mark.parametrize("by_time", [False, True])
+def test_an_index_is_the_same_however_its_hubs_are_cut(tmp_path, rng, monkeypatch, by_time):
+    edges = np.stack(
+        [rng.integers(0, 9, 3000), rng.choice(9, 3000, p=[0.3, 0.01, 0, 0.02, 0.3, 0.05, 0.01, 0.01, 0.3])]
+    )
+    times, weights, files = rng.integers(-5, 5, 3000), rng.random(3000), []
+    for chunk_edges in (4000, 100, 7):
+        monkeypatch.setattr(levels, "CHUNK_EDGES", chunk_edges)
+        db = fdb.open(tmp_path / f"{chunk_edges}.fdb", "a")
+        with db.write() as tx:
+            tx.put_graph("graph", edges)
+            tx.put("graph/time", times)
+            tx.put("graph/weight", weights)
+            tx.index_graph("graph", time="graph/time" if by_time else None, weight="graph/weight")
+        blobs = blobs_in(db._state.graphs["graph"].index)
+        files.append([(db.path / "data" / f"{blob.id:016x}.seg").read_bytes() for blob in blobs])
+    assert files[0] == files[1] == files[2]
+    if by_time:
+        order = np.lexsort((edges[0], times, edges[1]))
+        assert np.frombuffer(files[2][0], np.uint32)[1:6000:2].tolist() == order.tolist()

@@ -83,3 +83,15 @@ def test_tables_are_mapped_only_while_they_fit_together(db, monkeypatch, ring):
     del tables
     assert db.stream([dict.fromkeys("abcdef", (0,))]).explain()["method"] != "mapped"
     assert db.stream([dict.fromkeys("ab", (0,))]).explain()["method"] == "mapped"
+
+
+def test_indexing_a_hub(tmp_path):
+    count = 3_000_000
+    with fdb.open(tmp_path / "g.fdb", "a").write() as tx:
+        tx.put_graph("graph", np.stack([np.arange(count) % 1000, np.zeros(count, np.int64)]))
+        tx.put("graph/time", np.arange(count) // 3)
+    code = """
+featuredb.storage.levels.CHUNK_EDGES = featuredb.storage.indexes.BUCKET_IDS = 1 << 16
+with db.write() as tx: tx.index_graph("graph", time="graph/time")
+"""
+    assert peak_mib(tmp_path / "g.fdb", code) < ALLOWANCE_MIB  # held whole, its edges alone would take 92
