@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import io
 import os
 import posixpath
 import secrets
@@ -19,38 +18,6 @@ from ...errors import InvalidInputError, StorageError
 
 MOST_MOVED_BYTES = 5 * 10**9  # S3 copies no larger object in one request
 _COPY_BYTES = 8 << 20
-
-
-class _Object(io.RawIOBase):
-    """Each read is a request, and its errors have none of the URL's secrets."""
-
-    def __init__(self, place: UrlPath) -> None:
-        self._place = place
-        with place.errors():
-            self._file = place.files.open_input_file(place.path)
-            self._size = self._file.size()
-        self._at = 0
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        at = offset + (0, self._at, self._size)[whence]
-        if at < 0:
-            raise OSError(errno.EINVAL, "a position before the start")
-        self._at = at
-        return at
-
-    def readinto(self, buffer: Any) -> int:
-        if self._at >= self._size:
-            return 0
-        with self._place.errors():
-            self._file.seek(self._at)
-            count = self._file.readinto(buffer)
-        self._at += count
-        return count
 
 
 @dataclass(frozen=True)
@@ -88,23 +55,22 @@ class UrlPath:
     def errors(self) -> contextlib.AbstractContextManager[None]:
         return _urls.errors(self.action, self.url)
 
-    def info(self) -> Any:
+    def _info(self, selector: Any) -> Any:
         with self.errors():
-            return self.files.get_file_info(self.path)
+            return self.files.get_file_info(selector)
 
     def exists(self) -> bool:
-        return self.info().type.name != "NotFound"
+        return self._info(self.path).type.name != "NotFound"
 
     def is_dir(self) -> bool:
-        return self.info().type.name == "Directory"
+        return self._info(self.path).type.name == "Directory"
 
-    def listing(self) -> dict[str, Any]:
-        """pyarrow's `FileInfo` of each file at any depth, by its way from here."""
+    def stamps(self) -> dict[str, tuple[int, int]]:
+        """The size and time of change of each file at any depth, by its way from here. A file's own way is empty."""
         import pyarrow.fs
 
-        with self.errors():
-            found = self.files.get_file_info(pyarrow.fs.FileSelector(self.path, recursive=True))
-        return {info.path.removeprefix(f"{self.path}/"): info for info in found if info.is_file}
+        found = self._info(pyarrow.fs.FileSelector(self.path, recursive=True) if self.is_dir() else [self.path])
+        return {info.path[len(self.path) + 1 :]: (info.size, info.mtime_ns) for info in found if info.is_file}
 
     def has_above(self, pattern: str, depth: int) -> bool:
         """Whether one of the nearest folders above it has what the glob names, as far as the credentials show."""
@@ -118,11 +84,8 @@ class UrlPath:
                     return True
         return False
 
-    def reader(self, buffer_bytes: int = 1 << 16) -> io.BufferedReader:
-        return io.BufferedReader(_Object(self), buffer_bytes)
-
     def read_bytes(self) -> bytes:
-        with self.reader() as file:
+        with self.errors(), self.files.open_input_file(self.path) as file:
             return file.read()
 
     def unlink(self) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tqdm import tqdm
 
@@ -23,6 +23,8 @@ from .urlpath import UrlPath
 
 if TYPE_CHECKING:
     from ...database import Database
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -124,3 +126,10 @@ class Work(ImportOptions):
         label = "".join(c if c.isprintable() else "?" for c in label[-40:])
         with tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
             yield bar
+
+    def tracked(self, items: Iterable[T], label: str, total: int | None, size: Callable[[T], int]) -> Iterator[T]:
+        """The items, under a bar that counts their bytes."""
+        with self.bar(label, total) as bar:
+            for item in items:
+                yield item
+                bar.update(size(item))

@@ -27,7 +27,10 @@ _SPLIT_FILES = dict(zip(("train", "valid", "test"), SPLITS, strict=True))
 # ogbn-products and proteins, and ogbl-ppa, ddi and collab, list each edge once, and OGB's loader adds its reverse. Only
 # their splits name them, and collab's years of edges.
 _ONE_WAY = r"split/(sales_ranking|species|throughput|target)/.*|raw/edge_year\.csv\.gz"
+_CSV = r"raw/(?:[\w-]+/([^/]+)/)?(edge|(?:node|edge)[-_]\w+|species|num-(?:node|edge)-list)\.csv\.gz"
+# The store's leaves for OGB's keys. Its CSV files spell some differently from its binary ones.
 _LEAVES = {"node_feat": "x", "node_label": "y", "species": "node_species", "edge_feat": "edge_attr"}
+_CSV_KEYS = {"edge": "edge_index", "num-node-list": "num_nodes_list", "num-edge-list": "num_edges_list"}
 
 Entry = tuple[str, str, LazyArray]
 """An array's key, the node type or edge type that it is for, and its rows."""
@@ -50,53 +53,37 @@ def _cells(file: File) -> list[list[str]]:
     return [line.split(",") for _, line in lines(blocks(file)) if line]
 
 
-def _csv_edges(folder: Folder, edge_type: str, prefix: str) -> Iterator[Entry]:
-    folder.require(prefix + "edge.csv.gz", prefix + "num-edge-list.csv.gz")
-    yield "edge_index", edge_type, read_id_columns(folder[prefix + "edge.csv.gz"], 2)
-    yield "num_edges_list", edge_type, _numbers(folder[prefix + "num-edge-list.csv.gz"])
-    for found in folder.under(prefix).match(r"(edge[-_]\w+)\.csv\.gz"):
-        yield found[1], edge_type, _numbers(folder[prefix + found[0]])
-
-
 def _csv(folder: Folder) -> Iterator[Entry]:
-    remark = "" if "raw/node-feat.csv.gz" in folder else ", and raw/node-feat.csv.gz if the dataset has features"
-    folder.require("raw/edge.csv.gz", "raw/num-node-list.csv.gz", "raw/num-edge-list.csv.gz", remark=remark)
-    yield "num_nodes_list", "", _numbers(folder["raw/num-node-list.csv.gz"])
-    yield from _csv_edges(folder, "", "raw/")
-    for found in folder.match(r"raw/(node[-_]\w+|species)\.csv\.gz"):
-        yield found[1], "", _numbers(folder[found[0]])
-
-
-def _typed_csv(folder: Folder) -> Iterator[Entry]:
-    folder.require("raw/num-node-dict.csv.gz", "raw/triplet-type-list.csv.gz")
-    file = folder["raw/num-node-dict.csv.gz"]
-    with blaming(f"{file.origin} is not one graph's node counts"):
-        for node_type, count in zip(*_cells(file), strict=True):
-            yield "num_nodes_list", node_type, in_memory(np.array(int(count)), file.origin)
-    for edge_type in map("___".join, _cells(folder["raw/triplet-type-list.csv.gz"])):
-        yield from _csv_edges(folder, edge_type, f"raw/relations/{edge_type}/")
-    for found in folder.match(r"raw/node-(?:feat|label)/([^/]+)/(node[-_]\w+)\.csv\.gz"):
-        yield found[2], found[1], _numbers(folder[found[0]])
+    homes = ["raw/"]  # of the graphs
+    if folder.match(r"raw/(num-node-dict|triplet-type-list)\.csv\.gz"):
+        folder.require("raw/num-node-dict.csv.gz", "raw/triplet-type-list.csv.gz")
+        homes = [f"raw/relations/{'___'.join(own)}/" for own in _cells(folder["raw/triplet-type-list.csv.gz"])]
+        file = folder["raw/num-node-dict.csv.gz"]
+        with blaming(f"{file.origin} is not one graph's node counts"):
+            for node_type, count in zip(*_cells(file), strict=True):
+                yield "num_nodes_list", node_type, in_memory(np.array(int(count)), file.origin)
+    else:
+        remark = "" if "raw/node-feat.csv.gz" in folder else ", and raw/node-feat.csv.gz if the dataset has features"
+        folder.require("raw/edge.csv.gz", "raw/num-node-list.csv.gz", "raw/num-edge-list.csv.gz", remark=remark)
+    folder.require(*(home + name for home in homes for name in ("edge.csv.gz", "num-edge-list.csv.gz")))
+    for found in folder.match(_CSV):
+        rows = read_id_columns(folder[found[0]], 2) if found[2] == "edge" else _numbers(folder[found[0]])
+        yield _CSV_KEYS.get(found[2], found[2]), found[1] or "", rows
 
 
 def _binary(folder: Folder) -> Iterator[Entry]:
-    arrays = read_npz(open_zip(folder["raw/data.npz"]), "edge_index", "num_nodes_list", "num_edges_list")
-    if "raw/node-label.npz" in folder:
-        arrays |= read_npz(open_zip(folder["raw/node-label.npz"]), "node_label")
-    yield "edge_index", "", edge_pairs(arrays.pop("edge_index"))
-    yield from ((key, "", rows) for key, rows in arrays.items())
-
-
-def _typed_binary(folder: Folder) -> Iterator[Entry]:
-    files = {"num_nodes_list": "raw/num_nodes_dict.npz", "edge_index": "raw/edge_index_dict.npz"}
-    files |= {found[1]: found[0] for found in folder.match(r"raw/((?:node|edge)[-_]\w+?)(?:_dict)?\.npz")}
-    for key, name in files.items():
-        for owner, rows in read_npz(open_zip(folder[name])).items():
-            yield key, owner, edge_pairs(rows) if key == "edge_index" else rows
+    """With types, there is a file for each key, and in it an array for each type."""
+    is_typed = "raw/edge_index_dict.npz" in folder
+    if is_typed:
+        folder.require("raw/num_nodes_dict.npz")
+    for found in folder.match(r"raw/(data|num_nodes|(?:node|edge)[-_]\w+?)(?:_dict)?\.npz"):
+        required = ("edge_index", "num_nodes_list", "num_edges_list") if found[1] == "data" else ()
+        for name, rows in read_npz(open_zip(folder[found[0]]), *required).items():
+            key = found[1].replace("num_nodes", "num_nodes_list") if is_typed else name
+            yield key, name if is_typed else "", edge_pairs(rows) if key == "edge_index" else rows
 
 
 def _add(dataset: Dataset, key: str, owner: str, rows: LazyArray) -> None:
-    """A graph's edges come before all else that is about it."""
     graph = owner.replace("___", "/") or GRAPH
     leaf = _LEAVES.get(key.replace("-", "_"), key)
     values = rows if leaf in ("x", "edge_attr") else rows.flat()
@@ -162,13 +149,11 @@ def _interleaved(even: LazyArray, odd: LazyArray) -> LazyArray:
 
 def read(work: Work, folder: Folder, prefix: str) -> Dataset:
     dataset = Dataset()
-    is_typed_csv = folder.match(r"raw/(num-node-dict|triplet-type-list)\.csv\.gz")
-    entries = _typed_csv if is_typed_csv else _csv
-    if "raw/edge_index_dict.npz" in folder or "raw/data.npz" in folder:
-        entries = _typed_binary if "raw/edge_index_dict.npz" in folder else _binary
-    for entry in entries(folder):
+    is_binary = "raw/edge_index_dict.npz" in folder or "raw/data.npz" in folder
+    entries = _binary(folder) if is_binary else _csv(folder)
+    for entry in sorted(entries, key=lambda own: own[0] not in ("num_nodes_list", "edge_index")):  # those go first
         _add(dataset, *entry)
-    if entries is _csv and folder.match(_ONE_WAY):
+    if not is_binary and GRAPH in dataset.graphs and folder.match(_ONE_WAY):
         edges = dataset.graphs[GRAPH]
         edges.pairs, edges.is_undirected = _interleaved(edges.pairs, edges.pairs.flipped()), True
         edges.features = {name: _interleaved(rows, rows) for name, rows in edges.features.items()}

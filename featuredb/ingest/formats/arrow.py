@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ import pyarrow.parquet as pq
 
 from ... import _urls
 from ..base import limits
-from ..base.faults import BAD_DATA, blaming
+from ..base.faults import BAD_DATA, blaming, damaged
 from ..base.lazy import CHUNK_BYTES
 from ..base.manifest import EXPORT_KEY
 from ..base.texts import from_lengths, laid_out
@@ -145,18 +144,17 @@ class ArrowSheet(Sheet):
     def slabs(self, wanted: Sequence[int]) -> Iterator[tuple[int, Slab]]:
         start = 0
         stored = [column for column in wanted if not self._range or column < len(self.types) - 1] or [0]
-        with self.work.bar(self.origin, None) as bar:
-            for batch in self.batches(self.step, stored):
-                count = len(batch[stored[0]])
-                bar.update(sum(cells.nbytes for cells in batch.values()))
-                yield count, partial(by_column, {column: self._cells(batch, column, start) for column in wanted})
-                start += count
+        batches = self.batches(self.step, stored)
+        for batch in self.work.tracked(batches, self.origin, None, lambda own: sum(c.nbytes for c in own.values())):
+            count = len(batch[stored[0]])
+            yield count, partial(by_column, {column: self._cells(batch, column, start) for column in wanted})
+            start += count
 
 
 def read_parquet(file: File) -> Sheet:
     @contextmanager
     def opened() -> Iterator[pq.ParquetFile]:
-        with blaming(f"{file.origin} is truncated or damaged", (pa.ArrowException, OSError)), file.seekable() as stream:
+        with damaged(file.origin, pa.ArrowException, OSError), file.seekable() as stream:
             yield pq.ParquetFile(
                 stream,
                 buffer_size=1 << 16,
@@ -177,11 +175,6 @@ def read_parquet(file: File) -> Sheet:
                 yield {column: batch.column(names[column] if are_distinct else column) for column in wanted}
 
     return ArrowSheet(file.work, file.origin, schema, batches)
-
-
-def _is_dataset(value: Any) -> bool:
-    datasets = sys.modules.get("pyarrow.dataset")
-    return datasets is not None and isinstance(value, datasets.Dataset)
 
 
 def _read_dataset(work: Work, dataset: Any, origin: str) -> Sheet:
@@ -205,13 +198,9 @@ def _read_dataset(work: Work, dataset: Any, origin: str) -> Sheet:
 
 
 def is_frame(value: Any) -> bool:
-    if _is_dataset(value):
-        return True
-    pandas = sys.modules.get("pandas")
-    is_column = not hasattr(value, "columns") and not hasattr(value, "schema")
-    return (hasattr(value, "__arrow_c_stream__") and not is_column) or isinstance(
-        value, pandas.DataFrame if pandas else ()
-    )
+    """A DataFrame, or an Arrow table, stream or dataset; but not a lone column of one."""
+    has_columns = hasattr(value, "columns") or hasattr(value, "schema")
+    return has_columns and any(hasattr(value, mark) for mark in ("__arrow_c_stream__", "iloc", "scanner"))
 
 
 def _of_one_type(column: Any) -> Any:
@@ -224,7 +213,7 @@ def _of_one_type(column: Any) -> Any:
 
 
 def read_frame(work: Work, frame: Any, origin: str) -> Sheet:
-    if _is_dataset(frame):
+    if hasattr(frame, "scanner"):
         return _read_dataset(work, frame, origin)
     with blaming(f"{origin} cannot become an Arrow table", (pa.ArrowException, *BAD_DATA)):
         if hasattr(frame, "iloc") and any(dtype == "object" for dtype in frame.dtypes):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import io
-import re
 from typing import Any
 
 import scipy  # which loads `scipy.io` only once it is used
 
 from ...errors import InvalidInputError
-from ..base.faults import blaming
+from ..base.faults import blaming, damaged
 from ..base.lazy import LazyArray
 from ..sources.files import File
 from .objects import flatten
@@ -32,14 +31,13 @@ def read_matrix_market(file: File) -> dict[str, LazyArray | Sparse]:
 def read_matlab(file: File) -> dict[str, LazyArray | Sparse]:
     if file.head(10) == b"MATLAB 7.3":
         raise InvalidInputError(f"{file.origin} is a MATLAB 7.3 file, which is HDF5; save it again with -v7")
-    fault = f"{file.origin} is a truncated or damaged MATLAB file"
-    with blaming(fault, (Exception,)), file.seekable() as stream:  # SciPy's reader fails in many ways
+    with damaged(f"the MATLAB file {file.origin}", Exception), file.seekable() as stream:  # SciPy fails in many ways
         found: dict[str, Any] = scipy.io.loadmat(stream, simplify_cells=True)
         found = found["Problem"] if isinstance(found.get("Problem"), dict) else found  # SuiteSparse's wrapper
         for value in found.values():
             if hasattr(value, "check_format"):
                 value.check_format(full_check=True)
-    arrays = {key: value for key, value in found.items() if not re.fullmatch("__.*__", key)}
+    arrays = {key: value for key, value in found.items() if not key.startswith("__")}
     for key in list(arrays):
         if (usual := _MATLAB_NAMES.get(key.lower())) and usual not in arrays:
             arrays[usual] = arrays.pop(key)

@@ -16,7 +16,7 @@ import scipy
 
 from ...errors import InvalidInputError
 from ..base import limits
-from ..base.faults import blaming
+from ..base.faults import damaged
 from ..sources.files import File
 
 
@@ -66,7 +66,7 @@ def _array(record: Any) -> np.ndarray:
 def load_pickle(file: File) -> Any:
     """An array, a CSR matrix, or plain containers."""
     unpickler = _Unpickler(file)
-    with blaming(f"{file.origin} is truncated or damaged", (Exception,)):  # a pickle can raise nearly anything
+    with damaged(file.origin, Exception):  # a pickle can raise nearly anything
         value = unpickler.load()
         if type(value).__name__.startswith("csr_"):
             parts = tuple(_array(value.state[key]) for key in ("data", "indices", "indptr"))

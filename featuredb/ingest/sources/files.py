@@ -14,39 +14,29 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...errors import Error, InvalidInputError, NotFoundError
+from ...errors import InvalidInputError, NotFoundError
 from ...io import fs
-from ...storage.scratch import Spool
 from ..base import limits
-from ..base.faults import blaming
+from ..base.faults import blaming, damaged
 from ..base.urlpath import UrlPath
 from ..base.work import Work
 
-_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError)
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
 }
+_BUFFER_BYTES = 1 << 16
 _COPY_BYTES = 4 << 20
 _REQUEST_BYTES = 8 << 20
-
-
-@contextmanager
-def _naming_damage(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except (*_DAMAGE, OSError) as error:
-        # bzip2 reports bad data as an OSError without a number, and a bad offset in a zip ends in a failed seek.
-        if not isinstance(error, _DAMAGE) and (isinstance(error, Error) or error.errno not in (None, errno.EINVAL)):
-            raise
-        raise InvalidInputError(f"{origin} is truncated or damaged ({error}); download or copy it again") from None
 
 
 def _check_expansion(origin: str, packed_bytes: int, unpacked_bytes: int) -> None:
@@ -72,11 +62,12 @@ class _Expanding(io.RawIOBase):
         return count
 
 
-class _Unpacked(io.RawIOBase):
-    """Scratch space as a file, for the libraries that seek."""
+class _Ranges(io.RawIOBase):
+    """Scratch space or an object as a file, for the libraries that seek. `fill` gets an array of bytes and the position
+    of the first, and returns the part that it filled."""
 
-    def __init__(self, spool: Spool) -> None:
-        self._spool, self._at = spool, 0
+    def __init__(self, size: int, fill: Callable[[np.ndarray, int], np.ndarray]) -> None:
+        self._size, self._fill, self._at = size, fill, 0
 
     def readable(self) -> bool:
         return True
@@ -84,15 +75,29 @@ class _Unpacked(io.RawIOBase):
     seekable = readable
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (at := offset + (0, self._at, self._spool.nbytes)[whence]) < 0:
+        if (at := offset + (0, self._at, self._size)[whence]) < 0:
             raise OSError(errno.EINVAL, "a position before the start")
         self._at = at
         return at
 
     def readinto(self, buffer: Any) -> int:
-        out = np.frombuffer(buffer, np.uint8)[: max(0, self._spool.nbytes - self._at)]
-        self._at += len(self._spool.read_into(out, self._at))
-        return len(out)
+        out = np.frombuffer(buffer, np.uint8)[: max(0, self._size - self._at)]
+        count = len(self._fill(out, self._at)) if len(out) else 0
+        self._at += count
+        return count
+
+
+def _open_object(place: UrlPath, buffer_bytes: int = _BUFFER_BYTES) -> io.BufferedReader:
+    """Each read is a request, and its errors have none of the URL's secrets."""
+
+    def fill(out: np.ndarray, at: int) -> np.ndarray:
+        with place.errors():
+            file.seek(at)
+            return out[: file.readinto(out)]
+
+    with place.errors():
+        file = place.files.open_input_file(place.path)
+        return io.BufferedReader(_Ranges(file.size(), fill), buffer_bytes)
 
 
 def existing_file(given: str | os.PathLike[str]) -> Path:
@@ -104,37 +109,34 @@ def existing_file(given: str | os.PathLike[str]) -> Path:
     return path
 
 
+@dataclass(eq=False)
 class File:
-    """Bytes that can be read any number of times. `origin` names them in messages; `path` is set for a plain file."""
+    """Bytes that can be read any number of times. `origin` names them in messages."""
 
-    def __init__(
-        self,
-        work: Work,
-        origin: str,
-        opener: Callable[[], AbstractContextManager[Any]],
-        size: int | None,
-        path: Path | None = None,
-    ) -> None:
-        self.work, self.origin, self.path, self.known_size = work, origin, path, size
-        self._opener = opener
-        self._copy: Spool | None = None
+    work: Work
+    origin: str
+    opener: Callable[[], AbstractContextManager[Any]]
+    known_size: int | None
+    path: Path | None = None  # of a plain file
+    seeker: Callable[[], Any] | None = None  # opens it for random access, if that needs no unpacking
 
     @classmethod
     def at(cls, work: Work, given: str | os.PathLike[str]) -> File:
         path = existing_file(given)
-        return cls(work, str(path), partial(open, path, "rb"), path.stat().st_size, path)
+        opener = partial(open, path, "rb")
+        return cls(work, str(path), opener, path.stat().st_size, path, opener)
 
     @property
     def size(self) -> int:
-        return self._unpacked().nbytes if self.known_size is None else self.known_size
+        return self.seekable().seek(0, os.SEEK_END) if self.known_size is None else self.known_size
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        with _naming_damage(self.origin), self.seekable() if self._copy else self._opener() as stream:
+        with damaged(self.origin, *_DAMAGE), self.opener() as stream:
             yield stream
 
     def head(self, byte_count: int) -> bytes:
-        with self.open() as stream:
+        with self.seeker() if self.seeker else self.open() as stream:
             return stream.read(byte_count)
 
     def read_all(self, limit_bytes: int) -> bytes:
@@ -143,19 +145,16 @@ class File:
         return self.head(self.size)
 
     def seekable(self) -> io.BufferedReader:
-        """The file opened for random access. Packed bytes are unpacked to scratch space, once."""
-        return self.path.open("rb") if self.path else io.BufferedReader(_Unpacked(self._unpacked()), 1 << 16)
-
-    def _unpacked(self) -> Spool:
-        if self._copy is None:
+        """Packed bytes are unpacked to scratch space, once, and read from there from then on."""
+        if self.seeker is None:
             self.work.need_disk(self.known_size or 0, f"unpacking {self.origin}")
             copy = self.work.spool()
-            with self.open() as stream, self.work.bar(f"unpacking {self.origin}", self.known_size) as bar:
-                while block := stream.read(_COPY_BYTES):
+            with self.open() as stream:
+                blocks = iter(partial(stream.read, _COPY_BYTES), b"")
+                for block in self.work.tracked(blocks, f"unpacking {self.origin}", self.known_size, len):
                     copy.append(np.frombuffer(block, np.uint8))
-                    bar.update(len(block))
-            self._copy = copy
-        return self._copy
+            self.opener = self.seeker = lambda: io.BufferedReader(_Ranges(copy.nbytes, copy.read_into), _BUFFER_BYTES)
+        return self.seeker()
 
     def decompressed(self) -> File:
         """The content of a gzip, bzip2 or xz file; any other file as it is."""
@@ -171,27 +170,12 @@ class File:
             yield io.BufferedReader(_Expanding(stream, self.origin, self.size))
 
 
-class _RemoteFile(File):
-    """Read by ranges, and never copied."""
-
-    def __init__(self, work: Work, place: UrlPath, size: int) -> None:
-        super().__init__(work, str(place), partial(place.reader, min(size + 1, _REQUEST_BYTES)), size)
-        self._place = place
-        work.url_files[self.origin] = place
-
-    def head(self, byte_count: int) -> bytes:
-        with self.seekable() as stream:
-            return stream.read(byte_count)
-
-    def seekable(self) -> io.BufferedReader:
-        return self._place.reader()
-
-
+@dataclass
 class Folder:
     """Files by their relative path. Readers can reach nothing outside it, whatever a file names."""
 
-    def __init__(self, origin: str, files: dict[str, File]) -> None:
-        self.origin, self.files = origin, files
+    origin: str
+    files: dict[str, File]
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
@@ -211,6 +195,11 @@ class Folder:
         """`prefix` is empty or ends with a slash."""
         files = {name[len(prefix) :]: file for name, file in self.files.items() if name.startswith(prefix)}
         return Folder(f"{self.origin}/{prefix}".rstrip("/"), files)
+
+
+def parents(name: str) -> list[str]:
+    """The folders that a file lies in, each with its slash, from the empty one on."""
+    return ["", *(name[: slash.end()] for slash in re.finditer("/", name))]
 
 
 def _is_hidden(name: str) -> bool:
@@ -236,27 +225,25 @@ def open_directory(work: Work, root: Path) -> Folder:
 
 
 def _open_url(work: Work, place: UrlPath) -> File | Folder:
-    """An object that is replaced between two reads would give parts of both, so that stops the import."""
-    is_folder = place.is_dir()
-
-    def listed() -> dict[str, tuple[int, int]]:
-        found = place.listing() if is_folder else {"": place.info()}
-        return {name: (own.size, own.mtime_ns) for name, own in found.items() if own.is_file and not _is_hidden(name)}
+    """Objects are read by ranges, and never copied. One that is replaced between two reads would give parts of both, so
+    that stops the import."""
+    stamps = {name: stamp for name, stamp in place.stamps().items() if not _is_hidden(name)}
+    if not stamps and not place.is_dir():
+        raise NotFoundError(f"{place}: no such file or folder")
+    _check_count(str(place), len(stamps))
 
     def refuse_changes() -> None:
-        if not stamps.items() <= listed().items():
+        if not stamps.items() <= place.stamps().items():
             raise InvalidInputError(f"{place} was changed while it was read; run the import again")
 
-    stamps = listed()
-    if not stamps and not is_folder:
-        raise NotFoundError(f"{place}: no such file or folder")
     work.last_checks.append(refuse_changes)
-    if not is_folder:
-        return _RemoteFile(work, place, stamps[""][0])
-    _check_count(str(place), len(stamps))
-    for parent in {"", *(name[: slash.start()] for name in stamps for slash in re.finditer("/", name))}:
-        work.url_folders[str(place / parent)] = place / parent
-    return Folder(str(place), {name: _RemoteFile(work, place / name, size) for name, (size, _) in stamps.items()})
+    files = {}
+    for name, (size, _) in stamps.items():
+        own = work.url_files[str(place / name)] = place / name
+        opener = partial(_open_object, own, min(size + 1, _REQUEST_BYTES))
+        files[name] = File(work, str(own), opener, size, seeker=partial(_open_object, own))
+        work.url_folders |= {str(place / parent): place / parent for parent in parents(name) if name}
+    return files.get("") or Folder(str(place), files)
 
 
 def open_place(work: Work, place: Path | UrlPath) -> File | Folder:
@@ -279,10 +266,7 @@ def _archive(file: File, members: Iterable[tuple[str, int, Any]]) -> Folder:
 
 
 def open_zip(file: File) -> Folder:
-    with (
-        _naming_damage(file.origin),
-        blaming(f"{file.origin} is truncated or damaged", (NotImplementedError, UnicodeError)),
-    ):
+    with damaged(file.origin, *_DAMAGE, NotImplementedError, UnicodeError):
         archive = zipfile.ZipFile(file.work.resources.enter_context(file.seekable()))
 
     def open_member(member: zipfile.ZipInfo) -> Any:  # fails on a password, or a method that zipfile lacks
@@ -294,6 +278,6 @@ def open_zip(file: File) -> Folder:
 
 
 def open_tar(file: File) -> Folder:
-    with _naming_damage(file.origin):
+    with damaged(file.origin, *_DAMAGE):
         archive = tarfile.open(None, "r:", file.work.resources.enter_context(file.seekable()))  # noqa: SIM115
         return _archive(file, ((m.name, m.size, m.isfile() and partial(archive.extractfile, m)) for m in archive))
