@@ -86,7 +86,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     )
     add("--allow-leaks", **_SWITCH, help="accept splits that overlap, and a feature that equals the label")
     add("--split", help="fractions for train, val and test, as in 0.6,0.2,0.2, or the name of a published split")
-    add("--seed", type=int, metavar="N", help="seed of the random split (default: 0)")
+    add("--seed", type=int, metavar="N", help="seed of a split that is drawn at random (default: 0)")
     add("--name", help="the name for a source of one array (default: x, y or graph)")
     add("--key", **_repeated("NAME=KEY"), help="store the array KEY as NAME; may be repeated")
 

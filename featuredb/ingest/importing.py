@@ -20,7 +20,7 @@ from .base.options import OPTIONS
 from .base.work import Work
 from .schema.spec import column_fields
 
-_NOT_FOR_APPENDING = ("split", "num_nodes", "one_based")  # of a schema's options
+_NOT_FOR_APPENDING = ("split", "seed", "num_nodes", "one_based")  # of a schema's options
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _refuse_unused(work: Work) -> None:
     if work.described:
         raise InvalidInputError("the schema describes tables, but the source has none whose columns are open")
     for name, option in OPTIONS.items():
-        if option.metadata["serves"] and name not in work.used and getattr(work, name) not in (option.default, {}, ()):
+        if option.metadata["serves"] and name not in work.used and getattr(work, name) not in (option.default, {}):
             raise InvalidInputError(f"`{name}=` is for {option.metadata['serves']}, and this import has none")
 
 
@@ -132,6 +132,7 @@ def import_data(
     options = {name: value for name, value in options.items() if value is not None}
     written = document.Document() if schema is None else document.load(schema)
     ignored = _NOT_FOR_APPENDING if options.get("append") else ()
+    inherited = written.options.keys() - options.keys() if source is not None else set()  # so perhaps for other files
     options = {name: value for name, value in written.options.items() if name not in ignored} | options
     source = written.source if source is None else source
     if source is None:
@@ -143,11 +144,11 @@ def import_data(
         if isinstance(source, str | os.PathLike) and os.path.exists(source) and os.path.samefile(source, store.path):
             raise InvalidInputError(f"{source} is both the source and the store; give the store another name")
         version = store.version
-        work.described = written.entries
+        work.described, work.used = written.entries, inherited - {"split"}
         work.headings = flags.headings_in([work.columns, *map(column_fields, work.described)])
         dataset = read_source(work, source)
-        _refuse_unused(work)
         prepare.finish(work, dataset)
+        _refuse_unused(work)
         write(work, dataset, version)
 
     said = {name: value for name, value in options.items() if OPTIONS[name].metadata["in_schema"] and value != {}}

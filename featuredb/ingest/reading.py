@@ -220,7 +220,7 @@ def _split_edges(folder: Folder, files: list[re.Match[str]]) -> Sheet | None:
     files[:] = [match for match in files if match[0] not in names]
     parts = [(folder.files[name], {"split": str(roles[name]).removesuffix("_idx")}) for name in names]
     sheet = PartsSheet(folder.origin, parts, open_part)
-    sheet.is_file = False
+    sheet.address, sheet.declared.is_benchmark = None, True
     return sheet
 
 

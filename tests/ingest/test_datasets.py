@@ -260,12 +260,14 @@ def write_igb(save, sample, has_headers=True):
 
 
 @pytest.mark.parametrize("has_headers", [True, False])
-def test_igb(load, save, sample, has_headers):
+def test_igb(load, refused, save, sample, has_headers):
     folder, sample["x"] = write_igb(save, sample, has_headers)
     load(folder, attach=True, split="contiguous").holds(sample)
     drawn = [load(folder)[split].tolist() for split in SPLITS]
     assert [len(ids) for ids in drawn] == [18, 6, 6] and drawn[0] != list(range(18))
     assert sorted(node for ids in drawn for node in ids) == list(range(30))
+    assert load(folder, seed=1)["train_idx"].tolist() != drawn[0]
+    refused(folder, "--seed is for", split="contiguous", seed=1)
     save("igb/tiny/processed/paper__topic__fos/edge_index.npy", np.array([[29, 0], [3, 1], [4, 1]]))
     save("igb/tiny/processed/fos/node_feat.npy", np.ones((5, 2)))
     store = load(folder, split="contiguous")

@@ -89,9 +89,32 @@ def test_only_the_edges_that_say_so_are_undirected(load, save):
     ],
 )
 def test_triples_keep_their_relation(load, save, text):
-    store = load({"edges": save("kg.txt", text)}, header=None if "ant" not in text[:3] else False)
+    answers = {"header": False, "columns": {"src": 1, "relation": 2, "dst": 3}} if text.startswith("ant") else {}
+    store = load({"edges": save("kg.txt", text)}, **answers)
     assert store.edges() == [("ant", "leaf"), ("wren", "ant"), ("wren", "oak"), ("ant", "oak")]
     assert store.texts("relation_name") == ["eats", "nests_in"] and store["graph/edge_type"].tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "u1,book,u2\nu2,pen,u3\nu3,book,u1\nu1,pen,u3\n",  # who bought what, on whose advice
+        "u1,acme,clerk\nu2,acme,cook\nu3,acme,clerk\nu4,acme,boss\n",
+        "u1,/home,edge\nu2,/cart,opera\nu3,/home,opera\nu4,/cart,edge\n",
+    ],
+)
+def test_values_alone_make_no_triples(load, refused, save, text):
+    source = {"edges": save("e.csv", text)}
+    refused(source, "--column relation=2 --column dst=3, or --column src=1 --column dst=2")
+    assert load(source, columns={"src": 1, "dst": 2}).edges() == [tuple(row.split(",")[:2]) for row in text.split()]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["u1,knows,u2\nu2,knows,u3\nu3,knows,u4\n", "/m/1,/film/by,/m/7\n/m/2,/film/with,/m/8\n/m/3,/film/by,/m/9\n"],
+)
+def test_triples_that_need_no_flag(load, save, text):
+    assert load({"edges": save("e.csv", text)}).edges() == [tuple(row.split(",")[::2]) for row in text.split()]
 
 
 def test_triples_with_numbers(load, refused, save):
@@ -123,6 +146,32 @@ def test_adjacency_matrices(load, refused, save):
     square = {"edges": save("square.csv", "0,2,3\n2,0,1\n3,1,0\n")}
     refused(square, "--edges-format list or --edges-format matrix")
     assert [len(load(square, edges_format=layout).edges()) for layout in ("list", "matrix")] == [3, 6]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "edges"),
+    [
+        ("0,1,1\n1,0,1\n1,1,1\n", {"src": 1, "dst": 2}, [(0, 1), (1, 0), (1, 1)]),
+        ("0.5,1,2\n1.5,2,3\n2.5,3,1\n", {"time": 1, "src": 2, "dst": 3}, [(1, 2), (2, 3), (3, 1)]),
+    ],
+)
+def test_a_square_that_could_be_a_list_is_asked_about(load, refused, save, text, columns, edges):
+    source = {"edges": save("e.csv", text)}
+    refused(source, "--edges-format list or --edges-format matrix")
+    assert load(source, columns=columns).edges() == edges
+
+
+def test_a_square_of_fractions_is_a_matrix(load, save):
+    assert load({"edges": save("e.csv", "0,0.5,0\n0,0,2\n1.5,0,0\n")}).edges() == [(0, 1), (1, 2), (2, 0)]
+
+
+@pytest.mark.parametrize("header", ["", "position,size\n"])
+def test_shuffled_row_numbers_may_be_ranks(load, refused, save, header):
+    source = {"features": save("n.csv", f"{header}2,0.5\n0,1.5\n1,2.5\n")}
+    refused(source, "--id-column or --no-id-column")
+    assert load(source, id_column=False)["x"].tolist() == [[2, 0.5], [0, 1.5], [1, 2.5]]
+    assert load(source, id_column=True)["x"].tolist() == [[1.5], [2.5], [0.5]]
+    assert load({"features": save("o.csv", f"{header}0,0.5\n1,1.5\n2,2.5\n")})["x"].tolist() == [[0.5], [1.5], [2.5]]
 
 
 def test_a_matrix_with_fewer_nodes_than_the_features(load):

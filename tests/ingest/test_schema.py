@@ -149,6 +149,45 @@ def test_options_that_arrays_cannot_honour(refused, sample):
         Edges("e.csv", type=("a", "b/c", "d"))
 
 
+@pytest.mark.parametrize(
+    ("names", "option", "message"),
+    [
+        (["x", "graph"], {"seed": 0}, "--seed is for splits that are drawn"),
+        (["graph"], {"dtype": "float16"}, "--dtype is for features"),
+        (["graph"], {"dim": 5}, "--dim is for features"),
+        (["x"], {"undirected": True}, "--undirected is for graphs"),
+        (["graph"], {"edges_format": "list"}, r"of shape \(2, 100\), is not as --edges-format list says"),
+    ],
+)
+def test_an_option_with_nothing_to_act_on(refused, sample, names, option, message):
+    refused({name: sample[name] for name in names}, message, **option)
+
+
+def test_an_option_that_a_table_contradicts(load, refused, save):
+    nodes, edges = save("n.csv", "id,a\n1,0.5\n0,1.5\n"), save("e.csv", "0,1\n")
+    refused([Nodes(nodes, id="id")], "--id-column is for", id_column=False)
+    refused([Nodes(nodes, type="user")], "--node-types is for", node_types="none")
+    refused([Edges(edges, layout="list")], "--edges-format is for", edges_format="matrix")
+    refused({"labels": nodes}, "--features-format is for", features_format="coo")
+    refused({"features": save("one.csv", "0.5\n1.5\n")}, "no column is left for the ids", id_column=True)
+    refused([Nodes(np.ones((2, 2)), layout="coo")], "no other layout")
+    path = load({"features": nodes}).path
+    for source, option in [({"edges": edges}, {"codec": "int8"}), ({"features": nodes}, {"dim": 3})]:
+        with pytest.raises(fdb.InvalidInputError, match=f"`{next(iter(option))}=` is"):
+            load(source, path, append=True, **option)
+
+
+def test_a_schemas_options_need_not_all_serve_other_files(load, save, tmp_path):
+    source = {"features": save("n.csv", "id,a\n1,0.5\n0,1.5\n"), "edges": save("e.csv", "src,dst\n0,1\n")}
+    options = {"dtype": "float16", "split": (0.5, 0.5, 0), "seed": 3, "edges_format": "list"}
+    schema = save("schema.yaml", import_data(source, tmp_path / "g.fdb", dry_run=True, **options).schema)
+    path = load(None, schema=schema).path
+    assert load({"edges": save("f.csv", "src,dst\n1,0\n")}, path, schema=schema, append=True).edges() == [
+        (0, 1),
+        (1, 0),
+    ]
+
+
 def test_a_dry_run_writes_nothing_and_its_schema_repeats_it(load, shop, as_form, save, tmp_path):
     users, clicks = shop
     source = {"features": as_form(users, "users", "csv"), "edges": as_form(clicks, "clicks", "parquet parts")}

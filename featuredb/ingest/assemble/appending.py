@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
-
 import numpy as np
 
 from ... import schema
 from ...errors import InvalidInputError
 from ...storage import meanings
 from ...storage.meanings import EDGE, NODE
-from ...storage.names import SPLITS, leaf_of, table_name
+from ...storage.names import leaf_of, table_name
 from ...storage.times import is_dated
 from ..base import lazy, words
 from ..base.bitmap import Bitmap
 from ..base.lazy import BOOL, FLOAT64, INT64, LazyArray, chained, converted, filled, is_float, moved, where_true
 from ..base.options import saying
-from ..base.regroup import arranged, distinct
+from ..base.regroup import arranged
 from ..base.work import Work
 from ..formats.picking import noting_rounding, vanishing
-from ..formats.sparse import Sparse
 from .dataset import Dataset
 from .labels import normalised, with_missing
-from .parts import NodePart
 
 _MICROSECONDS = range(10**14, 10**17)  # from 1973 to the year 5138; no other unit gives a modern date such a number
 
@@ -78,23 +73,20 @@ def like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> L
         )
     if is_dated(values.dtype) or not len(values):
         return values if len(values) else filled(0, stored, 0)
-    if leaf == "x" and work.dtype is not None and work.dtype != stored.dtype:
-        raise InvalidInputError(f"{name} holds {stored.dtype}, which `append=True` cannot change to {work.dtype}")
-    by = 0 if words.TIME.fullmatch(leaf) else lazy.ROUNDING
     if values.dtype == stored.dtype:
         return values
+    by = 0 if words.TIME.fullmatch(leaf) else lazy.ROUNDING
     fits = values.all(lambda chunk: ~moved(chunk, stored.dtype, by) & ~vanishing(chunk))
     if fits or leaf in ("x", "y") or stored.dtype.itemsize < 4:
         is_noted = is_float(stored.dtype) and not (fits and leaf == "x")
         return noting_rounding(work, values, stored.dtype) if is_noted else converted(values, stored.dtype)
-    wider = INT64 if values.dtype == INT64 and stored.all(lazy.is_whole) else FLOAT64
+    wider = INT64 if values.dtype == INT64 and stored.are_whole() else FLOAT64
     if not all(own.all(lambda chunk: ~moved(chunk, wider, 0)) for own in (stored, values)):
         raise InvalidInputError(
             f"no dtype holds both the {stored.dtype} of {name} and the {values.dtype} of {values.origin}"
         )
     work.note(f"{name} is now {wider}, since {stored.dtype} cannot hold the new values")
-    dataset.tables[name] = converted(stored, wider)
-    dataset.extended.add(name)
+    dataset.extend(name, converted(stored, wider))
     return converted(values, wider)
 
 
@@ -111,36 +103,23 @@ def change_split(work: Work, dataset: Dataset, name: str, given: LazyArray, memb
     """Of the nodes that were `given`, only `members` are in the split from now on."""
     spoken_for = Bitmap([given])
     kept = converted(work.stored(name).flat(), INT64).keeping(lambda chunk: ~spoken_for.has(chunk))
-    dataset.tables[name] = chained(kept, members)
-    dataset.extended.add(name)
+    dataset.extend(name, chained(kept, members))
 
 
-def change_rows(
-    work: Work, dataset: Dataset, name: str, part: NodePart, leaf: str, positions: LazyArray, count: int
-) -> None:
-    """Rows for some of the nodes: the stored ones are updated, and the new ones follow them."""
-    values = part.values[leaf]
-    if leaf == "x" and part.feature_numbers is not None:
-        given = Bitmap([positions], count)
-        entries = lazy.paired(positions.map(given.ranks, INT64), part.feature_numbers)
-        values = Sparse((given.count, work.db[name].shape[-1]), entries, values).rows(work)
-        positions = given.members(part.origin)
-    distinct(positions, count)
-    if leaf in SPLITS:
-        return change_split(work, dataset, name, positions, where_true(values, positions))
+def change_rows(work: Work, dataset: Dataset, name: str, positions: LazyArray, values: LazyArray, count: int) -> None:
+    """Rows for some of `count` nodes: the stored ones are updated, and the new ones follow them."""
     values, missing = like_stored(work, dataset, name, values), None
     old_count = len(work.db[name])
     is_new = positions.map(lambda chunk: chunk >= old_count, BOOL)
     dataset.updates[name] = positions, values
     places = where_true(is_new, positions).map(lambda chunk: chunk - old_count, INT64)
-    if leaf == "y":
+    if leaf_of(name) == "y":
         missing = with_missing(values)[1]
     elif len(places) < count - old_count:
         raise InvalidInputError(
-            f"{part.origin} has rows for {len(places):,} of the {count - old_count:,} nodes that {name} lacks"
+            f"{values.origin} has rows for {len(places):,} of the {count - old_count:,} nodes that {name} lacks"
         )
     dataset.tails[name] = arranged(work, where_true(is_new, values), places, count - old_count, missing)
-    return None
 
 
 def _refuse_lagging(work: Work, dataset: Dataset, per: str, owner: str, old_count: int, what: str) -> None:
@@ -159,23 +138,17 @@ def _keep_masks_up(work: Work, dataset: Dataset, node_type: str, count: int) -> 
     for name, table in schema.tables_per(work.state, NODE, node_type).items():
         if table.meaning.role not in meanings.SUBSETS or table.meaning.axis or not table.meaning.is_imported:
             continue
-        stored = work.stored(name)
-        listed = dataset.tables.get(table_name(node_type, f"{table.meaning.role}_idx"))
-        if listed is not None:
-            dataset.tables[name] = _with_first_split(chained(stored, filled(count - table.rows, stored, 0)), listed)
-            dataset.extended.add(name)
-        elif table.rows < count:
-            dataset.tails[name] = filled(count - table.rows, stored, 0)
+        tail = filled(count - table.rows, stored := work.stored(name), 0)
+        if (listed := dataset.tables.get(table_name(node_type, f"{table.meaning.role}_idx"))) is not None:
+            dataset.extend(name, lazy.zipped(_with_first_split, chained(stored, tail), Bitmap([listed]).mask(count)))
+        elif len(tail):
+            dataset.tails[name] = tail
 
 
-def _with_first_split(masks: LazyArray, listed: LazyArray) -> LazyArray:
-    def read() -> Iterator[np.ndarray]:
-        for chunk, is_member in lazy.together(masks, Bitmap([listed]).mask(len(masks))):
-            rows = chunk.reshape(len(chunk), -1).copy()
-            rows[:, 0] = is_member
-            yield rows.reshape(chunk.shape)
-
-    return replace(masks, read=read)
+def _with_first_split(masks: np.ndarray, is_member: np.ndarray) -> np.ndarray:
+    rows = masks.reshape(len(masks), -1).copy()
+    rows[:, 0] = is_member
+    return rows.reshape(masks.shape)
 
 
 def add_nodes(work: Work, dataset: Dataset, node_type: str, old_count: int, count: int) -> None:

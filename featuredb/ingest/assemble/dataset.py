@@ -13,6 +13,7 @@ from ...storage.meanings import NODE, Meaning, Provenance
 from ...storage.names import SPLITS, ends_in_name, table_name
 from ..base.lazy import BOOL, INT64, LazyArray, in_memory, integers, marked
 from ..base.manifest import Manifest
+from ..schema.roles import Roles
 
 
 @dataclass
@@ -74,6 +75,16 @@ class Dataset:
     def add_roles(self, node_type: str, roles: LazyArray, codes: tuple[int, int, int]) -> None:
         """Splits from one code for each node."""
         self.add_splits(node_type, *(marked(roles.map(partial(np.equal, code), BOOL)) for code in codes))
+
+    def add_entry(self, roles: Roles, spec: Any) -> None:
+        """To the schema, for a table that was read so."""
+        self.needs_source |= roles.sheet.address is None
+        self.schema.append(roles.completed(spec))
+
+    def extend(self, name: str, rows: LazyArray) -> None:
+        """Writes a stored table again, with the meaning that it has."""
+        self.tables[name] = rows
+        self.extended.add(name)
 
     def is_by_node(self, name: str) -> bool:
         """Whether that table may have a row for each node."""

@@ -57,9 +57,9 @@ def _ranges(values: pa.Array, splitters: np.ndarray) -> np.ndarray:
     return np.searchsorted(splitters.astype("S8").view(">u8").astype(np.uint64), words, "right")
 
 
-def number_texts(work: Work, defining: list[Texts], others: list[Texts], assign: Assign) -> list[LazyArray]:
-    """A number for each row of each column, the defining ones first. A value is defined if one of those has it."""
-    columns, folder = [*defining, *others], work.scratch_folder
+def number_texts(work: Work, columns: list[Texts], defining: int, assign: Assign) -> list[LazyArray]:
+    """A number for each row of each column. A value is defined if one of the first `defining` columns has it."""
+    folder = work.scratch_folder
     splitters = _splitters(columns)
     count = len(splitters) + 1
     lengths, data = Buckets(folder, np.uint16, count), Buckets(folder, np.uint8, count)
@@ -80,7 +80,7 @@ def number_texts(work: Work, defining: list[Texts], others: list[Texts], assign:
             encoded = from_lengths(lengths.read(bucket), dealt).dictionary_encode()
             codes, order = encoded.indices.to_numpy(), pc.sort_indices(encoded.dictionary).to_numpy()
             is_defined, found = np.zeros(len(order), bool), np.empty(len(order), np.int64)
-            is_defined[codes[: cuts[firsts[len(defining)]]]] = True
+            is_defined[codes[: cuts[firsts[defining]]]] = True
             if len(order):
                 found[order] = assign(encoded.dictionary.take(order), is_defined[order])
             numbers.add(found[codes], cuts)

@@ -32,8 +32,6 @@ def storage_of(work: Work, dataset: Dataset) -> dict[str, Storage]:
     found = {} if work.attach or work.dtype else dict(dataset.manifest.storage)
     found |= {name: Storage(codec=codec or "") for name, codec in stored.items()}
     features = [name for name in {*dataset.tables, *stored} if is_main_features(work, name)]
-    if work.codec and not features and not work.append:
-        raise InvalidInputError("`codec=` is for the nodes' features, and this import has none; see featuredb convert")
     for name in features if work.codec else ():
         if stored.get(name, work.codec) != work.codec:
             raise InvalidInputError(f"{name} is not stored as {work.codec}, and `append=True` cannot change that")

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from ...storage.names import IDS, LONG_IDS, LONG_MARK, ORDER, table_name
 from ..base import limits
-from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, chained, filled, span, together
+from ..base.bitmap import Bitmap
+from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, chained, filled, span, together, zipped
 from ..base.regroup import arranged
 from ..base.texts import Ids, Texts, laid_out, padded
 from ..base.work import Work
@@ -86,7 +87,7 @@ def ids_or_nulls(known: IdMap, rows: np.ndarray) -> pa.Array:
 
 def add_given_ids(work: Work, dataset: Dataset, node_type: str, ids: Ids, rows: LazyArray, count: int) -> None:
     """The map of `count` nodes that the source has numbered itself: `ids[i]` is that of the node `rows[i]`."""
-    (ranks,) = by_value(work, [ids], [], "").rows
+    ranks = by_value(work, [ids], [], "").rows(ids)
     order = arranged(work, rows, ranks, len(rows))
     tables = text_tables(ids.chunks) if isinstance(ids, Texts) else {IDS: ids}
     tables[IDS] = arranged(work, tables[IDS], rows, count, 0)
@@ -95,23 +96,20 @@ def add_given_ids(work: Work, dataset: Dataset, node_type: str, ids: Ids, rows: 
     dataset.tables |= {table_name(node_type, leaf): table for leaf, table in tables.items()}
 
 
-def _merged_order(old: LazyArray, ranks: LazyArray, first_row: int) -> LazyArray:
-    """New rows, from `first_row` on, each after so many of the old."""
+def _merged_order(known: IdMap, ranks: LazyArray) -> LazyArray:
+    """The rows by rising id, where each new one comes after so many of the known."""
+    count = known._live + len(ranks)
+    new_places = Bitmap([zipped(np.add, ranks, span(0, len(ranks), ""))], count)
 
     def read() -> Iterator[np.ndarray]:
-        waiting, coming, row = np.empty(0, np.int64), ranks.chunks(), first_row
-        for start, chunk in old.numbered():
-            while len(waiting) or len(waiting := next(coming, waiting)):
-                due = waiting[: np.searchsorted(waiting, start + len(chunk))]
-                if not len(due):
-                    break
-                upto = due[-1] - start
-                yield np.insert(chunk[:upto], due - start, row + np.arange(len(due)))
-                start, chunk, waiting, row = start + upto, chunk[upto:], waiting[len(due) :], row + len(due)
-            yield chunk
-        yield from span(row, first_row + len(ranks), "").read()
+        done = 0  # of the new rows
+        for start, is_new in new_places.mask(count).numbered():
+            rows = len(known) + done + np.cumsum(is_new) - 1
+            rows[~is_new] = known._row_at(start - done + np.arange(np.count_nonzero(~is_new)))
+            done += int(is_new.sum())
+            yield rows
 
-    return LazyArray("the order of the ids", (len(old) + len(ranks),), INT64, read)
+    return LazyArray("the order of the ids", (count,), INT64, read)
 
 
 def _after_blanks(added: LazyArray, known: IdMap) -> LazyArray:
@@ -140,8 +138,7 @@ def add_id_tables(work: Work, dataset: Dataset, node_type: str, numbering: Numbe
     ranks = numbering.ranks
     assert ranks is not None
     if order in work.db or known._live < old_count or not ranks.all(lambda chunk: chunk == old_count):
-        old = span(0, known._live, order).map(known._row_at, INT64)
-        dataset.tables[order] = _merged_order(old, ranks, old_count)
+        dataset.tables[order] = _merged_order(known, ranks)
     dataset.extended |= {name, order, table_name(node_type, LONG_IDS)}
 
 

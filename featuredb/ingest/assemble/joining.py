@@ -13,7 +13,20 @@ from ...storage.meanings import EDGE, NODE, Meaning
 from ...storage.names import RELATION_NAMES, SPLITS, prefix_of, table_name
 from ...storage.naming import twin_of
 from ..base.bitmap import Bitmap
-from ..base.lazy import BOOL, LazyArray, chained, converted, filled, in_memory, marked, moved, paired, span, where_true
+from ..base.lazy import (
+    BOOL,
+    INT64,
+    LazyArray,
+    chained,
+    converted,
+    filled,
+    in_memory,
+    marked,
+    moved,
+    paired,
+    span,
+    where_true,
+)
 from ..base.regroup import arranged
 from ..base.texts import Ids, Texts
 from ..base.work import Work
@@ -22,7 +35,7 @@ from ..idmap import IdMap
 from . import appending, labels, links, repeats, tasks
 from .dataset import Dataset
 from .idtables import add_id_tables
-from .numbering import FoundRows, Numbering, by_position, by_value, refuse_repeats
+from .numbering import Numbering, by_position, by_value
 from .parts import EdgePart, NodePart
 from .recalling import stored_links
 
@@ -51,7 +64,7 @@ class _Type:
         self.guests = [part.ends[0] for part in parts.edges if part.history and part.types[0] == node_type]
         """The ids of histories and tasks, which add no node."""
         self.guests += [part.ids for part in parts.tasks if part.ids is not None and part.type == node_type]
-        self.ends = list({id(ids): ids for part, side in self.sides for ids in [part.ends[-side]]}.values())
+        self.ends = list(dict.fromkeys(part.ends[-side] for part, side in self.sides))
         self.keyed = [part.ids for part in self.nodes if part.ids is not None]
         self.lists = {name: ids for name, ids in parts.lists.items() if prefix_of(name) == node_type}
         self.dense = next((p for p in self.nodes if "x" in p.values and p.feature_numbers is None), None)
@@ -63,9 +76,7 @@ class _Type:
         self.erased = parts.erased  # or those among the stored nodes, if they stay
 
     def _by_value(self, defining: list[Ids], basis: str) -> Numbering:
-        others = [ids for ids in self.columns if not any(ids is own for own in defining)]
-        self.columns = defining + others
-        return by_value(self.work, defining, others, basis, self.known)
+        return by_value(self.work, defining, self.columns, basis, self.known)
 
     def _by_position(self, count: int, basis: str, may_guess: bool = True) -> Numbering:
         first = int(self.work.use("one_based"))
@@ -129,9 +140,7 @@ class _Type:
             raise InvalidInputError(
                 f"{self.guests[0].origin} is about {self.type or 'untyped'} nodes, but no table says which exist"
             )
-        if work.one_based and (
-            self.links_in or (self.guests and self.keyed)
-        ):  # which must not decide how many nodes there are
+        if work.one_based and self.keyed and (self.links_in or self.guests):  # which must not decide the count
             return self._by_position(max(map(len, self.keyed)), f"in {self.keyed[0].origin}")
         if work.one_based and (numbers := [ids for ids in self.columns if isinstance(ids, LazyArray)]):
             return self._by_position(max(0, *(ids.max() for ids in numbers)), "of the graph")
@@ -143,80 +152,94 @@ class _Type:
     def is_live(self, rows: np.ndarray) -> np.ndarray:
         return ~among(rows, self.erased)
 
-    def refuse_strangers(self, count: int, rows: dict[int, LazyArray]) -> None:
+    def _refuse_strangers(self, numbering: Numbering) -> None:
         """Where ids alone say which nodes exist, a table that shares none with the edges would double them."""
-        for part in self.nodes if self.dense is None and self.known is None and self.ends else ():
-            if part.ids is not None and len(part.ids) and any(len(ids) for ids in self.ends):
-                own = Bitmap([rows[id(part.ids)]], count)
-                if not any(own.has(chunk).any() for ids in self.ends for chunk in rows[id(ids)].read()):
-                    raise InvalidInputError(
-                        f"no id in {part.origin} occurs in {self.ends[0].origin}; if another of its columns holds the "
-                        "ids, pass `columns={'id': 'NAME'}`, and if these nodes have no edges, `num_nodes=`"
-                    )
+        for ids in filter(len, self.keyed if any(map(len, self.ends)) else ()):
+            own = Bitmap([numbering.rows(ids)], numbering.count)
+            if all(numbering.rows(end).first(own.has) is None for end in self.ends):
+                raise InvalidInputError(
+                    f"no id in {ids.origin} occurs in {self.ends[0].origin}; if another of its columns holds the "
+                    "ids, pass `columns={'id': 'NAME'}`, and if these nodes have no edges, `num_nodes=`"
+                )
 
+    def _in_order(self, leaf: str, positions: LazyArray | None, values: LazyArray, count: int) -> LazyArray:
+        """A new table. Erased nodes have blank rows, whether or not the source has any for them."""
+        if positions is None and len(self.erased) and len(values) == count:
+            positions = span(0, count, values.origin)
+        if positions is not None:
+            missing: float | None = False if leaf in SPLITS else None
+            if leaf == "y" and (len(values) < count or len(self.erased)):
+                values, missing = labels.with_missing(values)
+            if len(self.erased):
+                is_live = positions.map(self.is_live, BOOL)
+                values = chained(where_true(is_live, values), filled(len(self.erased), values, missing or 0))
+                positions = chained(where_true(is_live, positions), in_memory(self.erased, positions.origin))
+            values = arranged(self.work, values, positions, count, missing)
+        elif leaf in SPLITS and len(values) != count:
+            raise InvalidInputError(f"{values.origin} has {len(values):,} rows, but there are {count:,} nodes")
+        return marked(values) if leaf in SPLITS else values
 
-def _in_order(own: _Type, part: NodePart, leaf: str, positions: LazyArray | None, count: int) -> LazyArray:
-    work, values = own.work, part.values[leaf]
-    if positions is not None and leaf == "x" and part.feature_numbers is not None:
-        width = part.feature_numbers.max() + 1 if work.dim is None else work.dim
-        values, positions = Sparse((count, width), paired(positions, part.feature_numbers), values).rows(work), None
-    if positions is None and len(own.erased) and len(values) == count:
-        positions = span(0, count, values.origin)
-    if positions is not None:
-        missing: float | None = False if leaf in SPLITS else None
-        if leaf == "y" and (len(values) < count or len(own.erased)):
-            values, missing = labels.with_missing(values)
-        if len(own.erased):  # they have blank rows, whether or not the source has any for them
-            is_live = positions.map(own.is_live, BOOL)
-            if part.ids is not None and leaf == next(iter(part.values)):
-                work.rows_left_out += is_live.count(np.logical_not)
-            values = chained(where_true(is_live, values), filled(len(own.erased), values, missing or 0))
-            positions = chained(where_true(is_live, positions), in_memory(own.erased, positions.origin))
-        values = arranged(work, values, positions, count, missing)
-    elif leaf in SPLITS and len(values) != count:
-        raise InvalidInputError(f"{values.origin} has {len(values):,} rows, but there are {count:,} nodes")
-    return marked(values) if leaf in SPLITS else values
+    def _add_table(self, dataset: Dataset, part: NodePart, leaf: str, numbering: Numbering) -> None:
+        work, name, values, count = self.work, _name(part, leaf), part.values[leaf], numbering.count
+        if name in dataset.tables or name in dataset.tails:
+            raise InvalidInputError(f"{part.origin} and another table would both be stored as {name}")
+        values = labels.settled(work, dataset, name, self.type, values) if leaf == "y" else values
+        positions = None if part.ids is None else numbering.rows(part.ids)
+        if positions is None or not (work.append and name in work.db):
+            if positions is not None and part.feature_numbers is not None:
+                shape = count, work.dim or part.feature_numbers.max() + 1
+                values, positions = Sparse(shape, paired(positions, part.feature_numbers), values).rows(work), None
+            dataset.tables[name] = self._in_order(leaf, positions, values, count)
+            if leaf not in SPLITS:
+                dataset.meanings[name] = replace(part.meanings.get(leaf, Meaning()), per=NODE, owner=self.type)
+        elif leaf in SPLITS:
+            appending.change_split(work, dataset, name, positions, where_true(values, positions))
+        elif part.feature_numbers is None:
+            appending.change_rows(work, dataset, name, positions, values, count)
+        else:  # only the nodes that have an entry get a row
+            given = Bitmap([positions], count)
+            entries = paired(positions.map(given.ranks, INT64), part.feature_numbers)
+            values = Sparse((given.count, work.db[name].shape[-1]), entries, values).rows(work)
+            appending.change_rows(work, dataset, name, given.members(part.origin), values, count)
 
+    def add_nodes(self, dataset: Dataset, numbering: Numbering) -> None:
+        dataset.counts[self.type] = numbering.count
+        dataset.follows_store |= self.known is not None
+        dataset.numbered[self.type] = numbering.is_by_position
+        if numbering.basis == "of the graph":
+            self._refuse_strangers(numbering)
+        add_id_tables(self.work, dataset, self.type, numbering, self.known)
+        for part in self.nodes:
+            if part.ids is None and not numbering.is_by_position:
+                raise InvalidInputError(
+                    f"{part.origin} has no id column, so its rows cannot be matched to the nodes {numbering.basis}, "
+                    "whose ids are not 0, 1, 2 and so on"
+                )
+            if part.ids is not None and part.feature_numbers is None:
+                numbering.refuse_repeats(part.ids)
+                if len(self.erased):
+                    self.work.rows_left_out += len(part.ids) - numbering.rows(part.ids).count(self.is_live)
+            for leaf in part.values:
+                self._add_table(dataset, part, leaf, numbering)
 
-def _add_nodes(work: Work, dataset: Dataset, own: _Type, numbering: Numbering, rows: dict[int, LazyArray]) -> None:
-    dataset.counts[own.type] = numbering.count
-    dataset.follows_store |= own.known is not None
-    dataset.numbered[own.type] = numbering.is_by_position
-    if numbering.basis == "of the graph":
-        own.refuse_strangers(numbering.count, rows)
-    add_id_tables(work, dataset, own.type, numbering, own.known)
-    for part in own.nodes:
-        if part.ids is None and not numbering.is_by_position:
-            raise InvalidInputError(
-                f"{part.origin} has no id column, so its rows cannot be matched to the nodes {numbering.basis}, "
-                "whose ids are not 0, 1, 2 and so on"
-            )
-        if "y" in part.values:
-            part.values["y"] = labels.settled(work, dataset, _name(part, "y"), own.type, part.values["y"])
-        positions = None if part.ids is None else rows[id(part.ids)]
-        if part.ids is not None and part.feature_numbers is None:
-            refuse_repeats(part.ids, rows[id(part.ids)], numbering.count)
-        for leaf in part.values:
-            if (name := _name(part, leaf)) in dataset.tables or name in dataset.tails:
-                raise InvalidInputError(f"{part.origin} and another table would both be stored as {name}")
-            if work.append and name in work.db and positions is not None:
-                appending.change_rows(work, dataset, name, part, leaf, positions, numbering.count)
-            else:
-                dataset.tables[name] = _in_order(own, part, leaf, positions, numbering.count)
-                if leaf not in SPLITS:
-                    dataset.meanings[name] = replace(part.meanings.get(leaf, Meaning()), per=NODE, owner=own.type)
+    def add_lists(self, dataset: Dataset, rows: dict[Ids, LazyArray]) -> None:
+        for name, ids in self.lists.items():
+            found = rows.get(ids, ids)
+            if not isinstance(found, LazyArray):
+                raise InvalidInputError(f"{ids.origin} names its nodes with text, but nothing else does")
+            if name in dataset.tables:
+                raise InvalidInputError(f"{ids.origin} and a column would both be stored as {name}; skip the column")
+            dataset.tables[name] = found.keeping(self.is_live) if len(self.erased) else found
+            if self.work.append and name in self.work.db:
+                appending.change_split(self.work, dataset, name, dataset.tables[name], dataset.tables[name])
 
-
-def _add_lists(work: Work, dataset: Dataset, own: _Type, rows: dict[int, LazyArray]) -> None:
-    for name, ids in own.lists.items():
-        found = rows.get(id(ids), ids)
-        if not isinstance(found, LazyArray):
-            raise InvalidInputError(f"{ids.origin} names its nodes with text, but nothing else does")
-        if name in dataset.tables:
-            raise InvalidInputError(f"{ids.origin} and a column would both be stored as {name}; skip the column")
-        dataset.tables[name] = found.keeping(own.is_live) if len(own.erased) else found
-        if work.append and name in work.db:
-            appending.change_split(work, dataset, name, dataset.tables[name], dataset.tables[name])
+    def grow(self, dataset: Dataset, old_count: int) -> None:
+        """New nodes need the tables and the foreign keys that the stored ones had."""
+        appending.add_nodes(self.work, dataset, self.type, old_count, dataset.counts[self.type])
+        given, added = {link.graph for part in self.nodes for link in part.links}, dataset.counts[self.type] - old_count
+        for heading, graph in stored_links(self.work, self.type).items():
+            if added and graph not in given:
+                raise InvalidInputError(f"{graph} needs the column {heading!r} for the {added:,} new {self.type} nodes")
 
 
 def _joined(columns: list[LazyArray]) -> LazyArray:
@@ -234,7 +257,7 @@ def _joined(columns: list[LazyArray]) -> LazyArray:
     return chained(*(converted(column, dtype) for column in exact))
 
 
-def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[int, LazyArray]) -> None:
+def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[Ids, LazyArray]) -> None:
     named = [part for part in parts if isinstance(part.values.get("edge_type"), Texts)]
     for part in parts if work.append else ():
         if "edge_type" in part.values:
@@ -267,27 +290,6 @@ def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[i
         dataset.extended.add(name)
 
 
-def _add_links(work: Work, dataset: Dataset, parts: list[NodePart], rows: dict[int, LazyArray]) -> None:
-    for part in parts:
-        for link in part.links:
-            if part.ids is None and part.row_count != dataset.counts[part.type]:
-                raise InvalidInputError(
-                    f"{part.origin} has {part.row_count:,} rows for {dataset.counts[part.type]:,} nodes"
-                )
-            sources = span(0, part.row_count, part.origin) if part.ids is None else rows[id(part.ids)]
-            found = rows[id(link.keys)]
-            assert isinstance(found, FoundRows)
-            links.add_link(work, dataset, link, sources, links.targets_of(work, link, found))
-
-
-def _require_links(work: Work, own: _Type, added: int) -> None:
-    """New nodes need the foreign keys that the stored ones had."""
-    given = {link.graph for part in own.nodes for link in part.links}
-    for heading, graph in stored_links(work, own.type).items():
-        if added and graph not in given:
-            raise InvalidInputError(f"{graph} needs the column {heading!r} for the {added:,} new {own.type} nodes")
-
-
 def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     """Add the parts to `dataset`, with row numbers in place of their ids."""
     fresh = repeats.without_repeats(work, parts.edges)
@@ -307,19 +309,25 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     types = dict.fromkeys([*named, *(link.target for link in linked), *map(prefix_of, parts.lists)])
     if work.num_nodes is not None and len(types) > 1:
         raise InvalidInputError(f"`num_nodes=` is for one type of node, not for {' and '.join(sorted(types))}")
-    rows: dict[int, LazyArray] = {}  # by the identity of each column of ids
+    rows: dict[Ids, LazyArray] = {}
+    numberings: dict[str, Numbering] = {}
     for node_type in types:
         own = _Type(work, node_type, parts)
         declared = dataset.counts.get(node_type) if work.num_nodes is None else work.num_nodes
-        numbering = own.number(written, declared, may_guess=not dataset.is_export)
-        if numbering is not None:
-            rows |= {id(ids): found for ids, found in zip(own.columns, numbering.rows, strict=True)}
-            _add_nodes(work, dataset, own, numbering, rows)
-        _add_lists(work, dataset, own, rows)
+        if (numbering := own.number(written, declared, may_guess=not dataset.is_export)) is not None:
+            numberings[node_type] = numbering
+            rows |= {ids: numbering.rows(ids) for ids in own.columns}
+            own.add_nodes(dataset, numbering)
+        own.add_lists(dataset, rows)
         if work.append and own.known is not None:
-            appending.add_nodes(work, dataset, node_type, len(own.known), dataset.counts[node_type])
-            _require_links(work, own, dataset.counts[node_type] - len(own.known))
+            own.grow(dataset, len(own.known))
     _add_edges(work, dataset, parts.edges, rows)
-    _add_links(work, dataset, parts.nodes, rows)
+    for node in (node for node in parts.nodes if node.links):
+        if node.ids is None and node.row_count != (count := dataset.counts[node.type]):
+            raise InvalidInputError(f"{node.origin} has {node.row_count:,} rows for {count:,} nodes")
+        sources = span(0, node.row_count, node.origin) if node.ids is None else rows[node.ids]
+        for link in node.links:
+            links.add_link(work, dataset, link, sources, numberings[link.target])
     for task in parts.tasks:
-        tasks.add_task(work, dataset, task, rows[id(task.ids)])
+        assert task.ids is not None
+        tasks.add_task(work, dataset, task, rows[task.ids])

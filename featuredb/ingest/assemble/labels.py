@@ -13,7 +13,7 @@ from ...errors import InvalidInputError
 from ...storage.meanings import NOTHING, VOCABULARY, Meaning
 from ...storage.names import CLASS_NAMES, plain_name, table_name
 from ..base import limits
-from ..base.lazy import FLOAT32, INT64, LazyArray, converted, is_float, is_whole, together
+from ..base.lazy import FLOAT32, INT64, LazyArray, converted, is_float, is_whole, stacked
 from ..base.texts import Texts, as_strings, longest
 from ..base.work import Work
 from ..formats.picking import noting_rounding
@@ -137,10 +137,7 @@ def coded_categories(
             raise InvalidInputError(f"the store lacks {vocabulary}, so it is unknown what the codes in {name} mean")
         codes += coded(work, dataset, vocabulary, [texts], work.append)
         dataset.meanings[vocabulary] = Meaning(NOTHING, node_type, role=VOCABULARY)
-    shape = len(codes[0]), len(codes)
-    return LazyArray(
-        codes[0].origin, shape, INT64, lambda: (np.stack(own, 1) for own in together(*codes)), codes[0].locate
-    )
+    return stacked(*codes)
 
 
 def has_label(rows: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -21,38 +21,35 @@ from .dictionary import number_texts
 BITMAP_IDS = 1 << 30  # 1.5 bits for each possible id, so at most 192 MiB
 
 
-@dataclass(frozen=True)
-class FoundRows(LazyArray):
-    """Row numbers that raise, once they are read, where an id names no node."""
-
-    unchecked: LazyArray = field(kw_only=True)  # negative there instead
-
-
 @dataclass
 class Numbering:
     """`basis` ends the sentence "... is not among the N nodes"."""
 
     count: int
     basis: str
-    rows: list[FoundRows]  # for each column of ids
+    found: dict[Ids, LazyArray]  # the rows of each column of ids; negative where one names no node
     is_by_position: bool = False  # so that rows without ids can be matched to the nodes
     added: Ids | None = None  # the ids of the nodes that the store does not have yet, unless they are their rows
     ranks: LazyArray | None = None  # how many of the store's ids are below each of those
 
+    def rows(self, ids: Ids) -> LazyArray:
+        """They raise, once they are read, where an id names no node."""
+        rows = self.found[ids]
 
-def _not_negative(ids: LazyArray) -> LazyArray:
-    return ids.refusing(lambda chunk: chunk < 0, "the node id {} is negative")
+        def read() -> Iterator[np.ndarray]:
+            for start, chunk in rows.numbered():
+                if chunk.min() < 0:
+                    index = start * rows.width + int((chunk < 0).argmax())
+                    node = id_at(ids, index)
+                    fault = f"node {node} is not among the {self.count:,} nodes {self.basis}"
+                    fault = f"the node id {node} is negative" if node.startswith("-") else fault
+                    raise InvalidInputError(f"{rows.where(index // rows.width)}: {fault}")
+                yield chunk
 
+        return LazyArray(rows.origin, rows.shape, INT64, read, rows.locate)
 
-def _all_found(ids: Ids, rows: LazyArray, count: int, basis: str) -> FoundRows:
-    def read() -> Iterator[np.ndarray]:
-        for start, chunk in rows.numbered():
-            if chunk.min() < 0:
-                index = start * rows.width + int((chunk < 0).argmax())
-                raise InvalidInputError(f"{rows.where(index // rows.width)}: {_why_missing(ids, index, count, basis)}")
-            yield chunk
-
-    return FoundRows(rows.origin, rows.shape, INT64, read, rows.locate, unchecked=rows)
+    def refuse_repeats(self, ids: Ids) -> None:
+        distinct(self.rows(ids), self.count, partial(id_at, ids))
 
 
 def id_at(ids: Ids, index: int) -> str:
@@ -65,24 +62,16 @@ def id_at(ids: Ids, index: int) -> str:
     return repr(cells[index].as_py().decode()) if isinstance(ids, Texts) else str(cells[index])
 
 
-def refuse_repeats(ids: Ids, rows: LazyArray, count: int) -> None:
-    distinct(rows, count, partial(id_at, ids))
+def _counted(ids: LazyArray, count: int, first: int = 0) -> LazyArray:
+    return ids.map(lambda chunk: np.where(chunk < count + first, chunk - first if first else chunk, -1), INT64)
 
 
-def _why_missing(ids: Ids, index: int, count: int, basis: str) -> str:
-    node = id_at(ids, index)
-    if node.startswith("-"):
-        return f"the node id {node} is negative"
-    return f"node {node} is not among the {count:,} nodes {basis}"
+def within(ids: LazyArray, count: int, basis: str) -> LazyArray:
+    """Ids that are row numbers."""
+    return Numbering(count, basis, {ids: _counted(ids, count)}).rows(ids)
 
 
-def within(ids: LazyArray, count: int, basis: str, first: int = 0) -> FoundRows:
-    """Ids that count the rows, from `first`."""
-    rows = ids.map(lambda chunk: np.where(chunk < count + first, chunk - first if first else chunk, -1), INT64)
-    return _all_found(ids, rows, count, basis)
-
-
-def as_numbers(work: Work, ids: Ids, reason: str) -> LazyArray:
+def _as_numbers(work: Work, ids: Ids, reason: str) -> LazyArray:
     """`reason` names the nodes that have only numbers."""
     if isinstance(ids, LazyArray):
         return ids
@@ -100,18 +89,9 @@ def as_numbers(work: Work, ids: Ids, reason: str) -> LazyArray:
 
 
 def by_position(work: Work, columns: list[Ids], count: int, basis: str, first: int = 0) -> Numbering:
-    numbers = [as_numbers(work, ids, f"the {count:,} nodes {basis}") for ids in columns]
-    rows = [within(ids, count, basis, first) for ids in numbers]
-    return Numbering(count, basis, rows, True, span(first, count + first, "the node ids") if first else None)
-
-
-def _by_bitmap(defining: list[LazyArray], others: list[LazyArray], largest: int, basis: str) -> Numbering:
-    bitmap = Bitmap([_not_negative(ids) for ids in defining], largest)
-    count, columns = bitmap.count, defining + others
-    if count == largest + 1:
-        return Numbering(count, basis, [within(ids, count, basis) for ids in columns], True)
-    rows = [_all_found(ids, ids.map(bitmap.ranks, INT64), count, basis) for ids in columns]
-    return Numbering(count, basis, rows, added=bitmap.members("the node ids"))
+    """The ids count the rows, from `first`."""
+    found = {ids: _counted(_as_numbers(work, ids, f"the {count:,} nodes {basis}"), count, first) for ids in columns}
+    return Numbering(count, basis, found, True, span(first, count + first, "the node ids") if first else None)
 
 
 def _as_bytes(work: Work, ids: LazyArray) -> Texts:
@@ -120,7 +100,8 @@ def _as_bytes(work: Work, ids: LazyArray) -> Texts:
     return Texts(work, ids.origin).extend(from_lengths(np.full(len(own), 8), own.view(np.uint8)) for own in words)
 
 
-def _by_sorting(work: Work, defining: list, others: list, is_text: bool, known: IdMap | None, basis: str) -> Numbering:
+def _by_sorting(work: Work, columns: dict, defining: list, is_text: bool, known: IdMap | None, basis: str) -> Numbering:
+    """`columns` has each column of ids as text or as numbers."""
     count = len(known) if known else 0
     texts, numbers, ranks = Texts(work, "the node ids"), work.spill(), work.spill()
 
@@ -138,31 +119,33 @@ def _by_sorting(work: Work, defining: list, others: list, is_text: bool, known: 
         texts.append(values.take(new)) if ids is None else numbers.append(ids[new])
         return rows
 
-    def shaped(ids: Ids, rows: LazyArray) -> FoundRows:
-        if isinstance(ids, LazyArray):
-            shape, flat = ids.shape, rows
-            rows = replace(ids, read=lambda: (chunk.reshape(-1, *shape[1:]) for chunk in flat.read()), transpose=None)
-        return _all_found(ids, replace(rows, attachment=None), count, basis)
+    def shaped(ids: Ids, flat: LazyArray) -> LazyArray:
+        shape = ids.shape if isinstance(ids, LazyArray) else flat.shape
+        return LazyArray(ids.origin, shape, INT64, lambda: (c.reshape(-1, *shape[1:]) for c in flat.read()), ids.locate)
 
-    encoded = [[(as_texts if is_text else _as_bytes)(work, ids) for ids in own] for own in (defining, others)]
-    rows = list(map(shaped, defining + others, number_texts(work, encoded[0], encoded[1], assign)))
+    encoded = [(as_texts if is_text else _as_bytes)(work, own) for own in columns.values()]
+    found = dict(
+        zip(columns, map(shaped, columns, number_texts(work, encoded, len(set(defining)), assign)), strict=True)
+    )
     added = texts if is_text else numbers.rows("the node ids", INT64)
-    return Numbering(count, basis, rows, added=added if len(added) or not known else None, ranks=ranks.rows("", INT64))
+    return Numbering(count, basis, found, added=added if len(added) or not known else None, ranks=ranks.rows("", INT64))
 
 
 def by_value(work: Work, defining: list[Ids], others: list[Ids], basis: str, known: IdMap | None = None) -> Numbering:
-    """The nodes are those that are `known`, then the further ids of `defining`, in sorted order.
-
-    The rows are those of the defining columns, then those of the others.
-    """
-    is_text = known._is_text if known is not None else any(isinstance(ids, Texts) for ids in defining)
-    if known is None and not is_text and any(isinstance(ids, Texts) and not ids.are_numbers for ids in others):
-        is_text = True  # and the first that is no node is reported
-    if is_text:
+    """The nodes are those that are `known`, then the further ids of `defining`, in sorted order."""
+    columns = {ids: ids for ids in [*defining, *others]}
+    # A name that no defining column has is reported as no node.
+    is_text = any(isinstance(ids, Texts) and (ids in defining or not ids.are_numbers) for ids in columns)
+    if is_text if known is None else known._is_text:
         if known is None and any(isinstance(ids, Texts) and ids.are_numbers for ids in defining):
             work.note("some ids have leading zeros, so all were kept as text, as `text_ids=True` would")
-        return _by_sorting(work, defining, others, True, known, basis)
-    numbers = [[as_numbers(work, ids, f"the nodes {basis}") for ids in own] for own in (defining, others)]
-    if known is None and (largest := max(ids.max() for ids in numbers[0])) < BITMAP_IDS:
-        return _by_bitmap(numbers[0], numbers[1], largest, basis)
-    return _by_sorting(work, list(map(_not_negative, numbers[0])), numbers[1], False, known, basis)
+        return _by_sorting(work, columns, defining, True, known, basis)
+    numbers = {ids: _as_numbers(work, ids, f"the nodes {basis}") for ids in columns}
+    checked = {ids: numbers[ids].refusing(lambda chunk: chunk < 0, "the node id {} is negative") for ids in defining}
+    if known is not None or (largest := max(numbers[ids].max() for ids in defining)) >= BITMAP_IDS:
+        return _by_sorting(work, numbers | checked, defining, False, known, basis)
+    bitmap = Bitmap(list(checked.values()), largest)
+    if bitmap.count == largest + 1:
+        return Numbering(bitmap.count, basis, {ids: _counted(numbers[ids], bitmap.count) for ids in columns}, True)
+    found = {ids: numbers[ids].map(bitmap.ranks, INT64) for ids in columns}
+    return Numbering(bitmap.count, basis, found, added=bitmap.members("the node ids"))

@@ -132,13 +132,18 @@ def is_float_matrix(name: str, rows: LazyArray) -> bool:
 
 def _convert_features(work: Work, dataset: Dataset) -> None:
     """`dtype=` applies to the features, and where it is a float to every other matrix of floats too."""
-    for tables in (dataset.tables, *(edges.features for edges in dataset.graphs.values())):
+    for tables in (dataset.tables, dataset.tails, *(edges.features for edges in dataset.graphs.values())):
         for name, rows in tables.items():
-            is_main = is_main_features(work, name)
-            if is_main and work.dim is not None and rows.width != work.dim:
+            if is_main := is_main_features(work, name):
+                work.used |= {"dim", "dtype", "codec"}
+            if is_main and work.dim not in (None, rows.width):
                 raise InvalidInputError(f"{rows.origin} has shape {rows.shape}, but `dim=` is {work.dim}")
-            if work.dtype is not None and (is_main or (is_float(work.dtype) and is_float_matrix(name, rows))):
-                tables[name] = converted(rows, work.dtype)
+            if work.dtype is None or not (is_main or (is_float(work.dtype) and is_float_matrix(name, rows))):
+                continue
+            if tables is not dataset.tails:
+                tables[name] = converted(rows, work.use("dtype"))
+            elif is_main and rows.dtype != work.dtype:
+                raise InvalidInputError(f"{name} holds {rows.dtype}, which `append=True` cannot change to {work.dtype}")
 
 
 def _draw_splits(dataset: Dataset, fractions: Sequence[float], seed: int) -> None:
@@ -164,11 +169,13 @@ def _draw_splits(dataset: Dataset, fractions: Sequence[float], seed: int) -> Non
 def finish(work: Work, dataset: Dataset) -> None:
     _check(work, dataset)
     if fractions := work.split if isinstance(work.split, list) else dataset.fractions:
-        _draw_splits(dataset, fractions, work.seed)
+        _draw_splits(dataset, fractions, work.use("seed") or 0)
     if not (work.allow_leaks or dataset.is_export):
         leaks.refuse_leaks(work, dataset)
     _convert_features(work, dataset)  # after that check, since rounding could hide a label
     for graph in [name for name, own in dataset.graphs.items() if name not in dataset.links and not own.history]:
         settle_direction(work, dataset, graph)
+    if dataset.links or not work.undirected:  # links have their reverses anyway
+        work.use("undirected")
     if work.append:
         appending.add_edges(work, dataset)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import InvalidInputError
-from ...storage.meanings import EDGE, NODE
+from ...storage.meanings import EDGE, NODE, Provenance
 from ...storage.names import SPLITS, plain_name, prefix_of, table_name
 from ..base.lazy import LazyArray
 from ..base.texts import Texts
@@ -17,9 +17,9 @@ from ..formats.picking import read_numbers
 from ..formats.sheet import Sheet
 from ..formats.sparse import Sparse
 from ..schema import flags
-from ..schema.columns import Headings
 from ..schema.edges import propose_edges
 from ..schema.nodes import propose_nodes
+from ..schema.roles import Roles
 from ..schema.spec import Edges, History, Nodes, Task, column_fields
 from ..schema.types import UNNAMED_TYPES
 from . import recalling
@@ -27,7 +27,6 @@ from .appending import check_guessed_type
 from .dataset import Dataset
 from .histories import read_history
 from .joining import Parts, assemble
-from .labels import coded_categories
 from .leaks import headings_of
 from .parts import EdgePart, NodePart, array_edges, as_ids, read_edges, read_nodes, read_split
 from .tasks import read_task
@@ -43,146 +42,125 @@ def as_rows(work: Work, item: Item) -> LazyArray:
 
 
 class _Gatherer:
-    """Edges go first: their ids help to tell the ids among a node table's columns."""
+    """Reads tables into parts. Of those that came by their role, `labels` is the one of labels, and `untyped` the edges
+    whose headings may give them types. `has_nodes` is whether something else says which nodes those join."""
 
     def __init__(self, work: Work, dataset: Dataset) -> None:
         self.work, self.dataset, self.parts = work, dataset, Parts()
-
-    def _record(self, sheet: Sheet, given: Any, spec: Any, per: str, owner: str) -> None:
-        """`given` is what the user said of the table, and `spec` that with all else filled in."""
-        found = recalling.provenance_of(sheet, given, spec)
-        stored = self.work.state.node_types.get(owner) if per == NODE else None
-        earlier = self.dataset.provenance.get((per, owner), stored and stored.provenance)
-        if earlier and per == NODE:
-            found = recalling.merged(earlier, replace(found, skipped_times=()) if self.work.append else found)
-        self.dataset.provenance[per, owner] = found
-        self._add_to_schema(sheet, spec)
-
-    def _add_to_schema(self, sheet: Sheet, spec: Any) -> None:
-        self.dataset.needs_source |= not sheet.is_file
-        self.dataset.schema.append(replace(spec, source=self.work.address_of(sheet.origin) or sheet.origin))
+        self.labels: Nodes | None = None
+        self.untyped: Edges | None = None
+        self.has_nodes = False
 
     def _graph_name(self, spec: Edges) -> str:
         return self.work.name or ("/".join(spec.type) if spec.type else "graph")
 
-    def add_edges(self, spec: Edges, may_have_types: bool = False, has_nodes: bool = False) -> None:
+    def _edge_table(self, spec: Edges, may_have_types: bool) -> tuple[EdgePart, Edges]:
+        work = self.work
+        if work.undirected is not None and spec.undirected is None:
+            spec = replace(spec, undirected=False)  # the option decides, for all graphs alike
+        if work.append and may_have_types and (known := recalling.graph_by_headings(work, spec.source)):
+            spec, may_have_types = replace(spec, type=known.split("/") if "/" in known else None), False
+        recalling.recall(roles := Roles(spec), self._graph_name(spec))
+        propose_edges(roles, may_have_types, self.has_nodes)
+        if work.append and roles.spec.type != spec.type:  # it is for another graph than it seemed
+            return self._edge_table(replace(spec, type=roles.spec.type), False)
+        recalling.match_stored(roles, name := self._graph_name(roles.spec))
+        work.claim(name)
+        part = read_edges(roles, name)
+        self.dataset.provenance[EDGE, name] = recalling.provenance_of(roles, Provenance())
+        self.dataset.add_entry(roles, roles.spec)
+        return part, roles.spec
+
+    def _edge_array(self, spec: Edges, may_have_types: bool) -> tuple[EdgePart, Edges]:
         work, item = self.work, spec.source
-        spec = flags.with_options(work, spec)
-        is_said_directed = (spec.undirected if work.undirected is None else work.undirected) is False
-        if isinstance(item, Sheet):
-            if work.undirected is not None and spec.undirected is None:
-                spec = replace(spec, undirected=False)  # the option decides, for all graphs alike
-            if work.append and may_have_types and (known := recalling.graph_by_headings(work, item)):
-                spec, may_have_types = replace(spec, type=known.split("/") if "/" in known else None), False
-            given = spec
-            recall = recalling.Recall(item, given, self._graph_name(spec))
-            spec = propose_edges(item, recall.recalled(), may_have_types, has_nodes)
-            if work.append and spec.type != given.type:  # it is for another graph than it seemed
-                recall = recalling.Recall(item, replace(given, type=spec.type), self._graph_name(spec))
-                spec = propose_edges(item, recall.recalled(), False, has_nodes)
-            spec = recall.checked(spec)
-            work.claim(name := self._graph_name(spec))
-            part = read_edges(item, spec, name, has_asked=work.append or given.tables is not None)
-            self._record(item, given, _without_failed(item, spec, part), EDGE, name)
-        else:
-            _refuse_columns(spec)
-            if may_have_types and isinstance(item, Sparse) and item.shape[0] != item.shape[1]:
-                if has_nodes:
-                    work.note(f"{item.origin} is not square, yet its rows and columns were read as the same nodes")
-                else:
-                    spec = replace(spec, type=UNNAMED_TYPES)
-                    work.note(f"{item.origin} is not square: read it as two node types; `node_types=` names them")
-            work.claim(name := self._graph_name(spec))
-            part = array_edges(work, name, item, spec.layout)
-            self.dataset.needs_source = True
+        if may_have_types and isinstance(item, Sparse) and item.shape[0] != item.shape[1]:
+            if self.has_nodes:
+                work.note(f"{item.origin} is not square, yet its rows and columns were read as the same nodes")
+            else:
+                spec = replace(spec, type=UNNAMED_TYPES)
+                work.note(f"{item.origin} is not square: read it as two node types; `node_types=` names them")
+        work.claim(name := self._graph_name(spec))
+        return array_edges(work, name, item, spec.layout), spec
+
+    def _edges(self, given: Edges) -> EdgePart:
+        work, read = self.work, self._edge_table if isinstance(given.source, Sheet) else self._edge_array
+        part, spec = read(flags.with_option(work, given, "layout", "edges_format"), given is self.untyped)
         if spec.undirected is True:
             part.undirected = part.for_all(True)
-        if work.append and may_have_types:
-            check_guessed_type(work, part.ends[0].origin, name, is_graph=True)
-        stored = work.state.graphs.get(name)
-        if work.append and stored and stored.meaning.is_undirected and is_said_directed:
+        if work.append and given is self.untyped:
+            check_guessed_type(work, part.ends[0].origin, part.name, is_graph=True)
+        stored = work.state.graphs.get(part.name) if work.append else None
+        is_said_directed = (given.undirected if work.undirected is None else work.undirected) is False
+        if stored and stored.meaning.is_undirected and is_said_directed:
             raise InvalidInputError(
-                f"{name} is undirected, and `append=True` keeps it so; leave out `undirected=False`"
+                f"{part.name} is undirected, and `append=True` keeps it so; leave out `undirected=False`"
             )
-        self.parts.edges.append(part)
+        return part
 
     def _label_headings(self, node_type: str) -> set[str]:
         stored = headings_of(self.work, self.dataset, table_name(node_type, "y"))
         given = [part.meanings["y"] for part in self.parts.nodes if part.type == node_type and "y" in part.meanings]
         return stored | {plain_name(heading) for meaning in given for heading in meaning.headings}
 
-    def add_nodes(self, spec: Nodes, role: str = "x", has_labels: bool = False) -> None:
+    def _node_table(self, spec: Nodes, leaf: str, has_labels: bool) -> NodePart:
         """`has_labels` is whether another table has them."""
-        work, item, node_type = self.work, spec.source, spec.type or ""
-        if isinstance(item, Sheet):
-            edges = self.parts.edges
-            ends = [p.ends[-side] for p in edges for side in (0, 1) if p.types[side] == node_type]
-            given = flags.with_options(work, spec)
-            recall = recalling.Recall(item, given, node_type)
-            labels = self._label_headings(node_type) if has_labels else None
-            spec = propose_nodes(item, recall.recalled(has_labels), ends, role, labels, recall.may_add_time)
-            spec = recall.checked(spec) if work.name is None else spec
-            work.claim(*([work.name or table_name(node_type, role)] if spec.features or role == "y" else []))
-            if spec.dangling is not None and not spec.links:
-                raise InvalidInputError(f"{item.origin}: dangling is for a table with links")
-            if spec.links and spec.dangling is None:
-                spec = replace(spec, dangling=work.use("dangling"))
-            self._record(item, given, spec, NODE, node_type)
-            part = read_nodes(item, spec)
-            if part.categories:
-                headings = part.meanings["categories"].headings
-                part.values["categories"] = coded_categories(work, self.dataset, node_type, headings, part.categories)
+        work, node_type = self.work, spec.type or ""
+        spec = flags.with_option(work, spec, "layout", "features_format") if leaf == "x" else spec
+        recalling.recall(roles := Roles(flags.with_option(work, spec, "id", "id_column")), node_type, has_labels)
+        ends = [p.ends[-side] for p in self.parts.edges for side in (0, 1) if p.types[side] == node_type]
+        stored = recalling.stored_tables(roles, node_type)
+        labels = self._label_headings(node_type) if has_labels else None
+        propose_nodes(roles, ends, leaf, labels, may_add_time=stored is None or "time" in stored)
+        if work.name is None:
+            recalling.match_stored(roles, node_type)
+        if roles["features"] or leaf == "y":
+            work.claim(work.name or table_name(node_type, leaf))
+        if roles.links:
+            roles.spec = flags.with_option(work, roles.spec, "dangling", "dangling")
+        elif spec.dangling is not None:
+            raise roles.ask("dangling is for a table with links")
+        known = work.state.node_types[node_type].provenance if node_type in work.state.node_types else Provenance()
+        earlier = self.dataset.provenance.get((NODE, node_type), known)
+        self.dataset.provenance[NODE, node_type] = recalling.provenance_of(roles, earlier)
+        self.dataset.add_entry(roles, roles.spec)
+        return read_nodes(self.dataset, roles, node_type)
+
+    def _node_array(self, spec: Nodes, leaf: str) -> NodePart:
+        work, layout = self.work, "coo" if isinstance(spec.source, Sparse) else "dense"
+        rows = as_rows(work, spec.source)
+        if spec.id or spec.layout not in (None, layout):
+            raise InvalidInputError(
+                f"{rows.origin} is a {layout} array, which has no other layout and no column of ids"
+            )
+        if work.features_format == layout:
+            work.use("features_format")
+        if not work.id_column:
+            work.use("id_column")
+        is_named = leaf == "y" and rows.dtype.kind in "SU" and len(rows.flat().shape) == 1
+        return NodePart(rows.origin, spec.type or "", values={leaf: as_ids(work, rows) if is_named else rows})
+
+    def _add_nodes(self, spec: Nodes, has_labels: bool) -> None:
+        name, leaf = self.work.name, "y" if spec is self.labels else "x"
+        is_table = isinstance(spec.source, Sheet)
+        part = self._node_table(spec, leaf, has_labels) if is_table else self._node_array(spec, leaf)
+        if name is not None and part.ids is None and list(part.values) == ["x"] and not part.links:
+            self.dataset.tables[name] = part.values["x"]  # any array may be stored under a name of its own
         else:
-            _refuse_columns(spec)
-            rows = as_rows(work, item)
-            if work.features_format == ("coo" if isinstance(item, Sparse) else "dense"):
-                work.use("features_format")
-            if not work.id_column:  # an array has none
-                work.use("id_column")
-            is_named = role == "y" and rows.dtype.kind in "SU" and len(rows.flat().shape) == 1
-            part = NodePart(rows.origin, node_type, values={role: as_ids(work, rows) if is_named else rows})
+            self.parts.nodes.append(replace(part, name=name))
+
+    def add(self, specs: list[Any]) -> None:
+        """Edges go first: their ids help to tell the ids among a node table's columns."""
+        for spec in (spec for spec in specs if not isinstance(spec.source, Sheet)):
             self.dataset.needs_source = True
-        if work.name is not None and role == "x" and part.ids is None and list(part.values) == ["x"] and not part.links:
-            self.dataset.tables[work.name] = part.values["x"]  # any array may be stored under a name of its own
-            return
-        part.name = work.name
-        self.parts.nodes.append(part)
-
-    def add_dated(self, spec: History | Task) -> None:
-        sheet = spec.source
-        if not isinstance(sheet, Sheet):
-            raise InvalidInputError(f"{spec.name!r} needs a table with columns, and its source is an array")
-        if isinstance(spec, History):
-            versions, spec = read_history(self.dataset, sheet, spec)
-            self.parts.edges.append(versions)
-        else:
-            seeds, spec = read_task(sheet, spec)
-            self.parts.tasks.append(seeds)
-        self._add_to_schema(sheet, spec)
-
-    def add_specs(self, specs: list[Any], kind: Any) -> None:
-        labelled = {spec.type for spec in specs if isinstance(spec, Nodes) and spec.label is not None}
-        for spec in (spec for spec in specs if isinstance(spec, kind)):
-            if isinstance(spec, Edges):
-                self.add_edges(spec)
-            elif isinstance(spec, History | Task):
-                self.add_dated(spec)
-            else:
-                self.add_nodes(spec, has_labels=spec.type in labelled and spec.label is None)
-
-
-def _without_failed(sheet: Sheet, spec: Edges, part: EdgePart) -> Edges:
-    """With the columns that turned out to hold words among the skipped."""
-    tables = spec.tables if isinstance(spec.tables, dict) else {}
-    if not (failed := [tables[leaf] for leaf in tables if leaf not in part.values]):
-        return spec
-    skipped = list(map(Headings(sheet).name, Headings(sheet).find([spec.skip or [], failed])))
-    return replace(spec, tables={leaf: tables[leaf] for leaf in tables if leaf in part.values}, skip=skipped)
-
-
-def _refuse_columns(spec: Nodes | Edges) -> None:
-    if given := column_fields(spec):
-        raise InvalidInputError(f"{next(iter(given))}= names a column, but its source is an array, which has none")
+            for role in column_fields(spec):
+                raise InvalidInputError(f"{role}= names a column, but its source is an array, which has none")
+        self.parts.edges += [self._edges(spec) for spec in specs if isinstance(spec, Edges)]
+        nodes = [spec for spec in specs if isinstance(spec, Nodes)]
+        labels = [spec for spec in nodes if spec.label is not None or spec is self.labels]
+        for spec in nodes:
+            self._add_nodes(spec, has_labels=spec not in labels and any(own.type == spec.type for own in labels))
+        self.parts.edges += [read_history(self.dataset, spec) for spec in specs if isinstance(spec, History)]
+        self.parts.tasks += [read_task(self.dataset, spec) for spec in specs if isinstance(spec, Task)]
 
 
 def _opened(work: Work, specs: list[Any]) -> list[Any]:
@@ -202,9 +180,7 @@ def add_described(work: Work, dataset: Dataset, specs: list[Any]) -> None:
         raise InvalidInputError("`name=` and `keys=` do not apply to Nodes and Edges: their types fix the names")
     gatherer, specs = _Gatherer(work, dataset), _opened(work, specs)
     dataset.order = [spec.type or "" for spec in specs if isinstance(spec, Nodes)]
-    gatherer.add_specs(specs, Edges)
-    gatherer.add_specs(specs, Nodes)
-    gatherer.add_specs(specs, History | Task)
+    gatherer.add(specs)
     assemble(work, dataset, gatherer.parts)
 
 
@@ -224,8 +200,8 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
         raise InvalidInputError(ONE_ARRAY)
     sheets = {role: item for role in ROLES[:3] if isinstance(item := items.get(role), Sheet)}
     described, further = flags.described(work, sheets)
-    specs = flags.from_options(work, {role: sheet for role, sheet in sheets.items() if role not in described})
-    gatherer, explicit = _Gatherer(work, dataset), [*described.values(), *_opened(work, further)]
+    said = flags.from_options(work, {role: sheet for role, sheet in sheets.items() if role not in described})
+    gatherer, specs = _Gatherer(work, dataset), [*described.values(), *_opened(work, further)]
 
     def node_type(role: str) -> str | None:
         item = items[role]
@@ -237,20 +213,17 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
             check_guessed_type(work, item.origin, "", is_graph=False)
         return own
 
-    gatherer.add_specs(explicit, Edges)
     if "edge_index" in items and "edge_index" not in described:
         edge_type = _type_by_name(work, "edge_index") or flags.edge_type(work)
-        spec = replace(specs.get("edge_index") or Edges(items["edge_index"]), type=edge_type)
-        has_nodes = len(items) > 1 or bool(
-            work.num_nodes or dataset.counts or (work.stored_counts("") and not work.replace)
-        )
-        gatherer.add_edges(spec, edge_type is None and work.node_types is None and not work.name, has_nodes)
-    gatherer.add_specs(explicit, Nodes)
+        specs.append(replace(said.get("edge_index") or Edges(items["edge_index"]), type=edge_type))
+        gatherer.untyped = specs[-1] if edge_type is None and work.node_types is None and not work.name else None
+        is_stored = work.stored_counts("") and not work.replace
+        gatherer.has_nodes = bool(len(items) > 1 or work.num_nodes or dataset.counts or is_stored)
     for role in ("y", "x"):  # so that the labels are known, and can be kept out of the features
         if role in items and role not in described:
-            nodes = replace(specs.get(role) or Nodes(items[role]), type=node_type(role))
-            gatherer.add_nodes(nodes, role, has_labels=role == "x" and "y" in items)
-    gatherer.add_specs(explicit, History | Task)
+            specs.append(replace(said.get(role) or Nodes(items[role]), type=node_type(role)))
+            gatherer.labels = specs[-1] if role == "y" else gatherer.labels
+    gatherer.add(specs)
     for role in SPLITS:
         if (split := items.get(role)) is not None:
             own = node_type(role) or ""
@@ -264,7 +237,8 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
 def add_named_graph(work: Work, dataset: Dataset, name: str, item: Item) -> None:
     """A graph among a bundle's typed arrays, whose ids are row numbers as theirs are."""
     if isinstance(item, Sheet):
-        part = read_edges(item, propose_edges(item, Edges(item), may_have_types=False, has_nodes=True), name)
+        propose_edges(roles := Roles(Edges(item)), may_have_types=False, has_nodes=True)
+        part = read_edges(roles, name)
     else:
         part = array_edges(work, name, item)
     if any(isinstance(own, Texts) for own in [*part.ends, *part.values.values()]):

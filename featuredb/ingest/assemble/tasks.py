@@ -12,13 +12,12 @@ from ...errors import InvalidInputError
 from ...storage.meanings import ITEM, LABELS, NAMES, NOTHING, SUBSETS, TASK, WHOLE_TASK, Meaning
 from ...storage.names import CLASS_NAMES, leaf_of
 from ...storage.values import in_order
-from ..base.lazy import INT64, LazyArray, constant, marked, together, where_true
+from ..base.lazy import INT64, LazyArray, constant, together, where_true, zipped
 from ..base.regroup import Records, regroup
 from ..base.work import Work
-from ..formats.sheet import Sheet
-from ..schema.columns import Headings
 from ..schema.nodes import propose_nodes
-from ..schema.spec import Nodes, Task
+from ..schema.roles import Roles
+from ..schema.spec import Task
 from . import labels
 from .appending import like_stored
 from .dataset import Dataset
@@ -29,27 +28,20 @@ Split = dict[str, LazyArray]
 """Its nodes, under "", and its other tables by leaf."""
 
 
-def read_task(sheet: Sheet, spec: Task) -> tuple[NodePart, Task]:
-    """Its rows, and the spec with all that it left open filled in."""
-    roles = {role: getattr(spec, role) for role in ("type", "id", "time", "label", "split", "skip")}
-    nodes = propose_nodes(sheet, Nodes(sheet, features=[], **roles), ends=[], role="x", labels=None, may_add_time=True)
-    headings = Headings(sheet)
-    for column in set(headings.find(nodes.skip or [])).difference(headings.find(spec.skip or [])):
-        if nodes.time is None and sheet.kinds[column] == "time":
-            name = headings.name(column)
-            raise InvalidInputError(f"{sheet.origin}: {name} may hold the seeds' times; say time={name!r}, or skip it")
-    part = read_nodes(sheet, nodes)
-    part.name = spec.name
-    return part, replace(spec, time=nodes.time, label=nodes.label, split=nodes.split, skip=nodes.skip)
+def read_task(dataset: Dataset, spec: Task) -> NodePart:
+    sheet, roles = spec.source, Roles(spec._as_nodes(features=[]))
+    propose_nodes(roles, ends=[], leaf="x", labels=None, may_add_time=True)
+    for name in (sheet.name(column) for column in roles.unused if sheet.kinds[column] == "time"):
+        if "time" not in roles:
+            raise roles.ask(f"{name} may hold the seeds' times; say time={name!r}, or skip it")
+    dataset.add_entry(roles, spec)
+    return replace(read_nodes(dataset, roles, ""), name=spec.name)
 
 
 def _splits(columns: Split, masks: dict[str, LazyArray]) -> dict[str, Split]:
     if not masks:
         return {WHOLE_TASK: columns}
-    any_mask = next(iter(masks.values()))
-    unplaced = marked(replace(any_mask, read=lambda: (~np.any(own, 0) for own in together(*masks.values()))))
-    if len(unplaced):
-        row = int(next(unplaced.chunks(1))[0])
+    if (row := zipped(lambda *own: ~np.any(own, 0), *masks.values()).first()) is not None:
         raise InvalidInputError(f"{columns[''].where(row)}: this seed is in none of train, val and test")
     splits = {name: {leaf: where_true(mask, rows) for leaf, rows in columns.items()} for name, mask in masks.items()}
     return {name: split for name, split in splits.items() if len(split[""])}

@@ -13,7 +13,7 @@ from ...storage import levels
 from ...storage.meanings import EDGE, TIME, Meaning
 from ...storage.names import LIKE_A_TIME, ends_in_name
 from ...storage.naming import twin_of
-from ..base.lazy import BOOL, INT64, LazyArray, chained, constant, together, where_true
+from ..base.lazy import BOOL, INT64, LazyArray, chained, constant, together, where_true, zipped
 from ..base.regroup import Records, place, regroup
 from ..base.work import Work
 from .dataset import Dataset, EdgeList
@@ -82,12 +82,9 @@ def add_reverse_edges(
     work: Work, edges: EdgeList, events: Sequence[LazyArray] = (), only: LazyArray | None = None
 ) -> None:
     """Append the reverse of each edge that lacks one, with the same features. The given edges keep their `e_id`."""
-    spill = work.spill()
-    for block in place(work, _one_way(work, edges.pairs, events), constant(False, (len(edges.pairs),), BOOL)):
-        spill.append(block)
-    lonely = mask = spill.rows(edges.pairs.origin, BOOL)
-    if only is not None:
-        mask = replace(lonely, read=lambda: (ours & theirs for ours, theirs in together(lonely, only)))
+    marks = place(work, _one_way(work, edges.pairs, events), constant(False, (len(edges.pairs),), BOOL))
+    mask = work.spilled(marks, edges.pairs.origin, BOOL)
+    mask = mask if only is None else zipped(np.logical_and, mask, only)
     if only is None or only.all(lambda chunk: chunk):
         edges.is_undirected = True
     edges.pairs = chained(edges.pairs, where_true(mask, edges.pairs).flipped())
@@ -143,7 +140,7 @@ def _add_twin(work: Work, dataset: Dataset, name: str) -> None:
 def settle_direction(work: Work, dataset: Dataset, name: str) -> None:
     """By the option, or else by the stored graph, or else by what the source says of itself."""
     edges = dataset.graphs[name]
-    if work.undirected is False:
+    if work.use("undirected") is False:
         edges.is_undirected = bool(edges.is_undirected)
     elif edges.src_type != edges.dst_type:
         is_asked = work.undirected or (edges.undirected is not None and edges.undirected.all(np.asarray))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +52,17 @@ def moved(values: np.ndarray, dtype: np.dtype, by: float = ROUNDING) -> np.ndarr
 
 
 Change = Callable[[np.ndarray], np.ndarray]
+Locate = Callable[[int], str]
 
 
-@dataclass(frozen=True)
+def refuse(chunk: np.ndarray, bad: np.ndarray, cause: str, where: Locate) -> None:
+    """Raise for the first value that `bad` marks. The value takes the place of {} in `cause`."""
+    if bad.any():
+        index = np.unravel_index(np.argmax(bad), bad.shape)
+        raise InvalidInputError(f"{where(int(index[0]))}: {cause.replace('{}', str(chunk[index]), 1)}")
+
+
+@dataclass(frozen=True, eq=False)
 class LazyArray:
     """An array of known shape. `read` may be called many times; consumers never write to its chunks."""
 
@@ -61,7 +70,7 @@ class LazyArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[], Iterable[np.ndarray]]
-    locate: Callable[[int], str] | None = None  # names a row better than its number does
+    locate: Locate | None = None  # names a row better than its number does
     transpose: Callable[[], LazyArray] | None = None
     attachment: dict[str, Any] | None = None  # arguments of `tx.attach`, while the rows are a file's own bytes
     entries: Callable[[], Iterable[Entries]] | None = None  # the same rows, while they need not be made dense
@@ -84,6 +93,10 @@ class LazyArray:
 
     def where(self, row: int) -> str:
         return self.locate(row) if self.locate else f"{self.origin}, row {row}"
+
+    def rows_from(self, start: int) -> Locate:
+        """Names the rows of the chunk that begins there."""
+        return lambda row: self.where(start + row)
 
     def chunks(self, step: int | None = None) -> Iterator[np.ndarray]:
         """Chunks of exactly `step` rows, but for the last."""
@@ -119,7 +132,7 @@ class LazyArray:
 
         def read() -> Iterator[np.ndarray]:
             for start, chunk in self.numbered():
-                self.refuse(start, chunk, is_bad(chunk), cause)
+                refuse(chunk, is_bad(chunk), cause, self.rows_from(start))
                 yield chunk
 
         return LazyArray(self.origin, self.shape, self.dtype, read, self.locate)
@@ -151,11 +164,13 @@ class LazyArray:
         """The largest of these integers, or -1."""
         return max((int(chunk.max()) for chunk in self.read() if chunk.size), default=-1)
 
-    def refuse(self, start: int, chunk: np.ndarray, bad: np.ndarray, cause: str) -> None:
-        """Raise for the first value that `bad` marks. The value takes the place of {} in `cause`."""
-        if bad.any():
-            index = np.unravel_index(np.argmax(bad), bad.shape)
-            raise InvalidInputError(f"{self.where(start + int(index[0]))}: {cause.replace('{}', str(chunk[index]), 1)}")
+    def first(self, test: Change = np.asarray) -> int | None:
+        """The first row in which that holds for a value."""
+        rows = (start + np.nonzero(test(chunk))[0] for start, chunk in self.numbered())
+        return next((int(found[0]) for found in rows if len(found)), None)
+
+    def are_whole(self) -> bool:
+        return self.dtype == INT64 or self.all(is_whole)
 
 
 def in_memory(array: np.ndarray, origin: str) -> LazyArray:
@@ -174,12 +189,20 @@ def together(*tables: LazyArray) -> Iterator[tuple[np.ndarray, ...]]:
     return zip(*(table.chunks(step) for table in tables), strict=True)
 
 
+def zipped(change: Callable[..., np.ndarray], *tables: LazyArray) -> LazyArray:
+    """`change` gets the same rows of each table, and gives rows like those of the first."""
+    like = tables[0]
+    return LazyArray(like.origin, like.shape, like.dtype, lambda: starmap(change, together(*tables)), like.locate)
+
+
+def stacked(*columns: LazyArray) -> LazyArray:
+    """Flat ones of one dtype, side by side."""
+    return replace(zipped(lambda *chunks: np.stack(chunks, 1), *columns), shape=(len(columns[0]), len(columns)))
+
+
 def paired(first: LazyArray, second: LazyArray) -> LazyArray:
     """Two columns of ids as (n, 2)."""
-    columns = integers(first), integers(second)
-    return LazyArray(
-        first.origin, (len(first), 2), INT64, lambda: (np.stack(c, 1) for c in together(*columns)), first.locate
-    )
+    return stacked(integers(first), integers(second))
 
 
 def chained(first: LazyArray, *others: LazyArray) -> LazyArray:
@@ -229,12 +252,12 @@ def integers(rows: LazyArray) -> LazyArray:
     return rows.map(lambda ids: ids.astype(INT64), INT64)
 
 
-def cast(rows: LazyArray, start: int, chunk: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A chunk of `rows` as `dtype`. Floats may round; nothing may overflow or lose its fraction."""
+def cast(chunk: np.ndarray, dtype: np.dtype, where: Locate) -> np.ndarray:
+    """Floats may round; nothing may overflow or lose its fraction."""
     with np.errstate(all="ignore"):
         result = chunk.astype(dtype)
         lost = np.isinf(result) & np.isfinite(chunk) if is_float(dtype) else result != chunk
-    rows.refuse(start, chunk, lost, f"the value {{}} does not fit {dtype}; choose a wider `dtype=`")
+    refuse(chunk, lost, f"the value {{}} does not fit {dtype}; choose a wider `dtype=`", where)
     return result
 
 
@@ -246,13 +269,12 @@ def converted(rows: LazyArray, dtype: np.dtype) -> LazyArray:
         start = 0
         for chunk in rows.entries() if rows.entries else ():
             owners = chunk.rows
-            values = replace(rows, locate=lambda at, ids=start + owners: rows.where(int(ids[at])))  # type: ignore[misc]
-            places = owners * rows.width + chunk.columns
-            yield Entries.at(places, cast(values, 0, chunk.values, dtype), len(chunk), chunk.row_shape)
+            values = cast(chunk.values, dtype, lambda at, ids=start + owners: rows.where(ids[at]))  # type: ignore[misc]
+            yield Entries.at(owners * rows.width + chunk.columns, values, len(chunk), chunk.row_shape)
             start += len(chunk)
 
     def read() -> Iterator[np.ndarray]:
-        return (cast(rows, start, chunk, dtype) for start, chunk in rows.numbered())
+        return (cast(chunk, dtype, rows.rows_from(start)) for start, chunk in rows.numbered())
 
     return LazyArray(rows.origin, rows.shape, dtype, read, rows.locate, entries=rows.entries and entries)
 
@@ -286,7 +308,8 @@ class Spill:
         return (self._spool.read_into(np.empty(shape, dtype), offset) for offset, shape, dtype in self._chunks)
 
     def rows(self, origin: str, dtype: np.dtype, row_shape: tuple[int, ...] = ()) -> LazyArray:
-        """What was appended. `row_shape` serves an empty spill."""
+        """What was appended, in `dtype` or a wider one if a chunk needs that. `row_shape` serves an empty spill."""
+        dtype = np.result_type(dtype, *{own for _, _, own in self._chunks})
         shapes = [shape for _, shape, _ in self._chunks] or [(0, *row_shape)]
         shape = sum(own[0] for own in shapes), *shapes[0][1:]
         return LazyArray(origin, shape, dtype, lambda: (chunk.astype(dtype, copy=False) for chunk in self.chunks()))

@@ -77,7 +77,7 @@ def arranged(work: Work, rows: LazyArray, positions: LazyArray, count: int, fill
     `fill`; without one, there may be none."""
     given = distinct(positions, count)
     if fill is None and given.count < count:
-        node = next(marked(given.mask(count).map(np.logical_not, BOOL)).chunks(1))[0]
+        node = given.mask(count).first(np.logical_not)
         raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {count:,} nodes: node {node} has none")
     blank = filled(count, rows, fill or 0)
     return LazyArray(rows.origin, blank.shape, rows.dtype, lambda: place(work, together(positions, rows), blank))

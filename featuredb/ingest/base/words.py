@@ -73,6 +73,10 @@ def is_column_name(text: str) -> bool:
     return any(words.fullmatch(name) for words in (SOURCE, TARGET, NODE_ID, LABEL, FEATURE, VALUE, WEIGHT))
 
 
+def is_kind_of_node(name: str) -> bool:
+    return bool(ACTOR.fullmatch(name) or THING.fullmatch(name))
+
+
 def are_two_kinds(one: str, other: str) -> bool:
     return any(ACTOR.fullmatch(a) and THING.fullmatch(b) for a, b in [(one, other), (other, one)])
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 from tqdm import tqdm
 
 from ... import schema
@@ -116,6 +117,13 @@ class Work(ImportOptions):
 
     def spill(self) -> Spill:
         return Spill(self.scratch_folder)
+
+    def spilled(self, chunks: Iterable[np.ndarray], origin: str, dtype: np.dtype, *row_shape: int) -> LazyArray:
+        """Rows whose count is not known before, or that would be slow to make twice."""
+        spill = self.spill()
+        for chunk in chunks:
+            spill.append(chunk)
+        return spill.rows(origin, dtype, row_shape)
 
     def need_disk(self, byte_count: int, what: str) -> None:
         fs.require_room(self.scratch_folder, byte_count, what)

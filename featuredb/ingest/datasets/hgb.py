@@ -17,9 +17,9 @@ from ..base import limits
 from ..base.faults import blaming
 from ..base.lazy import FLOAT32, INT64, Spill, in_memory, together
 from ..base.work import Work
+from ..formats.cells import Cells
 from ..formats.lines import blocks, lines
-from ..formats.picking import Pick, read_columns
-from ..formats.text import TextSheet
+from ..formats.picking import Pick, bare_table, pick_floats, read_columns
 from ..sources.files import File, Folder
 
 
@@ -84,8 +84,8 @@ def _relation(meaning: str | None, link_type: int, dst: str) -> str:
 
 def _add_links(work: Work, dataset: Dataset, file: File, nodes: _NodeList, meanings: dict[int, str]) -> None:
     types, local, names = nodes
-    sheet = TextSheet(file, bare=True).require_width(4)
-    ends, kinds, weights = read_columns(sheet, Pick([0, 1], INT64), Pick([2], INT64), Pick([3], FLOAT32))
+    picks = Pick([0, 1], Cells.ids, INT64), Pick([2], Cells.ids, INT64), pick_floats([3])
+    ends, kinds, weights = read_columns(bare_table(file, 4), *picks)
     spills: dict[tuple[int, int, int], tuple[Spill, Spill]] = defaultdict(lambda: (work.spill(), work.spill()))
     for pairs, kind, weight in together(within(ends, len(types), "in node.dat"), kinds, weights):
         triples, group = np.unique(np.column_stack([kind, types[pairs]]), axis=0, return_inverse=True)

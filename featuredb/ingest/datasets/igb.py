@@ -54,7 +54,7 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
     if is_mag:
         folder.require("meta.pt", "split_dict.pt")
         meta = read_pt(folder["meta.pt"])
-        for node_type in meta.keys() & {"author", "institution"}:
+        for node_type in sorted(meta.keys() & {"author", "institution"}):
             dataset.counts[node_type] = int(as_rows(work, meta[node_type]).load().item())
         add_split_dict(work, dataset, folder["split_dict.pt"], paper)
     elif work.choose_split(["contiguous", "random"][:: 1 if count == _FULL_PAPERS and not paper else -1]) == "random":

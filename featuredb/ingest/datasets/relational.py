@@ -10,21 +10,21 @@ import numpy as np
 
 from ...errors import InvalidInputError
 from ..assemble.dataset import Dataset
-from ..assemble.links import targets_of
-from ..assemble.numbering import by_value, refuse_repeats
-from ..assemble.parts import read_ids, read_link
+from ..assemble.links import as_link, link_picks, targets_of
+from ..assemble.numbering import by_value
+from ..assemble.parts import pick_nodes
 from ..assemble.tables import add_described
-from ..base.lazy import FLOAT32
-from ..base.texts import Ids
 from ..base.words import plain_name
 from ..base.work import Work
+from ..formats.picking import read_columns
 from ..formats.sheet import Sheet
-from ..schema.columns import Headings
+from ..schema.flags import listed
 from ..schema.spec import History, Nodes, Task
 
 ROLES = {"skip", "categorical", "time"}
 """Those that `columns=` may give, in each table that has the heading."""
 _KEY = re.compile(r"(.*_)?(id|key)")
+_STOPS = "which stops an import without this schema"
 _PLURALS = [("s", ""), ("es", ""), ("ies", "y")]
 
 
@@ -33,7 +33,7 @@ class _KeyedTable:
     type: str
     sheet: Sheet
     key: int | None = None
-    ids: Ids | None = None  # once they are verified
+    ids: Any = None  # in a dry run, which verifies them
 
     @property
     def key_names(self) -> set[str]:
@@ -45,9 +45,6 @@ class _KeyedTable:
     def named_key(self) -> int | None:
         names = self.sheet.names
         return next((names.index(name) for name in ["id", *sorted(self.key_names)] if name in names), None)
-
-    def heading(self, column: int) -> str:
-        return Headings(self.sheet).name(column)
 
 
 def _suggested_links(table: _KeyedTable, tables: list[_KeyedTable]) -> dict[int, _KeyedTable]:
@@ -63,13 +60,6 @@ def _suggested_links(table: _KeyedTable, tables: list[_KeyedTable]) -> dict[int,
     return found
 
 
-def _distinct_ids(work: Work, table: _KeyedTable, column: int) -> Ids:
-    (ids,) = read_ids(table.sheet, {column: table.type})
-    numbering = by_value(work, [ids], [], "")
-    refuse_repeats(ids, numbering.rows[0], numbering.count)
-    return ids
-
-
 def _take_key(work: Work, table: _KeyedTable, suggested: dict[int, _KeyedTable]) -> None:
     """A key that is headed as the table's own must hold. Any other first column is one only if it does, and is no
     foreign key, which may be distinct by chance."""
@@ -80,72 +70,62 @@ def _take_key(work: Work, table: _KeyedTable, suggested: dict[int, _KeyedTable])
     if named is None and (0 in suggested or not _KEY.fullmatch(table.sheet.names[0])):
         return
     try:
-        table.ids = _distinct_ids(work, table, named or 0)
+        (table.ids,) = read_columns(table.sheet, pick_nodes(table.sheet, named or 0, table.type))
+        by_value(work, [table.ids], [], "").refuse_repeats(table.ids)
     except InvalidInputError as error:
         if named is not None:
-            work.note(
-                f"{table.heading(named)} is no key of {table.type}, which stops an import without this schema: {error}"
-            )
+            work.note(f"{table.sheet.name(named)} is no key of {table.type}, {_STOPS}: {error}")
         return
     table.key = named or 0
 
 
 def _holds(work: Work, table: _KeyedTable, column: int, target: _KeyedTable) -> bool:
     """Whether the link is to be made. Only a dry run finds out here; an import stops at a key that names no row."""
-    said = f"{table.heading(column)} of {table.type} is no link to {target.type}"
+    said = f"{table.sheet.name(column)} of {table.type} is no link to {target.type}"
     if target.key is None:
         work.note(f"{said}, which has no key")
         return False
     if not work.dry_run:
         return True
-    assert target.ids is not None
     try:
-        link = read_link(table.sheet, table.type, column, target.type, work.dangling)
-        rows = by_value(work, [target.ids], [link.keys], "").rows[1]
-        if targets_of(work, link, rows).all(lambda chunk: np.less(chunk, 0)):
+        found = read_columns(table.sheet, *link_picks(table.sheet, column, target.type))
+        link = as_link(table.sheet, column, (table.type, target.type), work.dangling, *found)
+        if targets_of(work, link, by_value(work, [target.ids], [link.keys], "")).all(lambda chunk: np.less(chunk, 0)):
             work.note(f"{said}: none of its values names a row")
             return False
     except InvalidInputError as error:
-        work.note(f"{said}, which stops an import without this schema: {error}")
+        work.note(f"{said}, {_STOPS}: {error}")
         return False
     return True
 
 
-def _said(work: Work, sheet: Sheet) -> dict[str, list[int]]:
-    """The columns to which `columns=` gives each role."""
-    return {role: Headings(sheet).present(_headings_in(given)) for role, given in work.columns.items()}
-
-
-def _headings_in(given: Any) -> list[str]:
-    return list(map(str, given if isinstance(given, list | tuple) else str(given).split(",")))
-
-
 def _with_said(work: Work, spec: Nodes) -> Nodes:
-    headings = Headings(spec.source)
-    changes: dict[str, Any] = {}
-    for role, columns in _said(work, spec.source).items():
-        if columns:
-            changes[role] = list(map(headings.name, [*headings.find(getattr(spec, role) or []), *columns]))
-    return replace(spec, **changes)
+    """With the roles that `columns=` gives to its headings."""
+    sheet = spec.source
+    for role, given in work.columns.items():
+        if columns := sheet.present(listed(given)):
+            names: Any = list(map(sheet.name, sheet.find(getattr(spec, role) or []) + columns))
+            spec = replace(spec, **{role: names})
+    return spec
 
 
 def _proposed(work: Work, table: _KeyedTable, suggested: dict[int, _KeyedTable]) -> Nodes:
     """A column that is headed like a key is never a feature."""
     sheet = table.sheet
-    said = {column for columns in _said(work, sheet).values() for column in columns}
+    said = {column for given in work.columns.values() for column in sheet.present(listed(given))}
     suggested = {column: target for column, target in suggested.items() if column not in said}
     links = {column: target.type for column, target in suggested.items() if _holds(work, table, column, target)}
     like_keys = [column for column, name in enumerate(sheet.names) if _KEY.fullmatch(name) or column in suggested]
-    idle = [table.heading(column) for column in like_keys if column != table.key and column not in {*links, *said}]
+    idle = [table.sheet.name(column) for column in like_keys if column != table.key and column not in {*links, *said}]
     if idle:
         work.note(f"{sheet.origin}: skipped {', '.join(idle)}: headed like keys, but linked to no table")
     return Nodes(
         sheet,
         type=table.type,
-        id=False if table.key is None else table.heading(table.key),
-        links={table.heading(column): target for column, target in links.items()} or None,
+        id=False if table.key is None else table.sheet.name(table.key),
+        links={table.sheet.name(column): target for column, target in links.items()} or None,
         skip=idle or None,
-        keep_precision=any((sheet.float_dtype([column]) or FLOAT32) != FLOAT32 for column in range(len(sheet.kinds))),
+        keep_precision=sheet.has_own_precision(),
     )
 
 
@@ -181,8 +161,8 @@ def read(work: Work, sheets: dict[str, Sheet]) -> Dataset | None:
     specs = _specs(work, sheets) if sheets and all(sheet.has_header for sheet in sheets.values()) else None
     if specs is None:
         return None
-    for heading in (own for given in work.use("columns").values() for own in _headings_in(given)):
-        if not any(Headings(sheet).present([heading]) for sheet in sheets.values()):
+    for heading in (own for given in work.use("columns").values() for own in listed(given)):
+        if not any(sheet.present([heading]) for sheet in sheets.values()):
             raise InvalidInputError(f"none of {', '.join(sheets)} has the column {heading!r}")
     dataset = Dataset()
     add_described(work, dataset, [_with_said(work, spec) if isinstance(spec, Nodes) else spec for spec in specs])

@@ -13,26 +13,23 @@ import pyarrow.compute as pc
 
 from ...errors import InvalidInputError
 from ..base import limits
-from ..base.lazy import is_float, is_whole, moved
+from ..base.lazy import cast, is_whole, moved
 from ..base.options import saying
 from ..base.texts import laid_out
 from . import dates
-from .kinds import MISSING, SQL_NULL, THOUSANDS, WRAPPER
+from .kinds import MISSING, SQL_NULL, THOUSANDS, WRAPPER, Kind
 from .lines import BREAK, ENCODING_CURE, STRAY
 from .sheet import Sheet
 
 _FAILED = (pa.ArrowInvalid, pa.ArrowNotImplementedError)
 _NULL_WORDS = ("NULL", "null", "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "None")  # as programs write them
 _NO_NUMBER = "which is not a number; mend it, or pass SKIP"
+_STRAY_BYTE = f"with a byte that is not text; {ENCODING_CURE}"
 _NULL_DOUBT = "which may mean no value; if it is a name, pass `null_words=False`"
 
 
-class ZeroPadded(Exception):
-    """An id in these columns would lose its leading zeros as a number."""
-
-
-class IntegersRounded(Exception):
-    """Distinct integers could become equal floats."""
+class Unfit(Exception):
+    """The cells would change if they were read so: ids would lose leading zeros, or distinct integers become equal."""
 
 
 class WordAmongNumbers(InvalidInputError):
@@ -100,8 +97,15 @@ class Cells:
     def _is_text(self) -> bool:
         return pa.types.is_string(self.values.type)
 
+    @property
+    def _kind(self) -> Kind:
+        return self.sheet.kinds[self.columns[0]]
+
+    def _texts(self) -> pa.Array:
+        return self._changed(self.values, lambda v: v.cast(pa.string()), "not text").fill_null("")
+
     def _trimmed(self) -> pa.Array:
-        return pc.utf8_trim_whitespace(self._changed(self.values, lambda v: v.cast(pa.string()), "not text"))
+        return pc.utf8_trim_whitespace(self._texts())
 
     def _given(self, but: str = "\0") -> pa.Array:
         """Trimmed, with null for the words that mean no value."""
@@ -116,23 +120,27 @@ class Cells:
         if data.min(initial=255) <= ord(BREAK):
             self._forbid(pc.match_substring_regex(texts, rf"[{BREAK}\n\x00]"), "which spans lines or has a NUL")
         if data.max(initial=0) >= STRAY.encode()[0]:
-            self._forbid(pc.match_substring(texts, STRAY), f"with a byte that is not text; {ENCODING_CURE}")
+            self._forbid(pc.match_substring(texts, STRAY), _STRAY_BYTE)
         return texts
 
     def names(self) -> pa.Array:
         """Of nodes or relations, which no row may lack."""
-        texts = self._checked(self._trimmed().fill_null(""))
+        texts = self._checked(self._trimmed())
         if pc.min(pc.binary_length(texts)).as_py() <= max(map(len, _NULL_WORDS)):
-            null_words = self.sheet.work.null_words
-            nulls = ["", SQL_NULL, *(_NULL_WORDS if null_words is not False else ())]
-            if (index := pc.index(pc.is_in(texts, pa.array(nulls)), True).as_py()) >= 0:
-                is_doubtful = null_words is None and texts[index].as_py() in _NULL_WORDS
-                self.refuse(index, _NULL_DOUBT if is_doubtful else "where an id or a name is expected")
+            self._forbid(self._are_null(texts, _NULL_DOUBT), "where an id or a name is expected")
         return texts
+
+    def _are_null(self, texts: pa.Array, doubt: str) -> pa.Array:
+        """Among names, where only the user knows what a word such as NA is."""
+        null_words = self.sheet.work.null_words
+        are_null = pc.is_in(texts, pa.array(["", SQL_NULL, *(_NULL_WORDS if null_words is not False else ())]))
+        if null_words is None and pc.any(are_null).as_py():
+            self._forbid(pc.is_in(texts, pa.array(_NULL_WORDS)), doubt)
+        return are_null
 
     def classes(self) -> pa.Array:
         """Names, with the empty text for none. `none` is a usual class, and among codes such as EU, so is NA."""
-        null_words, texts = self.sheet.work.null_words, self._trimmed().fill_null("")
+        null_words, texts = self.sheet.work.use("null_words"), self._trimmed()
         if null_words is False:
             return self._checked(pc.if_else(pc.equal(texts, SQL_NULL), "", texts))
         names = self._given(but="\0" if null_words else "none").fill_null("")
@@ -144,38 +152,29 @@ class Cells:
     def categories(self) -> pa.Array:
         """As `classes`, but 1.0 is 1 and True is true, as in another file of the same table."""
         names = self.classes()
-        if self.sheet.kinds[self.columns[0]] not in ("int", "float"):
+        if self._kind not in ("int", "float"):
             return names
         return pc.replace_substring_regex(pc.utf8_lower(names), r"^(-?\d+)\.0+$", r"\1")
 
     def prose(self) -> pa.Array:
         """With the empty text for none."""
-        texts = self._changed(self.values, lambda v: v.cast(pa.string()), "not text").fill_null("")
-        self._forbid(pc.match_substring(texts, STRAY), f"with a byte that is not text; {ENCODING_CURE}")
+        texts = self._texts()
+        self._forbid(pc.match_substring(texts, STRAY), _STRAY_BYTE)
         return pc.if_else(pc.equal(texts, SQL_NULL), "", pc.replace_substring(texts, BREAK, "\n"))
 
     def are_given(self) -> pa.Array:
         """Which of these foreign keys are not null."""
         if not self._is_text:
             return pc.invert(pc.is_null(self.values, nan_is_null=True))
-        if self.sheet.kinds[self.columns[0]] != "text":
+        if self._kind != "text":
             return self._given().is_valid()
-        texts = self._trimmed().fill_null("")
-        null_words = self.sheet.work.null_words
-        if null_words is None:
-            self._forbid(pc.is_in(texts, pa.array(_NULL_WORDS)), f"{_NULL_DOUBT}, or else `null_words=True`")
-        return pc.invert(pc.is_in(texts, pa.array(["", SQL_NULL, *(_NULL_WORDS if null_words else ())])))
+        return pc.invert(self._are_null(self._trimmed(), f"{_NULL_DOUBT}, or else `null_words=True`"))
 
     def with_zeros(self) -> Cells:
         """These foreign keys, with 0 in place of each null."""
         is_number = pa.types.is_integer(self.values.type) or pa.types.is_floating(self.values.type)
         values = self.values if is_number else self._trimmed()
         return replace(self, values=pc.if_else(self.are_given(), values, pa.scalar(0).cast(values.type)))
-
-    def remark_gaps(self, numbers: np.ndarray) -> None:
-        """`numbers` are what these cells became."""
-        if numbers.dtype.kind == "f":
-            self._remark(np.isnan(numbers).reshape(len(self.values), -1).any(axis=1), "stored as NaN")
 
     def _remark(self, changed: np.ndarray, fate: str) -> None:
         """One example for each table."""
@@ -191,12 +190,12 @@ class Cells:
             if (plain := self._plainly(pa.int64())) is not None:
                 bounds, data = laid_out(ids)
                 if refuse_zeros and ((data[bounds[:-1]] == ord("0")) & (np.diff(bounds) > 1)).any():
-                    raise ZeroPadded(self.columns)
+                    raise Unfit
                 return plain.to_numpy()
             ids = self._given()
             self._require(ids.is_valid(), "where an id is expected")
             if refuse_zeros and pc.any(pc.match_substring_regex(ids, r"^0\d+$")).as_py():
-                raise ZeroPadded(self.columns)
+                raise Unfit
             # Three zeros after a comma, or after a point where commas are decimal, may mark thousands.
             zeros = r"[.,](0{0,2}|0{4,})" if self.sheet.decimal_mark == "," else r"(\.0*|,0{1,2})"
             ids = pc.replace_substring_regex(ids, rf"^\+?(-?\d+){zeros}$", r"\1")
@@ -214,11 +213,13 @@ class Cells:
         return self._changed(ids, lambda v: v.cast(pa.int64()), cause).to_numpy()
 
     def numbers(self, optional: bool) -> np.ndarray:
-        """int64 where these cells are all written as whole numbers, so that none is rounded; otherwise floats."""
-        if self.sheet.kinds[self.columns[0]] == "list" and self.repeat == 1:
+        """int64 where these cells are all dates or written as whole numbers, so that none is rounded; else floats."""
+        if self._kind == "time":
+            return self._times(optional=False)
+        if self._kind == "list":
             return self._vectors()
         may_be_whole = self._is_text or pa.types.is_integer(self.values.type)
-        if may_be_whole and not self.values.null_count and self.sheet.kinds[self.columns[0]] == "int":
+        if may_be_whole and not self.values.null_count and self._kind == "int":
             whole = self._plainly(pa.int64())
             with contextlib.suppress(*_FAILED):
                 if whole is None:
@@ -254,18 +255,32 @@ class Cells:
             self._forbid(is_grouped, "whose comma could mark thousands or decimals; save the numbers without it")
         return ","
 
-    def rounded(self, dtype: np.dtype, optional: bool, may_widen: bool) -> np.ndarray:
-        """As floats of that dtype, with a note if that changes them by more than text to float32 always does."""
-        values = self.numbers(optional)
-        if values.dtype != dtype and is_float(dtype):
-            per_cell = values.reshape(len(self.values), -1)
+    def rounded(self, dtype: np.dtype, optional: bool, may_widen: bool = False) -> np.ndarray:
+        """As floats of that dtype, with a note if that changes them by more than text to float32 always does. If they
+        `may_widen`, it raises Unfit rather than round dates or integers."""
+        if may_widen and self._kind == "time":
+            raise Unfit
+        values = self._times(optional) if self._kind == "time" else self.numbers(optional)
+        per_cell = values.reshape(len(self.values), -1)
+        if values.dtype != dtype:
             changed = moved(per_cell, dtype) if self._is_text else moved(per_cell, dtype, by=0)
             if may_widen and changed.any():
                 is_integer = np.resize([self.sheet.kinds[column] == "int" for column in self.columns], len(changed))
                 if (changed & is_whole(per_cell))[is_integer].any():
-                    raise IntegersRounded
+                    raise Unfit
             self._remark(np.asarray(changed.any(axis=1)), f"rounded to {dtype}")
+        return cast(per_cell, dtype, lambda cell: self.sheet.where(self.start + cell // len(self.columns)))
+
+    def features(self, dtype: np.dtype, optional: bool, may_widen: bool) -> np.ndarray:
+        """As `rounded`, with a note of any gap."""
+        values = self.rounded(dtype, optional, may_widen)
+        self._remark(np.asarray(np.isnan(values).any(axis=1)), "stored as NaN")
         return values
+
+    def mask(self) -> np.ndarray:
+        values = self.floats(optional=True)
+        self._require(pa.array(np.isin(values, (0, 1)) | np.isnan(values)), "which is not a mask's 0 or 1")
+        return values == 1
 
     def _vectors(self) -> np.ndarray:
         vectors = self.values
@@ -281,19 +296,8 @@ class Cells:
         values = Cells(self.sheet, vectors.flatten(), self.columns, self.start, max(1, width))
         return values.floats(optional=False).reshape(len(vectors), width)
 
-    def dates_as(self, dtype: np.dtype, optional: bool, may_widen: bool) -> np.ndarray:
-        """Among features, where only float64 holds them."""
-        if may_widen and dtype != np.float64:
-            raise IntegersRounded
-        times = self._times(optional)
-        self._remark(moved(times.fill_null(0).to_numpy(), dtype, by=0), f"rounded to {dtype}")
-        return times.to_numpy(zero_copy_only=False)
-
-    def times(self) -> np.ndarray:
-        """Microseconds since 1970."""
-        return self._times(optional=False).to_numpy()
-
-    def _times(self, optional: bool) -> pa.Array:
+    def _times(self, optional: bool) -> np.ndarray:
+        """Microseconds since 1970. Gaps make them floats."""
         if self._is_text:
             texts, spelling = self._given(), self.sheet.date_spelling(self.columns[0])
             cause = f"which is not a date in the form {spelling}; `date_format=` names another"
@@ -310,10 +314,12 @@ class Cells:
         if times.null_count and not optional:
             self._require(times.is_valid(), "where a time is expected; fill it in, or pass SKIP")
         self._remark(finer, "cut to microseconds")
-        return times
+        return times.to_numpy(zero_copy_only=False)
 
-    def clocks(self) -> np.ndarray:
-        """Microseconds since midnight."""
+    def instants(self) -> np.ndarray:
+        """The microseconds of dates since 1970, or of times of day since midnight."""
+        if self._kind == "time":
+            return self._times(optional=False)
         texts = pc.replace_substring_regex(self._given(), r"^(\d:)", r"0\1")
         self._require(texts.is_valid(), "where a time of day is expected; fill it in, or pass SKIP")
         spelling = "%Y-%m-%d" if pc.any(pc.ends_with(texts, "M", ignore_case=True)).as_py() else dates.ISO

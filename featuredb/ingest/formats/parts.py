@@ -84,15 +84,15 @@ class PartsSheet(Sheet):
         self._parts, self._open, self._starts = parts, open_part, list[int]()
         sheets = (open_part(file) for file, _ in parts)
         self._first = first = next((sheet for sheet in sheets if sheet.row_count(1)), None) or open_part(parts[0][0])
-        self._keys = [key for key in parts[0][1] if key not in first.headings]
+        added = [key for key in parts[0][1] if key not in first.headings]
         kinds = list(first.kinds)
         for file, keys in parts:
             if keys.keys() != parts[0][1].keys():
                 raise InvalidInputError(f"{file.origin} and {parts[0][0].origin} are not in folders of the same keys")
             sheet = open_part(file)
             kinds = [widest([kind, sheet.kinds[at]]) for kind, at in zip(kinds, self._places(sheet), strict=True)]
-        kinds += [column_kind([keys[key] for _, keys in parts]) for key in self._keys]
-        super().__init__(first.work, origin, first.headings + self._keys, kinds)
+        kinds += [column_kind([keys[key] for _, keys in parts]) for key in added]
+        super().__init__(first.work, origin, first.headings + added, kinds)
         self.has_header, self.declared, self.decimal_mark = first.has_header, first.declared, first.decimal_mark
 
     def _places(self, sheet: Sheet) -> Sequence[int]:
@@ -106,8 +106,9 @@ class PartsSheet(Sheet):
         return [places[name] for name in ours]
 
     def sample(self, column: int) -> list[str]:
-        extra = column - len(self._first.kinds)
-        return self._first.sample(column) if extra < 0 else [keys[self._keys[extra]] for _, keys in self._parts]
+        if column < len(self._first.kinds):
+            return self._first.sample(column)
+        return [keys[self.headings[column]] for _, keys in self._parts]
 
     def float_dtype(self, columns: Sequence[int]) -> np.dtype | None:
         return self._first.float_dtype(columns) if max(columns, default=0) < len(self._first.kinds) else None
@@ -125,18 +126,14 @@ class PartsSheet(Sheet):
             sheet = self._open(file)
             places, self.decimal_mark = self._places(sheet), sheet.decimal_mark
             for count, slab in sheet.slabs([places[column] for column in wanted if column < len(places)] or [0]):
-                yield count, partial(self._cells, slab, places, [keys[key] for key in self._keys], count)
+                yield count, partial(self._cells, slab, places, keys, count)
                 start += count
 
-    @staticmethod
-    def _cells(
-        slab: Slab, places: Sequence[int], values: list[str], count: int, wanted: Sequence[int]
-    ) -> list[tuple[Sequence[int], pa.Array]]:
-        runs: list[tuple[Sequence[int], pa.Array]] = []
-        for is_own, group in itertools.groupby(wanted, lambda column: column < len(places)):
-            columns = iter(own := list(group))
+    def _cells(self, slab: Slab, places: Sequence[int], keys: dict, count: int, wanted: Sequence[int]) -> list:
+        runs = []
+        for is_own, columns in itertools.groupby(wanted, lambda column: column < len(places)):
             if is_own:
-                runs += [([next(columns) for _ in run], cells) for run, cells in slab([places[c] for c in own])]
+                runs += slab([places[column] for column in columns])
             else:
-                runs += [([column], pa.repeat(values[column - len(places)], count)) for column in own]
+                runs += [pa.repeat(keys[self.headings[column]], count) for column in columns]
         return runs

@@ -2,166 +2,150 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ..base.lazy import BOOL, FLOAT32, FLOAT64, INT64, LazyArray, cast, converted, is_whole, moved
+from ...errors import InvalidInputError
+from ..base.lazy import BOOL, FLOAT32, FLOAT64, INT64, LazyArray, converted, moved
 from ..base.texts import Texts
 from ..base.work import Work
 from ..sources.files import File
-from .cells import Cells, IntegersRounded, WordAmongNumbers, ZeroPadded
+from .cells import Cells, Unfit, WordAmongNumbers
 from .kinds import MISSING
 from .sheet import Sheet, Slab
 from .text import TextSheet
 
 _FLOAT32_DIGITS = 7
-_TEXTS = ("text", "digits", "category", "prose")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pick:
-    """Columns to read as one array of (rows, width), or one column to read as `Texts`.
-
-    INT64 wants whole numbers, and a float dtype any. "id" gives INT64, or else "text", or "digits" for numbers with
-    leading zeros. "exact" gives int64 where all are written as whole numbers or as dates, and otherwise float64.
-    "clock" gives the microseconds since midnight. "given" says which foreign keys are not null; "category" and "prose"
-    give `Texts`.
-    """
+    """Columns to read as one array of (rows, width); or without a dtype, one column to read as `Texts`."""
 
     columns: Sequence[int]
-    want: np.dtype | Literal["id", "text", "digits", "exact", "clock", "given", "category", "prose"]
-    optional: bool = False  # a missing cell becomes NaN or the empty text
-    may_widen: bool = False  # to float64, rather than round integers
+    parse: Callable[[Cells], Any]
+    dtype: np.dtype | None = None  # int64 becomes float64 if `parse` ever gives floats
+    finish: Callable[[Any], Any] = lambda values: values
+    fallback: Pick | None = None  # takes over if `parse` raises Unfit
     may_fail: bool = False  # nobody asked for it, so a word among its numbers only makes the result None
-    is_foreign_key: bool = False  # so a null id is 0
-    is_features: bool = False  # so a missing cell gets a note
 
-
-class _Reading:
-    def __init__(self, sheet: Sheet, pick: Pick) -> None:
-        self._sheet, self._pick = sheet, pick
-        self._texts = (
-            Texts(sheet.work, sheet.origin, sheet.where) if isinstance(pick.want, str) and pick.want in _TEXTS else None
-        )
-        self._numbers = sheet.work.spill()
-        self._has_floats = self._has_failed = False
-
-    def add(self, slab: Slab, start: int, count: int) -> None:
-        sheet, pick = self._sheet, self._pick
-        if self._has_failed:
-            return
-        runs = [Cells(sheet, values, columns, start) for columns, values in slab(pick.columns)]
-        if pick.is_foreign_key:
-            runs = [runs[0].with_zeros()]
-        if self._texts is not None:
-            return self._texts.append(self._as_text(runs[0]))
-        try:
-            parts = [self._converted(cells).reshape(count, -1) for cells in runs]
-        except WordAmongNumbers as error:
-            if not pick.may_fail:
-                raise
-            sheet.work.note(f"{str(error).rpartition('; mend')[0]}: skipped that column, which nobody asked for")
-            self._has_failed = True
-            return
-        for cells, part in zip(runs, parts, strict=True) if pick.is_features else ():
-            cells.remark_gaps(part)
-        chunk = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-        if isinstance(pick.want, np.dtype):
-            chunk = cast(LazyArray(sheet.origin, chunk.shape, chunk.dtype, list, sheet.where), start, chunk, pick.want)
-        self._numbers.append(chunk)
-        self._has_floats |= chunk.dtype != INT64
-
-    def _as_text(self, cells: Cells) -> pa.Array:
-        if self._pick.want == "category":
-            return cells.categories()
-        if self._pick.want == "prose":
-            return cells.prose()
-        return cells.classes() if self._pick.optional else cells.names()
-
-    def _converted(self, cells: Cells) -> np.ndarray:
-        pick = self._pick
-        if pick.want == "given":
-            return np.asarray(cells.are_given())
-        if pick.want in ("id", INT64):
-            return cells.ids(refuse_zeros=pick.want == "id")
-        if pick.want == "clock":
-            return cells.clocks()
-        if self._sheet.kinds[cells.columns[0]] == "time":
-            if pick.is_features and isinstance(pick.want, np.dtype):
-                return cells.dates_as(pick.want, pick.optional, pick.may_widen)
-            return cells.times()
-        if isinstance(pick.want, np.dtype):
-            return cells.rounded(pick.want, pick.optional, pick.may_widen)
-        return cells.numbers(pick.optional)
-
-    def result(self) -> LazyArray | Texts | None:
-        sheet, pick = self._sheet, self._pick
-        if self._texts is not None:
-            self._texts.are_numbers = pick.want == "digits"
-            return self._texts
-        if self._has_failed:
-            return None
-        dtype = pick.want if isinstance(pick.want, np.dtype) else FLOAT64 if self._has_floats else INT64
-        dtype = BOOL if pick.want == "given" else dtype
-        rows = replace(self._numbers.rows(sheet.origin, dtype, (len(pick.columns),)), locate=sheet.where)
-        has_whole = any(sheet.kinds[column] == "int" for column in pick.columns)
-        if pick.want == "exact" and dtype == FLOAT64 and has_whole and not rows.all(lambda c: ~(np.abs(c) >= 2.0**53)):
-            title = sheet.title(pick.columns[0])
-            sheet.work.note(f"{sheet.origin}: float64 may have rounded the numbers from 2^53 on in {title}")
-        return rows
+    def read(self, sheet: Sheet, slab: Slab, start: int, count: int) -> Any:
+        """Of the `count` rows from `start` on."""
+        columns = iter(self.columns)
+        runs = [Cells(sheet, own, [*itertools.islice(columns, len(own) // count)], start) for own in slab(self.columns)]
+        if self.dtype is None:
+            return self.parse(runs[0])
+        parts = [np.asarray(self.parse(cells)).reshape(count, -1) for cells in runs]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
 def read_columns(sheet: Sheet, *picks: Pick) -> list[Any]:
     """The file is parsed again if a late row shows that ids are text, or that integers need float64."""
-
-    def has_text_ids(pick: Pick) -> bool:
-        if pick.want != "id":
-            return False
-        is_all_null = all(cell and cell.lower() in MISSING for cell in sheet.sample(pick.columns[0]) or [""])
-        is_all_null &= not pick.is_foreign_key
-        return sheet.work.text_ids or is_all_null or sheet.kinds[pick.columns[0]] in ("text", "time", "list")
-
-    readings = [_Reading(sheet, replace(pick, want="text") if has_text_ids(pick) else pick) for pick in picks]
-    if any(pick.want in ("id", "text", "digits", "category") for pick in picks):
-        sheet.work.used |= {"null_words", "text_ids"}
-    start = 0
-    try:
-        for count, slab in sheet.slabs(sorted({column for pick in picks for column in pick.columns})):
-            for reading in readings:
-                reading.add(slab, start, count)
-            start += count
-    except ZeroPadded as error:
-        padded = [replace(p, want="digits") if p.want == "id" and p.columns[0] in error.args[0] else p for p in picks]
-        return read_columns(sheet, *padded)
-    except IntegersRounded:
-        return read_columns(sheet, *(replace(p, want=FLOAT64, may_widen=False) if p.may_widen else p for p in picks))
+    work, start = sheet.work, 0
+    sinks: dict[Pick, Any] = {
+        pick: Texts(work, sheet.origin, sheet.where) if pick.dtype is None else work.spill() for pick in picks
+    }
+    for count, slab in sheet.slabs(sorted({column for pick in picks for column in pick.columns})):
+        for pick in list(sinks):
+            try:
+                sinks[pick].append(pick.read(sheet, slab, start, count))
+            except Unfit:
+                return read_columns(sheet, *(own.fallback or own if own is pick else own for own in picks))
+            except WordAmongNumbers as error:
+                if not pick.may_fail:
+                    raise
+                work.note(f"{str(error).rpartition('; mend')[0]}: skipped that column, which nobody asked for")
+                del sinks[pick]
+        start += count
     pa.default_memory_pool().release_unused()  # or the parser's memory would add to that of the later stages
-    sheet.work.rows_read[sheet] = start
-    return [reading.result() for reading in readings]
+    work.rows_read[sheet] = start
+    for pick, spill in sinks.items():
+        if pick.dtype is not None:
+            sinks[pick] = replace(spill.rows(sheet.origin, pick.dtype, (len(pick.columns),)), locate=sheet.where)
+    return [pick.finish(sinks[pick]) if pick in sinks else None for pick in picks]
+
+
+def _as_digits(texts: Texts) -> Texts:
+    texts.are_numbers = True
+    return texts
+
+
+def pick_ids(sheet: Sheet, column: int, are_text: bool = False, may_be_null: bool = False) -> Pick:
+    """As flat int64, or else as text; numbers with leading zeros are text too. An id that `may_be_null` is then 0."""
+
+    def parsing(parse: Callable[[Cells], Any]) -> Callable[[Cells], Any]:
+        return (lambda cells: parse(cells.with_zeros())) if may_be_null else parse
+
+    sheet.work.use("null_words")
+    names = Pick([column], parsing(Cells.names))
+    are_null_words = not may_be_null and all(cell and cell.lower() in MISSING for cell in sheet.sample(column) or [""])
+    if sheet.work.use("text_ids") or are_text or are_null_words or sheet.kinds[column] in ("text", "time", "list"):
+        return names
+    numbers = parsing(partial(Cells.ids, refuse_zeros=True))
+    return Pick([column], numbers, INT64, LazyArray.flat, fallback=replace(names, finish=_as_digits))
+
+
+def pick_given(column: int) -> Pick:
+    """Which ids are not null."""
+    return Pick([column], Cells.are_given, BOOL, LazyArray.flat)
+
+
+def pick_exact(sheet: Sheet, columns: Sequence[int], optional: bool = True, finish: Any = None) -> Pick:
+    """int64 where all are written as whole numbers or as dates, and otherwise float64. If they are `optional`, a
+    missing one is NaN."""
+
+    def noted(rows: LazyArray) -> Any:
+        has_whole = any(sheet.kinds[column] == "int" for column in columns)
+        if rows.dtype == FLOAT64 and has_whole and rows.first(lambda chunk: np.abs(chunk) >= 2.0**53) is not None:
+            title = sheet.title(columns[0])
+            sheet.work.note(f"{sheet.origin}: float64 may have rounded the numbers from 2^53 on in {title}")
+        return finish(rows) if finish else rows
+
+    return Pick(columns, partial(Cells.numbers, optional=optional), INT64, noted)
+
+
+def pick_floats(columns: Sequence[int], dtype: np.dtype = FLOAT32, optional: bool = False) -> Pick:
+    return Pick(columns, partial(Cells.rounded, dtype=dtype, optional=optional), dtype)
+
+
+def pick_features(columns: Sequence[int], dtype: np.dtype, optional: bool, may_widen: bool) -> Pick:
+    """If they `may_widen`, float64 rather than round integers or dates."""
+    wide = pick_features(columns, FLOAT64, optional, False) if may_widen and dtype != FLOAT64 else None
+    parse = partial(Cells.features, dtype=dtype, optional=optional, may_widen=wide is not None)
+    return Pick(columns, parse, dtype, fallback=wide)
+
+
+def bare_table(file: File, width: int) -> Sheet:
+    """A text file that a layout says has just so many columns, and no header."""
+    sheet = TextSheet(file, bare=True)
+    if len(sheet.kinds) != width:
+        raise InvalidInputError(f"{sheet.origin} has {len(sheet.kinds)} columns, where {width} are expected")
+    return sheet
 
 
 def read_id_columns(file: File, width: int) -> LazyArray:
-    """Of a text file that a layout says has just so many, and no header."""
-    return read_columns(TextSheet(file, bare=True).require_width(width), Pick(range(width), INT64))[0]
+    return read_columns(bare_table(file, width), Pick(range(width), Cells.ids, INT64))[0]
 
 
 def read_numbers(sheet: Sheet) -> LazyArray:
     """All columns: int64 where all are whole, else floats."""
     columns = sheet.filled()
     if any(sheet.kinds[column] not in ("int", "time") for column in columns):
-        return read_columns(sheet, Pick(columns, sheet.float_dtype(columns) or FLOAT32, optional=True))[0]
-    (rows,) = read_columns(sheet, Pick(columns, "exact", optional=True))
-    return converted(rows, INT64) if rows.dtype == INT64 or rows.all(is_whole) else narrowed(sheet.work, rows)
+        return read_columns(sheet, pick_floats(columns, sheet.float_dtype(columns) or FLOAT32, optional=True))[0]
+    (rows,) = read_columns(sheet, pick_exact(sheet, columns))
+    return converted(rows, INT64) if rows.are_whole() else narrowed(sheet.work, rows)
 
 
 def narrowed(work: Work, values: LazyArray, dtype: np.dtype = FLOAT32, are_times: bool = False) -> LazyArray:
     """As those floats. Times, and numbers too large or too small for them, take int64 or float64 instead."""
     is_extreme = not values.all(lambda chunk: ~(np.abs(chunk) > 2**24) & ~vanishing(chunk))
-    if is_extreme and (values.dtype == INT64 or values.all(is_whole)):
+    if is_extreme and values.are_whole():
         return converted(values, INT64)
     if (is_extreme or are_times) and not values.all(lambda chunk: ~moved(chunk, dtype, by=0)):
         return converted(values, FLOAT64)

@@ -11,19 +11,20 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import InvalidInputError
-from ..base import limits
-from ..base.words import plain_name
+from ..base import limits, words
+from ..base.lazy import FLOAT32
 from ..base.work import Work
 from . import dates
+from .headings import Headings
 from .kinds import MISSING, Kind, cell_kind
 
-Slab = Callable[[Sequence[int]], list[tuple[Sequence[int], pa.Array]]]
+Slab = Callable[[Sequence[int]], list[pa.Array]]
 """Some rows. It gives the cells of the columns that are asked for, in runs of columns, each run row after row."""
 
 
-def by_column(cells: Any, wanted: Sequence[int]) -> list[tuple[Sequence[int], pa.Array]]:
+def by_column(cells: Any, wanted: Sequence[int]) -> list[pa.Array]:
     """A slab, once it is given an array for each column."""
-    return [([column], cells[column]) for column in wanted]
+    return [cells[column] for column in wanted]
 
 
 @dataclass
@@ -35,20 +36,20 @@ class Declared:
     export: bytes | None = None  # the description in one of our own Parquet files
     is_undirected: bool = False
     is_bipartite: bool = False
+    is_benchmark: bool = False  # in train, valid and test files, as knowledge graphs are published
 
 
-class Sheet(ABC):
+class Sheet(Headings, ABC):
     decimal_mark: str | None = "."  # None while either mark may turn up
 
     def __init__(self, work: Work, origin: str, headings: list[str] | None, kinds: list[Kind]) -> None:
         """For text, `kinds` are as the first lines suggest."""
         if len(kinds) > limits.COLUMNS:
             raise InvalidInputError(f"{origin} has {len(kinds):,} columns; the limit is {limits.COLUMNS:,}")
-        self.work, self.origin, self.kinds, self.has_header = work, origin, kinds, headings is not None
-        self.headings = headings or [""] * len(kinds)
-        self.names = list(map(plain_name, self.headings))
+        super().__init__(origin, headings or [""] * len(kinds))
+        self.work, self.kinds, self.has_header = work, kinds, headings is not None
         self.declared = Declared()
-        self.is_file = work.address_of(origin) is not None  # so that a schema can name it
+        self.address = work.address_of(origin)  # by which a schema can name it
         self.widths: dict[int, int] = {}  # of the vectors in a column
         self.earlier_date_format: str | None = None  # that of the store's dates, which settles a doubt
         self.remarks: set[str] = set()  # what has been noted of its cells
@@ -69,17 +70,20 @@ class Sheet(ABC):
         """The precision of these columns, if the format gives them one."""
         return None
 
-    def title(self, column: int) -> str:
-        return self.names[column] or f"column {column + 1}"
-
     def filled(self) -> list[int]:
         """The columns that are not empty."""
         return [column for column, kind in enumerate(self.kinds) if kind != "empty"]
 
-    def require_width(self, width: int) -> Sheet:
-        if len(self.kinds) != width:
-            raise InvalidInputError(f"{self.origin} has {len(self.kinds)} columns, where {width} are expected")
-        return self
+    def indexes(self) -> list[int]:
+        """The columns that only say which row it is. pandas and R save theirs without a heading."""
+        filled = self.filled()
+        ends = {filled[0], filled[-1]} if self.has_header and len(filled) > 1 else ()
+        saved = [c for c in filled if words.INDEX.fullmatch(self.names[c]) or (c in ends and not self.names[c])]
+        return sorted({*self.declared.index_columns, *saved})
+
+    def has_own_precision(self) -> bool:
+        """Whether its format says that a column holds other floats than float32."""
+        return any((self.float_dtype([column]) or FLOAT32) != FLOAT32 for column in range(len(self.kinds)))
 
     def row_count(self, up_to: int) -> int:
         count = 0

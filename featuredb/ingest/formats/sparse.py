@@ -11,7 +11,7 @@ from ..._arrays import run_starts, stable_order
 from ...codecs.entries import Entries
 from ...errors import InvalidInputError
 from ..base import regroup
-from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, integers, is_storable, paired, together
+from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, integers, is_storable, paired, refuse, together
 from ..base.work import Work
 from ..sources.files import File, open_zip
 from .npy import read_npz
@@ -90,8 +90,8 @@ def from_dense(work: Work, matrix: LazyArray) -> Sparse:
     if len(matrix.shape) != 2 or not is_storable(matrix.dtype):
         raise InvalidInputError(f"{matrix.origin} holds {matrix.dtype} of shape {matrix.shape}, which is no matrix")
     pairs, values = work.spill(), work.spill()
-    for start, chunk in matrix.numbered():
-        matrix.refuse(start, chunk, chunk != chunk, "{} in a matrix could be an edge or none; write 0 for none")
+    cause = "{} in a matrix could be an edge or none; write 0 for none"
+    for start, chunk in matrix.refusing(lambda chunk: chunk != chunk, cause).numbered():
         pairs.append(np.argwhere(chunk) + np.array([start, 0]))
         values.append(chunk[chunk != 0])
     shape = matrix.shape[0], matrix.shape[1]
@@ -100,13 +100,14 @@ def from_dense(work: Work, matrix: LazyArray) -> Sparse:
 
 def _expand(indptr: LazyArray, entry_count: int) -> LazyArray:
     """The row of each entry."""
+    cause = f"the offset {{}} does not rise from 0 to the {entry_count:,} entries"
 
     def read() -> Iterator[np.ndarray]:
         done = 0
         for start, offsets in indptr.numbered():
             bad = (np.diff(offsets, prepend=done) < 0) | (offsets > entry_count)
             bad[0] |= start == 0 and offsets[0] != 0
-            indptr.refuse(start, offsets, bad, f"the offset {{}} does not rise from 0 to the {entry_count:,} entries")
+            refuse(offsets, bad, cause, indptr.rows_from(start))
             while done < offsets[-1]:
                 entries = np.arange(done, min(done + CHUNK_BYTES // 8, offsets[-1]))
                 yield np.searchsorted(offsets, entries, side="right") + (start - 1)

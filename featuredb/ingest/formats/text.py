@@ -25,6 +25,10 @@ WIDE_COLUMNS = 200
 _ROW_END = "\0"
 
 
+def _has_text(cells: pa.Array) -> bool:
+    return pc.any(pc.not_equal(pc.utf8_trim_whitespace(cells), "")).as_py()
+
+
 class TextSheet(Sheet):
     def __init__(self, file: File, bare: bool = False, header: bool | None = None) -> None:
         """`bare` is for files known to have neither title nor header. `header` settles a doubtful first line."""
@@ -96,20 +100,14 @@ class TextSheet(Sheet):
         empty = {column for column, kind in enumerate(self.kinds) if kind == "empty" and not self.names[column]}
         parse = self._parse_wide if len(self.kinds) >= WIDE_COLUMNS else self._parse
         skipped = 0
-        with self.work.bar(self.origin, self._file.known_size) as bar:
-            for first, block in self._blocks():
-                self._skipped_lines = 0
-                clean = tidy(self._rows_of(first, block), self._dialect.delimiter)
-                skipped += self._skipped_lines
-                if not clean:
-                    continue
-                count = line_count(clean)
-                if (slab := parse(clean, count)) is None:
+        for first, block in self.work.tracked(self._blocks(), self.origin, self._file.known_size, lambda b: len(b[1])):
+            self._skipped_lines = 0
+            clean = tidy(self._rows_of(first, block), self._dialect.delimiter)
+            skipped += self._skipped_lines
+            if count := line_count(clean):
+                slab = parse(clean, count)
+                if slab is None or any(map(_has_text, slab(sorted(empty.difference(wanted))))):
                     self._refuse_block(first, block)
-                for _, cells in slab(sorted(empty.difference(wanted))):
-                    if pc.any(pc.not_equal(pc.utf8_trim_whitespace(cells), "")).as_py():
-                        self._refuse_block(first, block)
-                bar.update(len(block))
                 yield count, slab
         if skipped:
             self.work.note(f"{self.origin}: skipped {skipped:,} lines that are comments, or the header again")
@@ -143,10 +141,10 @@ class TextSheet(Sheet):
             return None
         return partial(self._runs, pc.replace_substring(cells, "\n", separator) if '"' in block else cells, count)
 
-    def _runs(self, cells: pa.Array, count: int, wanted: Sequence[int]) -> list[tuple[Sequence[int], pa.Array]]:
+    def _runs(self, cells: pa.Array, count: int, wanted: Sequence[int]) -> list[pa.Array]:
         starts = np.arange(count)[:, None] * (len(self.kinds) + 1)
         apart = itertools.groupby(wanted, lambda column: self.kinds[column] in ("list", "time") and column + 1)
-        return [(run, cells.take((starts + run).reshape(-1))) for run in (list(group) for _, group in apart)]
+        return [cells.take((starts + list(run)).reshape(-1)) for _, run in apart]
 
     def _refuse_block(self, first: int, block: str) -> NoReturn:
         for number, line in self._numbered_rows(first, block):

@@ -10,44 +10,43 @@ from ...errors import InvalidInputError
 from ..base import words
 from ..base.options import saying
 from ..formats.sheet import Sheet
-from .columns import Draft
-from .spec import Edges, column_fields
+from .roles import Roles
+from .spec import Edges
 from .types import propose_types, refuse_mixed_types
 
 _ID_KINDS = ("int", "text")
-_PREDICATE = re.compile(r"[/_]\w.*|<?https?://.*")  # as Freebase, WordNet and RDF spell a relation
-_MATRIX_COLUMNS = 6  # from here on, a square table is as likely a matrix as a list
+_RESOURCE = re.compile(r"[/_]\w.*|<?https?://.*")  # as Freebase, WordNet and RDF spell a relation
+_DISTINCT_PAIRS = 4  # of the ids 0 and 1, so that a longer list of them would repeat an edge
+_MATRIX_COLUMNS = 6  # from here on, any square table is as likely a matrix as a list
+_NAME_ENDS = saying(src="NAME", dst="NAME")
 
 
-def _headed_ends(draft: Draft[Edges]) -> list[list[int]]:
+def _headed_ends(roles: Roles) -> list[list[int]]:
     """The columns whose headings could mean the source, and those for the destination."""
-    names = draft.sheet.names
-    strict = [draft.named(pattern, *_ID_KINDS, "float") for pattern in (words.SOURCE, words.TARGET)]
-    if draft.named(re.compile("u")) and not strict[1]:
-        strict[1] = draft.named(re.compile("i"), *_ID_KINDS)  # as JODIE's and DyGLib's files have it
+    names = roles.sheet.names
+    strict = [roles.named(pattern, *_ID_KINDS, "float") for pattern in (words.SOURCE, words.TARGET)]
+    if roles.named("u") and not strict[1]:
+        strict[1] = roles.named("i", *_ID_KINDS)  # as JODIE's and DyGLib's files have it
     if all(strict):
         return [found[:1] for found in strict]
-    types = [words.plain_name(own) for own in (draft.spec.type or ())[::2]]
+    types = [words.plain_name(own) for own in (roles.spec.type or ())[::2]]
     if len(set(types)) == 2:
-        typed = [[c for c in draft.of_kind(*_ID_KINDS) if words.kind_of_node(names[c]) == own] for own in types]
+        typed = [[c for c in roles.of_kind(*_ID_KINDS) if words.kind_of_node(names[c]) == own] for own in types]
         typed = [[c for c in found if names[c].endswith("id")] or found for found in typed]
-        if all(typed):
-            return typed
-        rest = [c for c in draft.free if c not in typed[0] + typed[1] and not words.MEASURE.fullmatch(names[c])]
-        if any(typed) and len(rest) == 1:
+        rest = [c for c in roles.free if c not in typed[0] + typed[1] and not words.MEASURE.fullmatch(names[c])]
+        if all(typed) or (any(typed) and len(rest) == 1):
             return [found or rest for found in typed]
     loose = [
-        own or [c for c in draft.named(pattern, *_ID_KINDS) if not words.MEASURE.fullmatch(names[c])]
+        own or [c for c in roles.named(pattern, *_ID_KINDS) if not words.MEASURE.fullmatch(names[c])]
         for own, pattern in zip(strict, (words.FROM, words.TO), strict=True)
     ]
-    keyed = [[c for c in found if re.search(r"(^|_)(id|account|address)($|_)", names[c])] for found in loose]
-    return [fewer or found for fewer, found in zip(keyed, loose, strict=True)]
+    return [[c for c in own if re.search(r"(^|_)(id|account|address)($|_)", names[c])] or own for own in loose]
 
 
-def _is_triple(draft: Draft[Edges]) -> bool | None:
+def _is_triple(roles: Roles) -> bool | None:
     """Of three columns without headings: whether the outer ones are the ends. None if they could be read either way."""
-    kinds = [draft.sheet.kinds[column] for column in draft.free]
-    first, middle, last = (draft.words_in(column) for column in draft.free)
+    kinds = [roles.sheet.kinds[column] for column in roles.free]
+    first, middle, last = map(roles.words_in, roles.free)
     if kinds[0] != kinds[2] or not set(kinds) <= set(_ID_KINDS):
         return False
     if kinds == ["int"] * 3:  # SNAP's weighted lists, unless the middle is too small to count the same nodes
@@ -58,41 +57,46 @@ def _is_triple(draft: Draft[Edges]) -> bool | None:
     if kinds[1] == "int":
         return None if first & last else False
     if middle & (first | last):  # it names nodes, so it holds no relations
-        return None if last & (first | middle) or not first & middle else False
-    are_same_nodes = first & last and (kinds[0] == "text" or len(middle) <= min(len(first), len(last)))
-    is_one_relation = len(middle) == 1 < min(len(first), len(last))
-    is_marked = all(map(_PREDICATE.fullmatch, middle)) and len(middle) <= min(len(first), len(last))
-    return True if are_same_nodes or is_one_relation or is_marked else None
+        return None if last & (first | middle) else False
+    # Shared names alone settle nothing: so would (user, item, referrer) have them.
+    is_marked = len(middle) == 1 or roles.sheet.declared.is_benchmark or all(map(_RESOURCE.fullmatch, middle))
+    return (is_marked and bool(first & last)) or all(map(_RESOURCE.fullmatch, first | middle | last)) or None
 
 
-def _may_lead_with_a_key(draft: Draft[Edges]) -> bool:
+def _are_times(cells: list[str]) -> bool:
+    return all(re.fullmatch(r"\d{9,10}(\.\d*)?|\d{13}", cell) for cell in cells)
+
+
+def _may_lead_with_a_key(roles: Roles) -> bool:
     """Of columns without headings: whether the first could be a time or a row's number, before the ends."""
-    kinds = [draft.sheet.kinds[column] for column in draft.free[:3]]
-    cells = draft.sheet.sample(draft.free[0])
-    second, third = (draft.words_in(column) for column in draft.free[1:3])
+    kinds = [roles.sheet.kinds[column] for column in roles.free[:3]]
+    cells = roles.sheet.sample(roles.free[0])
+    second, third = map(roles.words_in, roles.free[1:3])
     are_same_nodes = kinds[1] == kinds[2] and 4 * len(second & third) >= max(len(second), len(third))
     is_counter = len(cells) > 10 and cells in ([str(row + first) for row in range(len(cells))] for first in (0, 1))
     is_key = is_counter or _are_times(cells) or kinds[:2] == ["int", "text"]
     return kinds[0] == "time" != kinds[1] or (is_key and are_same_nodes and not _are_times(sorted(second)))
 
 
-def _ends_by_place(draft: Draft[Edges], headed: list[list[int]]) -> list[int]:
-    """Without a header, the first two columns. With one, the only two that could be the ends. Else none."""
-    sheet, names, columns = draft.sheet, draft.sheet.names, draft.free
-    if len(columns) < 2:
-        raise InvalidInputError(f"{sheet.origin} has one column, but an edge needs two")
-    if not sheet.has_header and len(columns) > 2 and _may_lead_with_a_key(draft):
+def _unheaded_ends(roles: Roles) -> list[int]:
+    """The first two columns, or those of a triple. Else none."""
+    columns = roles.free
+    if len(columns) > 2 and _may_lead_with_a_key(roles):
         return []
-    if not sheet.has_header and len(columns) == 3:
-        if (is_triple := _is_triple(draft)) is None:
-            raise draft.ask(
-                "three columns could be (head, relation, tail) or (source, target, value); pass "
-                f"{saying(src=1, relation=2, dst=3)}, or {saying(src=1, dst=2)}"
-            )
-        return columns[::2] if is_triple else columns[:2]
-    if not sheet.has_header:
-        return [] if len(columns) > 2 and draft.of_kind("text")[:3] == columns[:3] else columns[:2]
-    if any(sheet.kinds[column] == "text" for column in draft.indexes):
+    if len(columns) != 3:
+        return [] if len(columns) > 3 and roles.of_kind("text")[:3] == columns[:3] else columns[:2]
+    if (is_triple := _is_triple(roles)) is None:
+        raise roles.ask(
+            "three columns could be (head, relation, tail) or (source, target, value); pass "
+            f"{saying(src=1, relation=2, dst=3)}, or {saying(src=1, dst=2)}"
+        )
+    return columns[::2] if is_triple else columns[:2]
+
+
+def _only_possible_ends(roles: Roles, headed: list[list[int]]) -> list[int]:
+    """The two columns that the other headings leave. Else none."""
+    sheet, names, columns = roles.sheet, roles.sheet.names, roles.free
+    if any(sheet.kinds[column] == "text" for column in roles.indexes()):
         return []  # names down the side, as a matrix has them
     for role in (words.RELATION, words.EDGE_ID, words.MEASURE, words.LABEL, words.PROSE):
         if len(others := [c for c in columns if not role.fullmatch(names[c])]) >= 2:
@@ -108,167 +112,166 @@ def _ends_by_place(draft: Draft[Edges], headed: list[list[int]]) -> list[int]:
     return columns[:2] if fits else []
 
 
-def _take_ends(draft: Draft[Edges]) -> None:
-    given, headings = [draft.spec.src, draft.spec.dst], draft.headings
-    ends = [
-        found if own is None else [headings.one(own)] for own, found in zip(given, _headed_ends(draft), strict=True)
-    ]
-    if len(draft.free) == 1 and given.count(None) == 1:
-        ends = [found or draft.free for found in ends]
-    if list(map(len, ends)) == [1, 1] and (ends[0] != ends[1] or None not in given):
-        src, dst = ends[0][0], ends[1][0]
-    elif given == [None, None] and (found := _ends_by_place(draft, ends)):
+def _take_ends(roles: Roles) -> None:
+    sheet, given = roles.sheet, [roles.get("src"), roles.get("dst")]
+    ends = [own or found for own, found in zip(given, _headed_ends(roles), strict=True)]
+    if len(roles.free) == 1 and given.count(None) == 1:
+        ends = [found or roles.free for found in ends]
+    if list(map(len, ends)) == [1, 1] and (ends[0] != ends[1] or all(given)):
+        src, dst = ends[0] + ends[1]
+    elif not any(given) and len(roles.free) < 2:
+        raise InvalidInputError(f"{sheet.origin} has one column, but an edge needs two")
+    elif not any(given) and (found := _only_possible_ends(roles, ends) if sheet.has_header else _unheaded_ends(roles)):
         src, dst = found
-        if len(draft.free) > 2 or draft.sheet.has_header:
-            pair = f"{headings.name(src)} to {headings.name(dst)}"
-            draft.note(f"read the edges as going from {pair}; {saying(src='NAME', dst='NAME')} says otherwise")
+        if len(roles.free) > 2 or sheet.has_header:
+            roles.note(
+                f"read the edges as going from {sheet.name(src)} to {sheet.name(dst)}; {_NAME_ENDS} says otherwise"
+            )
     else:
-        raise draft.ask(
-            f"cannot tell which of {headings.listed(draft.free)} hold the ends of an edge; pass "
-            f"{saying(src='NAME', dst='NAME')}, or `edges_format='matrix'` if each column is a node"
+        raise roles.ask(
+            f"cannot tell which of {sheet.listed(roles.free)} hold the ends of an edge; pass {_NAME_ENDS}, or "
+            "`edges_format='matrix'` if each column is a node"
         )
     if src == dst:
-        raise draft.ask(f"{headings.name(src)} cannot be both ends of an edge")
-    draft.take("src", src)
-    draft.take("dst", dst)
+        raise roles.ask(f"{sheet.name(src)} cannot be both ends of an edge")
+    roles.take("src", src)
+    roles.take("dst", dst)
 
 
-def _are_times(cells: list[str]) -> bool:
-    return all(re.fullmatch(r"\d{9,10}(\.\d*)?|\d{13}", cell) for cell in cells)
+def _is_like_matrix(roles: Roles) -> bool:
+    """Of a small square table: whether it is symmetric, has nothing on its diagonal, or starts with fractions."""
+    cells = np.array([roles.sheet.sample(column) for column in roles.free])
+    return np.array_equal(cells, cells.T) or set(cells.diagonal()) <= {"0", "0.0"} or "float" in roles.sheet.kinds[:2]
 
 
-def _is_like_matrix(draft: Draft[Edges]) -> bool:
-    """Of a small square table: whether it is symmetric, or has nothing on its diagonal."""
-    cells = np.array([draft.sheet.sample(column) for column in draft.free])
-    return np.array_equal(cells, cells.T) or set(cells.diagonal()) <= {"0", "0.0"}
-
-
-def _layout(draft: Draft[Edges]) -> str:
-    sheet, width = draft.sheet, len(draft.free)
-    if column_fields(draft.spec) or width < 2:
+def _layout(roles: Roles) -> str:
+    sheet, width = roles.sheet, len(roles.free)
+    if roles.used() or width < 2:
         return "list"
     if sheet.has_header:
         labels = sheet.sample(0)
         return "matrix" if len(labels) > 1 and labels == sheet.headings[1 : len(labels) + 1] else "list"
-    if width < 3 or len(draft.of_kind("int", "float")) < width:
+    if width < 3 or len(roles.of_kind("int", "float")) < width:
         return "list"
     count = sheet.row_count(width + 1)
-    if count == 2 and len(draft.of_kind("int")) == width:
-        if width == 3 or (_are_times(sheet.sample(draft.free[-1])) and not _are_times(sheet.sample(draft.free[0]))):
+    if count == 2 and len(roles.of_kind("int")) == width:
+        if width == 3 or (_are_times(sheet.sample(roles.free[-1])) and not _are_times(sheet.sample(roles.free[0]))):
             raise InvalidInputError(
                 f"{sheet.where(0)}: two lines of {width} numbers could be two weighted edges or (2, E); "
                 "pass `edges_format='list'` or `edges_format='lines'`"
             )
         return "lines"
-    is_binary = all(map(draft.is_binary, draft.free[:100]))
-    if count == width and (is_binary or "float" in sheet.kinds[:2]):  # so its first two columns hold no graph's ids
+    is_binary = all(map(roles.is_binary, roles.free[:100]))
+    may_have_ends = sheet.work.text_ids or ["int", "int"] in (sheet.kinds[:2], sheet.kinds[1:3])
+    if count == width and (not may_have_ends or (is_binary and count > _DISTINCT_PAIRS)):
         return "matrix"
-    if (is_binary and width > 3) or (count == width and (width >= _MATRIX_COLUMNS or _is_like_matrix(draft))):
-        raise draft.ask(
+    if (is_binary and width > 3) or (
+        count == width and (is_binary or width >= _MATRIX_COLUMNS or _is_like_matrix(roles))
+    ):
+        raise roles.ask(
             "this could be a list of edges or a matrix; pass `edges_format='list'` or `edges_format='matrix'`"
         )
     return "list"
 
 
-def _take_relation(draft: Draft[Edges]) -> None:
-    sheet = draft.sheet
-    src, dst = draft.headings.one(draft.spec.src), draft.headings.one(draft.spec.dst)
-    relations = draft.named(words.RELATION, "text") + [c for c in draft.free if sheet.headings[c] == ":TYPE"]
-    if sheet.names[src] == "subject":
-        relations += draft.named(words.RELATION, "int")
-    if not sheet.has_header and (src, dst) == (0, 2):
-        relations += [column for column in draft.of_kind("text") if column == 1]
-    if relations and draft.spec.relation is None:
-        draft.take("relation", relations[0])
-        draft.note(f"kept {sheet.title(relations[0])} as edge_type")
-    if draft.spec.relation is not None:
-        draft.leave(*draft.named(re.compile("edge_type")))  # the same relations, as an export numbers them
+def _take_relation(roles: Roles) -> None:
+    sheet = roles.sheet
+    relations = roles.named(words.RELATION, "text") + [c for c in roles.free if sheet.headings[c] == ":TYPE"]
+    if sheet.names[roles["src"][0]] == "subject":
+        relations += roles.named(words.RELATION, "int")
+    if not sheet.has_header and roles["src"] + roles["dst"] == [0, 2] and 1 in roles.of_kind("text"):
+        relations.append(1)
+    if relations and "relation" not in roles:
+        roles.take("relation", relations[0])
+        roles.note(f"kept {sheet.title(relations[0])} as edge_type")
+    if "relation" in roles:
+        roles.leave(roles.named("edge_type"))  # the same relations, as an export numbers them
 
 
-def _take_values(draft: Draft[Edges]) -> None:
-    sheet, spec = draft.sheet, draft.spec
-    dates = draft.of_kind("time")
-    main = dates if len(dates) == 1 else draft.named(words.TIME, "time")
-    main = list(filter(draft.has_plain_dates, main)) if len(main) > 1 else main
-    is_open = spec.time is None and not draft.named(re.compile("time"), "int", "float")
-    if len(main) == 1 and is_open and (words.TIME.fullmatch(sheet.names[main[0]]) or draft.has_plain_dates(main[0])):
-        draft.take_dates(main[0])
-    weights = draft.named(words.WEIGHT, "int", "float")
-    if not sheet.has_header and len(sheet.filled()) == 3:
-        weights = draft.of_kind("int", "float")
-    if weights and spec.weight is None:
-        draft.take("weight", weights[0])
-
-    if not draft.is_closed and (vector := sorted(set(sheet.declared.vector_columns).intersection(draft.free))):
-        draft.take("features", vector)
-    numbers = [column for column in draft.of_kind("int", "float", "list") if not draft.is_mostly_null(column)]
-    if not sheet.has_header and numbers and not draft.is_closed:
-        draft.take("features", numbers)
-    if not sheet.has_header and (weights or numbers) and spec.time is None and not draft.is_closed:
-        stored = f"{draft.headings.listed(weights or numbers)} as {'weight' if weights else 'edge_attr'}"
-        draft.note(f"stored {stored}; {saying(time='N')} or {saying(weight='N')} says otherwise")
-    kept = numbers + list(filter(draft.has_plain_dates, draft.of_kind("time"))) if sheet.has_header else []
-    tables = {draft.headings.leaf(column): column for column in kept}
-    if not draft.is_closed:
-        if len(tables) < len(kept):
-            raise draft.ask("two columns have the same heading")
-        draft.take("tables", tables)
-    elif draft.spec.time is None and (time := words.likeliest_time(list(tables))):
-        listed = draft.headings.by_leaf(Edges(None, tables=spec.tables))
-        name = draft.headings.name(tables[time])
-        if words.likeliest_time([*listed, time]) == time:
-            draft.set(tables={leaf: draft.headings.names(found) for leaf, found in listed.items()} | {time: name})
+def _take_time(roles: Roles) -> None:
+    dates = roles.of_kind("time")
+    main = dates if len(dates) == 1 else roles.named(words.TIME, "time")
+    main = list(filter(roles.has_plain_dates, main)) if len(main) > 1 else main
+    is_open = "time" not in roles and not roles.named("time", "int", "float")
+    if len(main) == 1 and is_open and (main[0] in roles.named(words.TIME) or roles.has_plain_dates(main[0])):
+        roles.take_dates(main[0])
 
 
-def _take_direction(draft: Draft[Edges]) -> None:
-    if draft.spec.undirected is not None:
+def _take_unheaded_values(roles: Roles) -> None:
+    weights = roles.of_kind("int", "float")[:1] if len(roles.sheet.filled()) == 3 else []
+    if weights and "weight" not in roles:
+        roles.take("weight", *weights)
+    if roles.is_closed:
         return
-    said = [c for c in draft.of_kind("text") if set() < draft.words_in(c) <= {"directed", "undirected"}]
-    if said:
-        draft.take("undirected", said[0])
-    elif draft.sheet.declared.is_undirected:
-        draft.set(undirected=True)
-        draft.note("it says that it is undirected, so each edge got its reverse; `undirected=False` leaves them out")
+    if numbers := roles.numbers():
+        roles.take("features", *numbers)
+    if (weights or numbers) and "time" not in roles:
+        stored = f"{roles.sheet.listed(weights or numbers)} as {'weight' if weights else 'edge_attr'}"
+        roles.note(f"stored {stored}; {saying(time='N')} or {saying(weight='N')} says otherwise")
 
 
-def propose_edges(sheet: Sheet, spec: Edges, may_have_types: bool, has_nodes: bool) -> Edges:
-    """`spec`, with all that it left open filled in. `has_nodes` is whether something else says which nodes exist."""
-    draft = Draft(sheet, spec)
-    layout = spec.layout or _layout(draft)
-    if layout != "list":
-        if spec.layout is None:
-            how = "an adjacency matrix" if layout == "matrix" else "a line of sources above a line of targets"
-            draft.note(f"read it as {how}; `edges_format='list'` reads a row as an edge")
-        draft.set(layout=layout)
-        return draft.spec
-    _take_direction(draft)
-    draft.take_split()
-    _take_ends(draft)
-    draft.leave(*draft.indexes)
-    refuse_mixed_types(draft)
+def _take_headed_values(roles: Roles) -> None:
+    """Each keeps its heading. Where the columns to keep are listed, a time joins them all the same."""
+    if (weights := roles.named(words.WEIGHT, "int", "float")) and "weight" not in roles:
+        roles.take("weight", weights[0])
+    if not roles.is_closed and (vector := sorted(set(roles.sheet.declared.vector_columns).intersection(roles.free))):
+        roles.take("features", *vector)
+    kept = roles.numbers() + list(filter(roles.has_plain_dates, roles.of_kind("time")))
+    tables = {roles.sheet.leaf(column): [column] for column in kept}
+    if not roles.is_closed:
+        if len(tables) < len(kept):
+            raise roles.ask("two columns have the same heading")
+        roles.tables = tables
+    elif "time" not in roles and (time := words.likeliest_time([*roles.tables, *tables])) in tables:
+        roles.tables[str(time)] = tables[str(time)]
+
+
+def _take_direction(roles: Roles) -> None:
+    if roles.spec.undirected is not None:
+        return
+    if said := [c for c in roles.of_kind("text") if set() < roles.words_in(c) <= {"directed", "undirected"}]:
+        roles.take("undirected", said[0])
+    elif roles.sheet.declared.is_undirected:
+        roles.set(undirected=True)
+        roles.note("it says that it is undirected, so each edge got its reverse; `undirected=False` leaves them out")
+
+
+def propose_edges(roles: Roles, may_have_types: bool, has_nodes: bool) -> None:
+    """Fills in all that is open. `has_nodes` is whether something else says which nodes exist."""
+    if roles.spec.layout is None and (layout := _layout(roles)) != "list":
+        how = "an adjacency matrix" if layout == "matrix" else "a line of sources above a line of targets"
+        roles.note(f"read it as {how}; `edges_format='list'` reads a row as an edge")
+        roles.set(layout=layout)
+    if roles.spec.layout in ("matrix", "lines"):
+        return
+    _take_direction(roles)
+    roles.take_split()
+    _take_ends(roles)
+    roles.leave(roles.indexes())
+    refuse_mixed_types(roles)
     if may_have_types:
-        propose_types(draft, has_nodes)
-    _take_relation(draft)
-    _take_values(draft)
-    draft.set(tables=draft.spec.tables or {})
-    return draft.finish()
+        propose_types(roles, has_nodes)
+    _take_relation(roles)
+    _take_time(roles)
+    (_take_headed_values if roles.sheet.has_header else _take_unheaded_values)(roles)
+    roles.finish()
 
 
 def looks_like_edges(sheet: Sheet) -> bool | None:
     """For a table whose name and place do not say. None where it could as well be features."""
-    draft = Draft(sheet, Edges(None))
-    draft.leave(*sheet.declared.vector_columns)
-    if all(_headed_ends(draft)) or sheet.declared.is_bipartite or sheet.declared.is_undirected:
+    roles = Roles(Edges(sheet))
+    roles.leave(sheet.declared.vector_columns)
+    if all(_headed_ends(roles)) or sheet.declared.is_bipartite or sheet.declared.is_undirected:
         return True
-    kinds = [sheet.kinds[column] for column in draft.free]
-    if any(draft.named(pattern) for pattern in (words.PLAIN_ID, words.FEATURE, words.LABEL)) or len(kinds) < 2:
+    kinds = [sheet.kinds[column] for column in roles.free]
+    if any(map(roles.named, (words.PLAIN_ID, words.FEATURE, words.LABEL))) or len(kinds) < 2:
         return False
     if kinds == ["int", "text", "int"]:
-        return not sheet.has_header and len(draft.words_in(draft.free[1])) < len(sheet.sample(0))
+        return not sheet.has_header and len(roles.words_in(roles.free[1])) < len(sheet.sample(0))
     if kinds[0] != kinds[1] or kinds[0] not in _ID_KINDS:
         return False
-    first, second = (draft.words_in(column) for column in draft.free[:2])
-    names = [sheet.names[column] for column in draft.free[:2]]
+    first, second = map(roles.words_in, roles.free[:2])
+    names = [sheet.names[column] for column in roles.free[:2]]
     is_keyed = all(name.endswith("id") for name in names) or words.are_two_kinds(*names)
     is_keyed |= sheet.has_header and words.kind_of_node(names[0]) == words.kind_of_node(names[1])
     if len(kinds) <= 3:
@@ -277,7 +280,7 @@ def looks_like_edges(sheet: Sheet) -> bool | None:
         return False
     if is_keyed and names[0][-1].isalpha():
         return True
-    if all(map(draft.is_binary, draft.free[:2])):
+    if all(map(roles.is_binary, roles.free[:2])):
         return False
-    is_timed = not sheet.has_header and len(kinds) == 4 and _are_times(sheet.sample(draft.free[-1]))
+    is_timed = not sheet.has_header and len(kinds) == 4 and _are_times(sheet.sample(roles.free[-1]))
     return True if is_timed else None if first & second else False

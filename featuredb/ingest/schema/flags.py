@@ -11,11 +11,9 @@ from typing import Any
 from ..._urls import redacted
 from ...errors import InvalidInputError
 from ..base import words
-from ..base.lazy import FLOAT32
 from ..base.options import EDGE_ROLES, NODE_ROLES
 from ..base.work import Work
 from ..formats.sheet import Sheet
-from .columns import Headings
 from .spec import Edges, Nodes, column_fields
 
 
@@ -25,6 +23,11 @@ def headings_in(given: Any) -> set[str]:
         return {words.plain_name(part) for part in [given, *re.split(r",|\.\.", given)] if any(map(str.isalpha, part))}
     parts = given.values() if isinstance(given, Mapping) else given if isinstance(given, list | tuple) else ()
     return {name for part in parts for name in headings_in(part)}
+
+
+def listed(columns: Any) -> list[str]:
+    """Of one role in `columns=`."""
+    return list(map(str, columns if isinstance(columns, list | tuple) else str(columns).split(",")))
 
 
 def edge_type(work: Work) -> tuple[str, ...] | None:
@@ -52,41 +55,41 @@ def node_type(work: Work, origin: str, names: list[str]) -> str | None:
 def from_options(work: Work, sheets: dict[str, Sheet]) -> dict[str, Any]:
     """An `Edges` or `Nodes` for each of the tables "edge_index", "x" and "y", with only what the options say."""
     given: dict[str, dict[str, Any]] = {key: {} for key in sheets}
-    headings = {key: Headings(sheet) for key, sheet in sheets.items()}
-    for role, columns in work.use("columns").items() if sheets else ():
+
+    def having(role: str, columns: Any) -> list[str]:
         keys = ["edge_index"] if role in EDGE_ROLES else ["y", "x"] if role in NODE_ROLES else ["edge_index", "x", "y"]
         keys = [key for key in (["x"] if role in ("features", "categorical") else keys) if key in sheets]
         if not keys:
             raise InvalidInputError(f"the role {role} is for a table of {'edges' if role in EDGE_ROLES else 'nodes'}")
-        if role == "skip":
-            for column in columns.split(",") if isinstance(columns, str) else columns:
-                for key in _having(headings, keys, column):
-                    given[key].setdefault(role, []).append(column)
-            continue
-        for key in _having(headings, keys, columns)[: None if role == "id" else 1]:
-            if role in words.SUBSETS:
-                given[key]["split"] = {**dict(given[key].get("split") or {}), role: columns}
-            else:
-                given[key][role.removeprefix("edge_")] = columns
-    specs: dict[str, Any] = {}
-    for key, sheet in sheets.items():
-        keeps = any((sheet.float_dtype([column]) or FLOAT32) != FLOAT32 for column in range(len(sheet.kinds)))
-        specs[key] = (Edges if key == "edge_index" else Nodes)(sheet, keep_precision=keeps, **given[key])
-    return specs
+        found = [key for key in keys if sheets[key].has(columns)]
+        return found if role in ("id", "skip") and found else (found or keys)[:1]  # which then names the missing one
+
+    for role, columns in work.use("columns").items() if sheets else ():
+        for part in listed(columns) if role == "skip" else [columns]:
+            for own in map(given.__getitem__, having(role, part)):
+                if role == "skip":
+                    own.setdefault(role, []).append(part)
+                elif role in words.SUBSETS and isinstance(own.setdefault("split", {}), dict):
+                    own["split"][role] = part
+                elif role in words.SUBSETS or role in own:
+                    raise InvalidInputError("a split is one column of words, or a mask for each part, but not both")
+                else:
+                    own[role.removeprefix("edge_")] = part
+    return {
+        key: (Edges if key == "edge_index" else Nodes)(sheet, keep_precision=sheet.has_own_precision(), **given[key])
+        for key, sheet in sheets.items()
+    }
 
 
-def _having(headings: dict[str, Headings], keys: list[str], columns: Any) -> list[str]:
-    if not (found := [key for key in keys if headings[key].lookup(columns) is not None]):
-        headings[keys[0]].find(columns)
-    return found
-
-
-def with_options(work: Work, spec: Any) -> Any:
-    """Options that hold for every table fill in what its own entry leaves open."""
-    if isinstance(spec, Edges):
-        return replace(spec, layout=spec.layout or work.use("edges_format"))
-    layout, id_column = work.use("features_format"), work.use("id_column")
-    return replace(spec, layout=spec.layout or layout, id=id_column if spec.id is None else spec.id)
+def with_option(work: Work, spec: Any, field: str, option: str) -> Any:
+    """An option that holds for every table fills in what its own entry leaves open. One that the entry contradicts is
+    not used."""
+    own = getattr(spec, field)
+    if own is None:
+        return replace(spec, **{field: work.use(option)})
+    if getattr(work, option) == (own is not False if field == "id" else own):
+        work.use(option)
+    return spec
 
 
 def described(work: Work, sheets: dict[str, Sheet]) -> tuple[dict[str, Any], list[Any]]:
@@ -100,26 +103,21 @@ def described(work: Work, sheets: dict[str, Sheet]) -> tuple[dict[str, Any], lis
     entries, work.described = work.described, []
     found: dict[str, Any] = {}
 
-    def match(is_same: Any) -> None:
+    def match(key: str, able: list[Any]) -> None:
+        if able and key not in found:
+            entries.remove(able[0])
+            found[key] = replace(able[0], source=sheets[key])
+
+    for same in (os.path.abspath, os.path.basename):
         for key, sheet in sheets.items():
-            if key not in found and (entry := next((e for e in entries if is_same(e, key, sheet)), None)):
-                entries.remove(entry)
-                found[key] = replace(entry, source=sheet)
-
-    def fits(entry: Any, key: str, sheet: Sheet) -> bool:
-        return isinstance(entry, Edges) == (key == "edge_index") or len(sheets) == 1
-
-    def has_columns(entry: Any, key: str, sheet: Sheet) -> bool:
-        return fits(entry, key, sheet) and Headings(sheet).lookup(column_fields(entry)) is not None
-
-    match(lambda entry, _, sheet: os.path.abspath(redacted(str(entry.source))) == os.path.abspath(sheet.origin))
-    if found:
-        return found, entries
-    match(lambda entry, _, sheet: os.path.basename(redacted(str(entry.source))) == os.path.basename(sheet.origin))
-    for key, sheet in sheets.items():
-        if key not in found and len(able := [entry for entry in entries if has_columns(entry, key, sheet)]) > 1:
-            raise InvalidInputError(f"{sheet.origin} fits {len(able)} entries of the schema; put its path in one")
-        match(lambda entry, own, sheet, key=key: own == key and has_columns(entry, own, sheet))
+            match(key, [entry for entry in entries if same(redacted(str(entry.source))) == same(sheet.origin)])
+        if found and same is os.path.abspath:
+            return found, entries
+    for key in [key for key in sheets if key not in found]:
+        fitting = [entry for entry in entries if isinstance(entry, Edges) == (key == "edge_index") or len(sheets) == 1]
+        if len(able := [entry for entry in fitting if sheets[key].has(column_fields(entry))]) > 1:
+            raise InvalidInputError(f"{sheets[key].origin} fits {len(able)} entries of the schema; put its path in one")
+        match(key, able)
     if entries and (missed := [sheet.origin for key, sheet in sheets.items() if key not in found]):
         raise InvalidInputError(f"{missed[0]} has the columns of no entry of the schema")
     for entry in entries:

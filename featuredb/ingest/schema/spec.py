@@ -133,6 +133,10 @@ class _OfNodes:
         if self.id is None or isinstance(self.id, bool):
             raise InvalidInputError(f"{self.name!r} needs id, the column that says which node each row is for")
 
+    def _as_nodes(self, **fields: Any) -> Nodes:
+        """Whose columns are found and read in the same way."""
+        return Nodes(**{role: value for role, value in vars(self).items() if role != "name"} | fields)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class History(_OfNodes):
@@ -202,11 +206,3 @@ def column_fields(spec: Spec) -> dict[str, Any]:
     given = {role: value for role, value in vars(spec).items() if role not in others}
     given |= {role: list(given[role]) for role in ("links", "text") if given.get(role) is not None}
     return {role: value for role, value in given.items() if value is not None and not isinstance(value, bool)}
-
-
-def fields_by_leaf(spec: Nodes | Edges) -> dict[str, str]:
-    """The field that fills each table. Any other table is among `tables`."""
-    if isinstance(spec, Nodes):
-        categories = {} if spec.categorical is None else {"categories": "categorical"}
-        return {"x": "features", "y": "label", "time": "time"} | categories
-    return {"edge_attr": "features", "time": "time", "weight": "weight", "edge_type": "relation"}

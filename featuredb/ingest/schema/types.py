@@ -10,17 +10,16 @@ import pyarrow.compute as pc
 from ..base import words
 from ..base.options import saying
 from ..base.texts import Texts, as_texts
-from ..formats.picking import Pick, read_columns
-from .columns import Draft
-from .spec import Edges
+from ..formats.picking import pick_ids, read_columns
+from ..formats.sheet import Sheet
+from .roles import Roles
 
 UNNAMED_TYPES = ("source", "to", "target")
 
 
-def _may_collide(draft: Draft[Edges], ends: list[int]) -> bool:
+def _may_collide(sheet: Sheet, ends: list[int]) -> bool:
     """False where one id space is harmless: numbers in separate ranges, or text that the first rows do not share."""
-    sheet = draft.sheet
-    ids = read_columns(sheet, *(Pick([column], "id") for column in ends))
+    ids = read_columns(sheet, *(pick_ids(sheet, column) for column in ends))
     if not any(isinstance(own, Texts) for own in ids):
         lowest = [min((int(chunk.min()) for chunk in own.read()), default=0) for own in ids]
         return max(lowest) <= min(own.max() for own in ids)
@@ -33,29 +32,29 @@ def _may_collide(draft: Draft[Edges], ends: list[int]) -> bool:
     )
 
 
-def refuse_mixed_types(draft: Draft[Edges]) -> None:
+def refuse_mixed_types(roles: Roles) -> None:
     """Columns such as `src_type` say that each row has types of its own, whose ids may well be counted apart."""
-    columns = draft.named(words.END_TYPE)
-    types = sorted({word for column in columns for word in draft.words_in(column)})
-    is_said = draft.spec.type is not None or draft.sheet.work.node_types is not None
-    each_has_one = all(len(draft.words_in(column)) == 1 for column in columns)
-    if len(types) > 1 and not (is_said and (each_has_one or draft.spec.type is None)):
-        raise draft.ask(
-            f"{draft.headings.listed(columns)} give the ends several types ({', '.join(types[:8])}); import the "
+    columns = roles.named(words.END_TYPE)
+    types = sorted({word for column in columns for word in roles.words_in(column)})
+    is_said = roles.spec.type is not None or roles.sheet.work.node_types is not None
+    each_has_one = all(len(roles.words_in(column)) == 1 for column in columns)
+    if len(types) > 1 and not (is_said and (each_has_one or roles.spec.type is None)):
+        raise roles.ask(
+            f"{roles.sheet.listed(columns)} give the ends several types ({', '.join(types[:8])}); import the "
             f"rows of each pair of types with its `node_types=`, or if no two nodes share an id, pass "
-            f"{saying(skip=','.join(map(draft.headings.name, columns)))}"
+            f"{saying(skip=','.join(map(roles.sheet.name, columns)))}"
         )
 
 
-def propose_types(draft: Draft[Edges], has_nodes: bool) -> None:
-    sheet = draft.sheet
-    ends = [draft.headings.one(draft.spec.src), draft.headings.one(draft.spec.dst)]
+def propose_types(roles: Roles, has_nodes: bool) -> None:
+    sheet = roles.sheet
+    ends = roles["src"] + roles["dst"]
     src, dst = (words.kind_of_node(sheet.names[column]) for column in ends)
     is_declared = sheet.declared.is_bipartite
     if is_declared:
         src, _, dst = UNNAMED_TYPES
-    elif not sheet.has_header and draft.of_kind("int", "float") and not has_nodes:
-        draft.note("both ends were put in one space of ids; `node_types='user,item'` makes them two kinds of node")
+    elif not sheet.has_header and roles.of_kind("int", "float") and not has_nodes:
+        roles.note("both ends were put in one space of ids; `node_types='user,item'` makes them two kinds of node")
         return
     elif not src or not dst or src in dst or dst in src or words.PEERS.fullmatch(src) or words.PEERS.fullmatch(dst):
         return
@@ -64,13 +63,13 @@ def propose_types(draft: Draft[Edges], has_nodes: bool) -> None:
     # Two words over numbers, as in drug,gene, are as doubtful as two ids. Letters such as u,v name no kind.
     is_keyed = all(sheet.names[column].endswith("id") for column in ends)
     is_keyed |= min(len(src), len(dst)) > 2 and all(sheet.kinds[column] == "int" for column in ends)
-    pair, flag = " and ".join(map(draft.headings.name, ends)), f"`node_types='{src},{dst}'`"
-    if not is_declared and not ((is_known or is_keyed) and _may_collide(draft, ends)):
-        draft.note(f"{pair} were put in one space of ids; {flag} makes them two node types")
+    pair, flag = " and ".join(map(roles.sheet.name, ends)), f"`node_types='{src},{dst}'`"
+    if not is_declared and not ((is_known or is_keyed) and _may_collide(sheet, ends)):
+        roles.note(f"{pair} were put in one space of ids; {flag} makes them two node types")
     elif (is_declared or is_known) and not has_nodes:
-        draft.set(type=(src, "to", dst))
-        draft.note(f"read {pair} as two node types, {src} and {dst}; `node_types=` names them, and none makes one")
+        roles.set(type=(src, "to", dst))
+        roles.note(f"read {pair} as two node types, {src} and {dst}; `node_types=` names them, and none makes one")
     else:
-        raise draft.ask(
+        raise roles.ask(
             f"{pair} could be two kinds of node, whose ids are counted apart; pass {flag} if so, or `node_types='none'`"
         )
