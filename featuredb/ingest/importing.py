@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -132,7 +132,8 @@ def import_data(
     options = {name: value for name, value in options.items() if value is not None}
     written = document.Document() if schema is None else document.load(schema)
     ignored = _NOT_FOR_APPENDING if options.get("append") else ()
-    inherited = written.options.keys() - options.keys() if source is not None else set()  # so perhaps for other files
+    # A schema's options need not all serve the files that are given in place of its own.
+    used = set() if source is None else written.options.keys() - options.keys() - {"split"}
     options = {name: value for name, value in written.options.items() if name not in ignored} | options
     source = written.source if source is None else source
     if source is None:
@@ -140,11 +141,11 @@ def import_data(
     if isinstance(source, list) and not source:
         raise InvalidInputError("nothing was given to import")
 
-    with _opened(db, options.get("dry_run", False)) as store, Work(store, Path(store.path), **options) as work:
+    with _opened(db, options.get("dry_run", False)) as store, ExitStack() as resources:
+        work = Work(store, Path(store.path), written.entries, used=used, resources=resources, **options)
         if isinstance(source, str | os.PathLike) and os.path.exists(source) and os.path.samefile(source, store.path):
             raise InvalidInputError(f"{source} is both the source and the store; give the store another name")
         version = store.version
-        work.described, work.used = written.entries, inherited - {"split"}
         work.headings = flags.headings_in([work.columns, *map(column_fields, work.described)])
         dataset = read_source(work, source)
         prepare.finish(work, dataset)

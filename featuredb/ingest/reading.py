@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InvalidInputError, NotFoundError
 from ..storage.names import SPLITS
@@ -32,7 +32,7 @@ from .formats.sparse import Sparse
 from .schema.edges import looks_like_edges
 from .schema.spec import Spec
 from .sources import download
-from .sources.files import File, Folder, open_directory, open_place
+from .sources.files import File, Folder, open_directory, open_place, parents
 
 Layout = Callable[[Work, Folder, str], Dataset]
 # The files that give each layout away. A pattern's one group is their common prefix.
@@ -49,9 +49,10 @@ _LAYOUTS: dict[Layout, str] = {
 
 _ARRAY_ENDINGS = r"npy|npz|pt|pth|safetensors|parquet|pq|mtx|mat"
 _TABLE_ENDINGS = r"csv|tsv|txt|tab|dat|edges|edgelist|el|cites|content|bin|raw"
-_DATA_FILE = re.compile(rf"(?si)(.+?)\.(?:({_ARRAY_ENDINGS})|({_TABLE_ENDINGS}))(?:\.(?:gz|bz2|xz))?")
+_DATA_FILE = re.compile(rf"(?si)(.+?)\.({_ARRAY_ENDINGS}|{_TABLE_ENDINGS})(?:\.(?:gz|bz2|xz))?")
 _ROLE_ENDINGS = {"edges": "edge_index", "edgelist": "edge_index", "cites": "edge_index", "content": "x"}
 _EDGES_OR_FEATURES = "could hold edges or features; pass it as `source['edges']` or `source['features']`"
+_NAME_THEM = "name them with `source['edges']` and `source['features']`"
 _PROSE = r"(?i)(.*/)?(readme|licen[cs]e)"
 
 
@@ -66,7 +67,20 @@ def _role_of_stem(stem: str) -> str | None:
 def _role_of_file(name: str) -> str | None:
     """From a name such as `edges.csv`, `git_edges.csv` or `cora.cites`."""
     found = _DATA_FILE.fullmatch(name.rpartition("/")[2])
-    return found and (_ROLE_ENDINGS.get((found[3] or "").lower()) or _role_of_stem(found[1]))
+    return found and (_ROLE_ENDINGS.get(found[2].lower()) or _role_of_stem(found[1]))
+
+
+class _Member(NamedTuple):
+    """A data file in a folder; or a folder of one table's parts, which has no ending."""
+
+    stem: str
+    ending: str
+    role: str | None
+    content: File | Folder
+
+    def table(self, work: Work) -> Sheet:
+        own = self.content
+        return open_table(own) if isinstance(own, File) else read_parts(work, own, open_table)
 
 
 def _lone_role(work: Work, origin: str, item: Item) -> str:
@@ -126,12 +140,8 @@ def _folders_of_parts(folder: Folder) -> list[str]:
     found = {home for home in homes.values() if home is not None}
     for name, own in homes.items():
         if not re.match(_PROSE, name):
-            found -= {home for home in _parents(name) if home != own}
+            found -= {home for home in parents(name) if home != own}
     return sorted(found)
-
-
-def _parents(name: str) -> list[str]:
-    return ["", *(name[: slash.end()] for slash in re.finditer("/", name))]
 
 
 def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
@@ -175,26 +185,25 @@ def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
     if others := sorted(set(loose) - {match[0] for match in files or archives}):
         more = f" and {len(others) - 8:,} more" * (len(others) > 8)
         work.note(f"{folder.origin}: skipped {', '.join(others[:8])}{more}: not an ending of arrays or tables")
-    if (dataset := relational.read(work, _database_tables(work, folder, files, homes))) is not None:
+    members = [_Member(own[1], own[2].lower(), _role_of_file(own[0]), folder.files[own[0]]) for own in files]
+    for home in homes:
+        stem = re.sub(r"(?i)(\.parquet|\.csv)?/$", "", home)
+        members.append(_Member(stem, "", _role_of_stem(stem), folder.under(home)))
+    if _may_be_database(work, members) and (dataset := relational.read(work, {m.stem: m.table(work) for m in members})):
         return dataset
     if len(files or archives) == 1 and not homes and depth < limits.NESTING:
         return _read_file(work, folder.files[(files or archives)[0][0]], depth + 1)
-    return read_bundle(work, folder.origin, _loose_items(work, folder, files, homes))
+    return read_bundle(work, folder.origin, _loose_items(work, folder.origin, members))
 
 
-def _database_tables(work: Work, folder: Folder, files: list[re.Match[str]], homes: list[str]) -> dict[str, Sheet]:
-    """By name, if the folder has only tables, and neither their names nor the options say that they are a graph's."""
-    stems = [*(match[1] for match in files), *(re.sub(r"(?i)(\.parquet|\.csv)?/$", "", home) for home in homes)]
-    are_tables = all((match[2] or match[3]).lower() in ("parquet", "pq", "csv", "tsv") for match in files)
+def _may_be_database(work: Work, members: list[_Member]) -> bool:
+    """Whether they are all tables, and neither their names nor the options say that they are a graph's."""
+    stems = {own.stem for own in members}
+    are_tables = all(own.ending in ("", "parquet", "pq", "csv", "tsv") for own in members)
     is_graph = any(_role_of_stem(stem) or "/" in stem for stem in stems)
     is_said = work.name or work.keys or work.columns.keys() - relational.ROLES or work.node_types is not None
-    if not are_tables or is_graph or is_said or len(set(stems)) < len(stems):
-        return {}
-    if len(stems) < 2 and not work.state.node_types.keys() & stems:
-        return {}
-    sheets = [open_table(folder.files[match[0]]) for match in files]
-    sheets += [read_parts(work, folder.under(home), open_table) for home in homes]
-    return dict(zip(stems, sheets, strict=True))
+    are_related = len(stems) > 1 or bool(work.state.node_types.keys() & stems)
+    return are_tables and are_related and len(stems) == len(members) and not (is_graph or is_said)
 
 
 def _read_layout(work: Work, folder: Folder, layout: Layout, prefix: str) -> Dataset:
@@ -207,66 +216,46 @@ def _read_layout(work: Work, folder: Folder, layout: Layout, prefix: str) -> Dat
     return dataset
 
 
-def _split_edges(folder: Folder, files: list[re.Match[str]]) -> Sheet | None:
-    """train.txt, valid.txt and test.txt as one table, if they hold edges and no other file does."""
-    roles = {match[0]: _role_of_file(match[0]) for match in files}
-    names = [match[0] for role in SPLITS for match in files if roles[match[0]] == role and match[3]]
-    if "edge_index" in roles.values() or len(names) < 2:
-        return None
+def _split_edges(origin: str, members: list[_Member]) -> Sheet | None:
+    """train.txt, valid.txt and test.txt as one table, if they hold edges and no other file does. Takes them out."""
+    found = [own for role in SPLITS for own in members if own.role == role and re.fullmatch(_TABLE_ENDINGS, own.ending)]
+    parts: list[Any] = [(own.content, {"split": str(own.role).removesuffix("_idx")}) for own in found]
     open_part = partial(open_table, header=False)
-    first = open_part(folder.files[names[0]])
-    if len(first.kinds) < 2 or not looks_like_edges(first):
+    has_edges = any(own.role == "edge_index" for own in members)
+    if has_edges or len(parts) < 2 or not looks_like_edges(open_part(parts[0][0])):
         return None
-    files[:] = [match for match in files if match[0] not in names]
-    parts = [(folder.files[name], {"split": str(roles[name]).removesuffix("_idx")}) for name in names]
-    sheet = PartsSheet(folder.origin, parts, open_part)
+    members[:] = [own for own in members if own not in found]
+    sheet = PartsSheet(origin, parts, open_part)
     sheet.address, sheet.declared.is_benchmark = None, True
     return sheet
 
 
-def _loose_items(work: Work, folder: Folder, files: list[re.Match[str]], homes: list[str]) -> dict[str, Item]:
+def _loose_items(work: Work, origin: str, members: list[_Member]) -> dict[str, Item]:
     """Arrays are taken under any name. Text files and folders of parts need one that says what they hold."""
-    items: dict[str, Item] = {}
-    chosen, described = set(work.keys.values()), {entry.source for entry in work.described}
-
-    def add(name: str, item: Item) -> None:
-        if name in items:
-            raise InvalidInputError(
-                f"{folder.origin}: two files hold {name}; name them with `source['edges']` and `source['features']`"
-            )
-        items[name] = item
-
-    def taken_as(stem: str, role: str | None, origin: str) -> str | None:
-        if stem not in chosen and (role is None or "/" in stem):
-            if work.address_of(origin) not in described:
-                work.note(f"skipped {origin}: its name does not say what it holds; `keys={ {'NAME': stem} }` takes it")
-            return None
-        return stem if stem in chosen else role
-
-    if (edges := _split_edges(folder, files)) is not None:
-        add("edge_index", edges)
-    for home in homes:
-        stem = re.sub(r"(?i)(\.parquet|\.csv)?/$", "", home)
-        if name := taken_as(stem, _role_of_stem(stem), f"{folder.origin}/{home[:-1]}"):
-            add(name, read_parts(work, folder.under(home), open_table))
-    roles = [_role_of_file(match[0]) for match in files]
-    for match, role in zip(files, roles, strict=True):
-        file, stem = folder.files[match[0]], name_of_file(match[1])
-        if match[3]:
-            if (stem := taken_as(stem, role, file.origin) or "") == "":
-                continue
-        elif "/" not in stem and stem not in chosen and roles.count(role) == 1 and role in ("x", "y", "edge_index"):
-            is_array_of_nodes = stem.lower() == "nodes" and match[2].lower() not in ("parquet", "pq")
-            stem = stem if is_array_of_nodes else role
-        content = open_file(file)
+    items: dict[str, Item] = {} if (edges := _split_edges(origin, members)) is None else {"edge_index": edges}
+    roles = [own.role for own in members]
+    for stem, ending, role, source in members:
+        name = name_of_file(stem)
+        is_kept = name in work.keys.values()
+        if re.fullmatch(_ARRAY_ENDINGS, ending):
+            is_kept |= "/" in name or roles.count(role) > 1 or role not in ("x", "y", "edge_index")
+            is_kept |= name.lower() == "nodes" and ending not in ("parquet", "pq")  # which may as well be their ids
+        elif not is_kept and (role is None or "/" in name):
+            if work.address_of(source.origin) not in [entry.source for entry in work.described]:
+                cure = f"`keys={ {'NAME': name} }` takes it"
+                work.note(f"skipped {source.origin}: its name does not say what it holds; {cure}")
+            continue
+        content = open_file(source) if isinstance(source, File) else {"": read_parts(work, source, open_table)}
         if isinstance(content, Folder):
-            raise InvalidInputError(f"{file.origin} is an archive of files, not of arrays")
+            raise InvalidInputError(f"{source.origin} is an archive of files, not of arrays")
         for key, item in content.items():
-            add(stem if len(content) == 1 or not key else key, item)
+            if (key := key if key and len(content) > 1 else name if is_kept else str(role)) in items:
+                raise InvalidInputError(f"{origin}: two files hold {key}; {_NAME_THEM}")
+            items[key] = item
     if not items:
         raise InvalidInputError(
-            f"{folder.origin} holds no dataset in a known layout, and no arrays or tables whose names say what they "
-            "hold; name them with `source['edges']` and `source['features']`, or in a `schema=`"
+            f"{origin} holds no dataset in a known layout, and no arrays or tables whose names say what they hold; "
+            f"{_NAME_THEM}, or in a `schema=`"
         )
     return items
 

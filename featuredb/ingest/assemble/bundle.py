@@ -45,13 +45,9 @@ def _by_role(work: Work, origin: str, items: dict[str, Item]) -> dict[str, Item]
         items["edge_index"] = transposed.transposed()
         del items["adj_t"]
 
-    rivals = defaultdict(list)
-    for key in items:
-        rivals[role_of(key)].append(key)
-    for role, keys in rivals.items():
-        if role is None or role in SPLITS:
-            continue
-        items[role] = items.pop(_chosen(origin, role, keys))
+    for role in dict.fromkeys(map(role_of, items)):
+        if role is not None and role not in SPLITS:
+            items[role] = items.pop(_chosen(origin, role, [key for key in items if role_of(key) == role]))
     return items
 
 
@@ -72,7 +68,6 @@ def _take_splits(work: Work, dataset: Dataset, origin: str, node_type: str, item
             if "mask" in key.lower() or (isinstance(item, LazyArray) and item.dtype == bool):
                 dataset.masks[work.name or table_name(node_type, role)] = mask = as_rows(work, item)
                 dataset.tables |= {table_name(node_type, key): mask} if key in ALL_MASKS else {}
-                dataset.needs_source = True
             else:
                 items[role] = item
 
@@ -157,7 +152,7 @@ def read_bundle(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
     _take_splits(work, dataset, origin, "", plain)
     if core := {role: plain.pop(role) for role in ROLES if role in plain}:
         add_by_role(work, dataset, core)
-    dataset.needs_source |= bool(plain or groups or "num_nodes" in items)
+    dataset.needs_source |= bool(plain or groups or dataset.masks or "num_nodes" in items)
     for name, edges in dataset.graphs.items():
         count = dataset.counts.get(edges.src_type)
         leaves = [key for key, item in plain.items() if _is_edge_feature(work, key, item, edges, count)]

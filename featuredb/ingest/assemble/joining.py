@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -268,10 +267,8 @@ def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[I
         columns = labels.coded(work, dataset, RELATION_NAMES, [part.values["edge_type"] for part in named], keeps)
         for part, column in zip(named, columns, strict=True):
             part.values["edge_type"] = column
-    graphs = defaultdict(list)
-    for part in parts:
-        graphs[part.name].append(part)
-    for name, own in graphs.items():
+    for name in dict.fromkeys(part.name for part in parts):
+        own = [part for part in parts if part.name == name]
         for part in own:
             if part.values.keys() != own[0].values.keys():
                 odd = ", ".join(sorted(part.values.keys() ^ own[0].values.keys()))

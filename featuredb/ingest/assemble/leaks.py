@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ...errors import InvalidInputError
-from ...storage.meanings import CATEGORIES, ENCODED_TEXT, ITEM, LABELS, NODE, TASK
+from ...storage.meanings import CATEGORIES, ENCODED_TEXT, ITEM, LABELS, NODE, TASK, Meaning
 from ...storage.names import MASKS, SPLITS, leaf_of, plain_name, prefix_of, table_name
 from ..base.bitmap import Bitmap
 from ..base.lazy import INT64, LazyArray, chained, converted, filled, gathered, span, together
@@ -142,9 +142,8 @@ def _refuse_label_in_features(work: Work, dataset: Dataset, node_type: str, leaf
         sum(map(len, _compared(x, y, True)))
 
 
-def _refuse_task_labels_among_nodes(work: Work, dataset: Dataset) -> None:
+def _refuse_task_labels_among_nodes(work: Work, dataset: Dataset, known: dict[str, Meaning]) -> None:
     """Any of a node's tables is in every split's batches."""
-    known = {name: table.meaning for name, table in work.state.tables.items()} | dataset.meanings
     for name, meaning in known.items():
         if (meaning.per, meaning.role) != (ITEM, LABELS) or known[meaning.owner].role != TASK:
             continue
@@ -157,11 +156,11 @@ def _refuse_task_labels_among_nodes(work: Work, dataset: Dataset) -> None:
 
 
 def refuse_leaks(work: Work, dataset: Dataset) -> None:
-    _refuse_task_labels_among_nodes(work, dataset)
+    known = {name: table.meaning for name, table in work.state.tables.items()} | dataset.meanings
+    _refuse_task_labels_among_nodes(work, dataset, known)
     for node_type in {prefix_of(name) for name in [*dataset.tables, *dataset.updates]}:
         _refuse_overlap(work, dataset, node_type)
         _refuse_label_in_features(work, dataset, node_type, "x")
-        known = {name: table.meaning for name, table in work.state.tables.items()} | dataset.meanings
         for name, meaning in known.items():
             if meaning.role in (CATEGORIES, ENCODED_TEXT) and meaning.owner == node_type:
                 _refuse_label_in_features(work, dataset, node_type, leaf_of(name))

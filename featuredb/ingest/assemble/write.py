@@ -31,10 +31,8 @@ def _streamed(work: Work, name: str, rows: LazyArray, codec: str | None = None) 
     """For a codec, sparse rows stay so."""
     if len(rows) == 0:
         yield np.empty(rows.shape, rows.dtype)
-    with work.bar(name, len(rows) * rows.row_bytes) as bar:
-        for chunk in rows.entries() if codec and rows.entries else rows.chunks():
-            yield chunk
-            bar.update(len(chunk) * rows.row_bytes)
+    chunks: Any = rows.entries() if codec and rows.entries else rows.chunks()
+    yield from work.tracked(chunks, name, len(rows) * rows.row_bytes, lambda chunk: len(chunk) * rows.row_bytes)
 
 
 def _put(work: Work, tx: Transaction, name: str, rows: LazyArray, storage: Storage | None) -> None:
@@ -45,15 +43,15 @@ def _put(work: Work, tx: Transaction, name: str, rows: LazyArray, storage: Stora
 
 
 def _attachable(work: Work, tables: dict[str, LazyArray]) -> set[str]:
-    for name, rows in tables.items():
-        if is_main_features(work, name) and rows.attachment is None:
+    """The features, and any other matrix of floats that can be."""
+    names = {name for name, rows in tables.items() if rows.attachment and is_float_matrix(name, rows)}
+    for name in filter(partial(is_main_features, work), tables):
+        if tables[name].attachment is None:
             raise InvalidInputError(
-                f"cannot attach {rows.origin}: only uncompressed little-endian rows in C order can be used in place, "
-                "without conversion; leave out `attach=True` to copy them"
+                f"cannot attach {tables[name].origin}: only uncompressed little-endian rows in C order can be used in "
+                "place, without conversion; leave out `attach=True` to copy them"
             )
-    names = {
-        n for n, rows in tables.items() if rows.attachment and (is_main_features(work, n) or is_float_matrix(n, rows))
-    }
+        names.add(name)
     if not names:
         raise InvalidInputError("`attach=True` found no features to use in place")
     return names

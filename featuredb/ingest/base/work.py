@@ -30,8 +30,6 @@ T = TypeVar("T")
 
 @dataclass
 class Work(ImportOptions):
-    """Leaving the `with` block closes the archives that were opened."""
-
     db: Database
     scratch_folder: Path
     described: list[Any] = field(default_factory=list)  # the schema's entries that no table has matched yet
@@ -43,13 +41,7 @@ class Work(ImportOptions):
     url_files: dict[str, UrlPath] = field(default_factory=dict)  # by origin
     url_folders: dict[str, UrlPath] = field(default_factory=dict)
     last_checks: list[Callable[[], None]] = field(default_factory=list)  # which may raise before the commit
-    resources: ExitStack = field(default_factory=ExitStack)
-
-    def __enter__(self) -> Work:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.resources.close()
+    resources: ExitStack = field(default_factory=ExitStack)  # the archives that were opened
 
     @property
     def state(self) -> State:

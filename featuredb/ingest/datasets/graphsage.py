@@ -107,12 +107,10 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
     ends: dict[str | int, int] = dict([*row_of.items(), *enumerate(listed)])
     if any(isinstance(name, int) and name != position for position, (name, _) in enumerate(nodes)):
         work.note(f"{graph.origin}: read the ends of links as positions in the node list, as networkx 1 writes them")
-    links = work.spill()
     with _batches(graph, "links.item") as entries:
-        for batch in entries:
-            pairs = np.array([(ends[link["source"]], ends[link["target"]]) for link in batch], INT64)
-            links.append(pairs[(roles[pairs] != _UNMARKED).all(axis=1)])
-    edges = dataset.add_graph("graph", links.rows(graph.origin, INT64, (2,)))
+        links = (np.array([(ends[link["source"]], ends[link["target"]]) for link in own], INT64) for own in entries)
+        kept = (pairs[(roles[pairs] != _UNMARKED).all(axis=1)] for pairs in links)
+        edges = dataset.add_graph("graph", work.spilled(kept, graph.origin, INT64, 2))
     if not len(edges.pairs):
         raise InvalidInputError(f"{graph.origin} has no links")
     with _batches(graph, "directed") as entries:

@@ -51,26 +51,24 @@ def _read_nodes(work: Work, file: File) -> tuple[np.ndarray, dict[int, Spill]]:
     features: dict[int, Spill] = defaultdict(work.spill)
     widths: dict[int, int] = {}
     count = 0
-    with work.bar(file.origin, file.known_size) as bar:
-        for first, block in blocks(file):
-            fault = f"{file.origin}, from line {first}: expected id, name, type and features, with ids from 0 on"
-            with blaming(fault):
-                rows = pa.array([line + "\t" for line in block.split("\n") if line], pa.string())
-                cells = pc.split_pattern(rows, "\t")
-                ids, kinds = (pc.list_element(cells, column).cast(pa.int64()).to_numpy() for column in (0, 2))
-                if (ids != np.arange(count, count + len(ids))).any():
-                    raise ValueError("an id is out of order")
-                for kind in np.unique(kinds).tolist():
-                    texts = pc.list_element(cells, 3).filter(pa.array(kinds == kind))
-                    values = pc.split_pattern(texts, ",")
-                    lengths = np.where(pc.equal(texts, ""), 0, pc.list_value_length(values))
-                    if (lengths != widths.setdefault(kind, lengths[0])).any():
-                        raise ValueError(f"nodes of type {kind} differ in their number of features")
-                    if lengths[0]:
-                        features[kind].append(values.flatten().cast(pa.float32()).to_numpy().reshape(len(texts), -1))
-            types.append(kinds)
-            count += len(ids)
-            bar.update(len(block))
+    for first, block in work.tracked(blocks(file), file.origin, file.known_size, lambda own: len(own[1])):
+        fault = f"{file.origin}, from line {first}: expected id, name, type and features, with ids from 0 on"
+        with blaming(fault):
+            rows = pa.array([line + "\t" for line in block.split("\n") if line], pa.string())
+            cells = pc.split_pattern(rows, "\t")
+            ids, kinds = (pc.list_element(cells, column).cast(pa.int64()).to_numpy() for column in (0, 2))
+            if (ids != np.arange(count, count + len(ids))).any():
+                raise ValueError("an id is out of order")
+            for kind in np.unique(kinds).tolist():
+                texts = pc.list_element(cells, 3).filter(pa.array(kinds == kind))
+                values = pc.split_pattern(texts, ",")
+                lengths = np.where(pc.equal(texts, ""), 0, pc.list_value_length(values))
+                if (lengths != widths.setdefault(kind, lengths[0])).any():
+                    raise ValueError(f"nodes of type {kind} differ in their number of features")
+                if lengths[0]:
+                    features[kind].append(values.flatten().cast(pa.float32()).to_numpy().reshape(len(texts), -1))
+        types.append(kinds)
+        count += len(ids)
     return np.concatenate(types), features
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ..assemble.dataset import Dataset, edge_pairs
 from ..assemble.tables import as_rows
 from ..base import limits
 from ..base.faults import blaming
-from ..base.lazy import LazyArray, in_memory, integers, is_storable, together
+from ..base.lazy import LazyArray, in_memory, integers, is_storable, zipped
 from ..base.work import Work
 from ..formats.detect import Item
 from ..formats.lines import blocks, lines
@@ -141,10 +142,8 @@ def _add_links(work: Work, dataset: Dataset, split: str, arrays: Mapping[str, It
 
 
 def _interleaved(even: LazyArray, odd: LazyArray) -> LazyArray:
-    def read() -> Iterator[np.ndarray]:
-        return (np.stack(chunks, axis=1).reshape(-1, *even.shape[1:]) for chunks in together(even, odd))
-
-    return LazyArray(even.origin, (2 * len(even), *even.shape[1:]), even.dtype, read, lambda row: even.where(row // 2))
+    rows = zipped(lambda *chunks: np.stack(chunks, axis=1).reshape(-1, *even.shape[1:]), even, odd)
+    return replace(rows, shape=(2 * len(even), *even.shape[1:]), locate=lambda row: even.where(row // 2))
 
 
 def read(work: Work, folder: Folder, prefix: str) -> Dataset:

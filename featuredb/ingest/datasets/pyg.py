@@ -10,9 +10,9 @@ from typing import Any
 from ...errors import InvalidInputError
 from ...storage import meanings
 from ...storage.meanings import EDGE, ITEM, NODE, NOTHING, Meaning
-from ...storage.names import GRAPH, MASKS, SPLITS, table_name
+from ...storage.names import GRAPH, MASKS, SPLITS, ends_in_name, table_name
 from ..assemble import labels
-from ..assemble.dataset import Dataset, edge_pairs
+from ..assemble.dataset import Dataset, edge_index, edge_pairs
 from ..assemble.joining import Parts, assemble
 from ..assemble.parts import EdgePart
 from ..assemble.repeats import digest_of
@@ -33,7 +33,8 @@ class _PygReader:
     def __init__(self, work: Work, source: PygArrays) -> None:
         self._work, self._source, self._origin = work, source, source.origin
         self.dataset = Dataset(needs_source=True, is_as_given=True)
-        self._used_keys: set[str] = set()
+        self.unused_keys = set(work.keys.values())
+        self._is_temporal = any(kind.__name__ == "TemporalData" for kind in type(source.data).__mro__)
 
     def _arrays(self, store: Any, prefix: str) -> Arrays:
         """By attribute, after `keys=`."""
@@ -50,7 +51,7 @@ class _PygReader:
             attr = key.removeprefix(f"{prefix}/")
             if attr in found and key == table_name(prefix, attr):
                 found["edge_index" if name == GRAPH else name.rpartition("/")[2]] = found.pop(attr)
-                self._used_keys.add(key)
+                self.unused_keys.discard(key)
         return found
 
     def _add(self, name: str, item: LazyArray | Sparse, meaning: Meaning) -> None:
@@ -59,6 +60,10 @@ class _PygReader:
 
     def _add_graph(self, name: str, arrays: Arrays) -> None:
         """Takes the edges out of `arrays`."""
+        if self._is_temporal:  # every row is an event
+            if not {"src", "dst"} <= arrays.keys():
+                raise InvalidInputError(f"{self._origin} lacks src or dst")
+            arrays["edge_index"] = edge_index(paired(*(as_rows(self._work, arrays.pop(end)) for end in ("src", "dst"))))
         edges = arrays.pop("edge_index", None)
         if edges is None and isinstance(arrays.get("adj_t"), Sparse):
             edges = arrays.pop("adj_t").transposed()
@@ -85,7 +90,8 @@ class _PygReader:
         """The store calls the edges' weights `weight`, and a batch calls that `edge_weight` again."""
         leaf = "weight" if attr == "edge_weight" and "weight" not in arrays else attr
         self.dataset.graphs[graph].features[leaf] = as_rows(self._work, arrays[attr])
-        self.dataset.meanings[f"{graph}/{leaf}"] = Meaning(EDGE, graph, attribute=attr * (leaf == attr))
+        role = meanings.TIME if self._is_temporal and attr == "t" else ""
+        self.dataset.meanings[f"{graph}/{leaf}"] = Meaning(EDGE, graph, role=role, attribute=attr * (leaf == attr))
 
     def _add_node_table(self, node_type: str, attr: str, item: LazyArray | Sparse) -> None:
         name, rows = table_name(node_type, attr), as_rows(self._work, item)
@@ -118,69 +124,42 @@ class _PygReader:
             meaning = Meaning(NOTHING if is_graph_level else meanings.UNKNOWN, is_declared=True)
         self._add(table_name(prefix, attr), item, meaning)
 
-    def _later_pairs(self, key: Any, prefix: str) -> Arrays:
-        """The pairs to predict of RandomLinkSplit's other two results."""
-        found: Arrays = {}
-        for split, other in zip(_LATER_SPLITS, self._source.later, strict=False):
-            arrays = self._arrays(other if key is None else other[key], prefix)
-            found |= {split + attr: rows for attr, rows in arrays.items() if _SUPERVISION.fullmatch(attr)}
-        return found
-
-    def _count(self, node_type: str, store: Any, arrays: Arrays) -> None:
+    def _count(self, node_type: str, store: Any, arrays: Arrays) -> int | None:
+        if "num_nodes" in store:
+            return store.num_nodes
+        if "x" in arrays:
+            return len(arrays["x"])
+        if not node_type and self._work.num_nodes is not None:
+            return self._work.num_nodes
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that it had to go by the edges
-            count = arrays["x"].shape[0] if "x" in arrays and "num_nodes" not in store else store.num_nodes
-        if count is not None:
+            count = store.num_nodes
+        lengths = [len(item) for attr, item in arrays.items() if attr not in SPLITS and node_type]
+        return max(lengths, default=None) if count is None else count
+
+    def add_store(self, store: Any, prefix: str, node_type: str | None, graph: str | None) -> None:
+        """One of PyG's stores, which is about those nodes, that graph, both or neither."""
+        arrays = self._arrays(store, prefix)
+        if node_type is not None and (count := self._count(node_type, store, arrays)) is not None:
             self.dataset.counts[node_type] = int(count)
+        if graph is not None:
+            for split, other in zip(_LATER_SPLITS, self._source.later, strict=False):
+                later = self._arrays(other[store._key] if prefix else other, prefix)
+                arrays |= {split + attr: rows for attr, rows in later.items() if _SUPERVISION.fullmatch(attr)}
+            self._add_graph(graph, arrays)
+            self._add_pairs(prefix, arrays, ends_in_name(graph))
+        self._add_tables(prefix, arrays, node_type, graph)
 
-    def homogeneous(self, data: Any) -> None:
-        arrays = self._arrays(data, "") | self._later_pairs(None, "")
-        self._count("", data.stores[0], arrays)
-        if self._work.num_nodes is not None and "x" not in arrays and "num_nodes" not in data:
-            self.dataset.counts[""] = self._work.num_nodes
-        self._add_graph(GRAPH, arrays)
-        self._add_pairs("", arrays, ("", ""))
-        self._add_tables("", arrays, "", GRAPH)
-
-    def heterogeneous(self, data: Any) -> None:
+    def add_all(self, data: Any) -> None:
+        if not hasattr(data, "_global_store"):
+            return self.add_store(data.stores[0], "", None if self._is_temporal else "", GRAPH)
         typed = {type_name(self._work, key): data[key] for key in (*data.node_types, *data.edge_types)}
         if len(typed) < len(data.node_types) + len(data.edge_types):
             raise InvalidInputError(f"{self._origin}: two of its types would be stored under one name; rename one")
-        self.dataset.order = [type_name(self._work, key) for key in data.node_types]
+        self.dataset.order = list(typed)[: len(data.node_types)]
         for name, store in typed.items():
-            arrays = self._arrays(store, name)
-            if isinstance(store._key, tuple):
-                self._edge_store(name, arrays | self._later_pairs(store._key, name))
-                continue
-            self._count(name, store, arrays)
-            lengths = [len(item) for attr, item in arrays.items() if attr not in SPLITS]
-            if lengths:
-                self.dataset.counts.setdefault(name, max(lengths))
-            self._add_tables(name, arrays, name, None)
-        self._add_tables("", self._arrays(data._global_store, ""), None, None)
-
-    def _edge_store(self, name: str, arrays: Arrays) -> None:
-        self._add_graph(name, arrays)
-        src, _, dst = name.split("/")
-        self._add_pairs(name, arrays, (src, dst))
-        self._add_tables(name, arrays, None, name)
-
-    def temporal(self, data: Any) -> None:
-        """Every row is an event."""
-        arrays = self._arrays(data.stores[0], "")
-        if not {"src", "dst"} <= arrays.keys():
-            raise InvalidInputError(f"{self._origin} lacks src or dst")
-        ends = [as_rows(self._work, arrays.pop(end)) for end in ("src", "dst")]
-        self.dataset.add_graph(GRAPH, paired(*ends))
-        self._add_tables("", arrays, None, GRAPH)
-        if "t" in self.dataset.graphs[GRAPH].features:
-            self.dataset.meanings[f"{GRAPH}/t"] = Meaning(EDGE, GRAPH, role=meanings.TIME, attribute="t")
-
-    def check_keys(self) -> None:
-        if unused := sorted(set(self._work.keys.values()) - self._used_keys):
-            raise InvalidInputError(
-                f"{self._origin} has no array {unused[0]!r}; it has {', '.join(list(self._source)[:30])}"
-            )
+            self.add_store(store, name, *((None, name) if "/" in name else (name, None)))
+        return self.add_store(data._global_store, "", None, None)
 
 
 def _appended(work: Work, given: Dataset, origin: str) -> Dataset:
@@ -200,14 +179,10 @@ def _appended(work: Work, given: Dataset, origin: str) -> Dataset:
 def read(work: Work, source: PygArrays) -> Dataset:
     if work.name is not None:
         raise InvalidInputError(ONE_ARRAY)
-    reading, data = _PygReader(work, source), source.data
-    if hasattr(data, "edge_types") and hasattr(data, "_global_store"):
-        reading.heterogeneous(data)
-    elif any(kind.__name__ == "TemporalData" for kind in type(data).__mro__):
-        reading.temporal(data)
-    else:
-        reading.homogeneous(data)
-    reading.check_keys()
+    reading = _PygReader(work, source)
+    reading.add_all(source.data)
+    if unused := sorted(reading.unused_keys):
+        raise InvalidInputError(f"{source.origin} has no array {unused[0]!r}; it has {', '.join(list(source)[:30])}")
     if source.later:
         work.note(f"{source.origin} is a split of links: stored the training graph, and each part's pairs to predict")
     if work.append:

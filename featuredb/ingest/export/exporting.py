@@ -70,13 +70,11 @@ def export_data(
         scratch_folder.mkdir(parents=True, exist_ok=True)
     else:
         scratch_folder = Path(store.root if os.access(store.root, os.W_OK) else tempfile.gettempdir())
-    with Work(featuredb.open(store.root), scratch_folder, replace=replace, progress=progress) as work:
-        if is_parquet:
-            from .parquet import write_parquet  # loads pyarrow
+    work = Work(featuredb.open(store.root), scratch_folder, replace=replace, progress=progress)
+    if is_parquet:
+        from .parquet import write_parquet  # loads pyarrow
 
-            assert isinstance(source, featuredb.Snapshot)
-            write_parquet(work, source, path, None if names is None else wanted)
-            written = [path]
-        else:
-            written = write_folder(work, part, path, wanted, whole)
+        assert isinstance(source, featuredb.Snapshot)
+        write_parquet(work, source, path, None if names is None else wanted)
+    written = [path] if is_parquet else write_folder(work, part, path, wanted, whole)
     return [own if isinstance(own, Path) else str(own) for own in written]
