@@ -111,7 +111,11 @@ def test_values_alone_make_no_triples(load, refused, save, text):
 
 @pytest.mark.parametrize(
     "text",
-    ["u1,knows,u2\nu2,knows,u3\nu3,knows,u4\n", "/m/1,/film/by,/m/7\n/m/2,/film/with,/m/8\n/m/3,/film/by,/m/9\n"],
+    [
+        "u1,knows,u2\nu2,knows,u3\nu3,knows,u4\n",
+        "Q1,P27,Q30\nQ2,P19,Q64\nQ3,P27,Q31\n",
+        "/m/1,/film/by,/m/7\n/m/2,/film/with,/m/8\n/m/3,/film/by,/m/9\n",
+    ],
 )
 def test_triples_that_need_no_flag(load, save, text):
     assert load({"edges": save("e.csv", text)}).edges() == [tuple(row.split(",")[::2]) for row in text.split()]

@@ -219,6 +219,7 @@ def test_zones_and_times_of_day(load, refused, save):
     morning, evening = dt.datetime(2025, 5, 13, 9), dt.datetime(2025, 5, 13, 17, 30)
     for clocks in [("09:00:00", "17:30:00"), ("9:00 AM", "5:30 PM")]:
         assert times("src,dst,Date,Time\n" + "".join(f"0,1,2025-05-13,{c}\n" for c in clocks)) == [morning, evening]
+    refused(save("e.csv", "src,dst,a,b\n0,1,2025-05-13,2025-05-14\n"), "time is 2 columns", columns={"time": "a,b"})
     zoned = "src,dst,time\n0,1,13/05/2025 11:00 {}\n"
     assert times(zoned.format("+0200"), date_format="%d/%m/%Y %H:%M %z") == [morning]
     refused(save("e.csv", zoned.format("EST")), "only UTC has a name", date_format="%d/%m/%Y %H:%M %Z")

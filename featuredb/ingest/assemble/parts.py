@@ -129,13 +129,14 @@ def _precision(roles: Roles, columns: list[int]) -> np.dtype:
 def _pick_values(roles: Roles, leaf: str, columns: list[int], is_the_time: bool, may_skip: bool) -> Pick:
     """For a table of numbers or dates other than the nodes' features and labels."""
     sheet, is_needed = roles.sheet, is_the_time or leaf == "weight"
-    if is_the_time and len(columns) <= 2 and sheet.kinds[columns[0]] == "time":  # a date, and its time of day
+    are_dates = [sheet.kinds[column] == "time" for column in columns]
+    if is_the_time and are_dates in ([True], [True, False]):  # a date, and its time of day
         return Pick(columns, Cells.instants, INT64, lambda rows: rows.map(lambda c: c.sum(1).view(DATES), DATES, ()))
     if is_needed and len(columns) > 1:
         raise roles.ask(f"{leaf} is {len(columns)} columns, where one is needed")
 
     def finish(values: LazyArray) -> LazyArray:
-        if all(sheet.kinds[column] == "time" for column in columns):
+        if all(are_dates):
             values = values.map(lambda chunk: chunk.view(DATES), DATES)
         elif is_the_time:
             values = converted(values, INT64 if values.are_whole() else FLOAT64)

@@ -17,7 +17,7 @@ from ..sources.files import File, Folder, open_place, open_tar, open_zip
 from .arrow import is_frame, read_frame, read_parquet
 from .lines import blocks, is_text
 from .matrices import read_matlab, read_matrix_market
-from .networkx import DictionarySheet, has_dictionaries
+from .networkx import has_dictionaries, read_dictionaries
 from .npy import read_npy, read_npz, read_raw, read_safetensors
 from .objects import flatten, read_pt
 from .parts import read_parts
@@ -57,7 +57,7 @@ def _open_text(file: File, header: bool | None) -> Sheet:
             raise InvalidInputError(f"{file.origin} is {name}, which is not read here; {cure}")
     if re.search(r"(?i)\.adjlist(\.\w+)?$", file.origin):
         raise InvalidInputError(f"{file.origin} is an adjacency list; {_VIA_NETWORKX.format('adjlist')}")
-    return DictionarySheet(file) if has_dictionaries(head) else TextSheet(file, header=header)
+    return read_dictionaries(file) if has_dictionaries(head) else TextSheet(file, header=header)
 
 
 def open_file(file: File, header: bool | None = None) -> Mapping[str, Item] | Folder:

@@ -16,6 +16,7 @@ from .types import propose_types, refuse_mixed_types
 
 _ID_KINDS = ("int", "text")
 _RESOURCE = re.compile(r"[/_]\w.*|<?https?://.*")  # as Freebase, WordNet and RDF spell a relation
+_ENTITY, _PROPERTY = re.compile(r"q\d+"), re.compile(r"p\d+")  # Wikidata's, in lower case
 _DISTINCT_PAIRS = 4  # of the ids 0 and 1, so that a longer list of them would repeat an edge
 _MATRIX_COLUMNS = 6  # from here on, any square table is as likely a matrix as a list
 _NAME_ENDS = saying(src="NAME", dst="NAME")
@@ -58,9 +59,12 @@ def _is_triple(roles: Roles) -> bool | None:
         return None if first & last else False
     if middle & (first | last):  # it names nodes, so it holds no relations
         return None if last & (first | middle) else False
-    # Shared names alone settle nothing: so would (user, item, referrer) have them.
+    is_wikidata = all(map(_ENTITY.fullmatch, first | last)) and all(map(_PROPERTY.fullmatch, middle))
+    if is_wikidata or all(map(_RESOURCE.fullmatch, first | middle | last)):
+        return True
+    # Shared names alone settle nothing, since (user, item, referrer) has them too.
     is_marked = len(middle) == 1 or roles.sheet.declared.is_benchmark or all(map(_RESOURCE.fullmatch, middle))
-    return (is_marked and bool(first & last)) or all(map(_RESOURCE.fullmatch, first | middle | last)) or None
+    return True if is_marked and first & last else None
 
 
 def _are_times(cells: list[str]) -> bool:
