@@ -70,7 +70,7 @@ def _role_of_file(name: str) -> str | None:
     return found and (_ROLE_ENDINGS.get(found[2].lower()) or _role_of_stem(found[1]))
 
 
-class _Member(NamedTuple):
+class _FolderEntry(NamedTuple):
     """A data file in a folder; or a folder of one table's parts, which has no ending."""
 
     stem: str
@@ -185,25 +185,25 @@ def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
     if others := sorted(set(loose) - {match[0] for match in files or archives}):
         more = f" and {len(others) - 8:,} more" * (len(others) > 8)
         work.note(f"{folder.origin}: skipped {', '.join(others[:8])}{more}: not an ending of arrays or tables")
-    members = [_Member(own[1], own[2].lower(), _role_of_file(own[0]), folder.files[own[0]]) for own in files]
+    entries = [_FolderEntry(own[1], own[2].lower(), _role_of_file(own[0]), folder.files[own[0]]) for own in files]
     for home in homes:
         stem = re.sub(r"(?i)(\.parquet|\.csv)?/$", "", home)
-        members.append(_Member(stem, "", _role_of_stem(stem), folder.under(home)))
-    if _may_be_database(work, members) and (dataset := relational.read(work, {m.stem: m.table(work) for m in members})):
+        entries.append(_FolderEntry(stem, "", _role_of_stem(stem), folder.under(home)))
+    if _may_be_database(work, entries) and (dataset := relational.read(work, {e.stem: e.table(work) for e in entries})):
         return dataset
     if len(files or archives) == 1 and not homes and depth < limits.NESTING:
         return _read_file(work, folder.files[(files or archives)[0][0]], depth + 1)
-    return read_bundle(work, folder.origin, _loose_items(work, folder.origin, members))
+    return read_bundle(work, folder.origin, _loose_items(work, folder.origin, entries))
 
 
-def _may_be_database(work: Work, members: list[_Member]) -> bool:
+def _may_be_database(work: Work, entries: list[_FolderEntry]) -> bool:
     """Whether they are all tables, and neither their names nor the options say that they are a graph's."""
-    stems = {own.stem for own in members}
-    are_tables = all(own.ending in ("", "parquet", "pq", "csv", "tsv") for own in members)
+    stems = {own.stem for own in entries}
+    are_tables = all(own.ending in ("", "parquet", "pq", "csv", "tsv") for own in entries)
     is_graph = any(_role_of_stem(stem) or "/" in stem for stem in stems)
     is_said = work.name or work.keys or work.columns.keys() - relational.ROLES or work.node_types is not None
     are_related = len(stems) > 1 or bool(work.state.node_types.keys() & stems)
-    return are_tables and are_related and len(stems) == len(members) and not (is_graph or is_said)
+    return are_tables and are_related and len(stems) == len(entries) and not (is_graph or is_said)
 
 
 def _read_layout(work: Work, folder: Folder, layout: Layout, prefix: str) -> Dataset:
@@ -216,25 +216,25 @@ def _read_layout(work: Work, folder: Folder, layout: Layout, prefix: str) -> Dat
     return dataset
 
 
-def _split_edges(origin: str, members: list[_Member]) -> Sheet | None:
+def _split_edges(origin: str, entries: list[_FolderEntry]) -> Sheet | None:
     """train.txt, valid.txt and test.txt as one table, if they hold edges and no other file does. Takes them out."""
-    found = [own for role in SPLITS for own in members if own.role == role and re.fullmatch(_TABLE_ENDINGS, own.ending)]
+    found = [own for role in SPLITS for own in entries if own.role == role and re.fullmatch(_TABLE_ENDINGS, own.ending)]
     parts: list[Any] = [(own.content, {"split": str(own.role).removesuffix("_idx")}) for own in found]
     open_part = partial(open_table, header=False)
-    has_edges = any(own.role == "edge_index" for own in members)
+    has_edges = any(own.role == "edge_index" for own in entries)
     if has_edges or len(parts) < 2 or not looks_like_edges(open_part(parts[0][0])):
         return None
-    members[:] = [own for own in members if own not in found]
+    entries[:] = [own for own in entries if own not in found]
     sheet = PartsSheet(origin, parts, open_part)
     sheet.address, sheet.declared.is_benchmark = None, True
     return sheet
 
 
-def _loose_items(work: Work, origin: str, members: list[_Member]) -> dict[str, Item]:
+def _loose_items(work: Work, origin: str, entries: list[_FolderEntry]) -> dict[str, Item]:
     """Arrays are taken under any name. Text files and folders of parts need one that says what they hold."""
-    items: dict[str, Item] = {} if (edges := _split_edges(origin, members)) is None else {"edge_index": edges}
-    roles = [own.role for own in members]
-    for stem, ending, role, source in members:
+    items: dict[str, Item] = {} if (edges := _split_edges(origin, entries)) is None else {"edge_index": edges}
+    roles = [own.role for own in entries]
+    for stem, ending, role, source in entries:
         name = name_of_file(stem)
         is_kept = name in work.keys.values()
         if re.fullmatch(_ARRAY_ENDINGS, ending):
