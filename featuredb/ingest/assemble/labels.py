@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from ...errors import InvalidInputError
 from ...storage.meanings import NOTHING, VOCABULARY, Meaning
-from ...storage.names import CLASS_NAMES, plain_name, table_name
+from ...storage.names import CLASS_NAMES, table_name, vocabulary_of
 from ..base import limits
 from ..base.lazy import FLOAT32, INT64, LazyArray, converted, is_float, is_whole, stacked
 from ..base.texts import Texts, as_strings, longest
@@ -113,11 +113,6 @@ def coded(work: Work, dataset: Dataset, table: str, columns: list[Texts], keeps_
     if len(names) > len(old) or not len(old):
         dataset.tables[table] = padded_table(lambda: [names], len(names), longest(names), columns[0].origin)
     return [own.map(lambda v: pc.index_in(v, names).fill_null(-1).to_numpy().astype(INT64), INT64) for own in columns]
-
-
-def vocabulary_of(node_type: str, heading: str) -> str:
-    """The table that names the codes of a categorical column."""
-    return table_name(node_type, f"categories_{plain_name(heading)}")
 
 
 def coded_categories(

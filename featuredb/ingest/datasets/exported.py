@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 from ..._arrays import among, dtype_named
 from ...errors import InvalidInputError
 from ...storage.meanings import CATEGORIES, EDGE, GraphMeaning, Meaning
-from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, table_name
+from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, table_name, vocabulary_of
 from ..assemble.dataset import Dataset, EdgeList, edge_pairs, own_ends
 from ..assemble.idtables import add_given_ids, ids_or_nulls
 from ..assemble.joining import Parts, assemble
-from ..assemble.labels import coded_categories, vocabulary_of
+from ..assemble.labels import coded_categories
 from ..assemble.parts import EdgePart, NodePart
 from ..base import limits
 from ..base.lazy import BOOL, INT64, LazyArray, in_memory, integers, span, where_true

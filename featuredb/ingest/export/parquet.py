@@ -16,12 +16,11 @@ from ... import schema
 from ..._arrays import among
 from ...errors import InvalidInputError
 from ...storage.meanings import CATEGORIES, EDGE, ID_MAP, ITEM, NODE, SUBSETS, TASK
-from ...storage.names import CLASS_NAMES, RELATION_NAMES, leaf_of, prefix_of, table_name
+from ...storage.names import CLASS_NAMES, RELATION_NAMES, leaf_of, prefix_of, table_name, vocabulary_of
 from ...storage.records import NodeTypeRecord
 from ...storage.state import State
 from ..assemble.dataset import own_ends
 from ..assemble.idtables import ids_or_nulls
-from ..assemble.labels import vocabulary_of
 from ..base.bitmap import Bitmap
 from ..base.lazy import CHUNK_BYTES, CHUNK_ROWS, FLOAT32, INT64, converted, in_memory
 from ..base.manifest import END_ROWS, ENDS, EXPORT_KEY, Roster
