@@ -15,7 +15,7 @@ from ..errors import InvalidInputError, NotFoundError
 from ..io.kernels import partition
 from ..io.sampling import EDGE
 from . import levels, meanings, values
-from .ordering import Part, in_index_order
+from .ordering import NodeEdges, in_index_order
 from .records import GraphIndex, GraphRecord, IndexedTable, Level, Ordered, TableRecord
 from .rows import Rows
 from .scratch import Buckets, Spool
@@ -127,7 +127,7 @@ def _ordered(staging: Staging, graph: GraphRecord, level: Level, index: GraphInd
             lookup.ask(chunk.src if column.of_nodes else chunk.e_id)
     answers = {column: lookup.answers() for column, lookup in lookups.items()}
 
-    def with_columns(chunk: levels.Chunk) -> Part:
+    def with_columns(chunk: levels.Chunk) -> NodeEdges:
         edges, rows = np.zeros(len(chunk.dst), EDGE), {column: next(each) for column, each in answers.items()}
         edges["src"], edges["e_id"] = chunk.src, chunk.e_id
         if time:
@@ -138,7 +138,7 @@ def _ordered(staging: Staging, graph: GraphRecord, level: Level, index: GraphInd
             edges["time"] = values.in_order(latest(index.times, each))
         if weight:
             edges["weight"] = values.as_weights(rows[weight], chunk.e_id, f"table {weight.name!r}")
-        return Part(chunk.dst, edges)
+        return NodeEdges(chunk.dst, edges)
 
     pairs, times, weights = (staging.stream() if column else None for column in (time, time, weight))
     chunks = map(with_columns, tracked(levels.scan(folder, graph, level), "writing the index"))

@@ -17,7 +17,7 @@ _KEY = np.dtype([("time", np.int64), ("src", np.int64), ("e_id", np.int64)])  # 
 _SAMPLES_PER_CHUNK = 512
 
 
-class Part(NamedTuple):
+class NodeEdges(NamedTuple):
     """Whole nodes, or some of one hub."""
 
     nodes: np.ndarray
@@ -26,7 +26,7 @@ class Part(NamedTuple):
     hub: int | None = None
 
 
-def _parts(chunks: Iterable[Part]) -> Iterator[Part]:
+def _parts(chunks: Iterable[NodeEdges]) -> Iterator[NodeEdges]:
     """The same edges, cut between nodes. Only a node with more than a chunk's worth is cut within."""
     nodes, edges, hub = np.empty(0, np.int64), np.empty(0, EDGE), None
     for chunk in chunks:
@@ -37,12 +37,12 @@ def _parts(chunks: Iterable[Part]) -> Iterator[Part]:
         hub_end = 0 if hub is None else int(np.searchsorted(nodes, hub, "right"))
         whole_end = max(int(np.searchsorted(nodes, nodes[-1])), hub_end)
         if hub_end:
-            yield Part(nodes[:hub_end], edges[:hub_end], hub)
+            yield NodeEdges(nodes[:hub_end], edges[:hub_end], hub)
         if whole_end > hub_end:
-            yield Part(nodes[hub_end:whole_end], edges[hub_end:whole_end])
+            yield NodeEdges(nodes[hub_end:whole_end], edges[hub_end:whole_end])
         nodes, edges = nodes[whole_end:], edges[whole_end:]
     if len(nodes):
-        yield Part(nodes, edges)
+        yield NodeEdges(nodes, edges)
 
 
 def _keys(edges: np.ndarray) -> np.ndarray:
@@ -75,7 +75,7 @@ def _sorted_hub(folder: Path, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarr
 
 
 def in_index_order(
-    folder: Path, chunks: Iterable[Part], by_time: bool, has_weights: bool
+    folder: Path, chunks: Iterable[NodeEdges], by_time: bool, has_weights: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The edges of chunks that ascend by node; and each one's (weight, sum before it), if they have weights."""
     for hub, parts in itertools.groupby(_parts(chunks), lambda part: part.hub):

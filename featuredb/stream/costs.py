@@ -207,7 +207,7 @@ def _blocks(table: Demand, cold: float, held: Any, window: Any, ranges: Any, on_
     return Blocks(np.ceil(needed / rows) + reserved_blocks(ranges), rows, nbytes, group_rows)
 
 
-class _Schedule(NamedTuple):
+class _Flow(NamedTuple):
     """How batches pass through a sweep."""
 
     window: Any
@@ -220,7 +220,7 @@ class _Schedule(NamedTuple):
     """Round the tables, for each batch."""
 
 
-def _schedule(window: Any, batches: int | None, at_once: bool) -> _Schedule:
+def _flow(window: Any, batches: int | None, at_once: bool) -> _Flow:
     if at_once:
         held = window * _SLACK
         waiting = np.ceil(held) + 1
@@ -230,7 +230,7 @@ def _schedule(window: Any, batches: int | None, at_once: bool) -> _Schedule:
         waiting = np.ceil(window * _SLACK * ((_RANGES + 2) / _RANGES)) + 1
         turns = 1 / window + (1 / batches if batches else 0)  # the first turn serves none
     places = np.minimum(np.ceil(waiting * _SLACK), MAX_WINDOW)
-    return _Schedule(window, held, waiting, places, turns)
+    return _Flow(window, held, waiting, places, turns)
 
 
 @dataclass(frozen=True)
@@ -251,54 +251,54 @@ class _Cost:
         return _Cost(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
-def _parcels_cost(load: Load, schedule: _Schedule, spills: bool) -> _Cost:
+def _parcels_cost(load: Load, flow: _Flow, spills: bool) -> _Cost:
     if not spills:
-        return _Cost(waiting_bytes=schedule.waiting * (load.object_bytes + load.parcel_bytes))
+        return _Cost(waiting_bytes=flow.waiting * (load.object_bytes + load.parcel_bytes))
     spilled_bytes = page_ceil(load.parcel_bytes)
     return _Cost(
         bytes_read=spilled_bytes,
         bytes_written=spilled_bytes,
         requests=2,
-        waiting_bytes=schedule.waiting * load.object_bytes,
+        waiting_bytes=flow.waiting * load.object_bytes,
         fixed_bytes=MAX_CHORES * max(load.parcel_bytes, WRITE_BYTES),
-        scratch_bytes=page_ceil(schedule.waiting * spilled_bytes),
+        scratch_bytes=page_ceil(flow.waiting * spilled_bytes),
     )
 
 
-def _table_cost(load: Load, table: Demand, hot: int, cold: float, schedule: _Schedule, blocks: Blocks) -> _Cost:
+def _table_cost(load: Load, table: Demand, hot: int, cold: float, flow: _Flow, blocks: Blocks) -> _Cost:
     """Reading the table's ranges, and dealing `cold` rows of them to each batch."""
     device = load.device
     direct_bytes, direct_requests = _direct_reads(table, cold, device.request_bytes)
     others = table.rows - hot
-    distinct = -others * np.expm1(-schedule.window * cold / others)  # that a window asks for
+    distinct = -others * np.expm1(-flow.window * cold / others)  # that a window asks for
     turn_bytes, turn_requests = scattered_reads(
         distinct, distinct, _RANGES, table.rows / _RANGES, table.row_bytes, device.request_bytes
     )
-    is_less = device.seconds(turn_bytes, turn_requests) * schedule.turns < device.seconds(direct_bytes, direct_requests)
+    is_less = device.seconds(turn_bytes, turn_requests) * flow.turns < device.seconds(direct_bytes, direct_requests)
     range_rows = np.ceil(table.rows / _RANGES)
     id_bytes = np.maximum(np.ceil(np.log2(range_rows) / 8), 1)  # an id waits as its place in its range
     copy_seconds = 2 * cold * table.row_bytes / load.speeds.copying
-    python_seconds = (1 + _RANGES * schedule.turns) * _PYTHON_SECONDS
+    python_seconds = (1 + _RANGES * flow.turns) * _PYTHON_SECONDS
     buffer_bytes = np.minimum(blocks.group_rows, range_rows) * table.row_bytes
     workspace_bytes = blocks.group_rows * WORKSPACE_BYTES_PER_ROW
-    ledger_bytes = _BOUND_BYTES * schedule.places * (_RANGES + 2) + _BLOCK_ENTRY_BYTES * blocks.total
+    ledger_bytes = _BOUND_BYTES * flow.places * (_RANGES + 2) + _BLOCK_ENTRY_BYTES * blocks.total
     return _Cost(
         cpu_seconds=copy_seconds + cold * _SWEPT_ROW_SECONDS + python_seconds,
-        bytes_read=np.where(is_less, turn_bytes * schedule.turns, direct_bytes),
-        requests=np.where(is_less, turn_requests * schedule.turns, direct_requests),
-        waiting_bytes=schedule.waiting * (cold * id_bytes + _DEALT_HEAD_BYTES),
+        bytes_read=np.where(is_less, turn_bytes * flow.turns, direct_bytes),
+        requests=np.where(is_less, turn_requests * flow.turns, direct_requests),
+        waiting_bytes=flow.waiting * (cold * id_bytes + _DEALT_HEAD_BYTES),
         fixed_bytes=buffer_bytes + workspace_bytes + ledger_bytes,
     )
 
 
-def _blocks_cost(table: Demand, cold: float, schedule: _Schedule, blocks: Blocks, on_disk: bool) -> _Cost:
+def _blocks_cost(table: Demand, cold: float, flow: _Flow, blocks: Blocks, on_disk: bool) -> _Cost:
     """Keeping the dealt rows until their batch's turn."""
     room_bytes = blocks.total * blocks.nbytes
     if not on_disk:
         return _Cost(fixed_bytes=room_bytes)
     pieces = np.minimum(_RANGES, cold)  # that a batch reads back
     filled_blocks = cold / blocks.rows
-    steps = _RANGES * schedule.turns  # each of which ends within a page
+    steps = _RANGES * flow.turns  # each of which ends within a page
     return _Cost(
         bytes_read=cold * table.row_bytes + pieces * PAGE_BYTES,
         bytes_written=filled_blocks * blocks.nbytes + steps * PAGE_BYTES / 2,
@@ -313,8 +313,8 @@ def _swept(
     """What `plain` would cost with a sweep in place of its direct reads."""
     device = load.device
     on_disk = method == "packing"
-    schedule = _schedule(window, load.batches, at_once)
-    cost = parcels = _parcels_cost(load, schedule, spills)
+    flow = _flow(window, load.batches, at_once)
+    cost = parcels = _parcels_cost(load, flow, spills)
     saved_seconds = 0.0
     all_blocks: list[Blocks | None] = []
     for table, hot, cold in zip(load.tables, plain.hot_rows, colds, strict=True):
@@ -322,10 +322,10 @@ def _swept(
             all_blocks.append(None)
             continue
         is_minor = cold * table.row_bytes <= _MINOR_SHARE * _cold_bytes(load, colds)
-        blocks = _blocks(table, cold, schedule.held * (_MINOR_SLACK if is_minor else 1), window, _RANGES, on_disk)
+        blocks = _blocks(table, cold, flow.held * (_MINOR_SLACK if is_minor else 1), window, _RANGES, on_disk)
         all_blocks.append(blocks)
-        cost += _table_cost(load, table, hot, cold, schedule, blocks)
-        cost += _blocks_cost(table, cold, schedule, blocks, on_disk)
+        cost += _table_cost(load, table, hot, cold, flow, blocks)
+        cost += _blocks_cost(table, cold, flow, blocks, on_disk)
         saved_seconds += device.seconds(*_direct_reads(table, cold, device.request_bytes))
     disk_seconds = device.seconds(cost.bytes_read, cost.requests) + cost.bytes_written / load.speeds.writing
     return Choice(
@@ -336,9 +336,7 @@ def _swept(
         bytes_written=cost.bytes_written,
         memory_bytes=plain.memory_bytes + cost.fixed_bytes + cost.waiting_bytes + cost.scratch_bytes * _SUM_SHARE,
         scratch_bytes=cost.scratch_bytes,
-        sweep=SweepShape(
-            window, _RANGES, at_once, all_blocks, schedule.places, cost.waiting_bytes, parcels.scratch_bytes
-        ),
+        sweep=SweepShape(window, _RANGES, at_once, all_blocks, flow.places, cost.waiting_bytes, parcels.scratch_bytes),
     )
 
 

@@ -219,6 +219,7 @@ def with_cell(frame, row, column, value):
         (lambda b, t: task(t.rename(columns={"churned": "age"}), name="new", label="age"), "task's label and a column"),
         (lambda b, t: task(t, name="new", type="client"), "no table says which exist"),
         (lambda b, t: history(b, name="x"), "already has customer/x"),
+        (lambda b, t: task(t[:0], name="new"), "has no seeds"),
         (lambda b, t: task(t), "already has tasks/churn"),
     ],
 )
@@ -271,6 +272,9 @@ def test_both_come_back_from_an_export_and_a_schema(shop, tmp_path, capsys):
     import_data(tmp_path / "out", tmp_path / "back.fdb")
     check_loader(fdb.open(tmp_path / "back.fdb"), tables()[2])
     export_data(shop, tmp_path / "balance.parquet", "customer/balance")
+    import_data([spec for spec in specs(*tables()) if not isinstance(spec, History)], tmp_path / "other.fdb")
+    import_data(tmp_path / "balance.parquet", tmp_path / "other.fdb")
+    check_loader(fdb.open(tmp_path / "other.fdb"), tables()[2])
 
     paths = [tmp_path / f"{name}.csv" for name in ("customer", "sale", "balance", "churn")]
     for frame, path in zip(tables(), paths, strict=True):

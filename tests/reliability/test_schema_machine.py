@@ -101,7 +101,7 @@ class Shop(RuleBasedStateMachine):
         links |= {"time": [p.time for p in paid], "amount": [p.amount for p in paid]}
         self.files.append(Edges(self.table(links), type=GRAPH.split("/"), keep_precision=True))
         sources = [Nodes(self.table(nodes), type="user", keep_precision=True), self.files[-1]]
-        import_data(sources, self.db, append=bool(self.payments))
+        import_data(sources, self.db, append=bool(self.payments), change_past=True)
         self.payments += paid
 
     @rule()

@@ -60,7 +60,8 @@ class _Type:
         self.nodes = [part for part in parts.nodes if part.type == node_type]
         graphs = [part for part in parts.edges if not part.history]
         self.sides = [(part, side) for part in graphs for side in (0, 1) if part.types[side] == node_type]
-        self.guests = [part.ends[0] for part in parts.edges if part.history and part.types[0] == node_type]
+        histories = [part for part in parts.edges if part.history and part.types[0] == node_type]
+        self.guests = list({id(ids): ids for part in histories for ids in part.ends}.values())
         """The ids of histories and tasks, which add no node."""
         self.guests += [part.ids for part in parts.tasks if part.ids is not None and part.type == node_type]
         self.ends = list(dict.fromkeys(part.ends[-side] for part, side in self.sides))

@@ -91,6 +91,8 @@ def _check_like_stored(work: Work, part: NodePart, splits: dict[str, Split], sto
 def add_task(work: Work, dataset: Dataset, part: NodePart, nodes: LazyArray) -> None:
     """`nodes` are the row numbers of the part's ids."""
     task, prefix = str(part.name), f"tasks/{part.name}"
+    if not len(nodes):
+        raise InvalidInputError(f"{part.origin} has no seeds for the task {task!r}")
     if task in dataset.tasks:
         raise InvalidInputError(f"{part.origin} and another table would both be the task {task!r}")
     dataset.tasks.add(task)
