@@ -183,12 +183,22 @@ def test_a_loader_refuses(shop, options, message):
         NeighborLoader(shop, [2], **options)
 
 
+@pytest.mark.parametrize("name", ["n", "batch", "target"])
+def test_a_history_hides_nothing_of_a_batch(shop, name):
+    import_data([history(tables()[2], name=name)], shop)
+    with pytest.raises(fdb.InvalidInputError, match="would hide batch"):
+        NeighborLoader(shop, [2], task=("churn", "val"))
+
+
 def test_a_plan_replays_a_task_with_its_history(shop):
     loader = NeighborLoader(shop, [2, 2], task=("churn", "val"), batch_size=16, seed=0)
     for batch in PlanLoader(record_plan(shop, "p", loader)):
         customers = batch["customer"]
         check_history(shop, customers, as_dates(customers.seed_time[customers.batch]), tables()[2])
         assert len(customers.target) == customers.batch_size
+    import_data([history(tables()[2][:3])], shop, append=True)
+    with pytest.raises(fdb.StalePlanError, match="customer/balance"):
+        list(PlanLoader(shop.plan("p")))
 
 
 def with_cell(frame, row, column, value):
@@ -209,6 +219,7 @@ def with_cell(frame, row, column, value):
         (lambda b, t: task(t.rename(columns={"churned": "age"}), name="new", label="age"), "task's label and a column"),
         (lambda b, t: task(t, name="new", type="client"), "no table says which exist"),
         (lambda b, t: history(b, name="x"), "already has customer/x"),
+        (lambda b, t: task(t[:0], name="new"), "has no seeds"),
         (lambda b, t: task(t), "already has tasks/churn"),
     ],
 )
@@ -261,6 +272,9 @@ def test_both_come_back_from_an_export_and_a_schema(shop, tmp_path, capsys):
     import_data(tmp_path / "out", tmp_path / "back.fdb")
     check_loader(fdb.open(tmp_path / "back.fdb"), tables()[2])
     export_data(shop, tmp_path / "balance.parquet", "customer/balance")
+    import_data([spec for spec in specs(*tables()) if not isinstance(spec, History)], tmp_path / "other.fdb")
+    import_data(tmp_path / "balance.parquet", tmp_path / "other.fdb")
+    check_loader(fdb.open(tmp_path / "other.fdb"), tables()[2])
 
     paths = [tmp_path / f"{name}.csv" for name in ("customer", "sale", "balance", "churn")]
     for frame, path in zip(tables(), paths, strict=True):

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from ...errors import InvalidInputError
 from ...storage.meanings import NOTHING, VOCABULARY, Meaning
-from ...storage.names import CLASS_NAMES, plain_name, table_name
+from ...storage.names import CLASS_NAMES, table_name, vocabulary_of
 from ..base import limits
-from ..base.lazy import FLOAT32, INT64, LazyArray, converted, is_float, is_whole, together
+from ..base.lazy import FLOAT32, INT64, LazyArray, converted, is_float, is_whole, stacked
 from ..base.texts import Texts, as_strings, longest
 from ..base.work import Work
 from ..formats.picking import noting_rounding
@@ -115,11 +115,6 @@ def coded(work: Work, dataset: Dataset, table: str, columns: list[Texts], keeps_
     return [own.map(lambda v: pc.index_in(v, names).fill_null(-1).to_numpy().astype(INT64), INT64) for own in columns]
 
 
-def vocabulary_of(node_type: str, heading: str) -> str:
-    """The table that names the codes of a categorical column."""
-    return table_name(node_type, f"categories_{plain_name(heading)}")
-
-
 def coded_categories(
     work: Work, dataset: Dataset, node_type: str, headings: Sequence[str], columns: list[Texts]
 ) -> LazyArray:
@@ -137,10 +132,7 @@ def coded_categories(
             raise InvalidInputError(f"the store lacks {vocabulary}, so it is unknown what the codes in {name} mean")
         codes += coded(work, dataset, vocabulary, [texts], work.append)
         dataset.meanings[vocabulary] = Meaning(NOTHING, node_type, role=VOCABULARY)
-    shape = len(codes[0]), len(codes)
-    return LazyArray(
-        codes[0].origin, shape, INT64, lambda: (np.stack(own, 1) for own in together(*codes)), codes[0].locate
-    )
+    return stacked(*codes)
 
 
 def has_label(rows: np.ndarray) -> np.ndarray:

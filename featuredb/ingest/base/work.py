@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 from tqdm import tqdm
 
 from ... import schema
@@ -24,11 +25,11 @@ from .urlpath import UrlPath
 if TYPE_CHECKING:
     from ...database import Database
 
+T = TypeVar("T")
+
 
 @dataclass
 class Work(ImportOptions):
-    """Leaving the `with` block closes the archives that were opened."""
-
     db: Database
     scratch_folder: Path
     described: list[Any] = field(default_factory=list)  # the schema's entries that no table has matched yet
@@ -40,13 +41,7 @@ class Work(ImportOptions):
     url_files: dict[str, UrlPath] = field(default_factory=dict)  # by origin
     url_folders: dict[str, UrlPath] = field(default_factory=dict)
     last_checks: list[Callable[[], None]] = field(default_factory=list)  # which may raise before the commit
-    resources: ExitStack = field(default_factory=ExitStack)
-
-    def __enter__(self) -> Work:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.resources.close()
+    resources: ExitStack = field(default_factory=ExitStack)  # the archives that were opened
 
     @property
     def state(self) -> State:
@@ -115,6 +110,13 @@ class Work(ImportOptions):
     def spill(self) -> Spill:
         return Spill(self.scratch_folder)
 
+    def spilled(self, chunks: Iterable[np.ndarray], origin: str, dtype: np.dtype, *row_shape: int) -> LazyArray:
+        """Rows whose count is not known before, or that would be slow to make twice."""
+        spill = self.spill()
+        for chunk in chunks:
+            spill.append(chunk)
+        return spill.rows(origin, dtype, row_shape)
+
     def need_disk(self, byte_count: int, what: str) -> None:
         fs.require_room(self.scratch_folder, byte_count, what)
 
@@ -124,3 +126,10 @@ class Work(ImportOptions):
         label = "".join(c if c.isprintable() else "?" for c in label[-40:])
         with tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
             yield bar
+
+    def tracked(self, items: Iterable[T], label: str, total: int | None, size: Callable[[T], int]) -> Iterator[T]:
+        """The items, under a bar that counts their bytes."""
+        with self.bar(label, total) as bar:
+            for item in items:
+                yield item
+                bar.update(size(item))

@@ -17,9 +17,9 @@ from ..base import limits
 from ..base.faults import blaming
 from ..base.lazy import FLOAT32, INT64, Spill, in_memory, together
 from ..base.work import Work
+from ..formats.cells import Cells
 from ..formats.lines import blocks, lines
-from ..formats.picking import Pick, read_columns
-from ..formats.text import TextSheet
+from ..formats.picking import Pick, bare_table, pick_floats, read_columns
 from ..sources.files import File, Folder
 
 
@@ -51,26 +51,24 @@ def _read_nodes(work: Work, file: File) -> tuple[np.ndarray, dict[int, Spill]]:
     features: dict[int, Spill] = defaultdict(work.spill)
     widths: dict[int, int] = {}
     count = 0
-    with work.bar(file.origin, file.known_size) as bar:
-        for first, block in blocks(file):
-            fault = f"{file.origin}, from line {first}: expected id, name, type and features, with ids from 0 on"
-            with blaming(fault):
-                rows = pa.array([line + "\t" for line in block.split("\n") if line], pa.string())
-                cells = pc.split_pattern(rows, "\t")
-                ids, kinds = (pc.list_element(cells, column).cast(pa.int64()).to_numpy() for column in (0, 2))
-                if (ids != np.arange(count, count + len(ids))).any():
-                    raise ValueError("an id is out of order")
-                for kind in np.unique(kinds).tolist():
-                    texts = pc.list_element(cells, 3).filter(pa.array(kinds == kind))
-                    values = pc.split_pattern(texts, ",")
-                    lengths = np.where(pc.equal(texts, ""), 0, pc.list_value_length(values))
-                    if (lengths != widths.setdefault(kind, lengths[0])).any():
-                        raise ValueError(f"nodes of type {kind} differ in their number of features")
-                    if lengths[0]:
-                        features[kind].append(values.flatten().cast(pa.float32()).to_numpy().reshape(len(texts), -1))
-            types.append(kinds)
-            count += len(ids)
-            bar.update(len(block))
+    for first, block in work.tracked(blocks(file), file.origin, file.known_size, lambda own: len(own[1])):
+        fault = f"{file.origin}, from line {first}: expected id, name, type and features, with ids from 0 on"
+        with blaming(fault):
+            rows = pa.array([line + "\t" for line in block.split("\n") if line], pa.string())
+            cells = pc.split_pattern(rows, "\t")
+            ids, kinds = (pc.list_element(cells, column).cast(pa.int64()).to_numpy() for column in (0, 2))
+            if (ids != np.arange(count, count + len(ids))).any():
+                raise ValueError("an id is out of order")
+            for kind in np.unique(kinds).tolist():
+                texts = pc.list_element(cells, 3).filter(pa.array(kinds == kind))
+                values = pc.split_pattern(texts, ",")
+                lengths = np.where(pc.equal(texts, ""), 0, pc.list_value_length(values))
+                if (lengths != widths.setdefault(kind, lengths[0])).any():
+                    raise ValueError(f"nodes of type {kind} differ in their number of features")
+                if lengths[0]:
+                    features[kind].append(values.flatten().cast(pa.float32()).to_numpy().reshape(len(texts), -1))
+        types.append(kinds)
+        count += len(ids)
     return np.concatenate(types), features
 
 
@@ -84,8 +82,8 @@ def _relation(meaning: str | None, link_type: int, dst: str) -> str:
 
 def _add_links(work: Work, dataset: Dataset, file: File, nodes: _NodeList, meanings: dict[int, str]) -> None:
     types, local, names = nodes
-    sheet = TextSheet(file, bare=True).require_width(4)
-    ends, kinds, weights = read_columns(sheet, Pick([0, 1], INT64), Pick([2], INT64), Pick([3], FLOAT32))
+    picks = Pick([0, 1], Cells.ids, INT64), Pick([2], Cells.ids, INT64), pick_floats([3])
+    ends, kinds, weights = read_columns(bare_table(file, 4), *picks)
     spills: dict[tuple[int, int, int], tuple[Spill, Spill]] = defaultdict(lambda: (work.spill(), work.spill()))
     for pairs, kind, weight in together(within(ends, len(types), "in node.dat"), kinds, weights):
         triples, group = np.unique(np.column_stack([kind, types[pairs]]), axis=0, return_inverse=True)
