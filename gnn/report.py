@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
 from . import paper
 from .config import LAYER_WISE, MODELS
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Runs = Sequence[dict[str, Any]]
 
@@ -110,23 +113,27 @@ def paper_tables(runs: Runs, names: Sequence[str], folder: Path) -> str:
     return text
 
 
-def _plot(datasets: Sequence[_Results], path: Path) -> None:
-    from matplotlib.figure import Figure
+def _draw_depths(data: _Results, ours: Axes, theirs: Axes) -> None:
+    for number, (model, marker) in enumerate(zip(MODELS, "osv^<D>Px", strict=True)):
+        style: dict[str, Any] = {"color": f"C{number}", "marker": marker, "linewidth": 2.5 if model == "bls-gan" else 1}
+        scores = {layers: data.values("test_micro_f1", model, layers) for layers in data.depths}
+        depths = [layers for layers in data.depths if scores[layers]]
+        ours.plot(depths, [mean(scores[layers]) for layers in depths], label=model, **style)
+        published = paper.MICRO_F1.get(data.name.lower(), {}).get(model)
+        if published:
+            theirs.plot(paper.DEPTHS, published, **style)
+    for axes, whose in ((ours, "ours"), (theirs, "the paper")):
+        axes.set(title=f"{data.name}: {whose}", xlabel="layers", xticks=data.depths)
+        axes.grid()
+    ours.set_ylabel("test micro-F1")
 
-    figure = Figure(figsize=(9, 3.6 * len(datasets)), layout="constrained")
-    panels = figure.subplots(len(datasets), 2, sharey="row", squeeze=False)
-    for data, (ours, theirs) in zip(datasets, panels, strict=True):
-        for number, (model, marker) in enumerate(zip(MODELS, "osv^<D>Px", strict=True)):
-            style = {"color": f"C{number}", "marker": marker, "linewidth": 2.5 if model == "bls-gan" else 1}
-            scores = {layers: data.values("test_micro_f1", model, layers) for layers in data.depths}
-            depths = [layers for layers in data.depths if scores[layers]]
-            ours.plot(depths, [mean(scores[layers]) for layers in depths], label=model, **style)
-            if published := paper.MICRO_F1.get(data.name.lower(), {}).get(model):
-                theirs.plot(paper.DEPTHS, published, **style)
-        for axes, whose in ((ours, "ours"), (theirs, "the paper")):
-            axes.set_title(f"{data.name}: {whose}", parse_math=False)
-            axes.set(xlabel="layers", xticks=data.depths)
-            axes.grid(alpha=0.3)
-        ours.set_ylabel("test micro-F1")
-    figure.legend(*ours.get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.savefig(path, dpi=100)
+
+def _plot(datasets: Sequence[_Results], path: Path) -> None:
+    from featuredb_tools import charts
+
+    with charts.canvas(9, 3.6 * len(datasets)) as figure:
+        panels = figure.subplots(len(datasets), 2, sharey="row", squeeze=False)
+        for data, (ours, theirs) in zip(datasets, panels, strict=True):
+            _draw_depths(data, ours, theirs)
+        figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center")
+        figure.savefig(path, dpi=100)

@@ -1,122 +1,109 @@
-"""Charts as inline SVG and HTML, styled by report.css. All text passes through `escape` here."""
+"""Every chart of the project is drawn on a `canvas`, with matplotlib. Import this late: it takes half a second."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from html import escape
+import base64
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-Point = tuple[float, float]
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
-_WIDTH, _HEIGHT = 440, 270
-_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 22, 14, 46
+_GREY = "#757f8f"  # legible on a light page and on a dark one
+_STYLE: dict[Any, Any] = {
+    **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], _GREY),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": _GREY,
+    "grid.alpha": 0.2,
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "featuredb",  # the same data gives the same file
+    "text.parse_math": False,  # a name may hold a $
+}
+_LINE_STYLES = ("o-", "s--", "^-.")
+_MOST_MARKED_POINTS = 24
 
 
-@dataclass(frozen=True)
-class Axis:
+class Axis(NamedTuple):
     title: str
-    label: Callable[[float], str]
-    logarithmic: bool = False
-
-    def ticks(self, values: Sequence[float]) -> list[float]:
-        """Round numbers that span the values. A linear axis starts at zero."""
-        high = max(values)
-        if self.logarithmic:
-            first = math.floor(math.log10(min(values)))
-            return [10.0**power for power in range(first, max(first + 1, math.ceil(math.log10(high))) + 1)]
-        high = high or 1
-        unit = 10 ** math.floor(math.log10(high / 6))
-        step = next(unit * factor for factor in (1, 2, 5, 10, 20) if 6 * unit * factor >= high)
-        return [step * index for index in range(math.ceil(high / step - 1e-9) + 1)]
-
-    def share(self, value: float, ticks: Sequence[float]) -> float:
-        if self.logarithmic:
-            return math.log(value / ticks[0]) / math.log(ticks[-1] / ticks[0])
-        return value / ticks[-1]
+    tick_text: Callable[[float], str] = "{:g}".format
+    is_logarithmic: bool = False
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle", attributes: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {attributes}>{escape(text)}</text>'
+class Point(NamedTuple):
+    x: float
+    y: float
 
 
-def _svg(width: int, height: int, description: str, parts: Sequence[str]) -> str:
-    return f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(description)}">{"".join(parts)}</svg>'
+class Bar(NamedTuple):
+    name: str
+    length: float
+    text: str
+    is_muted: bool = False
 
 
-def _legend(entries: Sequence[tuple[str, str]]) -> str:
-    items = (f'<li><span class="key {style}"></span>{escape(name)}</li>' for style, name in entries)
-    return f'<ul class="legend">{"".join(items)}</ul>'
+@contextmanager
+def canvas(width_inches: float, height_inches: float) -> Iterator[Figure]:
+    """The style holds only within the block, so save the figure there."""
+    with matplotlib.rc_context(_STYLE):
+        yield Figure(figsize=(width_inches, height_inches), layout="constrained")
 
 
-def line_chart(x: Axis, y: Axis, lines: dict[str, Sequence[Point]], mark: tuple[str, Point] | None = None) -> str:
-    points = [point for line in lines.values() for point in line] + ([mark[1]] if mark else [])
-    x_ticks, y_ticks = x.ticks([point[0] for point in points]), y.ticks([point[1] for point in points])
-    right, bottom = _WIDTH - _RIGHT, _HEIGHT - _BOTTOM
-
-    def across(value: float) -> float:
-        return _LEFT + (right - _LEFT) * x.share(value, x_ticks)
-
-    def down(value: float) -> float:
-        return bottom - (bottom - _TOP) * y.share(value, y_ticks)
-
-    def dot(point: Point, radius: int, style: str, name: str) -> str:
-        tip = escape(f"{name}: {y.label(point[1])} at {x.label(point[0])}")
-        place = f'cx="{across(point[0]):.1f}" cy="{down(point[1]):.1f}"'
-        return f'<circle class="{style}" {place} r="{radius}"><title>{tip}</title></circle>'
-
-    parts = [_text((_LEFT + right) / 2, _HEIGHT - 6, x.title)]
-    parts.append(_text(-(_TOP + bottom) / 2, 12, y.title, attributes='transform="rotate(-90)"'))
-    for tick in y_ticks:
-        parts.append(f'<path class="grid" d="M{_LEFT} {down(tick):.1f}H{right}"/>')
-        parts.append(_text(_LEFT - 7, down(tick) + 4, y.label(tick), "end"))
-    for tick in x_ticks:
-        parts.append(f'<path class="grid" d="M{across(tick):.1f} {_TOP}V{bottom + 4}"/>')
-        parts.append(_text(across(tick), bottom + 18, x.label(tick)))
-    for index, (name, line) in reversed(list(enumerate(lines.items()))):
-        path = " ".join(f"{across(a):.1f},{down(b):.1f}" for a, b in line)
-        parts.append(f'<polyline class="series{index}" points="{path}"/>')
-        if len(line) <= 24:
-            parts += [dot(point, 3, f"series{index}", name) for point in line]
-    entries = [(f"series{index}", name) for index, name in enumerate(lines)]
-    if mark:
-        parts.append(dot(mark[1], 6, "mark", mark[0]))
-        entries.append(("mark", mark[0]))
-    return _svg(_WIDTH, _HEIGHT, f"{y.title} against {x.title}", parts) + _legend(entries)
+def data_url(figure: Figure) -> str:
+    """For the `src` of an image that lies within its page."""
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def bars(rows: Sequence[tuple[str, float, str]]) -> str:
-    """(name, value, the value as text) for each bar."""
-    longest = max(value for _, value, _ in rows) or 1
-    cells = (
-        f'<tr><th scope="row">{escape(name)}</th><td class="track"><div style="width:{100 * value / longest:.1f}%">'
-        f"</div></td><td>{escape(text)}</td></tr>"
-        for name, value, text in rows
-    )
-    return f'<table class="bars">{"".join(cells)}</table>'
+def draw_lines(
+    axes: Axes, x: Axis, y: Axis, lines: Mapping[str, Sequence[Point]], rings: Mapping[str, Point] | None = None
+) -> None:
+    """Up to three named lines, and a named ring round each point of `rings`. A linear axis starts at zero."""
+    for (name, points), style in zip(lines.items(), _LINE_STYLES[: len(lines)], strict=True):
+        marker_size = 4 if len(points) <= _MOST_MARKED_POINTS else 0
+        xs = [point.x for point in points]
+        ys = [point.y for point in points]
+        axes.plot(xs, ys, style, label=name, markersize=marker_size, clip_on=False)
+    for name, point in (rings or {}).items():
+        axes.plot(*point, "o", label=name, color=_GREY, fillstyle="none", markersize=11, mew=2, clip_on=False)
+
+    for side, axis, set_scale, set_limits in (
+        (axes.xaxis, x, axes.set_xscale, axes.set_xlim),
+        (axes.yaxis, y, axes.set_yscale, axes.set_ylim),
+    ):
+        if axis.is_logarithmic:
+            set_scale("log")
+        else:
+            set_limits(0, None)
+            side.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        side.set_label_text(axis.title)
+        side.set_major_formatter(lambda value, _, text=axis.tick_text: text(value))
+        side.set_minor_formatter(NullFormatter())
+    axes.grid()
+    axes.legend()
 
 
-def shaded_grid(shares: Sequence[Sequence[float]], description: str, x_title: str, y_title: str) -> str:
+def draw_bars(axes: Axes, bars: Sequence[Bar]) -> None:
+    """From the top down. Each has its text at its end, so there is no scale."""
+    colors = ["0.65" if bar.is_muted else "C0" for bar in bars]
+    drawn = axes.barh([bar.name for bar in bars], [bar.length for bar in bars], color=colors)
+    axes.bar_label(drawn, [bar.text for bar in bars], padding=3)
+    longest = max(bar.length for bar in bars) or 1
+    axes.set(xlim=(0, 1.25 * longest), xticks=[])
+    axes.spines["bottom"].set_visible(False)
+    axes.invert_yaxis()
+
+
+def draw_shares(axes: Axes, shares: Sequence[Sequence[float]], x_title: str, y_title: str) -> None:
     """A cell for each number from 0 to 1, from clear to solid."""
-    left, width, height = 20, _WIDTH - 21, min(192, 16 * len(shares))
-    cells = (
-        f'<rect x="{column}" y="{row}" width="1" height="1" opacity="{share:.2f}"/>'
-        for row, line in enumerate(shares)
-        for column, share in enumerate(line)
-        if share
-    )
-    scale = f"translate({left} 1) scale({width / len(shares[0]):.4f} {height / len(shares):.4f})"
-    parts = [
-        f'<g class="cells" transform="{scale}">{"".join(cells)}</g>',
-        f'<rect class="frame" x="{left}" y="1" width="{width}" height="{height}"/>',
-        _text(left + width / 2, height + 18, x_title),
-        _text(-max(height, 50) / 2, 12, y_title, attributes='transform="rotate(-90)"'),
-    ]
-    return _svg(_WIDTH, height + 24, description, parts)
-
-
-def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """A chart's numbers, folded away."""
-    head = "".join(f'<th scope="col">{escape(heading)}</th>' for heading in headings)
-    body = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
-    return f"<details><summary>The numbers</summary><table><tr>{head}</tr>{body}</table></details>"
+    fading = LinearSegmentedColormap.from_list("fading", ["#1f77b400", "#1f77b4ff"])
+    axes.imshow(shares, cmap=fading, vmin=0, vmax=1, aspect="auto", interpolation="none")
+    axes.set(xlabel=x_title, ylabel=y_title, xticks=[], yticks=[])
+    axes.spines[:].set_visible(True)

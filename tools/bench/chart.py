@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
-from matplotlib.ticker import ScalarFormatter
+from .. import charts
+from ..charts import Axis, Bar, Point
 
 _PEERS = {
     "PyG in RAM": "PyG, all in RAM",
@@ -14,42 +14,43 @@ _PEERS = {
     "Lance": "Lance's take, rows only",
     "memmap": "a memmap, rows only",
 }
+_LAYOUTS = {"featuredb": 'layout="auto"', "minhash": 'layout="minhash" (DiskGNN)', "memmap": "memmap"}
 
 
-def _peers(axes: Any, rows: list[dict[str, Any]]) -> None:
-    rows = sorted(rows, key=lambda row: -row["seconds"])
-    colors = ["C0" if row["contender"] == "featuredb" else "0.65" for row in rows]
-    bars = axes.barh([_PEERS[row["contender"]] for row in rows], [row["seconds"] for row in rows], color=colors)
-    axes.bar_label(bars, fmt="{:,.0f} s", padding=3)
-    axes.set(xlabel="seconds for one epoch")
+def _draw_peers(rows: list[dict[str, Any]], picture: str) -> None:
+    bars = [
+        Bar(_PEERS[row["contender"]], row["seconds"], f"{row['seconds']:,.0f} s", row["contender"] != "featuredb")
+        for row in sorted(rows, key=lambda row: row["seconds"])
+    ]
+    with charts.canvas(7, 2.2) as figure:
+        axes = figure.subplots()
+        charts.draw_bars(axes, bars)
+        axes.set_xlabel("seconds for one epoch")
+        figure.savefig(picture)
 
 
-def _by_disk(axes: Any, rows: list[dict[str, Any]]) -> None:
-    for contender, label, style in [
-        ("memmap", "memmap", "s"),
-        ("minhash", 'layout="minhash" (DiskGNN)', "^-"),
-        ("featuredb", 'layout="auto"', "o-"),
-    ]:
-        points = sorted(
-            (row["plan"]["copy_bytes"] / row["plan"]["table_bytes"] if row["plan"] else 0, row["ratios"]["device"])
-            for row in rows
-            if row["contender"] == contender
-        )
-        axes.plot(*zip(*points, strict=True), style, label=label)
-    axes.axhline(1, color="gray", linestyle=":", label="the device, in order")
-    axes.set(xlabel="row copies on disk, in tables", ylabel="epoch time over the device's", yscale="log")
-    axes.yaxis.set_major_formatter(ScalarFormatter())
-    axes.legend(frameon=False)
+def _point(row: dict[str, Any]) -> Point:
+    copies = row["plan"]["copy_bytes"] / row["plan"]["table_bytes"] if row["plan"] else 0
+    return Point(copies, row["ratios"]["device"])
+
+
+def _draw_by_disk(rows: list[dict[str, Any]], picture: str) -> None:
+    lines = {name: sorted(_point(row) for row in rows if row["contender"] == key) for key, name in _LAYOUTS.items()}
+    with charts.canvas(7, 3.8) as figure:
+        axes = figure.subplots()
+        axes.axhline(1, color="gray", linestyle=":", label="the device, in order")
+        time = Axis("epoch time over the device's", is_logarithmic=True)
+        charts.draw_lines(axes, Axis("row copies on disk, in tables"), time, lines)
+        figure.savefig(picture)
 
 
 def draw(results: str, picture: str) -> None:
     rows = json.loads(Path(results).read_text())["rows"]
     peers = [row for row in rows if row["case"] == "peers"]
-    plt.rcParams.update({"svg.fonttype": "none", "font.family": "sans-serif"})
-    figure, axes = plt.subplots(figsize=(7, 2.2 if peers else 3.8), layout="constrained")
-    _peers(axes, peers) if peers else _by_disk(axes, [row for row in rows if row["case"].startswith("epoch, disk")])
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(picture)
+    if peers:
+        _draw_peers(peers, picture)
+    else:
+        _draw_by_disk([row for row in rows if row["case"].startswith("epoch, disk")], picture)
 
 
 if __name__ == "__main__":
