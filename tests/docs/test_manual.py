@@ -1,7 +1,6 @@
-"""Every example in the docs and in `help()` runs, and `help()` names every argument."""
+"""Every Python example in the docs and in `help()` runs, and `help()` names every argument."""
 
 import dataclasses
-import importlib.util
 import inspect
 import re
 import textwrap
@@ -28,6 +27,8 @@ PRELUDES = {
     "pytorch.md": "from torch.utils.data import DataLoader\n"
     "batches, augment = [(ids, y[ids]) for ids in batches], lambda batch: batch",
 }
+CANNOT_RUN = {"dgl.md": "DGL needs an older torch than ours; `make test-dgl` tests what these blocks show"}
+OTHER_LANGUAGES = {"", "diff", "sh", "yaml"}
 CORE = [featuredb.Database, featuredb.Snapshot, featuredb.Transaction, featuredb.Table, featuredb.Graph, featuredb.Plan]
 CORE += [featuredb.Stream, featuredb.Schema, ingest.IdMap]
 
@@ -49,14 +50,22 @@ def example_of(item):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page) and page != "dgl.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)])
 def test_a_pages_examples_run_in_order(given, page):
-    """dgl.md's need DGL's own environment."""
+    """Without a GPU, they run on the CPU."""
+    if page in CANNOT_RUN:
+        pytest.skip(f"{page}: {CANNOT_RUN[page]}")
     exec(PRELUDES.get(page, ""), given)
     for block in blocks_of(page):
-        if all(map(importlib.util.find_spec, re.findall(r"^(?:import|from) (\w+)", block, re.M))):
-            exec(block if torch.cuda.is_available() else block.replace('"cuda"', '"cpu"'), given)
+        exec(block if torch.cuda.is_available() else block.replace('"cuda"', '"cpu"'), given)
     assert featuredb.open("g.fdb").verify() == []
+
+
+def test_no_example_hides_behind_another_kind_of_fence():
+    for page, path in PAGES.items():
+        languages = re.findall(r"(?:```|~~~)(.*)", path.read_text())
+        assert len([each for each in languages if each not in OTHER_LANGUAGES]) == len(blocks_of(page)), page
+    assert all(blocks_of(page) for page in [*CANNOT_RUN, *PRELUDES])
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -14,7 +14,7 @@ import xxhash
 from cases import assert_replays, assert_same, files_of
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from scenarios import CAMPAIGN, contents
+from scenarios import BATCHES, CAMPAIGN, MORE, X, contents
 
 import featuredb as fdb
 from featuredb.adapters.pyg import NeighborLoader
@@ -174,23 +174,60 @@ def places(value):
         yield from places(item)
 
 
+READS = {
+    "info": lambda db: json.loads(json.dumps(db.info())),
+    "verify": lambda db: db.verify(),
+    "gather": lambda db: db["x"][[0, 399]],
+    "pread": lambda db: db.table("x", "pread")[:400],
+    "view": lambda db: db["y"].view()[:9].copy(),
+    "sample": lambda db: db.graph("graph").sample(np.arange(500), [-1, 3], exclude_edges=[1]),
+    "replay": lambda db: list(db.plan("p").epoch(0, shuffle=True)),
+    "explain": lambda db: db.plan("p").explain(),
+    "tag": lambda db: db.snapshot("first")["y"][:],
+    "schema": lambda db: (str(db.schema), db.schema.edge_types, db.schema.erased()),
+    "compact": lambda db: db.compact(),
+}
+
+
 def read_everything(path):
-    with contextlib.suppress(fdb.Error):
+    """What each of READS gave, and the errors of ours that the others raised, by name. Any other error escapes."""
+    try:
         db = fdb.open(path, "a")
-        json.dumps([db.info(), db.verify()])
-        for read in (
-            lambda: db["x"][[0, 399]],
-            lambda: db.table("x", "pread")[:400],
-            lambda: db["y"].view()[:9].copy(),
-            lambda: db.graph("graph").sample(np.arange(500), [-1, 3], exclude_edges=[1]),
-            lambda: list(db.plan("p").epoch(0, shuffle=True)),
-            lambda: db.plan("p").explain(),
-            lambda: db.snapshot("first")["y"][:],
-            lambda: (str(db.schema), db.schema.edge_types, db.schema.erased()),
-            db.compact,
-        ):
-            with contextlib.suppress(fdb.Error):
-                read()
+    except fdb.Error as error:
+        return {}, {"open": error}
+    results = {}
+    errors = {}
+    for name, read in READS.items():
+        try:
+            results[name] = read(db)
+        except fdb.Error as error:
+            errors[name] = error
+    return results, errors
+
+
+def test_every_read_of_the_sound_store_gives_its_rows(fresh):
+    """The control: the errors that the tests below allow come from their nonsense."""
+    results, errors = read_everything(fresh())
+    assert errors == {} and results["verify"] == []
+    x = X.copy()
+    x[:60:2] = MORE
+    assert_same(results["gather"], x[[0, 399]])
+    assert_same(results["pread"], x)
+    assert results["view"].tolist() == list(range(9)) and results["tag"].tolist() == [0, 1, 2]
+    assert set(range(500)) <= set(results["sample"].n_id.tolist()) and len(results["replay"]) == len(BATCHES)
+    for batch in results["replay"]:
+        assert_same(batch.features, x[BATCHES[batch.index]])
+
+
+def test_a_damaged_table_fails_only_the_reads_that_need_it(fresh):
+    """The other control: damage is seen, and one read's error does not keep the later reads from running."""
+    path = fresh()
+    for blob in blobs_in(fdb.open(path)._state.tables["y"]):
+        file = path / "data" / f"{blob.id:016x}.seg"
+        file.write_bytes(b"\xff" * file.stat().st_size)
+    results, errors = read_everything(path)
+    assert "view" in errors and errors.keys() <= {"view", "compact"} and results["verify"]
+    assert all(isinstance(error, fdb.CorruptionError) for error in errors.values())
 
 
 nonsense = st.one_of(
@@ -230,8 +267,9 @@ def test_any_index_gives_an_error_of_ours_or_rows(fresh, random, noise):
     file.write_bytes(data)
     sums = [xxhash.xxh3_64_intdigest(data[at : at + 4096], blob.id + at // 4096) for at in range(0, len(data), 4096)]
     np.array(sums, "<u8").tofile(file.with_suffix(".sum"))
-    assert fdb.open(path).verify() == []
-    read_everything(path)
+    results, _ = read_everything(path)
+    assert results["verify"] == []
+    assert results["view"].tolist() == list(range(9)) and results["tag"].tolist() == [0, 1, 2]  # y was spared
 
 
 @settings(max_examples=EXAMPLES)
@@ -241,9 +279,3 @@ def test_any_payload_header_parses_or_is_a_value_error(header):
     data = np.frombuffer((len(text).to_bytes(4, "little") + text).ljust(4096, b"\0"), np.uint8)
     with contextlib.suppress(ValueError):
         assert sum(array.nbytes for array in parse_payload(data).values()) <= 4096
-
-
-def test_the_scenario_reads_without_errors(fresh):
-    """So that the errors suppressed above come from the nonsense."""
-    found = contents(fdb.open(fresh()))
-    assert [len(found[kind]) for kind in ("tables", "graphs", "plans")] == [2, 1, 1]
