@@ -152,6 +152,11 @@ class OnlineFeed:
             options = {"memory": config.memory, "disk": config.disk, **_device_options(config, ranks)}
             self.dataset = StreamDataset(db, streamed, "x", **options)
 
+    @property
+    def method(self) -> str | None:
+        """How it read, as `explain` names that; None if it has read nothing."""
+        return self.dataset.explain()["method"] if self.dataset.stats.rows else None
+
     def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
         """How many of its remaining batches fall to this rank, and those batches."""
         self.dataset.set_epoch(number)
@@ -180,6 +185,8 @@ class PlanFeed:
     The plan's name is a digest of all that decides its batches, so only an equivalent run finds it again. One with a
     `salt` is temporary.
     """
+
+    method = "plan"
 
     def __init__(self, db: fdb.Database, draws: Draws, ranks: Ranks, progress: bool | None, salt: str = "") -> None:
         config = draws.config

@@ -77,7 +77,7 @@ class Result:
     best_epoch: int
     history: list[dict[str, float]] = field(repr=False)  # each epoch's loss, val_score, seconds and coverage
     plan: str | None
-    io: dict[str, Any]  # the back end and the counters of the training batches' reads, summed over ranks
+    io: dict[str, Any]  # the back end, the method and the counters of the training batches' reads, summed over ranks
     constant_score: float | None  # the test score of the best answer that is the same for every node
 
     @property
@@ -106,6 +106,14 @@ class Result:
             **self.io,
         }
 
+    def _served_from_memory(self) -> str:
+        """A stream may rightly keep no hot rows, and then a bare 0 would read as memory left unused."""
+        if self.io["io"] == "mmap":
+            return "from the page cache"
+        if not self.io["cache_hits"] and self.io["method"] in ("scan", "packing"):
+            return "none cached (the memory saves more reads by letting batches share each pass over x)"
+        return f"{self.io['cache_hits']:,} from cache"
+
     def __str__(self) -> str:
         metric, io = {"micro_f1": "micro-F1", "auc": "AUC"}[self.metric], self.io
         test = "no test nodes" if self.test_score is None else f"test {metric} {self.test_score:.4f}"
@@ -115,7 +123,7 @@ class Result:
         return (
             f"{test}, validation {self.val_score:.4f} (epoch {self.best_epoch} of {len(self.history)})\n"
             f"{seen.format(**self.coverage) if self.coverage else ''}"
-            f"{source} through {io['io']}: {io['rows']:,} rows, {io['cache_hits']:,} from cache, "
+            f"{source} through {io['io']}: {io['rows']:,} rows, {self._served_from_memory()}, "
             f"{io['bytes_read'] / 2**20:,.1f} MiB read in {io['requests']:,} requests, "
             f"{io['bytes_written'] / 2**20:,.1f} MiB written, {io['stall_seconds']:.2f} s stalled"
         )

@@ -117,7 +117,7 @@ class Trainer:
             best_epoch=self._best_epoch(),
             history=self.history,
             plan=feed.plan_name,
-            io={"io": feed.dataset.stats.io, **dict(zip(_COUNTERS, counters, strict=True))},
+            io={"io": feed.dataset.stats.io, "method": feed.method, **dict(zip(_COUNTERS, counters, strict=True))},
             constant_score=self.task.constant_score(),
         )
 
