@@ -7,9 +7,13 @@ CPU_TORCH := torch==2.13.0+cpu
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 WARNINGS := -std=gnu11 -O2 -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Werror
 
+# Compile only the modules that are used, and only once: the tests start hundreds of interpreters.
+export PIP_COMPILE := false
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint sanitize sanitize-threads campaign install clean
 
-demo: install
+demo: $(VENV)/runnable
 	$(BIN)/python examples/demo.py
 
 test: install
@@ -53,7 +57,10 @@ campaign: install
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml buildtools/native.py $(wildcard csrc/*)
+# The demo needs none of the development tools.
+$(VENV)/runnable: EXTRAS := gnn
+$(VENV)/installed: EXTRAS := gnn,dev
+$(VENV)/runnable $(VENV)/installed: pyproject.toml buildtools/native.py $(wildcard csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 ifeq ($(TORCH),)
 	$(BIN)/python -c "import torch" 2> /dev/null || $(BIN)/pip install -q "$(CPU_TORCH)" 2> /dev/null \
@@ -61,10 +68,10 @@ ifeq ($(TORCH),)
 else
 	$(BIN)/pip install -q "$(TORCH)"
 endif
-	$(BIN)/pip install -q -e ".[gnn,dev]"
-	touch $@
+	$(BIN)/pip install -q -e ".[$(EXTRAS)]"
+	touch $@ $(VENV)/runnable
 
 clean:
-	rm -rf build dist *.egg-info featuredb/io/*.so $(VENV)/installed
+	rm -rf build dist *.egg-info featuredb/io/*.so $(VENV)/installed $(VENV)/runnable
 
 include buildtools/wheels.mk buildtools/frameworks.mk

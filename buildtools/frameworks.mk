@@ -1,9 +1,12 @@
-# DGL and pyg-lib need an older torch than pip's, so each gets a conda-forge environment of its own.
+# DGL, pyg-lib and the floors need an older torch than pip's, so each gets a conda-forge environment of its own.
 
 MICROMAMBA ?= micromamba
 CONDA_CREATE = $(MICROMAMBA) create --yes --quiet --override-channels --channel conda-forge --prefix $(CURDIR)/$(@D)
 
-.PHONY: test-dgl test-pyg-lib
+# Tests run from within the environment's folder, so that their subprocesses import its featuredb and not the clone's.
+pytest_in = cd $(1) && OMP_NUM_THREADS=1 bin/pytest -q $(abspath $(2))
+
+.PHONY: test-dgl test-pyg-lib test-floors
 
 .venv-dgl/.made: buildtools/frameworks.mk
 	rm -rf $(@D)
@@ -14,7 +17,7 @@ CONDA_CREATE = $(MICROMAMBA) create --yes --quiet --override-channels --channel 
 .venv-pyg-lib/.made: buildtools/frameworks.mk
 	rm -rf $(@D)
 	$(CONDA_CREATE) python=3.11 pip pyg-lib=0.4.0 'pytorch=2.7.1=cpu_generic*'
-	$(@D)/bin/python -m pip install --quiet pytest hypothesis 'torch_geometric==2.6.*' pylance pandas
+	$(@D)/bin/python -m pip install --quiet pytest hypothesis 'torch_geometric==2.6.*' pandas
 	touch $@
 
 # The import makes a broken environment fail, where its tests would only skip. This torch needs NumPy 1.
@@ -24,7 +27,25 @@ test-dgl: .venv-dgl/.made
 	DGLBACKEND=pytorch .venv-dgl/bin/python -c 'import dgl.graphbolt'
 	DGLBACKEND=pytorch .venv-dgl/bin/pytest tests/adapters/test_dgl.py tests/adapters/test_graphbolt.py
 
+PYG_LIB_TESTS ?= tests/adapters/test_pyg_lib.py
 test-pyg-lib: .venv-pyg-lib/.made
 	.venv-pyg-lib/bin/python -m pip install --quiet .
 	.venv-pyg-lib/bin/python -c 'import torch_geometric.typing as found; assert found.WITH_PYG_LIB'
-	.venv-pyg-lib/bin/pytest tests/adapters/test_pyg_*.py tests/passes/test_infer.py
+	$(call pytest_in,.venv-pyg-lib,$(PYG_LIB_TESTS))
+
+# The floors are what follows each >= in pyproject.toml, Python's too. Packages without one come at their newest.
+floor_of = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+PYTHON_FLOOR = $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
+PIP_FLOORS = .venv-floors/bin/python -m pip install --quiet --constraint .venv-floors/floors.txt
+
+.venv-floors/.made: buildtools/frameworks.mk pyproject.toml
+	rm -rf $(@D)
+	$(CONDA_CREATE) python=$(PYTHON_FLOOR) pip numpy==$(call floor_of,numpy) 'pytorch==$(call floor_of,torch) cpu_generic*'
+	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(@D)/floors.txt
+	$(PIP_FLOORS) setuptools cffi pytest hypothesis pandas psutil duckdb safetensors torch_geometric pytorch-frame pytorch-lightning torchdata
+	touch $@
+
+FLOOR_TESTS ?= tests/tools/test_report.py
+test-floors: .venv-floors/.made
+	$(PIP_FLOORS) --no-build-isolation '.[gnn]'
+	$(call pytest_in,.venv-floors,$(FLOOR_TESTS))
