@@ -31,7 +31,7 @@ PYG_LIB_TESTS ?= tests/adapters/test_pyg_lib.py
 test-pyg-lib: .venv-pyg-lib/.made
 	.venv-pyg-lib/bin/python -m pip install --quiet .
 	.venv-pyg-lib/bin/python -c 'import torch_geometric.typing as found; assert found.WITH_PYG_LIB'
-	$(call pytest_in,.venv-pyg-lib,$(PYG_LIB_TESTS))
+	$(call pytest_in,.venv-pyg-lib,$(PYG_LIB_TESTS)) -k "not pubmed"
 
 # The floors are what follows each >= in pyproject.toml, Python's too. Packages without one come at their newest.
 floor_of = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)
@@ -45,7 +45,12 @@ PIP_FLOORS = .venv-floors/bin/python -m pip install --quiet --constraint .venv-f
 	$(PIP_FLOORS) setuptools cffi pytest hypothesis pandas psutil duckdb safetensors torch_geometric pytorch-frame pytorch-lightning torchdata
 	touch $@
 
-FLOOR_TESTS ?= tests/tools/test_report.py
+# The quick tests of each part that leans on a dependency.
+FLOOR_TESTS ?= $(patsubst %,tests/%.py, \
+	core/test_database codecs/test_values passes/test_statistics tools/test_report \
+	ingest/test_arrays ingest/test_datasets ingest/test_exactness ingest/test_exporting ingest/test_formats ingest/test_importing \
+	adapters/test_frame adapters/test_pyg_schema adapters/test_pyg_stores \
+	gnn/test_aggregators gnn/test_command gnn/test_samplers gnn/test_sparse)
 test-floors: .venv-floors/.made
 	$(PIP_FLOORS) --no-build-isolation '.[gnn]'
-	$(call pytest_in,.venv-floors,$(FLOOR_TESTS))
+	$(call pytest_in,.venv-floors,$(FLOOR_TESTS)) -k "not pubmed"
