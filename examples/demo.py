@@ -33,9 +33,7 @@ def main() -> None:
     # /tmp is often in RAM, and the point is to read from a disk.
     with tempfile.TemporaryDirectory(prefix="demo-", dir=".") as folder, fdb.open(Path(folder) / "g.fdb", "a") as db:
         generate(db)
-        print(
-            f"Stored {NODES:,} nodes. Training BLS-GAN from disk, with memory for 10% of their features."
-        )
+        print(f"Stored {NODES:,} nodes. Training BLS-GAN from disk, with memory for 10% of their features.")
         print(gnn.train(db, model="bls-gan", hidden=64, samples=500, epochs=5, memory="10%", disk="1x"))
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.axis import XAxis, YAxis
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
@@ -62,6 +63,14 @@ def data_url(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
+def _label(side: XAxis | YAxis, axis: Axis) -> None:
+    side.set_label_text(axis.title)
+    side.set_major_formatter(lambda value, _: axis.tick_text(value))
+    side.set_minor_formatter(NullFormatter())
+    if not axis.is_logarithmic:
+        side.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+
+
 def draw_lines(
     axes: Axes, x: Axis, y: Axis, lines: Mapping[str, Sequence[Point]], rings: Mapping[str, Point] | None = None
 ) -> None:
@@ -74,18 +83,12 @@ def draw_lines(
     for name, point in (rings or {}).items():
         axes.plot(*point, "o", label=name, color=_GREY, fillstyle="none", markersize=11, mew=2, clip_on=False)
 
-    for side, axis, set_scale, set_limits in (
-        (axes.xaxis, x, axes.set_xscale, axes.set_xlim),
-        (axes.yaxis, y, axes.set_yscale, axes.set_ylim),
-    ):
-        if axis.is_logarithmic:
-            set_scale("log")
-        else:
-            set_limits(0, None)
-            side.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        side.set_label_text(axis.title)
-        side.set_major_formatter(lambda value, _, text=axis.tick_text: text(value))
-        side.set_minor_formatter(NullFormatter())
+    axes.set_xscale("log" if x.is_logarithmic else "linear")
+    axes.set_yscale("log" if y.is_logarithmic else "linear")
+    axes.set_xlim(left=None if x.is_logarithmic else 0)
+    axes.set_ylim(bottom=None if y.is_logarithmic else 0)
+    _label(axes.xaxis, x)
+    _label(axes.yaxis, y)
     axes.grid()
     axes.legend()
 
