@@ -38,14 +38,16 @@ floor_of = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 PYTHON_FLOOR = $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
 PIP_FLOORS = .venv-floors/bin/python -m pip install --quiet --constraint .venv-floors/floors.txt
 
+# The oldest matplotlib calls pyparsing by names that it has deprecated, so pyparsing stays within its major version.
 .venv-floors/.made: buildtools/frameworks.mk pyproject.toml
 	rm -rf $(@D)
 	$(CONDA_CREATE) python=$(PYTHON_FLOOR) pip numpy==$(call floor_of,numpy) 'pytorch==$(call floor_of,torch) cpu_generic*'
 	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(@D)/floors.txt
-	$(PIP_FLOORS) setuptools cffi pytest hypothesis pandas psutil duckdb safetensors torch_geometric pytorch-frame pytorch-lightning torchdata
+	$(PIP_FLOORS) setuptools cffi 'pyparsing<4' pytest hypothesis pandas psutil duckdb safetensors \
+		torch_geometric pytorch-frame pytorch-lightning torchdata
 	touch $@
 
-# The quick tests of each part that leans on a dependency.
+# The quick tests of each part that leans on a dependency. Training on Pubmed is not quick.
 FLOOR_TESTS ?= $(patsubst %,tests/%.py, \
 	core/test_database codecs/test_values passes/test_statistics tools/test_report \
 	ingest/test_arrays ingest/test_datasets ingest/test_exactness ingest/test_exporting ingest/test_formats ingest/test_importing \
