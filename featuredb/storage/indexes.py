@@ -13,8 +13,9 @@ import numpy as np
 from .._progress import tracked
 from ..errors import InvalidInputError, NotFoundError
 from ..io.kernels import partition
-from ..io.sampling import EDGE, order_edges
+from ..io.sampling import EDGE
 from . import levels, meanings, values
+from .ordering import Part, in_index_order
 from .records import GraphIndex, GraphRecord, IndexedTable, Level, Ordered, TableRecord
 from .rows import Rows
 from .scratch import Buckets, Spool
@@ -92,10 +93,11 @@ def serves(graph: GraphRecord, times: Times, weight: IndexedTable | None) -> boo
 class Lookup:
     """A table's rows for chunks of scattered ids, in one pass over the table. Ask for all, then take the answers."""
 
-    def __init__(self, folder: Path, name: str, table: TableRecord, id_count: int) -> None:
-        self._folder, self._rows, self._count = folder, Rows(folder, name, table, "auto"), id_count // BUCKET_IDS + 1
-        self._step, self._orders = table.rows // self._count + 1, Spool(folder)
-        self._asked = Buckets(folder, np.min_scalar_type(self._step), self._count)
+    def __init__(self, folder: Path, name: str, table: TableRecord, id_count: int, scratch: Path | None = None) -> None:
+        self._scratch = scratch or folder
+        self._rows, self._count = Rows(folder, name, table, "auto"), id_count // BUCKET_IDS + 1
+        self._step, self._orders = table.rows // self._count + 1, Spool(self._scratch)
+        self._asked = Buckets(self._scratch, np.min_scalar_type(self._step), self._count)
         self._starts: list[int] = []
 
     def ask(self, ids: np.ndarray) -> None:
@@ -105,7 +107,7 @@ class Lookup:
         self._starts.append(self._orders.append(order))
 
     def answers(self) -> Iterator[np.ndarray]:
-        found = Buckets(self._folder, dtype := self._rows.record.numpy_dtype, len(self._starts))
+        found = Buckets(self._scratch, dtype := self._rows.record.numpy_dtype, len(self._starts))
         for bucket in range(self._count):
             ids = self._asked.read(bucket).astype(np.int64) + bucket * self._step
             self._rows.gather(ids, rows := np.empty(len(ids), dtype))
@@ -120,12 +122,12 @@ def _ordered(staging: Staging, graph: GraphRecord, level: Level, index: GraphInd
     folder, time, weight, count = staging.folder, index.time, index.weight, graph.edges_in(level)
     staging.require(count * ((2 * graph.width + 8) * bool(time) + 16 * bool(weight)), "the graph's index")
     lookups = {own: Lookup(folder, own.name, tables[own.name], count) for own in index.columns}
-    for chunk in tracked(levels.whole_nodes(levels.scan(folder, graph, level)), "indexing"):
+    for chunk in tracked(levels.scan(folder, graph, level), "indexing"):
         for column, lookup in lookups.items():
             lookup.ask(chunk.src if column.of_nodes else chunk.e_id)
     answers = {column: lookup.answers() for column, lookup in lookups.items()}
-    pairs, times, weights = (staging.stream() if column else None for column in (time, time, weight))
-    for chunk in tracked(levels.whole_nodes(levels.scan(folder, graph, level)), "writing the index"):
+
+    def with_columns(chunk: levels.Chunk) -> Part:
         edges, rows = np.zeros(len(chunk.dst), EDGE), {column: next(each) for column, each in answers.items()}
         edges["src"], edges["e_id"] = chunk.src, chunk.e_id
         if time:
@@ -136,7 +138,11 @@ def _ordered(staging: Staging, graph: GraphRecord, level: Level, index: GraphInd
             edges["time"] = values.in_order(latest(index.times, each))
         if weight:
             edges["weight"] = values.as_weights(rows[weight], chunk.e_id, f"table {weight.name!r}")
-        shares = order_edges(edges, chunk.dst, bool(time), bool(weight))
+        return Part(chunk.dst, edges)
+
+    pairs, times, weights = (staging.stream() if column else None for column in (time, time, weight))
+    chunks = map(with_columns, tracked(levels.scan(folder, graph, level), "writing the index"))
+    for edges, shares in in_index_order(folder, chunks, bool(time), bool(weight)):
         if pairs and times:
             pairs.write(levels.as_pairs(edges["src"], edges["e_id"], graph.width))
             times.write(edges["time"])
