@@ -49,7 +49,7 @@ PIP_FLOORS = .venv-floors/bin/python -m pip install --quiet --constraint .venv-f
 
 # The quick tests of each part that leans on a dependency. Training on Pubmed is not quick.
 FLOOR_TESTS ?= $(patsubst %,tests/%.py, \
-	core/test_database codecs/test_values passes/test_statistics tools/test_report \
+	core/test_database codecs/test_values passes/test_statistics passes/test_top_k embedding/test_loaders tools/test_report \
 	ingest/test_arrays ingest/test_datasets ingest/test_exactness ingest/test_exporting ingest/test_formats ingest/test_importing \
 	adapters/test_frame adapters/test_pyg_schema adapters/test_pyg_stores \
 	gnn/test_aggregators gnn/test_command gnn/test_samplers gnn/test_sparse)
