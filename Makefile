@@ -28,7 +28,7 @@ lint: install
 
 # The core's tests again, on a copy of the package whose C is built with ASan and UBSan.
 SANITIZED_TESTS ?= tests/core/test_table.py tests/core/test_graph.py tests/core/test_sampling.py tests/core/test_changes.py \
-	tests/codecs/test_values.py tests/codecs/test_paths.py \
+	tests/codecs/test_values.py tests/codecs/test_paths.py tests/embedding/test_exactness.py tests/passes/test_top_k.py \
 	tests/passes/test_propagate.py tests/plan/test_properties.py tests/stream/test_sweeps.py tests/reliability/test_damage.py tests/reliability/test_format.py
 # pread shares all but its queue with io_uring. The others take long under ASan, mostly in Python.
 UNSANITIZED ?= pread or hub or crawl or test_streams or loader or never_made_dense or kill or fair or pile_up or any_record or any_payload
@@ -42,7 +42,7 @@ sanitize: install
 		-q -s -k "not ($(UNSANITIZED))" $(abspath $(SANITIZED_TESTS))
 
 # The tests of what runs on several threads, under ThreadSanitizer.
-THREADED_TESTS ?= tests/core/test_threads.py tests/stream/test_learning.py tests/stream/test_sweeps.py tests/adapters/test_pyg_streams.py
+THREADED_TESTS ?= tests/embedding/test_exactness.py tests/core/test_threads.py tests/stream/test_learning.py tests/stream/test_sweeps.py tests/adapters/test_pyg_streams.py
 sanitize-threads: install
 	rm -rf build/threads
 	CFLAGS="-g -fsanitize=thread" LDFLAGS="-fsanitize=thread" \
@@ -53,7 +53,7 @@ sanitize-threads: install
 		-q -s $(abspath $(THREADED_TESTS))
 
 campaign: install
-	FEATUREDB_CAMPAIGN=1 $(BIN)/python -m pytest -q -s tests/reliability tests/native tests/remote
+	FEATUREDB_CAMPAIGN=1 $(BIN)/python -m pytest -q -s tests/reliability tests/native tests/remote tests/embedding
 
 install: $(VENV)/installed
 

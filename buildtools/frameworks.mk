@@ -31,7 +31,7 @@ PYG_LIB_TESTS ?= tests/adapters/test_pyg_lib.py
 test-pyg-lib: .venv-pyg-lib/.made
 	.venv-pyg-lib/bin/python -m pip install --quiet .
 	.venv-pyg-lib/bin/python -c 'import torch_geometric.typing as found; assert found.WITH_PYG_LIB'
-	$(call pytest_in,.venv-pyg-lib,$(PYG_LIB_TESTS)) -k "not pubmed"
+	$(call pytest_in,.venv-pyg-lib,$(PYG_LIB_TESTS))
 
 # The floors are what follows each >= in pyproject.toml, Python's too. Packages without one come at their newest.
 floor_of = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)

@@ -60,6 +60,10 @@ def _table_row(name: str, table: dict[str, Any]) -> list[str]:
     remarks += [f"derived from {' and '.join(table['derived_from'])}"] if table["derived_from"] else []
     remarks += [f"outdated by {' and '.join(table['outdated_by'])}"] if table["outdated_by"] else []
     remarks += ["attached"] if table["attached"] else []
+    optimizer = table["optimizer"]
+    if optimizer:
+        steps = counted(optimizer["steps"], "step")
+        remarks.append(f"{steps} of {optimizer['name']}, state {size(optimizer['bytes'])}")
     remarks += [_encoding(table)] if table["codec"] else []
     remarks += [counted(table["segments"], "segment")] if table["segments"] > 1 else []
     remarks += [counted(table["patches"], "update")] if table["patches"] else []

@@ -128,7 +128,7 @@ def test_pubmed_trains_from_disk_through_packing_as_well_as_in_ram(db, real_data
         return float((model(data.x, data.edge_index).argmax(1) == data.y)[tables["test_idx"]].float().mean())
 
     options = {"num_neighbors": [10, 5], "input_nodes": tables["train_idx"], "batch_size": 256, "shuffle": True}
-    from_disk = ours.NeighborLoader(db, memory="10%", disk="1x", **options)
+    from_disk = ours.NeighborLoader(db, memory="10%", disk="1x", seed=0, **options)
     found, expected = accuracy(from_disk), accuracy(NeighborLoader(data, **options))
     print(found, expected)
     assert from_disk.explain()["method"] == method and from_disk.stats.bytes_written

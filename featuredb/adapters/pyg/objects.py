@@ -61,10 +61,12 @@ class StoredData:
             has_edges = "edge_index" in store or "adj_t" in store
             kept = stores[store._key] = {"num_nodes": store.num_nodes} if has_nodes else {}
             for attr, value in store.items():
-                is_rows = isinstance(value, torch.Tensor | np.ndarray) and (
+                is_graph = attr in ("edge_index", "adj_t")
+                is_array = not is_graph and isinstance(value, torch.Tensor | np.ndarray)  # PyG 2.6 fails on adj_t
+                is_rows = is_array and (
                     (has_nodes and store.is_node_attr(attr)) or (has_edges and store.is_edge_attr(attr))
                 )
-                if attr in ("edge_index", "adj_t") or (is_rows and attr != "edge_label_index"):
+                if is_graph or (is_rows and attr != "edge_label_index"):
                     kept[attr] = value
                 elif attr != "num_nodes":
                     self.constants.setdefault(store._key, {})[attr] = value
