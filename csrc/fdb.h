@@ -350,7 +350,7 @@ void fdb_pipeline_push(fdb_pipeline *pipeline, fdb_job *job);
 int fdb_pipeline_wait(fdb_pipeline *pipeline, const fdb_job *job, uint32_t timeout_ms);
 /* Cancels what is left, and waits for what is in flight. The jobs and readers are then the caller's again. */
 void fdb_pipeline_stop(fdb_pipeline *pipeline);
-void fdb_pipeline_destroy(fdb_pipeline *pipeline);
+void fdb_pipeline_destroy(fdb_pipeline **created); /* whether or not fdb_pipeline_create has filled it */
 
 /* ---- Sampling --------------------------------------------------------------------------------------- */
 

@@ -197,7 +197,7 @@ int fdb_pipeline_create(fdb_reader **readers, uint32_t count, fdb_cores *cores, 
         else self->worker_count++;
     }
     if (!self->worker_count) {
-        fdb_pipeline_destroy(self);
+        fdb_pipeline_destroy(&self);
         return error ? -error : -EINVAL;
     }
     *created = self;
@@ -234,7 +234,7 @@ int fdb_pipeline_wait(fdb_pipeline *self, const fdb_job *job, uint32_t timeout_m
 }
 
 void fdb_pipeline_stop(fdb_pipeline *self) {
-    if (self->owner != getpid()) return; /* a child has none of the threads, and the lock may be held for ever */
+    if (!self || self->owner != getpid()) return; /* a child has none of the threads, and the lock may be held for ever */
     pthread_mutex_lock(&self->lock);
     uint32_t count = self->worker_count;
     self->worker_count = 0;
@@ -250,7 +250,9 @@ void fdb_pipeline_stop(fdb_pipeline *self) {
     }
 }
 
-void fdb_pipeline_destroy(fdb_pipeline *self) {
+void fdb_pipeline_destroy(fdb_pipeline **created) {
+    fdb_pipeline *self = *created;
+    if (!self) return;
     fdb_pipeline_stop(self);
     if (self->owner == getpid()) {
         pthread_cond_destroy(&self->has_work);

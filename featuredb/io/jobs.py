@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import itertools
 import threading
 import weakref
@@ -87,9 +88,8 @@ def predict(source: Source, rows: np.ndarray) -> tuple[int, int]:
     return counters.bytes_read, counters.requests
 
 
-def _stop(pipeline: Any, readers: list[Reader], jobs: set[Job], cores: Any) -> None:
-    """It is given all that the threads use, to keep that alive until now."""
-    lib.fdb_pipeline_stop(pipeline)
+def _stop(created: Any, readers: list[Reader], jobs: set[Job]) -> None:
+    lib.fdb_pipeline_stop(created[0])
     jobs.clear()  # only now is nothing writing to their memory
     while readers:
         readers.pop().give_back()
@@ -101,14 +101,19 @@ class Pipeline:
 
     def __init__(self, backend: Backend, workers: int = 1, threads: Threads | None = None) -> None:
         """Of its `workers`, and those of other pipelines with the same `threads`, only so many compute at once."""
-        readers, created = backend.readers(workers), ffi.new("fdb_pipeline **")
+        readers = backend.readers(workers)
         cores = threads.cores if threads else ffi.NULL
+        self._jobs: set[Job] = set()
+        # Ctrl-C can come between any two statements, or cut a finalizer short. So the threads have an owner before
+        # they start, which stops them without running any Python, and holds all that they use until then.
+        destroy = functools.partial(lib.fdb_pipeline_destroy)
+        vars(destroy)["used"] = readers, self._jobs, cores
+        created = ffi.gc(ffi.new("fdb_pipeline **"), destroy)
+        self._parts = created, readers, self._jobs
+        self._finalizer = weakref.finalize(self, _stop, *self._parts)
         if status := lib.fdb_pipeline_create([reader.native for reader in readers], len(readers), cores, created):
             raise native_error(status, None, ())
-        self._native = ffi.gc(created[0], lib.fdb_pipeline_destroy)
-        self._jobs: set[Job] = set()
-        self._parts = (self._native, readers, self._jobs, cores)
-        self._finalizer = weakref.finalize(self, _stop, *self._parts)
+        self._native = created[0]
 
     def close(self) -> None:
         _stop(*self._parts)  # directly, since a finalizer does nothing once the interpreter is shutting down

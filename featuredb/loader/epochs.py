@@ -313,7 +313,7 @@ class GatherEpochs(Epochs):
         return {"method": "gather", "table": self._table.name, "io": self.stats.io, "batches": self._length}
 
 
-def _requests(feed: Feed, place: Place, last_epoch: int, notes: collections.deque, nothing: Request) -> Iterator[Any]:
+def _requests(feed: Feed, place: Place, last_epoch: int, notes: collections.deque, nothing: Request) -> Generator:
     """An empty request lies between two epochs. Short ones end with `last_epoch`."""
     while True:
         count = place.position
@@ -345,6 +345,7 @@ class StreamEpochs(Epochs):
         self._feed, self._table, self._options = feed, table, options
         self._stream: Stream | None = None
         self._stream_place: Place | None = None
+        self._source: Generator | None = None
         self._notes: collections.deque = collections.deque()
         self._last_stats: Any = None
         self._passes_begun, self._owner = 0, os.getpid()
@@ -352,7 +353,7 @@ class StreamEpochs(Epochs):
         super().__init__(feed.length, feed.share)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stream": None, "_stream_place": None, "_notes": collections.deque()}
+        return vars(self) | {"_stream": None, "_stream_place": None, "_source": None, "_notes": collections.deque()}
 
     def _open(self) -> Stream:
         if self._stream is None or self._owner != os.getpid():
@@ -360,6 +361,12 @@ class StreamEpochs(Epochs):
             stream = snapshot.stream((), self._table, **self._feed.open(snapshot, self._options))
             self._stream, self._stream_place, self._owner = stream, None, os.getpid()
         return self._stream
+
+    def _end_source(self) -> None:
+        """Were it only dropped, Python would ignore a Ctrl-C that comes while its threads end."""
+        if self._source is not None:
+            self._source.close()
+        self._source = None
 
     def _seek(self, place: Place) -> Stream:
         """The stream, about to give the batch at that place."""
@@ -371,7 +378,9 @@ class StreamEpochs(Epochs):
         elif at != place:
             self._notes, nothing = collections.deque(), Request({} if self._table is None else [])
             last_epoch = place.epoch + _LOOK_AHEAD_GROWTH * max(self._passes_begun - 1, 0)
-            stream._restart(_requests(self._feed, place, last_epoch, self._notes, nothing), self._length)
+            self._end_source()
+            self._source = _requests(self._feed, place, last_epoch, self._notes, nothing)
+            stream._restart(self._source, self._length)
         self._stream_place = place
         return stream
 
@@ -412,4 +421,5 @@ class StreamEpochs(Epochs):
             self._stream.close()
             self._last_stats = self._stream.stats
         self._stream = self._stream_place = None
+        self._end_source()
         self._feed.close()

@@ -10,6 +10,7 @@ import traceback
 import numpy as np
 import pytest
 import torch
+from cases import run_python
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 import featuredb as fdb
@@ -256,6 +257,37 @@ for io in ("auto", "pread"):
     next(running[-1])
 print("done")
 """
+
+
+INTERRUPTED_AT_EACH_LINE = """
+import itertools, sys, time
+from featuredb.io import jobs
+from featuredb.io.readers import Backend
+
+for last in itertools.count():
+    lines = itertools.count()
+    def trace(frame, event, _):
+        if event == "line" and frame.f_code.co_filename == jobs.__file__ and next(lines) == last:
+            raise KeyboardInterrupt
+        return trace
+    sys.settrace(trace)
+    try:
+        jobs.Pipeline(Backend("mmap"), 4)
+    except KeyboardInterrupt:
+        pass
+    sys.settrace(None)
+    if next(lines) <= last:
+        break
+    deadline = time.monotonic() + 10
+    while len(os.listdir("/proc/self/task")) > threads:
+        assert time.monotonic() < deadline, last
+print(last)
+"""
+
+
+def test_no_thread_outlives_a_pipeline_wherever_ctrl_c_comes():
+    counted = "import os, featuredb; threads = len(os.listdir('/proc/self/task'))"
+    assert int(run_python(counted + INTERRUPTED_AT_EACH_LINE)) > 10
 
 
 def test_fork_ctrl_c_and_exit_in_mid_epoch(homogeneous):
