@@ -1,7 +1,8 @@
 # Wheels for old glibcs and other processors. zig's cc brings its own glibc stubs and Linux headers, so pip supplies it all.
 
 GLIBC := 2.17
-ZIG_CC = $(abspath $(BIN))/python -m ziglang cc -target $(1)-linux-gnu.$(GLIBC)
+# Debian keeps Python's pyconfig.h under /usr/include, which is searched last.
+ZIG_CC = $(abspath $(BIN))/python -m ziglang cc -target $(1)-linux-gnu.$(GLIBC) -idirafter /usr/include
 
 .PHONY: dist package-test test-aarch64 wheel-tools
 

@@ -237,6 +237,7 @@ from featuredb.adapters.pyg import NeighborLoader
 def make(io):
     return NeighborLoader(sys.argv[1], [3, 3], batch_size=2, shuffle=True, seed=0, memory="50%", io=io)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts by ignoring it
 running = []
 for io in ("auto", "pread"):
     loader, expected = make(io), make(io)

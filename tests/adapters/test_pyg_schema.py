@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
+from torch_geometric.data.storage import AttrType
 from torch_geometric.loader import LinkLoader
 from torch_geometric.transforms import RandomLinkSplit, ToSparseTensor, ToUndirected
 
@@ -209,3 +210,16 @@ def test_a_declared_table_arrives_with_its_owner(heterogeneous):
         tx.declare("emb/v1", of="paper")
     batch = next(iter(NeighborLoader(db, [1], "paper", attrs=["emb/v1"])))
     assert torch.equal(batch["paper"].emb_v1, emb[batch["paper"].n_id])
+
+
+def test_a_file_may_name_enum_members_as_python_3_11_2_does(db, tmp_path, monkeypatch):
+    data = ToUndirected()(ring(5, x=torch.eye(5)))
+    monkeypatch.setattr(AttrType, "__reduce_ex__", lambda member, _: (getattr, (AttrType, member.name)))
+    torch.save(data, tmp_path / "data.pt")
+    assert b"getattr" in (tmp_path / "data.pt").read_bytes()
+    import_data(tmp_path / "data.pt", db)
+    assert db.graph().num_edges == 10
+    monkeypatch.setattr(AttrType, "__reduce_ex__", lambda *_: (getattr, (AttrType, "__init__")))
+    torch.save(data, tmp_path / "data.pt")
+    with pytest.raises(fdb.InvalidInputError, match="could run code"):
+        import_data(tmp_path / "data.pt", db, replace=True)

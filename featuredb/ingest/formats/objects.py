@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import enum
 import pickle
 import re
 import sys
@@ -104,6 +105,13 @@ def _plain_dict(*_: Any) -> dict:
     return {}
 
 
+def _enum_member(kind: Any, name: str) -> Any:
+    """Stands in for getattr, by which early releases of Python 3.11 pickle the keys of that cache."""
+    if not isinstance(kind, enum.EnumMeta) or name not in kind.__members__:
+        raise pickle.UnpicklingError("GLOBAL getattr")
+    return kind.__members__[name]
+
+
 class _BatchMaker:
     """Stands in for the object that PyG's pickle calls to make a class for a batch."""
 
@@ -122,7 +130,7 @@ def _allowed_globals(needs_pyg: bool) -> list[Any]:
         allowed += [data.Data, data.DataEdgeAttr, data.DataTensorAttr, hetero_data.HeteroData]
         allowed += [storage.BaseStorage, storage.GlobalStorage, storage.NodeStorage, storage.EdgeStorage]
         allowed += [temporal.TemporalData, storage.AttrType, batch.Batch, _unbatched]
-        allowed += [dict, set, (_plain_dict, "collections.defaultdict")]
+        allowed += [dict, set, (_plain_dict, "collections.defaultdict"), (_enum_member, "builtins.getattr")]
         allowed += [(_BatchMaker, "torch_geometric.data.batch.DynamicInheritanceGetter")]
     return allowed
 
