@@ -15,6 +15,7 @@ from .native import PAGE_BYTES, buffer, ffi, lib, pointer
 from .source import Source
 
 _SPARE_BYTES = 8  # native code moves narrow integers a word at a time
+_LARGE_BYTES = 1 << 20
 _LONG_BYTES = 64 << 20
 _LONG_SCATTERED_ROWS = 1024
 
@@ -112,6 +113,8 @@ class Squeeze(Op):
 
     def result(self) -> np.ndarray:
         """Once its job has ended."""
+        if self._bytes.nbytes > _LARGE_BYTES:  # shrunk in place, it would leave a hole that the next does not fit
+            self._bytes = self._bytes[: self._nbytes[0]].copy()
         self._bytes.resize(self._nbytes[0], refcheck=False)
         return self._bytes
 
