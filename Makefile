@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 TORCH ?=
 CPU_TORCH := torch==2.13.0+cpu
 CPU_INDEX := https://download.pytorch.org/whl/cpu
-WARNINGS := -std=gnu11 -O2 -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Werror
+WARNINGS := -std=gnu11 -O2 -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Werror -Icsrc
 
 # Compile only the modules that are used, and only once: the tests start hundreds of interpreters.
 export PIP_COMPILE := false
@@ -23,8 +23,8 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy featuredb gnn tools examples buildtools
-	for file in csrc/*.c; do $(CC) $(WARNINGS) -c $$file -o /dev/null || exit 1; done
-	$(CC) $(WARNINGS) -DFDB_NO_IO_URING -c csrc/queue_uring.c -o /dev/null
+	for file in csrc/*.c csrc/*/*.c; do $(CC) $(WARNINGS) -c $$file -o /dev/null || exit 1; done
+	$(CC) $(WARNINGS) -DFDB_NO_IO_URING -c csrc/io/queue_uring.c -o /dev/null
 
 # The core's tests again, on a copy of the package whose C is built with ASan and UBSan.
 SANITIZED_TESTS ?= tests/core/test_table.py tests/core/test_graph.py tests/core/test_sampling.py tests/core/test_changes.py \
@@ -60,7 +60,7 @@ install: $(VENV)/installed
 # The demo needs none of the development tools.
 $(VENV)/runnable: EXTRAS := gnn
 $(VENV)/installed: EXTRAS := gnn,dev
-$(VENV)/runnable $(VENV)/installed: pyproject.toml buildtools/native.py $(wildcard csrc/*)
+$(VENV)/runnable $(VENV)/installed: pyproject.toml buildtools/native.py $(wildcard csrc/*.[ch] csrc/*/*.[ch])
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 ifeq ($(TORCH),)
 	$(BIN)/python -c "import torch" 2> /dev/null || $(BIN)/pip install -q "$(CPU_TORCH)" 2> /dev/null \

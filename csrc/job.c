@@ -1,18 +1,10 @@
 /* Running a job's operations. */
-#include "internal.h"
+#include "embedding/internal.h"
+#include "passes/internal.h"
+#include "sampling/internal.h"
+#include "stream/internal.h"
 
-const fdb_access *const fdb_by_requests = &(const fdb_access){fdb_take_rows, false};
-const fdb_access *const fdb_from_maps = &(const fdb_access){fdb_take_rows, true};
-const fdb_access *const fdb_in_place = &(const fdb_access){fdb_take_mapped, true};
-
-int fdb_run_take(fdb_reader *reader, const fdb_take *take, fdb_job *job) {
-    uint64_t *unfinished = NULL;
-    if (take->codec && take->codec->kind == FDB_SPARSE && !(unfinished = calloc(take->count + 1, 16))) return -ENOMEM;
-    int status = take->source->access->take(reader, take, unfinished, job);
-    if (unfinished && !status) status = fdb_finish_long_rows(reader, take, unfinished, job);
-    free(unfinished);
-    return status;
-}
+#include "fdb.h"
 
 /* Every kind of operation runs an array of its items. Reads and writes overlap theirs; the rest go one by one. */
 typedef int operation(fdb_reader *reader, const void *items, uint64_t count, fdb_job *job);

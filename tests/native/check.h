@@ -1,5 +1,7 @@
 /* What every C test shares. Each is a program that works in the current folder, and takes its number of rounds. */
-#include "internal.h"
+#include "rows/internal.h"
+
+#include "fdb.h"
 
 #include <stdio.h>
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -26,12 +27,12 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("native")
     if subprocess.run([*COMPILER, "-xc", "-"], input=b"int main(void) { return 0; }", cwd=folder).returncode:
         skip_or_fail("the C compiler has no sanitizer runtime")
-    for source in CSRC.glob("*.c"):
+    for source in CSRC.rglob("*.c"):
         subprocess.run([*COMPILER, "-c", source, "-o", f"{source.stem}.o"], cwd=folder, check=True)
 
     def run(name, rounds, given=b"", without_ring=False):
         objects = [path for path in folder.glob("*.o") if not (without_ring and path.stem == "queue_uring")]
-        others = ["-DFDB_NO_IO_URING", CSRC / "queue_uring.c"] * without_ring
+        others = ["-DFDB_NO_IO_URING", CSRC / "io/queue_uring.c"] * without_ring
         subprocess.run([*COMPILER, HERE / f"{name}.c", *objects, *others, "-lm", "-o", folder / name], check=True)
         done = subprocess.run([*EMULATOR, folder / name, str(rounds)], input=given, capture_output=True, cwd=folder)
         assert (done.returncode, done.stderr) == (0, b"")
@@ -56,6 +57,15 @@ def test_headers_without_io_uring_stop_the_build(tmp_path):
     (tmp_path / "linux").mkdir()
     (tmp_path / "linux" / "io_uring.h").write_text("")
     done = subprocess.run(
-        ["cc", "-I", tmp_path, "-fsyntax-only", CSRC / "queue_uring.c"], capture_output=True, text=True
+        ["cc", "-I", tmp_path, "-I", CSRC, "-fsyntax-only", CSRC / "io/queue_uring.c"], capture_output=True, text=True
     )
     assert done.returncode and "CFLAGS=-DFDB_NO_IO_URING" in done.stderr
+
+
+def test_a_part_includes_only_those_before_it():
+    parts = re.findall(r'#include "(\w+)/api.h"', (CSRC / "fdb.h").read_text())
+    assert sorted(parts) == sorted(path.name for path in CSRC.iterdir() if path.is_dir())
+    for path in CSRC.glob("*/*.[ch]"):
+        allowed = parts[: parts.index(path.parent.name) + 1]
+        included = re.findall(r'#include "([^/"]+)', path.read_text())
+        assert set(included) <= set(allowed), path
