@@ -44,7 +44,8 @@ def print_table(rows: Sequence[Sequence[str]], alignment: str) -> None:
     from tabulate import tabulate
 
     sides = [{"<": "left", ">": "right"}[side] for side in alignment]
-    if cells := [[printable(cell) for cell in row] for row in rows]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    if cells:
         print(tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True))
 
 

@@ -7,7 +7,7 @@ import importlib.util
 import json
 import os
 import textwrap
-from typing import Any
+from typing import Any, NamedTuple
 
 import featuredb
 
@@ -16,6 +16,16 @@ from .display import add_command, printable, size, working
 # Roughly what a SATA SSD gives. Below these, the disk is the likely bottleneck of training.
 _SLOW_BYTES_PER_SECOND = 500e6
 _SLOW_REQUESTS_PER_SECOND = 50_000
+_CONFINED_SHARE = 0.9  # of the machine's memory; a limit below it is someone's choice
+_GIB = 1 << 30
+_WITHOUT_RING = (
+    "Reads fall back to threads, which give the same rows for more CPU. In Docker, use a seccomp profile that "
+    "allows io_uring_setup and io_uring_enter. Elsewhere, check that the sysctl kernel.io_uring_disabled is 0."
+)
+_WITHOUT_DIRECT = (
+    "Reads go through the page cache, which takes memory beyond the budget and may flatter the speeds "
+    "below. Keep the store on a local ext4 or XFS file system."
+)
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -27,59 +37,50 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--json", action="store_true", help="print the measurements as one JSON object")
 
 
-def findings(probe: dict[str, Any], machine_bytes: int) -> list[tuple[str, str, str]]:
-    """(subject, result, advice) for each measurement."""
-    ring, direct, memory = probe["io_uring"], probe["o_direct"], probe["memory_limit"]
-    is_confined = memory < 0.9 * machine_bytes
-    cause = (
-        "the address space that `ulimit -v` allows"
-        if probe.get("memory_limit_by") == "ulimit -v"
-        else "this cgroup's limit"
-    )
+class Finding(NamedTuple):
+    subject: str
+    result: str
+    advice: str = ""
+
+
+def _feature(subject: str, refusal: str | None, advice: str) -> Finding:
+    return Finding(subject, f"refused: {refusal}", advice) if refusal else Finding(subject, "works")
+
+
+def _memory(probe: dict[str, Any], machine_bytes: int) -> Finding:
+    limit = probe["memory_limit"]
+    advice = "A table well under this size is simply mapped. For a larger one, give memory= what training leaves free"
+    if limit >= _CONFINED_SHARE * machine_bytes:
+        return Finding("memory", size(limit), f"{advice}.")
+    by_ulimit = probe.get("memory_limit_by") == "ulimit -v"
+    cause = "the address space that `ulimit -v` allows" if by_ulimit else "this cgroup's limit"
+    return Finding("memory", f"{size(limit)}, {cause}, of {size(machine_bytes)}", f"{advice}, or raise the limit.")
+
+
+def _bandwidth(bandwidth: float) -> Finding:
+    advice = f"A plan with enough disk reads at about this rate: {_GIB / bandwidth:.2g} s for each "
+    advice += "GiB of rows that miss memory."
+    if bandwidth < _SLOW_BYTES_PER_SECOND:
+        advice += " That is slow: move the store to a local NVMe disk, or store fewer bytes with featuredb convert."
+    return Finding("bandwidth", f"{size(bandwidth)}/s, in order", advice)
+
+
+def _requests(bandwidth: float, iops: float) -> Finding:
+    advice = f"One request costs as much as {size(bandwidth / iops)} read in order."
+    if iops < _SLOW_REQUESTS_PER_SECOND:
+        advice += " Scattered reads are slow here, so give a stream or a plan as much disk= as you can."
+    else:
+        advice += " Packing pays off most for rows smaller than that."
+    return Finding("IOPS", f"{iops:,.0f} requests/s, at random", advice)
+
+
+def findings(probe: dict[str, Any], machine_bytes: int) -> list[Finding]:
     return [
-        (
-            "io_uring",
-            f"refused: {ring}" if ring else "works",
-            "Reads fall back to threads, which give the same rows for more CPU. In Docker, use a seccomp profile that "
-            "allows io_uring_setup and io_uring_enter. Elsewhere, check that the sysctl kernel.io_uring_disabled is 0."
-            if ring
-            else "",
-        ),
-        (
-            "O_DIRECT",
-            f"refused: {direct}" if direct else "works",
-            "Reads go through the page cache, which takes memory beyond the budget and may flatter the speeds "
-            "below. Keep the store on a local ext4 or XFS file system."
-            if direct
-            else "",
-        ),
-        (
-            "memory",
-            size(memory) + (f", {cause}, of {size(machine_bytes)}" if is_confined else ""),
-            "A table well under this size is simply mapped. For a larger one, give memory= what training "
-            "leaves free" + (", or raise the limit." if is_confined else "."),
-        ),
-        (
-            "bandwidth",
-            f"{size(probe['bandwidth'])}/s, in order",
-            f"A plan with enough disk reads at about this rate: {(1 << 30) / probe['bandwidth']:.2g} s for each "
-            "GiB of rows that miss memory."
-            + (
-                " That is slow: move the store to a local NVMe disk, or store fewer bytes with featuredb convert."
-                if probe["bandwidth"] < _SLOW_BYTES_PER_SECOND
-                else ""
-            ),
-        ),
-        (
-            "IOPS",
-            f"{probe['iops']:,.0f} requests/s, at random",
-            f"One request costs as much as {size(probe['bandwidth'] / probe['iops'])} read in order."
-            + (
-                " Scattered reads are slow here, so give a stream or a plan as much disk= as you can."
-                if probe["iops"] < _SLOW_REQUESTS_PER_SECOND
-                else " Packing pays off most for rows smaller than that."
-            ),
-        ),
+        _feature("io_uring", probe["io_uring"], _WITHOUT_RING),
+        _feature("O_DIRECT", probe["o_direct"], _WITHOUT_DIRECT),
+        _memory(probe, machine_bytes),
+        _bandwidth(probe["bandwidth"]),
+        _requests(probe["bandwidth"], probe["iops"]),
     ]
 
 

@@ -50,7 +50,8 @@ def _space(told: dict[str, Any]) -> list[list[str]]:
 
 
 def _epoch(told: dict[str, Any]) -> list[list[str]]:
-    served, payback = told["served_bytes"], told["payback_epochs"]
+    served = told["served_bytes"]
+    payback = told["payback_epochs"]
     places = {"hot": "from memory", "copies": "from copies", "table": "from the table"}
     rows = [[places[at], f"{size(n)} ({n / max(sum(served.values()), 1):.0%})"] for at, n in served.items()]
     waste = f", {told['predicted_bytes'] / told['cold_bytes']:.2f} times the cold rows" if told["cold_bytes"] else ""

@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,8 @@ import featuredb
 
 from .upkeep import CODECS
 
-_NODES, _CLASSES = 6000, 4
+_NODES = 6000
+_CLASSES = 4
 _BUDGETS: dict[str, Any] = {"memory": "20%", "device_memory": "2%", "io": "pread"}
 
 
@@ -51,7 +52,8 @@ def _gather(db: featuredb.Database, device: torch.device) -> None:
 
 def _rows(db: featuredb.Database, device: torch.device, batches: Any) -> None:
     """The rows are copied at once, behind other work, and compared once later batches have reused their memory."""
-    busy, copies = torch.ones(512, 512, device=device), []
+    busy = torch.ones(512, 512, device=device)
+    copies = []
     for batch in batches:
         torch.mm(busy, busy)
         copies += [(name, batch.ids[name], rows.clone()) for name, rows in batch.features.items()]
@@ -95,7 +97,7 @@ def _inference(db: featuredb.Database, device: torch.device) -> None:
     from featuredb.adapters.pyg import infer
 
     layers = [GCNConv(64, 16), torch.relu, GATConv(16, 8, 2), SAGEConv(16, 4, aggr="max")]
-    there, here = (infer(layers, db, "out", device=own, replace=True, progress=False)[:] for own in (device, "cpu"))
+    there, here = (infer(layers, db, "out", device=place, replace=True, progress=False)[:] for place in (device, "cpu"))
     np.testing.assert_allclose(there, here, atol=1e-2 * np.abs(here).max())
 
 
@@ -104,18 +106,25 @@ def _training(db: featuredb.Database, device: torch.device) -> None:
 
     for model in ("bls-gan", "as-gcn"):
         train = partial(gnn.train, db, model=model, hidden=16, dropout=0.0, epochs=1, progress=False)
-        losses = [train(device=str(own)).history[0]["loss"] for own in (device, "cpu")]
+        losses = [train(device=str(place)).history[0]["loss"] for place in (device, "cpu")]
         np.testing.assert_allclose(losses[0], losses[1], rtol=0.02)
 
 
-_CHECKS: list[tuple[str, Callable[[featuredb.Database, torch.device], None], str]] = [
-    ("gather", _gather, "torch"),
-    *((f"stream of {'float32' if name == 'x' else name}", partial(_stream, name), "torch") for name in ("x", *CODECS)),
-    ("plan", _plan, "torch"),
-    ("torch datasets", _datasets, "torch"),
-    ("PyG loader", _loader, "torch_geometric"),
-    ("inference", _inference, "torch_geometric"),
-    ("training", _training, "torch"),
+class _DeviceCheck(NamedTuple):
+    subject: str
+    run: Callable[[featuredb.Database, torch.device], None]
+    needs: str = "torch"
+
+
+_CHECKS = [
+    _DeviceCheck("gather", _gather),
+    _DeviceCheck("stream of float32", partial(_stream, "x")),
+    *(_DeviceCheck(f"stream of {codec}", partial(_stream, codec)) for codec in CODECS),
+    _DeviceCheck("plan", _plan),
+    _DeviceCheck("torch datasets", _datasets),
+    _DeviceCheck("PyG loader", _loader, needs="torch_geometric"),
+    _DeviceCheck("inference", _inference, needs="torch_geometric"),
+    _DeviceCheck("training", _training),
 ]
 
 
@@ -126,7 +135,8 @@ def checks(folder: str, name: str) -> Iterator[tuple[str, str]]:
     except (RuntimeError, AssertionError) as error:
         raise featuredb.InvalidInputError(f"torch cannot use {name!r}: {str(error).splitlines()[0]}") from error
     with tempfile.TemporaryDirectory(prefix="featuredb-doctor-", dir=folder) as temporary:
-        _generate(db := featuredb.open(f"{temporary}/g.fdb", "a"))
+        db = featuredb.open(f"{temporary}/g.fdb", "a")
+        _generate(db)
         for subject, check, module in _CHECKS:
             if importlib.util.find_spec(module) is None:
                 yield subject, f"skipped: it needs {module}"

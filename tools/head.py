@@ -12,6 +12,7 @@ import featuredb
 from .display import add_command, counted, printable
 
 _TEXT_ROLES = ("id map", "long ids", "names", "vocabulary")  # importers keep text as rows of UTF-8 bytes
+_LONG_ID_MARK = 0xFF  # the next seven bytes number a row of the long ids
 
 
 def _count(text: str) -> int:
@@ -43,7 +44,7 @@ def _table_lines(table: featuredb.Table, meaning: featuredb.TableSchema, ids: ra
         if meaning.unit and values.dtype.kind == "i":
             values = values.astype(f"M8[{meaning.unit}]")
         text = values.tobytes().rstrip(b"\0").decode(errors="replace") if is_text else _values(values, width)
-        if is_text and values[0] == 0xFF:  # stands for a row of the long ids
+        if is_text and values[0] == _LONG_ID_MARK:
             text = f"see row {int.from_bytes(values[1:8].tobytes(), 'little')} of {table.name}_long"
         yield f"{row}: {printable(text)}"
 
@@ -51,21 +52,26 @@ def _table_lines(table: featuredb.Table, meaning: featuredb.TableSchema, ids: ra
 def run(args: argparse.Namespace) -> int:
     with featuredb.open(args.db) as db:
         snapshot = db if args.names and args.tag is None else db.snapshot(args.tag)  # which pins every table
-        graphs, schema = snapshot.graphs(), snapshot.schema
+        graphs = snapshot.graphs()
+        schema = snapshot.schema
         for index, name in enumerate(args.names or [*snapshot.tables(), *graphs]):
             if name in graphs:
                 graph = snapshot.graph(name)
-                count, summary = graph.num_dst, f"{counted(graph.num_edges, 'edge')}, as destination <- sources"
+                count = graph.num_dst
+                summary = f"{counted(graph.num_edges, 'edge')}, as destination <- sources"
                 ids = range(count)[args.start : args.start + args.rows]
                 lines: Iterable[str] = (f"{node} <- {_values(graph.neighbors([node])[1], args.width)}" for node in ids)
             else:
                 table = snapshot.table(name)
-                count, summary = len(table), f"{tuple(table.shape)} {table.dtype}"
+                count = len(table)
+                summary = f"{tuple(table.shape)} {table.dtype}"
                 ids = range(count)[args.start : args.start + args.rows]
                 lines = _table_lines(table, schema.tables[name], ids, args.width)
             if args.names and args.start and args.start >= count:
                 raise featuredb.OutOfRangeError(f"--start {args.start} is past the end of {name}, which has {count:,}")
-            print("\n" * bool(index) + f"{printable(name)}: {summary}")
+            if index:
+                print()
+            print(f"{printable(name)}: {summary}")
             for line in lines:
                 print(f"  {line}".rstrip())
     return 0

@@ -22,7 +22,7 @@ _PARTS = {
     "edge_features": "a row for each edge, in the order of the edges",
 }
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": None}  # None leaves it to the schema
-_OWN_ARGUMENTS = ("run", "source", "db", "key", "column", *_PARTS)  # the others are keywords of `import_data`
+_COMMAND_ARGUMENTS = ("run", "source", "db", "key", "column", *_PARTS)  # the others are keywords of `import_data`
 
 
 def _pair(form: str, text: str) -> tuple[str, str]:
@@ -111,14 +111,14 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 def _columns(pairs: list[tuple[str, str]]) -> dict[str, str]:
     """A role that is given again gets more columns."""
-    return {role: ",".join(name for own, name in pairs if own == role) for role, _ in pairs}
+    return {role: ",".join(name for given, name in pairs if given == role) for role, _ in pairs}
 
 
 def run(args: argparse.Namespace) -> int:
     parts = {name: getattr(args, name) for name in _PARTS if getattr(args, name) is not None}
     paths = [path for path in (args.source, args.db) if path is not None]
     has_source = bool(parts) or (args.schema is not None and len(paths) < 2)
-    source = parts or None if has_source or not paths else paths.pop(0)
+    source = paths.pop(0) if paths and not has_source else parts or None
     if not (source or args.schema) or len(paths) > 1 or not (paths or args.dry_run):
         raise featuredb.InvalidInputError("give either SOURCE DB, or DB with --edges, --features, --labels or --schema")
     if args.append and not paths:
@@ -127,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
     from featuredb.ingest import import_data
 
     db = paths[0] if paths else f"dry-run-{os.getpid()}.fdb"
-    options = {name: value for name, value in vars(args).items() if name not in _OWN_ARGUMENTS}
+    options = {name: value for name, value in vars(args).items() if name not in _COMMAND_ARGUMENTS}
     imported = import_data(
         source, db, keys=dict(args.key or []) or None, columns=_columns(args.column or []), **options
     )

@@ -7,8 +7,8 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ import featuredb
 
 from .display import add_command, counted, print_table, printable, size
 
-_ERASED = ["erased bytes until compact"]
+_ERASED = "erased bytes until compact"
 _LISTED_CATEGORIES = 3
 
 
@@ -54,33 +54,53 @@ def _encoding(table: dict[str, Any]) -> str:
 
 
 def _table_row(name: str, table: dict[str, Any]) -> list[str]:
-    remarks = [f"ids of {' and '.join(table['ids_of'])}"] if table["ids_of"] else []
-    remarks += [table["role"]] if table["role"] in ("time", "task") else []
-    remarks += [f"dates in {table['unit']}"] if table["unit"] else []
-    remarks += [f"derived from {' and '.join(table['derived_from'])}"] if table["derived_from"] else []
-    remarks += [f"outdated by {' and '.join(table['outdated_by'])}"] if table["outdated_by"] else []
-    remarks += ["attached"] if table["attached"] else []
+    remarks = []
+    if table["ids_of"]:
+        remarks.append(f"ids of {' and '.join(table['ids_of'])}")
+    if table["role"] in ("time", "task"):
+        remarks.append(table["role"])
+    if table["unit"]:
+        remarks.append(f"dates in {table['unit']}")
+    if table["derived_from"]:
+        remarks.append(f"derived from {' and '.join(table['derived_from'])}")
+    if table["outdated_by"]:
+        remarks.append(f"outdated by {' and '.join(table['outdated_by'])}")
+    if table["attached"]:
+        remarks.append("attached")
     optimizer = table["optimizer"]
     if optimizer:
         steps = counted(optimizer["steps"], "step")
         remarks.append(f"{steps} of {optimizer['name']}, state {size(optimizer['bytes'])}")
-    remarks += [_encoding(table)] if table["codec"] else []
-    remarks += [counted(table["segments"], "segment")] if table["segments"] > 1 else []
-    remarks += [counted(table["patches"], "update")] if table["patches"] else []
-    remarks += _ERASED * table["holds_erased"]
+    if table["codec"]:
+        remarks.append(_encoding(table))
+    if table["segments"] > 1:
+        remarks.append(counted(table["segments"], "segment"))
+    if table["patches"]:
+        remarks.append(counted(table["patches"], "update"))
+    if table["holds_erased"]:
+        remarks.append(_ERASED)
     shape = " x ".join(f"{length:,}" for length in table["shape"])
     return [name, shape, table["dtype"], size(table["bytes"]), table["of"] or "unknown", ", ".join(remarks)]
 
 
 def _graph_row(name: str, graph: dict[str, Any]) -> list[str]:
     counts = [graph["num_nodes"]] if isinstance(graph["num_nodes"], int) else graph["num_nodes"]
-    remarks = ["undirected"] if graph["undirected"] else []
-    remarks += ["a history"] if graph["history"] else []
-    remarks += [] if graph["ends"] else ["unknown ends"]
-    remarks += [counted(graph["levels"], "level")] if graph["levels"] > 1 else []
-    remarks += [f"{removed:,} removed"] if (removed := graph["num_edge_ids"] - graph["num_edges"]) else []
-    remarks += _ERASED * graph["holds_erased"]
-    if index := graph["index"]:
+    remarks = []
+    if graph["undirected"]:
+        remarks.append("undirected")
+    if graph["history"]:
+        remarks.append("a history")
+    if not graph["ends"]:
+        remarks.append("unknown ends")
+    if graph["levels"] > 1:
+        remarks.append(counted(graph["levels"], "level"))
+    removed = graph["num_edge_ids"] - graph["num_edges"]
+    if removed:
+        remarks.append(f"{removed:,} removed")
+    if graph["holds_erased"]:
+        remarks.append(_ERASED)
+    index = graph["index"]
+    if index:
         tables = " and ".join(filter(None, (index["time"], index["weight"])))
         remarks.append(f"index of {tables} ({size(index['bytes']) if index['current'] else 'stale'})")
     return [
@@ -95,44 +115,61 @@ def _graph_row(name: str, graph: dict[str, Any]) -> list[str]:
 
 
 def _node_type_row(name: str, nodes: dict[str, Any]) -> list[str]:
-    return [name, f"{nodes['count']:,}", nodes["ids"], f"{nodes['erased']:,} erased" * bool(nodes["erased"])]
+    return [name, f"{nodes['count']:,}", nodes["ids"], f"{nodes['erased']:,} erased" if nodes["erased"] else ""]
 
 
 def _plan_row(name: str, plan: dict[str, Any]) -> list[str]:
     sizes = [size(plan[f"{part}_bytes"]) for part in ("hot", "copy", "index", "payload")]
     described = [name, ", ".join(plan["tables"]), f"{plan['batches']:,}", str(plan["layout"]), str(plan["window"])]
-    return [*described, *sizes, "must be sampled again" if plan["outdated_by"] else "stale" * plan["stale"]]
+    remark = "stale" if plan["stale"] else ""
+    if plan["outdated_by"]:
+        remark = "must be sampled again"
+    return [*described, *sizes, remark]
 
 
 def _tag_row(name: str, tag: dict[str, Any]) -> list[str]:
     return [name, str(tag["version"]), tag["created"], size(tag["held_bytes"]), size(tag["own_bytes"])]
 
 
+class _InfoSection(NamedTuple):
+    key: str
+    describe: Callable[[str, dict[str, Any]], list[str]]
+    headings: list[str]
+    alignment: str
+
+
+_DATA_SECTIONS = [
+    _InfoSection("tables", _table_row, ["table", "shape", "dtype", "size", "of", ""], "<><><<"),
+    _InfoSection(
+        "graphs", _graph_row, ["graph", "nodes", "edges", "mean in-degree", "max in-degree", "size", ""], "<>>>>><"
+    ),
+]
 _SECTIONS = [
-    ("tables", _table_row, ["table", "shape", "dtype", "size", "of", ""], "<><><<"),
-    ("graphs", _graph_row, ["graph", "nodes", "edges", "mean in-degree", "max in-degree", "size", ""], "<>>>>><"),
-    ("node_types", _node_type_row, ["node type", "count", "ids", ""], "<><<"),
-    (
+    *_DATA_SECTIONS,
+    _InfoSection("node_types", _node_type_row, ["node type", "count", "ids", ""], "<><<"),
+    _InfoSection(
         "plans",
         _plan_row,
         ["plan", "tables", "batches", "layout", "window", "hot rows", "copies", "index", "payloads", ""],
         "<<><>>>>><",
     ),
-    ("tags", _tag_row, ["tag", "commit", "made", "holds", "alone"], "<><>>"),
+    _InfoSection("tags", _tag_row, ["tag", "commit", "made", "holds", "alone"], "<><>>"),
 ]
 
 
 def print_contents(info: dict[str, Any], only: Collection[str] | None = None) -> None:
     """`only` names the tables and graphs to list, and leaves the rest out."""
-    gap, schema = "", info["schema"]
+    gap = ""
+    schema = info["schema"]
     entries = {section: sorted(info[section].items()) for section in ("plans", "tags")}
     entries["node_types"] = list(schema["node_types"].items())
     for section in ("tables", "graphs"):
         entries[section] = [(name, entry | schema[section][name]) for name, entry in sorted(info[section].items())]
-    for section, describe, headings, alignment in _SECTIONS if only is None else _SECTIONS[:2]:
-        if rows := [describe(name, entry) for name, entry in entries[section] if only is None or name in only]:
+    for shown in _SECTIONS if only is None else _DATA_SECTIONS:
+        rows = [shown.describe(name, entry) for name, entry in entries[shown.key] if only is None or name in only]
+        if rows:
             print(gap, end="")
-            print_table([headings, *rows], alignment)
+            print_table([shown.headings, *rows], shown.alignment)
             gap = "\n"
 
 

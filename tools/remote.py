@@ -67,7 +67,11 @@ def prune(args: argparse.Namespace) -> int:
     rows = []
     for fate, listed in (("would go" if args.dry_run else "removed", done.removed), ("kept", done.kept)):
         for version in listed:
-            notes = ["the newest"] * version.is_newest + ["holds erased nodes"] * version.holds_erased
+            notes = []
+            if version.is_newest:
+                notes.append("the newest")
+            if version.holds_erased:
+                notes.append("holds erased nodes")
             rows.append([fate, str(version), f"pushed {version.pushed}", ", ".join(notes)])
     print_table(rows, "<<<<")
     print(f"{'would free' if args.dry_run else 'freed'} {size(done.freed_bytes)}")

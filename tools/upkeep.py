@@ -66,7 +66,8 @@ def _piece_counts(db: featuredb.Database) -> tuple[int, int]:
 
 def compact(args: argparse.Namespace) -> int:
     with open_for_writing(args.db) as db:
-        before, version = _piece_counts(db), db.version
+        before = _piece_counts(db)
+        version = db.version
         with working("compacting"):
             db.compact()
         counts = zip(("segments and updates", "levels of edges"), before, _piece_counts(db), strict=True)
@@ -80,7 +81,8 @@ def convert(args: argparse.Namespace) -> int:
         version = db.version
         with db.write() as tx:
             tx.convert(args.table, None if args.codec == "none" else args.codec)
-        print_contents(info := db.info(), only={args.table})
+        info = db.info()
+        print_contents(info, only={args.table})
         stale = [name for name, plan in info["plans"].items() if args.table in plan["tables"] and plan["stale"]]
         if stale:
             print(f"these plans need refresh_plan: {printable(', '.join(stale))}")
@@ -94,11 +96,18 @@ def tag(args: argparse.Namespace) -> int:
             raise featuredb.InvalidInputError("--drop and --replace need the tag's name")
         info = featuredb.open(args.db).info()
         only_tags: dict = info | {"tables": {}, "graphs": {}, "plans": {}, "schema": {"node_types": {}}}
-        print_contents(only_tags) if info["tags"] else print("no tags")
+        if info["tags"]:
+            print_contents(only_tags)
+        else:
+            print("no tags")
         return 0
     with open_for_writing(args.db) as db, working("tagging"):
-        db.drop_tag(args.name) if args.drop else db.tag(args.name, replace=args.replace)
-        done = "was dropped" if args.drop else f"names commit {db.info()['tags'][args.name]['version']}"
+        if args.drop:
+            db.drop_tag(args.name)
+            done = "was dropped"
+        else:
+            db.tag(args.name, replace=args.replace)
+            done = f"names commit {db.info()['tags'][args.name]['version']}"
     print(f"{printable(args.name)} {done}")
     return 0
 

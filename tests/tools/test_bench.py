@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from cases import SSD, files_of, random_rows, skewed_batches
-from featuredb_tools.bench import baselines, measure, peers, workload
+from featuredb_tools.bench import baselines, measure, peers, printing, workload
 from featuredb_tools.cli import main
 
 QUICK = ["--repeats", "1", "--seconds", "1"]
@@ -50,6 +50,17 @@ def test_every_case_on_a_generated_workload(ring, capsys, forked_contenders):
         assert 0 < row["bytes_read"] - row["plan"]["predicted_bytes"] < 500_000
     ours, device = rows["epoch, disk 1x", "featuredb"], rows["epoch, disk 1x", "device"]
     assert ours["ratios"]["device"] == pytest.approx(ours["seconds"] / device["seconds"])
+    printing.print_result(result)
+    printed = capsys.readouterr().out
+    assert all(row["case"] in printed for row in result["rows"])
+
+
+def test_a_ratio_is_the_median_of_each_rounds_and_is_shown_with_their_range(capsys):
+    ours = [{"seconds": seconds} for seconds in (1, 6, 4)]
+    theirs = [{"seconds": seconds} for seconds in (2, 2, 1)]
+    printing.print_result({"rows": [{"case": "c", **measure.summary(ours, {"ram": theirs})}], "skipped": []})
+    printed = capsys.readouterr().out
+    assert "4 (1 to 6)" in printed and "3 x ram (0.5 to 4)" in printed
 
 
 def test_a_users_plan_is_measured_and_their_store_untouched(db, rng, ring, capsys):

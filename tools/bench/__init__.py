@@ -6,12 +6,12 @@ import argparse
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import featuredb
 
-from ..display import add_command, print_table, size
+from ..display import add_command
 from ..upkeep import CODECS
+from .printing import print_result
 from .workload import INSIDE
 
 _CASES = (
@@ -97,63 +97,12 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     shape("--seed", type=int, default=0)
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
-    def shown(key: str, form: Any) -> str:
-        return "" if row.get(key) is None else form(row[key])
-
-    ratios = row["ratios"] if "ratios" in row else {row["baseline"]: row["ratio"]}
-    return [
-        row["case"],
-        row.get("contender", ""),
-        f"{row['seconds']:.3g}",
-        shown("cpu_seconds", "{:.3g}".format),
-        shown("peak_rss_bytes", size),
-        shown("bytes_read", size),
-        shown("bytes_written", size),
-        shown("amplification", "{:.2f}".format),
-        ", ".join(f"{ratio:.3g} x {name}" for name, ratio in ratios.items()),
-    ]
-
-
-def _print(result: dict[str, Any]) -> None:
-    if load := result.get("workload"):
-        print(
-            f"{load['rows']:,} rows of {load['row_bytes']:,} bytes ({size(load['rows'] * load['row_bytes'])}); "
-            f"{load['batches']:,} batches ask for {load['requested_rows']:,}; memory {load['memory']}\n"
-        )
-    header = ["case", "contender", "seconds", "CPU s", "peak RSS", "read", "written", "read / cold", "time over theirs"]
-    print_table([header, *map(_cells, result["rows"])], "<<>>>>>><")
-    if rows := [row for row in result["rows"] if "projected_seconds" in row]:
-        print("\nBy arithmetic, the least seconds that other devices would need:")
-        lines = [
-            [row["contender"], f"{row['requests']:,.0f}", *(f"{s:,.0f}" for s in row["projected_seconds"].values())]
-            for row in rows
-        ]
-        print_table([["contender", "requests", *rows[0]["projected_seconds"]], *lines], "<>>>")
-    if rows := [row for row in result["rows"] if "thread_seconds" in row]:
-        lines = [[row["contender"], f"{1e3 * row['thread_seconds']:.2f}", f"{row['calls']:,.0f}"] for row in rows]
-        print()
-        print_table([["for each batch", "ms of the training thread's CPU", "calls"], *lines], "<>>")
-    if rows := [row for row in result["rows"] if "tables_moved" in row]:
-        lines = [
-            [row["contender"], f"{row['tables_moved']:.2f}", f"{1e9 * row['seconds_per_id']:,.0f}"] for row in rows
-        ]
-        print()
-        print_table([["embedding", "bytes moved / rows and state", "ns for each id"], *lines], "<>>")
-    for key, title in (("busy_share", "the model is busy"), ("missed_share", "rows that miss memory")):
-        if lines := [[row["case"], row["contender"], f"{row[key]:.0%}"] for row in result["rows"] if key in row]:
-            print()
-            print_table([["case", "contender", title], *lines], "<<>")
-    for reason in result["skipped"]:
-        print(f"skipped: {reason}")
-
-
 def run(args: argparse.Namespace) -> int:
     if not Path("/proc/self/io").exists():
         raise featuredb.StorageError("bench needs Linux, whose /proc/self/io counts the bytes read")
     if args.dir:
         args.dir.mkdir(parents=True, exist_ok=True)
-    show = _print
+    show = print_result
     # Not the system's temporary folder, which is often in memory.
     with tempfile.TemporaryDirectory(prefix="featuredb-bench-", dir=args.dir or ".") as scratch:
         if args.suite == "frameworks":
@@ -163,11 +112,13 @@ def run(args: argparse.Namespace) -> int:
         elif args.suite == "loss":
             from . import loss
 
-            result, show = loss.run(args.db, args.dim, args.repeats, Path(scratch)), loss.print_result
+            result = loss.run(args.db, args.dim, args.repeats, Path(scratch))
+            show = loss.print_result
         elif args.suite == "summary":
             from . import summary_loss
 
-            result, show = summary_loss.run(args.db, args.dim, args.repeats, Path(scratch)), summary_loss.print_result
+            result = summary_loss.run(args.db, args.dim, args.repeats, Path(scratch))
+            show = summary_loss.print_result
         else:
             from . import cases
 

@@ -22,11 +22,14 @@ from .workload import Workload
 
 _PAGE = mmap.PAGESIZE
 _MIB = 1 << 20
+_HUGE_PAGE = 2 * _MIB
+_TRIAL_BYTES = 512 * _MIB
+_STRETCH_BYTES = 2048 * _MIB  # read between two looks at the clock
 _SETTINGS = [(2, 4 * _MIB), (4, _MIB), (4, 4 * _MIB), (16, _MIB // 2)]  # threads, bytes for each request
 
 
 def _huge_pages(nbytes: int) -> np.ndarray:
-    block = mmap.mmap(-1, -(-nbytes // (2 * _MIB)) * 2 * _MIB, flags=mmap.MAP_PRIVATE)
+    block = mmap.mmap(-1, -(-nbytes // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         block.madvise(mmap.MADV_HUGEPAGE)
     buffer = np.frombuffer(block, np.uint8)
@@ -38,15 +41,19 @@ class _Direct:
     """A file opened with O_DIRECT, and threads that each have a buffer."""
 
     def __init__(self, path: str | Path, threads: int, block_bytes: int, flags: int = os.O_RDONLY) -> None:
-        self.fd, self.block_bytes = os.open(path, flags | os.O_DIRECT, 0o600), block_bytes
+        self.fd = os.open(path, flags | os.O_DIRECT, 0o600)
+        self.block_bytes = block_bytes
         self._buffers = [_huge_pages(block_bytes + 2 * _PAGE) for _ in range(threads)]
         self._pool = ThreadPoolExecutor(threads)
 
     def each_block(self, nbytes: int, work: Callable[[int, np.ndarray], object]) -> None:
-        numbers, count = itertools.count(), -(-nbytes // self.block_bytes)
+        numbers = itertools.count()
+        count = -(-nbytes // self.block_bytes)
 
         def drain(buffer: np.ndarray) -> None:
-            while (number := next(numbers)) < count:
+            for number in numbers:
+                if number >= count:
+                    return
                 work(number, buffer)
 
         list(self._pool.map(drain, self._buffers))
@@ -62,7 +69,8 @@ class _Direct:
 def _fastest_reader(workload: Workload) -> _Direct:
     def seconds_per_byte(reader: _Direct) -> float:
         started = time.perf_counter()
-        return 1 / reader.read(min(table["bytes"], 512 * _MIB)) * (time.perf_counter() - started)
+        nbytes = reader.read(min(table["bytes"], _TRIAL_BYTES))
+        return (time.perf_counter() - started) / nbytes
 
     table = workload.info
     largest = max(_PAGE, table["bytes"] // _PAGE * _PAGE)
@@ -86,17 +94,24 @@ def request_counts(workload: Workload) -> np.ndarray:
 
 def device(workload: Workload, nbytes: int, seconds: float) -> dict:
     """Reading `nbytes` in order, with the best of several settings."""
-    reader, meter, done, nbytes = _fastest_reader(workload), Meter(), 0, max(nbytes, 1)
+    reader = _fastest_reader(workload)
+    meter = Meter()
+    done = 0
+    nbytes = max(nbytes, 1)
     while done < nbytes and meter.seconds < seconds:
         with meter.running():
-            done += reader.read(min(nbytes - done, 2048 * _MIB))
+            done += reader.read(min(nbytes - done, _STRETCH_BYTES))
     return meter.result(done / nbytes)
 
 
 def copy_in_order(workload: Workload, nbytes: int, scratch: Path) -> dict:
     """Reading the table, and writing and syncing `nbytes`."""
-    reader, meter, path, size = _fastest_reader(workload), Meter(), scratch / "written", 4 * _MIB
-    writer, table_bytes = _Direct(path, 4, size, os.O_WRONLY | os.O_CREAT), workload.info["bytes"]
+    reader = _fastest_reader(workload)
+    meter = Meter()
+    path = scratch / "written"
+    size = 4 * _MIB
+    writer = _Direct(path, 4, size, os.O_WRONLY | os.O_CREAT)
+    table_bytes = workload.info["bytes"]
     path.unlink()
     with meter.running():
         reader.read(table_bytes)
@@ -119,7 +134,8 @@ def timed_batches(workload: Workload, meter: Meter, seconds: float, serve: Calla
 
 def load_rows(workload: Workload) -> np.ndarray:
     """The table in anonymous memory, which NumPy backs with huge pages, as the widest words that fit."""
-    table, word = workload.info, math.gcd(workload.row_bytes, 4)
+    table = workload.info
+    word = math.gcd(workload.row_bytes, 4)
     data = np.fromfile(table["file"], np.uint8, table["bytes"], offset=table["offset"])
     return data.view({4: np.float32, 2: np.int16, 1: np.uint8}[word]).reshape(table["shape"][0], -1)
 
@@ -128,11 +144,13 @@ def in_ram(workload: Workload, seconds: float, threads: int) -> dict:
     import torch
 
     torch.set_num_threads(threads)
-    table, meter = torch.from_numpy(load_rows(workload)), Meter()
+    table = torch.from_numpy(load_rows(workload))
+    meter = Meter()
     out = torch.from_numpy(np.ones((np.diff(workload.offsets).max(), table.shape[1]), table.numpy().dtype))
 
     def serve(ids: np.ndarray) -> None:
-        index, rows = torch.from_numpy(ids), out[: len(ids)]
+        index = torch.from_numpy(ids)
+        rows = out[: len(ids)]
         with meter.running():
             torch.index_select(table, 0, index, out=rows)
 
@@ -149,7 +167,8 @@ class Evictable(NamedTuple):
 
 def mapped(workload: Workload) -> Evictable:
     """MADV_RANDOM, and MADV_WILLNEED on each batch's pages."""
-    table, row_bytes = workload.info, workload.row_bytes
+    table = workload.info
+    row_bytes = workload.row_bytes
     fd = os.open(table["file"], os.O_RDONLY)
     mapping = mmap.mmap(fd, 0, prot=mmap.PROT_READ)
     mapping.madvise(mmap.MADV_RANDOM)
@@ -157,7 +176,8 @@ def mapped(workload: Workload) -> Evictable:
 
     def take(ids: np.ndarray) -> np.ndarray:
         starts = table["offset"] + ids * row_bytes
-        firsts, ends = starts // _PAGE, -(-(starts + row_bytes) // _PAGE)
+        firsts = starts // _PAGE
+        ends = -(-(starts + row_bytes) // _PAGE)
         opens = firsts > np.r_[-1, ends[:-1]][: len(firsts)]
         for first, end in zip(firsts[opens].tolist(), ends[np.roll(opens, -1)].tolist(), strict=True):
             mapping.madvise(mmap.MADV_WILLNEED, first * _PAGE, (end - first) * _PAGE)
@@ -175,13 +195,16 @@ def cached(
 ) -> Callable[[np.ndarray], np.ndarray]:
     """A function from ids to their rows' bytes, which holds the `hot` ones in memory and takes the others."""
     keep_freed_memory()
-    table, slots = featuredb.open(workload.store).table(workload.table, cache=0), np.full(workload.info["shape"][0], -1)
+    table = featuredb.open(workload.store).table(workload.table, cache=0)
+    slots = np.full(workload.info["shape"][0], -1)
     slots[hot] = np.arange(len(hot))
     held = table[hot if len(hot) else [0]].reshape(max(len(hot), 1), -1).view(np.uint8)
 
     def fetch(ids: np.ndarray) -> np.ndarray:
-        out = held.take(own := slots[ids], axis=0, mode="clip")
-        if len(cold := np.flatnonzero(own < 0)):
+        places = slots[ids]
+        out = held.take(places, axis=0, mode="clip")
+        cold = np.flatnonzero(places < 0)
+        if len(cold):
             cold = cold[np.argsort(ids[cold])]
             out[cold] = take(ids[cold])
         return out
@@ -191,7 +214,8 @@ def cached(
 
 def memmap(workload: Workload, memory_bytes: int, seconds: float) -> dict:
     """With the best cache of that size. Evicting the map's pages between batches is not timed."""
-    source, meter = mapped(workload), Meter()
+    source = mapped(workload)
+    meter = Meter()
     fetch = cached(workload, source.take, np.argsort(-request_counts(workload))[: memory_bytes // workload.row_bytes])
 
     def serve(ids: np.ndarray) -> None:
@@ -207,9 +231,11 @@ def _windows(workload: Workload, most_rows: int) -> Iterator[tuple[list[np.ndarr
     batches: list[np.ndarray] = []
     rows = np.empty(0, np.int64)
     for ids in workload.batches():
-        if len(more := np.union1d(rows, ids)) > most_rows and batches:
+        more = np.union1d(rows, ids)
+        if len(more) > most_rows and batches:
             yield batches, rows
-            batches, more = [], np.unique(ids)
+            batches = []
+            more = np.unique(ids)
         batches.append(ids)
         rows = more
     yield batches, rows
@@ -217,15 +243,20 @@ def _windows(workload: Workload, most_rows: int) -> Iterator[tuple[list[np.ndarr
 
 def scan(workload: Workload, memory_bytes: int, seconds: float) -> dict:
     """One pass over the table for each window of batches. Working out the windows is not timed."""
-    table, row_bytes, meter, done = workload.info, workload.row_bytes, Meter(), 0
-    step, largest = max(1, 4 * _MIB // row_bytes), int(np.diff(workload.offsets).max())
+    table = workload.info
+    row_bytes = workload.row_bytes
+    meter = Meter()
+    done = 0
+    step = max(1, 4 * _MIB // row_bytes)
+    largest = int(np.diff(workload.offsets).max())
     reader = _Direct(table["file"], 4, step * row_bytes)
     held = np.ones((max(memory_bytes // row_bytes, largest), row_bytes), np.uint8)
     out = np.ones((largest, row_bytes), np.uint8)
 
     def pick(rows: np.ndarray) -> Callable[[int, np.ndarray], None]:
         def work(number: int, buffer: np.ndarray) -> None:
-            skew = (start := table["offset"] + number * reader.block_bytes) % _PAGE
+            start = table["offset"] + number * reader.block_bytes
+            skew = start % _PAGE
             os.preadv(reader.fd, [buffer[: -(-(skew + reader.block_bytes) // _PAGE) * _PAGE].data], start - skew)
             low, high = np.searchsorted(rows, [number * step, (number + 1) * step])
             block = buffer[skew : skew + reader.block_bytes].reshape(step, row_bytes)

@@ -12,18 +12,20 @@ import numpy as np
 import featuredb
 
 from .baselines import request_counts, timed_batches
-from .measure import Meter
+from .measure import Meter, drain
 from .sampling import edges_of
 from .workload import Workload
 
 BUILD_MEMORY = "256MiB"
+_LEAST_WINDOWS = 4  # that are timed
+_WARMING_BATCHES = 8
+_WHOLE_EPOCH_FACTOR = 20
 
 
 def scratch_store(workload: Workload, path: Path) -> None:
     """A store for plans, with the table attached, so that the workload's own store is only read."""
-    table = workload.info
     with featuredb.open(path, "a").write() as tx:
-        tx.attach("x", table["file"], dtype=table["dtype"], shape=tuple(table["shape"]), offset=table["offset"])
+        workload.attach(tx)
 
 
 def encode(workload: Workload, path: Path, codec: str) -> Workload:
@@ -37,7 +39,8 @@ def encode(workload: Workload, path: Path, codec: str) -> Workload:
 
 
 def build(workload: Workload, store: Path, name: str, options: dict[str, Any]) -> dict:
-    db, meter = featuredb.open(store, "a"), Meter()
+    db = featuredb.open(store, "a")
+    meter = Meter()
     if name in db.plans():
         db.drop_plan(name)
     with meter.running():
@@ -48,30 +51,30 @@ def build(workload: Workload, store: Path, name: str, options: dict[str, Any]) -
 def first_batch(plan: featuredb.Plan, seconds: float) -> int:
     """Where to start so that the rest takes about `seconds`, in whole windows."""
     share = min(1.0, seconds / max(plan.explain()["predicted_seconds"], 1e-9))
-    return max(0, len(plan) - plan.window * max(4, round(share * len(plan) / plan.window)))
+    return max(0, len(plan) - plan.window * max(_LEAST_WINDOWS, round(share * len(plan) / plan.window)))
 
 
 def replay(workload: Workload, store: Path, name: str, seconds: float, number: int) -> dict:
     """Shuffled epoch `number`, once the hot rows are loaded and the buffers have been used.
 
-    The first may take twenty times as long as the rest, so that the bytes are counted over a whole epoch.
+    The first may take several times as long as the rest, so that the bytes are counted over a whole epoch.
     """
-    plan, meter = featuredb.open(store).plan(name), Meter()
-    for _ in plan.epoch(0, start=max(0, len(plan) - max(8, plan.window))):
-        pass
-    del _
-    is_whole = number == 0 and first_batch(plan, 20 * seconds) == 0
-    start, before = 0 if is_whole else first_batch(plan, seconds), plan.stats
+    plan = featuredb.open(store).plan(name)
+    meter = Meter()
+    drain(plan.epoch(0, start=max(0, len(plan) - max(_WARMING_BATCHES, plan.window))))
+    is_whole = number == 0 and first_batch(plan, _WHOLE_EPOCH_FACTOR * seconds) == 0
+    start = 0 if is_whole else first_batch(plan, seconds)
+    before = plan.stats
     with meter.running():
-        for _ in plan.epoch(number, shuffle=True, start=start):
-            pass
+        drain(plan.epoch(number, shuffle=True, start=start))
     share = max(plan.stats.rows - before.rows, 1) / int(workload.offsets[-1])
     return meter.result(share) | {"requests": (plan.stats.requests - before.requests) / share}
 
 
 def gather(workload: Workload, store: Path, name: str, seconds: float, threads: int | None) -> dict:
     """From memory with that many `threads`, or from disk if None."""
-    db, meter = featuredb.open(store), Meter()
+    db = featuredb.open(store)
+    meter = Meter()
     table = db.table(name, "mmap", threads=threads) if threads else db.table(name, cache=0)
     out = np.ones((np.diff(workload.offsets).max(), *table.shape[1:]), table.dtype)
     if threads:  # faults every page in, and checks it, after evicting the small pages that the memmap left
@@ -92,7 +95,8 @@ def gather(workload: Workload, store: Path, name: str, seconds: float, threads: 
 def pack_by_batch(workload: Workload, memory_bytes: int, scratch: Path, seconds: float) -> dict:
     """The plain way to pack: gather each batch's cold rows from disk, and write them out. Finding the hot rows,
     and syncing, are not timed."""
-    table, meter = featuredb.open(workload.store).table(workload.table, cache=0), Meter()
+    table = featuredb.open(workload.store).table(workload.table, cache=0)
+    meter = Meter()
     cold = np.ones(len(table), bool)
     cold[np.argsort(-request_counts(workload))[: memory_bytes // workload.row_bytes]] = False
     with (scratch / "chunks").open("wb", buffering=0) as file:
@@ -107,7 +111,8 @@ def pack_by_batch(workload: Workload, memory_bytes: int, scratch: Path, seconds:
 
 def load(workload: Workload, store: Path) -> dict:
     """`put` from a memmap, into a new store."""
-    table, meter = workload.info, Meter()
+    table = workload.info
+    meter = Meter()
     shutil.rmtree(store, ignore_errors=True)
     dtype = featuredb.open(workload.store)[workload.table].dtype
     rows = np.memmap(table["file"], dtype, "r", table["offset"], tuple(table["shape"]))
@@ -118,7 +123,9 @@ def load(workload: Workload, store: Path) -> dict:
 
 def update(store: Path, count: int, rows: int) -> int:
     """Commits `count` updates of `rows` random rows. Returns the most bytes that one of them added to the store."""
-    db, rng, most = featuredb.open(store, "a"), np.random.default_rng(0), 0
+    db = featuredb.open(store, "a")
+    rng = np.random.default_rng(0)
+    most = 0
     table = db["x"]
     for _ in range(count):
         before = sum(file.stat().st_size for file in store.rglob("*.*"))

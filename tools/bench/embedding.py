@@ -18,10 +18,13 @@ from .workload import pareto_weights
 COLUMNS = 64
 ROW_BYTES = 2 * 4 * COLUMNS
 """With Adagrad's state."""
-_THIRD = 4096  # of a batch: two of power-law ids, and one of uniform ones
+_THIRD_IDS = 4096  # of a batch: two of power-law ids, and one of uniform ones
 _ROWS_PER_BATCH = 4000
 _LEAST_BATCHES = 4
-_RATE, _DEVIATION, _EPS = 0.1, 0.1, 1e-10
+_CHUNK_ROWS = 1 << 16
+_RATE = 0.1
+_DEVIATION = 0.1
+_EPS = 1e-10
 _NAME = "emb"
 
 
@@ -37,12 +40,12 @@ class Schedule(NamedTuple):
 
     @property
     def id_count(self) -> int:
-        return 3 * _THIRD * self.batch_count
+        return 3 * _THIRD_IDS * self.batch_count
 
     def batches(self) -> Iterator[np.ndarray]:
         with (self.folder / "ids").open("rb") as file:
             for _ in range(self.batch_count):
-                yield np.fromfile(file, np.int64, 3 * _THIRD)
+                yield np.fromfile(file, np.int64, 3 * _THIRD_IDS)
 
 
 def _backward(rows: Any) -> None:
@@ -62,8 +65,8 @@ def prepare(schedule: Schedule, seed: int) -> None:
     mass = np.cumsum(pareto_weights(schedule.rows, rng))
     with (schedule.folder / "ids").open("wb") as file:
         for _ in range(schedule.batch_count):
-            popular = np.searchsorted(mass, np.sort(rng.random(2 * _THIRD)) * mass[-1])
-            np.concatenate([rng.permutation(popular), rng.integers(schedule.rows, size=_THIRD)]).tofile(file)
+            popular = np.searchsorted(mass, np.sort(rng.random(2 * _THIRD_IDS)) * mass[-1])
+            np.concatenate([rng.permutation(popular), rng.integers(schedule.rows, size=_THIRD_IDS)]).tofile(file)
     del mass
     db = featuredb.open(schedule.folder / "emb.fdb", "a")
     with Embedding(db, _NAME, dim=COLUMNS, rows=schedule.rows, init=_DEVIATION, lr=_RATE, memory="10%") as emb:
@@ -88,7 +91,7 @@ def ours(schedule: Schedule, options: dict[str, Any]) -> dict:
 
     torch.set_num_threads(1)
     keep_freed_memory()
-    _backward(torch.zeros(3 * _THIRD, COLUMNS, requires_grad=True))  # so that torch's own memory is there before
+    _backward(torch.zeros(3 * _THIRD_IDS, COLUMNS, requires_grad=True))  # so that torch's own memory is there before
     db = featuredb.open(schedule.folder / "emb.fdb", "a")
     meter = Meter()
     before = resident_bytes()
@@ -132,8 +135,8 @@ def over_memmap(schedule: Schedule, memory_bytes: int, seconds: int) -> dict:
     path = schedule.folder / "memmap"
     with path.open("w+b") as file:
         path.unlink()
-        for first in range(0, len(table), 1 << 16):
-            rows = table[first : first + (1 << 16)]
+        for first in range(0, len(table), _CHUNK_ROWS):
+            rows = table[first : first + _CHUNK_ROWS]
             file.write(np.stack([rows, np.zeros_like(rows)], 1).data)
         file.flush()
         mapping = mmap.mmap(file.fileno(), 0)

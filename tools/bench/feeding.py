@@ -15,12 +15,12 @@ from .measure import Meter, drain, keep_freed_memory
 from .streams import in_ram, stock_sage
 from .workload import Workload
 
-_HIDDEN, _BATCH_SIZE = 256, 1024
+_HIDDEN = 256
+_BATCH_SIZE = 1024
 _HELD_BATCHES = 8  # on the device, for the model alone
 
 
 def _sampling(workload: Workload, fanout: list[int]) -> dict[str, Any]:
-    assert workload.seeds is not None
     seeds = torch.from_numpy(workload.seeds).view(-1)
     return {"num_neighbors": fanout, "input_nodes": seeds, "batch_size": _BATCH_SIZE, "shuffle": True}
 

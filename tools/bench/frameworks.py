@@ -13,18 +13,23 @@ import featuredb
 
 from .measure import Row, drain, in_turn
 from .streams import stock_sage
-from .workload import _power_law_graph, _write_features, _write_graph
+from .workload import power_law_graph, write_features, write_graph
 
 # The standard workload's shape, small enough to train on for whole epochs. Packing would need far more than 3x.
-_NODES, _DEGREE, _DIM, _BATCHES, _BATCH_SIZE, _FANOUT = 250_000, 16, 128, 96, 64, [10, 10, 10]
+_NODES = 250_000
+_DEGREE = 16
+_DIM = 128
+_BATCHES = 96
+_BATCH_SIZE = 64
+_FANOUT = [10, 10, 10]
 
 
 def _generate(path: Path) -> tuple[featuredb.Database, np.ndarray]:
     """The store, and the seeds of each batch."""
     rng = np.random.default_rng(0)
-    indptr, sources, _ = _power_law_graph(_NODES, _DEGREE, rng)
-    _write_features(path, _NODES, _DIM)
-    _write_graph(path, indptr, sources)
+    graph = power_law_graph(_NODES, _DEGREE, rng)
+    write_features(path, _NODES, _DIM)
+    write_graph(path, graph.indptr, graph.sources)
     db = featuredb.open(path, "a")
     return db, rng.choice(_NODES, (_BATCHES, _BATCH_SIZE), replace=False)
 
@@ -34,8 +39,10 @@ def _gathering(db: featuredb.Database, batches: list[Any], repeats: int) -> list
     from featuredb.adapters.dgl import Feature
     from featuredb.adapters.pyg import FeatureStore
 
-    table, store = db.table("x", io="mmap"), FeatureStore(db, ["x"], io="mmap")
-    feature, tensors = Feature(table), [batch.n_id for batch in batches]
+    table = db.table("x", io="mmap")
+    store = FeatureStore(db, ["x"], io="mmap")
+    feature = Feature(table)
+    tensors = [batch.n_id for batch in batches]
     arrays = [ids.numpy() for ids in tensors]
 
     def as_a_loader_does(ids: Any) -> Any:
@@ -74,7 +81,8 @@ def _training(db: featuredb.Database, plan: featuredb.Plan, batches: list[Any], 
 
     def from_ram() -> Iterator[Any]:
         for batch in batches:
-            batch.x, batch.y = torch.index_select(x, 0, batch.n_id, out=out[: len(batch.n_id)]), y[batch.n_id]
+            batch.x = torch.index_select(x, 0, batch.n_id, out=out[: len(batch.n_id)])
+            batch.y = y[batch.n_id]
             yield batch
 
     planned = PlanLoader(plan, shuffle=True)
@@ -93,7 +101,8 @@ def run(folder: Path, repeats: int) -> dict[str, Any]:
 
     db, seeds = _generate(folder / "frameworks.fdb")
     torch.manual_seed(0)
-    stores, sampler = (pyg.FeatureStore(db, []), pyg.GraphStore(db)), pyg.NeighborSampler(db, _FANOUT)
+    stores = (pyg.FeatureStore(db, []), pyg.GraphStore(db))
+    sampler = pyg.NeighborSampler(db, _FANOUT)
     batches = list(NodeLoader(stores, sampler, torch.from_numpy(seeds).view(-1), batch_size=_BATCH_SIZE))
     plan = pyg.record_plan(db, "train", batches, ["x", "y"], memory="10%", disk="3x")
 

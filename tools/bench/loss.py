@@ -15,6 +15,7 @@ from ..display import print_table
 from .sampling import edges_in
 
 _CODECS = (None, "float16", "bfloat16", "int8", "int4")
+_CHUNK_ROWS = 1024
 _SETTINGS: dict[str, Any] = {"model": "graphsage", "hidden": 128, "batch_size": 512, "eval_batch_size": 8192}
 
 
@@ -25,7 +26,7 @@ def dense_features(table: featuredb.Table, dim: int) -> np.ndarray:
 
     if np.prod(table.shape[1:]) <= dim:
         return table[:].astype(np.float32)
-    chunks = (table[at : at + 1024] for at in range(0, len(table), 1024))
+    chunks = (table[at : at + _CHUNK_ROWS] for at in range(0, len(table), _CHUNK_ROWS))
     matrix = sparse.vstack([sparse.csr_matrix(chunk.reshape(len(chunk), -1), dtype=np.float32) for chunk in chunks])
     left, values, _ = svds(matrix, dim, random_state=0)
     return np.ascontiguousarray(left * values, np.float32)
@@ -37,7 +38,8 @@ def _auc(db: featuredb.Database, model: Any) -> float:
     import gnn
 
     nodes = db["test_idx"][:]
-    scores, y = db[gnn.predict(db, model, output="probabilities", replace=True)][nodes][:, 1], db["y"][nodes].ravel()
+    scores = db[gnn.predict(db, model, output="probabilities", replace=True)][nodes][:, 1]
+    y = db["y"][nodes].ravel()
     return float(mannwhitneyu(scores[y == 1], scores[y == 0]).statistic / (y == 1).sum() / (y == 0).sum())
 
 
@@ -45,7 +47,8 @@ def labelled_copy(path: str | None, copy: Path) -> tuple[featuredb.Database, fea
     """The store, and a new one that has all of it but the features."""
     if path is None:
         raise featuredb.InvalidInputError("this suite needs a store with x, y, graph and splits")
-    source, db = featuredb.open(path), featuredb.open(copy, "a")
+    source = featuredb.open(path)
+    db = featuredb.open(copy, "a")
     with db.write() as tx:
         tx.put_graph("graph", edges_in(source.graph()), source.graph().num_nodes)
         for name in ("y", "train_idx", "val_idx", "test_idx"):
@@ -57,7 +60,8 @@ def run(path: str | None, dim: int, seeds: int, scratch: Path) -> dict[str, Any]
     source, db = labelled_copy(path, scratch / "loss.fdb")
     import gnn
 
-    x, rows = dense_features(source["x"], dim), []
+    x = dense_features(source["x"], dim)
+    rows = []
     for codec in tqdm(_CODECS, disable=None, leave=False):
         with db.write() as tx:
             tx.put("x", x, codec)
@@ -76,8 +80,13 @@ def run(path: str | None, dim: int, seeds: int, scratch: Path) -> dict[str, Any]
 
 def print_result(result: dict[str, Any]) -> None:
     def cell(row: dict[str, Any], key: str) -> str:
-        own, plain = row[key], result["rows"][0][key]
-        return f"{mean(own):.4f} ({mean(own) - mean(plain):+.4f}), {min(own):.4f} to {max(own):.4f}" if own else ""
+        scores = row[key]
+        plain = result["rows"][0][key]
+        return (
+            f"{mean(scores):.4f} ({mean(scores) - mean(plain):+.4f}), {min(scores):.4f} to {max(scores):.4f}"
+            if scores
+            else ""
+        )
 
     lines = [
         [r["codec"], f"{r['rms_error']:.3g}", cell(r, "test_scores"), cell(r, "test_aucs")] for r in result["rows"]

@@ -7,20 +7,19 @@ import ctypes
 import multiprocessing
 import os
 import re
-import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 from typing import Any, TypeVar
-
-import numpy as np
 
 T = TypeVar("T")
 Row = dict[str, Any]
 
 _START_METHOD = "spawn"
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1  # these two are from malloc.h
+_M_MMAP_MAX = -4
 
 
 def _counter(file: str, name: str) -> int:
@@ -42,11 +41,13 @@ class Meter:
     """Sums what happens inside `running`."""
 
     def __init__(self) -> None:
-        self.seconds, self._totals = 0.0, dict.fromkeys(_readings(), 0.0)
+        self.seconds = 0.0
+        self._totals = dict.fromkeys(_readings(), 0.0)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        before, started = _readings(), time.perf_counter()
+        before = _readings()
+        started = time.perf_counter()
         yield
         self.seconds += time.perf_counter() - started
         self._totals = {key: self._totals[key] + now - before[key] for key, now in _readings().items()}
@@ -74,22 +75,39 @@ def drain(items: Iterable[Any]) -> None:
         pass
 
 
+def summary(rounds: list[Row], baselines: dict[str, list[Row]], measure: str = "seconds") -> Row:
+    """The medians of a contender's rounds, and of its `measure` over each baseline's in the same round."""
+    row = {key: median(result[key] for result in rounds) for key in rounds[0]}
+    if "bytes_read" in row:
+        row["bytes_read"] = max(rounds, key=lambda result: result["share_measured"])["bytes_read"]
+    round_ratios = {
+        name: [ours[measure] / theirs[measure] for ours, theirs in zip(rounds, others, strict=True)]
+        for name, others in baselines.items()
+    }
+    ratios = {name: median(values) for name, values in round_ratios.items()}
+    return row | {"ratios": ratios, "rounds": rounds, "round_ratios": round_ratios}
+
+
+def add_ratio(row: Row, name: str, ratio: float) -> None:
+    """One that was measured just once."""
+    row["ratios"][name] = ratio
+    row["round_ratios"][name] = [ratio]
+
+
+def set_amplification(row: Row, cold_bytes: int) -> None:
+    row["cold_bytes"] = cold_bytes
+    row["amplification"] = row["bytes_read"] / cold_bytes if cold_bytes else None
+
+
 def in_turn(cases: dict[str, Callable[[], Any]], baseline: str, bare: Callable[[], Any], rounds: int) -> list[Row]:
     """Each round runs all of them, in the opposite order to the round before. The first only warms."""
     contenders = [(baseline, bare), *cases.items()]
-    seconds: dict[str, list[float]] = {name: [] for name, _ in contenders}
-    for _ in range(1 + rounds):
+    results: dict[str, list[Row]] = {name: [] for name, _ in contenders}
+    for number in range(1 + rounds):
         for name, work in contenders:
             started = time.perf_counter()
             work()
-            seconds[name].append(time.perf_counter() - started)
+            if number:
+                results[name].append({"seconds": time.perf_counter() - started})
         contenders.reverse()
-    return [
-        {
-            "case": name,
-            "seconds": statistics.median(seconds[name][1:]),
-            "baseline": baseline,
-            "ratio": statistics.median(np.divide(seconds[name], seconds[baseline])[1:].tolist()),
-        }
-        for name in cases
-    ]
+    return [{"case": name, **summary(results[name], {baseline: results[baseline]})} for name in cases]

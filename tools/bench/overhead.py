@@ -45,7 +45,8 @@ def _calls(work: Callable[[], Any]) -> int:
 def _measured(batches: Callable[[], Iterable[Any]], count: int) -> dict[str, float]:
     """One pass warms, the next is timed, and the third is counted. Seconds are for one batch."""
     drain(batches())
-    meter, began = Meter(), time.thread_time()
+    meter = Meter()
+    began = time.thread_time()
     with meter.running():
         drain(batches())
     thread_seconds = time.thread_time() - began
@@ -55,7 +56,8 @@ def _measured(batches: Callable[[], Iterable[Any]], count: int) -> dict[str, flo
 
 def write_typed(workload: Workload, store: Path) -> None:
     """The workload's graph with its nodes dealt into three types, of which sales link the others, and random times."""
-    rng, (src, dst) = np.random.default_rng(0), edges_of(workload)
+    rng = np.random.default_rng(0)
+    src, dst = edges_of(workload)
     count = featuredb.open(workload.store).graph().num_dst // len(_TYPES) + 1
     with featuredb.open(store, "a").write() as tx:
         for name in _TYPES:
@@ -72,7 +74,6 @@ def per_batch(workload: Workload, fanout: list[int], options: dict[str, Any], ty
     from featuredb.adapters.pyg import NeighborLoader
 
     seeds = workload.seeds
-    assert seeds is not None
     nodes: Any = ("sale", seeds.ravel() // len(_TYPES)) if typed else seeds.ravel()
     options = options | {"batch_size": seeds.shape[1], "shuffle": True, "time_attr": "time" if typed else None}
     with NeighborLoader(typed or workload.store, fanout, nodes, **options) as loader:
@@ -92,11 +93,12 @@ def links(workload: Workload, fanout: list[int], excludes: bool) -> dict:
     from featuredb.adapters.pyg import LinkNeighborLoader
 
     seeds = workload.seeds
-    assert seeds is not None
-    edges, size = edges_of(workload), max(1, seeds.shape[1] // 2)
+    edges = edges_of(workload)
+    size = max(1, seeds.shape[1] // 2)
     pairs = edges[:, np.random.default_rng(0).integers(edges.shape[1], size=size * min(len(seeds), _LINK_BATCHES))]
     options: dict[str, Any] = {"batch_size": size, "exclude_targets": excludes, "time_attr": None, "seed": 0}
-    loader, meter = LinkNeighborLoader(workload.store, fanout, pairs, io="mmap", **options), Meter()
+    loader = LinkNeighborLoader(workload.store, fanout, pairs, io="mmap", **options)
+    meter = Meter()
     drain(loader)
     with meter.running():
         drain(loader)

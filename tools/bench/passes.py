@@ -17,20 +17,23 @@ from .measure import Meter, keep_freed_memory, resident_bytes
 from .sampling import edges_of
 from .workload import CLASSES, Workload
 
-_HIDDEN, _BATCH_NODES = 128, 4096
+_HIDDEN = 128
+_BATCH_NODES = 4096
 
 
 def prepare(workload: Workload, store: Path, tiles: int) -> None:
     """A store that may be written to. The table of a tiled workload gets as many copies of the graph, interleaved."""
-    table, source = workload.info, featuredb.open(workload.graph_store)
-    edges, nodes = edges_of(workload), source.graph().num_dst
+    edges = edges_of(workload)
+    nodes = featuredb.open(workload.graph_store).graph().num_dst
     with featuredb.open(store, "a").write() as tx:
-        tx.attach("x", table["file"], dtype=table["dtype"], shape=tuple(table["shape"]), offset=table["offset"])
+        workload.attach(tx)
         tx.put_graph("graph", (edges * tiles + tile for tile in range(tiles)), nodes * tiles)
 
 
 def _ours(store: Path, work: Callable[[featuredb.Database], Any]) -> dict:
-    db, meter, before = featuredb.open(store, "a"), Meter(), resident_bytes()
+    db = featuredb.open(store, "a")
+    meter = Meter()
+    before = resident_bytes()
     with meter.running():
         work(db)
     with db.write() as tx:
@@ -47,7 +50,9 @@ def csr_product(workload: Workload) -> dict:
     """Only the product is timed: the second of two, into memory that the first has touched, with 32-bit indices."""
     import torch
 
-    x, (src, dst), meter = torch.from_numpy(load_rows(workload)), torch.from_numpy(edges_of(workload)), Meter()
+    x = torch.from_numpy(load_rows(workload))
+    src, dst = torch.from_numpy(edges_of(workload))
+    meter = Meter()
     degrees = torch.bincount(dst, minlength=len(x))
     starts = torch.nn.functional.pad(degrees.cumsum(0), (1, 0))
     with warnings.catch_warnings():
@@ -84,7 +89,8 @@ def pyg_inference(workload: Workload) -> dict:
     # Without x, the loader's batches do not gather rows that `inference` gathers again.
     loader = NeighborLoader(data, [-1], batch_size=_BATCH_NODES, is_sorted=True)
     loader.filter_fn = _bare
-    model, meter = _model(workload), Meter()
+    model = _model(workload)
+    meter = Meter()
     with meter.running():
         model.inference(loader)
     return meter.result()

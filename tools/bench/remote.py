@@ -13,7 +13,7 @@ import numpy as np
 
 import featuredb
 
-from .measure import Meter, Row
+from .measure import Meter, Row, add_ratio, summary
 from .sampling import edges_of
 from .workload import Workload
 
@@ -25,7 +25,8 @@ _CHUNKS = {f"copy_files, {count} MiB": count << 20 for count in (8, 64)}
 
 
 def _source(workload: Workload, path: Path) -> featuredb.Database:
-    table, db = featuredb.open(workload.store)[workload.table], featuredb.open(path, "a")
+    table = featuredb.open(workload.store)[workload.table]
+    db = featuredb.open(path, "a")
     with db.write() as tx:
         tx.put("x", (table[at : at + _CHUNK_ROWS] for at in range(0, len(table), _CHUNK_ROWS)))
         if "graph" in featuredb.open(workload.graph_store):
@@ -55,12 +56,9 @@ def _measured(work: Callable[..., Any], *arguments: Any, **options: Any) -> dict
 def _compared(case: str, runs: dict[str, list[dict[str, float]]]) -> list[Row]:
     best = min(_CHUNKS, key=lambda name: median(run["seconds"] for run in runs[name]))
     rows = []
-    for name, own in runs.items():
-        ratio = median(ours["seconds"] / theirs["seconds"] for ours, theirs in zip(own, runs[best], strict=True))
-        medians = {key: median(run[key] for run in own) for key in own[0]}
-        rows.append(
-            {"case": case, "contender": name, **medians, "ratios": {best: ratio} if name == "featuredb" else {}}
-        )
+    for name, rounds in runs.items():
+        baselines = {best: runs[best]} if name == "featuredb" else {}
+        rows.append({"case": case, "contender": name, **summary(rounds, baselines)})
     return rows
 
 
@@ -73,10 +71,11 @@ def transfers(workload: Workload, url: str | None, folder: Path, repeats: int) -
     import pyarrow.fs
 
     pyarrow.set_io_thread_count(_IO_THREADS)
-    db, copy = _source(workload, folder / "source.fdb"), folder / "copy.fdb"
+    db = _source(workload, folder / "source.fdb")
+    copy = folder / "copy.fdb"
     base, mark, query = (url or (folder / "remote").as_uri()).partition("?")
     base = f"{base.rstrip('/')}/featuredb-bench-{secrets.token_hex(4)}"
-    own_url = f"{base}/ours{mark}{query}"
+    our_url = f"{base}/ours{mark}{query}"
     try:
         files, root = pyarrow.fs.FileSystem.from_uri(f"{base}{mark}{query}")
     except pyarrow.ArrowException:  # whose message would quote the URL's secrets
@@ -88,31 +87,34 @@ def transfers(workload: Workload, url: str | None, folder: Path, repeats: int) -
         for number in range(repeats):
             for name in list(pushes)[:: -1 if number % 2 else 1]:
                 if name == "featuredb":
-                    pushes[name].append(_measured(db.push, own_url, progress=False))
-                    pulls[name].append(_measured(featuredb.pull, own_url, copy, progress=False))
+                    pushes[name].append(_measured(db.push, our_url, progress=False))
+                    pulls[name].append(_measured(featuredb.pull, our_url, copy, progress=False))
                 else:
-                    files.create_dir(there := f"{root}/theirs")
+                    there = f"{root}/theirs"
+                    files.create_dir(there)
                     copy.mkdir()
-                    copy_files, chunk = pyarrow.fs.copy_files, _CHUNKS[name]
+                    copy_files = pyarrow.fs.copy_files
+                    chunk = _CHUNKS[name]
                     pushes[name].append(_measured(copy_files, str(db.path), there, None, files, chunk_size=chunk))
                     pulls[name].append(_measured(copy_files, there, str(copy), files, chunk_size=chunk))
                 shutil.rmtree(copy)
                 files.delete_dir_contents(root)
-        first = db.push(own_url, progress=False).sent_bytes
-        featuredb.pull(own_url, copy, progress=False)
+        first = db.push(our_url, progress=False).sent_bytes
+        featuredb.pull(our_url, copy, progress=False)
         had = _data_files(copy)
         _grow(db)
         listed = pyarrow.fs.FileSelector(root, recursive=True)
         before = sum(info.size or 0 for info in files.get_file_info(listed))
-        pushed = _measured(db.push, own_url, progress=False)
+        pushed = _measured(db.push, our_url, progress=False)
         sent = sum(info.size or 0 for info in files.get_file_info(listed)) - before
-        pulled = _measured(featuredb.pull, own_url, copy, progress=False)
+        pulled = _measured(featuredb.pull, our_url, copy, progress=False)
         fetched = sum(nbytes for name, nbytes in _data_files(copy).items() if name not in had)
     finally:
         files.delete_dir(root)
     rows = [*_compared("first push", pushes), *_compared("first pull", pulls)]
     for verb, result, nbytes in (("push", pushed, sent), ("pull", pulled, fetched)):
         case = f"{verb} after {_SHARE:.1%} more"
-        ratios = {"the first one's bytes": nbytes / first}
-        rows.append({"case": case, "contender": "featuredb", **result, "moved_bytes": nbytes, "ratios": ratios})
+        row = summary([result], {})
+        add_ratio(row, "the first one's bytes", nbytes / first)
+        rows.append(row | {"case": case, "contender": "featuredb", "moved_bytes": nbytes})
     return rows

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,14 +18,22 @@ from .workload import Workload
 WINDOW_MEMORY = "128MiB"
 _BATCHES = 48
 _TIMES = 1 << 20
-_Kind = tuple[str, Callable[[Any], Any], Callable[[Any], Callable[[Any], Any]]]
-"""A name, our draw for some seeds, and what makes pyg-lib's for an integer type."""
 
 
-def epoch(workload: Workload, store: Path, fanout: list[int], io: str) -> dict:
+class _Pairing(NamedTuple):
+    """One kind of sample, drawn for some seeds."""
+
+    name: str
+    ours: Callable[[Any], Any]
+    theirs: Callable[[Any], Callable[[Any], Any]]
+    """Makes pyg-lib's draw, for an integer type."""
+
+
+def epoch(workload: Workload, fanout: list[int], io: str) -> dict:
     """A mapped graph is timed once its pages are cached and checked."""
-    graph, seeds, meter = featuredb.open(store).graph(io=io), workload.seeds, Meter()
-    assert seeds is not None
+    graph = featuredb.open(workload.store).graph(io=io)
+    seeds = workload.seeds
+    meter = Meter()
     if io == "mmap":
         drain(graph.sample_many(seeds[: 2 * _BATCHES], fanout, 0))
     with meter.running():
@@ -39,7 +47,8 @@ def edges_of(workload: Workload) -> np.ndarray:
 
 def edges_in(graph: featuredb.Graph) -> np.ndarray:
     """(2, E), ascending in destination."""
-    indptr, sources, _ = graph.neighbors(nodes := np.arange(graph.num_dst))
+    nodes = np.arange(graph.num_dst)
+    indptr, sources, _ = graph.neighbors(nodes)
     return np.stack([sources, np.repeat(nodes, np.diff(indptr))])
 
 
@@ -52,7 +61,7 @@ def _csc(edges: np.ndarray, nodes: int, dtype: Any) -> list[Any]:
     ]
 
 
-def _untyped(db: featuredb.Database, edges: np.ndarray, nodes: int, fanout: list[int]) -> Iterator[_Kind]:
+def _untyped(db: featuredb.Database, edges: np.ndarray, nodes: int, fanout: list[int]) -> Iterator[_Pairing]:
     """Times and weights are uniform, and seeds see the first half of the edges."""
     import pyg_lib  # type: ignore[import-not-found]
     import torch
@@ -67,7 +76,9 @@ def _untyped(db: featuredb.Database, edges: np.ndarray, nodes: int, fanout: list
         tx.index_graph("graph", time="graph/time", weight="graph/weight")
     ours = functools.partial(db.graph().sample, fanout=fanout)
     order = np.argsort(edges[1] * _TIMES + times)  # which pyg-lib needs
-    edges, times, weights = edges[:, order], torch.from_numpy(times[order]), torch.from_numpy(weights[order])
+    edges = edges[:, order]
+    times = torch.from_numpy(times[order])
+    weights = torch.from_numpy(weights[order])
 
     def theirs(dtype: Any, **options: Any) -> Callable[[Any], Any]:
         sample = functools.partial(pyg_lib.sampler.neighbor_sample, *_csc(edges, nodes, dtype), csc=True, **options)
@@ -78,36 +89,45 @@ def _untyped(db: featuredb.Database, edges: np.ndarray, nodes: int, fanout: list
 
         return draw
 
-    yield "uniform", ours, theirs
-    yield "weighted", functools.partial(ours, weight="graph/weight"), functools.partial(theirs, edge_weight=weights)
+    yield _Pairing("uniform", ours, theirs)
+    yield _Pairing(
+        "weighted", functools.partial(ours, weight="graph/weight"), functools.partial(theirs, edge_weight=weights)
+    )
     temporal = functools.partial(ours, time="graph/time", seed_time=_TIMES // 2)
-    yield "temporal", temporal, functools.partial(theirs, edge_time=times, disjoint=True)
+    yield _Pairing("temporal", temporal, functools.partial(theirs, edge_time=times, disjoint=True))
 
 
-def _typed(db: featuredb.Database, edges: np.ndarray, nodes: int, fanout: list[int]) -> Iterator[_Kind]:
+def _typed(db: featuredb.Database, edges: np.ndarray, nodes: int, fanout: list[int]) -> Iterator[_Pairing]:
     """Even and odd nodes are two types, with four relations that each draw half the fanout."""
     import pyg_lib
     from torch_geometric.sampler import NodeSamplerInput
 
     from featuredb.adapters.pyg import NeighborSampler
 
-    names, count, halves, graphs = ("even", "odd"), -(-nodes // 2), [-(-hop // 2) for hop in fanout], {}
+    names = ("even", "odd")
+    count = -(-nodes // 2)
+    halves = [-(-hop // 2) for hop in fanout]
+    graphs = {}
     with db.write() as tx:
         for src, dst in itertools.product((0, 1), repeat=2):
-            graphs[key := (names[src], "to", names[dst])] = edges[:, (edges[0] & 1 == src) & (edges[1] & 1 == dst)] >> 1
+            key = (names[src], "to", names[dst])
+            graphs[key] = edges[:, (edges[0] & 1 == src) & (edges[1] & 1 == dst)] >> 1
             tx.put_graph("/".join(key), graphs[key], (count, count))
     sampler = NeighborSampler(db, halves)
 
     def theirs(dtype: Any) -> Callable[[Any], Any]:
-        lists = zip(*(_csc(own, count, dtype) for own in graphs.values()), strict=True)
-        pointers, rows = (dict(zip(graphs, parts, strict=True)) for parts in lists)
-        sample, hops = pyg_lib.sampler.hetero_neighbor_sample, dict.fromkeys(graphs, halves)
+        pointers = {}
+        rows = {}
+        for key, relation in graphs.items():
+            pointers[key], rows[key] = _csc(relation, count, dtype)
+        sample = pyg_lib.sampler.hetero_neighbor_sample
+        hops = dict.fromkeys(graphs, halves)
         return lambda seeds: sample(pointers, rows, {"even": (seeds >> 1).to(dtype)}, hops, csc=True)
 
     def ours(seeds: Any) -> Any:
         return sampler.sample_from_nodes(NodeSamplerInput(None, seeds >> 1, input_type="even"))
 
-    yield "heterogeneous", ours, theirs
+    yield _Pairing("heterogeneous", ours, theirs)
 
 
 def against_pyg_lib(workload: Workload, fanout: list[int], folder: Path, repeats: int) -> list[Row]:
@@ -115,9 +135,10 @@ def against_pyg_lib(workload: Workload, fanout: list[int], folder: Path, repeats
     import torch
 
     torch.set_num_threads(1)
-    assert workload.seeds is not None
-    edges, nodes = edges_of(workload), featuredb.open(workload.store).graph().num_dst
-    batches, rows = torch.from_numpy(workload.seeds[:_BATCHES]), []
+    edges = edges_of(workload)
+    nodes = featuredb.open(workload.store).graph().num_dst
+    batches = torch.from_numpy(workload.seeds[:_BATCHES])
+    rows = []
 
     def timed(draw: Callable[[Any], Any]) -> Callable[[], None]:
         return lambda: drain(map(draw, batches))
@@ -125,6 +146,8 @@ def against_pyg_lib(workload: Workload, fanout: list[int], folder: Path, repeats
     for number, kinds in enumerate((_untyped, _typed)):
         for name, ours, theirs in kinds(featuredb.open(folder / f"{number}.fdb", "a"), edges, nodes, fanout):
             case = {f"{len(batches)} {name} samples": timed(ours)}
-            each = (in_turn(case, "pyg-lib", timed(theirs(dtype)), repeats)[0] for dtype in (torch.int32, torch.int64))
-            rows.append(max(each, key=lambda row: row["ratio"]))
+            by_dtype = (
+                in_turn(case, "pyg-lib", timed(theirs(dtype)), repeats)[0] for dtype in (torch.int32, torch.int64)
+            )
+            rows.append(max(by_dtype, key=lambda row: row["ratios"]["pyg-lib"]))
     return rows

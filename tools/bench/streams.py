@@ -37,7 +37,8 @@ class _SizedBatches:
 
 def _timed(begin: Callable[[], Iterable[Any]], use: Callable[[Any], Any]) -> dict[str, float]:
     """One whole epoch, with all that it takes to begin."""
-    meter, waits = Meter(), []
+    meter = Meter()
+    waits = []
     with meter.running():
         asked = time.perf_counter()
         for batch in begin():
@@ -73,8 +74,8 @@ def device_problem(device: str) -> str | None:
     return None
 
 
-def stream(workload: Workload, options: dict[str, Any], instead: Workload | None = None) -> dict:
-    return _timed(lambda: _opened(instead or workload, options), id)
+def stream(workload: Workload, options: dict[str, Any]) -> dict:
+    return _timed(lambda: _opened(workload, options), id)
 
 
 def stock_sage(width: int, layers: int, hidden: int = _HIDDEN, device: str = "cpu") -> Callable[[Any], None]:
@@ -110,25 +111,32 @@ def in_ram(workload: Workload, attrs: list[str], use: Callable[[Any], Any], **sa
 
     def trial_seconds(loader: Iterable[Any]) -> float:
         count = max(_TRIAL_BATCHES, 3 * cores)  # all workers deliver their first batches together
-        ends = [(use(batch), time.perf_counter())[1] for batch in itertools.islice(loader, count)]
+        ends = []
+        for batch in itertools.islice(loader, count):
+            use(batch)
+            ends.append(time.perf_counter())
         return ends[-1] - ends[len(ends) // 3]
+
+    def with_workers(count: int) -> NeighborLoader:
+        context = "fork" if count else None
+        return NeighborLoader(data, is_sorted=True, num_workers=count, multiprocessing_context=context, **sampling)
 
     cores = len(os.sched_getaffinity(0))
     counts = sorted({0, max(cores // 2, 1), cores})
-    options = [{"num_workers": count, "multiprocessing_context": "fork" if count else None} for count in counts]
-    return min((NeighborLoader(data, is_sorted=True, **sampling, **each) for each in options), key=trial_seconds)
+    return min(map(with_workers, counts), key=trial_seconds)
 
 
 def _arguments(workload: Workload, fanout: list[int]) -> dict[str, Any]:
     import torch
 
     seeds = workload.seeds
-    assert seeds is not None
     sampling = {"num_neighbors": fanout, "input_nodes": torch.from_numpy(seeds).view(-1), "batch_size": seeds.shape[1]}
     return sampling | {"attrs": [name for name in ("x", "y") if name in featuredb.open(workload.store)]}
 
 
-def loader(workload: Workload, fanout: list[int], options: dict | None, trains: bool, is_tuned: bool) -> dict:
+def loader(
+    workload: Workload, fanout: list[int], options: dict | None, *, trains: bool = False, is_tuned: bool = False
+) -> dict:
     """Ours under those `options`, or PyG's if there are none. Loading PyG's data into RAM is not timed."""
     from featuredb.adapters.pyg import NeighborLoader
 
@@ -158,8 +166,9 @@ def learning(workload: Workload, fanout: list[int], options: dict[str, Any], lea
     """A loader's second epoch. Unless it `learns`, it is told to keep the rows of highest degree."""
     from featuredb.adapters.pyg import NeighborLoader
 
-    db, seeds, meter = featuredb.open(workload.store), workload.seeds, Meter()
-    assert seeds is not None
+    db = featuredb.open(workload.store)
+    seeds = workload.seeds
+    meter = Meter()
     hot = None if learns else {"x": np.argsort(-np.bincount(edges_of(workload)[0]), kind="stable")}
     options = options | {"batch_size": seeds.shape[1], "shuffle": True, "seed": 0, "attrs": ["x"], "hot": hot}
     with NeighborLoader(db, fanout, seeds.ravel(), **options) as loader:

@@ -16,8 +16,11 @@ from ..display import print_table
 from .loss import dense_features, labelled_copy
 
 _DEPTHS = (2, 3)
-_FANOUT, _HIDDEN, _BATCH_SIZE = 10, 128, 512
-_RATE, _DROPOUT = 0.01, 0.2
+_FANOUT = 10
+_HIDDEN = 128
+_BATCH_SIZE = 512
+_RATE = 0.01
+_DROPOUT = 0.2
 _EPOCHS = 30
 """The rate falls to zero over these, so training has settled by the last."""
 
@@ -47,7 +50,10 @@ def _test_score(db: featuredb.Database, layers: int, last_hop: str | None, seed:
     loader = NeighborLoader(db, [_FANOUT] * layers, "train_idx", **options)
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _RATE, _EPOCHS * len(loader), pct_start=0.1)
-    best_val, test = -math.inf, math.nan
+    val_nodes = db["val_idx"][:]
+    test_nodes = db["test_idx"][:]
+    best_val = -math.inf
+    test = math.nan
     for _ in range(_EPOCHS):
         for batch in loader:
             optimizer.zero_grad()
@@ -58,9 +64,10 @@ def _test_score(db: featuredb.Database, layers: int, last_hop: str | None, seed:
             schedule.step()
         scores = torch.from_numpy(infer(model, db, "scores", memory="256MiB", replace=True, progress=False)[:])
         db.gc()
-        val, own = (_micro_f1(scores[nodes], y[nodes]) for nodes in (db["val_idx"][:], db["test_idx"][:]))
+        val = _micro_f1(scores[val_nodes], y[val_nodes])
         if val > best_val:
-            best_val, test = val, own
+            best_val = val
+            test = _micro_f1(scores[test_nodes], y[test_nodes])
     return test
 
 

@@ -19,12 +19,18 @@ from .contenders import BUILD_MEMORY
 from .measure import Meter, keep_freed_memory
 from .workload import Workload
 
-_HOPS, _FANOUT, _SEEDS, _HIDDEN, _CLASSES = 3, 10, 128, 256, 64
-_WARM_UP, _STEPS = 16, 192
+_HOPS = 3
+_FANOUT = 10
+_SEEDS = 128
+_HIDDEN = 256
+_CLASSES = 64
+_WARM_UP_STEPS = 16
+_STEPS = 192
 
 
 def _wiring(number: int, nodes: int) -> dict[str, np.ndarray]:
-    rng, sizes = np.random.default_rng(number), np.geomspace(nodes, min(nodes, _SEEDS), _HOPS + 1).astype(int)
+    rng = np.random.default_rng(number)
+    sizes = np.geomspace(nodes, min(nodes, _SEEDS), _HOPS + 1).astype(int)
     pairs = enumerate(itertools.pairwise(sizes))
     wiring = {f"hop{hop}": rng.integers(0, below, (above, _FANOUT), np.int32) for hop, (below, above) in pairs}
     return wiring | {"y": rng.integers(0, _CLASSES, sizes[-1])}
@@ -41,7 +47,8 @@ def train(workload: Workload, store: Path, from_plan: bool) -> dict:
     from torch.nn import functional
 
     keep_freed_memory()
-    plan, meter = featuredb.open(store).plan("train"), Meter()
+    plan = featuredb.open(store).plan("train")
+    meter = Meter()
     widths = [int(np.prod(workload.info["shape"][1:])), *[_HIDDEN] * (_HOPS - 1), _CLASSES]
     layers = torch.nn.ModuleList(torch.nn.Linear(2 * narrow, wide) for narrow, wide in itertools.pairwise(widths))
     optimizer = torch.optim.Adam(layers.parameters())
@@ -63,20 +70,24 @@ def train(workload: Workload, store: Path, from_plan: bool) -> dict:
     def planned(count: int) -> Iterator[featuredb.Batch]:
         return plan.epoch(0, shuffle=True, start=max(0, len(plan) - count), device="cpu")
 
+    def from_disk(count: int) -> Iterator[tuple[Any, dict]]:
+        for batch in planned(count):
+            yield batch.features, batch.payload
+
+    def from_ram(batches: list[tuple[Any, dict]]) -> Iterator[tuple[Any, dict]]:
+        for ids, wiring in batches:
+            yield torch.index_select(table, 0, ids, out=out[: len(ids)]), wiring
+
     if from_plan:
-        warm_up, timed = (
-            ((batch.features, batch.payload) for count in [steps] for batch in planned(count))
-            for steps in (_WARM_UP, _STEPS)
-        )
+        warm_up = from_disk(_WARM_UP_STEPS)
+        timed = from_disk(_STEPS)
     else:
         stored = featuredb.open(workload.store).table(workload.table, cache=0)
         table = stored.gather(torch.arange(len(stored)))
         held = [(torch.tensor(b.ids), {k: v.copy() for k, v in b.payload.items()}) for b in planned(_STEPS)]
         out = table.new_ones((max(len(ids) for ids, _ in held), *table.shape[1:]))
-        warm_up, timed = (
-            ((torch.index_select(table, 0, ids, out=out[: len(ids)]), wiring) for ids, wiring in part)
-            for part in (held[-_WARM_UP:], held)
-        )
+        warm_up = from_ram(held[-_WARM_UP_STEPS:])
+        timed = from_ram(held)
     fit(warm_up)
     with meter.running():
         steps = fit(timed)

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -14,7 +14,8 @@ import xxhash
 import featuredb
 
 _COMMUNITY_NODES = 4096
-_PARETO_SHAPE, _MAX_WEIGHT = 1.6, 5000
+_PARETO_SHAPE = 1.6
+_MAX_WEIGHT = 5000
 _CHUNK_BYTES = 32 << 20
 _LAYOUT = 2  # of a workload's folder, so that one which lacks a file is not reused
 CLASSES = 64
@@ -42,30 +43,40 @@ class Workload:
         return int(np.prod(self.info["shape"][1:]))
 
     @property
-    def seeds(self) -> np.ndarray | None:
-        """A row for each batch; None for the batches of a user's plan."""
-        return np.load(path) if (path := self.folder / "seeds.npy").exists() else None
+    def has_seeds(self) -> bool:
+        """The batches of a user's plan have none."""
+        return (self.folder / "seeds.npy").exists()
+
+    @property
+    def seeds(self) -> np.ndarray:
+        """A row for each batch."""
+        return np.load(self.folder / "seeds.npy")
 
     @property
     def hot(self) -> np.ndarray | None:
         """The rows by falling degree, for a table of several tiles, whose store has no graph."""
-        return np.load(path, "r") if (path := self.folder / "hot.npy").exists() else None
+        path = self.folder / "hot.npy"
+        return np.load(path, "r") if path.exists() else None
 
     @property
     def graph_store(self) -> Path:
         """For a table of several tiles, it has the graph of one."""
-        return path if (path := self.folder / "tile.fdb").exists() else self.store
+        path = self.folder / "tile.fdb"
+        return path if path.exists() else self.store
 
     @property
     def offsets(self) -> np.ndarray:
         return np.load(self.folder / "offsets.npy")
 
-    def batches(self, first: int = 0, last: int | None = None) -> Iterator[np.ndarray]:
+    def attach(self, tx: featuredb.Transaction) -> None:
+        """Gives another store the table as `x`, with no copy."""
+        table = self.info
+        tx.attach("x", table["file"], dtype=table["dtype"], shape=tuple(table["shape"]), offset=table["offset"])
+
+    def batches(self) -> Iterator[np.ndarray]:
         """Read one by one, so that the trace adds nothing to a contender's memory."""
-        offsets = self.offsets
         with (self.folder / "ids.bin").open("rb") as file:
-            file.seek(8 * int(offsets[first]))
-            for count in np.diff(offsets)[first:last]:
+            for count in np.diff(self.offsets):
                 yield np.fromfile(file, np.int64, count)
 
 
@@ -79,11 +90,16 @@ def pareto_weights(count: int, rng: np.random.Generator) -> np.ndarray:
     return np.minimum((1 - rng.random(count)) ** (-1 / _PARETO_SHAPE), _MAX_WEIGHT)
 
 
-def _power_law_graph(
-    nodes: int, degree: int, rng: np.random.Generator, inside: float = INSIDE
-) -> tuple[np.ndarray, ...]:
-    """CSR of an undirected graph with Pareto degrees and communities, whose ids say nothing of either; and its nodes,
-    community by community. That share of the edges lies `inside` one."""
+class GeneratedGraph(NamedTuple):
+    indptr: np.ndarray
+    sources: np.ndarray
+    by_community: np.ndarray
+    """The nodes, community by community."""
+
+
+def power_law_graph(nodes: int, degree: int, rng: np.random.Generator, inside: float = INSIDE) -> GeneratedGraph:
+    """An undirected graph with Pareto degrees and communities, whose ids say nothing of either. That share of the
+    edges lies `inside` one."""
     count = nodes * degree // 2
     weights = pareto_weights(nodes, rng)
     mass = np.cumsum(weights)
@@ -94,12 +110,13 @@ def _power_law_graph(
     high = np.where(local, mass[np.minimum(community + _COMMUNITY_NODES, nodes) - 1], mass[-1])
     ends = np.searchsorted(mass, low + rng.random(count) * (high - low)).clip(max=nodes - 1)
     names = rng.permutation(nodes)
-    starts, ends = names[starts], names[ends]
+    starts = names[starts]
+    ends = names[ends]
     arcs = _sorted_distinct(np.concatenate([starts * nodes + ends, ends * nodes + starts]))
-    return np.searchsorted(arcs, np.arange(nodes + 1) * nodes), arcs % nodes, names
+    return GeneratedGraph(np.searchsorted(arcs, np.arange(nodes + 1) * nodes), arcs % nodes, names)
 
 
-def _write_graph(store: Path, indptr: np.ndarray, sources: np.ndarray) -> None:
+def write_graph(store: Path, indptr: np.ndarray, sources: np.ndarray) -> None:
     """With a random label for each node."""
     nodes = len(indptr) - 1
     with featuredb.open(store, "a").write() as tx:
@@ -120,8 +137,8 @@ def _draw_seeds(
 def _generated_batches(workload: Workload, args: argparse.Namespace) -> Iterator[np.ndarray]:
     """Neighbourhoods drawn with replacement. Successive batches go to successive tiles, whose ids interleave."""
     rng = np.random.default_rng(args.seed)
-    indptr, neighbors, by_community = _power_law_graph(args.nodes, args.degree, rng, args.inside)
-    _write_graph(workload.store if args.tiles == 1 else workload.folder / "tile.fdb", indptr, neighbors)
+    indptr, neighbors, by_community = power_law_graph(args.nodes, args.degree, rng, args.inside)
+    write_graph(workload.store if args.tiles == 1 else workload.folder / "tile.fdb", indptr, neighbors)
     if args.tiles > 1:
         hottest = np.argsort(-np.diff(indptr), kind="stable")
         np.save(workload.folder / "hot.npy", (hottest[:, None] * args.tiles + np.arange(args.tiles)).ravel())
@@ -129,7 +146,8 @@ def _generated_batches(workload: Workload, args: argparse.Namespace) -> Iterator
         hops = [seeds]
         for fanout in args.fanout:
             degrees = indptr[hops[-1] + 1] - indptr[hops[-1]]
-            firsts, degrees = indptr[hops[-1]][degrees > 0, None], degrees[degrees > 0, None]
+            firsts = indptr[hops[-1]][degrees > 0, None]
+            degrees = degrees[degrees > 0, None]
             found = _sorted_distinct(neighbors[firsts + (rng.random((len(firsts), fanout)) * degrees).astype(np.int64)])
             hops.append(found[~np.isin(found, np.concatenate(hops))])
         nodes = np.concatenate(hops)
@@ -137,11 +155,12 @@ def _generated_batches(workload: Workload, args: argparse.Namespace) -> Iterator
 
 
 def _sampled_batches(workload: Workload, graph: featuredb.Graph, args: argparse.Namespace) -> Iterator[np.ndarray]:
-    rng, names = np.random.default_rng(args.seed), np.arange(graph.num_dst)
+    rng = np.random.default_rng(args.seed)
+    names = np.arange(graph.num_dst)
     if workload.store.parent == workload.folder:  # generated rows, which need the graph beside them
         names = rng.permutation(names) if args.shuffle_ids else names
         indptr, sources, _ = graph.neighbors(np.argsort(names))
-        _write_graph(workload.store, indptr, names[sources])
+        write_graph(workload.store, indptr, names[sources])
         graph = featuredb.open(workload.store).graph()
     elif args.shuffle_ids:
         raise featuredb.InvalidInputError("--shuffle-ids is for a store with no table x, whose rows are generated")
@@ -149,8 +168,9 @@ def _sampled_batches(workload: Workload, graph: featuredb.Graph, args: argparse.
         yield graph.sample(seeds, args.fanout, seed=args.seed + number).n_id
 
 
-def _write_features(store: Path, rows: int, dim: int) -> None:
-    rng, step = np.random.default_rng(0), max(1, _CHUNK_BYTES // (4 * dim))
+def write_features(store: Path, rows: int, dim: int) -> None:
+    rng = np.random.default_rng(0)
+    step = max(1, _CHUNK_BYTES // (4 * dim))
     with featuredb.open(store, "a").write() as tx:
         tx.put("x", (rng.random((min(step, rows - at), dim), np.float32) for at in range(0, rows, step)))
 
@@ -174,7 +194,8 @@ def prepare(args: argparse.Namespace, home: Path) -> Workload:
     digest = xxhash.xxh32_hexdigest(repr([_LAYOUT, shape, db and db.info(), args.plan]).encode())
     folder = home / f"workload-{digest}"
     workload = Workload(folder, folder / "features.fdb", "x")
-    batches, rows = _generated_batches(workload, args), args.nodes * args.tiles
+    batches = _generated_batches(workload, args)
+    rows = args.nodes * args.tiles
     if db and args.plan:
         plan = db.plan(args.plan)
         if len(plan.tables) != 1:
@@ -184,11 +205,12 @@ def prepare(args: argparse.Namespace, home: Path) -> Workload:
     elif db:
         graph = db.graph("graph")
         workload = Workload(folder, db.path, "x") if "x" in db else workload
-        batches, rows = _sampled_batches(workload, graph, args), graph.num_dst
+        batches = _sampled_batches(workload, graph, args)
+        rows = graph.num_dst
     if not (folder / "offsets.npy").exists():
         folder.mkdir(exist_ok=True)
         if workload.store.parent == folder:
-            _write_features(workload.store, rows, args.dim)
+            write_features(workload.store, rows, args.dim)
         _write_trace(folder, batches)
     if workload.info["file"] is None or not workload.info["bytes"]:
         raise featuredb.InvalidInputError(
@@ -200,12 +222,13 @@ def prepare(args: argparse.Namespace, home: Path) -> Workload:
 def summarised(workload: Workload, store: Path, codec: str | None) -> Path:
     """A store with the workload's graph and rows, and their means as `x1`; both with that codec."""
     if not store.exists():
-        graph, table = featuredb.open(workload.store).graph(), workload.info
+        graph = featuredb.open(workload.store).graph()
         with featuredb.open(store, "a") as db:
             with db.write() as tx:
-                tx.attach("x", table["file"], dtype=table["dtype"], shape=tuple(table["shape"]), offset=table["offset"])
+                workload.attach(tx)
                 tx.convert("x", codec)
-            _write_graph(store, *graph.neighbors(np.arange(graph.num_dst))[:2])
+            indptr, sources, _ = graph.neighbors(np.arange(graph.num_dst))
+            write_graph(store, indptr, sources)
             db.propagate("x", "x1", progress=False)
             with db.write() as tx:
                 tx.convert("x1", codec)
