@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from ..database import Database
 
 _SEARCH_IDS = 1 << 15  # bounds the memory of a search among long ids
+
+
+class _Searched(NamedTuple):
+    rows: np.ndarray  # -1 for an id that no node has
+    ranks: np.ndarray  # how many of the store's ids are below each
 
 
 class IdMap:
@@ -77,10 +82,12 @@ class IdMap:
             names = IdMap(db).to_ids([0, 1])
         """
         rows = _integers(np.asarray(rows), "row numbers")
-        if (outside := rows[(rows < 0) | (rows >= self._count)]).size:
+        outside = rows[(rows < 0) | (rows >= self._count)]
+        if outside.size:
             raise OutOfRangeError(f"row {outside[0]} is outside the {self._count:,} nodes")
         flat = rows.reshape(-1)
-        if (nameless := flat[~self._has_id(flat)]).size:
+        nameless = flat[~self._has_id(flat)]
+        if nameless.size:
             cause = "erased" if among(nameless[:1], self._erased)[0] else "added by row"
             raise NotFoundError(f"node {nameless[0]} was {cause}, so it has no id")
         ids = self._read(flat).reshape(rows.shape)
@@ -100,10 +107,11 @@ class IdMap:
             wanted = ids if ids.dtype.kind == "S" else np.char.encode(ids.astype(str), "utf-8")
         else:
             wanted = _integers(ids, "this store's ids")
-        rows = self._search(wanted.reshape(-1))[0].reshape(ids.shape)
+        rows = self._search(wanted.reshape(-1)).rows.reshape(ids.shape)
         if default is not None:
             return np.where(rows < 0, whole_number(default, "default", None), rows)
-        if (unknown := ids[rows < 0]).size:
+        unknown = ids[rows < 0]
+        if unknown.size:
             raise NotFoundError(f"no node has the id {unknown.tolist()[0]!r}")
         return rows
 
@@ -114,9 +122,11 @@ class IdMap:
         ids[rows >= self._mapped] = 0
         if not self._is_text:
             return ids
-        if self._long is not None and len((found := long_rows(ids))[0]):
-            ids = np.pad(ids, [(0, 0), (0, self._long.shape[1] - ids.shape[1])])
-            ids[found[0]] = self._long.gather(found[1])
+        if self._long is not None:
+            marked, long = long_rows(ids)
+            if len(marked):
+                ids = np.pad(ids, [(0, 0), (0, self._long.shape[1] - ids.shape[1])])
+                ids[marked] = self._long.gather(long)
         return ids.view(f"S{ids.shape[1]}")[:, 0]
 
     def _has_id(self, rows: np.ndarray) -> np.ndarray:
@@ -124,7 +134,7 @@ class IdMap:
         if self._order is not None and self._live < self._mapped:
             ids = self._read(rows)
             blank = np.flatnonzero(has_id & (ids == np.zeros((), ids.dtype)))
-            has_id[blank] = self._search(ids[blank])[0] == rows[blank]
+            has_id[blank] = self._search(ids[blank]).rows == rows[blank]
         return has_id
 
     def _row_at(self, ranks: np.ndarray) -> np.ndarray:
@@ -133,20 +143,24 @@ class IdMap:
             return ranks + np.searchsorted(self._erased - np.arange(len(self._erased)), ranks, "right")
         return ranks if self._order is None else self._order.gather(ranks)
 
-    def _search(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Row numbers or -1, and how many ids are below each: a binary search for many at once, one gather a step."""
-        rows, below = np.full(len(ids), -1, np.int64), np.zeros(len(ids), np.int64)
+    def _search(self, ids: np.ndarray) -> _Searched:
+        """A binary search for many at once, one gather a step."""
+        rows = np.full(len(ids), -1, np.int64)
+        below = np.zeros(len(ids), np.int64)
         for first in range(0, len(ids) if self._live else 0, _SEARCH_IDS):
-            part, span = slice(first, first + _SEARCH_IDS), self._live
-            wanted, ranks = ids[part], below[part]
+            part = slice(first, first + _SEARCH_IDS)
+            wanted = ids[part]
+            ranks = below[part]
+            span = self._live
             while span > 1:
                 half = span // 2
                 ranks += half * (self._read(self._row_at(ranks + half)) <= wanted)
                 span -= half
-            found = self._read(nearest := self._row_at(ranks))
+            nearest = self._row_at(ranks)
+            found = self._read(nearest)
             rows[part] = np.where(found == wanted, nearest, -1)
             ranks += found < wanted
-        return rows, below
+        return _Searched(rows, below)
 
 
 def _only_type(state: State) -> str:

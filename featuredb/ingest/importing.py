@@ -127,7 +127,8 @@ def import_data(
     from .reading import read_source
     from .schema import document, flags
 
-    if unknown := sorted(options.keys() - OPTIONS.keys()):
+    unknown = sorted(options.keys() - OPTIONS.keys())
+    if unknown:
         raise TypeError(f"import_data() got an unexpected keyword argument {unknown[0]!r}")
     options = {name: value for name, value in options.items() if value is not None}
     written = document.Document() if schema is None else document.load(schema)
@@ -137,7 +138,8 @@ def import_data(
     options = {name: value for name, value in written.options.items() if name not in ignored} | options
     source = written.source if source is None else source
     if source is None:
-        source, written.entries = written.entries, []
+        source = written.entries
+        written.entries = []
     if isinstance(source, list) and not source:
         raise InvalidInputError("nothing was given to import")
 
@@ -153,11 +155,13 @@ def import_data(
         write(work, dataset, version)
 
     said = {name: value for name, value in options.items() if OPTIONS[name].metadata["in_schema"] and value != {}}
-    said |= {"dtype": work.dtype.name} if work.dtype is not None else {}
+    if work.dtype is not None:
+        said["dtype"] = work.dtype.name
     if not dataset.needs_source:  # the entries say it all
         said = {name: value for name, value in said.items() if name not in ("keys", "node_types")}
     inferred = document.Document(_written_source(source) if dataset.needs_source else None, said, dataset.schema)
-    tables, rows_read = sorted({*dataset.all_tables(), *dataset.tails}), sum(work.rows_read.values())
+    tables = sorted({*dataset.all_tables(), *dataset.tails})
+    rows_read = sum(work.rows_read.values())
     return Imported(
         tables, sorted(dataset.graphs), work.notes, document.dump(inferred), rows_read, rows_read - work.rows_left_out
     )

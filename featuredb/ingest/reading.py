@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..errors import InvalidInputError, NotFoundError
 from ..storage.names import SPLITS
@@ -26,7 +26,7 @@ from .datasets import exported, graphbolt, graphsage, hgb, igb, ogb, planetoid, 
 from .formats.arrow import is_frame
 from .formats.detect import Item, open_file, open_one, open_table
 from .formats.objects import PygArrays, is_link_split, is_pyg
-from .formats.parts import PartsSheet, part_files, read_parts, refuse_lake_table, table_folder
+from .formats.parts import PartFile, PartsSheet, part_files, read_parts, refuse_lake_table, table_folder
 from .formats.sheet import Sheet
 from .formats.sparse import Sparse
 from .schema.edges import looks_like_edges
@@ -67,7 +67,9 @@ def _role_of_stem(stem: str) -> str | None:
 def _role_of_file(name: str) -> str | None:
     """From a name such as `edges.csv`, `git_edges.csv` or `cora.cites`."""
     found = _DATA_FILE.fullmatch(name.rpartition("/")[2])
-    return found and (_ROLE_ENDINGS.get(found[2].lower()) or _role_of_stem(found[1]))
+    if found is None:
+        return None
+    return _ROLE_ENDINGS.get(found[2].lower()) or _role_of_stem(found[1])
 
 
 class _FolderEntry(NamedTuple):
@@ -79,8 +81,9 @@ class _FolderEntry(NamedTuple):
     content: File | Folder
 
     def table(self, work: Work) -> Sheet:
-        own = self.content
-        return open_table(own) if isinstance(own, File) else read_parts(work, own, open_table)
+        if isinstance(self.content, File):
+            return open_table(self.content)
+        return read_parts(work, self.content, open_table)
 
 
 def _lone_role(work: Work, origin: str, item: Item) -> str:
@@ -127,7 +130,8 @@ def _read_file(work: Work, file: File, depth: int = 0) -> Dataset:
 def _read_arrays(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
     if len(items) == 1 and not work.keys:
         ((key, item),) = items.items()
-        if (dataset := exported.read_sheet(work, item)) is not None:
+        dataset = exported.read_sheet(work, item)
+        if dataset is not None:
             return dataset
         if "/" not in key and role_of(key) is None:
             items = {_lone_role(work, origin, item): item}
@@ -138,10 +142,14 @@ def _folders_of_parts(folder: Folder) -> list[str]:
     """Those in which every file is a part of one table."""
     homes = {name: table_folder(name) for name in part_files(folder)}
     found = {home for home in homes.values() if home is not None}
-    for name, own in homes.items():
+    for name, part_home in homes.items():
         if not re.match(_PROSE, name):
-            found -= {home for home in parents(name) if home != own}
+            found -= {home for home in parents(name) if home != part_home}
     return sorted(found)
+
+
+def _some(names: Iterable[str]) -> str:
+    return ", ".join(sorted(names)[: limits.LISTED_NAMES])
 
 
 def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
@@ -150,15 +158,15 @@ def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
         raise InvalidInputError(
             f"{folder.origin} holds an export that did not finish, as {match[0]} says; run it again"
         )
-    if (dataset := exported.read_folder(work, folder)) is not None:
+    dataset = exported.read_folder(work, folder)
+    if dataset is not None:
         return dataset
-    found = {
-        (match[1] or "", match[2]): layout
-        for layout, mark in _LAYOUTS.items()
-        for match in folder.match(f"(.*/)?{mark}")
-    }
+    found = {}
+    for layout, mark in _LAYOUTS.items():
+        for match in folder.match(f"(.*/)?{mark}"):
+            found[match[1] or "", match[2]] = layout
     if len(found) > 1:
-        names = ", ".join(sorted(root + prefix + "*" for root, prefix in found)[:8])
+        names = _some(root + prefix + "*" for root, prefix in found)
         raise InvalidInputError(f"{folder.origin} holds several datasets ({names}); import one folder, or name a file")
     for (root, prefix), layout in found.items():
         return _read_layout(work, folder.under(root), layout, prefix)
@@ -171,7 +179,12 @@ def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
     common = os.path.commonpath([os.path.dirname(name) for name in folder.files] or [""])
     common = re.sub(r"(^|/)[^/]+=.*", "", common)  # a partition's folder is a column
     if not folder.match(r".*/num_nodes\.npy") or not work.is_folder(folder.origin):  # an export's folders are names
-        folder = folder.under(common and common + "/")
+        folder = folder.under(f"{common}/" if common else "")
+    return _read_plain_folder(work, folder, depth)
+
+
+def _read_plain_folder(work: Work, folder: Folder, depth: int) -> Dataset:
+    """One in no known layout, whose files go by their names and endings."""
     homes = _folders_of_parts(folder)
     if homes == [""] and len(folder.files) > 1:
         return _read_arrays(work, folder.origin, {"": read_parts(work, folder, open_table)})
@@ -179,27 +192,33 @@ def _read_folder(work: Work, folder: Folder, depth: int = 0) -> Dataset:
     loose = [name for name in sorted(folder.files) if not name.startswith(tuple(homes)) and not re.match(_PROSE, name)]
     files = [match for match in map(_DATA_FILE.fullmatch, loose) if match]
     archives = folder.match(r".*\.(zip|tar|tar\.gz|tgz)") if work.is_folder(folder.origin) else []
-    if archives and not files and not homes and len(archives) > 1:
-        names = ", ".join(sorted(match[0] for match in archives)[:8])
-        raise InvalidInputError(f"{folder.origin} holds several archives ({names}); name one of them")
-    if others := sorted(set(loose) - {match[0] for match in files or archives}):
-        more = f" and {len(others) - 8:,} more" * (len(others) > 8)
-        work.note(f"{folder.origin}: skipped {', '.join(others[:8])}{more}: not an ending of arrays or tables")
-    entries = [_FolderEntry(own[1], own[2].lower(), _role_of_file(own[0]), folder.files[own[0]]) for own in files]
+    readable = [match[0] for match in files or archives]
+    if not files and not homes and len(archives) > 1:
+        raise InvalidInputError(f"{folder.origin} holds several archives ({_some(readable)}); name one of them")
+    others = set(loose).difference(readable)
+    if others:
+        more = f" and {len(others) - limits.LISTED_NAMES:,} more" if len(others) > limits.LISTED_NAMES else ""
+        work.note(f"{folder.origin}: skipped {_some(others)}{more}: not an ending of arrays or tables")
+    entries = []
+    for match in files:
+        stem, ending = match.groups()
+        entries.append(_FolderEntry(stem, ending.lower(), _role_of_file(match[0]), folder.files[match[0]]))
     for home in homes:
         stem = re.sub(r"(?i)(\.parquet|\.csv)?/$", "", home)
         entries.append(_FolderEntry(stem, "", _role_of_stem(stem), folder.under(home)))
-    if _may_be_database(work, entries) and (dataset := relational.read(work, {e.stem: e.table(work) for e in entries})):
-        return dataset
-    if len(files or archives) == 1 and not homes and depth < limits.NESTING:
-        return _read_file(work, folder.files[(files or archives)[0][0]], depth + 1)
+    if _may_be_database(work, entries):
+        dataset = relational.read(work, {entry.stem: entry.table(work) for entry in entries})
+        if dataset is not None:
+            return dataset
+    if len(readable) == 1 and not homes and depth < limits.NESTING:
+        return _read_file(work, folder.files[readable[0]], depth + 1)
     return read_bundle(work, folder.origin, _loose_items(work, folder.origin, entries))
 
 
 def _may_be_database(work: Work, entries: list[_FolderEntry]) -> bool:
     """Whether they are all tables, and neither their names nor the options say that they are a graph's."""
-    stems = {own.stem for own in entries}
-    are_tables = all(own.ending in ("", "parquet", "pq", "csv", "tsv") for own in entries)
+    stems = {entry.stem for entry in entries}
+    are_tables = all(entry.ending in ("", "parquet", "pq", "csv", "tsv") for entry in entries)
     is_graph = any(_role_of_stem(stem) or "/" in stem for stem in stems)
     is_said = work.name or work.keys or work.columns.keys() - relational.ROLES or work.node_types is not None
     are_related = len(stems) > 1 or bool(work.state.node_types.keys() & stems)
@@ -218,22 +237,25 @@ def _read_layout(work: Work, folder: Folder, layout: Layout, prefix: str) -> Dat
 
 def _split_edges(origin: str, entries: list[_FolderEntry]) -> Sheet | None:
     """train.txt, valid.txt and test.txt as one table, if they hold edges and no other file does. Takes them out."""
-    found = [own for role in SPLITS for own in entries if own.role == role and re.fullmatch(_TABLE_ENDINGS, own.ending)]
-    parts: list[Any] = [(own.content, {"split": str(own.role).removesuffix("_idx")}) for own in found]
+    tables = [entry for entry in entries if re.fullmatch(_TABLE_ENDINGS, entry.ending)]
+    found = [entry for role in SPLITS for entry in tables if entry.role == role]
+    parts = [PartFile(cast(File, entry.content), {"split": str(entry.role).removesuffix("_idx")}) for entry in found]
     open_part = partial(open_table, header=False)
-    has_edges = any(own.role == "edge_index" for own in entries)
-    if has_edges or len(parts) < 2 or not looks_like_edges(open_part(parts[0][0])):
+    has_edges = any(entry.role == "edge_index" for entry in entries)
+    if has_edges or len(parts) < 2 or not looks_like_edges(open_part(parts[0].file)):
         return None
-    entries[:] = [own for own in entries if own not in found]
+    entries[:] = [entry for entry in entries if entry not in found]
     sheet = PartsSheet(origin, parts, open_part)
-    sheet.address, sheet.declared.is_benchmark = None, True
+    sheet.address = None
+    sheet.declared.is_benchmark = True
     return sheet
 
 
 def _loose_items(work: Work, origin: str, entries: list[_FolderEntry]) -> dict[str, Item]:
     """Arrays are taken under any name. Text files and folders of parts need one that says what they hold."""
-    items: dict[str, Item] = {} if (edges := _split_edges(origin, entries)) is None else {"edge_index": edges}
-    roles = [own.role for own in entries]
+    edges = _split_edges(origin, entries)
+    items: dict[str, Item] = {} if edges is None else {"edge_index": edges}
+    roles = [entry.role for entry in entries]
     for stem, ending, role, source in entries:
         name = name_of_file(stem)
         is_kept = name in work.keys.values()
@@ -249,7 +271,9 @@ def _loose_items(work: Work, origin: str, entries: list[_FolderEntry]) -> dict[s
         if isinstance(content, Folder):
             raise InvalidInputError(f"{source.origin} is an archive of files, not of arrays")
         for key, item in content.items():
-            if (key := key if key and len(content) > 1 else name if is_kept else str(role)) in items:
+            if not key or len(content) == 1:
+                key = name if is_kept else str(role)
+            if key in items:
                 raise InvalidInputError(f"{origin}: two files hold {key}; {_NAME_THEM}")
             items[key] = item
     if not items:
@@ -260,12 +284,20 @@ def _loose_items(work: Work, origin: str, entries: list[_FolderEntry]) -> dict[s
     return items
 
 
+def _read_published(work: Work, name: str) -> Dataset:
+    dataset = _read_folder(work, open_directory(work, download.fetch(work, name)))
+    node_count = dataset.counts.get("paper") or dataset.counts.get("") or len(dataset.tables.get("x", ()))
+    download.check_counts(name, node_count, sum(len(edges.pairs) for edges in dataset.graphs.values()))
+    return dataset
+
+
 def read_source(work: Work, source: Any) -> Dataset:
     specs = list(source) if isinstance(source, list | tuple) else [source]
     if any(isinstance(spec, Spec) for spec in specs):
         if not all(isinstance(spec, Spec) for spec in specs):
             raise InvalidInputError("a list of sources holds only Nodes and Edges, histories and tasks")
-        add_described(work, dataset := Dataset(), specs)
+        dataset = Dataset()
+        add_described(work, dataset, specs)
         return dataset
     if is_pyg(source):
         return pyg.read(work, PygArrays(work, source, "data"))
@@ -282,10 +314,7 @@ def read_source(work: Work, source: Any) -> Dataset:
     if isinstance(path, Path) and not path.exists():
         if str(source).lower() not in download.DATASETS:
             raise NotFoundError(f"{path}: no such file or folder, nor one of {', '.join(download.DATASETS)}")
-        dataset = _read_folder(work, open_directory(work, download.fetch(work, str(source).lower())))
-        node_count = dataset.counts.get("paper") or dataset.counts.get("") or len(dataset.tables.get("x", ()))
-        download.check_counts(str(source).lower(), node_count, sum(len(own.pairs) for own in dataset.graphs.values()))
-        return dataset
+        return _read_published(work, str(source).lower())
     found = open_place(work, path)
     if isinstance(found, Folder):
         return _read_folder(work, found)

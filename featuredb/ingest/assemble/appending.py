@@ -10,14 +10,14 @@ from ...storage import meanings
 from ...storage.meanings import EDGE, NODE
 from ...storage.names import leaf_of, table_name
 from ...storage.times import is_dated
-from ..base import lazy, words
+from ..base import lazy, limits, words
 from ..base.bitmap import Bitmap
 from ..base.lazy import BOOL, FLOAT64, INT64, LazyArray, chained, converted, filled, is_float, moved, where_true
 from ..base.options import saying
 from ..base.regroup import arranged
 from ..base.work import Work
 from ..formats.picking import noting_rounding, vanishing
-from .dataset import Dataset
+from .dataset import Dataset, GivenRows
 from .labels import normalised, with_missing
 
 _MICROSECONDS = range(10**14, 10**17)  # from 1973 to the year 5138; no other unit gives a modern date such a number
@@ -25,11 +25,10 @@ _MICROSECONDS = range(10**14, 10**17)  # from 1973 to the year 5138; no other un
 
 def check_guessed_type(work: Work, origin: str, name: str, is_graph: bool) -> None:
     """Where no option gave the types, rows that fit nothing in the store are likelier a slip than a new kind."""
-    if (stored := work.state.graphs if is_graph else work.state.node_types) and name not in stored:
-        flags = " or ".join(
-            f"`node_types={own.replace('/', ',') if own not in ('', 'graph') else 'none'!r}`"
-            for own in sorted(stored)[:8]
-        )
+    stored = work.state.graphs if is_graph else work.state.node_types
+    if stored and name not in stored:
+        choices = ["none" if known in ("", "graph") else known.replace("/", ",") for known in sorted(stored)]
+        flags = " or ".join(f"`node_types={choice!r}`" for choice in choices[: limits.LISTED_NAMES])
         raise InvalidInputError(f"cannot tell which {'graph' if is_graph else 'nodes'} {origin} adds to; pass {flags}")
 
 
@@ -39,7 +38,8 @@ def _are_microseconds(times: LazyArray) -> bool:
 
 def _check_times(work: Work, dataset: Dataset, name: str, values: LazyArray) -> None:
     """Dates and plain numbers never meet. Formats 1 and 2 kept no unit, but their imports made dates microseconds."""
-    meaning, is_time = work.state.tables[name].meaning, is_dated(values.dtype) or words.TIME.fullmatch(leaf_of(name))
+    meaning = work.state.tables[name].meaning
+    is_time = is_dated(values.dtype) or words.TIME.fullmatch(leaf_of(name))
     has_dates = meaning.from_dates
     if is_time and meaning.is_imported and not meaning.is_declared and not meaning.unit and len(values):
         has_dates = _are_microseconds(work.stored(name)) and not _are_microseconds(values)
@@ -61,7 +61,8 @@ def _check_times(work: Work, dataset: Dataset, name: str, values: LazyArray) -> 
 
 def like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> LazyArray:
     """In the stored table's dtype. A column that outgrows float32, as times do, is written again in a wider one."""
-    stored, leaf = work.stored(name), name.rpartition("/")[2]
+    stored = work.stored(name)
+    leaf = name.rpartition("/")[2]
     _check_times(work, dataset, name, values)
     if leaf == "y":
         values = values.flat() if is_float(stored.dtype) else normalised(values)
@@ -81,7 +82,7 @@ def like_stored(work: Work, dataset: Dataset, name: str, values: LazyArray) -> L
         is_noted = is_float(stored.dtype) and not (fits and leaf == "x")
         return noting_rounding(work, values, stored.dtype) if is_noted else converted(values, stored.dtype)
     wider = INT64 if values.dtype == INT64 and stored.are_whole() else FLOAT64
-    if not all(own.all(lambda chunk: ~moved(chunk, wider, 0)) for own in (stored, values)):
+    if not all(rows.all(lambda chunk: ~moved(chunk, wider, 0)) for rows in (stored, values)):
         raise InvalidInputError(
             f"no dtype holds both the {stored.dtype} of {name} and the {values.dtype} of {values.origin}"
         )
@@ -108,13 +109,14 @@ def change_split(work: Work, dataset: Dataset, name: str, given: LazyArray, memb
 
 def change_rows(work: Work, dataset: Dataset, name: str, positions: LazyArray, values: LazyArray, count: int) -> None:
     """Rows for some of `count` nodes: the stored ones are updated, and the new ones follow them."""
-    values, missing = like_stored(work, dataset, name, values), None
+    values = like_stored(work, dataset, name, values)
     old_count = len(work.db[name])
     is_new = positions.map(lambda chunk: chunk >= old_count, BOOL)
-    dataset.updates[name] = positions, values
+    dataset.updates[name] = GivenRows(positions, values)
     places = where_true(is_new, positions).map(lambda chunk: chunk - old_count, INT64)
+    missing = None
     if leaf_of(name) == "y":
-        missing = with_missing(values)[1]
+        _, missing = with_missing(values)
     elif len(places) < count - old_count:
         raise InvalidInputError(
             f"{values.origin} has rows for {len(places):,} of the {count - old_count:,} nodes that {name} lacks"
@@ -138,8 +140,10 @@ def _keep_masks_up(work: Work, dataset: Dataset, node_type: str, count: int) -> 
     for name, table in schema.tables_per(work.state, NODE, node_type).items():
         if table.meaning.role not in meanings.SUBSETS or table.meaning.axis or not table.meaning.is_imported:
             continue
-        tail = filled(count - table.rows, stored := work.stored(name), 0)
-        if (listed := dataset.tables.get(table_name(node_type, f"{table.meaning.role}_idx"))) is not None:
+        stored = work.stored(name)
+        tail = filled(count - table.rows, stored, 0)
+        listed = dataset.tables.get(table_name(node_type, f"{table.meaning.role}_idx"))
+        if listed is not None:
             dataset.extend(name, lazy.zipped(_with_first_split, chained(stored, tail), Bitmap([listed]).mask(count)))
         elif len(tail):
             dataset.tails[name] = tail
@@ -156,10 +160,11 @@ def add_nodes(work: Work, dataset: Dataset, node_type: str, old_count: int, coun
     _keep_masks_up(work, dataset, node_type, count)
     if count == old_count:
         return
-    what = f"{count - old_count:,} new {node_type + ' ' * bool(node_type)}nodes"
+    what = f"{count - old_count:,} new " + (f"{node_type} nodes" if node_type else "nodes")
     for name, table in schema.tables_per(work.state, NODE, node_type).items():
         if table.meaning.role == meanings.LABELS and name not in dataset.tails:
-            able, missing = with_missing(stored := work.stored(name))
+            stored = work.stored(name)
+            able, missing = with_missing(stored)
             if able.dtype == stored.dtype:
                 dataset.tails[name] = filled(count - table.rows, stored, missing)
     _refuse_lagging(work, dataset, NODE, node_type, old_count, what)
@@ -172,11 +177,13 @@ def add_edges(work: Work, dataset: Dataset) -> None:
     for name, edges in dataset.graphs.items():
         if name not in state.graphs or name not in dataset.extended:
             continue
-        old_count, stored = state.graphs[name].num_edge_ids, schema.tables_per(state, EDGE, name)
-        by_leaf = {
-            leaf_of(table): table for table in sorted(stored, key=lambda table: table == f"{name}/{leaf_of(table)}")
-        }
-        if "time" not in by_leaf and (time := schema.with_role(state, meanings.TIME, name)):
+        old_count = state.graphs[name].num_edge_ids
+        stored = schema.tables_per(state, EDGE, name)
+        by_leaf = {leaf_of(table): table for table in stored}
+        # Of two tables with one leaf, that which is named after the graph counts.
+        by_leaf |= {leaf_of(table): table for table in stored if table == f"{name}/{leaf_of(table)}"}
+        time = None if "time" in by_leaf else schema.with_role(state, meanings.TIME, name)
+        if time:
             by_leaf["time"] = time
         for leaf, values in edges.features.items():
             if leaf not in by_leaf or stored[by_leaf[leaf]].rows != old_count:

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from ...errors import InvalidInputError
 from ...storage.names import ALL_MASKS, ERASED, SPLITS, table_name
+from ..base import limits
 from ..base.lazy import LazyArray, integers, is_table, paired
 from ..base.words import role_of
 from ..base.work import Work
@@ -15,7 +16,7 @@ from ..formats.picking import narrowed
 from ..formats.sheet import Sheet
 from ..formats.sparse import Sparse
 from . import labels
-from .dataset import Dataset, EdgeList, edge_index, own_ends
+from .dataset import Dataset, EdgeList, edge_index, private_ends
 from .tables import ONE_ARRAY, ROLES, add_by_role, add_named_graph, as_rows
 
 _SUPERVISION = re.compile(r"((pos|neg)_)?edge_label(_\w+)?")
@@ -25,7 +26,8 @@ def _with_keys(work: Work, origin: str, items: dict[str, Item]) -> dict[str, Ite
     """Apply `keys=`."""
     for key in work.keys.values():
         if key not in items:
-            raise InvalidInputError(f"{origin} has no array {key!r}; it has {', '.join(sorted(items)[:30])}")
+            names = ", ".join(sorted(items)[: limits.LISTED_ARRAYS])
+            raise InvalidInputError(f"{origin} has no array {key!r}; it has {names}")
     chosen = {"edge_index" if name == "graph" else name: items[key] for name, key in work.keys.items()}
     for name in chosen.keys() & items.keys() - set(work.keys.values()):
         work.note(f"{origin}: skipped {name}, whose name `keys=` gave to another array")
@@ -41,7 +43,8 @@ def _by_role(work: Work, origin: str, items: dict[str, Item]) -> dict[str, Item]
                 ends = [as_rows(work, items.pop(key)).flat() for key in (source, target)]
                 items["edge_index"] = edge_index(paired(*ends))
                 break
-    if isinstance(transposed := items.get("adj_t"), Sparse) and "edge_index" not in items:
+    transposed = items.get("adj_t")
+    if isinstance(transposed, Sparse) and "edge_index" not in items:
         items["edge_index"] = transposed.transposed()
         del items["adj_t"]
 
@@ -63,13 +66,17 @@ def _take_splits(work: Work, dataset: Dataset, origin: str, node_type: str, item
     """Lists of nodes get the store's names, and masks go to the dataset."""
     for role in SPLITS:
         keys = [key for key in items if role_of(key) == role]
-        if keys := [key for key in keys if not key.endswith("masks")] or keys:
-            item = items.pop(key := _chosen(origin, role, keys))
-            if "mask" in key.lower() or (isinstance(item, LazyArray) and item.dtype == bool):
-                dataset.masks[work.name or table_name(node_type, role)] = mask = as_rows(work, item)
-                dataset.tables |= {table_name(node_type, key): mask} if key in ALL_MASKS else {}
-            else:
-                items[role] = item
+        if not keys:
+            continue
+        key = _chosen(origin, role, [key for key in keys if not key.endswith("masks")] or keys)
+        item = items.pop(key)
+        if "mask" in key.lower() or (isinstance(item, LazyArray) and item.dtype == bool):
+            mask = as_rows(work, item)
+            dataset.masks[work.name or table_name(node_type, role)] = mask
+            if key in ALL_MASKS:
+                dataset.tables[table_name(node_type, key)] = mask
+        else:
+            items[role] = item
 
 
 def _counts(work: Work, item: Item) -> list[int]:
@@ -95,7 +102,7 @@ def _add_graph(work: Work, dataset: Dataset, name: str, items: dict[str, Item]) 
     if "num_nodes" in items:
         counts = _counts(work, items.pop("num_nodes"))
         if edges.src_type == edges.dst_type and counts[0] != counts[-1]:
-            edges.src_type, edges.dst_type = own_ends(name, are_two=True)
+            edges.src_type, edges.dst_type = private_ends(name, are_two=True)
         dataset.counts.update({edges.src_type: counts[0], edges.dst_type: counts[-1]})
     for leaf, item in items.items():
         rows = as_rows(work, item)
@@ -131,6 +138,17 @@ def _is_edge_feature(work: Work, leaf: str, item: Item, edges: EdgeList, node_co
     return len(item) != node_count and len(item) > 2
 
 
+def _take_edge_tables(work: Work, dataset: Dataset, name: str, items: dict[str, Item]) -> None:
+    """Moves to the graph those of the untyped arrays, and of the dataset's masks, that are about its edges."""
+    edges = dataset.graphs[name]
+    count = dataset.counts.get(edges.src_type)
+    leaves = [key for key, item in items.items() if _is_edge_feature(work, key, item, edges, count)]
+    _add_graph(work, dataset, name, {"weight" if leaf == "weights" else leaf: items.pop(leaf) for leaf in leaves})
+    for split, mask in list(dataset.masks.items()):
+        if count is not None and count not in mask.shape and mask.shape == (len(edges.pairs),):
+            edges.features[split.removesuffix("idx") + "mask"] = dataset.masks.pop(split)
+
+
 def read_bundle(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
     """Keys are `x`, `paper/x` for a node type, or `author/writes/paper/edge_index` for an edge type."""
     groups: dict[str, dict[str, Item]] = defaultdict(dict)
@@ -150,16 +168,12 @@ def read_bundle(work: Work, origin: str, items: dict[str, Item]) -> Dataset:
     if work.name is not None and not any(role_of(key) in ROLES for key in plain):
         raise InvalidInputError(ONE_ARRAY)
     _take_splits(work, dataset, origin, "", plain)
-    if core := {role: plain.pop(role) for role in ROLES if role in plain}:
+    core = {role: plain.pop(role) for role in ROLES if role in plain}
+    if core:
         add_by_role(work, dataset, core)
     dataset.needs_source |= bool(plain or groups or dataset.masks or "num_nodes" in items)
-    for name, edges in dataset.graphs.items():
-        count = dataset.counts.get(edges.src_type)
-        leaves = [key for key, item in plain.items() if _is_edge_feature(work, key, item, edges, count)]
-        _add_graph(work, dataset, name, {"weight" if leaf == "weights" else leaf: plain.pop(leaf) for leaf in leaves})
-        for split, mask in list(dataset.masks.items()):
-            if count is not None and count not in mask.shape and mask.shape == (len(edges.pairs),):
-                edges.features[split.removesuffix("idx") + "mask"] = dataset.masks.pop(split)
+    for name in dataset.graphs:
+        _take_edge_tables(work, dataset, name, plain)
     if not dataset.graphs and "graph" in work.db.graphs():
         plain = {f"graph/{leaf}" if leaf in ("edge_attr", "weight") else leaf: item for leaf, item in plain.items()}
     _add_node_type(work, dataset, "", plain)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,13 @@ class EdgeList:
     is_declared: bool = False  # its types are, whatever its name says
     history: str = ""
     digests: list[str] = field(default_factory=list)
+
+
+class GivenRows(NamedTuple):
+    """All that the source has for a stored table, whether or not they differ from the stored ones."""
+
+    positions: LazyArray
+    values: LazyArray
 
 
 @dataclass
@@ -54,7 +61,7 @@ class Dataset:
     has_repeats: bool = False  # edges that the store had been given, and that were left out
 
     tails: dict[str, LazyArray] = field(default_factory=dict)  # rows to append
-    updates: dict[str, tuple[LazyArray, LazyArray]] = field(default_factory=dict)  # all given row numbers and rows
+    updates: dict[str, GivenRows] = field(default_factory=dict)
     extended: set[str] = field(default_factory=set)  # tables and graphs that go on from the stored ones
     removed_edges: dict[str, np.ndarray] = field(default_factory=dict)  # by graph
     dated: set[str] = field(default_factory=set)  # stored tables that turned out to hold dates in microseconds
@@ -92,11 +99,13 @@ class Dataset:
 
     def all_tables(self) -> dict[str, LazyArray]:
         """Edge features included, under the names that they get in the store."""
-        features = {f"{name}/{leaf}": rows for name, g in self.graphs.items() for leaf, rows in g.features.items()}
-        return {**self.tables, **features}
+        tables = dict(self.tables)
+        for name, edges in self.graphs.items():
+            tables |= {f"{name}/{leaf}": rows for leaf, rows in edges.features.items()}
+        return tables
 
 
-def own_ends(graph: str, are_two: bool) -> tuple[str, str]:
+def private_ends(graph: str, are_two: bool) -> tuple[str, str]:
     """Types that stand for the ends of this graph alone, and that no store gets."""
     return f"{graph}/source", f"{graph}/{'destination' if are_two else 'source'}"
 

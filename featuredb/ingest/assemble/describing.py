@@ -27,7 +27,7 @@ def node_types(tx: Transaction, dataset: Dataset, replaced: dict[str, bool]) -> 
             continue
         known = state.node_types.get(node_type)
         if known is None:
-            known = NodeTypeRecord(max((own.rank + 1 for own in state.node_types.values()), default=0), count)
+            known = NodeTypeRecord(max((other.rank + 1 for other in state.node_types.values()), default=0), count)
         elif node_type in replaced:  # which brings back any that were erased
             known = NodeTypeRecord(known.rank, count, numbering=new_id() if replaced[node_type] else known.numbering)
         provenance = dataset.provenance.get((NODE, node_type), known.provenance)
@@ -37,7 +37,8 @@ def node_types(tx: Transaction, dataset: Dataset, replaced: dict[str, bool]) -> 
 
 
 def graph(tx: Transaction, dataset: Dataset, name: str) -> None:
-    edges, known = dataset.graphs[name], tx._state.graphs[name].meaning
+    edges = dataset.graphs[name]
+    known = tx._state.graphs[name].meaning
     provenance = dataset.provenance.get((EDGE, name), Provenance())
     is_known = known.provenance.keys or (LINK_OPTION in known.provenance.options and name not in dataset.links)
     tx._state = tx._state.described(
@@ -85,7 +86,8 @@ def exported(tx: Transaction, manifest: Manifest, changed: set[str]) -> None:
         is_undirected = state.graphs[name].meaning.is_undirected or graph.is_undirected
         state = state.described("graph", name, **vars(graph) | {"is_undirected": is_undirected})
     for name, meaning in manifest.tables.items():
-        if made := meaning.derivation:
+        made = meaning.derivation
+        if made:
             how = None if name in changed else made.propagation
             made = Derivation(tuple(map(renewed, made.sources)), made.reach, how)
             meaning = dataclasses.replace(meaning, derivation=made)
@@ -107,23 +109,24 @@ def erased(tx: Transaction, dataset: Dataset) -> None:
 def index(work: Work, tx: Transaction, name: str, written: set[str], exported: tuple[str, ...] | None) -> None:
     """A graph keeps the index that it has, and gains the times and weights that were just written, or else those that
     it was `exported` with."""
-    state, record = tx._state, tx._state.graphs[name]
+    state = tx._state
+    record = state.graphs[name]
     time = schema.with_role(state, meanings.TIME, name)
     if time is None and record.meaning.ends:
         time = schema.with_role(state, meanings.TIME, record.meaning.ends[0])
     usual = time, schema.with_role(state, meanings.WEIGHT, name)
     kept = indexes.named_by(record.index) if record.index else (None, None)
-    added = [own if name in written or own in written else None for own in usual]
+    added = [table if name in written or table in written else None for table in usual]
     if exported is not None and name in written:
-        added = [own if own in state.tables else None for own in exported]
-    wanted = {
-        what: own if own in state.tables else new
-        for what, own, new in zip(("time", "weight"), kept, added, strict=True)
-    }
-    given = {what: own for what, own in wanted.items() if own}
-    if not given or (tuple(wanted.values()) == kept and indexes.is_current(name, record, state.tables)):
+        added = [table if table in state.tables else None for table in exported]
+    wanted = tuple(old if old in state.tables else new for old, new in zip(kept, added, strict=True))
+    given = {what: table for what, table in zip(("time", "weight"), wanted, strict=True) if table}
+    if not given or (wanted == kept and indexes.is_current(name, record, state.tables)):
         return
-    for attempt in [given, *({what: own} for what, own in given.items() if len(given) > 1 and not record.index)]:
+    attempts = [given]
+    if len(given) > 1 and not record.index:  # one of them may serve without the other
+        attempts += [{what: table} for what, table in given.items()]
+    for attempt in attempts:
         try:
             return tx.index_graph(name, **attempt)
         except InvalidInputError as error:

@@ -22,7 +22,8 @@ from ..base.work import Work
 from .dataset import Dataset
 from .prepare import is_main_features
 
-_WORTH_BYTES, _WORTH_TIMES = 1 << 20, 3  # a smaller saving gets no note
+_WORTH_BYTES = 1 << 20  # a smaller table gets no note about codecs
+_WORTH_TIMES = 3  # nor one that would shrink by less
 
 
 def storage_of(work: Work, dataset: Dataset) -> dict[str, Storage]:
@@ -37,7 +38,7 @@ def storage_of(work: Work, dataset: Dataset) -> dict[str, Storage]:
             raise InvalidInputError(f"{name} is not stored as {work.codec}, and `append=True` cannot change that")
         if found.get(name, Storage()).codec != work.codec:
             found[name] = Storage(codec=str(work.codec))
-    return {name: own for name, own in found.items() if own.codec}
+    return {name: storage for name, storage in found.items() if storage.codec}
 
 
 def least_bytes(name: str, rows: LazyArray, codec: str | None) -> int:
@@ -73,11 +74,15 @@ def put(work: Work, tx: Transaction, name: str, rows: Any, storage: Storage) -> 
 
 def noting_savings(work: Work, name: str, rows: LazyArray, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """The chunks, after which it says what a lossless codec would save. It stops looking once neither would."""
-    nbytes, columns = len(rows) * rows.row_bytes, rows.width
+    nbytes = len(rows) * rows.row_bytes
+    columns = rows.width
     if not is_main_features(work, name) or nbytes < _WORTH_BYTES:
         yield from chunks
         return
-    sparse, lengths, are_bits, seen_bytes = SparseCodec(rows.dtype, columns), np.zeros(columns + 1, np.int64), True, 0
+    sparse = SparseCodec(rows.dtype, columns)
+    lengths = np.zeros(columns + 1, np.int64)  # how many rows have each count of set values
+    seen_bytes = 0
+    are_bits = True
     is_mostly_zero = not sparse.objection()
     for chunk in chunks:
         if are_bits or is_mostly_zero:
@@ -89,8 +94,10 @@ def noting_savings(work: Work, name: str, rows: LazyArray, chunks: Iterable[np.n
             is_mostly_zero = is_mostly_zero and sparse.bytes_for(lengths) < seen_bytes
         yield chunk
     sizes = {"bits": least_bytes(name, rows, "bits")} if are_bits else {}
-    sizes |= {"sparse": sparse.bytes_for(lengths)} if is_mostly_zero else {}
-    if sizes and _WORTH_TIMES * sizes[best := min(sizes, key=sizes.__getitem__)] <= nbytes:
+    if is_mostly_zero:
+        sizes["sparse"] = sparse.bytes_for(lengths)
+    best = min(sizes, key=sizes.__getitem__, default=None)
+    if best and _WORTH_TIMES * sizes[best] <= nbytes:
         work.note(
             f"{name} takes {format_size(nbytes)}; with `codec={best!r}` it would take {format_size(sizes[best])}, "
             "and lose nothing"

@@ -30,7 +30,9 @@ def _as_stored(sheet: Sheet, table: str, given: Any) -> Any:
 
 
 def read_history(dataset: Dataset, spec: History) -> EdgePart:
-    sheet, work, node_type = spec.source, spec.source.work, spec.type or ""
+    sheet = spec.source
+    work = sheet.work
+    node_type = spec.type or ""
     name = table_name(node_type, spec.name)
     work.claim(name)
     if name in work.db and not (name in work.state.graphs and work.state.graphs[name].meaning.history):

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from ...storage.names import IDS, LONG_IDS, LONG_MARK, ORDER, table_name
 from ..base import limits
 from ..base.bitmap import Bitmap
-from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, chained, filled, span, together, zipped
+from ..base.lazy import CHUNK_BYTES, INT64, LazyArray, are_equal, chained, filled, span, zipped
 from ..base.regroup import arranged
 from ..base.texts import Ids, Texts, laid_out, padded
 from ..base.work import Work
@@ -22,6 +22,8 @@ from .numbering import Numbering, by_value
 
 PADDING_BYTES = 32 << 20
 """Up to this size, ids are all padded to the longest."""
+_MARK_BYTES = 8  # of a row that stands for a long id: LONG_MARK, and then that id's number
+_REWRITTEN_ROWS = 1 << 15  # of the stored ids, at a time
 _UINT8 = np.dtype(np.uint8)
 
 TextChunks = Callable[[], Iterable[pa.Array]]
@@ -42,10 +44,11 @@ def text_tables(chunks: TextChunks) -> dict[str, LazyArray]:
     counts = np.zeros(limits.ID_BYTES + 1, np.int64)
     for texts in chunks():
         counts += np.bincount(_lengths(texts), minlength=len(counts))
-    count, most = int(counts.sum()), max(1, int(np.flatnonzero(counts).max(initial=0)))
+    count = int(counts.sum())
+    most = max(1, int(np.flatnonzero(counts).max(initial=0)))
     longer = count - np.cumsum(counts)
-    sizes = count * np.arange(len(counts)) + most * longer
-    width = 8 + int(sizes[8:].argmin())
+    sizes = count * np.arange(len(counts)) + most * longer  # of both tables, for each width of the first
+    width = _MARK_BYTES + int(sizes[_MARK_BYTES:].argmin())
     if count * most <= max(PADDING_BYTES, 2 * sizes[width]):
         return {IDS: padded_table(chunks, count, most, "the node ids")}
 
@@ -54,10 +57,11 @@ def text_tables(chunks: TextChunks) -> dict[str, LazyArray]:
         for texts in chunks():
             lengths = _lengths(texts)
             for rows in padded(texts, width):
-                long, lengths = np.flatnonzero(lengths[: len(rows)] > width), lengths[len(rows) :]
+                long = np.flatnonzero(lengths[: len(rows)] > width)
+                lengths = lengths[len(rows) :]
                 rows[long] = 0
                 marks = (done + np.arange(len(long))) << 8 | LONG_MARK
-                rows[long, :8] = marks.astype("<u8").view(np.uint8).reshape(-1, 8)
+                rows[long, :_MARK_BYTES] = marks.astype("<u8").view(np.uint8).reshape(-1, _MARK_BYTES)
                 done += len(long)
                 yield rows
 
@@ -91,7 +95,7 @@ def add_given_ids(work: Work, dataset: Dataset, node_type: str, ids: Ids, rows: 
     order = arranged(work, rows, ranks, len(rows))
     tables = text_tables(ids.chunks) if isinstance(ids, Texts) else {IDS: ids}
     tables[IDS] = arranged(work, tables[IDS], rows, count, 0)
-    if len(rows) < count or not all(np.array_equal(ours, theirs) for ours, theirs in together(order, rows)):
+    if len(rows) < count or not are_equal(order, rows):
         tables[ORDER] = order
     dataset.tables |= {table_name(node_type, leaf): table for leaf, table in tables.items()}
 
@@ -118,7 +122,8 @@ def _after_blanks(added: LazyArray, known: IdMap) -> LazyArray:
 
 
 def add_id_tables(work: Work, dataset: Dataset, node_type: str, numbering: Numbering, known: IdMap | None) -> None:
-    if (added := numbering.added) is None:
+    added = numbering.added
+    if added is None:
         return
     name, order = (table_name(node_type, leaf) for leaf in (IDS, ORDER))
     old_count = len(known) if known is not None else 0
@@ -151,7 +156,7 @@ def _add_texts(work: Work, dataset: Dataset, node_type: str, added: Texts, known
             return
 
     def chunks() -> Iterable[pa.Array]:
-        rows = span(0, len(known) if known else 0, name).chunks(1 << 15)
+        rows = span(0, len(known) if known else 0, name).chunks(_REWRITTEN_ROWS)
         return itertools.chain((stored_ids(known, chunk) for chunk in rows if known), added.chunks())
 
     tables = text_tables(chunks)

@@ -56,7 +56,8 @@ class _Type:
     """The parts that speak of one type of node."""
 
     def __init__(self, work: Work, node_type: str, parts: Parts) -> None:
-        self.work, self.type = work, node_type
+        self.work = work
+        self.type = node_type
         self.nodes = [part for part in parts.nodes if part.type == node_type]
         graphs = [part for part in parts.edges if not part.history]
         self.sides = [(part, side) for part in graphs for side in (0, 1) if part.types[side] == node_type]
@@ -69,7 +70,8 @@ class _Type:
         self.lists = {name: ids for name, ids in parts.lists.items() if prefix_of(name) == node_type}
         self.dense = next((p for p in self.nodes if "x" in p.values and p.feature_numbers is None), None)
         self.links_in = [link for part in parts.nodes for link in part.links if link.target == node_type]
-        self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists.values(), *(own.keys for own in self.links_in)]
+        self.columns: list[Ids] = [*self.keyed, *self.ends, *self.lists.values()]
+        self.columns += [link.keys for link in self.links_in]
         self.columns += self.guests
         self.has_ids = bool(self.keyed) or not all(part.are_rows for part, _ in self.sides)  # as arrays have none
         self.known: IdMap | None = None
@@ -90,7 +92,8 @@ class _Type:
         return by_position(self.work, self.columns, count, basis, first)
 
     def _stored(self, kept: dict[str, int]) -> Numbering:
-        work, stored = self.work, self.work.state.node_types[self.type]
+        work = self.work
+        stored = work.state.node_types[self.type]
         self.erased = work.db.schema.erased(self.type)
         basis = f"already in {work.db.path}"
         if (not work.append and stored.id_kind == "rows") or any(part.are_stored_rows for part, _ in self.sides):
@@ -98,13 +101,15 @@ class _Type:
         self.known = IdMap(work.db, self.type)
         if not work.append:
             return self._by_value([], f"{basis}; `append=True` adds nodes")
-        if bare := [part.origin for part in self.nodes if part.ids is None]:
+        bare = [part.origin for part in self.nodes if part.ids is None]
+        if bare:
             raise InvalidInputError(
                 f"{bare[0]} has no id column, which `append=True` needs; name it with `columns={{'id': 'NAME'}}`"
             )
         if self.dense is not None and self.dense.ids is not None:
             return self._by_value([self.dense.ids], f"{basis} or in {self.dense.origin}")
-        if (x := table_name(self.type, "x")) in work.db and not any("x" in part.values for part in self.nodes):
+        x = table_name(self.type, "x")
+        if x in work.db and not any("x" in part.values for part in self.nodes):
             return self._by_value([], f"{basis}; a new node needs a row for {x}")
         return self._by_value([*self.keyed, *self.ends], basis)
 
@@ -117,20 +122,26 @@ class _Type:
             return self._stored(kept)
         if declared is not None:
             return self._by_position(declared, "that were declared", may_guess)
-        matrices = [(part, part.shape[side]) for part, side in self.sides if part.shape]
+        matrices = [(part.ends[0].origin, part.shape[side]) for part, side in self.sides if part.shape]
         if self.dense is not None:
-            count, basis = len(self.dense.values["x"]), f"in {self.dense.origin}"
-            for part, size in matrices:
+            count = len(self.dense.values["x"])
+            basis = f"in {self.dense.origin}"
+            for origin, size in matrices:
                 if size < count:
-                    work.note(f"{part.ends[0].origin} is a matrix of {size:,} nodes, but there are {count:,} {basis}")
+                    work.note(f"{origin} is a matrix of {size:,} nodes, but there are {count:,} {basis}")
             if self.dense.ids is not None:
                 return self._by_value([self.dense.ids], basis)
             return self._by_position(count, basis)
         if matrices:
-            count = max(size for _, size in matrices)
-            return self._by_position(count, f"of {matrices[0][0].ends[0].origin}", may_guess=False)
-        if bare := [own for own in self.nodes if own.ids is None]:
+            origins, sizes = zip(*matrices, strict=True)
+            return self._by_position(max(sizes), f"of {origins[0]}", may_guess=False)
+        bare = [part for part in self.nodes if part.ids is None]
+        if bare:
             return self._by_position(bare[0].row_count, f"in {bare[0].origin}")
+        return self._by_ids_alone()
+
+    def _by_ids_alone(self) -> Numbering | None:
+        """Where no count of rows says which nodes exist."""
         if self.links_in and not self.keyed:
             link = self.links_in[0]
             raise InvalidInputError(
@@ -140,9 +151,10 @@ class _Type:
             raise InvalidInputError(
                 f"{self.guests[0].origin} is about {self.type or 'untyped'} nodes, but no table says which exist"
             )
-        if work.one_based and self.keyed and (self.links_in or self.guests):  # which must not decide the count
+        if self.work.one_based and self.keyed and (self.links_in or self.guests):  # which must not decide the count
             return self._by_position(max(map(len, self.keyed)), f"in {self.keyed[0].origin}")
-        if work.one_based and (numbers := [ids for ids in self.columns if isinstance(ids, LazyArray)]):
+        numbers = [ids for ids in self.columns if isinstance(ids, LazyArray)]
+        if self.work.one_based and numbers:
             return self._by_position(max(0, *(ids.max() for ids in numbers)), "of the graph")
         if not self.has_ids:
             return None
@@ -155,8 +167,8 @@ class _Type:
     def _refuse_strangers(self, numbering: Numbering) -> None:
         """Where ids alone say which nodes exist, a table that shares none with the edges would double them."""
         for ids in filter(len, self.keyed if any(map(len, self.ends)) else ()):
-            own = Bitmap([numbering.rows(ids)], numbering.count)
-            if all(numbering.rows(end).first(own.has) is None for end in self.ends):
+            listed = Bitmap([numbering.rows(ids)], numbering.count)
+            if all(numbering.rows(end).first(listed.has) is None for end in self.ends):
                 raise InvalidInputError(
                     f"no id in {ids.origin} occurs in {self.ends[0].origin}; if another of its columns holds the "
                     "ids, pass `columns={'id': 'NAME'}`, and if these nodes have no edges, `num_nodes=`"
@@ -180,7 +192,10 @@ class _Type:
         return marked(values) if leaf in SPLITS else values
 
     def _add_table(self, dataset: Dataset, part: NodePart, leaf: str, numbering: Numbering) -> None:
-        work, name, values, count = self.work, _name(part, leaf), part.values[leaf], numbering.count
+        work = self.work
+        name = _name(part, leaf)
+        values = part.values[leaf]
+        count = numbering.count
         if name in dataset.tables or name in dataset.tails:
             raise InvalidInputError(f"{part.origin} and another table would both be stored as {name}")
         values = labels.settled(work, dataset, name, self.type, values) if leaf == "y" else values
@@ -188,7 +203,8 @@ class _Type:
         if positions is None or not (work.append and name in work.db):
             if positions is not None and part.feature_numbers is not None:
                 shape = count, work.dim or part.feature_numbers.max() + 1
-                values, positions = Sparse(shape, paired(positions, part.feature_numbers), values).rows(work), None
+                values = Sparse(shape, paired(positions, part.feature_numbers), values).rows(work)
+                positions = None
             dataset.tables[name] = self._in_order(leaf, positions, values, count)
             if leaf not in SPLITS:
                 dataset.meanings[name] = replace(part.meanings.get(leaf, Meaning()), per=NODE, owner=self.type)
@@ -236,7 +252,8 @@ class _Type:
     def grow(self, dataset: Dataset, old_count: int) -> None:
         """New nodes need the tables and the foreign keys that the stored ones had."""
         appending.add_nodes(self.work, dataset, self.type, old_count, dataset.counts[self.type])
-        given, added = {link.graph for part in self.nodes for link in part.links}, dataset.counts[self.type] - old_count
+        given = {link.graph for part in self.nodes for link in part.links}
+        added = dataset.counts[self.type] - old_count
         for heading, graph in stored_links(self.work, self.type).items():
             if added and graph not in given:
                 raise InvalidInputError(f"{graph} needs the column {heading!r} for the {added:,} new {self.type} nodes")
@@ -257,35 +274,58 @@ def _joined(columns: list[LazyArray]) -> LazyArray:
     return chained(*(converted(column, dtype) for column in exact))
 
 
-def _add_edges(work: Work, dataset: Dataset, parts: list[EdgePart], rows: dict[Ids, LazyArray]) -> None:
+def _number_relations(work: Work, dataset: Dataset, parts: list[EdgePart]) -> None:
     named = [part for part in parts if isinstance(part.values.get("edge_type"), Texts)]
     for part in parts if work.append else ():
         if "edge_type" in part.values:
-            labels.check_names(work, f"{part.name}/edge_type", RELATION_NAMES, any(part is own for own in named))
+            labels.check_names(work, f"{part.name}/edge_type", RELATION_NAMES, any(part is other for other in named))
     if named:
         others = [name for name in work.db.tables() if name.endswith("/edge_type")]
         keeps = work.append or bool(set(others) - {f"{part.name}/edge_type" for part in parts})
         columns = labels.coded(work, dataset, RELATION_NAMES, [part.values["edge_type"] for part in named], keeps)
         for part, column in zip(named, columns, strict=True):
             part.values["edge_type"] = column
-    for name in dict.fromkeys(part.name for part in parts):
-        own = [part for part in parts if part.name == name]
-        for part in own:
-            if part.values.keys() != own[0].values.keys():
-                odd = ", ".join(sorted(part.values.keys() ^ own[0].values.keys()))
-                raise InvalidInputError(f"{own[0].ends[0].origin} and {part.ends[0].origin} do not both have {odd}")
-        edges = dataset.add_graph(name, _joined([part.pairs(rows) for part in own]))
-        edges.src_type, edges.dst_type = own[0].types
-        edges.features = {leaf: _joined([part.values[leaf] for part in own]) for leaf in own[0].values}
-        if any(part.undirected is not None for part in own):
-            edges.undirected = chained(*(part.undirected or part.for_all(False) for part in own))
-        edges.history = own[0].history
-        edges.is_declared = bool(edges.history)
-        edges.digests = [part.digest for part in own]
-        edges.is_undirected = False if all(part.is_table for part in own) else None
-        for leaf in own[0].values:
-            dataset.meanings[f"{name}/{leaf}"] = replace(own[0].meanings.get(leaf, Meaning()), per=EDGE, owner=name)
-        dataset.extended.add(name)
+
+
+def _add_graph(dataset: Dataset, name: str, parts: list[EdgePart], rows: dict[Ids, LazyArray]) -> None:
+    first = parts[0]
+    for part in parts:
+        if part.values.keys() != first.values.keys():
+            odd = ", ".join(sorted(part.values.keys() ^ first.values.keys()))
+            raise InvalidInputError(f"{first.ends[0].origin} and {part.ends[0].origin} do not both have {odd}")
+    edges = dataset.add_graph(name, _joined([part.pairs(rows) for part in parts]))
+    edges.src_type, edges.dst_type = first.types
+    edges.features = {leaf: _joined([part.values[leaf] for part in parts]) for leaf in first.values}
+    if any(part.undirected is not None for part in parts):
+        edges.undirected = chained(*(part.undirected or part.for_all(False) for part in parts))
+    edges.history = first.history
+    edges.is_declared = bool(edges.history)
+    edges.digests = [part.digest for part in parts]
+    edges.is_undirected = False if all(part.is_table for part in parts) else None
+    for leaf in first.values:
+        dataset.meanings[f"{name}/{leaf}"] = replace(first.meanings.get(leaf, Meaning()), per=EDGE, owner=name)
+    dataset.extended.add(name)
+
+
+def _written(work: Work, parts: Parts) -> set[str]:
+    """The names of the tables and graphs that the parts give."""
+    written = {part.name for part in parts.edges}
+    for node in parts.nodes:
+        written.update(_name(node, leaf) for leaf in node.values)
+        for link in node.links:
+            written |= {link.graph, str(twin_of(link.graph))}
+    if work.undirected or any(part.undirected is not None for part in parts.edges):
+        written |= {twin_of(part.name) or "" for part in parts.edges if len(set(part.types)) == 2}
+    return written
+
+
+def _node_types(parts: Parts) -> list[str]:
+    """In the order of their first mention."""
+    types = [part.type for part in parts.nodes]
+    types += [end for part in parts.edges for end in part.types]
+    types += [part.type for part in parts.tasks]
+    types += [link.target for part in parts.nodes for link in part.links]
+    return list(dict.fromkeys([*types, *map(prefix_of, parts.lists)]))
 
 
 def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
@@ -297,32 +337,31 @@ def assemble(work: Work, dataset: Dataset, parts: Parts) -> None:
     for part in parts.edges:
         if len(set(part.types)) == 2:  # each end has a numbering of its own
             part.ends = part.sides()
-    written = {_name(part, leaf) for part in parts.nodes for leaf in part.values} | {own.name for own in parts.edges}
-    named = [part.type for part in parts.nodes]
-    named += [*(own for part in parts.edges for own in part.types), *(part.type for part in parts.tasks)]
-    linked = [link for part in parts.nodes for link in part.links]
-    written |= {name for link in linked for name in (link.graph, str(twin_of(link.graph)))}
-    if work.undirected or any(part.undirected is not None for part in parts.edges):
-        written |= {twin_of(part.name) or "" for part in parts.edges if len(set(part.types)) == 2}
-    types = dict.fromkeys([*named, *(link.target for link in linked), *map(prefix_of, parts.lists)])
+    written = _written(work, parts)
+    types = _node_types(parts)
     if work.num_nodes is not None and len(types) > 1:
         raise InvalidInputError(f"`num_nodes=` is for one type of node, not for {' and '.join(sorted(types))}")
     rows: dict[Ids, LazyArray] = {}
     numberings: dict[str, Numbering] = {}
     for node_type in types:
-        own = _Type(work, node_type, parts)
+        nodes = _Type(work, node_type, parts)
         declared = dataset.counts.get(node_type) if work.num_nodes is None else work.num_nodes
-        if (numbering := own.number(written, declared, may_guess=not dataset.is_export)) is not None:
+        numbering = nodes.number(written, declared, may_guess=not dataset.is_export)
+        if numbering is not None:
             numberings[node_type] = numbering
-            rows |= {ids: numbering.rows(ids) for ids in own.columns}
-            own.add_nodes(dataset, numbering)
-        own.add_lists(dataset, rows)
-        if work.append and own.known is not None:
-            own.grow(dataset, len(own.known))
-    _add_edges(work, dataset, parts.edges, rows)
+            rows |= {ids: numbering.rows(ids) for ids in nodes.columns}
+            nodes.add_nodes(dataset, numbering)
+        nodes.add_lists(dataset, rows)
+        if work.append and nodes.known is not None:
+            nodes.grow(dataset, len(nodes.known))
+    _number_relations(work, dataset, parts.edges)
+    for name in dict.fromkeys(part.name for part in parts.edges):
+        _add_graph(dataset, name, [part for part in parts.edges if part.name == name], rows)
     for node in (node for node in parts.nodes if node.links):
-        if node.ids is None and node.row_count != (count := dataset.counts[node.type]):
-            raise InvalidInputError(f"{node.origin} has {node.row_count:,} rows for {count:,} nodes")
+        if node.ids is None and node.row_count != dataset.counts[node.type]:
+            raise InvalidInputError(
+                f"{node.origin} has {node.row_count:,} rows for {dataset.counts[node.type]:,} nodes"
+            )
         sources = span(0, node.row_count, node.origin) if node.ids is None else rows[node.ids]
         for link in node.links:
             links.add_link(work, dataset, link, sources, numberings[link.target])

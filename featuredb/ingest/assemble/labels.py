@@ -66,8 +66,9 @@ def _with_negatives_read(work: Work, labels: LazyArray) -> LazyArray | Texts:
         return labels if is_float(labels.dtype) else noting_rounding(work, labels, FLOAT32)
     are_signs = flat.all(lambda chunk: np.isnan(chunk) | (np.abs(chunk) == 1)) and not flat.all(lambda c: c != 1)
     if choice is None and negatives and (are_signs or negatives != {-1}):
+        beside = " beside only +1" if are_signs else ""
         raise InvalidInputError(
-            f"{labels.origin} has the label {min(negatives)}{' beside only +1' * are_signs}, which may or may not mean "
+            f"{labels.origin} has the label {min(negatives)}{beside}, which may or may not mean "
             "unlabelled; pass `negative_labels='classes'`, `negative_labels='values'` for regression, or "
             "`negative_labels='unlabelled'`"
         )
@@ -76,7 +77,8 @@ def _with_negatives_read(work: Work, labels: LazyArray) -> LazyArray | Texts:
 
 def settled(work: Work, dataset: Dataset, name: str, node_type: str, labels: LazyArray | Texts) -> LazyArray:
     """The values for the table `name`. Names are numbered, and their table is added."""
-    names, is_appended = table_name(node_type, CLASS_NAMES), work.append and name in work.db
+    names = table_name(node_type, CLASS_NAMES)
+    is_appended = work.append and name in work.db
     if isinstance(labels, LazyArray) and (work.negative_labels or not (is_appended or dataset.is_export)):
         labels = _with_negatives_read(work, labels)
     elif isinstance(labels, LazyArray) and is_appended and names in work.db:
@@ -102,17 +104,23 @@ def coded(work: Work, dataset: Dataset, table: str, columns: list[Texts], keeps_
     found = pa.array([b""])
     for texts in columns:
         for values, _ in texts.encoded():
-            if len(found := pc.unique(pa.concat_arrays([found, values]))) > limits.CLASSES:
+            found = pc.unique(pa.concat_arrays([found, values]))
+            if len(found) > limits.CLASSES:
                 raise InvalidInputError(f"{texts.origin} names over {limits.CLASSES:,} classes or relations, the limit")
     names = pc.unique(pa.concat_arrays([old, given, found[1:].sort()]))
     spellings: dict[str, str] = {}
     for name in names.cast(pa.string()).to_pylist():
-        if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if other != name:
             work.note(f"{columns[0].origin}: {other!r} and {name!r} became two classes")
             break
     if len(names) > len(old) or not len(old):
         dataset.tables[table] = padded_table(lambda: [names], len(names), longest(names), columns[0].origin)
-    return [own.map(lambda v: pc.index_in(v, names).fill_null(-1).to_numpy().astype(INT64), INT64) for own in columns]
+
+    def codes(values: pa.Array) -> np.ndarray:
+        return pc.index_in(values, names).fill_null(-1).to_numpy().astype(INT64)
+
+    return [texts.map(codes, INT64) for texts in columns]
 
 
 def coded_categories(

@@ -16,7 +16,7 @@ from ..base.bitmap import Bitmap
 from ..base.lazy import INT64, LazyArray, chained, converted, filled, gathered, span, together
 from ..base.regroup import arranged
 from ..base.work import Work
-from .dataset import Dataset
+from .dataset import Dataset, GivenRows
 from .labels import has_label, with_missing
 
 _IF_MEANT = "if that is meant, pass `allow_leaks=True`"
@@ -34,7 +34,7 @@ def _refuse_overlap(work: Work, dataset: Dataset, node_type: str) -> None:
     for pair in itertools.combinations([table_name(node_type, leaf) for leaf in SPLITS], 2):
         lists = [_table(work, dataset, name) for name in pair] if dataset.tables.keys() & pair else []
         ids = [converted(rows.flat(), INT64) for rows in lists if rows and rows.dtype.kind in "iu"]
-        shared = len(ids) == 2 and ids[1].count(Bitmap([ids[0].keeping(lambda chunk: chunk >= 0)]).has)
+        shared = ids[1].count(Bitmap([ids[0].keeping(lambda chunk: chunk >= 0)]).has) if len(ids) == 2 else 0
         if shared:
             raise InvalidInputError(f"{' and '.join(pair)} share {shared:,} nodes; {_IF_MEANT}")
 
@@ -42,7 +42,8 @@ def _refuse_overlap(work: Work, dataset: Dataset, node_type: str) -> None:
 def _refuse_edge_overlap(graph: str, tables: dict[str, LazyArray]) -> None:
     masks = [leaf for leaf in MASKS if leaf in tables and len(tables[leaf].shape) == 1]
     for one, other in itertools.combinations(masks, 2):
-        if shared := sum(np.logical_and(*chunks).sum() for chunks in together(tables[one], tables[other])):
+        shared = sum(np.logical_and(*chunks).sum() for chunks in together(tables[one], tables[other]))
+        if shared:
             raise InvalidInputError(f"{one} and {other} of {graph} share {shared:,} edges; {_IF_MEANT}")
 
 
@@ -60,10 +61,12 @@ class _Twins:
 
     def __init__(self, x: LazyArray, y: LazyArray) -> None:
         self.features = np.arange(x.width)
-        self._feature_sums, self._label_sums = np.zeros(x.width, np.uint64), np.zeros(y.width, np.uint64)
+        self._feature_sums = np.zeros(x.width, np.uint64)
+        self._label_sums = np.zeros(y.width, np.uint64)
         self._random = np.random.default_rng(0)
         self._first: np.ndarray | None = None  # of the labelled rows
-        self._rows, self._unlike_first = 0, np.zeros(y.width, np.int64)
+        self._rows = 0
+        self._unlike_first = np.zeros(y.width, np.int64)
         self._telling_rows = 4 + (x.width * y.width).bit_length()  # with fewer, two of so many may be equal by chance
 
     def add(self, x: np.ndarray, y: np.ndarray) -> None:
@@ -74,14 +77,16 @@ class _Twins:
             self._feature_sums += weights @ _bits(x[np.ix_(rows, self.features)])
             self._label_sums += weights @ _bits(y[rows])
             has_twin = np.isin(self._feature_sums, self._label_sums)
-            self.features, self._feature_sums = self.features[has_twin], self._feature_sums[has_twin]
+            self.features = self.features[has_twin]
+            self._feature_sums = self._feature_sums[has_twin]
             self._first = y[rows[0]] if self._first is None else self._first
             self._rows += len(rows)
             self._unlike_first += (y[rows] != self._first).sum(axis=0)
 
     def culprit(self) -> int | None:
         """A feature whose twin varies enough to rule out chance."""
-        unlike, needed = self._unlike_first, self._telling_rows
+        unlike = self._unlike_first
+        needed = self._telling_rows
         is_telling = (unlike >= needed) & ((self._rows - unlike >= needed) | (unlike >= 4 * needed))
         return next(iter(self.features[np.isin(self._feature_sums, self._label_sums[is_telling])]), None)
 
@@ -94,14 +99,16 @@ def _bits(values: np.ndarray) -> np.ndarray:
 
 def _compared(x: LazyArray, y: LazyArray, is_only_check: bool) -> Iterator[np.ndarray]:
     """The rows of `x`. Raises at their end if a column has equalled a label wherever there is one."""
-    twins, labels = _Twins(x, y), y.chunks(x.chunk_rows)
+    twins = _Twins(x, y)
+    labels = y.chunks(x.chunk_rows)
     for chunk in x.chunks():
         if len(twins.features):
             twins.add(chunk.reshape(len(chunk), -1), next(labels).reshape(len(chunk), -1))
         elif is_only_check:
             return
         yield chunk
-    if (feature := twins.culprit()) is not None:
+    feature = twins.culprit()
+    if feature is not None:
         raise InvalidInputError(
             f"feature {feature + 1} of {x.origin} equals the label of every node in {y.origin}; leave it out, or "
             f"{_IF_MEANT}"
@@ -110,8 +117,9 @@ def _compared(x: LazyArray, y: LazyArray, is_only_check: bool) -> Iterator[np.nd
 
 def _as_changed(work: Work, dataset: Dataset, name: str, nodes: Bitmap) -> LazyArray:
     """The rows that these nodes will have. One that is new and was given none is unlabelled."""
-    stored, members = work.db.table(name, io="pread"), nodes.members(name)
-    positions, rows = dataset.updates.get(name) or (span(0, 0, name), filled(0, work.stored(name), 0))
+    stored = work.db.table(name, io="pread")
+    members = nodes.members(name)
+    positions, rows = dataset.updates.get(name) or GivenRows(span(0, 0, name), filled(0, work.stored(name), 0))
     given = Bitmap([positions])
     others = members.keeping(lambda ids: ~given.has(ids) & (ids < len(stored)))
     rows = chained(rows, gathered(stored, others))
@@ -121,11 +129,14 @@ def _as_changed(work: Work, dataset: Dataset, name: str, nodes: Bitmap) -> LazyA
 
 def _refuse_label_in_features(work: Work, dataset: Dataset, node_type: str, leaf: str) -> None:
     """Where rows are appended or changed, among those nodes alone."""
-    names = table_name(node_type, leaf), table_name(node_type, "y")
-    changed = [dataset.updates[name][0] for name in names if name in dataset.updates]
+    x_name = table_name(node_type, leaf)
+    y_name = table_name(node_type, "y")
+    names = x_name, y_name
+    changed = [dataset.updates[name].positions for name in names if name in dataset.updates]
     if not changed and not dataset.tables.keys() & names:
         return
-    if shared := headings_of(work, dataset, names[0]) & headings_of(work, dataset, names[1]):
+    shared = headings_of(work, dataset, x_name) & headings_of(work, dataset, y_name)
+    if shared:
         raise InvalidInputError(f"{min(shared)} would be both a label and a feature; leave it out, or {_IF_MEANT}")
     x, y = (_table(work, dataset, name) for name in names)
     if not x or not y or x.dtype.kind == "M" or y.dtype.kind == "M":
@@ -136,8 +147,8 @@ def _refuse_label_in_features(work: Work, dataset: Dataset, node_type: str, leaf
         x, y = (dataset.tables.get(name) or _as_changed(work, dataset, name, nodes) for name in names)
     if len(x) != len(y):
         return
-    if names[0] in dataset.tables and not work.attach and not (work.codec and x.entries):
-        dataset.tables[names[0]] = replace(x, read=partial(_compared, x, y, False), entries=None)  # as it is written
+    if x_name in dataset.tables and not work.attach and not (work.codec and x.entries):
+        dataset.tables[x_name] = replace(x, read=partial(_compared, x, y, False), entries=None)  # as it is written
     else:
         sum(map(len, _compared(x, y, True)))
 
@@ -147,7 +158,7 @@ def _refuse_task_labels_among_nodes(work: Work, dataset: Dataset, known: dict[st
     for name, meaning in known.items():
         if (meaning.per, meaning.role) != (ITEM, LABELS) or known[meaning.owner].role != TASK:
             continue
-        for table in (own for own in known if known[own].is_per(NODE, known[meaning.owner].ids_of[0])):
+        for table in (other for other in known if known[other].is_per(NODE, known[meaning.owner].ids_of[0])):
             shared = headings_of(work, dataset, name) & headings_of(work, dataset, table)
             if shared and dataset.tables.keys() & {name, table}:
                 raise InvalidInputError(

@@ -48,15 +48,17 @@ def as_link(
     sheet: Sheet, column: int, ends: tuple[str, str], dangling: str | None, keys: Ids, given: LazyArray
 ) -> Link:
     """One that is appended to keeps its name, and its way with keys that name no row."""
-    work, heading = sheet.work, sheet.name(column)
+    work = sheet.work
+    heading = sheet.name(column)
     if given.all(np.logical_not):  # nulls say nothing of the kind of id
         keys = constant(0, given.shape, INT64, sheet.origin)
     graph = f"{ends[0]}/{heading.replace('/', '_')}/{ends[1]}"
-    for own, name in stored_links(work, ends[0]).items() if work.append else ():
-        if plain_name(own) == plain_name(heading):
+    for stored_heading, name in stored_links(work, ends[0]).items() if work.append else ():
+        if plain_name(stored_heading) == plain_name(heading):
             if ends_in_name(name) != ends:
                 raise InvalidInputError(f"{sheet.origin}: {heading} links to {ends[1]}, but the store has {name}")
-            graph, dangling = name, dangling or work.state.graphs[name].meaning.provenance.options[DANGLING_OPTION]
+            graph = name
+            dangling = dangling or work.state.graphs[name].meaning.provenance.options[DANGLING_OPTION]
     return Link(graph, heading, keys, given, dangling or "error")
 
 
@@ -64,7 +66,8 @@ def targets_of(work: Work, link: Link, nodes: Numbering) -> LazyArray:
     """The row that each key names among those nodes, or -1."""
     found = nodes.found[link.keys]
     dangling = zipped(lambda is_given, rows: is_given & (rows < 0), link.is_given, found)
-    if count := dangling.count():
+    count = dangling.count()
+    if count:
         row = dangling.first() or 0
         fault = f"{link.keys.where(row)}: {link.heading} holds {id_at(link.keys, row)}, which is no id of {link.target}"
         if link.dangling != "skip":
@@ -90,13 +93,14 @@ def _replacing_stored(work: Work, dataset: Dataset, name: str, twin: str, pairs:
         return chunk[before != chunk[:, 1]]
 
     pairs = work.spilled(map(news, pairs.chunks()), pairs.origin, INT64, 2)
-    if len(rows := pairs.column(0).keeping(lambda chunk: chunk < graph.num_dst)):
+    rows = pairs.column(0).keeping(lambda chunk: chunk < graph.num_dst)
+    if len(rows):
         guard_past(work, f"{pairs.origin} has other keys for {len(rows):,} stored rows in {name}")
         nodes = Bitmap([rows])
-        for own, end in [(name, "src"), (twin, "dst")]:
-            chunks = levels.live_edges(work.db._store.data, work.state.graphs[own])
+        for graph_name, end in [(name, "src"), (twin, "dst")]:
+            chunks = levels.live_edges(work.db._store.data, work.state.graphs[graph_name])
             removed = (edges.e_id[nodes.has(getattr(edges, end))] for edges in chunks)
-            dataset.removed_edges[own] = np.concatenate([np.empty(0, INT64), *removed])
+            dataset.removed_edges[graph_name] = np.concatenate([np.empty(0, INT64), *removed])
         work.note(f"changed the keys of {len(rows):,} rows in {name}")
     return pairs
 
@@ -105,7 +109,8 @@ def add_link(work: Work, dataset: Dataset, link: Link, sources: LazyArray, nodes
     """`sources` are the numbers of the table's own rows, and `nodes` those that it links to."""
     name = link.graph
     twin = str(twin_of(name))
-    if taken := dataset.graphs.keys() & {name, twin}:
+    taken = dataset.graphs.keys() & {name, twin}
+    if taken:
         raise InvalidInputError(f"{link.keys.origin}: {link.heading} and another table would both be {min(taken)}")
     pairs = paired(sources, targets_of(work, link, nodes))
     if work.append and work.state.graphs.keys() & {name, twin}:

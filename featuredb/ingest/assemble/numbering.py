@@ -97,13 +97,15 @@ def by_position(work: Work, columns: list[Ids], count: int, basis: str, first: i
 def _as_bytes(work: Work, ids: LazyArray) -> Texts:
     """Eight bytes each, which sort as the numbers do."""
     words = (np.ascontiguousarray(chunk, ">i8").reshape(-1) for chunk in ids.chunks())
-    return Texts(work, ids.origin).extend(from_lengths(np.full(len(own), 8), own.view(np.uint8)) for own in words)
+    return Texts(work, ids.origin).extend(from_lengths(np.full(len(chunk), 8), chunk.view(np.uint8)) for chunk in words)
 
 
 def _by_sorting(work: Work, columns: dict, defining: list, is_text: bool, known: IdMap | None, basis: str) -> Numbering:
     """`columns` has each column of ids as text or as numbers."""
     count = len(known) if known else 0
-    texts, numbers, ranks = Texts(work, "the node ids"), work.spill(), work.spill()
+    texts = Texts(work, "the node ids")
+    numbers = work.spill()
+    ranks = work.spill()
 
     def assign(values: pa.Array, is_defined: np.ndarray) -> np.ndarray:
         nonlocal count
@@ -116,17 +118,19 @@ def _by_sorting(work: Work, columns: dict, defining: list, is_text: bool, known:
         ranks.append(below[new] if known else new[:0])
         rows[new] = count + np.arange(len(new))
         count += len(new)
-        texts.append(values.take(new)) if ids is None else numbers.append(ids[new])
+        if ids is None:
+            texts.append(values.take(new))
+        else:
+            numbers.append(ids[new])
         return rows
 
     def shaped(ids: Ids, flat: LazyArray) -> LazyArray:
         shape = ids.shape if isinstance(ids, LazyArray) else flat.shape
         return LazyArray(ids.origin, shape, INT64, lambda: (c.reshape(-1, *shape[1:]) for c in flat.read()), ids.locate)
 
-    encoded = [(as_texts if is_text else _as_bytes)(work, own) for own in columns.values()]
-    found = dict(
-        zip(columns, map(shaped, columns, number_texts(work, encoded, len(set(defining)), assign)), strict=True)
-    )
+    encoded = [as_texts(work, ids) if is_text else _as_bytes(work, ids) for ids in columns.values()]
+    numbered = number_texts(work, encoded, len(set(defining)), assign)
+    found = {ids: shaped(ids, flat) for ids, flat in zip(columns, numbered, strict=True)}
     added = texts if is_text else numbers.rows("the node ids", INT64)
     return Numbering(count, basis, found, added=added if len(added) or not known else None, ranks=ranks.rows("", INT64))
 
@@ -142,7 +146,8 @@ def by_value(work: Work, defining: list[Ids], others: list[Ids], basis: str, kno
         return _by_sorting(work, columns, defining, True, known, basis)
     numbers = {ids: _as_numbers(work, ids, f"the nodes {basis}") for ids in columns}
     checked = {ids: numbers[ids].refusing(lambda chunk: chunk < 0, "the node id {} is negative") for ids in defining}
-    if known is not None or (largest := max(numbers[ids].max() for ids in defining)) >= BITMAP_IDS:
+    largest = None if known is not None else max(numbers[ids].max() for ids in defining)
+    if largest is None or largest >= BITMAP_IDS:
         return _by_sorting(work, numbers | checked, defining, False, known, basis)
     bitmap = Bitmap(list(checked.values()), largest)
     if bitmap.count == largest + 1:

@@ -107,7 +107,8 @@ def array_edges(work: Work, name: str, item: LazyArray | Sparse, layout: str | N
     if isinstance(item, Sparse) and layout in (None, "matrix"):
         weights = item.weights()
         return EdgePart(name, [item.pairs], {"weight": weights} if weights else {}, item.shape, are_rows=True)
-    if isinstance(item, Sparse) or (layout and item.shape[1 if layout == "list" else 0 :][:1] != (2,)):
+    axis_of_ends = 1 if layout == "list" else 0
+    if isinstance(item, Sparse) or (layout and item.shape[axis_of_ends : axis_of_ends + 1] != (2,)):
         raise InvalidInputError(f"{item.origin}, of shape {item.shape}, is not as `edges_format={layout!r}` says")
     if item.shape == (2, 2) and item.attachment and layout is None:
         work.note(f"{item.origin} is 2 by 2: read its first row as the sources")
@@ -128,7 +129,8 @@ def _precision(roles: Roles, columns: list[int]) -> np.dtype:
 
 def _pick_values(roles: Roles, leaf: str, columns: list[int], is_the_time: bool, may_skip: bool) -> Pick:
     """For a table of numbers or dates other than the nodes' features and labels."""
-    sheet, is_needed = roles.sheet, is_the_time or leaf == "weight"
+    sheet = roles.sheet
+    is_needed = is_the_time or leaf == "weight"
     are_dates = [sheet.kinds[column] == "time" for column in columns]
     if is_the_time and are_dates in ([True], [True, False]):  # a date, and its time of day
         return Pick(columns, Cells.instants, INT64, lambda rows: rows.map(lambda c: c.sum(1).view(DATES), DATES, ()))
@@ -152,18 +154,22 @@ def _pick_values(roles: Roles, leaf: str, columns: list[int], is_the_time: bool,
 def _read(roles: Roles, picks: dict[Any, Pick], may_skip: bool = False) -> tuple[dict[Any, Any], dict[str, Meaning]]:
     """Those, the other tables and the split's masks, in one pass; and what each table means. If it `may_skip`, a
     further table that turns out to hold words is left out."""
-    sheet, tables, mask_leaf = roles.sheet, roles.by_leaf(), "{}_mask" if roles.is_edges else "{}_idx"
+    sheet = roles.sheet
+    tables = roles.by_leaf()
+    mask_leaf = "{}_mask" if roles.is_edges else "{}_idx"
     said = {sheet.leaf(column): ENCODED_TEXT for column in roles.texts}
-    said |= {"categories": CATEGORIES} if roles.get("categorical") else {}
-    single = [
-        leaf for leaf, own in tables.items() if len(own) == 1 and sheet.kinds[own[0]] != "list" and leaf not in said
-    ]
-    time = "time" if "time" in tables else words.likeliest_time(single)
-    for leaf in (leaf for leaf in tables if leaf not in picks and leaf not in said):
-        picks[leaf] = _pick_values(roles, leaf, tables[leaf], leaf == time, may_skip)
+    if roles.get("categorical"):
+        said["categories"] = CATEGORIES
+    single = [leaf for leaf, columns in tables.items() if len(columns) == 1 and sheet.kinds[columns[0]] != "list"]
+    time = "time" if "time" in tables else words.likeliest_time([leaf for leaf in single if leaf not in said])
+    for leaf, columns in tables.items():
+        if leaf not in picks and leaf not in said:
+            picks[leaf] = _pick_values(roles, leaf, columns, leaf == time, may_skip)
     for role, column in roles.splits().items():
-        mask = Pick([column], Cells.mask, BOOL, LazyArray.flat)
-        picks |= {"/split": Pick([column], Cells.classes)} if role == "split" else {mask_leaf.format(role): mask}
+        if role == "split":
+            picks["/split"] = Pick([column], Cells.classes)
+        else:
+            picks[mask_leaf.format(role)] = Pick([column], Cells.mask, BOOL, LazyArray.flat)
     if not picks:
         raise InvalidInputError(f"{sheet.origin} has no column of numbers")
     values = dict(zip(picks, read_columns(sheet, *picks.values()), strict=True))
@@ -171,11 +177,11 @@ def _read(roles: Roles, picks: dict[Any, Pick], may_skip: bool = False) -> tuple
         roles.unused += roles.tables.pop(leaf)
         del values[leaf]
     if "/split" in values:
-        values |= {mask_leaf.format(subset): own for subset, own in _subsets(sheet.work, values.pop("/split")).items()}
+        for subset, mask in _subsets(sheet.work, values.pop("/split")).items():
+            values[mask_leaf.format(subset)] = mask
     said = {time or "": TIME} | said
-    return values, {
-        leaf: Meaning(role=said.get(leaf, ""), headings=tuple(map(sheet.name, own))) for leaf, own in tables.items()
-    }
+    headings = {leaf: tuple(map(sheet.name, columns)) for leaf, columns in tables.items()}
+    return values, {leaf: Meaning(role=said.get(leaf, ""), headings=headings[leaf]) for leaf in tables}
 
 
 def _saying(texts: Texts, pattern: str) -> LazyArray:
@@ -184,7 +190,8 @@ def _saying(texts: Texts, pattern: str) -> LazyArray:
 
 def _subsets(work: Work, split: Texts) -> dict[str, LazyArray]:
     known = _saying(split, "|".join(["", *words.SUBSETS.values()]))
-    if others := known.count(np.logical_not):
+    others = known.count(np.logical_not)
+    if others:
         where = split.where(known.first(np.logical_not) or 0)
         work.note(f"{where}: {others:,} rows, from this one on, name no train, val or test, and are in none")
     return {subset: _saying(split, names) for subset, names in words.SUBSETS.items()}
@@ -192,23 +199,22 @@ def _subsets(work: Work, split: Texts) -> dict[str, LazyArray]:
 
 def _pick_x(roles: Roles, columns: list[int]) -> Pick:
     """Text is read as float64 where `dtype=` holds more than float32 does."""
-    sheet, dtype = roles.sheet, roles.sheet.work.dtype
+    sheet = roles.sheet
+    dtype = sheet.work.dtype
     optional = sheet.has_header and roles.spec.layout != "coo"  # else a gap is as likely a line that was cut short
     if dtype is None or dtype.itemsize < 4 or dtype == FLOAT32:
         return pick_features(columns, _precision(roles, columns), optional, may_widen=dtype is None)
-    return (
-        pick_features(columns, FLOAT64, optional, False) if dtype == FLOAT64 else pick_exact(sheet, columns, optional)
-    )
+    if dtype == FLOAT64:
+        return pick_features(columns, FLOAT64, optional, may_widen=False)
+    return pick_exact(sheet, columns, optional)
 
 
 def _read_entries(roles: Roles, node_type: str) -> NodePart:
     """Of a sparse matrix: a node, a feature's number and, unless it is 1, a value."""
-    sheet, (numbers, *values) = roles.sheet, roles["features"]
-    if (
-        len(values) > 1
-        or not roles.get("id")
-        or roles.used() != {*roles["id"], numbers, *values, *roles.get("skip", ())}
-    ):
+    sheet = roles.sheet
+    numbers, *values = roles["features"]
+    expected = {*roles.get("id", ()), numbers, *values, *roles.get("skip", ())}
+    if len(values) > 1 or not roles.get("id") or roles.used() != expected:
         raise roles.ask("layout coo has only an id, a feature's number and a value")
     picks = [pick_nodes(sheet, roles["id"][0], node_type), Pick([numbers], Cells.ids, INT64, LazyArray.flat)]
     ids, features, *read = read_columns(sheet, *picks, *([_pick_x(roles, values)] if values else []))
@@ -216,39 +222,49 @@ def _read_entries(roles: Roles, node_type: str) -> NodePart:
     return NodePart(sheet.origin, node_type, ids, {"x": x}, features)
 
 
-def read_nodes(dataset: Dataset, roles: Roles, owner: str) -> NodePart:
-    """The vocabularies of its categories are added to the dataset, as those of `owner`."""
-    sheet, work, spec, node_type = roles.sheet, roles.sheet.work, roles.spec, roles.spec.type or ""
-    if spec.layout == "coo" and roles["features"]:
-        return _read_entries(roles, node_type)
-    # The keys that are tuples are for columns that become no table by themselves.
+def _node_picks(roles: Roles, node_type: str) -> dict[Any, Pick]:
+    """By leaf. The keys that are tuples are for columns that become no table by themselves."""
+    sheet = roles.sheet
     picks: dict[Any, Pick] = {("id",): pick_nodes(sheet, roles["id"][0], node_type)} if roles.get("id") else {}
     if roles["features"]:
         picks["x"] = _pick_x(roles, roles["features"])
-    categorical = roles.get("categorical", [])
-    picks |= {("category", column): Pick([column], Cells.categories) for column in categorical}
+    picks |= {("category", column): Pick([column], Cells.categories) for column in roles.get("categorical", ())}
     for column, target in roles.links.items():
         picks["keys", column], picks["given", column] = link_picks(sheet, column, target)
     for column, encode in roles.texts.items():
-        finish = partial(embedded, work, heading=sheet.leaf(column), encode=encode, keep_precision=spec.keep_precision)
-        picks[sheet.leaf(column)] = Pick([column], Cells.prose, finish=finish)
-    if len(labels := roles.get("label", [])) == 1 and sheet.kinds[labels[0]] in ("text", "time"):
+        leaf = sheet.leaf(column)
+        finish = partial(embedded, sheet.work, heading=leaf, encode=encode, keep_precision=roles.spec.keep_precision)
+        picks[leaf] = Pick([column], Cells.prose, finish=finish)
+    labels = roles.get("label", [])
+    if len(labels) == 1 and sheet.kinds[labels[0]] in ("text", "time"):
         picks["y"] = Pick(labels, Cells.classes)
     elif labels:
-        work.use("null_words")
-        picks["y"] = pick_exact(sheet, labels, finish=partial(_targets, work))
+        sheet.work.use("null_words")
+        picks["y"] = pick_exact(sheet, labels, finish=partial(_targets, sheet.work))
+    return picks
 
-    values, meanings = _read(roles, picks)
-    part = NodePart(sheet.origin, node_type, values.pop(("id",), None), values, meanings=meanings)
-    if isinstance(names := part.ids, Texts) and len(names):
-        last = deque(names.chunks(), 1)[0][-1].as_py().decode()
+
+def read_nodes(dataset: Dataset, roles: Roles, owner: str) -> NodePart:
+    """The vocabularies of its categories are added to the dataset, as those of `owner`."""
+    sheet = roles.sheet
+    work = sheet.work
+    node_type = roles.spec.type or ""
+    if roles.spec.layout == "coo" and roles["features"]:
+        return _read_entries(roles, node_type)
+    values, meanings = _read(roles, _node_picks(roles, node_type))
+    ids = values.pop(("id",), None)
+    part = NodePart(sheet.origin, node_type, ids, values, meanings=meanings)
+    if isinstance(ids, Texts) and len(ids):
+        last = deque(ids.chunks(), 1)[0][-1].as_py().decode()
         if words.TOTAL.fullmatch(last.lower()):
-            work.note(f"{names.where(len(names) - 1)}: {last!r} became a node; delete the row if it sums the others")
-    if categories := [values.pop(("category", column)) for column in categorical]:
+            work.note(f"{ids.where(len(ids) - 1)}: {last!r} became a node; delete the row if it sums the others")
+    categories = [values.pop(("category", column)) for column in roles.get("categorical", ())]
+    if categories:
         values["categories"] = coded_categories(work, dataset, owner, meanings["categories"].headings, categories)
     for column, target in roles.links.items():
-        found = values.pop(("keys", column)), values.pop(("given", column))
-        part.links.append(as_link(sheet, column, (node_type, target), spec.dangling, *found))
+        keys = values.pop(("keys", column))
+        is_given = values.pop(("given", column))
+        part.links.append(as_link(sheet, column, (node_type, target), roles.spec.dangling, keys, is_given))
     return part
 
 
@@ -263,14 +279,16 @@ def _targets(work: Work, values: LazyArray) -> LazyArray:
 
 def read_edges(roles: Roles, name: str) -> EdgePart:
     """A table that nobody asked for is left out if it turns out to hold words."""
-    sheet, spec = roles.sheet, roles.spec
+    sheet = roles.sheet
+    spec = roles.spec
     if spec.layout in ("matrix", "lines"):
         if roles.used():
             raise roles.ask(f"layout {spec.layout} has no column for {next(iter(roles), 'tables')}")
         return _matrix(sheet, name) if spec.layout == "matrix" else _lines(sheet, name)
     ends = zip(roles["src"] + roles["dst"], ends_in_name(name), strict=True)
     picks: dict[Any, Pick] = {side: pick_nodes(sheet, *end) for side, end in enumerate(ends)}
-    if relation := roles.get("relation"):
+    relation = roles.get("relation")
+    if relation:
         sheet.work.use("null_words")
         is_named = sheet.kinds[relation[0]] == "text"
         picks["edge_type"] = (
@@ -280,7 +298,8 @@ def read_edges(roles: Roles, name: str) -> EdgePart:
         picks["/direction"] = Pick(roles["undirected"], Cells.classes)
     values, meanings = _read(roles, picks, may_skip=spec.tables is None and not sheet.work.append)
     part = EdgePart(name, [values.pop(0), values.pop(1)], values, meanings=meanings, is_table=True)
-    if "/direction" in values and not (mask := _saying(values.pop("/direction"), "undirected")).all(np.logical_not):
+    mask = _saying(values.pop("/direction"), "undirected") if "/direction" in values else None
+    if mask is not None and not mask.all(np.logical_not):
         part.undirected = mask
         sheet.work.note(f"{sheet.origin}: its Undirected edges got their reverses; `undirected=False` leaves them out")
     if roles.splits():
@@ -297,7 +316,8 @@ def _lines(sheet: Sheet, name: str) -> EdgePart:
 
 def _matrix(sheet: Sheet, name: str) -> EdgePart:
     """Its rows are the sources. With a header, the first column names them too."""
-    work, columns = sheet.work, sheet.filled()
+    work = sheet.work
+    columns = sheet.filled()
     is_typed = len(set(ends_in_name(name))) == 2
     is_named = not sheet.names[columns[0]] or sheet.kinds[columns[0]] == "text"
     if not sheet.has_header or (not is_named and sheet.row_count(len(columns)) == len(columns)):
@@ -316,7 +336,8 @@ def _matrix(sheet: Sheet, name: str) -> EdgePart:
         sides = zip(names, part.sides(), strict=True)
         part.ends = [Texts(work, sheet.origin).extend(map(side.take, rows.chunks())) for side, rows in sides]
         part.nodes = [Texts(work, sheet.origin).extend([side]) for side in names]
-        part.shape, part.are_rows = None, False
+        part.shape = None
+        part.are_rows = False
     return part
 
 

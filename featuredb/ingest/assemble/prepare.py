@@ -29,27 +29,27 @@ from .dataset import Dataset
 from .numbering import within
 from .undirected import settle_direction
 
+# An id above both of these is likelier a name than a row's number.
+_PLAIN_NODES = 1 << 24
+_NODES_PER_EDGE = 1000
+
 
 def _count_from_edges(dataset: Dataset, node_type: str) -> int:
     edge_count = sum(len(edges.pairs) for edges in dataset.graphs.values())
-    limit, count = max(1 << 24, 1000 * edge_count), 0
+    limit = max(_PLAIN_NODES, _NODES_PER_EDGE * edge_count)
+    count = 0
     cause = f"the node id {{}} is too large for a graph of {edge_count:,} edges; if it is a row's, pass `num_nodes=`"
     for edges in dataset.graphs.values():
         if node_type in (edges.src_type, edges.dst_type):
-            ids = (
-                edges.pairs
-                if edges.src_type == edges.dst_type
-                else edges.pairs.column(int(node_type == edges.dst_type))
-            )
+            ids = edges.pairs
+            if edges.src_type != edges.dst_type:
+                ids = ids.column(int(node_type == edges.dst_type))
             count = max(count, ids.refusing(lambda chunk: chunk > limit, cause).max() + 1)
     return count
 
 
-def _check(work: Work, dataset: Dataset) -> None:
-    """Settle the count of each node type, and make every id fail, once it is read, if it lies outside."""
-    own = next(iter(dataset.numbered), "")
-    if work.num_nodes is not None and dataset.counts.setdefault(own, work.num_nodes) != work.num_nodes:
-        raise InvalidInputError(f"`num_nodes=` is {work.num_nodes:,}, but there are {dataset.counts[own]:,} nodes")
+def _check_tables(work: Work, dataset: Dataset) -> None:
+    """Features and labels say how many nodes there are."""
     for name, rows in dataset.all_tables().items():
         if not is_table(rows):
             raise InvalidInputError(f"{rows.origin} holds {rows.dtype} of shape {rows.shape}, which a table cannot")
@@ -66,8 +66,11 @@ def _check(work: Work, dataset: Dataset) -> None:
             if leaf == "y" and not dataset.is_as_given and work.negative_labels not in labels.KEEPING_SIGNS:
                 dataset.tables[name] = labels.normalised(rows)
 
+
+def _check_graphs(dataset: Dataset) -> None:
+    """Edges and masks give the count of a node type for which no table has."""
     for edges in dataset.graphs.values():
-        for node_type in [own for own in (edges.src_type, edges.dst_type) if own not in dataset.counts]:
+        for node_type in [end for end in (edges.src_type, edges.dst_type) if end not in dataset.counts]:
             masks = [mask for name, mask in dataset.masks.items() if prefix_of(name) == node_type]
             dataset.counts[node_type] = max([_count_from_edges(dataset, node_type), *(max(m.shape) for m in masks)])
         edges.pairs = _within(edges.pairs, dataset.counts[edges.src_type], dataset.counts[edges.dst_type])
@@ -75,6 +78,9 @@ def _check(work: Work, dataset: Dataset) -> None:
             if len(rows) != len(edges.pairs):
                 raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {len(edges.pairs):,} edges")
 
+
+def _check_splits(work: Work, dataset: Dataset) -> None:
+    """Masks become lists."""
     for name, rows in dataset.tables.items():
         node_type, _, leaf = name.rpartition("/")
         if leaf in SPLITS and node_type in dataset.counts and not dataset.is_restored:
@@ -89,6 +95,17 @@ def _check(work: Work, dataset: Dataset) -> None:
             cause = f"{name} is given twice" if name in dataset.tables else "the nodes' ids are not 0, 1, 2 and so on"
             raise InvalidInputError(f"{mask.origin} cannot be matched to the nodes: {cause}")
         dataset.tables[name] = _from_mask(work, mask, dataset.counts.get(node_type, max(mask.shape)))
+
+
+def _check(work: Work, dataset: Dataset) -> None:
+    """Settle the count of each node type, and make every id fail, once it is read, if it lies outside."""
+    if work.num_nodes is not None:
+        count = dataset.counts.setdefault(next(iter(dataset.numbered), ""), work.num_nodes)
+        if count != work.num_nodes:
+            raise InvalidInputError(f"`num_nodes=` is {work.num_nodes:,}, but there are {count:,} nodes")
+    _check_tables(work, dataset)
+    _check_graphs(dataset)
+    _check_splits(work, dataset)
     dataset.counts = {node_type: dataset.counts.get(node_type, 0) for node_type in dataset.order} | dataset.counts
 
 
@@ -97,7 +114,8 @@ def _listed(work: Work, ids: LazyArray, count: int) -> LazyArray:
         work.note(f"{ids.origin} holds only zeros and ones: read it as a mask")
         return _from_mask(work, ids, count)
     ids = within(ids, count, "of the graph")
-    if repeats := len(ids) - Bitmap([ids]).count:
+    repeats = len(ids) - Bitmap([ids]).count
+    if repeats:
         work.note(f"{ids.origin} repeats {repeats:,} ids, and so does the split")
     return ids
 
@@ -134,7 +152,8 @@ def _convert_features(work: Work, dataset: Dataset) -> None:
     """`dtype=` applies to the features, and where it is a float to every other matrix of floats too."""
     for tables in (dataset.tables, dataset.tails, *(edges.features for edges in dataset.graphs.values())):
         for name, rows in tables.items():
-            if is_main := is_main_features(work, name):
+            is_main = is_main_features(work, name)
+            if is_main:
                 work.used |= {"dim", "dtype", "codec"}
             if is_main and work.dim not in (None, rows.width):
                 raise InvalidInputError(f"{rows.origin} has shape {rows.shape}, but `dim=` is {work.dim}")
@@ -162,18 +181,20 @@ def _draw_splits(dataset: Dataset, fractions: Sequence[float], seed: int) -> Non
         for code, (mask, listed) in enumerate(zip(MASKS, SPLITS, strict=True)):
             drawn = where_true(in_memory(codes, "the split").map(partial(np.equal, code), BOOL), nodes)
             dataset.tables[table_name(node_type, listed)] = drawn
-            if (name := table_name(node_type, mask)) in dataset.tables:
+            name = table_name(node_type, mask)
+            if name in dataset.tables:
                 dataset.tables[name] = Bitmap([drawn]).mask(dataset.counts[node_type])
 
 
 def finish(work: Work, dataset: Dataset) -> None:
     _check(work, dataset)
-    if fractions := work.split if isinstance(work.split, list) else dataset.fractions:
+    fractions = work.split if isinstance(work.split, list) else dataset.fractions
+    if fractions:
         _draw_splits(dataset, fractions, work.use("seed") or 0)
     if not (work.allow_leaks or dataset.is_export):
         leaks.refuse_leaks(work, dataset)
     _convert_features(work, dataset)  # after that check, since rounding could hide a label
-    for graph in [name for name, own in dataset.graphs.items() if name not in dataset.links and not own.history]:
+    for graph in [name for name, edges in dataset.graphs.items() if name not in dataset.links and not edges.history]:
         settle_direction(work, dataset, graph)
     if dataset.links or not work.undirected:  # links have their reverses anyway
         work.use("undirected")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from ... import schema
 from ...errors import InvalidInputError
@@ -35,14 +36,21 @@ def provenance_of(roles: Roles, earlier: Provenance) -> Provenance:
     options = {role: sheet.name(column) for role, column in roles.splits().items()}
     if roles.get("time") and sheet.kinds[roles["time"][0]] == "time":
         options["date_format"] = "".join(sheet.date_spellings(roles["time"][0])[:1])
-    skipped = joined(earlier.skipped, roles.skipped()), joined(earlier.skipped_times, times)
-    return Provenance(joined(earlier.keys, keys), *skipped, options | earlier.options)
+    return Provenance(
+        keys=joined(earlier.keys, keys),
+        skipped=joined(earlier.skipped, roles.skipped()),
+        skipped_times=joined(earlier.skipped_times, times),
+        options=options | earlier.options,
+    )
 
 
 def graph_by_headings(work: Work, sheet: Sheet) -> str | None:
     """The one stored graph whose ends came from columns that this table has."""
-    found = [name for name, own in work.state.graphs.items() if len(sheet.present(own.meaning.provenance.keys)) == 2]
-    return GRAPH if GRAPH in found else found[0] if len(found) == 1 and found[0].count("/") == 2 else None
+    graphs = work.state.graphs
+    found = [name for name in graphs if len(sheet.present(graphs[name].meaning.provenance.keys)) == 2]
+    if GRAPH in found:
+        return GRAPH
+    return found[0] if len(found) == 1 and found[0].count("/") == 2 else None
 
 
 def stored_links(work: Work, node_type: str) -> dict[str, str]:
@@ -75,30 +83,43 @@ def stored_tables(roles: Roles, owner: str) -> dict[str, Meaning] | None:
     return {leaf_of(name): table.meaning for name, table in tables.items()}
 
 
+def _again(sheet: Sheet, said: set[int], headings: Sequence[str]) -> list[int]:
+    """Those columns, if the table has them all and the user has `said` no other use for any."""
+    columns = sheet.present(headings)
+    return columns if len(columns) == len(headings) and said.isdisjoint(columns) else []
+
+
+def _earlier_keys_and_splits(roles: Roles, provenance: Provenance) -> dict[str, list[int]]:
+    """The columns that had those roles."""
+    sheet = roles.sheet
+    again = partial(_again, sheet, roles.used())
+    before = {}
+    if roles.spec.split is None:
+        before = {role: again([provenance.options.get(role, "")]) for role in SUBSETS}
+        if not any(before.values()):
+            before["split"] = again([provenance.options.get("split", "")])
+    if not roles.is_edges:
+        before["id"] = again([key for key in provenance.keys if sheet.present([key])][:1])
+    elif not roles.keys() & {"src", "dst"} and len(sheet.present(provenance.keys)) == 2:
+        before |= {"src": again(provenance.keys[:1]), "dst": again(provenance.keys[1:])}
+    return before
+
+
 def recall(roles: Roles, owner: str, has_labels: bool = False) -> None:
     """Gives the columns that the user left open the roles that their headings had before."""
-    if (tables := stored_tables(roles, owner)) is None:
+    tables = stored_tables(roles, owner)
+    if tables is None:
         return
-    sheet, state = roles.sheet, roles.sheet.work.state
+    sheet = roles.sheet
+    state = sheet.work.state
     provenance = state.graphs[owner].meaning.provenance if roles.is_edges else state.node_types[owner].provenance
     sheet.earlier_date_format = provenance.options.get("date_format")
     for heading, graph in stored_links(sheet.work, owner).items() if not roles.is_edges else ():
         for column in set(sheet.present([heading])).difference(roles.get("skip", ())):
             roles.links.setdefault(column, ends_in_name(graph)[1])
-    said, is_open = roles.used(), not roles.is_closed
-
-    def again(headings: Sequence[str]) -> list[int]:
-        """Those columns, if the table has them all and the user has no other use for any."""
-        columns = sheet.present(headings)
-        return columns if len(columns) == len(headings) and said.isdisjoint(columns) else []
-
-    before = {role: again([provenance.options.get(role, "")]) for role in SUBSETS if roles.spec.split is None}
-    if roles.spec.split is None and not any(before.values()):
-        before["split"] = again([provenance.options.get("split", "")])
-    if not roles.is_edges:
-        before["id"] = again([key for key in provenance.keys if sheet.present([key])][:1])
-    elif not roles.keys() & {"src", "dst"} and len(sheet.present(provenance.keys)) == 2:
-        before |= {"src": again(provenance.keys[:1]), "dst": again(provenance.keys[1:])}
+    said = roles.used()
+    again = partial(_again, sheet, said)
+    before = _earlier_keys_and_splits(roles, provenance)
     for leaf, meaning in tables.items():
         if meaning.role == ENCODED_TEXT and not said.issuperset(sheet.present(meaning.headings)):
             raise roles.ask(
@@ -106,16 +127,19 @@ def recall(roles: Roles, owner: str, has_labels: bool = False) -> None:
                 f"Nodes(..., text={{{meaning.headings[0]!r}: encode}})"
             )
         if meaning.role == CATEGORIES:  # any that is missing is reported later
-            before["categorical"] = again([own for own in meaning.headings if sheet.present([own])])
+            before["categorical"] = again([heading for heading in meaning.headings if sheet.present([heading])])
         elif leaf in roles.leaves and leaf != "categories":
             before[roles.leaves[leaf]] = [] if has_labels and leaf == "y" else again(meaning.headings)
-        # A node table that no import wrote has no column, whatever it is called.
-        elif is_open and not leaf.endswith("_mask") and (columns := again(meaning.headings or [leaf] * roles.is_edges)):
-            roles.tables[leaf] = columns
+        elif not roles.is_closed and not leaf.endswith("_mask"):
+            # A node table that no import wrote has no column, whatever it is called.
+            columns = again(meaning.headings or ([leaf] if roles.is_edges else []))
+            if columns:
+                roles.tables[leaf] = columns
     roles.update({role: columns for role, columns in before.items() if columns and role not in roles})
     roles.is_closed |= "features" in roles or bool(roles.tables)
     taken = roles.used().union(*(sheet.present(meaning.headings) for meaning in tables.values()))
-    if skipped := [column for column in sheet.present(provenance.skipped) if column not in taken]:
+    skipped = [column for column in sheet.present(provenance.skipped) if column not in taken]
+    if skipped:
         roles.note(f"skipped {sheet.listed(skipped)}, as before")
         roles["skip"] = roles.get("skip", []) + skipped
     roles.leave(roles.used())
@@ -123,8 +147,11 @@ def recall(roles: Roles, owner: str, has_labels: bool = False) -> None:
 
 def _in_stored_order(roles: Roles, leaf: str, stored: Sequence[str]) -> list[int]:
     """Columns without headings, and those that the user named under new ones, go by their order."""
-    sheet, role = roles.sheet, roles.leaves[leaf]
-    columns, found, is_given = roles[role], sheet.present(stored), getattr(roles.spec, role) is not None
+    sheet = roles.sheet
+    role = roles.leaves[leaf]
+    columns = roles[role]
+    found = sheet.present(stored)
+    is_given = getattr(roles.spec, role) is not None
     if sorted(found) == sorted(columns) and len(found) == len(stored):
         return found
     is_headed = sheet.has_header and not all(heading.startswith("column ") for heading in stored)
@@ -143,7 +170,8 @@ def _in_stored_order(roles: Roles, leaf: str, stored: Sequence[str]) -> list[int
 
 def match_stored(roles: Roles, owner: str) -> None:
     """Once the roles are complete: puts each stored table's columns in their stored order, and refuses new ones."""
-    if (tables := stored_tables(roles, owner)) is None:
+    tables = stored_tables(roles, owner)
+    if tables is None:
         return
     sheet = roles.sheet
     for leaf, role in roles.leaves.items():

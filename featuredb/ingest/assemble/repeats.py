@@ -18,17 +18,19 @@ from .parts import EdgePart
 
 def _digests(values: Ids, is_pairs: bool) -> list[bytes]:
     """They depend on the values alone, not on how those are cut into chunks."""
-    hashes = [xxhash.xxh3_128(), xxhash.xxh3_128()]
     if isinstance(values, Texts):
+        lengths_hash = xxhash.xxh3_128()
+        data_hash = xxhash.xxh3_128()
         for texts in values.chunks():
             bounds, data = laid_out(texts)
-            hashes[0].update(np.diff(bounds).data)
-            hashes[1].update(data.data)
-        return [own.digest() for own in hashes]
+            lengths_hash.update(np.diff(bounds).data)
+            data_hash.update(data.data)
+        return [lengths_hash.digest(), data_hash.digest()]
+    hashes = [xxhash.xxh3_128() for _ in range(2 if is_pairs else 1)]
     for chunk in values.read():
-        for own, column in zip(hashes, chunk.T if is_pairs else [chunk], strict=False):
-            own.update(as_bytes(column).data)
-    return [own.digest() for own in hashes[: 1 + is_pairs]]
+        for column_hash, column in zip(hashes, chunk.T if is_pairs else [chunk], strict=False):
+            column_hash.update(as_bytes(column).data)
+    return [column_hash.digest() for column_hash in hashes]
 
 
 def digest_of(part: EdgePart) -> str:
@@ -49,7 +51,8 @@ def _mirrored(work: Work, part: EdgePart, twin: str) -> EdgePart:
 
 def twins_of(work: Work, parts: list[EdgePart], given: set[str]) -> list[EdgePart]:
     """A graph that has mirrored another so far goes on doing so, unless it is `given` edges of its own."""
-    graphs, mirrored = work.state.graphs, []
+    graphs = work.state.graphs
+    mirrored = []
     for part in parts if work.append else ():
         twin = graphs[part.name].meaning.reverse if part.name in graphs else ""
         if twin and twin not in given and graphs[twin].num_edge_ids == graphs[part.name].num_edge_ids:
@@ -61,10 +64,11 @@ def without_repeats(work: Work, parts: list[EdgePart]) -> list[EdgePart]:
     """Each of the others has its digest."""
     fresh = []
     for part in parts:
-        part.digest, graph = digest_of(part), work.state.graphs.get(part.name)
+        part.digest = digest_of(part)
+        graph = work.state.graphs.get(part.name)
         if work.append and graph and part.digest in graph.meaning.digests:
             work.note(f"{part.name} was given the edges of {part.ends[0].origin} before, so they were not added again")
-            work.rows_left_out += len(part.ends[0]) * part.is_table
+            work.rows_left_out += len(part.ends[0]) if part.is_table else 0
         else:
             fresh.append(part)
     return fresh

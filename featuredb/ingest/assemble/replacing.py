@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ... import schema
 from ...errors import InvalidInputError
 from ...storage import meanings
 from ...storage.meanings import EDGE, NODE
 from ...storage.names import IDS, LONG_IDS, RELATION_NAMES, SPLITS, table_name
-from ..base.lazy import together
+from ..base.lazy import are_equal
 from ..base.work import Work
 from .dataset import Dataset
 
@@ -31,10 +29,8 @@ def _is_renumbered(work: Work, dataset: Dataset, node_type: str) -> bool:
     for name in (table_name(node_type, IDS), table_name(node_type, LONG_IDS)):
         if (name in dataset.tables) != (name in work.state.tables):
             return True
-        if name in dataset.tables:
-            old, new = work.stored(name), dataset.tables[name]
-            if old.shape != new.shape or not all(np.array_equal(ours, theirs) for ours, theirs in together(old, new)):
-                return True
+        if name in dataset.tables and not are_equal(work.stored(name), dataset.tables[name]):
+            return True
     count = work.state.node_types[node_type].count
     return dataset.counts.get(node_type, count) != count
 
@@ -50,7 +46,8 @@ def _of_replaced_labels(work: Work, written: set[str]) -> set[str]:
     """The names of the old classes and categories, and masks that would contradict a new split."""
     stale = set()
     for name, table in work.state.tables.items():
-        role, owner = table.meaning.role, table.meaning.owner
+        role = table.meaning.role
+        owner = table.meaning.owner
         if role == meanings.NAMES and name != RELATION_NAMES and table_name(owner, "y") in written:
             stale.add(name)
         if role == meanings.VOCABULARY and table_name(owner, "categories") in written:
@@ -80,12 +77,13 @@ def outdated(work: Work, dataset: Dataset, written: set[str], replaced: dict[str
             is_derived = meaning.derivation is not None and node_type in meaning.derivation.reach
             if (meaning.role in _ID_ROLES and meaning.owner == node_type) or (renumbered and is_derived):
                 stale.add(name)
-    for node_type in (own for own, renumbered in replaced.items() if renumbered):
-        theirs = [name for name, graph in state.graphs.items() if node_type in graph.meaning.ends]
+    for node_type in (name for name, renumbered in replaced.items() if renumbered):
+        dependent = {name for name, graph in state.graphs.items() if node_type in graph.meaning.ends}
         for name, table in state.tables.items():
             if table.meaning.is_per(NODE, node_type) or node_type in table.meaning.ids_of:
-                theirs.append(name)
-        if left := sorted(set(theirs) - written - stale):
+                dependent.add(name)
+        left = sorted(dependent - written - stale)
+        if left:
             raise InvalidInputError(
                 f"the new {f'{node_type} nodes'.strip()} are not numbered as the stored ones, so {', '.join(left)} "
                 "would be left on other nodes; give those too, drop them first with tx.drop, or import into a new "

@@ -46,7 +46,9 @@ class _Gatherer:
     whose headings may give them types. `has_nodes` is whether something else says which nodes those join."""
 
     def __init__(self, work: Work, dataset: Dataset) -> None:
-        self.work, self.dataset, self.parts = work, dataset, Parts()
+        self.work = work
+        self.dataset = dataset
+        self.parts = Parts()
         self.labels: Nodes | None = None
         self.untyped: Edges | None = None
         self.has_nodes = False
@@ -58,13 +60,17 @@ class _Gatherer:
         work = self.work
         if work.undirected is not None and spec.undirected is None:
             spec = replace(spec, undirected=False)  # the option decides, for all graphs alike
-        if work.append and may_have_types and (known := recalling.graph_by_headings(work, spec.source)):
-            spec, may_have_types = replace(spec, type=known.split("/") if "/" in known else None), False
-        recalling.recall(roles := Roles(spec), self._graph_name(spec))
+        known = recalling.graph_by_headings(work, spec.source) if work.append and may_have_types else None
+        if known:
+            spec = replace(spec, type=known.split("/") if "/" in known else None)
+            may_have_types = False
+        roles = Roles(spec)
+        recalling.recall(roles, self._graph_name(spec))
         propose_edges(roles, may_have_types, self.has_nodes)
         if work.append and roles.spec.type != spec.type:  # it is for another graph than it seemed
             return self._edge_table(replace(spec, type=roles.spec.type), False)
-        recalling.match_stored(roles, name := self._graph_name(roles.spec))
+        name = self._graph_name(roles.spec)
+        recalling.match_stored(roles, name)
         work.claim(name)
         part = read_edges(roles, name)
         self.dataset.provenance[EDGE, name] = recalling.provenance_of(roles, Provenance())
@@ -72,18 +78,21 @@ class _Gatherer:
         return part, roles.spec
 
     def _edge_array(self, spec: Edges, may_have_types: bool) -> tuple[EdgePart, Edges]:
-        work, item = self.work, spec.source
+        work = self.work
+        item = spec.source
         if may_have_types and isinstance(item, Sparse) and item.shape[0] != item.shape[1]:
             if self.has_nodes:
                 work.note(f"{item.origin} is not square, yet its rows and columns were read as the same nodes")
             else:
                 spec = replace(spec, type=UNNAMED_TYPES)
                 work.note(f"{item.origin} is not square: read it as two node types; `node_types=` names them")
-        work.claim(name := self._graph_name(spec))
+        name = self._graph_name(spec)
+        work.claim(name)
         return array_edges(work, name, item, spec.layout), spec
 
     def _edges(self, given: Edges) -> EdgePart:
-        work, read = self.work, self._edge_table if isinstance(given.source, Sheet) else self._edge_array
+        work = self.work
+        read = self._edge_table if isinstance(given.source, Sheet) else self._edge_array
         part, spec = read(flags.with_option(work, given, "layout", "edges_format"), given is self.untyped)
         if spec.undirected is True:
             part.undirected = part.for_all(True)
@@ -104,9 +113,11 @@ class _Gatherer:
 
     def _node_table(self, spec: Nodes, leaf: str, has_labels: bool) -> NodePart:
         """`has_labels` is whether another table has them."""
-        work, node_type = self.work, spec.type or ""
+        work = self.work
+        node_type = spec.type or ""
         spec = flags.with_option(work, spec, "layout", "features_format") if leaf == "x" else spec
-        recalling.recall(roles := Roles(flags.with_option(work, spec, "id", "id_column")), node_type, has_labels)
+        roles = Roles(flags.with_option(work, spec, "id", "id_column"))
+        recalling.recall(roles, node_type, has_labels)
         ends = [p.ends[-side] for p in self.parts.edges for side in (0, 1) if p.types[side] == node_type]
         stored = recalling.stored_tables(roles, node_type)
         labels = self._label_headings(node_type) if has_labels else None
@@ -126,7 +137,8 @@ class _Gatherer:
         return read_nodes(self.dataset, roles, node_type)
 
     def _node_array(self, spec: Nodes, leaf: str) -> NodePart:
-        work, layout = self.work, "coo" if isinstance(spec.source, Sparse) else "dense"
+        work = self.work
+        layout = "coo" if isinstance(spec.source, Sparse) else "dense"
         rows = as_rows(work, spec.source)
         if spec.id or spec.layout not in (None, layout):
             raise InvalidInputError(
@@ -140,7 +152,8 @@ class _Gatherer:
         return NodePart(rows.origin, spec.type or "", values={leaf: as_ids(work, rows) if is_named else rows})
 
     def _add_nodes(self, spec: Nodes, has_labels: bool) -> None:
-        name, leaf = self.work.name, "y" if spec is self.labels else "x"
+        name = self.work.name
+        leaf = "y" if spec is self.labels else "x"
         is_table = isinstance(spec.source, Sheet)
         part = self._node_table(spec, leaf, has_labels) if is_table else self._node_array(spec, leaf)
         if name is not None and part.ids is None and list(part.values) == ["x"] and not part.links:
@@ -158,15 +171,16 @@ class _Gatherer:
         nodes = [spec for spec in specs if isinstance(spec, Nodes)]
         labels = [spec for spec in nodes if spec.label is not None or spec is self.labels]
         for spec in nodes:
-            self._add_nodes(spec, has_labels=spec not in labels and any(own.type == spec.type for own in labels))
+            self._add_nodes(spec, has_labels=spec not in labels and any(other.type == spec.type for other in labels))
         self.parts.edges += [read_history(self.dataset, spec) for spec in specs if isinstance(spec, History)]
         self.parts.tasks += [read_task(self.dataset, spec) for spec in specs if isinstance(spec, Task)]
 
 
 def _opened(work: Work, specs: list[Any]) -> list[Any]:
     def role(number: int, spec: Any) -> str:
-        is_path = isinstance(spec.source, str | os.PathLike)
-        return ("edges" if isinstance(spec, Edges) else "features") if is_path else f"{type(spec).__name__} {number}"
+        if isinstance(spec.source, str | os.PathLike):
+            return "edges" if isinstance(spec, Edges) else "features"
+        return f"{type(spec).__name__} {number}"
 
     if any(isinstance(spec.source, int | float | None) for spec in specs):
         raise InvalidInputError("an entry of the schema has no source; give it a path, or give a SOURCE")
@@ -178,7 +192,8 @@ def add_described(work: Work, dataset: Dataset, specs: list[Any]) -> None:
     """Tables that came as `Nodes` and `Edges`."""
     if (work.name is not None and (len(specs) > 1 or isinstance(specs[0], History | Task))) or work.keys:
         raise InvalidInputError("`name=` and `keys=` do not apply to Nodes and Edges: their types fix the names")
-    gatherer, specs = _Gatherer(work, dataset), _opened(work, specs)
+    gatherer = _Gatherer(work, dataset)
+    specs = _opened(work, specs)
     dataset.order = [spec.type or "" for spec in specs if isinstance(spec, Nodes)]
     gatherer.add(specs)
     assemble(work, dataset, gatherer.parts)
@@ -187,32 +202,35 @@ def add_described(work: Work, dataset: Dataset, specs: list[Any]) -> None:
 def _type_by_name(work: Work, role: str) -> Any:
     """`name='user/x'` and `name='user/buys/item'` say the types too."""
     name = work.name or ""
-    if not all(parts := name.split("/")):
+    parts = name.split("/")
+    if not all(parts):
         return None
     if role == "edge_index":
         return tuple(parts) if len(parts) == 3 else None
     return parts[0] if len(parts) == 2 and prefix_of(name) not in work.db.graphs() else None
 
 
+def _node_type_of(work: Work, role: str, item: Item) -> str | None:
+    names = item.names if isinstance(item, Sheet) else []
+    node_type = _type_by_name(work, role) or flags.node_type(work, item.origin, names)
+    if work.append and node_type is None and work.node_types is None:
+        if isinstance(item, Sheet):
+            node_type = recalling.type_by_headings(work, item)
+        if node_type is None and not work.name:
+            check_guessed_type(work, item.origin, "", is_graph=False)
+    return node_type
+
+
 def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
     """Arrays and tables that came as edge_index, x, y or a split."""
     if work.name is not None and len(items) != 1:
         raise InvalidInputError(ONE_ARRAY)
-    sheets = {role: item for role in ROLES[:3] if isinstance(item := items.get(role), Sheet)}
+    main = {role: items.get(role) for role in ROLES if role not in SPLITS}
+    sheets = {role: item for role, item in main.items() if isinstance(item, Sheet)}
     described, further = flags.described(work, sheets)
     said = flags.from_options(work, {role: sheet for role, sheet in sheets.items() if role not in described})
-    gatherer, specs = _Gatherer(work, dataset), [*described.values(), *_opened(work, further)]
-
-    def node_type(role: str) -> str | None:
-        item = items[role]
-        names = item.names if isinstance(item, Sheet) else []
-        own = _type_by_name(work, role) or flags.node_type(work, item.origin, names)
-        if work.append and own is None and work.node_types is None and isinstance(item, Sheet):
-            own = recalling.type_by_headings(work, item)
-        if work.append and own is None and work.node_types is None and not work.name:
-            check_guessed_type(work, item.origin, "", is_graph=False)
-        return own
-
+    gatherer = _Gatherer(work, dataset)
+    specs = [*described.values(), *_opened(work, further)]
     if "edge_index" in items and "edge_index" not in described:
         edge_type = _type_by_name(work, "edge_index") or flags.edge_type(work)
         specs.append(replace(said.get("edge_index") or Edges(items["edge_index"]), type=edge_type))
@@ -221,14 +239,18 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
         gatherer.has_nodes = bool(len(items) > 1 or work.num_nodes or dataset.counts or is_stored)
     for role in ("y", "x"):  # so that the labels are known, and can be kept out of the features
         if role in items and role not in described:
-            specs.append(replace(said.get(role) or Nodes(items[role]), type=node_type(role)))
+            specs.append(replace(said.get(role) or Nodes(items[role]), type=_node_type_of(work, role, items[role])))
             gatherer.labels = specs[-1] if role == "y" else gatherer.labels
     gatherer.add(specs)
     for role in SPLITS:
-        if (split := items.get(role)) is not None:
-            own = node_type(role) or ""
-            ids = read_split(split, own) if isinstance(split, Sheet) else as_ids(work, as_rows(work, split).flat())
-            gatherer.parts.lists[work.name or table_name(own, role)] = ids
+        split = items.get(role)
+        if split is not None:
+            node_type = _node_type_of(work, role, split) or ""
+            if isinstance(split, Sheet):
+                ids = read_split(split, node_type)
+            else:
+                ids = as_ids(work, as_rows(work, split).flat())
+            gatherer.parts.lists[work.name or table_name(node_type, role)] = ids
             dataset.needs_source = True
     work.claim(*gatherer.parts.lists)
     assemble(work, dataset, gatherer.parts)
@@ -237,11 +259,12 @@ def add_by_role(work: Work, dataset: Dataset, items: dict[str, Item]) -> None:
 def add_named_graph(work: Work, dataset: Dataset, name: str, item: Item) -> None:
     """A graph among a bundle's typed arrays, whose ids are row numbers as theirs are."""
     if isinstance(item, Sheet):
-        propose_edges(roles := Roles(Edges(item)), may_have_types=False, has_nodes=True)
+        roles = Roles(Edges(item))
+        propose_edges(roles, may_have_types=False, has_nodes=True)
         part = read_edges(roles, name)
     else:
         part = array_edges(work, name, item)
-    if any(isinstance(own, Texts) for own in [*part.ends, *part.values.values()]):
+    if any(isinstance(column, Texts) for column in [*part.ends, *part.values.values()]):
         raise InvalidInputError(
             f"{part.ends[0].origin} holds text; import it with `source['edges']` and `name={name!r}`"
         )

@@ -29,7 +29,8 @@ Split = dict[str, LazyArray]
 
 
 def read_task(dataset: Dataset, spec: Task) -> NodePart:
-    sheet, roles = spec.source, Roles(spec._as_nodes(features=[]))
+    sheet = spec.source
+    roles = Roles(spec._as_nodes(features=[]))
     propose_nodes(roles, ends=[], leaf="x", labels=None, may_add_time=True)
     for name in (sheet.name(column) for column in roles.unused if sheet.kinds[column] == "time"):
         if "time" not in roles:
@@ -41,7 +42,8 @@ def read_task(dataset: Dataset, spec: Task) -> NodePart:
 def _splits(columns: Split, masks: dict[str, LazyArray]) -> dict[str, Split]:
     if not masks:
         return {WHOLE_TASK: columns}
-    if (row := zipped(lambda *own: ~np.any(own, 0), *masks.values()).first()) is not None:
+    row = zipped(lambda *chunks: ~np.any(chunks, 0), *masks.values()).first()
+    if row is not None:
         raise InvalidInputError(f"{columns[''].where(row)}: this seed is in none of train, val and test")
     splits = {name: {leaf: where_true(mask, rows) for leaf, rows in columns.items()} for name, mask in masks.items()}
     return {name: split for name, split in splits.items() if len(split[""])}
@@ -55,12 +57,12 @@ def _stored_splits(work: Work, task: str) -> dict[str, Split]:
     return splits
 
 
-def _refuse_repeats(work: Work, task: str, splits: list[tuple[str, Split]]) -> None:
+def _refuse_repeats(work: Work, task: str, splits: dict[str, Split]) -> None:
     """A seed is a node at a time. Those of one node meet in one bucket."""
-    bucket_count = sum(len(split[""]) for _, split in splits) // _BUCKET_SEEDS + 1
+    bucket_count = sum(len(split[""]) for split in splits.values()) // _BUCKET_SEEDS + 1
 
     def dealt() -> Iterator[tuple[np.ndarray, Records]]:
-        for number, (_, split) in enumerate(splits):
+        for number, split in enumerate(splits.values()):
             for nodes, times in together(split[""], split.get("time") or constant(0, split[""].shape, INT64)):
                 times = times.view(INT64) if times.dtype.kind == "M" else in_order(times)
                 yield nodes % bucket_count, (nodes, times, np.full(len(nodes), number, np.uint8))
@@ -69,7 +71,7 @@ def _refuse_repeats(work: Work, task: str, splits: list[tuple[str, Split]]) -> N
         nodes, times, numbers = map(np.concatenate, zip(*pieces, strict=True))
         order = np.lexsort((times, nodes))
         for at in np.flatnonzero((np.diff(nodes[order]) == 0) & (np.diff(times[order]) == 0))[:1]:
-            first, second = (splits[number][0] for number in numbers[order[at : at + 2]])
+            first, second = (list(splits)[number] for number in numbers[order[at : at + 2]])
             raise InvalidInputError(
                 f"the task {task!r} would have node {nodes[order[at]]} twice at one time, in {first} and in {second}; "
                 "if that is meant, pass `allow_leaks=True`"
@@ -80,9 +82,10 @@ def _check_like_stored(work: Work, part: NodePart, splits: dict[str, Split], sto
     name = next(iter(schema.task_lists(work.state)[str(part.name)].values()))
     if work.state.tables[name].meaning.ids_of != (part.type,) or (WHOLE_TASK in splits) != (WHOLE_TASK in stored):
         raise InvalidInputError(f"{part.origin} differs from the stored task {part.name!r} in its type or its split")
+    usual_leaves = set().union(*stored.values()) & {"", "time", "y"}
     for subset, split in splits.items():
-        leaves = stored.get(subset, {leaf for own in stored.values() for leaf in own if leaf in ("", "time", "y")})
-        if odd := sorted(set(leaves) ^ set(split)):
+        odd = sorted(set(stored.get(subset, usual_leaves)) ^ set(split))
+        if odd:
             raise InvalidInputError(
                 f"{part.origin} and the stored task {part.name!r} do not both have {odd[0]}; give it, or drop the table"
             )
@@ -90,7 +93,8 @@ def _check_like_stored(work: Work, part: NodePart, splits: dict[str, Split], sto
 
 def add_task(work: Work, dataset: Dataset, part: NodePart, nodes: LazyArray) -> None:
     """`nodes` are the row numbers of the part's ids."""
-    task, prefix = str(part.name), f"tasks/{part.name}"
+    task = str(part.name)
+    prefix = f"tasks/{task}"
     if not len(nodes):
         raise InvalidInputError(f"{part.origin} has no seeds for the task {task!r}")
     if task in dataset.tasks:
@@ -104,7 +108,8 @@ def add_task(work: Work, dataset: Dataset, part: NodePart, nodes: LazyArray) -> 
         model = f"{next(iter(lists.values()), prefix)}/y"  # any stored split says how labels are kept
         columns["y"] = labels.settled(work, dataset, model, prefix, columns["y"])
         dataset.meanings[f"{prefix}/{CLASS_NAMES}"] = Meaning(NOTHING, prefix, role=NAMES)
-    splits = _splits(columns, {own: part.values[f"{own}_idx"] for own in SUBSETS if f"{own}_idx" in part.values})
+    masks = {subset: part.values[f"{subset}_idx"] for subset in SUBSETS if f"{subset}_idx" in part.values}
+    splits = _splits(columns, masks)
     if stored:
         _check_like_stored(work, part, splits, stored)
     for subset, split in splits.items():
@@ -120,4 +125,4 @@ def add_task(work: Work, dataset: Dataset, part: NodePart, nodes: LazyArray) -> 
             else:
                 dataset.tables[name] = rows
     if not work.allow_leaks:
-        _refuse_repeats(work, task, [*((f"the stored {own}", split) for own, split in stored.items()), *splits.items()])
+        _refuse_repeats(work, task, {f"the stored {subset}": split for subset, split in stored.items()} | splits)

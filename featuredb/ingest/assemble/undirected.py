@@ -19,6 +19,7 @@ from ..base.work import Work
 from .dataset import Dataset, EdgeList
 
 BUCKET_EDGES = 1 << 20
+_ID_BITS = 31  # so that an edge's two ends and its direction fit in one int64
 
 
 def _mixed(words: np.ndarray) -> np.ndarray:
@@ -38,15 +39,15 @@ def _fingerprints(chunks: Sequence[np.ndarray]) -> np.ndarray:
 def _one_way(work: Work, pairs: LazyArray, events: Sequence[LazyArray] = ()) -> Iterator[Records]:
     """(edge numbers, True) for the edges that no other reverses with the same `events`. Those meet in one bucket."""
     bucket_count = len(pairs) // BUCKET_EDGES + 1
-    cause = "the node id {} is negative, or over the limit of 2**31 for `undirected=True`"
-    pairs = pairs.refusing(lambda chunk: chunk >> 31 != 0, cause)
+    cause = f"the node id {{}} is negative, or over the limit of 2**{_ID_BITS} for `undirected=True`"
+    pairs = pairs.refusing(lambda chunk: chunk >> _ID_BITS != 0, cause)
 
     def dealt() -> Iterator[tuple[np.ndarray, Records]]:
         start = 0
         for chunk, *values in together(pairs, *events):
             numbers = np.flatnonzero(chunk[:, 0] != chunk[:, 1])
             src, dst = chunk[numbers].T
-            pair = np.minimum(src, dst) << 31 | np.maximum(src, dst)
+            pair = np.minimum(src, dst) << _ID_BITS | np.maximum(src, dst)
             prints = [_fingerprints(values)[numbers]] if values else []
             mixed = _mixed(sum(prints, pair.view(np.uint64))) >> np.uint64(32)
             if len(numbers):
@@ -54,13 +55,15 @@ def _one_way(work: Work, pairs: LazyArray, events: Sequence[LazyArray] = ()) -> 
             start += len(chunk)
 
     for bucket in regroup(work, dealt(), bucket_count):
-        if pieces := list(bucket):
+        pieces = list(bucket)
+        if pieces:
             numbers, keys, *prints = (np.concatenate(column) for column in zip(*pieces, strict=True))
             order = np.lexsort((*prints, keys >> 1)) if prints else np.argsort(keys)
             keys = keys[order]
-            is_first = np.logical_or.reduce([run_starts(keys >> 1), *(run_starts(own[order]) for own in prints)])
+            is_first = np.logical_or.reduce([run_starts(keys >> 1), *(run_starts(column[order]) for column in prints)])
             firsts = np.flatnonzero(is_first)
-            sizes, rising = np.diff(firsts, append=len(keys)), np.add.reduceat(keys & 1, firsts)
+            sizes = np.diff(firsts, append=len(keys))
+            rising = np.add.reduceat(keys & 1, firsts)  # of each pair's edges, those that go to the higher id
             lonely = numbers[order[np.repeat((rising == 0) | (rising == sizes), sizes)]]
             yield lonely, np.ones(len(lonely), bool)
 
@@ -105,7 +108,7 @@ def _stays_undirected(work: Work, name: str, edges: EdgeList) -> bool:
         return False
 
     def read() -> Iterator[np.ndarray]:
-        return (np.stack([own.src, own.dst], 1) for own in levels.live_edges(work.db._store.data, graph))
+        return (np.stack([chunk.src, chunk.dst], 1) for chunk in levels.live_edges(work.db._store.data, graph))
 
     if _is_symmetric(work, LazyArray(name, (graph.num_edges, 2), INT64, read)):
         raise InvalidInputError(

@@ -23,8 +23,10 @@ from ..base.regroup import Records
 from ..base.work import Work
 from . import describing, encoding, replacing
 from .appending import guard_past
-from .dataset import Dataset
+from .dataset import Dataset, GivenRows
 from .prepare import is_float_matrix, is_main_features
+
+_EDGE_BYTES = _NODE_BYTES = 8  # about what a graph takes on disk, for each edge and each destination
 
 
 def _streamed(work: Work, name: str, rows: LazyArray, codec: str | None = None) -> Iterator[Any]:
@@ -59,7 +61,8 @@ def _attachable(work: Work, tables: dict[str, LazyArray]) -> set[str]:
 
 def _check_against_store(work: Work, dataset: Dataset, written: set[str]) -> None:
     work.claim(*sorted(written - dataset.extended))
-    if work.append and (taken := sorted(name for name in written - dataset.extended if name in work.db)):
+    taken = sorted(name for name in written - dataset.extended if name in work.db) if work.append else []
+    if taken:
         raise InvalidInputError(f"cannot append to {', '.join(taken)}: the new rows come without ids")
     for node_type in {"", *dataset.numbered} - (dataset.numbered.keys() if work.append else set()):
         for name, count in work.stored_counts(node_type).items():
@@ -72,8 +75,8 @@ def _check_against_store(work: Work, dataset: Dataset, written: set[str]) -> Non
     for name, rows in dataset.tables.items():
         owner = prefix_of(name)
         is_by_edge = owner in graphs and (name not in dataset.meanings or dataset.meanings[name].per == EDGE)
-        if is_by_edge and owner not in written and len(rows) != (count := graphs[owner].num_edge_ids):
-            raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {count:,} edges")
+        if is_by_edge and owner not in written and len(rows) != graphs[owner].num_edge_ids:
+            raise InvalidInputError(f"{rows.origin} has {len(rows):,} rows for {graphs[owner].num_edge_ids:,} edges")
 
 
 def _write_graphs(work: Work, tx: Transaction, dataset: Dataset, grown: set[str]) -> None:
@@ -84,22 +87,28 @@ def _write_graphs(work: Work, tx: Transaction, dataset: Dataset, grown: set[str]
         num_nodes = counts[0] if edges.src_type == edges.dst_type else counts
         if len(dataset.removed_edges.get(name, ())):
             tx.remove_edges(name, dataset.removed_edges[name])
-        (tx.add_edges if name in grown else tx.put_graph)(name, chunks, num_nodes)
+        if name in grown:
+            tx.add_edges(name, chunks, num_nodes)
+        else:
+            tx.put_graph(name, chunks, num_nodes)
         describing.graph(tx, dataset, name)
     for name, graph in tx._state.graphs.items() if work.append else ():
         old = graph.num_src, graph.num_dst
-        new = [max(count, dataset.counts.get(own, 0)) for own, count in zip(graph.meaning.ends, old, strict=False)]
+        new = [max(count, dataset.counts.get(end, 0)) for end, count in zip(graph.meaning.ends, old, strict=False)]
         if new and tuple(new) != old:
             tx.add_edges(name, np.empty((2, 0), np.int64), (new[0], new[1]) if graph.bipartite else max(new))
 
 
-def _changes(work: Work, state: State, name: str, positions: LazyArray, values: LazyArray) -> Iterator[Records]:
+def _changes(work: Work, state: State, name: str, given: GivenRows) -> Iterator[Records]:
     """The stored rows that differ, with their new values. The others stay, so that the plans over them stay fresh."""
-    table, record = work.db.table(name, io="pread"), state.tables[name]
+    positions, values = given
+    table = work.db.table(name, io="pread")
+    record = state.tables[name]
     is_target = record.meaning.role in (LABELS, *SUBSETS)
     is_old = positions.map(lambda chunk: chunk < len(table), BOOL)
     for ids, rows in together(where_true(is_old, positions), where_true(is_old, values)):
-        old, new = table[ids], times.as_stored(rows, name, record, values.origin)
+        old = table[ids]
+        new = times.as_stored(rows, name, record, values.origin)
         differs = (old != new) & ((old == old) | (new == new))
         is_news = differs & ~(np.abs(old - new) <= record.codec.max_error) if record.codec else differs
         if is_news.any() and not is_target:
@@ -109,52 +118,69 @@ def _changes(work: Work, state: State, name: str, positions: LazyArray, values: 
             yield ids[is_changed], rows[is_changed]
 
 
-def _update(work: Work, tx: Transaction, name: str, positions: LazyArray, values: LazyArray) -> None:
+def _update(work: Work, tx: Transaction, name: str, given: GivenRows) -> None:
     count = 0
-    for ids, rows in _changes(work, tx._state, name, positions, values):
+    for ids, rows in _changes(work, tx._state, name, given):
         tx.update(name, ids, rows)
         count += len(ids)
     if count:
         work.note(f"changed {count:,} rows of {name}")
 
 
-def write(work: Work, dataset: Dataset, version: int) -> None:
-    """`version` is the store's when the import began. A dry run reads it all, which finds the faults."""
-    tables = dataset.all_tables()
-    for graph, edges in dataset.graphs.items():
-        for leaf in edges.features:
-            dataset.meanings.setdefault(f"{graph}/{leaf}", Meaning(EDGE, graph))
-    written = tables.keys() | dataset.graphs.keys()
-    if not written and not dataset.tails and (work.append or not any(dataset.counts.values())):
-        if dataset.has_repeats:
-            return
-        raise InvalidInputError("the source holds nothing that a store can keep")
-    attached = _attachable(work, tables) if work.attach else set()
-    copied = [(name, rows) for name, rows in [*tables.items(), *dataset.tails.items()] if name not in attached]
-    storage = encoding.storage_of(work, dataset)
-    codecs = {name: own.codec for name, own in storage.items()}
-    byte_count = sum(encoding.least_bytes(name, rows, codecs.get(name)) for name, rows in copied)
-    byte_count += sum(8 * (len(edges.pairs) + dataset.counts[edges.dst_type]) for edges in dataset.graphs.values())
-    work.need_disk(byte_count, "the import")
-    if work.dry_run:
-        _check_against_store(work, dataset, written)
-        replacing.outdated(work, dataset, written, replacing.replaced_types(work, dataset, written))
-        for name, rows in [*((name, edges.pairs) for name, edges in dataset.graphs.items()), *copied]:
-            chunks = partial(_streamed, work, name, rows, codecs.get(name))
-            if name in codecs and name in tables:
-                check_encodable(name, Passes(chunks, rows.shape), codecs[name])
+class _DatasetWriter:
+    """Settles once which tables are attached, copied or encoded, for a dry run and a real one alike."""
+
+    def __init__(self, work: Work, dataset: Dataset, tables: dict[str, LazyArray]) -> None:
+        self._work = work
+        self._dataset = dataset
+        self._tables = tables
+        self._written = tables.keys() | dataset.graphs.keys()
+        self._attached = _attachable(work, tables) if work.attach else set()
+        self._copied = [
+            (name, rows) for name, rows in [*tables.items(), *dataset.tails.items()] if name not in self._attached
+        ]
+        self._storage = encoding.storage_of(work, dataset)
+        self._codecs = {name: storage.codec for name, storage in self._storage.items()}
+
+    def least_bytes(self) -> int:
+        byte_count = sum(encoding.least_bytes(name, rows, self._codecs.get(name)) for name, rows in self._copied)
+        for edges in self._dataset.graphs.values():
+            byte_count += _EDGE_BYTES * len(edges.pairs) + _NODE_BYTES * self._dataset.counts[edges.dst_type]
+        return byte_count
+
+    def rehearse(self) -> None:
+        """Reads it all, which finds the faults."""
+        work = self._work
+        dataset = self._dataset
+        _check_against_store(work, dataset, self._written)
+        replacing.outdated(work, dataset, self._written, replacing.replaced_types(work, dataset, self._written))
+        for name, rows in [*((name, edges.pairs) for name, edges in dataset.graphs.items()), *self._copied]:
+            chunks = partial(_streamed, work, name, rows, self._codecs.get(name))
+            if name in self._codecs and name in self._tables:
+                check_encodable(name, Passes(chunks, rows.shape), self._codecs[name])
             else:
                 sum(map(len, chunks()))
         for name in dataset.updates.keys() - dataset.dated:
-            sum(map(len, _changes(work, work.state, name, *dataset.updates[name])))
-        return
+            sum(map(len, _changes(work, work.state, name, dataset.updates[name])))
 
-    with bars(work.progress), work.db.write() as tx:
-        if dataset.follows_store and work.db.version != version:
-            raise InvalidInputError(f"{work.db.path} was changed while the import read its ids; run the import again")
-        _check_against_store(work, dataset, written)  # now that no other writer can come between
-        replaced = replacing.replaced_types(work, dataset, written)
-        for name in replacing.outdated(work, dataset, written, replaced):
+    def _write_tables(self, tx: Transaction) -> None:
+        for name, rows in self._tables.items():
+            if name in self._attached and rows.attachment:
+                tx.attach(name, **rows.attachment)
+            else:
+                _put(self._work, tx, name, rows, self._storage.get(name))
+            describing.table(tx, self._dataset, name)
+        for name, given in self._dataset.updates.items():
+            _update(self._work, tx, name, given)
+        for name, rows in self._dataset.tails.items():
+            tx.append(name, _streamed(self._work, name, rows, self._codecs.get(name)))
+
+    def write(self, tx: Transaction) -> None:
+        work = self._work
+        dataset = self._dataset
+        _check_against_store(work, dataset, self._written)  # now that no other writer can come between
+        replaced = replacing.replaced_types(work, dataset, self._written)
+        for name in replacing.outdated(work, dataset, self._written, replaced):
             tx.drop(name)
             work.note(f"dropped {name}, which belonged to what was replaced")
         describing.node_types(tx, dataset, replaced)
@@ -162,22 +188,34 @@ def write(work: Work, dataset: Dataset, version: int) -> None:
             tx._state = tx._state.described("table", name, unit="us", from_dates=True)
         grown = dataset.graphs.keys() & tx._state.graphs.keys() if work.append else set()
         _write_graphs(work, tx, dataset, grown)  # first, as bad ids are the likeliest fault
-        for name, rows in tables.items():
-            if name in attached and rows.attachment:
-                tx.attach(name, **rows.attachment)
-            else:
-                _put(work, tx, name, rows, storage.get(name))
-            describing.table(tx, dataset, name)
-        for name, change in dataset.updates.items():
-            _update(work, tx, name, *change)
-        for name, rows in dataset.tails.items():
-            tx.append(name, _streamed(work, name, rows, codecs.get(name)))
+        self._write_tables(tx)
         if dataset.is_restored:
             describing.exported(tx, dataset.manifest, changed=set(dataset.graphs) if work.undirected else set())
         tx._state = tx._settled(tx._state, {})
         describing.erased(tx, dataset)
-        fresh = written - grown - dataset.extended.intersection(tables)
+        fresh = self._written - grown - dataset.extended.intersection(self._tables)
         for name in tx._state.graphs:
             describing.index(work, tx, name, fresh, dataset.manifest.indexes.get(name))
+
+
+def write(work: Work, dataset: Dataset, version: int) -> None:
+    """`version` is the store's when the import began."""
+    tables = dataset.all_tables()
+    for graph, edges in dataset.graphs.items():
+        for leaf in edges.features:
+            dataset.meanings.setdefault(f"{graph}/{leaf}", Meaning(EDGE, graph))
+    if not (tables or dataset.graphs or dataset.tails) and (work.append or not any(dataset.counts.values())):
+        if dataset.has_repeats:
+            return
+        raise InvalidInputError("the source holds nothing that a store can keep")
+    writer = _DatasetWriter(work, dataset, tables)
+    work.need_disk(writer.least_bytes(), "the import")
+    if work.dry_run:
+        writer.rehearse()
+        return
+    with bars(work.progress), work.db.write() as tx:
+        if dataset.follows_store and work.db.version != version:
+            raise InvalidInputError(f"{work.db.path} was changed while the import read its ids; run the import again")
+        writer.write(tx)
         for check in work.last_checks:
             check()

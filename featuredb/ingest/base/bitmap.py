@@ -9,6 +9,8 @@ import numpy as np
 from .lazy import BOOL, INT64, LazyArray, span
 
 _ONE = np.uint64(1)
+_COUNTED_WORDS = 1 << 20  # at a time, which bounds the temporaries
+_UNPACKED_WORDS = 1 << 14  # at a time, of which each may give 64 members
 
 
 class Bitmap:
@@ -19,14 +21,16 @@ class Bitmap:
         octets = self._words.view(np.uint8)
         for chunk in (chunk for column in columns for chunk in column.chunks()):
             ids = chunk.reshape(-1)
-            places, bits = ids >> 3, np.uint8(1) << (ids.astype(np.uint8) & np.uint8(7))
+            places = ids >> 3
+            bits = np.uint8(1) << (ids.astype(np.uint8) & np.uint8(7))
             while len(places):  # of several bits for one byte, one is set in each round; `bitwise_or.at` is slower
                 octets[places] |= bits
                 lost = np.flatnonzero(octets.take(places) & bits == 0)
-                places, bits = places[lost], bits[lost]
+                places = places[lost]
+                bits = bits[lost]
         self._below = np.zeros(len(self._words) + 1, np.int32 if largest < 2**31 - 1 else np.int64)
-        for start in range(0, len(self._words), 1 << 20):
-            counts = _popcount(self._words[start : start + (1 << 20)])
+        for start in range(0, len(self._words), _COUNTED_WORDS):
+            counts = _popcount(self._words[start : start + _COUNTED_WORDS])
             self._below[start + 1 : start + 1 + len(counts)] = self._below[start] + np.cumsum(counts)
         self.count = int(self._below[-1])
 
@@ -34,7 +38,7 @@ class Bitmap:
         """How many members are below each, or -1 for one that is no member."""
         ids = ids.astype(INT64, copy=False)
         index = ids >> 6
-        shifted = self._words.take(index, mode="clip") << (~ids & 63).view(np.uint64)  # its own bit is the highest
+        shifted = self._words.take(index, mode="clip") << (~ids & 63).view(np.uint64)  # the id's bit is the highest
         ranks = self._below.take(index, mode="clip") + _popcount(shifted) - 1
         ranks[(shifted.view(np.int64) >= 0) | (index.view(np.uint64) >= len(self._words))] = -1
         return ranks
@@ -47,8 +51,8 @@ class Bitmap:
 
     def members(self, origin: str) -> LazyArray:
         def read() -> Iterator[np.ndarray]:
-            for start in range(0, len(self._words), 1 << 14):
-                bits = np.unpackbits(self._words[start : start + (1 << 14)].view(np.uint8), bitorder="little")
+            for start in range(0, len(self._words), _UNPACKED_WORDS):
+                bits = np.unpackbits(self._words[start : start + _UNPACKED_WORDS].view(np.uint8), bitorder="little")
                 yield np.flatnonzero(bits.view(bool)) + 64 * start
 
         return LazyArray(origin, (self.count,), INT64, read)

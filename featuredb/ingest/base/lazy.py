@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,7 +106,9 @@ class LazyArray:
         for chunk in self.read():
             while len(chunk) >= wanted:
                 yield np.concatenate([*held, chunk[:wanted]]) if held else chunk[:wanted]
-                chunk, held, wanted = chunk[wanted:], [], step
+                chunk = chunk[wanted:]
+                held = []
+                wanted = step
             if len(chunk):
                 held.append(chunk)
                 wanted -= len(chunk)
@@ -189,6 +191,10 @@ def together(*tables: LazyArray) -> Iterator[tuple[np.ndarray, ...]]:
     return zip(*(table.chunks(step) for table in tables), strict=True)
 
 
+def are_equal(first: LazyArray, second: LazyArray) -> bool:
+    return first.shape == second.shape and all(starmap(np.array_equal, together(first, second)))
+
+
 def zipped(change: Callable[..., np.ndarray], *tables: LazyArray) -> LazyArray:
     """`change` gets the same rows of each table, and gives rows like those of the first."""
     like = tables[0]
@@ -217,7 +223,7 @@ def marked(mask: LazyArray) -> LazyArray:
 
 
 def span(start: int, stop: int, origin: str) -> LazyArray:
-    step = CHUNK_BYTES // 8
+    step = CHUNK_BYTES // INT64.itemsize
     firsts = range(start, stop, step)
     return LazyArray(origin, (stop - start,), INT64, lambda: (np.arange(i, min(i + step, stop)) for i in firsts))
 
@@ -292,24 +298,31 @@ def gathered(table: Table, ids: LazyArray) -> LazyArray:
     )
 
 
+class _SpilledChunk(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
 class Spill:
     """Rows parked in scratch space, for sources whose length is known only once they have been parsed."""
 
     def __init__(self, scratch_folder: Path) -> None:
         self._spool = Spool(scratch_folder)
-        self._chunks: list[tuple[int, tuple[int, ...], np.dtype]] = []
+        self._chunks: list[_SpilledChunk] = []
 
     def append(self, chunk: np.ndarray) -> None:
         if chunk.dtype == INT64 and chunk.size and chunk.min() >= 0 and chunk.max() < 2**32:
             chunk = chunk.astype(np.uint32)  # halves the scratch space of an edge list
-        self._chunks.append((self._spool.append(chunk), chunk.shape, chunk.dtype))
+        self._chunks.append(_SpilledChunk(self._spool.append(chunk), chunk.shape, chunk.dtype))
 
     def chunks(self) -> Iterator[np.ndarray]:
-        return (self._spool.read_into(np.empty(shape, dtype), offset) for offset, shape, dtype in self._chunks)
+        return (self._spool.read_into(np.empty(chunk.shape, chunk.dtype), chunk.offset) for chunk in self._chunks)
 
     def rows(self, origin: str, dtype: np.dtype, row_shape: tuple[int, ...] = ()) -> LazyArray:
         """What was appended, in `dtype` or a wider one if a chunk needs that. `row_shape` serves an empty spill."""
-        dtype = np.result_type(dtype, *{own for _, _, own in self._chunks})
-        shapes = [shape for _, shape, _ in self._chunks] or [(0, *row_shape)]
-        shape = sum(own[0] for own in shapes), *shapes[0][1:]
+        dtype = np.result_type(dtype, *{chunk.dtype for chunk in self._chunks})
+        if self._chunks:
+            row_shape = self._chunks[0].shape[1:]
+        shape = sum(chunk.shape[0] for chunk in self._chunks), *row_shape
         return LazyArray(origin, shape, dtype, lambda: (chunk.astype(dtype, copy=False) for chunk in self.chunks()))

@@ -14,3 +14,7 @@ NESTING = 3  # archives inside archives
 # Deflate reaches 1,032 to 1 on constant data, and real .npz members come close. Only bombs go further.
 EXPANSION = 1100
 EXPANSION_FLOOR_BYTES = 64 << 20
+
+# These refuse nothing. They cut the lists in messages short.
+LISTED_NAMES = 8  # of files, columns or types
+LISTED_ARRAYS = 30  # among which the user is to choose

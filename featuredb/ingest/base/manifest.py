@@ -15,7 +15,8 @@ from .faults import blaming
 MANIFEST_FILE = "_schema.json"
 UNFINISHED_FILE = "_unfinished.json"  # lists the names whose export has begun, and not ended
 EXPORT_KEY = b"featuredb"  # in a Parquet file's metadata
-ENDS, END_ROWS = ("src", "dst"), ("src_row", "dst_row")  # its columns
+ENDS = ("src", "dst")  # its columns for the ids of an edge's ends
+END_ROWS = ("src_row", "dst_row")
 _PART_BYTES = 251  # of a file's name, which leaves room for ".npy"
 
 

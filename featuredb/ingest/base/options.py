@@ -71,8 +71,10 @@ class ImportOptions:
         for name, option in OPTIONS.items():
             if getattr(self, name) is not None:
                 _check(name, getattr(self, name), option.metadata["kind"])
-        self.columns, self.keys = dict(self.columns or {}), dict(self.keys or {})
-        if unknown := sorted(map(str, self.columns.keys() - set(_ROLES))):
+        self.columns = dict(self.columns or {})
+        self.keys = dict(self.keys or {})
+        unknown = sorted(map(str, self.columns.keys() - set(_ROLES)))
+        if unknown:
             raise InvalidInputError(f"a column's role is one of {', '.join(_ROLES)}, not {unknown[0]}")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,25 +23,36 @@ def dealing(buckets: np.ndarray, bucket_count: int) -> tuple[np.ndarray, np.ndar
     return order, np.concatenate([[0], np.cumsum(np.bincount(buckets, minlength=bucket_count))]).astype(np.int32)
 
 
+class _DealtColumn(NamedTuple):
+    """One array of a chunk, in scratch, with its rows in the order of their buckets."""
+
+    offset: int
+    row_bytes: int
+    row_shape: tuple[int, ...]
+    dtype: np.dtype
+
+
 def regroup(work: Work, chunks: Iterable[tuple[np.ndarray, Records]], bucket_count: int) -> Iterator[Iterator[Records]]:
     """Take (bucket numbers, parallel arrays) chunks and yield each bucket's pieces, in the order of the input."""
-    spool, runs = work.spool(), []
+    spool = work.spool()
+    runs = []
     for buckets, arrays in chunks:
         order, cuts = dealing(buckets, bucket_count)
-        columns = [
-            (spool.append(np.take(array, order, axis=0)), array.nbytes // len(array), array.shape[1:], array.dtype)
-            for array in arrays
-        ]
+        columns = []
+        for array in arrays:
+            offset = spool.append(np.take(array, order, axis=0))
+            columns.append(_DealtColumn(offset, array.nbytes // len(array), array.shape[1:], array.dtype))
         runs.append((cuts, columns))
+
+    def read(column: _DealtColumn, first: int, last: int) -> np.ndarray:
+        rows = np.empty((last - first, *column.row_shape), column.dtype)
+        return spool.read_into(rows, column.offset + first * column.row_bytes)
 
     def pieces(bucket: int) -> Iterator[Records]:
         for cuts, columns in runs:
-            first, last = int(cuts[bucket]), int(cuts[bucket + 1])
+            first, last = cuts[bucket : bucket + 2].tolist()
             if first < last:
-                yield tuple(
-                    spool.read_into(np.empty((last - first, *shape), dtype), offset + first * row_bytes)
-                    for offset, row_bytes, shape, dtype in columns
-                )
+                yield tuple(read(column, first, last) for column in columns)
 
     for bucket in range(bucket_count):
         yield pieces(bucket)
@@ -67,9 +79,9 @@ def distinct(positions: LazyArray, count: int, id_at: Callable[[int], str] | Non
     for chunk in positions.chunks():
         np.add.at(uses, chunk, np.uint32(1))
     node = uses.argmax()
-    rows = next(marked(positions.map(lambda chunk: chunk == node, BOOL)).chunks(2)).tolist()
-    fault = f"{positions.where(rows[1])}: this node already has a row, at {positions.where(rows[0])}"
-    raise InvalidInputError(f"{fault}; both have the id {id_at(rows[0])}" if id_at else fault)
+    first, second = next(marked(positions.map(lambda chunk: chunk == node, BOOL)).chunks(2)).tolist()
+    fault = f"{positions.where(second)}: this node already has a row, at {positions.where(first)}"
+    raise InvalidInputError(f"{fault}; both have the id {id_at(first)}" if id_at else fault)
 
 
 def arranged(work: Work, rows: LazyArray, positions: LazyArray, count: int, fill: float | None = None) -> LazyArray:

@@ -54,7 +54,8 @@ class Texts:
     that a hub's id comes up only now and then."""
 
     def __init__(self, work: Work, origin: str, locate: Callable[[int], str] | None = None) -> None:
-        self.origin, self.locate = origin, locate
+        self.origin = origin
+        self.locate = locate
         self.are_numbers = False  # whole numbers, kept as text for their leading zeros
         self.value_count = self.value_bytes = self._count = 0
         self._spill = work.spill()  # for each chunk: the values' lengths, their bytes, and the codes
@@ -70,9 +71,9 @@ class Texts:
             return
         texts = texts.cast(pa.binary())
         slices = [texts[at : at + _SLICE_ROWS].dictionary_encode() for at in range(0, len(texts), _SLICE_ROWS)]
-        firsts = itertools.accumulate((len(own.dictionary) for own in slices), initial=0)
-        bounds, data = laid_out(pa.concat_arrays([own.dictionary for own in slices]))
-        codes = np.concatenate([own.indices.to_numpy() + at for own, at in zip(slices, firsts, strict=False)])
+        firsts = itertools.accumulate((len(piece.dictionary) for piece in slices), initial=0)
+        bounds, data = laid_out(pa.concat_arrays([piece.dictionary for piece in slices]))
+        codes = np.concatenate([piece.indices.to_numpy() + at for piece, at in zip(slices, firsts, strict=False)])
         for array in (np.diff(bounds), data, codes):
             self._spill.append(array)
         self._count += len(texts)

@@ -7,7 +7,8 @@ import re
 from ...storage.names import LIKE_A_TIME, plain_name
 
 _NODE = r"(_?(node|vertex))?(_?(id|idx|index|name))?"
-_FROM, _TO = "src|source|from|start|head|citing|subject", "dst|dest|destination|target|tgt|to|end|tail|cited|object"
+_FROM = "src|source|from|start|head|citing|subject"
+_TO = "dst|dest|destination|target|tgt|to|end|tail|cited|object"
 SOURCE = re.compile(rf"({_FROM}){_NODE}|u|row|(node|id|vertex)_?(1|a|from)")
 TARGET = re.compile(rf"({_TO}){_NODE}|v|col|(node|id|vertex)_?(2|b|to)")
 # A direction among other words, as in `from_account`.
@@ -63,7 +64,8 @@ _ROLES = {
 def likeliest_time(names: list[str]) -> str | None:
     """Among the plain names of columns of numbers; None if two are as likely."""
     for pattern in ("time", INSTANT, INSTANT_OR_FEATURE):
-        if found := [name for name in names if re.fullmatch(pattern, name)]:
+        found = [name for name in names if re.fullmatch(pattern, name)]
+        if found:
             return found[0] if len(found) == 1 else None
     return None
 
@@ -89,6 +91,7 @@ def role_of(key: str) -> str | None:
 def kind_of_node(name: str) -> str:
     """`user` from `user_id`, `userid`, `from_user` or `user2`; nothing from `source_id`."""
     for direction in (FROM, TO):
-        if found := direction.fullmatch(name):
+        found = direction.fullmatch(name)
+        if found:
             name = (found[1] or "") + (found[3] or "")
     return re.sub(r"^id_|(_?(ids?|idx|index|name|key|\d+)|_[ab])+$", "", name.strip("_")).strip("_")

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ...database import Database
 
 T = TypeVar("T")
+_LABEL_CHARS = 40  # of a progress bar
 
 
 @dataclass
@@ -92,7 +93,8 @@ class Work(ImportOptions):
 
     def claim(self, *names: str) -> None:
         """Refuse to overwrite unless asked to. Readers call this early, before any long parse."""
-        if not (self.replace or self.append) and (taken := [name for name in names if name in self.db]):
+        taken = [] if self.replace or self.append else [name for name in names if name in self.db]
+        if taken:
             raise InvalidInputError(
                 f"{self.db.path} already has {', '.join(taken)}; pass `replace=True`, or `append=True` to add"
             )
@@ -123,7 +125,7 @@ class Work(ImportOptions):
     @contextmanager
     def bar(self, label: str, total_bytes: int | None) -> Iterator[tqdm]:
         hidden = None if self.progress is None else not self.progress
-        label = "".join(c if c.isprintable() else "?" for c in label[-40:])
+        label = "".join(c if c.isprintable() else "?" for c in label[-_LABEL_CHARS:])
         with tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
             yield bar
 

@@ -14,7 +14,7 @@ from ..._arrays import among, dtype_named
 from ...errors import InvalidInputError
 from ...storage.meanings import CATEGORIES, EDGE, GraphMeaning, Meaning
 from ...storage.names import CLASS_NAMES, ERASED, RELATION_NAMES, table_name, vocabulary_of
-from ..assemble.dataset import Dataset, EdgeList, edge_pairs, own_ends
+from ..assemble.dataset import Dataset, EdgeList, edge_pairs, private_ends
 from ..assemble.idtables import add_given_ids, ids_or_nulls
 from ..assemble.joining import Parts, assemble
 from ..assemble.labels import coded_categories
@@ -56,7 +56,7 @@ def read_folder(work: Work, folder: Folder) -> Dataset | None:
             raise InvalidInputError(f"{folder.origin} is incomplete: it lacks the edge_index or num_nodes of {name}")
         sizes = integers(arrays.pop(f"{name}/num_nodes")).load().tolist()
         # A graph may lag behind its node types, or have none, so each end gets a count of its own.
-        ends = own_ends(name, are_two=sizes[0] != sizes[-1] or meaning.ends[:1] != meaning.ends[1:])
+        ends = private_ends(name, are_two=sizes[0] != sizes[-1] or meaning.ends[:1] != meaning.ends[1:])
         dataset.counts |= {ends[0]: sizes[0], ends[1]: sizes[-1]}
         dataset.graphs[name] = EdgeList(integers(edge_pairs(arrays.pop(f"{name}/edge_index"))), *ends)
         dataset.graphs[name].history = meaning.history
@@ -73,13 +73,15 @@ def read_folder(work: Work, folder: Folder) -> Dataset | None:
 
 class _ParquetReader:
     def __init__(self, sheet: ArrowSheet, manifest: Manifest) -> None:
-        self._work, self._sheet, self._manifest = sheet.work, sheet, manifest
+        self._work = sheet.work
+        self._sheet = sheet
+        self._manifest = manifest
         self._types = dict(zip(sheet.headings, sheet.types, strict=True))
         self._count = sheet.work.rows_read[sheet] = sum(map(len, self._batches(sheet.headings[0])))
         self.dataset = Dataset(manifest=manifest, is_as_given=True, is_export=True, needs_source=True)
         # A file may join other nodes than its own, so no column names one or has sources.
         described = {leaf: manifest.tables.get(name, Meaning()) for leaf, name in manifest.columns.items()}
-        self._meanings = {leaf: replace(own, ids_of=(), derivation=None) for leaf, own in described.items()}
+        self._meanings = {leaf: replace(meaning, ids_of=(), derivation=None) for leaf, meaning in described.items()}
 
     def _batches(self, heading: str) -> Iterator[pa.Array]:
         column = self._sheet.headings.index(heading)
@@ -93,7 +95,8 @@ class _ParquetReader:
 
     def _as_written(self, heading: str) -> LazyArray:
         """In its table's own dtype and shape."""
-        datatype, shape = self._types[heading], []
+        datatype = self._types[heading]
+        shape = []
         while pa.types.is_fixed_size_list(datatype):
             shape.append(datatype.list_size)
             datatype = datatype.value_type
@@ -144,7 +147,9 @@ class _ParquetReader:
 
     def add_nodes(self, node_type: str, roster: Roster) -> None:
         """They keep their numbers if the file has them all, and the store keeps none."""
-        work, origin, record = self._work, self._sheet.origin, self._manifest.node_types[node_type]
+        work = self._work
+        origin = self._sheet.origin
+        record = self._manifest.node_types[node_type]
         masks = {f"{subset}_idx": self._as_written(f"{subset}_mask") for subset in roster.lists}
         ids = self._ids("id")
         part = NodePart(origin, node_type, ids, self._values() | masks, meanings=self._meanings)
@@ -166,7 +171,7 @@ class _ParquetReader:
 
     def add_edges(self, name: str, meaning: GraphMeaning) -> None:
         records = self._manifest.node_types
-        types = meaning.ends or own_ends(name, are_two=f"{name}/destination" in records)
+        types = meaning.ends or private_ends(name, are_two=f"{name}/destination" in records)
         part = EdgePart(name, list(map(self._ids, ENDS)), self._values(), meanings=self._meanings, declared_types=types)
         for node_type in types:
             if records[node_type].id_kind == "rows" and node_type not in self._work.state.node_types:
@@ -185,7 +190,8 @@ class _ParquetReader:
         cure = f"{self._sheet.origin} has ends without an id; import the nodes' export first, into a new store"
         if row_heading not in self._types or node_type not in self._work.state.node_types:
             raise InvalidInputError(cure)
-        known, stored_rows = IdMap(self._work.db, node_type), self._as_written(row_heading)
+        known = IdMap(self._work.db, node_type)
+        stored_rows = self._as_written(row_heading)
         for ids, rows in zip(self._batches(heading), stored_rows.read(), strict=True):
             if not 0 <= rows.min() <= rows.max() < len(known) or not ids.equals(ids_or_nulls(known, rows)):
                 raise InvalidInputError(cure)
@@ -196,7 +202,8 @@ class _ParquetReader:
         dataset = self.dataset
         for leaf, name in self._manifest.columns.items():
             owner = self._meanings[leaf].owner
-            if name != (usual := table_name(owner, leaf)):
+            usual = table_name(owner, leaf)
+            if name != usual:
                 rows = dataset.graphs[owner].features.pop(leaf) if dataset.graphs else dataset.tables.pop(usual)
                 dataset.tables[name] = rows
                 dataset.meanings[name] = dataset.meanings.pop(usual)

@@ -42,7 +42,8 @@ def _type(entry: dict[str, Any]) -> str:
 
 def _add_features(work: Work, dataset: Dataset, folder: Folder, entries: list[dict[str, Any]]) -> None:
     for entry in entries:
-        rows, name = _array(work, folder, entry), entry["name"]
+        rows = _array(work, folder, entry)
+        name = entry["name"]
         if entry["domain"] == "edge":
             dataset.graphs[_type(entry) or "graph"].features["edge_attr" if name == "feat" else name] = rows
         else:
@@ -53,7 +54,8 @@ def _add_features(work: Work, dataset: Dataset, folder: Folder, entries: list[di
 
 def _add_task(work: Work, dataset: Dataset, folder: Folder, task: dict[str, Any]) -> None:
     """Seed nodes become splits and their labels `y`. Other arrays, such as node pairs, keep their names."""
-    labelled: dict[str, list[tuple[LazyArray, LazyArray]]] = defaultdict(list)
+    labelled_nodes: dict[str, list[LazyArray]] = defaultdict(list)
+    given_labels: dict[str, list[LazyArray]] = defaultdict(list)
     for key, split in _SETS.items():
         for group in task.get(key) or []:
             node_type = _type(group)
@@ -63,16 +65,16 @@ def _add_task(work: Work, dataset: Dataset, folder: Folder, task: dict[str, Any]
                 ids = within(integers(arrays.pop(seeds)), dataset.counts[node_type], "in metadata.yaml")
                 dataset.tables[table_name(node_type, split)] = ids
                 if "labels" in arrays:
-                    labelled[node_type].append((ids, arrays.pop("labels")))
+                    labelled_nodes[node_type].append(ids)
+                    given_labels[node_type].append(arrays.pop("labels"))
             for name, rows in arrays.items():
                 owner = node_type.replace("/", "_")
                 dataset.tables[table_name(owner, f"{split.removesuffix('_idx')}_{name}")] = rows
-    for node_type, parts in labelled.items():
+    for node_type, nodes in labelled_nodes.items():
         name = table_name(node_type, "y")
         if name not in dataset.tables:
-            labels, missing = with_missing(normalised(chained(*(values for _, values in parts))))
-            positions = chained(*(ids for ids, _ in parts))
-            dataset.tables[name] = arranged(work, labels, positions, dataset.counts[node_type], missing)
+            labels, missing = with_missing(normalised(chained(*given_labels[node_type])))
+            dataset.tables[name] = arranged(work, labels, chained(*nodes), dataset.counts[node_type], missing)
 
 
 def read(work: Work, folder: Folder, prefix: str) -> Dataset:
@@ -86,6 +88,7 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
             pairs = read_id_columns(file, 2) if entry["format"] == "csv" else edge_pairs(read_npy(file))
             dataset.add_graph(_type(entry) or "graph", pairs)
         _add_features(work, dataset, folder, (graph.get("feature_data") or []) + (metadata.get("feature_data") or []))
-        if tasks := {task.get("name") or str(index): task for index, task in enumerate(metadata.get("tasks") or [])}:
+        tasks = {task.get("name") or str(index): task for index, task in enumerate(metadata.get("tasks") or [])}
+        if tasks:
             _add_task(work, dataset, folder, tasks[work.choose_split(list(tasks))])
     return dataset

@@ -27,6 +27,7 @@ from ..formats.sparse import read_sparse_npz
 from ..sources.files import File, Folder, open_zip
 
 _TRAIN, _VAL, _TEST, _UNMARKED = range(4)
+_BATCH_VALUES = 20_000
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def _batches(file: File, path: str, keyed: bool = False) -> Iterator[Iterator[li
         values = (ijson.kvitems if keyed else ijson.items)(stream, path, use_float=True)
 
         def read() -> Iterator[list[Any]]:
-            while batch := list(itertools.islice(values, 20_000)):
+            while batch := list(itertools.islice(values, _BATCH_VALUES)):
                 bar.update(stream.tell() - bar.n if file.known_size else 0)
                 yield batch
 
@@ -53,7 +54,8 @@ def _batches(file: File, path: str, keyed: bool = False) -> Iterator[Iterator[li
 
 def _read_class_map(file: File, count: int, row_of: Callable[[str], int]) -> LazyArray:
     """Labels from an object that maps each node to a class, or to a list of zeros and ones."""
-    positions, values = file.work.spill(), file.work.spill()
+    positions = file.work.spill()
+    values = file.work.spill()
     shapes = set()
     with _batches(file, "", keyed=True) as entries:
         for batch in entries:
@@ -72,7 +74,9 @@ def _read_class_map(file: File, count: int, row_of: Callable[[str], int]) -> Laz
 def _role(node: dict) -> int:
     if "val" not in node or "test" not in node:
         return _UNMARKED
-    return _VAL if node["val"] else _TEST if node["test"] else _TRAIN
+    if node["val"]:
+        return _VAL
+    return _TEST if node["test"] else _TRAIN
 
 
 def _read_id_map(file: File) -> dict[str, int]:
@@ -100,7 +104,8 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
     roles = np.full(len(row_of), _UNMARKED)
     roles[listed] = [role for _, role in nodes]
     dataset.add_roles("", in_memory(roles, graph.origin), (_TRAIN, _VAL, _TEST))
-    if unmarked := np.count_nonzero(roles == _UNMARKED):
+    unmarked = np.count_nonzero(roles == _UNMARKED)
+    if unmarked:
         work.note(f"{unmarked:,} nodes lack the val and test marks: left out their edges, as GraphSAGE's loader does")
 
     # networkx 1, which GraphSAGE requires, writes a link's ends as positions in the node list.
@@ -108,7 +113,7 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
     if any(isinstance(name, int) and name != position for position, (name, _) in enumerate(nodes)):
         work.note(f"{graph.origin}: read the ends of links as positions in the node list, as networkx 1 writes them")
     with _batches(graph, "links.item") as entries:
-        links = (np.array([(ends[link["source"]], ends[link["target"]]) for link in own], INT64) for own in entries)
+        links = (np.array([(ends[link["source"]], ends[link["target"]]) for link in batch], INT64) for batch in entries)
         kept = (pairs[(roles[pairs] != _UNMARKED).all(axis=1)] for pairs in links)
         edges = dataset.add_graph("graph", work.spilled(kept, graph.origin, INT64, 2))
     if not len(edges.pairs):

@@ -37,8 +37,8 @@ def _type_names(folder: Folder) -> tuple[dict[int, str], dict[int, str]]:
     with blaming(f"{folder.origin}/info.dat: expected the names of node and link types"):
         if text.lstrip().startswith("{"):
             info = json.loads(text)
-            nodes, links = info["node.dat"], info["link.dat"]
-            nodes, links = nodes.get("node type", nodes), links.get("link type", links)
+            nodes = info["node.dat"].get("node type", info["node.dat"])
+            links = info["link.dat"].get("link type", info["link.dat"])
             return {int(k): str(v) for k, v in nodes.items()}, {int(k): v["meaning"] for k, v in links.items()}
         nodes = re.findall(r"(?m)^(\d+)\t+([A-Z_]+)\s*$", text.partition("LINK\tSTART")[0])
         links = re.findall(r"(?m)^(\d+)\t+\d+\t+\d+\t+(\S+)", text)
@@ -51,7 +51,7 @@ def _read_nodes(work: Work, file: File) -> tuple[np.ndarray, dict[int, Spill]]:
     features: dict[int, Spill] = defaultdict(work.spill)
     widths: dict[int, int] = {}
     count = 0
-    for first, block in work.tracked(blocks(file), file.origin, file.known_size, lambda own: len(own[1])):
+    for first, block in work.tracked(blocks(file), file.origin, file.known_size, lambda block: len(block.text)):
         fault = f"{file.origin}, from line {first}: expected id, name, type and features, with ids from 0 on"
         with blaming(fault):
             rows = pa.array([line + "\t" for line in block.split("\n") if line], pa.string())
@@ -81,23 +81,27 @@ def _relation(meaning: str | None, link_type: int, dst: str) -> str:
 
 
 def _add_links(work: Work, dataset: Dataset, file: File, nodes: _NodeList, meanings: dict[int, str]) -> None:
-    types, local, names = nodes
     picks = Pick([0, 1], Cells.ids, INT64), Pick([2], Cells.ids, INT64), pick_floats([3])
     ends, kinds, weights = read_columns(bare_table(file, 4), *picks)
-    spills: dict[tuple[int, int, int], tuple[Spill, Spill]] = defaultdict(lambda: (work.spill(), work.spill()))
-    for pairs, kind, weight in together(within(ends, len(types), "in node.dat"), kinds, weights):
-        triples, group = np.unique(np.column_stack([kind, types[pairs]]), axis=0, return_inverse=True)
+    # Both by the link's type, its source's and its destination's.
+    pair_spills: dict[tuple[int, int, int], Spill] = defaultdict(work.spill)
+    weight_spills: dict[tuple[int, int, int], Spill] = defaultdict(work.spill)
+    for pairs, kind, weight in together(within(ends, len(nodes.types), "in node.dat"), kinds, weights):
+        triples, group = np.unique(np.column_stack([kind, nodes.types[pairs]]), axis=0, return_inverse=True)
         for index, triple in enumerate(triples.tolist()):
             chosen = group.reshape(-1) == index
-            spills[tuple(triple)][0].append(local[pairs[chosen]])
-            spills[tuple(triple)][1].append(weight[chosen, 0])
+            pair_spills[tuple(triple)].append(nodes.rows[pairs[chosen]])
+            weight_spills[tuple(triple)].append(weight[chosen, 0])
 
-    for (link_type, src, dst), (edges, values) in sorted(spills.items()):
+    names = nodes.names
+    for link_type, src, dst in sorted(pair_spills):
         relation = _relation(meanings.get(link_type), link_type, names[dst])
         if f"{names[src]}/{relation}/{names[dst]}" in dataset.graphs:
             relation += f"_{link_type}"
-        graph = dataset.add_graph(f"{names[src]}/{relation}/{names[dst]}", edges.rows(file.origin, INT64))
-        if not (rows := values.rows(file.origin, FLOAT32)).all(lambda chunk: chunk == 1):
+        edges = pair_spills[link_type, src, dst].rows(file.origin, INT64)
+        graph = dataset.add_graph(f"{names[src]}/{relation}/{names[dst]}", edges)
+        rows = weight_spills[link_type, src, dst].rows(file.origin, FLOAT32)
+        if not rows.all(lambda chunk: chunk == 1):
             graph.features["weight"] = rows
 
 
@@ -114,7 +118,8 @@ def _add_labels(work: Work, dataset: Dataset, folder: Folder, nodes: _NodeList) 
                 found = [int(text) for text in given.split(",") if text]
                 if min([int(node), *found]) < 0 or max(found, default=0) >= limits.COLUMNS:
                     raise ValueError("a number is out of range")
-                node_type, row = nodes.names[nodes.types[int(node)]], int(nodes.rows[int(node)])
+                node_type = nodes.names[nodes.types[int(node)]]
+                row = int(nodes.rows[int(node)])
             splits[f"{node_type}/{split}"].append(row)
             classes[node_type][row] = found
 

@@ -20,6 +20,7 @@ from .ogb import add_split_dict
 _FEATURES = 1024
 _FULL_PAPERS = 269_346_174
 _FULL_LABELLED = 227_130_858  # the papers of IGB-full that have one of the 19 classes; they come first
+_FRACTIONS = 0.6, 0.2, 0.2  # for training, validation and testing
 _LEAVES = {"node_feat": "x", "node_label": "y", "node_label_19": "y", "node_label_2K": "y_2k"}
 
 
@@ -29,6 +30,19 @@ def _node_array(file: File, key: str) -> LazyArray:
         return read_npy(file)
     file.work.note(f"{file.origin} has no header: read it as float32, as IGB's loader does")
     return read_raw(file, FLOAT32, (_FEATURES,) if key == "node_feat" else ())
+
+
+def _add_igb_split(work: Work, dataset: Dataset, paper: str) -> None:
+    count = dataset.counts[paper]
+    choices = ["contiguous", "random"] if count == _FULL_PAPERS and not paper else ["random", "contiguous"]
+    if work.choose_split(choices) == "random":
+        dataset.fractions = _FRACTIONS
+        work.note("IGB's loader splits at random, as `seed=` did here; `split='contiguous'` takes the papers in order")
+        return
+    labelled = _FULL_LABELLED if count == _FULL_PAPERS else count
+    train, validation, _ = (int(labelled * fraction) for fraction in _FRACTIONS)
+    bounds = [0, train, train + validation, labelled]
+    dataset.add_splits(paper, *(span(start, stop, "the split") for start, stop in itertools.pairwise(bounds)))
 
 
 def read(work: Work, folder: Folder, prefix: str) -> Dataset:
@@ -45,11 +59,12 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
     for name, pairs in relations.items():
         dataset.add_graph(name if paper else "graph", pairs)
     for found in folder.match(r"processed/([^/]+)/(node_(?:feat|year|label\w*))\.npy"):
-        if paper or found[1] == "paper":
-            rows = _node_array(folder[found[0]], found[2])
-            name = table_name(paper and found[1], _LEAVES.get(found[2], found[2]))
-            dataset.tables[name] = normalised(rows) if "label" in found[2] else rows
-    count = dataset.counts[paper] = len(dataset.tables[table_name(paper, "x")])
+        node_type, key = found.groups()
+        if paper or node_type == "paper":
+            rows = _node_array(folder[found[0]], key)
+            name = table_name(node_type if paper else "", _LEAVES.get(key, key))
+            dataset.tables[name] = normalised(rows) if "label" in key else rows
+    dataset.counts[paper] = len(dataset.tables[table_name(paper, "x")])
 
     if is_mag:
         folder.require("meta.pt", "split_dict.pt")
@@ -57,12 +72,6 @@ def read(work: Work, folder: Folder, prefix: str) -> Dataset:
         for node_type in sorted(meta.keys() & {"author", "institution"}):
             dataset.counts[node_type] = int(as_rows(work, meta[node_type]).load().item())
         add_split_dict(work, dataset, folder["split_dict.pt"], paper)
-    elif work.choose_split(["contiguous", "random"][:: 1 if count == _FULL_PAPERS and not paper else -1]) == "random":
-        dataset.fractions = 0.6, 0.2, 0.2
-        work.note("IGB's loader splits at random, as `seed=` did here; `split='contiguous'` takes the papers in order")
     else:
-        labelled = _FULL_LABELLED if count == _FULL_PAPERS else count
-        train, validation = int(labelled * 0.6), int(labelled * 0.2)
-        bounds = [0, train, train + validation, labelled]
-        dataset.add_splits(paper, *(span(start, stop, "the split") for start, stop in itertools.pairwise(bounds)))
+        _add_igb_split(work, dataset, paper)
     return dataset

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,8 +34,11 @@ _CSV = r"raw/(?:[\w-]+/([^/]+)/)?(edge|(?:node|edge)[-_]\w+|species|num-(?:node|
 _LEAVES = {"node_feat": "x", "node_label": "y", "species": "node_species", "edge_feat": "edge_attr"}
 _CSV_KEYS = {"edge": "edge_index", "num-node-list": "num_nodes_list", "num-edge-list": "num_edges_list"}
 
-Entry = tuple[str, str, LazyArray]
-"""An array's key, the node type or edge type that it is for, and its rows."""
+
+class _OgbArray(NamedTuple):
+    key: str
+    owner: str  # the node type or edge type that it is for
+    rows: LazyArray
 
 
 def _numbers(file: File) -> LazyArray:
@@ -54,25 +58,26 @@ def _cells(file: File) -> list[list[str]]:
     return [line.split(",") for _, line in lines(blocks(file)) if line]
 
 
-def _csv(folder: Folder) -> Iterator[Entry]:
+def _csv(folder: Folder) -> Iterator[_OgbArray]:
     homes = ["raw/"]  # of the graphs
     if folder.match(r"raw/(num-node-dict|triplet-type-list)\.csv\.gz"):
         folder.require("raw/num-node-dict.csv.gz", "raw/triplet-type-list.csv.gz")
-        homes = [f"raw/relations/{'___'.join(own)}/" for own in _cells(folder["raw/triplet-type-list.csv.gz"])]
+        homes = [f"raw/relations/{'___'.join(triple)}/" for triple in _cells(folder["raw/triplet-type-list.csv.gz"])]
         file = folder["raw/num-node-dict.csv.gz"]
         with blaming(f"{file.origin} is not one graph's node counts"):
             for node_type, count in zip(*_cells(file), strict=True):
-                yield "num_nodes_list", node_type, in_memory(np.array(int(count)), file.origin)
+                yield _OgbArray("num_nodes_list", node_type, in_memory(np.array(int(count)), file.origin))
     else:
         remark = "" if "raw/node-feat.csv.gz" in folder else ", and raw/node-feat.csv.gz if the dataset has features"
         folder.require("raw/edge.csv.gz", "raw/num-node-list.csv.gz", "raw/num-edge-list.csv.gz", remark=remark)
     folder.require(*(home + name for home in homes for name in ("edge.csv.gz", "num-edge-list.csv.gz")))
     for found in folder.match(_CSV):
-        rows = read_id_columns(folder[found[0]], 2) if found[2] == "edge" else _numbers(folder[found[0]])
-        yield _CSV_KEYS.get(found[2], found[2]), found[1] or "", rows
+        owner, key = found.groups()
+        rows = read_id_columns(folder[found[0]], 2) if key == "edge" else _numbers(folder[found[0]])
+        yield _OgbArray(_CSV_KEYS.get(key, key), owner or "", rows)
 
 
-def _binary(folder: Folder) -> Iterator[Entry]:
+def _binary(folder: Folder) -> Iterator[_OgbArray]:
     """With types, there is a file for each key, and in it an array for each type."""
     is_typed = "raw/edge_index_dict.npz" in folder
     if is_typed:
@@ -81,7 +86,7 @@ def _binary(folder: Folder) -> Iterator[Entry]:
         required = ("edge_index", "num_nodes_list", "num_edges_list") if found[1] == "data" else ()
         for name, rows in read_npz(open_zip(folder[found[0]]), *required).items():
             key = found[1].replace("num_nodes", "num_nodes_list") if is_typed else name
-            yield key, name if is_typed else "", edge_pairs(rows) if key == "edge_index" else rows
+            yield _OgbArray(key, name if is_typed else "", edge_pairs(rows) if key == "edge_index" else rows)
 
 
 def _add(dataset: Dataset, key: str, owner: str, rows: LazyArray) -> None:
@@ -93,7 +98,8 @@ def _add(dataset: Dataset, key: str, owner: str, rows: LazyArray) -> None:
     elif key == "edge_index":
         dataset.add_graph(graph, rows)
     elif key == "num_edges_list":
-        pairs, count = dataset.graphs[graph].pairs, _only_count(rows)
+        pairs = dataset.graphs[graph].pairs
+        count = _only_count(rows)
         if len(pairs) != count:
             raise InvalidInputError(f"{pairs.origin} has {len(pairs):,} edges, but {rows.origin} says {count:,}")
     elif key.startswith("edge") and graph in dataset.graphs:
@@ -119,9 +125,10 @@ def _add_splits(work: Work, dataset: Dataset, folder: Folder) -> None:
     if not names:
         return
     split = folder.under(f"split/{work.choose_split(names)}/")
+    found = split.match(r"(?:([^/]+)/)?(?:train|valid|test)\.csv\.gz")
     if "split_dict.pt" in split:
         add_split_dict(work, dataset, split["split_dict.pt"], "")
-    elif found := split.match(r"(?:([^/]+)/)?(?:train|valid|test)\.csv\.gz"):
+    elif found:
         for node_type in sorted({match[1] or "" for match in found}):
             files = [table_name(node_type, f"{name}.csv.gz") for name in _SPLIT_FILES]
             split.require(*files)
@@ -135,7 +142,8 @@ def _add_splits(work: Work, dataset: Dataset, folder: Folder) -> None:
 def _add_links(work: Work, dataset: Dataset, split: str, arrays: Mapping[str, Item]) -> None:
     """The pairs to predict and their negatives, under OGB's keys: `link/val_edge`, `link/test_edge_neg`."""
     for key, item in arrays.items():
-        if is_storable((rows := as_rows(work, item)).dtype):
+        rows = as_rows(work, item)
+        if is_storable(rows.dtype):
             dataset.tables[table_name(LINKS, _SPLIT_FILES[split].removesuffix("idx") + key)] = rows
         else:
             work.note(f"skipped {rows.origin}: it is not numbers")
@@ -149,12 +157,13 @@ def _interleaved(even: LazyArray, odd: LazyArray) -> LazyArray:
 def read(work: Work, folder: Folder, prefix: str) -> Dataset:
     dataset = Dataset()
     is_binary = "raw/edge_index_dict.npz" in folder or "raw/data.npz" in folder
-    entries = _binary(folder) if is_binary else _csv(folder)
-    for entry in sorted(entries, key=lambda own: own[0] not in ("num_nodes_list", "edge_index")):  # those go first
-        _add(dataset, *entry)
+    arrays = _binary(folder) if is_binary else _csv(folder)
+    for array in sorted(arrays, key=lambda array: array.key not in ("num_nodes_list", "edge_index")):  # those go first
+        _add(dataset, array.key, array.owner, array.rows)
     if not is_binary and GRAPH in dataset.graphs and folder.match(_ONE_WAY):
         edges = dataset.graphs[GRAPH]
-        edges.pairs, edges.is_undirected = _interleaved(edges.pairs, edges.pairs.flipped()), True
+        edges.pairs = _interleaved(edges.pairs, edges.pairs.flipped())
+        edges.is_undirected = True
         edges.features = {name: _interleaved(rows, rows) for name, rows in edges.features.items()}
         work.note("followed each edge with its reverse, as OGB's loader does for this dataset")
     _add_splits(work, dataset, folder)

@@ -17,6 +17,7 @@ from ..assemble.joining import Parts, assemble
 from ..assemble.parts import EdgePart
 from ..assemble.repeats import digest_of
 from ..assemble.tables import ONE_ARRAY, as_rows
+from ..base import limits
 from ..base.lazy import LazyArray, integers, is_storable, paired
 from ..base.work import Work
 from ..formats.objects import PygArrays, as_array, type_name
@@ -31,7 +32,9 @@ Arrays = dict[str, Any]  # each a LazyArray or Sparse
 
 class _PygReader:
     def __init__(self, work: Work, source: PygArrays) -> None:
-        self._work, self._source, self._origin = work, source, source.origin
+        self._work = work
+        self._source = source
+        self._origin = source.origin
         self.dataset = Dataset(needs_source=True, is_as_given=True)
         self.unused_keys = set(work.keys.values())
         self._is_temporal = any(kind.__name__ == "TemporalData" for kind in type(source.data).__mro__)
@@ -91,10 +94,12 @@ class _PygReader:
         leaf = "weight" if attr == "edge_weight" and "weight" not in arrays else attr
         self.dataset.graphs[graph].features[leaf] = as_rows(self._work, arrays[attr])
         role = meanings.TIME if self._is_temporal and attr == "t" else ""
-        self.dataset.meanings[f"{graph}/{leaf}"] = Meaning(EDGE, graph, role=role, attribute=attr * (leaf == attr))
+        attribute = attr if leaf == attr else ""
+        self.dataset.meanings[f"{graph}/{leaf}"] = Meaning(EDGE, graph, role=role, attribute=attribute)
 
     def _add_node_table(self, node_type: str, attr: str, item: LazyArray | Sparse) -> None:
-        name, rows = table_name(node_type, attr), as_rows(self._work, item)
+        name = table_name(node_type, attr)
+        rows = as_rows(self._work, item)
         rows = labels.settled(self._work, self.dataset, name, node_type, rows) if attr == "y" else rows
         self._add(name, rows, Meaning(NODE, node_type))
         if attr in MASKS:
@@ -106,9 +111,10 @@ class _PygReader:
             pairs = arrays[attr]
             if isinstance(pairs, Sparse) or pairs.shape[:-1] != (2,) or pairs.dtype.kind not in "iu":
                 continue
-            name, stem = table_name(prefix, attr), attr.removesuffix("_index")
+            name = table_name(prefix, attr)
+            stem = attr.removesuffix("_index")
             self._add(name, arrays.pop(attr), Meaning(NOTHING, axis=1, ids_of=ends, is_declared=True))
-            for other in [own for own in arrays if own == stem or own.startswith(f"{stem}_")]:
+            for other in [key for key in arrays if key == stem or key.startswith(f"{stem}_")]:
                 if _SUPERVISION.fullmatch(other) and arrays[other].shape[0] == pairs.shape[1]:
                     self._add(table_name(prefix, other), arrays.pop(other), Meaning(ITEM, name, is_declared=True))
 
@@ -140,7 +146,8 @@ class _PygReader:
     def add_store(self, store: Any, prefix: str, node_type: str | None, graph: str | None) -> None:
         """One of PyG's stores, which is about those nodes, that graph, both or neither."""
         arrays = self._arrays(store, prefix)
-        if node_type is not None and (count := self._count(node_type, store, arrays)) is not None:
+        count = None if node_type is None else self._count(node_type, store, arrays)
+        if node_type is not None and count is not None:
             self.dataset.counts[node_type] = int(count)
         if graph is not None:
             for split, other in zip(_LATER_SPLITS, self._source.later, strict=False):
@@ -158,7 +165,10 @@ class _PygReader:
             raise InvalidInputError(f"{self._origin}: two of its types would be stored under one name; rename one")
         self.dataset.order = list(typed)[: len(data.node_types)]
         for name, store in typed.items():
-            self.add_store(store, name, *((None, name) if "/" in name else (name, None)))
+            if "/" in name:
+                self.add_store(store, name, node_type=None, graph=name)
+            else:
+                self.add_store(store, name, node_type=name, graph=None)
         return self.add_store(data._global_store, "", None, None)
 
 
@@ -169,7 +179,8 @@ def _appended(work: Work, given: Dataset, origin: str) -> Dataset:
             f"{origin} has {', '.join(given.tables)}, but no ids, which `append=True` needs; give only its edges"
         )
     parts = [
-        EdgePart(name, [integers(own.pairs)], dict(own.features), are_rows=True) for name, own in given.graphs.items()
+        EdgePart(name, [integers(edges.pairs)], dict(edges.features), are_rows=True)
+        for name, edges in given.graphs.items()
     ]
     dataset = replace(given, graphs={}, counts={}, order=[])
     assemble(work, dataset, Parts(edges=parts))
@@ -181,8 +192,9 @@ def read(work: Work, source: PygArrays) -> Dataset:
         raise InvalidInputError(ONE_ARRAY)
     reading = _PygReader(work, source)
     reading.add_all(source.data)
-    if unused := sorted(reading.unused_keys):
-        raise InvalidInputError(f"{source.origin} has no array {unused[0]!r}; it has {', '.join(list(source)[:30])}")
+    if reading.unused_keys:
+        names = ", ".join(list(source)[: limits.LISTED_ARRAYS])
+        raise InvalidInputError(f"{source.origin} has no array {min(reading.unused_keys)!r}; it has {names}")
     if source.later:
         work.note(f"{source.origin} is a split of links: stored the training graph, and each part's pairs to predict")
     if work.append:

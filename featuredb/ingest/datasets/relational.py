@@ -103,7 +103,8 @@ def _with_said(work: Work, spec: Nodes) -> Nodes:
     """With the roles that `columns=` gives to its headings."""
     sheet = spec.source
     for role, given in work.columns.items():
-        if columns := sheet.present(listed(given)):
+        columns = sheet.present(listed(given))
+        if columns:
             names: Any = list(map(sheet.name, sheet.find(getattr(spec, role) or []) + columns))
             spec = replace(spec, **{role: names})
     return spec
@@ -129,23 +130,28 @@ def _proposed(work: Work, table: _KeyedTable, suggested: dict[int, _KeyedTable])
     )
 
 
+def _described_specs(work: Work, sheets: dict[str, Sheet]) -> list[Any] | None:
+    """The schema's entries, if it has one for each table."""
+    entries: dict[Any, Any] = {entry.type: entry for entry in work.described if isinstance(entry, Nodes)}
+    entries |= {entry.name: entry for entry in work.described if isinstance(entry, History | Task)}
+    if len(entries) < len(work.described) or not sheets.keys() <= entries.keys():
+        return None
+    work.described = []
+    for name in entries.keys() - sheets.keys():
+        work.note(f"left out the schema's entry for {name}, since the folder has no such table")
+    return [replace(entries[name], source=sheet) for name, sheet in sheets.items()]
+
+
 def _specs(work: Work, sheets: dict[str, Sheet]) -> list[Any] | None:
     if work.described:
-        entries: dict[Any, Any] = {entry.type: entry for entry in work.described if isinstance(entry, Nodes)}
-        entries |= {entry.name: entry for entry in work.described if isinstance(entry, History | Task)}
-        if len(entries) < len(work.described) or not sheets.keys() <= entries.keys():
-            return None
-        work.described = []
-        for name in entries.keys() - sheets.keys():
-            work.note(f"left out the schema's entry for {name}, since the folder has no such table")
-        return [replace(entries[name], source=sheet) for name, sheet in sheets.items()]
+        return _described_specs(work, sheets)
     if work.append:
         if not sheets.keys() & work.state.node_types.keys():
             return None
-        if strangers := sorted(sheets.keys() - work.state.node_types.keys()):
-            raise InvalidInputError(
-                f"the store has no nodes for {sheets[strangers[0]].origin}; describe it in a `schema=`"
-            )
+        strangers = sheets.keys() - work.state.node_types.keys()
+        if strangers:
+            origin = sheets[min(strangers)].origin
+            raise InvalidInputError(f"the store has no nodes for {origin}; describe it in a `schema=`")
         return [Nodes(sheet, type=name) for name, sheet in sheets.items()]
     tables = [_KeyedTable(name, sheet) for name, sheet in sheets.items()]
     suggested = [_suggested_links(table, tables) for table in tables]
@@ -161,9 +167,10 @@ def read(work: Work, sheets: dict[str, Sheet]) -> Dataset | None:
     specs = _specs(work, sheets) if sheets and all(sheet.has_header for sheet in sheets.values()) else None
     if specs is None:
         return None
-    for heading in (own for given in work.use("columns").values() for own in listed(given)):
-        if not any(sheet.present([heading]) for sheet in sheets.values()):
-            raise InvalidInputError(f"none of {', '.join(sheets)} has the column {heading!r}")
+    for given in work.use("columns").values():
+        for heading in listed(given):
+            if not any(sheet.present([heading]) for sheet in sheets.values()):
+                raise InvalidInputError(f"none of {', '.join(sheets)} has the column {heading!r}")
     dataset = Dataset()
     add_described(work, dataset, [_with_said(work, spec) if isinstance(spec, Nodes) else spec for spec in specs])
     return dataset

@@ -25,6 +25,7 @@ from ..base.work import Work
 from .output import edges_in_order, exported_rows, finished, manifest_of
 
 Place = Path | UrlPath
+_PAIR_BYTES = 2 * INT64.itemsize
 
 
 @contextmanager
@@ -43,10 +44,12 @@ def _write(work: Work, path: Place, rows: LazyArray) -> None:
 
 def _write_graph(work: Work, snapshot: featuredb.Snapshot, name: str, paths: list[Place]) -> LazyArray | None:
     """Returns the edges' ids, if some were removed."""
-    graph, spill = snapshot._state.graphs[name], work.spill()
+    edges_path, counts_path, *id_paths = paths
+    graph = snapshot._state.graphs[name]
+    spill = work.spill()
     count = graph.num_edges
     destinations = work.spill()  # they follow all sources, and an upload cannot seek
-    with _npy(paths[0], (2, count), INT64) as file, work.bar(name, 16 * count) as bar:
+    with _npy(edges_path, (2, count), INT64) as file, work.bar(name, _PAIR_BYTES * count) as bar:
         for e_id, pairs in edges_in_order(work, snapshot, name):
             if graph.removed_ids:
                 spill.append(e_id)
@@ -54,8 +57,8 @@ def _write_graph(work: Work, snapshot: featuredb.Snapshot, name: str, paths: lis
             destinations.append(np.ascontiguousarray(pairs[:, 1]))
         for chunk in destinations.rows(name, INT64).read():
             bar.update(file.write(chunk.data))
-    _write(work, paths[1], in_memory(np.array([graph.num_src, graph.num_dst], INT64), name))
-    for path in paths[2:]:
+    _write(work, counts_path, in_memory(np.array([graph.num_src, graph.num_dst], INT64), name))
+    for path in id_paths:
         _write(work, path, spill.rows(name, INT64))
     return spill.rows(name, INT64) if graph.removed_ids else None
 
@@ -64,8 +67,10 @@ def _paths(state: State, lists: Iterable[str], folder: Place, replace: bool) -> 
     leaves = {name: [name] for name in [*sorted(state.tables), *lists]}
     for name, graph in sorted(state.graphs.items()):
         leaves[name] = [f"{name}/edge_index", f"{name}/num_nodes"]
-        leaves[name] += [f"{name}/e_id"] if graph.removed_ids and f"{name}/e_id" not in state.tables else []
-    files, seen = {name: [folder / file_of_name(leaf) for leaf in own] for name, own in leaves.items()}, set()
+        if graph.removed_ids and f"{name}/e_id" not in state.tables:
+            leaves[name].append(f"{name}/e_id")
+    files = {name: [folder / file_of_name(leaf) for leaf in leaves[name]] for name in leaves}
+    seen = set()
     for path in (path for group in files.values() for path in group):
         if str(path) in seen:
             raise InvalidInputError(f"a table and a graph would both write {path}; export them to different folders")
@@ -106,11 +111,13 @@ def write_folder(
     work: Work, snapshot: featuredb.Snapshot, folder: Place, names: list[str], whole: State
 ) -> list[Place]:
     """`whole` is the commit of which the snapshot has only `names`."""
-    state, manifest = snapshot._state, manifest_of(work, whole, names)
-    erased = {table_name(own, ERASED): own for own in manifest.node_types if whole.node_types[own].erased_count}
+    state = snapshot._state
+    manifest = manifest_of(work, whole, names)
+    erased = {table_name(name, ERASED): name for name in manifest.node_types if whole.node_types[name].erased_count}
     files = _paths(state, erased, folder, work.replace)
     if isinstance(folder, Path):
-        sizes = [*(table.nbytes for table in state.tables.values()), *(16 * g.num_edges for g in state.graphs.values())]
+        sizes = [table.nbytes for table in state.tables.values()]
+        sizes += [_PAIR_BYTES * graph.num_edges for graph in state.graphs.values()]
         old = [path for group in files.values() for path in group if isinstance(path, Path) and path.exists()]
         work.need_disk(max(sum(sizes) - sum(path.stat().st_size for path in old), *sizes, 0), "the export")
     with _marked_unfinished(folder / UNFINISHED_FILE, names):

@@ -59,10 +59,13 @@ def export_data(
     source = db if isinstance(db, featuredb.Database | featuredb.Snapshot) else featuredb.open(fs.local_path(db))
     if isinstance(source, featuredb.Database) and (is_parquet or names is None):
         source = source.snapshot()
-    wanted = [*source.tables(), *source.graphs()] if names is None else [names] if isinstance(names, str) else [*names]
+    if isinstance(names, str):
+        names = [names]
+    wanted = [*source.tables(), *source.graphs()] if names is None else list(names)
     store = source._store
     whole, part = source._with_state(lambda state: (state, featuredb.Snapshot(store, state.only(wanted))))
-    if missing := [name for name in wanted if name not in part]:
+    missing = [name for name in wanted if name not in part]
+    if missing:
         raise NotFoundError(f"{store.root} has no table or graph named {missing[0]!r}")
 
     if isinstance(path, Path):
@@ -77,4 +80,4 @@ def export_data(
         assert isinstance(source, featuredb.Snapshot)
         write_parquet(work, source, path, None if names is None else wanted)
     written = [path] if is_parquet else write_folder(work, part, path, wanted, whole)
-    return [own if isinstance(own, Path) else str(own) for own in written]
+    return [file if isinstance(file, Path) else str(file) for file in written]

@@ -56,7 +56,8 @@ def exported_rows(snapshot: featuredb.Snapshot, name: str, ids: LazyArray | None
 
 def edges_in_order(work: Work, snapshot: featuredb.Snapshot, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Blocks of (e_id, pairs) by rising e_id, without the removed edges. A hub is read a chunk at a time too."""
-    graph, first = snapshot._state.graphs[name], 0
+    graph = snapshot._state.graphs[name]
+    first = 0
     chunks = levels.live_edges(snapshot._store.data, graph)
     scanned = ((chunk.e_id, np.stack([chunk.src, chunk.dst], axis=1)) for chunk in chunks)
     for pairs in place(work, scanned, constant(-1, (graph.num_edge_ids, 2), INT64)):
@@ -81,14 +82,14 @@ def manifest_of(work: Work, state: State, names: Iterable[str]) -> Manifest:
     is_whole = names == {*state.tables, *state.graphs}
     indexed = {name: indexes.named_by(graph.index) if graph.index else ("", "") for name, graph in part.graphs.items()}
     return Manifest(
-        {
+        node_types={
             name: NodeTypeRecord(record.rank, record.count, id_kind=record.id_kind, provenance=record.provenance)
             for name, record in state.node_types.items()
             if name in types or is_whole
         },
-        {name: table.meaning for name, table in part.tables.items()},
-        {name: graph.meaning for name, graph in part.graphs.items()},
-        {name: state.lineage_of(name) or 0 for name in sorted(names)},
-        {name: _storage(work.db._store.data, table) for name, table in part.tables.items()},
-        {name: tuple(table or "" for table in tables) for name, tables in indexed.items()},
+        tables={name: table.meaning for name, table in part.tables.items()},
+        graphs={name: graph.meaning for name, graph in part.graphs.items()},
+        lineages={name: state.lineage_of(name) or 0 for name in sorted(names)},
+        storage={name: _storage(work.db._store.data, table) for name, table in part.tables.items()},
+        indexes={name: tuple(table or "" for table in tables) for name, tables in indexed.items()},
     )

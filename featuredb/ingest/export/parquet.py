@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,7 @@ from ...storage.meanings import CATEGORIES, EDGE, ID_MAP, ITEM, NODE, SUBSETS, T
 from ...storage.names import CLASS_NAMES, RELATION_NAMES, leaf_of, prefix_of, table_name, vocabulary_of
 from ...storage.records import NodeTypeRecord
 from ...storage.state import State
-from ..assemble.dataset import own_ends
+from ..assemble.dataset import private_ends
 from ..assemble.idtables import ids_or_nulls
 from ..base.bitmap import Bitmap
 from ..base.lazy import CHUNK_BYTES, CHUNK_ROWS, FLOAT32, INT64, converted, in_memory
@@ -52,7 +53,9 @@ class _Export:
     """The columns of one file, a few rows at a time. `manifest` is complete once the first have been made."""
 
     def __init__(self, work: Work, snapshot: featuredb.Snapshot, names: list[str]) -> None:
-        self.work, self.snapshot, self.state = work, snapshot, snapshot._state
+        self.work = work
+        self.snapshot = snapshot
+        self.state = snapshot._state
         self.tables = {name: self.state.tables[name] for name in names if name in self.state.tables}
         row_bytes = sum(table.nbytes // max(1, table.rows) for table in self.tables.values())
         self.step = max(1, min(CHUNK_ROWS, 4 * CHUNK_BYTES // max(1, row_bytes)))
@@ -60,7 +63,8 @@ class _Export:
 
     def _add_values(self, columns: Columns, name: str, rows: np.ndarray) -> None:
         """A table's rows, which ascend; and beside classes and relations, their names."""
-        meaning, leaf = self.tables[name].meaning, schema.attribute_of(name, self.tables[name])
+        meaning = self.tables[name].meaning
+        leaf = schema.attribute_of(name, self.tables[name])
         if leaf in columns:
             raise InvalidInputError(f"{name} would take the place of the column {leaf}; export it to a folder")
         values = exported_rows(self.snapshot, name, in_memory(rows[rows < self.tables[name].rows], name)).load()
@@ -70,7 +74,8 @@ class _Export:
             self.manifest.columns[leaf] = name
             columns[leaf] = _column(values)
         for heading in meaning.headings if meaning.role == CATEGORIES else ():
-            if (vocabulary := vocabulary_of(meaning.owner, heading)) in self.snapshot:
+            vocabulary = vocabulary_of(meaning.owner, heading)
+            if vocabulary in self.snapshot:
                 self._names_in(vocabulary)
         labelled = prefix_of(meaning.owner) if meaning.per == ITEM else meaning.owner  # a task's splits share names
         names = {"y": table_name(labelled, CLASS_NAMES), "edge_type": RELATION_NAMES}.get(leaf, "")
@@ -98,11 +103,16 @@ class _Export:
 
     def nodes(self, node_type: str) -> Iterator[Columns]:
         """Without the erased ones. A split becomes a mask."""
-        meanings = {name: table.meaning for name, table in self.tables.items()}
-        names = [name for name, own in meanings.items() if own.per == NODE and own.role != ID_MAP and not own.axis]
+        names = []
+        splits = {}
+        for name, table in self.tables.items():
+            meaning = table.meaning
+            if meaning.per == NODE and meaning.role != ID_MAP and not meaning.axis:
+                names.append(name)
+            if meaning.ids_of and meaning.role in SUBSETS:
+                splits[meaning.role] = name
         known = IdMap(self.snapshot, node_type)
         self._check_rows(names, len(known), "nodes")
-        splits = {own.role: name for name, own in meanings.items() if own.ids_of and own.role in SUBSETS}
         masks = {role: self._members(splits[role], len(known)) for role in SUBSETS if role in splits}
         self.manifest.rosters[node_type] = Roster(known._mapped, tuple(known._erased.tolist()), tuple(masks))
         for start in range(0, max(1, len(known)), self.step):
@@ -116,7 +126,7 @@ class _Export:
     def seeds(self, name: str) -> Iterator[Columns]:
         """Of one split of a task, in its order."""
         listed = self.snapshot[name]
-        items = [own for own in self.tables if own != name]
+        items = [table for table in self.tables if table != name]
         self._check_rows(items, len(listed), "seeds")
         known = IdMap(self.snapshot, self.tables[name].meaning.ids_of[0])
         for start in range(0, max(1, len(listed)), self.step):
@@ -128,14 +138,15 @@ class _Export:
 
     def edges(self, name: str) -> Iterator[Columns]:
         """By `e_id`, without the removed ones. Where some nodes have no id, the ends' rows stand beside their ids."""
-        graph, none = self.state.graphs[name], np.empty((0, 2), INT64)
+        graph = self.state.graphs[name]
         self._check_rows(list(self.tables), graph.num_edge_ids, "edges")
         maps = [IdMap(self.snapshot, node_type) for node_type in graph.meaning.ends]
         if not maps:  # its ends are of no known type, so each has a count of its own
-            sizes = zip(own_ends(name, graph.bipartite), (graph.num_src, graph.num_dst), strict=True)
+            sizes = zip(private_ends(name, graph.bipartite), (graph.num_src, graph.num_dst), strict=True)
             self.manifest.node_types.update({end: NodeTypeRecord(0, count) for end, count in sizes})
         needs_rows = any(known._live + len(known._erased) < len(known) for known in maps)
-        for e_id, pairs in edges_in_order(self.work, self.snapshot, name) if graph.num_edges else [(none[:, 0], none)]:
+        no_edges = [(np.empty(0, INT64), np.empty((0, 2), INT64))]  # which still give the file its columns
+        for e_id, pairs in edges_in_order(self.work, self.snapshot, name) if graph.num_edges else no_edges:
             for start in range(0, max(1, len(e_id)), self.step):
                 ends = np.ascontiguousarray(pairs[start : start + self.step].T)
                 ids = map(ids_or_nulls, maps, ends) if maps else map(pa.array, ends)
@@ -147,36 +158,47 @@ class _Export:
                 yield columns
 
 
-def _owner(state: State, name: str) -> tuple[str, str] | None:
-    """NODE, EDGE or ITEM, and the node type, graph or list of seeds whose file would hold it."""
+class _Subject(NamedTuple):
+    """What one file is about."""
+
+    per: str  # NODE, EDGE or ITEM
+    owner: str  # the node type, graph or list of seeds
+
+
+def _subject(state: State, name: str) -> _Subject | None:
+    """Of the file that would hold it."""
     if name in state.graphs:
-        return EDGE, name
+        return _Subject(EDGE, name)
     meaning = state.tables[name].meaning
     if meaning.per in (NODE, EDGE):
-        return meaning.per, meaning.owner
+        return _Subject(meaning.per, meaning.owner)
     listed = meaning.owner if meaning.per == ITEM else name
     if state.tables[listed].meaning.role == TASK:
-        return ITEM, listed
+        return _Subject(ITEM, listed)
     is_of_type = meaning.role and meaning.owner in state.node_types and name != RELATION_NAMES
-    return (NODE, meaning.owner) if is_of_type else None
+    return _Subject(NODE, meaning.owner) if is_of_type else None
 
 
 def write_parquet(work: Work, snapshot: featuredb.Snapshot, path: Path | UrlPath, names: list[str] | None) -> None:
     """No names mean all tables of the one node type, and a graph's or a split's name alone all of its tables too."""
     state = snapshot._state
-    for name in names or ():
-        if _owner(state, name) is None:
+    if names is None:
+        known = {name: _subject(state, name) for name in snapshot.tables()}
+        names = [name for name, subject in known.items() if subject and subject.per == NODE]
+    subjects = set()
+    for name in names:
+        subject = _subject(state, name)
+        if subject is None:
             raise InvalidInputError(
                 f"{name} is not known to have a row for each node or edge; export it to a folder, or "
                 f"{schema.how_to_declare(name)}"
             )
-    if names is None:
-        names = [name for name in snapshot.tables() if (_owner(state, name) or [""])[0] == NODE]
-    owners = sorted({_owner(state, name) or ("", "") for name in names}, key=lambda own: own[1])
-    if len(owners) != 1:
-        found = ", ".join(owner or "the untyped nodes" for _, owner in owners) or "none"
+        subjects.add(subject)
+    if len(subjects) != 1:
+        owners = sorted(subject.owner for subject in subjects)
+        found = ", ".join(owner or "the untyped nodes" for owner in owners) or "none"
         raise InvalidInputError(f"a Parquet file holds one type of node or one graph, not {found}; name its tables")
-    ((per, owner),) = owners
+    per, owner = subjects.pop()
     if per != NODE:
         names = [owner, *(sorted(schema.tables_per(state, per, owner)) if names == [owner] else names)]
     export = _Export(work, snapshot, names)

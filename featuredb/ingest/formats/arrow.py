@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,8 @@ from .kinds import Kind, column_kind
 from .sheet import Sheet, Slab, by_column
 
 _SAMPLE_ROWS = 2000
+_LEAST_BATCH_ROWS = 16  # the first batch has so many, and shows how large a row is
+_BUFFER_BYTES = 1 << 16
 _LEAST_SCAN_ROWS = 8192  # a dataset's scan that is given up reads on, which takes minutes in tiny batches
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 _UUID_DASHES = [8, 12, 16, 20]  # after so many digits
@@ -51,7 +53,9 @@ def _kind(datatype: pa.DataType) -> Kind:
         return "int"
     if pa.types.is_timestamp(datatype) or pa.types.is_date(datatype):
         return "time"
-    return "empty" if pa.types.is_null(datatype) else "float" if pa.types.is_floating(datatype) else "text"
+    if pa.types.is_null(datatype):
+        return "empty"
+    return "float" if pa.types.is_floating(datatype) else "text"
 
 
 def _uuid_texts(cells: pa.Array) -> pa.Array:
@@ -96,22 +100,43 @@ def _plain(cells: pa.Array) -> pa.Array:
     return cells.cast(pa.string()) if is_text else cells
 
 
+def _batch_bytes(batch: dict[int, pa.Array]) -> int:
+    return sum(cells.nbytes for cells in batch.values())
+
+
+def _batch_rows(batches: Batches, columns: Sequence[int]) -> int:
+    """How many rows make a chunk."""
+    first = next(batches(_LEAST_BATCH_ROWS, columns), None)
+    if not first:
+        return 1
+    byte_count = _batch_bytes(first) + sum(map(_dense_bytes, first.values()))
+    return max(_LEAST_BATCH_ROWS, CHUNK_BYTES * len(first[0]) // max(1, byte_count))
+
+
+class _EvenIndex(NamedTuple):
+    """pandas saves an index of evenly spaced numbers as its bounds alone. The sheet makes it its last column."""
+
+    start: int
+    step: int
+
+
 class ArrowSheet(Sheet):
     def __init__(self, work: Work, origin: str, schema: pa.Schema, batches: Batches) -> None:
-        self.types, self.batches, self._range = list(schema.types), batches, None
-        every = range(len(self.types))
-        self.step = 1
-        if first := next(batches(16, every), None):
-            sizes = [cells.nbytes + _dense_bytes(cells) for cells in first.values()]
-            self.step = max(16, CHUNK_BYTES * len(first[0]) // max(1, sum(sizes)))
-        self._top = next(batches(min(self.step, _SAMPLE_ROWS), every), None)
-        headings, index = list(schema.names), (schema.pandas_metadata or {}).get("index_columns", [])
-        if len(index) == 1 and isinstance(spec := index[0], dict):  # pandas keeps an even index as its bounds alone
-            if spec["name"] is not None or (spec["start"], spec["step"]) != (0, 1):
-                self._range = spec["start"], spec["step"]
-                headings.append(str(spec["name"] or ""))
+        self.types = list(schema.types)
+        self.batches = batches
+        columns = range(len(self.types))
+        self.step = _batch_rows(batches, columns)
+        self._top = next(batches(min(self.step, _SAMPLE_ROWS), columns), None)
+        self._even_index = None
+        headings = list(schema.names)
+        index = (schema.pandas_metadata or {}).get("index_columns", [])
+        if len(index) == 1 and isinstance(index[0], dict):
+            bounds = index[0]
+            if bounds["name"] is not None or (bounds["start"], bounds["step"]) != (0, 1):
+                self._even_index = _EvenIndex(bounds["start"], bounds["step"])
+                headings.append(str(bounds["name"] or ""))
                 self.types.append(pa.int64())
-            index = headings[-1:] if self._range else []
+            index = headings[-1:] if self._even_index else []
         super().__init__(work, origin, headings, list(map(_kind, self.types)))
         self.declared.index_columns = [headings.index(name) for name in index if name in headings]
         self.declared.export = (schema.metadata or {}).get(EXPORT_KEY)
@@ -119,12 +144,13 @@ class ArrowSheet(Sheet):
             is_decimal = pa.types.is_decimal(self.types[column])
             if kind == "text" or is_decimal:
                 seen = column_kind(self.sample(column))
-                self.kinds[column] = seen if seen in (("int",) if is_decimal else ("list", "time")) else kind
+                if seen in (("int",) if is_decimal else ("list", "time")):
+                    self.kinds[column] = seen
 
     def _cells(self, batch: dict[int, pa.Array], column: int, start: int) -> pa.Array:
-        if self._range and column not in batch:
+        if self._even_index and column not in batch:
             count = len(next(iter(batch.values())))
-            return pa.array(self._range[0] + self._range[1] * np.arange(start, start + count))
+            return pa.array(self._even_index.start + self._even_index.step * np.arange(start, start + count))
         with blaming(f"{self.origin}: cannot read {self.title(column)}", (pa.ArrowInvalid,)):
             return _plain(batch[column])
 
@@ -143,9 +169,9 @@ class ArrowSheet(Sheet):
 
     def slabs(self, wanted: Sequence[int]) -> Iterator[tuple[int, Slab]]:
         start = 0
-        stored = [column for column in wanted if not self._range or column < len(self.types) - 1] or [0]
+        stored = [column for column in wanted if not self._even_index or column < len(self.types) - 1] or [0]
         batches = self.batches(self.step, stored)
-        for batch in self.work.tracked(batches, self.origin, None, lambda own: sum(c.nbytes for c in own.values())):
+        for batch in self.work.tracked(batches, self.origin, None, _batch_bytes):
             count = len(batch[stored[0]])
             yield count, partial(by_column, {column: self._cells(batch, column, start) for column in wanted})
             start += count
@@ -157,7 +183,7 @@ def read_parquet(file: File) -> Sheet:
         with damaged(file.origin, pa.ArrowException, OSError), file.seekable() as stream:
             yield pq.ParquetFile(
                 stream,
-                buffer_size=1 << 16,
+                buffer_size=_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
                 coerce_int96_timestamp_unit="us",  # nanoseconds would overflow in the year 2262
@@ -184,7 +210,7 @@ def _read_dataset(work: Work, dataset: Any, origin: str) -> Sheet:
     options: dict[str, Any] = {"use_threads": False, "batch_readahead": 1, "fragment_readahead": 1}
     if isinstance(getattr(dataset, "format", None), pyarrow.dataset.ParquetFileFormat):
         options["fragment_scan_options"] = pyarrow.dataset.ParquetFragmentScanOptions(
-            use_buffered_stream=True, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+            use_buffered_stream=True, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
 
     def batches(step: int, wanted: Sequence[int]) -> Iterator[dict[int, pa.Array]]:

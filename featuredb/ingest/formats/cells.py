@@ -26,6 +26,9 @@ _NULL_WORDS = ("NULL", "null", "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "None"
 _NO_NUMBER = "which is not a number; mend it, or pass SKIP"
 _STRAY_BYTE = f"with a byte that is not text; {ENCODING_CURE}"
 _NULL_DOUBT = "which may mean no value; if it is a name, pass `null_words=False`"
+_SHOWN_CHARS = 60  # of a cell, in a message
+_TRIAL_CELLS = 16
+_KEPT_DIGITS = 6  # spreadsheets and %g cut long numbers to so many
 
 
 class Unfit(Exception):
@@ -54,7 +57,7 @@ class Cells:
         value = (value.cast(pa.string()) if pa.types.is_temporal(value.type) else value)[0].as_py()
         shown = "nothing" if value in (None, "") else repr(value)
         shown = shown.replace(repr(STRAY)[1:-1], "?")
-        shown = shown if len(shown) <= 60 else f"{shown[:57]}..."
+        shown = shown if len(shown) <= _SHOWN_CHARS else f"{shown[: _SHOWN_CHARS - 3]}..."
         return f"{self.sheet.where(self.start + row)}: column {column + 1}{name} holds {shown}"
 
     def refuse(self, index: int, cause: str) -> NoReturn:
@@ -66,7 +69,8 @@ class Cells:
         raise error(f"{self._describe(index)}, {cause.replace('SKIP', skip)}")
 
     def _require(self, good: pa.Array, cause: str) -> None:
-        if (index := pc.index(good.fill_null(False), False).as_py()) >= 0:
+        index = pc.index(good.fill_null(False), False).as_py()
+        if index >= 0:
             self.refuse(index, cause)
 
     def _forbid(self, bad: pa.Array, cause: str) -> None:
@@ -76,7 +80,8 @@ class Cells:
         """Arrow does not say which value it could not convert, so find that by halving."""
         with contextlib.suppress(*_FAILED):
             return change(values)
-        low, high = 0, len(values)
+        low = 0
+        high = len(values)
         while high - low > 1:
             middle = (low + high) // 2
             try:
@@ -89,7 +94,7 @@ class Cells:
     def _plainly(self, to: pa.DataType) -> pa.Array | None:
         """The cells as they are, if they need no cleaning. A cast that fails is slow, so a few go first."""
         with contextlib.suppress(*_FAILED):
-            self.values[:16].cast(to)
+            self.values[:_TRIAL_CELLS].cast(to)
             return self.values.cast(to)
         return None
 
@@ -107,15 +112,16 @@ class Cells:
     def _trimmed(self) -> pa.Array:
         return pc.utf8_trim_whitespace(self._texts())
 
-    def _given(self, but: str = "\0") -> pa.Array:
-        """Trimmed, with null for the words that mean no value."""
+    def _given(self, but: str | None = None) -> pa.Array:
+        """Trimmed, with null for the words that mean no value, `but` for that one."""
         texts = self._trimmed()
         missing = pa.array([word for word in MISSING if word != but])
         return pc.if_else(pc.is_in(pc.utf8_lower(texts), missing), None, texts)
 
     def _checked(self, texts: pa.Array) -> pa.Array:
         bounds, data = laid_out(texts)
-        if (lengths := np.diff(bounds)).max() > limits.ID_BYTES:
+        lengths = np.diff(bounds)
+        if lengths.max() > limits.ID_BYTES:
             self.refuse(int(lengths.argmax()), f"which is over the limit of {limits.ID_BYTES:,} bytes")
         if data.min(initial=255) <= ord(BREAK):
             self._forbid(pc.match_substring_regex(texts, rf"[{BREAK}\n\x00]"), "which spans lines or has a NUL")
@@ -140,10 +146,11 @@ class Cells:
 
     def classes(self) -> pa.Array:
         """Names, with the empty text for none. `none` is a usual class, and among codes such as EU, so is NA."""
-        null_words, texts = self.sheet.work.use("null_words"), self._trimmed()
+        null_words = self.sheet.work.use("null_words")
+        texts = self._trimmed()
         if null_words is False:
             return self._checked(pc.if_else(pc.equal(texts, SQL_NULL), "", texts))
-        names = self._given(but="\0" if null_words else "none").fill_null("")
+        names = self._given(but=None if null_words else "none").fill_null("")
         if null_words is None and pc.any(pc.match_substring_regex(pc.unique(names), "^[A-Z]{2}$")).as_py():
             self._forbid(pc.equal(texts, "NA"), f"{_NULL_DOUBT}, or else `null_words=True`")
         self._remark(np.asarray(pc.not_equal(names, texts)), "read as none")
@@ -187,30 +194,37 @@ class Cells:
         if ids.null_count:
             self._require(ids.is_valid(), "where an id is expected")
         if self._is_text:
-            if (plain := self._plainly(pa.int64())) is not None:
+            plain = self._plainly(pa.int64())
+            if plain is not None:
                 bounds, data = laid_out(ids)
                 if refuse_zeros and ((data[bounds[:-1]] == ord("0")) & (np.diff(bounds) > 1)).any():
                     raise Unfit
                 return plain.to_numpy()
-            ids = self._given()
-            self._require(ids.is_valid(), "where an id is expected")
-            if refuse_zeros and pc.any(pc.match_substring_regex(ids, r"^0\d+$")).as_py():
-                raise Unfit
-            # Three zeros after a comma, or after a point where commas are decimal, may mark thousands.
-            zeros = r"[.,](0{0,2}|0{4,})" if self.sheet.decimal_mark == "," else r"(\.0*|,0{1,2})"
-            ids = pc.replace_substring_regex(ids, rf"^\+?(-?\d+){zeros}$", r"\1")
-            if pc.any(pc.match_substring_regex(ids, r"^[-+\d.,]+[eE][-+]?\d+$")).as_py():
-                ids = pa.array(self.floats(optional=False))
-                # Spreadsheets and %g cut long ids to six digits: 1.23457E+11. R writes 1e+06 only where that is exact.
-                digits = pc.utf8_length(pc.replace_substring_regex(self.values, r"[eE].*|\D", "")).to_numpy()
-                is_from_r = np.asarray(pc.match_substring(self.values, "e+")) & (digits < 6)
-                complete = np.abs(ids.to_numpy()) < np.maximum(10.0 ** np.minimum(digits, 20), 1e6)
-                self._require(pa.array(complete | is_from_r), "an id that has lost digits")
+            ids = self._cleaned_ids(refuse_zeros)
         if pa.types.is_floating(ids.type):
             exact = np.abs(ids.to_numpy()) < 2.0 ** (np.finfo(ids.to_numpy().dtype).nmant + 1)
             self._require(pa.array(exact), "which a float cannot hold exactly")
         cause = "not a whole number of up to 64 bits; if the ids are names, pass `text_ids=True`"
         return self._changed(ids, lambda v: v.cast(pa.int64()), cause).to_numpy()
+
+    def _cleaned_ids(self, refuse_zeros: bool) -> pa.Array:
+        """Text such as +7, 7.0 or 7e3, as digits or floats."""
+        ids = self._given()
+        self._require(ids.is_valid(), "where an id is expected")
+        if refuse_zeros and pc.any(pc.match_substring_regex(ids, r"^0\d+$")).as_py():
+            raise Unfit
+        # Three zeros after a comma, or after a point where commas are decimal, may mark thousands.
+        zeros = r"[.,](0{0,2}|0{4,})" if self.sheet.decimal_mark == "," else r"(\.0*|,0{1,2})"
+        ids = pc.replace_substring_regex(ids, rf"^\+?(-?\d+){zeros}$", r"\1")
+        if not pc.any(pc.match_substring_regex(ids, r"^[-+\d.,]+[eE][-+]?\d+$")).as_py():
+            return ids
+        ids = pa.array(self.floats(optional=False))
+        # 1.23457E+11 has been cut. R writes 1e+06 only where that is exact.
+        digits = pc.utf8_length(pc.replace_substring_regex(self.values, r"[eE].*|\D", "")).to_numpy()
+        is_from_r = np.asarray(pc.match_substring(self.values, "e+")) & (digits < _KEPT_DIGITS)
+        complete = np.abs(ids.to_numpy()) < np.maximum(10.0 ** np.minimum(digits, 20), 10.0**_KEPT_DIGITS)
+        self._require(pa.array(complete | is_from_r), "an id that has lost digits")
+        return ids
 
     def numbers(self, optional: bool) -> np.ndarray:
         """int64 where these cells are all dates or written as whole numbers, so that none is rounded; else floats."""
@@ -228,21 +242,25 @@ class Cells:
         return self.floats(optional)
 
     def floats(self, optional: bool) -> np.ndarray:
-        values, sheet = self.values, self.sheet
-        if self._is_text:
-            sheet.decimal_mark = sheet.decimal_mark or self._decimal_mark()
-            has_commas = sheet.decimal_mark == "," and self.repeat == 1
-            if has_commas or (values := self._plainly(pa.float64())) is None:
-                values = pc.utf8_lower(self._given(but="nan"))
-                if has_commas:
-                    self._forbid(pc.match_substring(values, "."), "but other numbers in this file have decimal commas")
-                    values = pc.replace_substring(values, ",", ".")
-                values = pc.if_else(pc.equal(values, "true"), "1", pc.if_else(pc.equal(values, "false"), "0", values))
+        values = self._cleaned_numbers() if self._is_text else self.values
         if values.null_count and not optional:
             self._require(values.is_valid(), "where a number is expected; write 0 or nan, or pass SKIP")
         if not pa.types.is_floating(values.type):
             values = self._changed(values, lambda v: v.cast(pa.float64(), safe=False), _NO_NUMBER)
         return values.to_numpy(zero_copy_only=False)
+
+    def _cleaned_numbers(self) -> pa.Array:
+        """Of text: float64, or else text that has points for decimal commas, and digits for true and false."""
+        self.sheet.decimal_mark = self.sheet.decimal_mark or self._decimal_mark()
+        has_commas = self.sheet.decimal_mark == "," and self.repeat == 1
+        plain = None if has_commas else self._plainly(pa.float64())
+        if plain is not None:
+            return plain
+        texts = pc.utf8_lower(self._given(but="nan"))
+        if has_commas:
+            self._forbid(pc.match_substring(texts, "."), "but other numbers in this file have decimal commas")
+            texts = pc.replace_substring(texts, ",", ".")
+        return pc.if_else(pc.equal(texts, "true"), "1", pc.if_else(pc.equal(texts, "false"), "0", texts))
 
     def _decimal_mark(self) -> str | None:
         data = laid_out(self.values)[1]
@@ -299,9 +317,11 @@ class Cells:
     def _times(self, optional: bool) -> np.ndarray:
         """Microseconds since 1970. Gaps make them floats."""
         if self._is_text:
-            texts, spelling = self._given(), self.sheet.date_spelling(self.columns[0])
+            texts = self._given()
+            spelling = self.sheet.date_spelling(self.columns[0])
             cause = f"which is not a date in the form {spelling}; `date_format=` names another"
-            cause += ". Of zones, only UTC has a name; write the others as in +02:00, for %z" * ("%Z" in spelling)
+            if "%Z" in spelling:
+                cause += ". Of zones, only UTC has a name; write the others as in +02:00, for %z"
             times = self._changed(texts, lambda v: dates.parse(v, spelling), cause)
             finer = np.asarray(pc.match_substring_regex(texts, r"\.\d{6}0*[1-9]").fill_null(False))
         elif not pa.types.is_temporal(self.values.type) and not pa.types.is_null(self.values.type):

@@ -30,7 +30,8 @@ def parse(texts: pa.Array, spelling: str) -> pa.Array:
     if spelling == ISO:
         return _iso(texts)
     if "%Z" in spelling:  # strptime reads any name of a zone, and ignores it
-        texts, spelling = pc.replace_substring(texts, "GMT", "UTC"), spelling.replace("%Z", "UTC")
+        texts = pc.replace_substring(texts, "GMT", "UTC")
+        spelling = spelling.replace("%Z", "UTC")
     times = pa.nulls(len(texts), pa.timestamp("us"))
     for clock in [""] if re.search("%[HIT]", spelling) else _CLOCKS:
         if times.null_count > texts.null_count:
@@ -48,7 +49,8 @@ def parse(texts: pa.Array, spelling: str) -> pa.Array:
 
 def spellings(cells: list[str]) -> list[str]:
     """Those that read all of these cells."""
-    texts, found = pa.array(cells, pa.string()), []
+    texts = pa.array(cells, pa.string())
+    found = []
     for spelling in (ISO, *_DAYS):
         with contextlib.suppress(pa.ArrowInvalid):
             parse(texts, spelling)

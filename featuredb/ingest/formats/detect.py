@@ -9,6 +9,7 @@ from typing import Any
 
 from ...errors import InvalidInputError
 from ...storage.npy import MAGIC
+from ..base import limits
 from ..base.lazy import LazyArray
 from ..base.urlpath import place_of
 from ..base.words import role_of
@@ -26,6 +27,10 @@ from .sparse import Sparse, gather_sparse
 from .text import TextSheet
 
 Item = LazyArray | Sparse | Sheet
+
+_MAGIC_BYTES = 512  # a tar's mark lies furthest in
+_HEAD_CHARS = 1 << 16  # of a text, which may begin with spaces or comments
+_FOREIGN_CHARS = 4096  # in which another format shows itself
 
 # How each format begins.
 _READERS: dict[bytes, Callable[[File], Mapping[str, Item] | Folder]] = {
@@ -51,13 +56,24 @@ _FOREIGN = [
 
 
 def _open_text(file: File, header: bool | None) -> Sheet:
-    head = next(blocks(file), (0, ""))[1][: 1 << 16].lstrip()
+    _, first_block = next(blocks(file), (0, ""))
+    head = first_block[:_HEAD_CHARS].lstrip()
     for pattern, name, cure in _FOREIGN:
-        if re.match(pattern, head[:4096], re.IGNORECASE | re.DOTALL):
+        if re.match(pattern, head[:_FOREIGN_CHARS], re.IGNORECASE | re.DOTALL):
             raise InvalidInputError(f"{file.origin} is {name}, which is not read here; {cure}")
     if re.search(r"(?i)\.adjlist(\.\w+)?$", file.origin):
         raise InvalidInputError(f"{file.origin} is an adjacency list; {_VIA_NETWORKX.format('adjlist')}")
     return read_dictionaries(file) if has_dictionaries(head) else TextSheet(file, header=header)
+
+
+def _open_zipped(file: File) -> Mapping[str, Item] | Folder:
+    archive = open_zip(file)
+    if archive.match(r"[^/]+/data\.pkl"):
+        return read_pt(file)
+    if "[Content_Types].xml" in archive or "mimetype" in archive:
+        raise InvalidInputError(f"{file.origin} is a spreadsheet or document; save it as CSV")
+    is_npz = len(archive.match(r"[^/]+\.npy")) == len(archive.files) and not file.origin.endswith(".zip")
+    return gather_sparse(read_npz(archive)) if is_npz or file.origin.endswith(".npz") else archive
 
 
 def open_file(file: File, header: bool | None = None) -> Mapping[str, Item] | Folder:
@@ -66,17 +82,11 @@ def open_file(file: File, header: bool | None = None) -> Mapping[str, Item] | Fo
     is_declared_raw = work.dim is not None and work.dtype is not None
     if not (is_declared_raw and file.origin.lower().endswith((".bin", ".raw"))):
         file = file.decompressed()
-    head = file.head(512)
+    head = file.head(_MAGIC_BYTES)
     if not head:
         raise InvalidInputError(f"{file.origin} is empty")
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        archive = open_zip(file)
-        if archive.match(r"[^/]+/data\.pkl"):
-            return read_pt(file)
-        if "[Content_Types].xml" in archive or "mimetype" in archive:
-            raise InvalidInputError(f"{file.origin} is a spreadsheet or document; save it as CSV")
-        is_npz = len(archive.match(r"[^/]+\.npy")) == len(archive.files) and not file.origin.endswith(".zip")
-        return gather_sparse(read_npz(archive)) if is_npz or file.origin.endswith(".npz") else archive
+        return _open_zipped(file)
     for mark, read in _READERS.items():
         if re.match(mark, head, re.DOTALL):
             return read(file)
@@ -97,7 +107,8 @@ def open_file(file: File, header: bool | None = None) -> Mapping[str, Item] | Fo
 
 def open_table(file: File, header: bool | None = None) -> Sheet:
     content = open_file(file, header)
-    if isinstance(content, Folder) or not isinstance(sheet := content.get(""), Sheet):
+    sheet = None if isinstance(content, Folder) else content.get("")
+    if not isinstance(sheet, Sheet):
         raise InvalidInputError(f"{file.origin} is not a table")
     return sheet
 
@@ -118,10 +129,12 @@ def open_one(work: Work, value: Any, role: str) -> Item:
                 return read_parts(work, content, open_table)
             content = open_file(next(iter(content.files.values())))
     else:
-        origin, content = role, flatten(work, value, role)
+        origin = role
+        content = flatten(work, value, role)
     if isinstance(content, Folder) or not content:
         raise InvalidInputError(f"{origin} does not hold one array to use as {role}")
     keys = list(content) if len(content) == 1 else [key for key in content if role_of(key) == role_of(role)]
     if len(keys) != 1:
-        raise InvalidInputError(f"{origin} holds {', '.join(list(content)[:30])}; give it as SOURCE, with `keys=`")
+        names = ", ".join(list(content)[: limits.LISTED_ARRAYS])
+        raise InvalidInputError(f"{origin} holds {names}; give it as SOURCE, with `keys=`")
     return content[keys[0]]

@@ -6,13 +6,14 @@ import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...errors import InvalidInputError
 from ..base import limits
 from ..base.words import FROM, NODE_ID, are_two_kinds, is_column_name, plain_name
 from ..sources.files import File
 from .kinds import NUMBER, THOUSANDS, Kind, cell_kind, column_kind
-from .lines import ENCODING_CURE, STRAY, lines, records
+from .lines import ENCODING_CURE, STRAY, NumberedText, lines, records
 from .sheet import Declared
 
 # A spreadsheet's #N/A or #DIV/0! is a cell, and must not make its line vanish.
@@ -21,6 +22,8 @@ MARKED = r'[ \t]*[#%](?!N/A\b|[A-Z/0]{3,6}[!?])[^\v\n]*|"# (?:[^"\n]|"")*"[\t,;|
 
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARS = 1 << 18
+_LEAST_SAMPLE_LINES = 6  # however long they are
+_SKIPPED_LINE_CHARS = 16  # what a skipped line counts for beside its text, so that empty ones reach the limit too
 _TITLE_LINES = 10
 _JODIE = "comma_separated_list_of_features"
 _IF_MARKED = "; if its rows start with # or %, pass `comments=False`"
@@ -64,7 +67,8 @@ def tidy(text: str, delimiter: str) -> str:
 
 
 def cells_of(line: str, delimiter: str) -> list[str]:
-    line, delimiter = tidy(line, delimiter), separator_of(delimiter)
+    line = tidy(line, delimiter)
+    delimiter = separator_of(delimiter)
     try:
         cells = next(csv.reader([line], delimiter=delimiter)) if '"' in line else line.split(delimiter)
     except csv.Error:  # a cell beyond the csv module's size limit, which later checks refuse
@@ -91,21 +95,23 @@ def _delimiter(top: list[str], body: list[str]) -> str:
     return "\t" if any("\t" in line for line in bare) else ","
 
 
-def _sample(file: File) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
-    """The first lines that are neither blank nor marked as comments, and the marked ones above them; all numbered."""
-    kept: list[tuple[int, str]] = []
-    comments, kept_chars, skipped_chars = [(0, "")], 0, 0
-    is_blank, is_marked = re.compile(blank(",;|")).fullmatch, re.compile(MARKED).fullmatch
+def _sample(file: File) -> tuple[list[NumberedText], list[NumberedText]]:
+    """The first lines that are neither blank nor marked as comments, and the marked ones above them."""
+    kept: list[NumberedText] = []
+    comments = [NumberedText(0, "")]
+    kept_chars = skipped_chars = 0
+    is_blank = re.compile(blank(",;|")).fullmatch
+    is_marked = re.compile(MARKED).fullmatch
     has_comments = file.work.use("comments") is not False
     for number, line in lines(records(file, "\t;|,")):
         if is_blank(line) or (has_comments and is_marked(line)):
             if not kept and not is_blank(line):
-                comments.append((number, line))
-            skipped_chars += len(line) + 16
+                comments.append(NumberedText(number, line))
+            skipped_chars += len(line) + _SKIPPED_LINE_CHARS
         else:
-            kept.append((number, line))
+            kept.append(NumberedText(number, line))
             kept_chars += len(line)
-        is_enough = len(kept) >= _SAMPLE_LINES or (kept_chars > _SAMPLE_CHARS and len(kept) > 5)
+        is_enough = len(kept) >= _SAMPLE_LINES or (kept_chars > _SAMPLE_CHARS and len(kept) >= _LEAST_SAMPLE_LINES)
         if is_enough or skipped_chars > limits.HEADER_BYTES:
             break
     if not kept:
@@ -118,14 +124,25 @@ def _decimal_mark(delimiter: str, rows: list[list[str]]) -> str | None:
     numbers = [cell for cells in rows for cell in cells if NUMBER.fullmatch(cell)]
     commas = sum("," in cell and (delimiter == ";" or not THOUSANDS.fullmatch(cell)) for cell in numbers)
     points = sum("." in cell for cell in numbers)
-    return "," if commas >= max(1, points) else "." if points else None
+    if commas >= max(1, points):
+        return ","
+    return "." if points else None
+
+
+class _AboveData(NamedTuple):
+    """What the first lines of a sample turned out to be."""
+
+    line_count: int  # of titles and headers
+    header_line: str | None
+    last_title: NumberedText | None
 
 
 class _Top:
     """Tells titles and the header from data, by comparing a line with the body below it."""
 
     def __init__(self, file: File, delimiter: str, body: list[list[str]], header: bool | None) -> None:
-        self.file, self.delimiter = file, delimiter
+        self.file = file
+        self.delimiter = delimiter
         self.header = header if file.work.header is None else file.work.header
         self.width = Counter(sorted(map(len, body), reverse=True)).most_common(1)[0][0]
         if self.width > limits.COLUMNS:
@@ -141,7 +158,8 @@ class _Top:
 
     def spread(self, cells: list[str]) -> range:
         """The columns that a header's last name stands for, as in JODIE's files. One name less may be a slip."""
-        name, columns = plain_name(cells[-1]), range(len(cells) - 1, self.width)
+        name = plain_name(cells[-1])
+        columns = range(len(cells) - 1, self.width)
         is_marked = (name == _JODIE and len(columns) > 1) or (name == "features" and len(columns) > 2)
         return columns if is_marked and len(cells) > 1 and set(columns) <= set(self.numeric) else range(0)
 
@@ -152,13 +170,28 @@ class _Top:
             cells.pop()
         while len(cells) < self.width and set(self.kinds[len(cells) :]) == {"empty"}:
             cells.append("")
-        if spread := self.spread(cells):
+        spread = self.spread(cells)
+        if spread:
             cells[-1:] = [f"feature_{number}" for number in range(len(spread))]
         if len(cells) == self.width - 1 > 1 and line.count('"') == 2 * len(cells):
             cells.insert(0, "")
         return cells
 
-    def classify(self, number: int, line: str, below: list[list[str]], header_line: str | None) -> str:
+    def above_data(self, sample: list[NumberedText], rows: list[list[str]]) -> _AboveData | None:
+        """`rows` are the cells of the sample's lines. None if no data comes."""
+        header_line = last_title = None
+        for index, line in enumerate(sample[: _TITLE_LINES + 2]):
+            role = self._classify(line.number, line.text, rows[index + 1 :], header_line)
+            if role == "data":
+                return _AboveData(index, header_line, last_title)
+            if role == "header":
+                header_line = line.text
+            else:
+                last_title = line
+                self.file.work.note(f"{self.file.origin}, line {line.number}: skipped as a title: {line.text[:60]!r}")
+        return None
+
+    def _classify(self, number: int, line: str, below: list[list[str]], header_line: str | None) -> str:
         """One of "title", "header" and "data". `header_line` is the best header above this line."""
         cells = self.fitted(line)
         kinds = list(map(cell_kind, cells))
@@ -211,16 +244,18 @@ class _Top:
     def is_commented_header(self, line: str) -> bool:
         """np.savetxt and SNAP put it there. `#name,ana` is as likely a row."""
         cells = self.fitted(line.lstrip("#% \t"))
+        is_named = map(is_column_name, cells)
         is_no_row = self.numeric or line[1:2] == " "
-        return len(cells) == self.width and (any if is_no_row else all)(map(is_column_name, cells))
+        return len(cells) == self.width and (any(is_named) if is_no_row else all(is_named))
 
-    def require_title(self, number: int, cells: list[str]) -> None:
+    def require_title(self, line: NumberedText) -> None:
         """A line of several cells right above the data may be a header or a row that does not fit it."""
+        cells = cells_of(line.text, self.delimiter)
         count = sum(map(bool, cells))
         is_prose = self.delimiter == " " and not any("_" in cell or self.is_heading(cell) for cell in cells)
         if count > 1 and not is_prose and self.header is not False:
             raise InvalidInputError(
-                f"{self.file.origin}, line {number}: {count} names for the {self.width} columns below; give each "
+                f"{self.file.origin}, line {line.number}: {count} names for the {self.width} columns below; give each "
                 "column one, or pass `header=False` to skip the line"
             )
 
@@ -240,53 +275,47 @@ def _declared(comments: list[str]) -> Declared:
     return Declared(is_undirected=bool(is_undirected), is_bipartite=bool(re.search(r"(?m)^% *bip\b", text)))
 
 
-def _is_count_line(sample: list[tuple[int, str]]) -> bool:
+def _is_count_line(sample: list[NumberedText]) -> bool:
     """word2vec begins with its counts of rows and of values. An id leads each row."""
-    counts = re.fullmatch(r"\d+ (\d+) *", sample[0][1])
-    return bool(counts and sample[1:] and all(2 < len(line.split()) == int(counts[1]) + 1 for _, line in sample[1:]))
+    counts = re.fullmatch(r"\d+ (\d+) *", sample[0].text)
+    if not counts or len(sample) < 2:
+        return False
+    return all(2 < len(line.text.split()) == int(counts[1]) + 1 for line in sample[1:]) and "." in sample[1].text
 
 
 def sniff(file: File, bare: bool, has_header: bool | None) -> Dialect:
     sample, comments = _sample(file)
-    facts = _declared([line for _, line in comments])
+    declared = _declared([line.text for line in comments])
     top_line = 0  # the last that is above the data
-    if not bare and _is_count_line(sample) and "." in sample[1][1]:
-        top_line = sample.pop(0)[0]
+    if not bare and _is_count_line(sample):
+        top_line = sample.pop(0).number
         file.work.note(f"{file.origin}: read line {top_line} as word2vec's counts, and the first column as ids")
-        facts.index_columns, bare = [0], True
-    start = min(len(sample) // 2, _TITLE_LINES)
-    above, body = [line for _, line in sample[:start]], [line for _, line in sample[start:]]
-    declared = re.fullmatch(r'"?sep=(.)"?', sample[0][1], re.IGNORECASE)
-    delimiter = declared[1] if declared and declared[1] in "\t;|, " else _delimiter(above, body)
-    rows = [(number, cells_of(line, delimiter)) for number, line in sample]
-    top = _Top(file, delimiter, [cells for _, cells in rows[-len(body) :]], has_header)
+        declared.index_columns = [0]
+        bare = True
+    texts = [line.text for line in sample]
+    body_start = min(len(sample) // 2, _TITLE_LINES)
+    said = re.fullmatch(r'"?sep=(.)"?', texts[0], re.IGNORECASE)  # Excel's first line
+    delimiter = said[1] if said and said[1] in "\t;|, " else _delimiter(texts[:body_start], texts[body_start:])
+    rows = [cells_of(text, delimiter) for text in texts]
+    top = _Top(file, delimiter, rows[body_start:], has_header)
 
-    header_line, misfit, first = None, None, 0
-    for first, (number, line) in enumerate(sample[: _TITLE_LINES + 2]):
-        below = [cells for _, cells in rows[first + 1 :]]
-        role = "data" if bare else top.classify(number, line, below, header_line)
-        if role == "data":
-            break
-        top_line = number
-        if role == "header":
-            header_line = line
-        else:
-            misfit = rows[first]
-            file.work.note(f"{file.origin}, line {number}: skipped as a title: {line[:60]!r}")
-    if role != "data" or (len(sample) == 1 and not bare and all(map(is_column_name, rows[0][1]))):
+    above = _AboveData(0, None, None) if bare else top.above_data(sample, rows)
+    if above is None or (len(sample) == 1 and not bare and all(map(is_column_name, rows[0]))):
         raise InvalidInputError(f"{file.origin} holds no data below its header{_IF_MARKED}")
+    if above.line_count:
+        top_line = sample[above.line_count - 1].number
 
-    header = None if header_line is None else top.fitted(header_line)
-    facts.vector_columns = top.spread(cells_of(header_line or "", delimiter))
-    if header is None and not bare and top.is_commented_header(comments[-1][1]):
-        header = top.fitted(comments[-1][1].lstrip("#% \t"))
-        top_line = max(top_line, comments[-1][0])
-    if header is None and misfit:
-        top.require_title(*misfit)
+    header = None if above.header_line is None else top.fitted(above.header_line)
+    declared.vector_columns = top.spread(cells_of(above.header_line or "", delimiter))
+    if header is None and not bare and top.is_commented_header(comments[-1].text):
+        header = top.fitted(comments[-1].text.lstrip("#% \t"))
+        top_line = max(top_line, comments[-1].number)
+    if header is None and above.last_title:
+        top.require_title(above.last_title)
     if header and STRAY in "".join(header):
         raise InvalidInputError(f"{file.origin}, line {top_line}: a byte of the header is not text; {ENCODING_CURE}")
     if file.work.header == (header is not None):
         file.work.use("header")
-    data = [cells for _, cells in rows[first:] if len(cells) == top.width]
+    data = [cells for cells in rows[above.line_count :] if len(cells) == top.width]
     mark = _decimal_mark(delimiter, data)
-    return Dialect(delimiter, mark, top_line + 1, header, header_line, top.kinds_of(data), data, facts)
+    return Dialect(delimiter, mark, top_line + 1, header, above.header_line, top.kinds_of(data), data, declared)

@@ -20,7 +20,8 @@ class MissingColumn(InvalidInputError):
 
 class Headings:
     def __init__(self, origin: str, headings: list[str]) -> None:
-        self.origin, self.headings = origin, headings
+        self.origin = origin
+        self.headings = headings
         self.names = list(map(plain_name, headings))
         self._exact: dict[str, list[int]] = defaultdict(list)
         self._plain: dict[str, list[int]] = defaultdict(list)
@@ -29,15 +30,20 @@ class Headings:
             self._plain[self.names[column]].append(column)
 
     def _headed(self, text: str) -> list[int]:
+        if text and text in self._exact:
+            return self._exact[text]
         name = "" if ".." in text else plain_name(text)
-        return (text and self._exact.get(text)) or (name and self._plain.get(name)) or []
+        return self._plain.get(name, []) if name else []
 
     def _single(self, text: str) -> int | None:
-        if len(found := self._headed(text)) > 1:
+        found = self._headed(text)
+        if len(found) > 1:
             places = " or ".join(f"'column {column + 1}'" for column in found)
             raise InvalidInputError(f"{self.origin}: several columns are headed {text!r}; say {places}")
+        if found:
+            return found[0]
         place = re.fullmatch(r"(?:column )?([1-9]\d{0,8})", text)
-        return found[0] if found else int(place[1]) - 1 if place and int(place[1]) <= len(self.names) else None
+        return int(place[1]) - 1 if place and int(place[1]) <= len(self.names) else None
 
     def find(self, given: Any) -> list[int]:
         """Of headings, numbers, and lists and mappings of them. Text that is no heading may be a list with commas, or
@@ -45,7 +51,9 @@ class Headings:
         if isinstance(given, Iterable) and not isinstance(given, str):
             parts = given.values() if isinstance(given, Mapping) else given
             return [column for part in parts for column in self.find(part)]
-        if (column := self._single(text := str(given))) is not None:
+        text = str(given)
+        column = self._single(text)
+        if column is not None:
             return [column]
         if "," in text:
             return self.find(part.strip() for part in text.split(","))
@@ -62,7 +70,8 @@ class Headings:
         return True
 
     def one(self, given: Any) -> int:
-        if len(found := self.find(given)) != 1:
+        found = self.find(given)
+        if len(found) != 1:
             raise InvalidInputError(f"{self.origin}: {given!r} is {len(found)} columns, where one is needed")
         return found[0]
 
@@ -71,7 +80,11 @@ class Headings:
         found = []
         for heading in headings:
             place = self._single(heading) if heading.startswith("column ") else None
-            found += self._headed(heading)[:1] or ([place] if place is not None and self.name(place) == heading else [])
+            headed = self._headed(heading)
+            if headed:
+                found.append(headed[0])
+            elif place is not None and self.name(place) == heading:
+                found.append(place)
         return found
 
     def name(self, column: int) -> str:

@@ -25,9 +25,11 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([, ]\d{3})+(\.\d+)?")
 _DAY = r"\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(\d\d){1,2}|\d\d?[- ]MON[- ](\d\d){1,2}|MON \d\d?,? \d{4}"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = re.compile(rf"(?i)(?:{_DAY.replace('MON', _MONTH)})([T ]\d\d?:\d\d.*|Z)?")
+_SHORT_CHARS = 100  # only cells below this length are remembered
+_REMEMBERED_CELLS = 1 << 12
 
 
-@lru_cache(1 << 12)
+@lru_cache(_REMEMBERED_CELLS)
 def _short_kind(cell: str) -> Kind:
     if cell.lower() in MISSING:
         return "empty"
@@ -43,7 +45,9 @@ def _worded_kind(cell: str) -> Kind:
 
 
 def cell_kind(cell: str) -> Kind:
-    return _short_kind(cell) if len(cell) < 100 else "int" if cell.isdecimal() else _worded_kind(cell)
+    if len(cell) < _SHORT_CHARS:
+        return _short_kind(cell)
+    return "int" if cell.isdecimal() else _worded_kind(cell)
 
 
 def column_kind(cells: Sequence[str]) -> Kind:
@@ -53,7 +57,9 @@ def column_kind(cells: Sequence[str]) -> Kind:
     words = sum(counts[kind] for kind in worded)
     if words + min(words, counts["empty"]) > counts["int"] + counts["float"]:
         return max(worded, key=counts.__getitem__)
-    return "float" if counts["float"] else "int" if any(cells) else "empty"
+    if counts["float"]:
+        return "float"
+    return "int" if any(cells) else "empty"
 
 
 def widest(kinds: Iterable[Kind]) -> Kind:

@@ -8,6 +8,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ..base import limits
 from ..sources.files import File
 
 BLOCK_CHARS = 4 << 20
+_PROBE_BYTES = 4096  # in which a binary file shows a control byte
 BREAK = "\v"
 """Stands for a line break inside a quoted cell."""
 STRAY = "\ufdd0"
@@ -26,20 +28,28 @@ ENCODING_CURE = "name the file's encoding, as in `encoding='cp1252'` for Excel o
 codecs.register_error("featuredb.stray", lambda error: (STRAY, error.end))
 
 
+class NumberedText(NamedTuple):
+    """A line, or a block of lines with the number of its first."""
+
+    number: int
+    text: str
+
+
 def _encoding(file: File) -> str:
     """UTF-8, unless the first bytes have the marks of UTF-16 or UTF-32."""
     return file.work.use("encoding") or json.detect_encoding(file.head(4))
 
 
 def is_text(file: File) -> bool:
-    return not re.search(r"[\x00-\x08\x0e-\x19\x1c-\x1f]", file.head(4096).decode(_encoding(file), "replace"))
+    return not re.search(r"[\x00-\x08\x0e-\x19\x1c-\x1f]", file.head(_PROBE_BYTES).decode(_encoding(file), "replace"))
 
 
-def blocks(file: File) -> Iterator[tuple[int, str]]:
-    """Yield (number of the first line, text). Every line ends in a bare line feed."""
+def blocks(file: File) -> Iterator[NumberedText]:
+    """Every line ends in a bare line feed."""
     if not is_text(file):
         raise InvalidInputError(f"{file.origin} is not a text file: it starts with NUL or other control bytes")
-    line, encoding = 1, _encoding(file)
+    line = 1
+    encoding = _encoding(file)
 
     def refuse(at: int, cause: str) -> InvalidInputError:
         return InvalidInputError(f"{file.origin}, line {line + block.count(chr(10), 0, at)}: {cause}")
@@ -53,7 +63,7 @@ def blocks(file: File) -> Iterator[tuple[int, str]]:
                 raise refuse(block.index("\0"), "a NUL byte; the file is damaged or unfinished")
             if not block.isascii():  # names that look the same are made the same
                 block = unicodedata.normalize("NFC", block).replace("\ufeff", "").replace("\xa0", " ")
-            yield line, block if block.endswith("\n") else block + "\n"
+            yield NumberedText(line, block if block.endswith("\n") else block + "\n")
             line += line_count(block)
 
 
@@ -81,12 +91,13 @@ def _with_doubled_quotes(block: str) -> str:
     return re.sub(rf'"{_ESCAPED}(?:"|\Z)', cell, block)
 
 
-def records(file: File, delimiters: str) -> Iterator[tuple[int, str]]:
+def records(file: File, delimiters: str) -> Iterator[NumberedText]:
     """Blocks in which each record is one line. Empty lines follow one that took several, so that the numbers hold."""
     edge = rf"[^\n{re.escape(delimiters)}]"
     opened = rf'(?<!{edge})"[^"]*(?:""[^"]*)*'
     record = re.compile(rf'[#%] .*\n|(?:[^"\n]+|{opened}"(?!{edge})|(?P<open>{opened}\Z)|")*(?:\n|\Z)')
-    held, held_from = "", 0
+    held = ""  # a record whose quote is still open where its block ends
+    held_from = 0
     is_escaped = has_kept_backslashes = False
 
     def joined(found: re.Match[str]) -> str:
@@ -111,19 +122,22 @@ def records(file: File, delimiters: str) -> Iterator[tuple[int, str]]:
             file.work.note(f"{file.origin}: read backslashes inside quotes as escapes, as Spark writes them")
             block = _with_doubled_quotes(opening + block).removeprefix(opening)
         if held:
-            first, block, held = held_from, held + block, ""
+            first = held_from
+            block = held + block
+            held = ""
         if '"' in block and _has_open_quote(block):
             block = record.sub(joined, block)
             held_from = first + block.count("\n")
             if len(held) > limits.LINE_CHARS:
-                block, held = block + held, ""
+                block += held
+                held = ""
         if block:
-            yield first, block
+            yield NumberedText(first, block)
     if held:  # a quote that never closes, which the parser reports
-        yield held_from, held
+        yield NumberedText(held_from, held)
 
 
-def lines(text: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+def lines(text: Iterator[NumberedText]) -> Iterator[tuple[int, str]]:
     """Numbered lines, one at a time: for the top of a file and for finding a fault."""
     for first, block in text:
         yield from enumerate((found[0][:-1] for found in re.finditer(r".*\n", block)), first)

@@ -21,7 +21,7 @@ def read_matrix_market(file: File) -> dict[str, LazyArray | Sparse]:
     """A symmetric matrix gets both of its halves."""
     data = b"%%" + file.head(file.size).lstrip(b"%")  # Network Repository often writes one sign
     with blaming(f"{file.origin} is a truncated or damaged Matrix Market file"):
-        entries = scipy.io.mminfo(io.BytesIO(data))[2]
+        _, _, entries, *_ = scipy.io.mminfo(io.BytesIO(data))
         if entries > len(data):
             raise ValueError(f"it declares {entries:,} entries")
         matrix = scipy.io.mmread(io.BytesIO(data))
@@ -39,7 +39,8 @@ def read_matlab(file: File) -> dict[str, LazyArray | Sparse]:
                 value.check_format(full_check=True)
     arrays = {key: value for key, value in found.items() if not key.startswith("__")}
     for key in list(arrays):
-        if (usual := _MATLAB_NAMES.get(key.lower())) and usual not in arrays:
+        usual = _MATLAB_NAMES.get(key.lower())
+        if usual and usual not in arrays:
             arrays[usual] = arrays.pop(key)
             file.work.note(f"{file.origin}: read {key} as {usual}")
     return flatten(file.work, arrays, file.origin)

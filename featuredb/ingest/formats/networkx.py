@@ -24,7 +24,7 @@ def has_dictionaries(head: str) -> bool:
 
 def read_dictionaries(file: File) -> ArrowSheet:
     """Each key of the first block of lines is a column."""
-    keys = list(dict.fromkeys(re.findall(_KEY, re.sub(r"(?m)^#.*\n", "", next(blocks(file))[1]))))
+    keys = list(dict.fromkeys(re.findall(_KEY, re.sub(r"(?m)^#.*\n", "", next(blocks(file)).text))))
 
     def batches(step: int, wanted: Sequence[int]) -> Iterator[dict[int, pa.Array]]:
         for first, block in blocks(file):
@@ -37,7 +37,8 @@ def read_dictionaries(file: File) -> ArrowSheet:
                 columns.append(pc.utf8_trim(cells.flatten()[0], "'").fill_null(""))
                 rest = pc.replace_substring_regex(rest, f"'{key}': ", "")
             is_odd = pc.and_(is_row, pc.match_substring_regex(rest, _KEY).fill_null(True))
-            if (at := pc.index(is_odd, True).as_py()) >= 0:
+            at = pc.index(is_odd, True).as_py()
+            if at >= 0:
                 raise InvalidInputError(
                     f"{file.origin}, line {first + at}: {lines[at].as_py()[:60]!r} is not two ids and the keys above; "
                     "save the graph with nx.to_pandas_edgelist"

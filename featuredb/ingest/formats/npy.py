@@ -17,6 +17,7 @@ from ..base.faults import blaming
 from ..base.lazy import CHUNK_BYTES, LazyArray
 from ..sources.files import File, Folder
 
+_LENGTH_BYTES = 8  # safetensors begins with the length of its header
 _TENSOR_DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -101,14 +102,14 @@ def read_raw(file: File, dtype: np.dtype, row_shape: tuple[int, ...]) -> LazyArr
 def read_safetensors(file: File) -> dict[str, LazyArray]:
     """The format's own library maps the file and has no bfloat16 for NumPy. Reading its JSON header here lets a tensor
     be streamed or attached like any other array."""
-    header_bytes = int.from_bytes(file.head(8), "little")
+    header_bytes = int.from_bytes(file.head(_LENGTH_BYTES), "little")
     if header_bytes > limits.HEADER_BYTES:
         raise InvalidInputError(f"{file.origin}: the header is over the limit of {limits.HEADER_BYTES:,} bytes")
-    data_offset = 8 + header_bytes
+    data_offset = _LENGTH_BYTES + header_bytes
     with blaming(f"{file.origin}: the header is truncated or damaged"):
         entries = {
             name: (str(entry["dtype"]), tuple(map(int, entry["shape"])), list(map(int, entry["data_offsets"])))
-            for name, entry in json.loads(file.head(data_offset)[8:]).items()
+            for name, entry in json.loads(file.head(data_offset)[_LENGTH_BYTES:]).items()
             if name != "__metadata__"
         }
 

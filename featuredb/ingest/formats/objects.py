@@ -21,6 +21,8 @@ from ..base.work import Work
 from ..sources.files import File
 from .sparse import Sparse
 
+_MOST_NESTED_KEYS = 16  # any deeper, a dictionary is taken to hold itself
+
 
 def as_array(value: Any, origin: str) -> LazyArray | Sparse | None:
     """None where `value` is no array."""
@@ -55,7 +57,9 @@ class PygArrays(dict):
         notes = list(work.notes)
         super().__init__(flatten(work, data, origin))
         work.notes[:] = notes  # whoever takes the arrays says what they skip
-        self.data, self.origin, self.later = data, origin, later
+        self.data = data
+        self.origin = origin
+        self.later = later
 
 
 def is_link_split(value: Any) -> bool:
@@ -73,9 +77,10 @@ def flatten(work: Work, value: Any, origin: str, name: str = "") -> dict[str, La
         if array is None and value is not None:
             work.note(f"skipped {where}: a {type(value).__name__} is not an array")
         return {} if array is None else {name: array}
-    if name.count("/") > 16:
+    if name.count("/") > _MOST_NESTED_KEYS:
         raise InvalidInputError(f"{origin}: its dictionaries nest without end")
-    arrays, parts = {}, set()
+    arrays = {}
+    parts = set()
     for key, item in value.items():
         part = type_name(work, key) if has_types or isinstance(key, tuple) else str(key)
         if part in parts:
@@ -140,7 +145,7 @@ def _allowing(serialization: Any, allowed: list[Any]) -> Iterator[None]:
     """As torch's `safe_globals`, but without the real defaultdict, which would rival its stand-in."""
     earlier = serialization.get_safe_globals()
     serialization.clear_safe_globals()
-    serialization.add_safe_globals([*(own for own in earlier if own is not collections.defaultdict), *allowed])
+    serialization.add_safe_globals([*(item for item in earlier if item is not collections.defaultdict), *allowed])
     try:
         yield
     finally:
@@ -148,7 +153,7 @@ def _allowing(serialization: Any, allowed: list[Any]) -> Iterator[None]:
         serialization.add_safe_globals(earlier)
 
 
-def read_pt(file: File) -> dict[str, LazyArray | Sparse]:
+def _load_pt(file: File) -> Any:
     try:
         import torch
     except ImportError:
@@ -165,7 +170,7 @@ def read_pt(file: File) -> dict[str, LazyArray | Sparse]:
         with _allowing(torch.serialization, _allowed_globals(needs_pyg)), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with torch.sparse.check_sparse_tensor_invariants():
-                value = torch.load(file.path or stream, "cpu", weights_only=True, mmap=is_zip and bool(file.path))
+                return torch.load(file.path or stream, "cpu", weights_only=True, mmap=is_zip and bool(file.path))
     except ImportError:
         raise InvalidInputError(f"{file.origin} holds PyG objects; install torch_geometric to read it") from None
     except pickle.UnpicklingError as error:
@@ -177,6 +182,9 @@ def read_pt(file: File) -> dict[str, LazyArray | Sparse]:
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InvalidInputError(f"{file.origin} is truncated or damaged ({str(error).split('. ')[0]})") from None
 
+
+def read_pt(file: File) -> dict[str, LazyArray | Sparse]:
+    value = _load_pt(file)
     if is_link_split(value):
         return PygArrays(file.work, value[0], file.origin, tuple(value[1:]))
     if isinstance(value, tuple) and len(value) in (2, 3) and (isinstance(value[0], Mapping) or is_pyg(value[0])):

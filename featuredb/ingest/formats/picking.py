@@ -22,6 +22,7 @@ from .sheet import Sheet, Slab
 from .text import TextSheet
 
 _FLOAT32_DIGITS = 7
+_DIGIT_NOISE = 1e-7  # how far from whole those digits may be, from float64's rounding alone
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class Pick:
     def read(self, sheet: Sheet, slab: Slab, start: int, count: int) -> Any:
         """Of the `count` rows from `start` on."""
         columns = iter(self.columns)
-        runs = [Cells(sheet, own, [*itertools.islice(columns, len(own) // count)], start) for own in slab(self.columns)]
+        runs = [Cells(sheet, run, [*itertools.islice(columns, len(run) // count)], start) for run in slab(self.columns)]
         if self.dtype is None:
             return self.parse(runs[0])
         parts = [np.asarray(self.parse(cells)).reshape(count, -1) for cells in runs]
@@ -47,7 +48,8 @@ class Pick:
 
 def read_columns(sheet: Sheet, *picks: Pick) -> list[Any]:
     """The file is parsed again if a late row shows that ids are text, or that integers need float64."""
-    work, start = sheet.work, 0
+    work = sheet.work
+    start = 0
     sinks: dict[Pick, Any] = {
         pick: Texts(work, sheet.origin, sheet.where) if pick.dtype is None else work.spill() for pick in picks
     }
@@ -56,7 +58,8 @@ def read_columns(sheet: Sheet, *picks: Pick) -> list[Any]:
             try:
                 sinks[pick].append(pick.read(sheet, slab, start, count))
             except Unfit:
-                return read_columns(sheet, *(own.fallback or own if own is pick else own for own in picks))
+                retried = ((pick.fallback or pick) if other is pick else other for other in picks)
+                return read_columns(sheet, *retried)
             except WordAmongNumbers as error:
                 if not pick.may_fail:
                     raise
@@ -164,7 +167,8 @@ def noting_rounding(work: Work, values: LazyArray, dtype: np.dtype) -> LazyArray
         inexact = chunk[changed].astype(FLOAT64)
         with np.errstate(all="ignore"):
             digits = inexact * 10.0 ** (_FLOAT32_DIGITS - 1 - np.floor(np.log10(np.abs(inexact))))
-        changed[changed] = (np.abs(digits - np.rint(digits)) > 1e-7) | moved(inexact, dtype) | vanishing(inexact)
+        has_more_digits = np.abs(digits - np.rint(digits)) > _DIGIT_NOISE
+        changed[changed] = has_more_digits | moved(inexact, dtype) | vanishing(inexact)
         if changed.any():
             where = values.where(start + int(np.nonzero(changed)[0][0]))
             work.note(f"{where}: {chunk[changed][0]} and any like it were rounded to {dtype}")

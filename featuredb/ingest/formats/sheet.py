@@ -47,7 +47,9 @@ class Sheet(Headings, ABC):
         if len(kinds) > limits.COLUMNS:
             raise InvalidInputError(f"{origin} has {len(kinds):,} columns; the limit is {limits.COLUMNS:,}")
         super().__init__(origin, headings or [""] * len(kinds))
-        self.work, self.kinds, self.has_header = work, kinds, headings is not None
+        self.work = work
+        self.kinds = kinds
+        self.has_header = headings is not None
         self.declared = Declared()
         self.address = work.address_of(origin)  # by which a schema can name it
         self.widths: dict[int, int] = {}  # of the vectors in a column
@@ -88,12 +90,14 @@ class Sheet(Headings, ABC):
     def row_count(self, up_to: int) -> int:
         count = 0
         for rows, _ in self.slabs([0]):
-            if (count := count + rows) >= up_to:
+            count += rows
+            if count >= up_to:
                 return up_to
         return count
 
     def date_spellings(self, column: int) -> list[str]:
-        if given := self.work.use("date_format"):
+        given = self.work.use("date_format")
+        if given:
             return [given]
         if column not in self._spellings:
             self._spellings[column] = dates.spellings([c for c in self.sample(column) if cell_kind(c) == "time"])
@@ -101,7 +105,8 @@ class Sheet(Headings, ABC):
         return [spelling for spelling in found if spelling == self.earlier_date_format] or found
 
     def date_spelling(self, column: int) -> str:
-        if len(found := self.date_spellings(column)) == 1:
+        found = self.date_spellings(column)
+        if len(found) == 1:
             return found[0]
         example = next((cell for cell in self.sample(column) if cell.lower() not in MISSING), "")
         options = " or ".join(f"`date_format={spelling!r}`" for spelling in found or ["%d/%m/%Y %H:%M"])

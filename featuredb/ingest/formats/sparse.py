@@ -16,7 +16,9 @@ from ..base.work import Work
 from ..sources.files import File, open_zip
 from .npy import read_npz
 
-_GRAINS = _BUCKET_ROWS = _BUCKET_ENTRIES = 1 << 20
+_GRAINS = 1 << 20  # entries are counted in at most so many runs of rows
+_BUCKET_ROWS = _BUCKET_ENTRIES = 1 << 20
+_DESCRIPTION_BYTES = 64  # of the arrays that hold a matrix's shape and format
 
 
 @dataclass(frozen=True)
@@ -55,17 +57,21 @@ class Sparse:
 
     def rows(self, work: Work) -> LazyArray:
         """As feature rows, which are made dense only if they are read so. Entries given twice add up, as in SciPy."""
-        width, dtype = self.shape[1], self.values.dtype
+        width = self.shape[1]
+        dtype = self.values.dtype
 
         def entries() -> Iterator[Entries]:
             bounds = self._bounds()
             dealt = ((np.searchsorted(bounds, p[:, 0], "right") - 1, (p, v)) for p, v in self._checked())
             for bucket, pieces in enumerate(regroup.regroup(work, dealt, len(bounds) - 1)):
-                places, sums, waiting = np.empty(0, np.int64), np.empty(0, dtype), []
+                places = np.empty(0, np.int64)
+                sums = np.empty(0, dtype)
+                waiting = []
                 for pairs, values in pieces:
                     waiting.append(((pairs[:, 0] - bounds[bucket]) * width + pairs[:, 1], values))
-                    if sum(len(own) for own, _ in waiting) > max(2 * _BUCKET_ENTRIES, len(places)):  # many repeats
-                        (places, sums), waiting = _added_up([(places, sums), *waiting]), []
+                    if sum(len(piece) for piece, _ in waiting) > max(2 * _BUCKET_ENTRIES, len(places)):  # many repeats
+                        places, sums = _added_up([(places, sums), *waiting])
+                        waiting = []
                 places, sums = _added_up([(places, sums), *waiting])
                 yield Entries.at(places, sums, int(bounds[bucket + 1] - bounds[bucket]), (width,))
 
@@ -80,7 +86,8 @@ def _added_up(pieces: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, 
     """The distinct places, ascending, and the sum of the values at each, in the order given."""
     places, values = (np.concatenate(column) for column in zip(*pieces, strict=True))
     order = stable_order(places)
-    firsts = run_starts(places := places[order])
+    places = places[order]
+    firsts = run_starts(places)
     sums = np.zeros(np.count_nonzero(firsts), values.dtype)
     np.add.at(sums, np.cumsum(firsts) - 1, values[order])
     return places[firsts], sums
@@ -89,7 +96,8 @@ def _added_up(pieces: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, 
 def from_dense(work: Work, matrix: LazyArray) -> Sparse:
     if len(matrix.shape) != 2 or not is_storable(matrix.dtype):
         raise InvalidInputError(f"{matrix.origin} holds {matrix.dtype} of shape {matrix.shape}, which is no matrix")
-    pairs, values = work.spill(), work.spill()
+    pairs = work.spill()
+    values = work.spill()
     cause = "{} in a matrix could be an edge or none; write 0 for none"
     for start, chunk in matrix.refusing(lambda chunk: chunk != chunk, cause).numbered():
         pairs.append(np.argwhere(chunk) + np.array([start, 0]))
@@ -109,7 +117,7 @@ def _expand(indptr: LazyArray, entry_count: int) -> LazyArray:
             bad[0] |= start == 0 and offsets[0] != 0
             refuse(offsets, bad, cause, indptr.rows_from(start))
             while done < offsets[-1]:
-                entries = np.arange(done, min(done + CHUNK_BYTES // 8, offsets[-1]))
+                entries = np.arange(done, min(done + CHUNK_BYTES // INT64.itemsize, offsets[-1]))
                 yield np.searchsorted(offsets, entries, side="right") + (start - 1)
                 done += len(entries)
         if done != entry_count:
@@ -119,7 +127,7 @@ def _expand(indptr: LazyArray, entry_count: int) -> LazyArray:
 
 
 def _small(rows: LazyArray) -> np.ndarray:
-    if len(rows) * rows.row_bytes > 64:
+    if len(rows) * rows.row_bytes > _DESCRIPTION_BYTES:
         raise InvalidInputError(f"{rows.origin} is too large to describe a sparse matrix")
     return rows.load()
 
@@ -143,8 +151,9 @@ def gather_sparse(arrays: dict[str, LazyArray]) -> dict[str, LazyArray | Sparse]
             raise InvalidInputError(f"{values.origin} is not part of a two-dimensional CSR, CSC or COO matrix")
         shape = int(sizes[0]), int(sizes[1])
         if "indptr" in parts:
-            indptr, indices = integers(rest.pop(prefix + "indptr")), rest.pop(prefix + "indices")
-            if len(indptr) != shape[layout == "csc"] + 1:
+            indptr = integers(rest.pop(prefix + "indptr"))
+            indices = rest.pop(prefix + "indices")
+            if len(indptr) != (shape[1] if layout == "csc" else shape[0]) + 1:
                 raise InvalidInputError(f"{indptr.origin} has {len(indptr):,} offsets, which do not fit shape {shape}")
             pairs = paired(_expand(indptr, len(indices)), indices)
             matrix = Sparse(shape, pairs.flipped() if layout == "csc" else pairs, values)

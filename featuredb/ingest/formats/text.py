@@ -17,12 +17,13 @@ from ...errors import InvalidInputError
 from ..sources.files import File
 from .dialect import MARKED, blank, cells_of, separator_of, sniff, tidy
 from .kinds import cell_kind
-from .lines import line_count, records
+from .lines import NumberedText, line_count, records
 from .sheet import Sheet, Slab, by_column
 
 WIDE_COLUMNS = 200
 """From here on a block is parsed as one long column, since Arrow takes kilobytes and microseconds for each."""
 _ROW_END = "\0"
+_REPEATED_HEADER_CHARS = 1 << 16  # a longer header is not looked for again
 
 
 def _has_text(cells: pa.Array) -> bool:
@@ -32,12 +33,15 @@ def _has_text(cells: pa.Array) -> bool:
 class TextSheet(Sheet):
     def __init__(self, file: File, bare: bool = False, header: bool | None = None) -> None:
         """`bare` is for files known to have neither title nor header. `header` settles a doubtful first line."""
-        self._file, self._dialect = file, (dialect := sniff(file, bare, header))
+        dialect = sniff(file, bare, header)
+        self._file = file
+        self._dialect = dialect
         super().__init__(file.work, file.origin, dialect.headings, dialect.kinds)
-        self.decimal_mark, self.declared = dialect.decimal_mark, dialect.declared
+        self.decimal_mark = dialect.decimal_mark
+        self.declared = dialect.declared
         self._separator = separator_of(dialect.delimiter)
         top = dialect.header_line or ""  # files joined end to end repeat it
-        repeated = [re.escape(top)] if any(map(str.isalpha, top)) and len(top) < 1 << 16 else []
+        repeated = [re.escape(top)] if any(map(str.isalpha, top)) and len(top) < _REPEATED_HEADER_CHARS else []
         doubtful = "|".join([*([] if file.work.comments is False else [MARKED]), *repeated]) or "(?!)"
         self._doubtful_line = re.compile(rf"(?m)^(?:{doubtful})$")
         self._blank_line = re.compile(rf"(?m)^(?:{blank(dialect.delimiter)})\n")
@@ -80,19 +84,21 @@ class TextSheet(Sheet):
         numbered = enumerate(self._rows_of(first, block, "\n").split("\n"), first)
         return ((number, line) for number, line in numbered if line)
 
-    def _blocks(self) -> Iterator[tuple[int, str]]:
+    def _blocks(self) -> Iterator[NumberedText]:
         for first, block in records(self._file, self._dialect.delimiter):
             if first < self._dialect.first_line:
                 above = min(self._dialect.first_line - first, block.count("\n"))
-                first, block = first + above, block.split("\n", above)[-1]
+                first += above
+                block = block.split("\n", above)[-1]
             if block:
-                yield first, block
+                yield NumberedText(first, block)
 
     def where(self, row: int) -> str:
         for first, block in self._blocks():
             count = line_count(self._rows_of(first, block))
             if row < count:
-                return f"{self.origin}, line {next(itertools.islice(self._numbered_rows(first, block), row, None))[0]}"
+                number, _ = next(itertools.islice(self._numbered_rows(first, block), row, None))
+                return f"{self.origin}, line {number}"
             row -= count
         return self.origin
 
@@ -100,11 +106,13 @@ class TextSheet(Sheet):
         empty = {column for column, kind in enumerate(self.kinds) if kind == "empty" and not self.names[column]}
         parse = self._parse_wide if len(self.kinds) >= WIDE_COLUMNS else self._parse
         skipped = 0
-        for first, block in self.work.tracked(self._blocks(), self.origin, self._file.known_size, lambda b: len(b[1])):
+        blocks = self.work.tracked(self._blocks(), self.origin, self._file.known_size, lambda block: len(block.text))
+        for first, block in blocks:
             self._skipped_lines = 0
             clean = tidy(self._rows_of(first, block), self._dialect.delimiter)
             skipped += self._skipped_lines
-            if count := line_count(clean):
+            count = line_count(clean)
+            if count:
                 slab = parse(clean, count)
                 if slab is None or any(map(_has_text, slab(sorted(empty.difference(wanted))))):
                     self._refuse_block(first, block)
@@ -113,7 +121,8 @@ class TextSheet(Sheet):
             self.work.note(f"{self.origin}: skipped {skipped:,} lines that are comments, or the header again")
 
     def _columns(self, block: str, width: int) -> list[pa.Array] | None:
-        data, names = block.encode(), [str(column) for column in range(width)]
+        data = block.encode()
+        names = [str(column) for column in range(width)]
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(data),
@@ -133,17 +142,20 @@ class TextSheet(Sheet):
         return partial(by_column, columns)
 
     def _parse_wide(self, block: str, count: int) -> Slab | None:
-        separator, width = self._separator, len(self.kinds) + 1
+        separator = self._separator
+        width = len(self.kinds) + 1
         columns = self._columns(block.replace("\n", f"\n{_ROW_END}\n").replace(separator, "\n"), 1)
-        if columns is None or len(cells := columns[0]) != count * width:
+        if columns is None or len(columns[0]) != count * width:
             return None
+        (cells,) = columns
         if not pc.all(pc.equal(cells.take(np.arange(1, count + 1) * width - 1), _ROW_END)).as_py():
             return None
         return partial(self._runs, pc.replace_substring(cells, "\n", separator) if '"' in block else cells, count)
 
     def _runs(self, cells: pa.Array, count: int, wanted: Sequence[int]) -> list[pa.Array]:
+        """A column of vectors or dates is a run by itself."""
         starts = np.arange(count)[:, None] * (len(self.kinds) + 1)
-        apart = itertools.groupby(wanted, lambda column: self.kinds[column] in ("list", "time") and column + 1)
+        apart = itertools.groupby(wanted, lambda column: column if self.kinds[column] in ("list", "time") else None)
         return [cells.take((starts + list(run)).reshape(-1)) for _, run in apart]
 
     def _refuse_block(self, first: int, block: str) -> NoReturn:

@@ -39,14 +39,14 @@ def _written(value: Any) -> Any:
     return list(map(_written, value)) if hasattr(value, "__iter__") else str(value)
 
 
+def _given_fields(entry: Any, kind: Any) -> dict[str, Any]:
+    return {key.name: getattr(entry, key.name) for key in fields(kind) if getattr(entry, key.name) is not key.default}
+
+
 def dump(document: Document) -> str:
     tree = {"source": document.source, "options": document.options}
     for key, kind in _KINDS.items():
-        tree[key] = [
-            {own.name: value for own in fields(kind) if (value := getattr(entry, own.name)) is not own.default}
-            for entry in document.entries
-            if isinstance(entry, kind)
-        ]
+        tree[key] = [_given_fields(entry, kind) for entry in document.entries if isinstance(entry, kind)]
     tree = _written({key: value for key, value in tree.items() if value})
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=120)
 
@@ -78,10 +78,11 @@ def load(given: str | os.PathLike[str]) -> Document:
     checked(tree, {"source", "options", *_KINDS}, "a schema")
     document = Document(_beside(path, tree.get("source")), checked(tree.get("options") or {}, known_options, "options"))
     for key, kind in _KINDS.items():
-        for entry in entries if isinstance(entries := tree.get(key) or [], list) else [entries]:
-            checked(entry, {own.name for own in fields(kind)}, f"an entry of {key}")
-            for own in fields(kind):
-                if own.default is MISSING and own.name not in {"source", *entry}:
-                    raise InvalidInputError(f"{path}: an entry of {key} needs {own.name}")
+        entries = tree.get(key) or []
+        for entry in entries if isinstance(entries, list) else [entries]:
+            checked(entry, {known.name for known in fields(kind)}, f"an entry of {key}")
+            for known in fields(kind):
+                if known.default is MISSING and known.name not in {"source", *entry}:
+                    raise InvalidInputError(f"{path}: an entry of {key} needs {known.name}")
             document.entries.append(kind(**{**entry, "source": _beside(path, entry.get("source"))}))
     return document

@@ -16,7 +16,11 @@ from .types import propose_types, refuse_mixed_types
 
 _ID_KINDS = ("int", "text")
 _RESOURCE = re.compile(r"[/_]\w.*|<?https?://.*")  # as Freebase, WordNet and RDF spell a relation
-_ENTITY, _PROPERTY = re.compile(r"q\d+"), re.compile(r"p\d+")  # Wikidata's, in lower case
+_ENTITY = re.compile(r"q\d+")  # Wikidata's, in lower case
+_PROPERTY = re.compile(r"p\d+")
+_FEW_IDS = 10  # among no more than these, a pattern may be chance
+_NODES_PER_RELATION = 10  # at least, for numbers to look like a triple's relations
+_CHECKED_COLUMNS = 100  # which stand for all of a wide table
 _DISTINCT_PAIRS = 4  # of the ids 0 and 1, so that a longer list of them would repeat an edge
 _MATRIX_COLUMNS = 6  # from here on, any square table is as likely a matrix as a list
 _NAME_ENDS = saying(src="NAME", dst="NAME")
@@ -30,18 +34,18 @@ def _headed_ends(roles: Roles) -> list[list[int]]:
         strict[1] = roles.named("i", *_ID_KINDS)  # as JODIE's and DyGLib's files have it
     if all(strict):
         return [found[:1] for found in strict]
-    types = [words.plain_name(own) for own in (roles.spec.type or ())[::2]]
+    types = [words.plain_name(name) for name in (roles.spec.type or ())[::2]]
     if len(set(types)) == 2:
-        typed = [[c for c in roles.of_kind(*_ID_KINDS) if words.kind_of_node(names[c]) == own] for own in types]
+        typed = [[c for c in roles.of_kind(*_ID_KINDS) if words.kind_of_node(names[c]) == name] for name in types]
         typed = [[c for c in found if names[c].endswith("id")] or found for found in typed]
         rest = [c for c in roles.free if c not in typed[0] + typed[1] and not words.MEASURE.fullmatch(names[c])]
         if all(typed) or (any(typed) and len(rest) == 1):
             return [found or rest for found in typed]
-    loose = [
-        own or [c for c in roles.named(pattern, *_ID_KINDS) if not words.MEASURE.fullmatch(names[c])]
-        for own, pattern in zip(strict, (words.FROM, words.TO), strict=True)
-    ]
-    return [[c for c in own if re.search(r"(^|_)(id|account|address)($|_)", names[c])] or own for own in loose]
+    ends = []
+    for found, pattern in zip(strict, (words.FROM, words.TO), strict=True):
+        loose = found or [c for c in roles.named(pattern, *_ID_KINDS) if not words.MEASURE.fullmatch(names[c])]
+        ends.append([c for c in loose if re.search(r"(^|_)(id|account|address)($|_)", names[c])] or loose)
+    return ends
 
 
 def _is_triple(roles: Roles) -> bool | None:
@@ -51,10 +55,10 @@ def _is_triple(roles: Roles) -> bool | None:
     if kinds[0] != kinds[2] or not set(kinds) <= set(_ID_KINDS):
         return False
     if kinds == ["int"] * 3:  # SNAP's weighted lists, unless the middle is too small to count the same nodes
-        if min(len(first), len(last)) <= 10 or not all(map(str.isdecimal, first | middle | last)):
+        if min(len(first), len(last)) <= _FEW_IDS or not all(map(str.isdecimal, first | middle | last)):
             return False
         heads, relations, tails = (max(map(int, cells)) for cells in (first, middle, last))
-        return None if 10 * relations < min(heads, tails) and heads / 2 < tails < 2 * heads else False
+        return None if _NODES_PER_RELATION * relations < min(heads, tails) and heads / 2 < tails < 2 * heads else False
     if kinds[1] == "int":
         return None if first & last else False
     if middle & (first | last):  # it names nodes, so it holds no relations
@@ -77,7 +81,8 @@ def _may_lead_with_a_key(roles: Roles) -> bool:
     cells = roles.sheet.sample(roles.free[0])
     second, third = map(roles.words_in, roles.free[1:3])
     are_same_nodes = kinds[1] == kinds[2] and 4 * len(second & third) >= max(len(second), len(third))
-    is_counter = len(cells) > 10 and cells in ([str(row + first) for row in range(len(cells))] for first in (0, 1))
+    counters = ([str(row + first) for row in range(len(cells))] for first in (0, 1))
+    is_counter = len(cells) > _FEW_IDS and cells in counters
     is_key = is_counter or _are_times(cells) or kinds[:2] == ["int", "text"]
     return kinds[0] == "time" != kinds[1] or (is_key and are_same_nodes and not _are_times(sorted(second)))
 
@@ -89,7 +94,8 @@ def _unheaded_ends(roles: Roles) -> list[int]:
         return []
     if len(columns) != 3:
         return [] if len(columns) > 3 and roles.of_kind("text")[:3] == columns[:3] else columns[:2]
-    if (is_triple := _is_triple(roles)) is None:
+    is_triple = _is_triple(roles)
+    if is_triple is None:
         raise roles.ask(
             "three columns could be (head, relation, tail) or (source, target, value); pass "
             f"{saying(src=1, relation=2, dst=3)}, or {saying(src=1, dst=2)}"
@@ -99,15 +105,19 @@ def _unheaded_ends(roles: Roles) -> list[int]:
 
 def _only_possible_ends(roles: Roles, headed: list[list[int]]) -> list[int]:
     """The two columns that the other headings leave. Else none."""
-    sheet, names, columns = roles.sheet, roles.sheet.names, roles.free
+    sheet = roles.sheet
+    names = sheet.names
+    columns = roles.free
     if any(sheet.kinds[column] == "text" for column in roles.indexes()):
         return []  # names down the side, as a matrix has them
     for role in (words.RELATION, words.EDGE_ID, words.MEASURE, words.LABEL, words.PROSE):
-        if len(others := [c for c in columns if not role.fullmatch(names[c])]) >= 2:
+        others = [c for c in columns if not role.fullmatch(names[c])]
+        if len(others) >= 2:
             columns = others
     if len(columns) > 2:
         columns = [column for column in columns if sheet.kinds[column] in _ID_KINDS]
-    if len(keyed := [column for column in columns if names[column].endswith("id")]) == 2:
+    keyed = [column for column in columns if names[column].endswith("id")]
+    if len(keyed) == 2:
         columns = keyed
     kinds = [words.kind_of_node(names[column]) for column in columns]
     is_pair = len(columns) == 2 or (len(columns) > 2 and (kinds.count(kinds[0]) == 2 and kinds[0] == kinds[1]))
@@ -116,26 +126,34 @@ def _only_possible_ends(roles: Roles, headed: list[list[int]]) -> list[int]:
     return columns[:2] if fits else []
 
 
-def _take_ends(roles: Roles) -> None:
-    sheet, given = roles.sheet, [roles.get("src"), roles.get("dst")]
-    ends = [own or found for own, found in zip(given, _headed_ends(roles), strict=True)]
-    if len(roles.free) == 1 and given.count(None) == 1:
-        ends = [found or roles.free for found in ends]
-    if list(map(len, ends)) == [1, 1] and (ends[0] != ends[1] or all(given)):
-        src, dst = ends[0] + ends[1]
-    elif not any(given) and len(roles.free) < 2:
+def _guessed_ends(roles: Roles, headed: list[list[int]]) -> list[int]:
+    """Where neither the user nor the headings name both. Empty if it cannot tell."""
+    sheet = roles.sheet
+    if len(roles.free) < 2:
         raise InvalidInputError(f"{sheet.origin} has one column, but an edge needs two")
-    elif not any(given) and (found := _only_possible_ends(roles, ends) if sheet.has_header else _unheaded_ends(roles)):
-        src, dst = found
-        if len(roles.free) > 2 or sheet.has_header:
-            roles.note(
-                f"read the edges as going from {sheet.name(src)} to {sheet.name(dst)}; {_NAME_ENDS} says otherwise"
-            )
+    found = _only_possible_ends(roles, headed) if sheet.has_header else _unheaded_ends(roles)
+    if found and (len(roles.free) > 2 or sheet.has_header):
+        src, dst = map(sheet.name, found)
+        roles.note(f"read the edges as going from {src} to {dst}; {_NAME_ENDS} says otherwise")
+    return found
+
+
+def _take_ends(roles: Roles) -> None:
+    sheet = roles.sheet
+    given = [roles.get("src"), roles.get("dst")]
+    candidates = [said or found for said, found in zip(given, _headed_ends(roles), strict=True)]
+    if len(roles.free) == 1 and given.count(None) == 1:
+        candidates = [found or roles.free for found in candidates]
+    if list(map(len, candidates)) == [1, 1] and (candidates[0] != candidates[1] or all(given)):
+        ends = candidates[0] + candidates[1]
     else:
+        ends = [] if any(given) else _guessed_ends(roles, candidates)
+    if not ends:
         raise roles.ask(
             f"cannot tell which of {sheet.listed(roles.free)} hold the ends of an edge; pass {_NAME_ENDS}, or "
             "`edges_format='matrix'` if each column is a node"
         )
+    src, dst = ends
     if src == dst:
         raise roles.ask(f"{sheet.name(src)} cannot be both ends of an edge")
     roles.take("src", src)
@@ -149,7 +167,8 @@ def _is_like_matrix(roles: Roles) -> bool:
 
 
 def _layout(roles: Roles) -> str:
-    sheet, width = roles.sheet, len(roles.free)
+    sheet = roles.sheet
+    width = len(roles.free)
     if roles.used() or width < 2:
         return "list"
     if sheet.has_header:
@@ -165,7 +184,7 @@ def _layout(roles: Roles) -> str:
                 "pass `edges_format='list'` or `edges_format='lines'`"
             )
         return "lines"
-    is_binary = all(map(roles.is_binary, roles.free[:100]))
+    is_binary = all(map(roles.is_binary, roles.free[:_CHECKED_COLUMNS]))
     may_have_ends = sheet.work.text_ids or ["int", "int"] in (sheet.kinds[:2], sheet.kinds[1:3])
     if count == width and (not may_have_ends or (is_binary and count > _DISTINCT_PAIRS)):
         return "matrix"
@@ -207,7 +226,8 @@ def _take_unheaded_values(roles: Roles) -> None:
         roles.take("weight", *weights)
     if roles.is_closed:
         return
-    if numbers := roles.numbers():
+    numbers = roles.numbers()
+    if numbers:
         roles.take("features", *numbers)
     if (weights or numbers) and "time" not in roles:
         stored = f"{roles.sheet.listed(weights or numbers)} as {'weight' if weights else 'edge_attr'}"
@@ -216,9 +236,11 @@ def _take_unheaded_values(roles: Roles) -> None:
 
 def _take_headed_values(roles: Roles) -> None:
     """Each keeps its heading. Where the columns to keep are listed, a time joins them all the same."""
-    if (weights := roles.named(words.WEIGHT, "int", "float")) and "weight" not in roles:
+    weights = roles.named(words.WEIGHT, "int", "float")
+    if weights and "weight" not in roles:
         roles.take("weight", weights[0])
-    if not roles.is_closed and (vector := sorted(set(roles.sheet.declared.vector_columns).intersection(roles.free))):
+    vector = sorted(set(roles.sheet.declared.vector_columns).intersection(roles.free))
+    if vector and not roles.is_closed:
         roles.take("features", *vector)
     kept = roles.numbers() + list(filter(roles.has_plain_dates, roles.of_kind("time")))
     tables = {roles.sheet.leaf(column): [column] for column in kept}
@@ -226,14 +248,17 @@ def _take_headed_values(roles: Roles) -> None:
         if len(tables) < len(kept):
             raise roles.ask("two columns have the same heading")
         roles.tables = tables
-    elif "time" not in roles and (time := words.likeliest_time([*roles.tables, *tables])) in tables:
-        roles.tables[str(time)] = tables[str(time)]
+    elif "time" not in roles:
+        time = words.likeliest_time([*roles.tables, *tables])
+        if time in tables:
+            roles.tables[time] = tables[time]
 
 
 def _take_direction(roles: Roles) -> None:
     if roles.spec.undirected is not None:
         return
-    if said := [c for c in roles.of_kind("text") if set() < roles.words_in(c) <= {"directed", "undirected"}]:
+    said = [c for c in roles.of_kind("text") if set() < roles.words_in(c) <= {"directed", "undirected"}]
+    if said:
         roles.take("undirected", said[0])
     elif roles.sheet.declared.is_undirected:
         roles.set(undirected=True)
@@ -242,7 +267,8 @@ def _take_direction(roles: Roles) -> None:
 
 def propose_edges(roles: Roles, may_have_types: bool, has_nodes: bool) -> None:
     """Fills in all that is open. `has_nodes` is whether something else says which nodes exist."""
-    if roles.spec.layout is None and (layout := _layout(roles)) != "list":
+    layout = _layout(roles) if roles.spec.layout is None else None
+    if layout in ("matrix", "lines"):
         how = "an adjacency matrix" if layout == "matrix" else "a line of sources above a line of targets"
         roles.note(f"read it as {how}; `edges_format='list'` reads a row as an edge")
         roles.set(layout=layout)
@@ -257,7 +283,10 @@ def propose_edges(roles: Roles, may_have_types: bool, has_nodes: bool) -> None:
         propose_types(roles, has_nodes)
     _take_relation(roles)
     _take_time(roles)
-    (_take_headed_values if roles.sheet.has_header else _take_unheaded_values)(roles)
+    if roles.sheet.has_header:
+        _take_headed_values(roles)
+    else:
+        _take_unheaded_values(roles)
     roles.finish()
 
 
@@ -287,4 +316,6 @@ def looks_like_edges(sheet: Sheet) -> bool | None:
     if all(map(roles.is_binary, roles.free[:2])):
         return False
     is_timed = not sheet.has_header and len(kinds) == 4 and _are_times(sheet.sample(roles.free[-1]))
-    return True if is_timed else None if first & second else False
+    if is_timed:
+        return True
+    return None if first & second else False

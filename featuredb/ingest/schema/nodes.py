@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...errors import InvalidInputError
-from ..base import words
+from ..base import limits, words
 from ..base.lazy import LazyArray, is_whole
 from ..base.options import saying
 from ..base.texts import Ids, Texts
@@ -18,6 +18,8 @@ from ..formats.picking import Pick, pick_exact, read_columns
 from .roles import Roles
 
 _NUMBERS = ("int", "float", "list")
+_LEAST_DISTINCT_SHARE = 0.9  # a column of ids may have a few repeats, which are faults to report
+_FEW_ROWS = 10  # in fewer, any repeat says that they are no ids
 
 
 def _are_counts(values: LazyArray) -> bool:
@@ -26,19 +28,21 @@ def _are_counts(values: LazyArray) -> bool:
 
 def _take_coo(roles: Roles) -> None:
     """Where the rows are (node, feature, value)."""
-    sheet, layout, columns = roles.sheet, roles.spec.layout, roles.get("id", []) + roles.free
+    sheet = roles.sheet
+    layout = roles.spec.layout
+    columns = roles.get("id", []) + roles.free
     if layout == "dense" or roles.is_closed or ("label" in roles and layout is None):
         return
-    named = [
+    node, feature, value = (
         [column for column in columns if pattern.fullmatch(sheet.names[column])][:1]
         for pattern in (words.NODE_ID, words.FEATURE, words.VALUE)
-    ]
-    found = [column for own in named for column in own]
+    )
+    found = node + feature + value
     numeric = [column for column in columns if column in found or sheet.kinds[column] != "text"]
     if len(set(found)) == len(numeric) == 3 and sheet.kinds[found[1]] == "int":
         columns = found
     elif layout != "coo":
-        return _ask_if_coo(roles, columns, named[1])
+        return _ask_if_coo(roles, columns, feature)
     elif len(columns) not in (2, 3):
         raise InvalidInputError(f"{sheet.origin} has {len(columns)} columns, not (node, feature, value)")
     roles.take("id", columns[0])
@@ -61,7 +65,9 @@ def _ask_if_coo(roles: Roles, columns: list[int], feature: list[int]) -> None:
 
 
 def _take_headed_id(roles: Roles) -> None:
-    sheet, names, indexes = roles.sheet, roles.sheet.names, roles.indexes()
+    sheet = roles.sheet
+    names = sheet.names
+    indexes = roles.indexes()
     columns = sorted({*roles.free, *indexes})
     if not columns or len(sheet.kinds) < 2:
         if roles.spec.id:
@@ -72,7 +78,8 @@ def _take_headed_id(roles: Roles) -> None:
     typed = [c for c in able if names[c].endswith("id") and words.kind_of_node(names[c]) == roles.spec.type]
     declared = [c for c in sheet.declared.index_columns if c in able and len(sheet.declared.index_columns) == 1]
     first = min(roles.used().difference(roles.get("skip", ())).union(columns))
-    if found := plain or typed or declared or (roles.spec.id and columns):
+    found = plain or typed or declared or (columns if roles.spec.id else [])
+    if found:
         roles.take("id", found[0])
     elif first in able and (words.NODE_ID.fullmatch(names[first]) or sheet.kinds[first] == "text"):
         roles.take("id", first)
@@ -83,22 +90,25 @@ def _take_headed_id(roles: Roles) -> None:
 
 def _holds_ids(roles: Roles, column: int, ends: Sequence[Ids], is_subset: bool) -> bool:
     """Of a first column of whole numbers. Shuffled row numbers may be ranks, unless they are headed as nodes."""
-    sheet, name = roles.sheet, roles.sheet.names[column]
-    are_names = any(isinstance(own, Texts) and not own.are_numbers for own in ends)
+    sheet = roles.sheet
+    name = sheet.names[column]
+    are_names = any(isinstance(end, Texts) and not end.are_numbers for end in ends)
     if are_names or "text" in map(cell_kind, sheet.sample(column)):
         return True
     ids = read_columns(sheet, pick_exact(sheet, [column]))[0].flat()
     if len(ids) < 2 or not _are_counts(ids):
         return False
-    head, largest = next(ids.chunks()), ids.max()
+    head = next(ids.chunks())
+    largest = ids.max()
     if is_subset and largest > 1:  # a repeat among those is reported later, with its line
         return True
-    if (count := len(np.unique(head))) < len(head) and (count < 0.9 * len(head) or len(head) < 10):
+    count = len(np.unique(head))
+    if count < len(head) and (count < _LEAST_DISTINCT_SHARE * len(head) or len(head) < _FEW_ROWS):
         return False
     is_in_order = (np.diff(head) == 1).all() and not words.MEASURE.fullmatch(name)
     is_headed = name.endswith("id") or name == roles.spec.type or words.is_kind_of_node(words.kind_of_node(name))
     counts_rows = largest in (len(ids) - 1, len(ids)) and (is_in_order or is_headed)
-    is_needed = any(isinstance(own, LazyArray) and own.max() > len(ids) for own in ends)  # no order would fit
+    is_needed = any(isinstance(end, LazyArray) and end.max() > len(ids) for end in ends)  # no order would fit
     if not (is_subset or counts_rows or is_needed):
         raise InvalidInputError(
             f"{sheet.where(0)}: cannot tell whether the first column holds node ids or values; "
@@ -132,22 +142,25 @@ def _headed_label(roles: Roles) -> list[int]:
 
 def _take_one_label(roles: Roles, found: list[int]) -> None:
     if len(found) != 1:
-        options = " or ".join(saying(label=roles.sheet.name(column)) for column in found[:8])
+        options = " or ".join(saying(label=roles.sheet.name(column)) for column in found[: limits.LISTED_NAMES])
         raise roles.ask(f"cannot tell which column holds the labels; pass {options or saying(label='NAME')}")
     roles.take("label", *found)
 
 
 def _take_time(roles: Roles, may_add_time: bool) -> None:
     names = roles.sheet.names
-    if len(dates := list(filter(roles.has_plain_dates, roles.named(words.TIME, "time")))) == 1:
+    dates = list(filter(roles.has_plain_dates, roles.named(words.TIME, "time")))
+    if len(dates) == 1:
         return roles.take_dates(*dates)
     shared = [column for column in roles.get("features", ()) if words.INSTANT_OR_FEATURE.fullmatch(names[column])]
     numbers = {names[column]: column for column in roles.of_kind("int", "float") + shared}
-    if may_add_time and (name := words.likeliest_time(list(numbers))):
-        is_feature_too = words.INSTANT_OR_FEATURE.fullmatch(name)
+    name = words.likeliest_time(list(numbers)) if may_add_time else None
+    if name and words.INSTANT_OR_FEATURE.fullmatch(name):  # so it stays free to be a feature too
         roles["time"] = [numbers[name]]
-        roles.leave([] if is_feature_too else roles["time"])
-        roles.note(f"read {name} as the nodes' time" + ", not as a feature" * (not is_feature_too))
+        roles.note(f"read {name} as the nodes' time")
+    elif name:
+        roles.take("time", numbers[name])
+        roles.note(f"read {name} as the nodes' time, not as a feature")
 
 
 def _take_features(roles: Roles, ends: Sequence[Ids], labels: set[str] | None, may_add_time: bool) -> None:
@@ -164,10 +177,12 @@ def _take_features(roles: Roles, ends: Sequence[Ids], labels: set[str] | None, m
 
 
 def _take_label(roles: Roles, ends: Sequence[Ids]) -> None:
-    sheet, names = roles.sheet, roles.sheet.names
+    sheet = roles.sheet
+    names = sheet.names
     if "label" not in roles and len(roles.free) == 1 and roles.named(words.PLAIN_ID):
         raise InvalidInputError(f"{sheet.origin} has a column of ids, but none of labels")
-    if (headed := _headed_label(roles)) and "label" not in roles:
+    headed = _headed_label(roles)
+    if headed and "label" not in roles:
         _take_one_label(roles, headed)
     if "label" in roles:
         first = roles.of_kind("int", "text")[:1]

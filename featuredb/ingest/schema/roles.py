@@ -33,21 +33,23 @@ class Roles(dict[str, list[int]]):
     def __init__(self, spec: Any) -> None:
         self.spec = spec
         """What the user said, for its fields that name no columns."""
-        self.sheet: Sheet = (sheet := spec.source)
+        sheet: Sheet = spec.source
+        self.sheet = sheet
         self.is_edges = isinstance(spec, Edges)
         self.leaves = _EDGE_LEAVES if self.is_edges else _NODE_LEAVES
         given = column_fields(spec)
         self.is_closed = "features" in given or "tables" in given
         """The columns to keep are listed. Those with a role of their own are inferred all the same."""
-        self.links = {sheet.one(own): spec.links[own] for own in given.pop("links", ())}
-        self.texts = {sheet.one(own): spec.text[own] for own in given.pop("text", ())}
+        self.links = {sheet.one(name): spec.links[name] for name in given.pop("links", ())}
+        self.texts = {sheet.one(name): spec.text[name] for name in given.pop("text", ())}
         tables = given.pop("tables", {})
         if not isinstance(tables, Mapping):
             tables = {sheet.leaf(column): sheet.name(column) for column in sheet.find(tables)}
-        self.tables = {leaf: sheet.find(own) for leaf, own in tables.items()}
+        self.tables = {leaf: sheet.find(names) for leaf, names in tables.items()}
         if isinstance(given.get("split"), Mapping):
             given |= given.pop("split")
-        self.update({role: sheet.find(own) if role in _SEVERAL else [sheet.one(own)] for role, own in given.items()})
+        for role, names in given.items():
+            self[role] = sheet.find(names) if role in _SEVERAL else [sheet.one(names)]
         if getattr(spec, "id", None) is False:
             self["id"] = []
         self.free = [c for c, kind in enumerate(sheet.kinds) if kind != "empty" or self._is_label(c)]
@@ -113,7 +115,7 @@ class Roles(dict[str, list[int]]):
         """As the time, with the column that has their time of day."""
         sheet = self.sheet
         clocks = self.named(f"time|{sheet.names[column].replace('date', 'time')}", "text")[:1]
-        is_clock = [bool(CLOCK.fullmatch(cell)) for own in clocks for cell in sheet.sample(own)]
+        is_clock = [bool(CLOCK.fullmatch(cell)) for clock in clocks for cell in sheet.sample(clock)]
         if any(is_clock) and not any(":" in cell for cell in sheet.sample(column)):
             if all(is_clock):
                 return self.take("time", column, *clocks)
@@ -126,8 +128,10 @@ class Roles(dict[str, list[int]]):
         subset = re.compile("|".join(words.SUBSETS.values()))
         worded = [c for c in self.named(words.SPLIT, "text") if any(map(subset.fullmatch, self.words_in(c)))]
         masks = {key: list(filter(self.is_binary, self.named(names, "int"))) for key, names in words.MASKS.items()}
-        are_masks = masks["train"] or any("mask" in self.sheet.names[c] for own in masks.values() for c in own)
-        for role, columns in ({"split": worded} if worded or self.is_edges or not are_masks else masks).items():
+        headings = [self.sheet.names[column] for columns in masks.values() for column in columns]
+        are_masks = masks["train"] or any("mask" in heading for heading in headings)
+        found = masks if are_masks and not worded and not self.is_edges else {"split": worded}
+        for role, columns in found.items():
             if columns:
                 self.take(role, columns[0])
         if self.splits():
@@ -135,12 +139,18 @@ class Roles(dict[str, list[int]]):
 
     def finish(self) -> None:
         """Names each column that has no use in a note."""
-        sheet, used, indexes = self.sheet, self.used(), self.indexes()
+        sheet = self.sheet
+        used = self.used()
+        indexes = self.indexes()
         self.unused = [c for c, kind in enumerate(sheet.kinds) if c not in used and (kind != "empty" or sheet.names[c])]
         by_cause = defaultdict(list)
         for column in self.unused:
-            why = "not in the schema" if self.is_closed else _WHY_UNUSED.get(sheet.kinds[column], "it has no role")
-            why = "an index" if column in indexes else "mostly null" if self._is_mostly_null(column) else why
+            if column in indexes:
+                why = "an index"
+            elif self._is_mostly_null(column):
+                why = "mostly null"
+            else:
+                why = "not in the schema" if self.is_closed else _WHY_UNUSED.get(sheet.kinds[column], "it has no role")
             by_cause[why].append(sheet.title(column))
         for why, titles in by_cause.items():
             self.note(f"skipped {', '.join(titles)}: {why}")
@@ -148,7 +158,7 @@ class Roles(dict[str, list[int]]):
     def by_leaf(self) -> dict[str, list[int]]:
         """The columns of each table."""
         found = {leaf: self[role] for leaf, role in self.leaves.items() if self.get(role)}
-        for leaf, columns in [*self.tables.items(), *((self.sheet.leaf(own), [own]) for own in self.texts)]:
+        for leaf, columns in [*self.tables.items(), *((self.sheet.leaf(column), [column]) for column in self.texts)]:
             if leaf in found or (leaf in ("x", "y", "time") and self.texts.keys() & columns):
                 raise self.ask(f"two columns would both be stored as {leaf}; the name is taken, so skip or rename one")
             found[leaf] = columns
@@ -165,7 +175,8 @@ class Roles(dict[str, list[int]]):
             return sheet.spelled(columns) if is_list or len(columns) != 1 else sheet.name(columns[0])
 
         fields = {role: spelled(columns, role in _LISTS) for role, columns in self.items()}
-        if masks := {subset: fields.pop(subset) for subset in words.SUBSETS if subset in fields}:
+        masks = {subset: fields.pop(subset) for subset in words.SUBSETS if subset in fields}
+        if masks:
             fields["split"] = masks
         fields["id"] = fields.get("id") or False
         fields["skip"] = sheet.spelled(self.skipped()) or None

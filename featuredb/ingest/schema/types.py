@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
-from ..base import words
+from ..base import limits, words
 from ..base.options import saying
 from ..base.texts import Texts, as_texts
 from ..formats.picking import pick_ids, read_columns
@@ -19,17 +19,17 @@ UNNAMED_TYPES = ("source", "to", "target")
 
 def _may_collide(sheet: Sheet, ends: list[int]) -> bool:
     """False where one id space is harmless: numbers in separate ranges, or text that the first rows do not share."""
-    ids = read_columns(sheet, *(pick_ids(sheet, column) for column in ends))
-    if not any(isinstance(own, Texts) for own in ids):
-        lowest = [min((int(chunk.min()) for chunk in own.read()), default=0) for own in ids]
-        return max(lowest) <= min(own.max() for own in ids)
-    texts = [as_texts(sheet.work, own) for own in ids]
-    return any(
-        np.any(pc.is_in(values, probe))
-        for ours, theirs in (texts, texts[::-1])
-        for probe, _ in [next(ours.encoded(), (None, None))]
-        for values, _ in theirs.encoded()
-    )
+    sides = read_columns(sheet, *(pick_ids(sheet, column) for column in ends))
+    if not any(isinstance(ids, Texts) for ids in sides):
+        lowest = [min((int(chunk.min()) for chunk in ids.read()), default=0) for ids in sides]
+        return max(lowest) <= min(ids.max() for ids in sides)
+    sources, targets = (as_texts(sheet.work, ids) for ids in sides)
+    return _shares_first_chunk(sources, targets) or _shares_first_chunk(targets, sources)
+
+
+def _shares_first_chunk(probed: Texts, searched: Texts) -> bool:
+    probe, _ = next(probed.encoded(), (None, None))
+    return any(np.any(pc.is_in(values, probe)) for values, _ in searched.encoded())
 
 
 def refuse_mixed_types(roles: Roles) -> None:
@@ -39,8 +39,9 @@ def refuse_mixed_types(roles: Roles) -> None:
     is_said = roles.spec.type is not None or roles.sheet.work.node_types is not None
     each_has_one = all(len(roles.words_in(column)) == 1 for column in columns)
     if len(types) > 1 and not (is_said and (each_has_one or roles.spec.type is None)):
+        shown = ", ".join(types[: limits.LISTED_NAMES])
         raise roles.ask(
-            f"{roles.sheet.listed(columns)} give the ends several types ({', '.join(types[:8])}); import the "
+            f"{roles.sheet.listed(columns)} give the ends several types ({shown}); import the "
             f"rows of each pair of types with its `node_types=`, or if no two nodes share an id, pass "
             f"{saying(skip=','.join(map(roles.sheet.name, columns)))}"
         )
@@ -63,7 +64,8 @@ def propose_types(roles: Roles, has_nodes: bool) -> None:
     # Two words over numbers, as in drug,gene, are as doubtful as two ids. Letters such as u,v name no kind.
     is_keyed = all(sheet.names[column].endswith("id") for column in ends)
     is_keyed |= min(len(src), len(dst)) > 2 and all(sheet.kinds[column] == "int" for column in ends)
-    pair, flag = " and ".join(map(roles.sheet.name, ends)), f"`node_types='{src},{dst}'`"
+    pair = " and ".join(map(roles.sheet.name, ends))
+    flag = f"`node_types='{src},{dst}'`"
     if not is_declared and not ((is_known or is_keyed) and _may_collide(sheet, ends)):
         roles.note(f"{pair} were put in one space of ids; {flag} makes them two node types")
     elif (is_declared or is_known) and not has_nodes:

@@ -18,6 +18,7 @@ _OGB_LSC = "https://dgl-data.s3-accelerate.amazonaws.com/dataset/OGB-LSC"
 _COMMUNITIES = f"{_SNAP}/data/bigdata/communities"
 _IGB = "https://igb-public-awsopen.s3.amazonaws.com"
 _TIMEOUT_SECONDS = 60
+_CHUNK_BYTES = 1 << 20
 
 
 class Published(NamedTuple):
@@ -90,7 +91,7 @@ def _download(work: Work, url: str, target: Path, md5: str | None) -> None:
     try:
         with work.bar(f"downloading {target.name}", 1) as bar:  # pooch sets the total
             shown = False if bar.disable else bar
-            downloader = pooch.HTTPDownloader(shown, 1 << 20, timeout=_TIMEOUT_SECONDS, hooks={"response": check})
+            downloader = pooch.HTTPDownloader(shown, _CHUNK_BYTES, timeout=_TIMEOUT_SECONDS, hooks={"response": check})
             pooch.retrieve(url, md5 and f"md5:{md5}", target.name, target.parent, downloader=downloader)
     except (OSError, ValueError) as error:
         raise StorageError(f"cannot download {url}: {error}; try again, or save the file as {target}") from None

@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,7 @@ _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
 }
+_MAGIC_BYTES = 10  # enough for the longest of those
 _BUFFER_BYTES = 1 << 16
 _COPY_BYTES = 4 << 20
 _REQUEST_BYTES = 8 << 20
@@ -50,7 +51,10 @@ class _Expanding(io.RawIOBase):
     """A decompressing stream that stops at the expansion limit."""
 
     def __init__(self, stream: Any, origin: str, packed_bytes: int) -> None:
-        self._stream, self._origin, self._packed_bytes, self._read_bytes = stream, origin, packed_bytes, 0
+        self._stream = stream
+        self._origin = origin
+        self._packed_bytes = packed_bytes
+        self._read_bytes = 0
 
     def readable(self) -> bool:
         return True
@@ -67,7 +71,9 @@ class _Ranges(io.RawIOBase):
     of the first, and returns the part that it filled."""
 
     def __init__(self, size: int, fill: Callable[[np.ndarray, int], np.ndarray]) -> None:
-        self._size, self._fill, self._at = size, fill, 0
+        self._size = size
+        self._fill = fill
+        self._at = 0
 
     def readable(self) -> bool:
         return True
@@ -75,7 +81,8 @@ class _Ranges(io.RawIOBase):
     seekable = readable
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (at := offset + (0, self._at, self._size)[whence]) < 0:
+        at = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._at, os.SEEK_END: self._size}[whence]
+        if at < 0:
             raise OSError(errno.EINVAL, "a position before the start")
         self._at = at
         return at
@@ -158,7 +165,7 @@ class File:
 
     def decompressed(self) -> File:
         """The content of a gzip, bzip2 or xz file; any other file as it is."""
-        head = self.head(10)
+        head = self.head(_MAGIC_BYTES)
         for magic, codec in _COMPRESSIONS.items():
             if re.match(magic, head):
                 return File(self.work, self.origin, partial(self._open_with, codec), None)
@@ -185,11 +192,12 @@ class Folder:
         return self.files[name].decompressed()
 
     def require(self, *names: str, remark: str = "") -> None:
-        if missing := [name for name in names if name not in self.files]:
+        missing = [name for name in names if name not in self.files]
+        if missing:
             raise InvalidInputError(f"{self.origin} is incomplete: it lacks {', '.join(missing)}{remark}")
 
     def match(self, pattern: str) -> list[re.Match[str]]:
-        return [found for name in sorted(self.files) if (found := re.fullmatch(pattern, name))]
+        return list(filter(None, (re.fullmatch(pattern, name) for name in sorted(self.files))))
 
     def under(self, prefix: str) -> Folder:
         """`prefix` is empty or ends with a slash."""
@@ -213,7 +221,8 @@ def _check_count(origin: str, count: int) -> None:
 
 
 def open_directory(work: Work, root: Path) -> Folder:
-    files, visited = {}, set()
+    files = {}
+    visited = set()
     for parent, folders, names in os.walk(root, followlinks=True):
         visited.add(os.path.realpath(parent))
         folders[:] = [f for f in folders if not _is_hidden(f) and os.path.realpath(Path(parent, f)) not in visited]
@@ -239,9 +248,10 @@ def _open_url(work: Work, place: UrlPath) -> File | Folder:
     work.last_checks.append(refuse_changes)
     files = {}
     for name, (size, _) in stamps.items():
-        own = work.url_files[str(place / name)] = place / name
-        opener = partial(_open_object, own, min(size + 1, _REQUEST_BYTES))
-        files[name] = File(work, str(own), opener, size, seeker=partial(_open_object, own))
+        remote = place / name
+        work.url_files[str(remote)] = remote
+        opener = partial(_open_object, remote, min(size + 1, _REQUEST_BYTES))
+        files[name] = File(work, str(remote), opener, size, seeker=partial(_open_object, remote))
         work.url_folders |= {str(place / parent): place / parent for parent in parents(name) if name}
     return files.get("") or Folder(str(place), files)
 
@@ -252,16 +262,22 @@ def open_place(work: Work, place: Path | UrlPath) -> File | Folder:
     return open_directory(work, place) if place.is_dir() else File.at(work, place)
 
 
-def _archive(file: File, members: Iterable[tuple[str, int, Any]]) -> Folder:
-    """From each member's name, size and opener, which is false for what is no regular file."""
-    files, unpacked_bytes = {}, 0
-    for count, (name, size, opener) in enumerate(members, 1):
-        unpacked_bytes += size
+class _ArchiveMember(NamedTuple):
+    name: str
+    size: int
+    opener: Callable[[], Any] | None  # None for what is no regular file
+
+
+def _archive(file: File, members: Iterable[_ArchiveMember]) -> Folder:
+    files = {}
+    unpacked_bytes = 0
+    for count, member in enumerate(members, 1):
+        unpacked_bytes += member.size
         _check_count(file.origin, count)
         _check_expansion(file.origin, file.size, unpacked_bytes)
-        name = name.removeprefix("./")
-        if opener and not _is_hidden(name):
-            files[name] = File(file.work, f"{file.origin}/{name}", opener, size)
+        name = member.name.removeprefix("./")
+        if member.opener and not _is_hidden(name):
+            files[name] = File(file.work, f"{file.origin}/{name}", member.opener, member.size)
     return Folder(file.origin, files)
 
 
@@ -273,11 +289,19 @@ def open_zip(file: File) -> Folder:
         with blaming(f"{file.origin}: cannot unpack {member.filename}", (RuntimeError, UnicodeError)):
             return archive.open(member)
 
-    members = (own for own in archive.infolist() if not own.is_dir())
-    return _archive(file, ((m.filename.replace("\\", "/"), m.file_size, partial(open_member, m)) for m in members))
+    members = (
+        _ArchiveMember(info.filename.replace("\\", "/"), info.file_size, partial(open_member, info))
+        for info in archive.infolist()
+        if not info.is_dir()
+    )
+    return _archive(file, members)
 
 
 def open_tar(file: File) -> Folder:
     with damaged(file.origin, *_DAMAGE):
         archive = tarfile.open(None, "r:", file.work.resources.enter_context(file.seekable()))  # noqa: SIM115
-        return _archive(file, ((m.name, m.size, m.isfile() and partial(archive.extractfile, m)) for m in archive))
+        members = (
+            _ArchiveMember(info.name, info.size, partial(archive.extractfile, info) if info.isfile() else None)
+            for info in archive
+        )
+        return _archive(file, members)
