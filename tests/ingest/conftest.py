@@ -13,7 +13,9 @@ class Contents(dict):
     """A whole store in memory: each table as an array, and each graph as its (2, E) edges in e_id order."""
 
     def __init__(self, path, notes=()):
-        self.path, self.notes, self.num_nodes = path, as_flags("\n".join(notes)), {}
+        self.path = path
+        self.notes = as_flags("\n".join(notes))
+        self.num_nodes = {}
         with fdb.open(path) as db:
             for name in db.tables():
                 self[name] = db[name][0 : len(db[name])]
@@ -31,7 +33,9 @@ class Contents(dict):
         """As pairs of original ids."""
         types = name.split("/")[::2] if "/" in name else [None, None]
         with fdb.open(self.path) as db:
-            ends = [IdMap(db, own).to_ids(rows).tolist() for own, rows in zip(types, self[name], strict=True)]
+            ends = [
+                IdMap(db, node_type).to_ids(rows).tolist() for node_type, rows in zip(types, self[name], strict=True)
+            ]
         return list(zip(*ends, strict=True))
 
     def holds(self, expected, only=True):

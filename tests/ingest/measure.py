@@ -35,9 +35,11 @@ def write_npy(file, byte_count):
 
 def write_edges(file, byte_count):
     """60 million possible ids with gaps, about Friendster's count, and skewed in-degrees."""
-    rng, count = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
+    count = 0
     while file.tell() < byte_count:
-        src, dst = rng.integers(0, 60_000_000, 500_000) * 3, (rng.random(500_000) ** 3 * 60_000_000).astype(int) * 3
+        src = rng.integers(0, 60_000_000, 500_000) * 3
+        dst = (rng.random(500_000) ** 3 * 60_000_000).astype(int) * 3
         pyarrow.csv.write_csv(
             pa.table([src, dst], ["src", "dst"]), file, pyarrow.csv.WriteOptions(include_header=False)
         )
@@ -47,7 +49,8 @@ def write_edges(file, byte_count):
 
 def write_names(file, count, kind):
     """A node for every five edges. Ids have about 12 bytes, or 100 as urls; among the uneven, a few have 1,000."""
-    rng, nodes = np.random.default_rng(0), count // 5
+    rng = np.random.default_rng(0)
+    nodes = count // 5
 
     def named(ids):
         texts = pa.array(ids * 2654435761 % 2**32).cast(pa.string())
@@ -57,13 +60,16 @@ def write_names(file, count, kind):
 
     file.write(b"src,dst\n")
     for _ in range(count // 100_000):
-        src, dst = rng.integers(0, nodes, 100_000), (rng.random(100_000) ** 3 * nodes).astype(int)
+        src = rng.integers(0, nodes, 100_000)
+        dst = (rng.random(100_000) ** 3 * nodes).astype(int)
         options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
         pyarrow.csv.write_csv(pa.table([named(src), named(dst)], ["src", "dst"]), file, options)
 
 
 def edge_list(kind, folder, size, others):
-    source, db, count = folder / "edges.csv", folder / "g.fdb", int(size * 1e6)
+    source = folder / "edges.csv"
+    db = folder / "g.fdb"
+    count = int(size * 1e6)
     with source.open("wb") as file:
         if kind == "edges":
             count = write_edges(file, size * 1e9)
@@ -94,7 +100,8 @@ def synced_copy(source, *flags):
 
 
 def main(kind, folder, byte_count):
-    source, db = folder / f"source.{kind}", folder / "g.fdb"
+    source = folder / f"source.{kind}"
+    db = folder / "g.fdb"
     command = [sys.executable, "-m", "featuredb_tools", "import", source, db]
     with source.open("wb") as file:
         if kind == "npz":
@@ -111,7 +118,8 @@ def main(kind, folder, byte_count):
     if kind == "npy":
         ratios = []
         for _ in range(3):
-            buffered, direct = synced_copy(source), synced_copy(source, "oflag=direct")
+            buffered = synced_copy(source)
+            direct = synced_copy(source, "oflag=direct")
             seconds = run(*command)[0]
             shutil.rmtree(db)
             ratios.append(seconds / min(buffered, direct))
@@ -126,7 +134,8 @@ def main(kind, folder, byte_count):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=sys.argv[2]) as scratch:
         kind = sys.argv[1]
-        size = float(sys.argv[3]) if sys.argv[3:] else 4 if kind in ("edges", "npy", "npz") else 10
+        usual_size = 4 if kind in ("edges", "npy", "npz") else 10
+        size = float(sys.argv[3]) if sys.argv[3:] else usual_size
         if kind in ("npy", "npz"):
             main(kind, Path(scratch), int(size * 1e9))
         else:

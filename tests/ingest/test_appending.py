@@ -20,7 +20,11 @@ SPELLINGS = {
 @settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(days=st.lists(st.lists(st.integers(0, 40), min_size=1, max_size=30, unique=True), min_size=2, max_size=3))
 def test_days_add_up_as_in_a_dictionary(load, tiny_chunks, spelling, days):
-    rng, rows, edges, order, path = np.random.default_rng(0), {}, [], [], None
+    rng = np.random.default_rng(0)
+    rows = {}
+    edges = []
+    order = []
+    path = None
     if spelling == "own":
         days = [list(range(len(days[0]))), *days[1:]]
     for day, numbers in enumerate(days):
@@ -34,15 +38,16 @@ def test_days_add_up_as_in_a_dictionary(load, tiny_chunks, spelling, days):
         links = pd.DataFrame(rng.choice(order, (9, 2)), columns=["src", "dst"]).assign(time=day)
         edges += list(zip(links.src, links.dst, strict=True))
         store = load([Nodes(nodes), Edges(links, time="time")], path, append=day > 0, change_past=True)
-        path, ids = store.path, IdMap(fdb.open(store.path))
+        path = store.path
+        ids = IdMap(fdb.open(store.path))
 
         assert ids.to_ids(np.arange(len(ids))).tolist() == order
         assert ids.to_rows(order).tolist() == list(range(len(order)))
         assert store.edges() == edges and store.num_nodes["graph"] == len(order)
         assert store["graph/time"].tolist() == np.repeat(range(day + 1), 9).tolist()
-        assert store["x"].ravel().tolist() == [rows[own].a for own in order]
-        assert [store.texts("class_name")[y] for y in store["y"]] == [rows[own].label for own in order]
-        assert sorted(store["train_idx"]) == [at for at, own in enumerate(order) if rows[own].split == "train"]
+        assert store["x"].ravel().tolist() == [rows[node].a for node in order]
+        assert [store.texts("class_name")[y] for y in store["y"]] == [rows[node].label for node in order]
+        assert sorted(store["train_idx"]) == [at for at, node in enumerate(order) if rows[node].split == "train"]
 
 
 def test_edges_alone_bring_their_nodes_and_grow_every_graph(load, save):
@@ -57,7 +62,8 @@ def test_edges_alone_bring_their_nodes_and_grow_every_graph(load, save):
 def test_a_schema_serves_the_next_days_files(load, save):
     first = {"features": save("1/n.csv", "id,a,b\nbo,1,2\n"), "edges": save("1/e.csv", "p,q\nbo,bo\n")}
     options = {"columns": {"src": "q", "dst": "p"}}
-    schema = save("schema.yaml", import_data(first, path := first["edges"].with_name("g.fdb"), **options).schema)
+    path = first["edges"].with_name("g.fdb")
+    schema = save("schema.yaml", import_data(first, path, **options).schema)
     second = {"features": save("2/more.csv", "b,id,a\n4,ana,3\n"), "edges": save("2/links.csv", "q,p\nana,bo\n")}
     store = load(second, path, schema=schema, append=True)
     assert store["x"].tolist() == [[1, 2], [3, 4]] and store.edges()[1] == ("ana", "bo")
@@ -122,7 +128,8 @@ def test_an_erased_id_comes_back_as_a_new_node(load, save):
     ],
 )
 def test_what_does_not_fit_changes_nothing(load, contents, save, role, text, options, message):
-    nodes, edges = save("n.csv", "id,a,b,label\nana,1,2,p\nbo,3,4,q\n"), save("e.csv", "src,dst,weight\nana,bo,1\n")
+    nodes = save("n.csv", "id,a,b,label\nana,1,2,p\nbo,3,4,q\n")
+    edges = save("e.csv", "src,dst,weight\nana,bo,1\n")
     store = load({"features": nodes, "edges": edges})
     with pytest.raises(fdb.InvalidInputError, match=message):
         import_data({role: save("new.csv", text)}, store.path, append=True, **options)
@@ -184,14 +191,14 @@ def test_the_spelling_of_dates_stays(load, save):
 @pytest.mark.parametrize("heading", ["time", "timestamp"])
 @pytest.mark.parametrize("values", [("2024-01-01", "1735689600"), ("1735689600", "2024-01-01")])
 def test_dates_and_plain_numbers_never_meet(load, save, contents, tmp_path, heading, values):
-    paths = [save(f"parts/part-{at}.csv", f"src,dst,{heading}\n0,{at},{own}\n") for at, own in enumerate(values)]
+    paths = [save(f"parts/part-{at}.csv", f"src,dst,{heading}\n0,{at},{value}\n") for at, value in enumerate(values)]
     store = load(paths[0])
     with pytest.raises(fdb.InvalidInputError, match=r"plain numbers.*dates|dates.*plain numbers"):
         load(paths[1], store.path, append=True)
     contents(store.path).holds(store)
     (tmp_path / "typed").mkdir()
-    for at, own in enumerate(values):
-        time = int(own) if own.isdecimal() else pd.Timestamp(own)
+    for at, value in enumerate(values):
+        time = int(value) if value.isdecimal() else pd.Timestamp(value)
         pd.DataFrame({"src": [0], "dst": [at], heading: [time]}).to_parquet(tmp_path / f"typed/part-{at}.parquet")
     for source in ({"edges": paths[0].parent}, {"edges": tmp_path / "typed"}, [Edges(path) for path in paths]):
         with pytest.raises(fdb.InvalidInputError, match=r"date|do not both have"):
@@ -207,7 +214,8 @@ def test_dates_join_numbers_whose_unit_was_declared(load, save):
 
 def test_an_undirected_graph_stays_so(load, save):
     store = load(save("a.csv", "src,dst\na,b\n"), undirected=True)
-    store = load(new := save("b.csv", "src,dst\nc,a\n"), store.path, append=True)
+    new = save("b.csv", "src,dst\nc,a\n")
+    store = load(new, store.path, append=True)
     assert store.edges() == [("a", "b"), ("b", "a"), ("c", "a"), ("a", "c")]
     with pytest.raises(fdb.InvalidInputError, match="graph is undirected"):
         load(new, store.path, append=True, undirected=False)
@@ -215,8 +223,9 @@ def test_an_undirected_graph_stays_so(load, save):
 
 def test_it_asks_once_about_a_graph_that_only_looks_undirected(load, save):
     store = load({"edges": np.array([[0, 1, 1, 2], [1, 0, 2, 1]])})
+    new = save("b.csv", "src,dst\n0,2\n")
     with pytest.raises(fdb.InvalidInputError, match="each stored edge of graph has its reverse"):
-        load(new := save("b.csv", "src,dst\n0,2\n"), store.path, append=True)
+        load(new, store.path, append=True)
     load(new, store.path, append=True, undirected=True)
     assert load(save("c.csv", "src,dst\n3,0\n"), store.path, append=True).edges()[4:] == [
         (0, 2),
@@ -239,8 +248,10 @@ def test_a_reverse_twin_follows(load, save):
 
 
 def test_the_same_edges_are_never_added_twice(load, save):
-    store = load(first := save("a.csv", "src,dst,time\na,b,1\n"))
-    store = load(second := save("b.csv", "src,dst,time\nb,c,2\n"), store.path, append=True)
+    first = save("a.csv", "src,dst,time\na,b,1\n")
+    store = load(first)
+    second = save("b.csv", "src,dst,time\nb,c,2\n")
+    store = load(second, store.path, append=True)
     change(store.path, lambda tx: tx.erase_nodes([2]))
     version = fdb.open(store.path).version
     for again in (first, second, pd.DataFrame({"time": [2], "dst": ["c"], "src": ["b"]})):
@@ -301,7 +312,8 @@ def test_replace_leaves_nothing_on_other_nodes(load, save, contents):
     store = load({"features": save("b.csv", "id,f\nd,6\nc,5\nb,4\n")}, store.path, replace=True)
     assert (store["x"].ravel().tolist(), store["y"].tolist()) == ([4, 5, 6], [0, 1, 2])
     change(store.path, lambda tx: (tx.put("emb", [1, 2, 3]), tx.declare("emb", derived_from=["x"])))
-    store, other = contents(store.path), {"features": save("c.csv", "id,f\na,0\nb,1\nc,2\n")}
+    store = contents(store.path)
+    other = {"features": save("c.csv", "id,f\na,0\nb,1\nc,2\n")}
     with pytest.raises(fdb.InvalidInputError, match="test_idx, train_idx, val_idx, y would be left on other nodes"):
         load(other, store.path, replace=True)
     contents(store.path).holds(store)
@@ -311,7 +323,9 @@ def test_replace_leaves_nothing_on_other_nodes(load, save, contents):
 
 def test_dates_are_exported_as_dates(load, save, tmp_path):
     store = load(save("a.csv", "src,dst,time\n0,1,2024-01-01\n"))
-    export_data(store.path, tmp_path / "out"), export_data(store.path, tmp_path / "out.parquet", ["graph"])
+    export_data(store.path, tmp_path / "out")
+    export_data(store.path, tmp_path / "out.parquet", ["graph"])
     for source in (tmp_path / "out", {"edges": tmp_path / "out.parquet"}):
-        (again := load(source)).holds(store)
+        again = load(source)
+        again.holds(store)
         assert fdb.open(again.path).schema.tables["graph/time"].unit == "us"

@@ -52,7 +52,8 @@ def adjacency(sample):
 
 def write_planetoid(save, folder, name, protocol=2):
     rng = np.random.default_rng(0)
-    x, y = scipy.sparse.random(540, 6, 0.5, "csr", np.float32, 0), np.eye(3, dtype=np.int32)[rng.integers(0, 3, 540)]
+    x = scipy.sparse.random(540, 6, 0.5, "csr", np.float32, 0)
+    y = np.eye(3, dtype=np.int32)[rng.integers(0, 3, 540)]
     test = rng.permutation([node for node in range(530, 542) if node not in (533, 538)])
     graph = defaultdict(list, {node: rng.integers(0, 542, 4).tolist() for node in range(542)})
     parts = {"x": x[:9], "y": y[:9], "allx": x[:530], "ally": y[:530], "tx": x[530:], "ty": y[530:], "graph": graph}
@@ -225,7 +226,8 @@ def test_ogb_binary(load, save, tmp_path, sample):
 
 @pytest.mark.parametrize("is_binary", [False, True])
 def test_ogb_with_node_types(load, save, tmp_path, sample, is_binary):
-    relation, raw = "author___writes___paper", tmp_path / "o/raw"
+    relation = "author___writes___paper"
+    raw = tmp_path / "o/raw"
     if is_binary:
         raw.mkdir(parents=True)
         np.savez(raw / "num_nodes_dict.npz", author=[40], paper=[30])
@@ -299,7 +301,8 @@ def test_graphbolt(load, refused, save, tmp_path, sample, is_typed):
     node, edge = ({"type": "paper"}, {"type": "paper:cites:paper"}) if is_typed else ({}, {})
     task = {"name": "node_classification"}
     for key, name in zip(("train_set", "validation_set", "test_set"), SPLITS, strict=True):
-        seeds, labels = entry(name, sample[name], name="seeds"), entry(key, sample["y"][sample[name]], name="labels")
+        seeds = entry(name, sample[name], name="seeds")
+        labels = entry(key, sample["y"][sample[name]], name="labels")
         task[key] = [{**node, "data": [seeds, labels]}]
     save("b/edges.csv", "".join(f"{a},{b}\n" for a, b in sample["graph"].T))
     edges = entry("edges", sample["graph"]) if is_typed else {"format": "csv", "path": "./edges.csv"}
@@ -351,7 +354,8 @@ class Mirror(http.server.SimpleHTTPRequestHandler):
 def mirror(tmp_path, monkeypatch):
     """A server on the loopback address that stands in for every dataset's host."""
     server = http.server.HTTPServer(("127.0.0.1", 0), partial(Mirror, directory=tmp_path / "www"))
-    server.requests, server.cut_at = [], None
+    server.requests = []
+    server.cut_at = None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setenv("FEATUREDB_MIRROR", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("FEATUREDB_CACHE", str(tmp_path / "cache"))

@@ -130,9 +130,11 @@ def answering(load, source):
 
 
 def check(store, shop):
-    users, buys = shop.users.to_pydict(), shop.buys.to_pydict()
+    users = shop.users.to_pydict()
+    buys = shop.buys.to_pydict()
     ids = IdMap(fdb.open(store.path), "user")
-    rows, classes = ids.to_rows(users["user_id"]), [*store.texts("user/class_name"), None]
+    rows = ids.to_rows(users["user_id"])
+    classes = [*store.texts("user/class_name"), None]
     assert len(ids) == len(rows)
     assert store["user/x"][rows].ravel().tolist() == users["age"]
     assert [classes[y] for y in store["user/y"][rows]] == users["label"]
@@ -146,7 +148,8 @@ def check(store, shop):
 @given(shop=shops())
 def test_every_writer_gives_the_same_store(load, writer, shop):
     with tempfile.TemporaryDirectory() as folder:
-        users, buys = Path(folder, "users"), Path(folder, "buys")
+        users = Path(folder, "users")
+        buys = Path(folder, "buys")
         WRITERS[writer](shop.users, users)
         WRITERS[writer](shop.buys, buys)
         store = answering(load, [Nodes(users, type="user"), Edges(buys, type=BUYS)])

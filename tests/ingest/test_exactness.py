@@ -86,7 +86,8 @@ def test_utf8_is_never_taken_for_anything_else(load, save, name):
 
 
 def test_a_stray_byte_garbles_nothing(load, refused, save):
-    good, stray = "zoë,andré\nrené,zoë\n".encode(), b"jos\xe9,ana\n"
+    good = "zoë,andré\nrené,zoë\n".encode()
+    stray = b"jos\xe9,ana\n"
     refused(save("edges.csv", b"src,dst\n" + good + stray), "line 4: .*--encoding cp1252")
     refused(save("edges.csv", b"src,dst\n" + stray + good), "line 2: .*--encoding cp1252")
     assert load(save("edges.csv", b"src,dst\n" + stray), encoding="cp1252").edges() == [("josé", "ana")]

@@ -80,13 +80,14 @@ def test_parquet_keeps_tables_apart_in_their_shapes(load, contents, odd_store, t
 @pytest.mark.parametrize("target", ["out", "out.parquet"])
 def test_a_codec_comes_back_with_the_same_values(load, contents, tmp_path, codec, target):
     x = np.random.default_rng(0).normal(size=(50, 5)).astype(np.float32)
-    with fdb.open(path := tmp_path / "g.fdb", "a") as db, db.write() as tx:
+    path = tmp_path / "g.fdb"
+    with fdb.open(path, "a") as db, db.write() as tx:
         tx.put("x", x, codec)
         tx.append("x", x.max(axis=0, keepdims=True) * 1.1)  # so that a grid fitted anew would be another
     export_data(path, tmp_path / target)
     again = load(tmp_path / target)
     again.holds(contents(path))
-    before, after = (fdb.open(own).info()["tables"]["x"] for own in (path, again.path))
+    before, after = (fdb.open(store).info()["tables"]["x"] for store in (path, again.path))
     assert (after["codec"], after["max_error"]) == (codec, before["max_error"]) and "changed" not in again.notes
     assert fdb.open(again.path).verify() == []
     assert fdb.open(load(tmp_path / target, dtype="float64").path).info()["tables"]["x"]["codec"] is None
@@ -95,7 +96,8 @@ def test_a_codec_comes_back_with_the_same_values(load, contents, tmp_path, codec
 @pytest.mark.parametrize("index", [{}, {"time": "graph/seen"}, {"weight": "graph/seen", "time": "graph/time"}])
 @pytest.mark.parametrize("target", ["out", "out.parquet"])
 def test_an_index_comes_back(load, tmp_path, index, target):
-    with fdb.open(path := tmp_path / "g.fdb", "a") as db, db.write() as tx:
+    path = tmp_path / "g.fdb"
+    with fdb.open(path, "a") as db, db.write() as tx:
         tx.put_graph("graph", [[0, 5, 2], [2, 0, 5]], num_nodes=8)
         for leaf in ("time", "weight", "seen"):
             tx.put(f"graph/{leaf}", [3, 1, 2])
@@ -125,7 +127,8 @@ def test_parquet_keeps_the_numbers_of_nodes_and_names(load, refused, contents, t
         (nodes,) = export_data(path, tmp_path / "nodes.parquet", replace=True)
         (edges,) = export_data(path, tmp_path / "edges.parquet", ["graph"], replace=True)
         export_data(path, tmp_path / f"all{len(erased)}")
-        again, expected = load(edges, load(nodes).path), load(tmp_path / f"all{len(erased)}")
+        again = load(edges, load(nodes).path)
+        expected = load(tmp_path / f"all{len(erased)}")
         expected.pop("graph/e_id", None)
         again.holds(expected)
         assert fdb.open(again.path).schema.erased().tolist() == erased

@@ -22,7 +22,8 @@ def as_matrix(store, name="graph"):
 @pytest.mark.parametrize("symmetry", ["general", "symmetric"])
 def test_matrix_market(load, refused, save, tmp_path, symmetry):
     matrix = np.array([[0, 2.5, 0], [2.5, 1, 4], [0, 4, 0]])
-    scipy.io.mmwrite(path := tmp_path / "g.mtx", scipy.sparse.coo_matrix(matrix), symmetry=symmetry)
+    path = tmp_path / "g.mtx"
+    scipy.io.mmwrite(path, scipy.sparse.coo_matrix(matrix), symmetry=symmetry)
     assert np.array_equal(as_matrix(load(path)), matrix)
     refused(save("cut.mtx", path.read_text().rsplit("\n", 2)[0] + "\n"), "truncated or damaged")
     refused(save("big.mtx", "%%MatrixMarket matrix coordinate real general\n9 9 9999999999\n"), "declares")
@@ -31,7 +32,8 @@ def test_matrix_market(load, refused, save, tmp_path, symmetry):
 
 def test_matlab(load, refused, save, tmp_path, sample):
     matrix = scipy.sparse.csc_matrix((np.arange(1.0, 101), sample["graph"]), (30, 30))
-    scipy.io.savemat(path := tmp_path / "g.mat", {"network": matrix, "Attributes": sample["x"], "gnd": sample["y"]})
+    path = tmp_path / "g.mat"
+    scipy.io.savemat(path, {"network": matrix, "Attributes": sample["x"], "gnd": sample["y"]})
     store = load(path)
     store.holds({"x": sample["x"], "y": sample["y"]}, only=False)
     assert np.array_equal(as_matrix(store), matrix.toarray())
@@ -71,8 +73,10 @@ def test_pyg_attributes_go_where_pyg_puts_them(load):
 def test_pyg_link_splits_and_names(load):
     data = HeteroData(u={"num_nodes": 3}, m={"num_nodes": 3})
     edges = data["u", "r", "m"]
-    edges.edge_index, edges.train_mask = torch.tensor([[0, 1, 2], [1, 2, 0]]), torch.tensor([True, False, True])
-    edges.edge_label_index, edges.edge_label = torch.tensor([[0], [2]]), torch.ones(1)
+    edges.edge_index = torch.tensor([[0, 1, 2], [1, 2, 0]])
+    edges.train_mask = torch.tensor([True, False, True])
+    edges.edge_label_index = torch.tensor([[0], [2]])
+    edges.edge_label = torch.ones(1)
     store = load(data)
     assert store["u/r/m/train_mask"].tolist() == [True, False, True] and store["u/r/m/edge_label"].tolist() == [1]
     data["u", "/shop/sells", "m"].edge_index = edges.edge_index
@@ -124,7 +128,8 @@ def test_a_long_id_does_not_widen_the_others(load, save, monkeypatch, tmp_path):
 
 
 def test_a_write_error_in_scratch_space(refused, save):
-    path, limits = save("edges.csv", "1,2\n" * 1_000_000), resource.getrlimit(resource.RLIMIT_FSIZE)
+    path = save("edges.csv", "1,2\n" * 1_000_000)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
         refused(path, "scratch.*File too large", fdb.StorageError)
@@ -135,7 +140,8 @@ def test_a_write_error_in_scratch_space(refused, save):
 def test_parquet_export_has_the_original_ids(load, save, tmp_path, tiny_chunks):
     nodes = save("n.csv", "id,a,b,label,split\ncy,5,6,q,test\nana,1,2,p,train\nbo,3,4,,train\n")
     edges = save("e.csv", "src,relation,dst,weight\ncy,likes,ana,1\nana,knows,bo,2\nana,likes,cy,3\n")
-    store, out = load({"features": nodes, "edges": edges}), tmp_path / "out.parquet"
+    store = load({"features": nodes, "edges": edges})
+    out = tmp_path / "out.parquet"
 
     def exported(*names):
         assert export_data(store.path, out, names or None, replace=True) == [out]

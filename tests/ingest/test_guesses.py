@@ -34,7 +34,8 @@ def test_ends_that_no_heading_tells_are_said_or_asked(load, refused, save):
 
 @pytest.mark.parametrize("header", ["userId,movieId", "user_id,movie_id", "USER,MOVIE"])
 def test_users_and_films_stay_apart(load, save, header):
-    for source in (path := save("ratings.csv", f"{header},rating,timestamp\n{RATINGS}"), {"edges": path}):
+    path = save("ratings.csv", f"{header},rating,timestamp\n{RATINGS}")
+    for source in (path, {"edges": path}):
         store = load(source)
         assert store.edges("user/to/movie") == [(1, 1), (1, 3), (2, 1), (3, 2)]
         assert store.num_nodes == {"user/to/movie": (3, 3)} and "two node types" in store.notes
@@ -68,7 +69,8 @@ def test_a_declared_bipartite_graph(load, save):
     ],
 )
 def test_declared_symmetry(load, save, text):
-    store = load(path := save("roads.txt", text))
+    path = save("roads.txt", text)
+    store = load(path)
     assert store.edges() == [(0, 1), (1, 2), (1, 0), (2, 1)] and "--no-undirected" in store.notes
     assert load(path, undirected=False).edges() == [(0, 1), (1, 2)]
 
@@ -205,7 +207,8 @@ def test_node_types_find_their_columns(load, save, header):
 
 
 def test_two_edges_with_times_are_not_taken_for_two_lines(load, refused, save):
-    refused({"edges": (path := save("day.csv", "1,11,5,978300760\n1,66,3,978302109\n"))}, "--edges-format list")
+    path = save("day.csv", "1,11,5,978300760\n1,66,3,978302109\n")
+    refused({"edges": path}, "--edges-format list")
     assert load({"edges": path}, columns={"time": 4}).edges() == [(1, 11), (1, 66)]
 
 
@@ -234,13 +237,14 @@ def test_a_class_may_be_named_none(load, save):
     ],
 )
 def test_a_split_is_never_a_feature(load, save, header, cells):
-    text = f"id,{header},a,b\n" + "".join(f"{n},{own},{n}.5,1\n" for n, own in enumerate(cells))
+    text = f"id,{header},a,b\n" + "".join(f"{n},{cell},{n}.5,1\n" for n, cell in enumerate(cells))
     x = [[n + 0.5, 1] for n in range(4)]
     load({"features": save("n.csv", text)}).holds({"x": x, "train_idx": [0, 1], "val_idx": [2], "test_idx": [3]})
 
 
 def test_masks_in_every_form(load, refused, save):
-    x, masks = np.ones((6, 2), np.float32), np.array([[1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]], bool)
+    x = np.ones((6, 2), np.float32)
+    masks = np.array([[1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]], bool)
     for key, mask in [("train_mask", masks), ("train_mask", masks.T), ("train_masks", masks)]:
         store = load({"x": x, key: mask})
         assert store["train_idx"].tolist() == [0, 1, 2] and "2 splits" in store.notes
@@ -265,7 +269,8 @@ def test_a_skipped_cell_may_span_lines(load, save, tiny_chunks):
 
 
 def test_ids_that_count_from_one(load, save):
-    edges, labels = save("A.txt", "1, 2\n2, 3\n3, 1\n"), save("node_labels.txt", "5\n6\n7\n")
+    edges = save("A.txt", "1, 2\n2, 3\n3, 1\n")
+    labels = save("node_labels.txt", "5\n6\n7\n")
     store = load({"edges": edges, "labels": labels})
     store.holds({"graph": RING, "y": [5, 6, 7], "original_id": [1, 2, 3]})
     assert "--one-based" in store.notes

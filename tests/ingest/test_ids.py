@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import featuredb as fdb
 from featuredb.ingest import IdMap
 
-NEAR, FAR = st.integers(0, 300), st.integers(0, 2**63 - 1)
+NEAR = st.integers(0, 300)
+FAR = st.integers(0, 2**63 - 1)
 TEXT = st.text("abé漢 ,", max_size=12).map(lambda text: f"n{text}x")
 
 

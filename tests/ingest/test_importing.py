@@ -128,13 +128,15 @@ def test_export_writes_what_numpy_reads_and_import_takes_back(load, contents, sa
     assert np.array_equal(np.load(tmp_path / "out/y.npy"), sample["y"])
     assert np.load(tmp_path / "out/x.npy").tobytes() == sample["x"].astype(ml_dtypes.bfloat16).tobytes()
 
-    original, again = contents(tmp_path / "g.fdb"), load(tmp_path / "out")
+    original = contents(tmp_path / "g.fdb")
+    again = load(tmp_path / "out")
     again.holds(original)
     assert again.num_nodes == original.num_nodes
 
 
 def test_export_of_some_names_and_over_old_files(load, sample, tmp_path):
-    db, out = load(sample).path, tmp_path / "out"
+    db = load(sample).path
+    out = tmp_path / "out"
     assert export_data(db, out, ["y"]) == [out / "y.npy"]
     with pytest.raises(fdb.InvalidInputError, match=r"y\.npy exists; pass `replace=True`"):
         export_data(db, out)

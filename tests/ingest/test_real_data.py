@@ -18,7 +18,8 @@ SPLITS = ("train_idx", "val_idx", "test_idx")
 )
 @pytest.mark.filterwarnings("ignore")
 def test_planetoid_equals_pygs(load, real_data, name, shape, edge_count, class_count, train_count):
-    store, data = load(real_data / name), read_planetoid_data(real_data / name, name)
+    store = load(real_data / name)
+    data = read_planetoid_data(real_data / name, name)
     store.holds({"x": data.x.numpy(), "y": data.y.numpy(), "graph": data.edge_index.numpy()}, only=False)
     store.holds({"val_idx": np.flatnonzero(data.val_mask), "test_idx": np.flatnonzero(data.test_mask)}, only=False)
     assert (store["x"].shape, store["graph"].shape[1], store["y"].max() + 1) == (shape, 2 * edge_count, class_count)
@@ -37,7 +38,8 @@ def test_ppi(load, real_data):
 def test_coauthor_physics(real_data, tmp_path):
     imported = import_data(real_data / "coauthor-physics", tmp_path / "g.fdb", dtype="float16")
     assert imported.tables == ["x", "y"]
-    db, parts = fdb.open(tmp_path / "g.fdb"), np.load(real_data / "coauthor-physics/ms_academic_phy.npz")
+    db = fdb.open(tmp_path / "g.fdb")
+    parts = np.load(real_data / "coauthor-physics/ms_academic_phy.npz")
     x = scipy.sparse.csr_matrix((parts["attr_data"], parts["attr_indices"], parts["attr_indptr"]), parts["attr_shape"])
     ids = np.arange(34_492, 0, -97)
     assert np.array_equal(db["x"][ids], x[ids].toarray())

@@ -10,7 +10,8 @@ from featuredb_tools.cli import main
 import featuredb as fdb
 from featuredb.ingest import Edges, IdMap, Nodes, export_data, import_data
 
-BOUGHT, SOLD = "sale/customer_id/customer", "customer/rev_customer_id/sale"
+BOUGHT = "sale/customer_id/customer"
+SOLD = "customer/rev_customer_id/sale"
 
 
 def encode(texts):
@@ -47,7 +48,8 @@ def pairs_in(path, name):
         bounds, src, _ = graph.neighbors(np.arange(graph.num_dst))
         dst = np.repeat(np.arange(graph.num_dst), np.diff(bounds))
         ends = [
-            IdMap(db, own).to_ids(rows).tolist() for own, rows in zip(name.split("/")[::2], (src, dst), strict=True)
+            IdMap(db, node_type).to_ids(rows).tolist()
+            for node_type, rows in zip(name.split("/")[::2], (src, dst), strict=True)
         ]
     return sorted(zip(*ends, strict=True))
 
@@ -148,7 +150,8 @@ def test_tables_one_by_one_and_replaced(tmp_path):
 
 
 def test_a_link_adds_no_node(load, refused):
-    kinds, items = pd.DataFrame({"id": [4, 6]}), pd.DataFrame({"kind": [6, 5, 4]})
+    kinds = pd.DataFrame({"id": [4, 6]})
+    items = pd.DataFrame({"kind": [6, 5, 4]})
     tables = [Nodes(kinds, type="kind", id="id"), Nodes(items, type="item", id=False, links={"kind": "kind"})]
     refused(tables, "row 1: kind holds 5.*--dangling skip")
     refused(tables[1:], "no table has nodes of that type")
@@ -203,7 +206,8 @@ def test_categories_come_back_from_an_export(tmp_path):
 
 def test_a_folder_of_tables(tmp_path, capsys, refused):
     customers, sales = shop()
-    folder, day = tmp_path / "db", tmp_path / "day"
+    folder = tmp_path / "db"
+    day = tmp_path / "day"
     folder.mkdir()
     day.mkdir()
     sales["status_id"] = 3
@@ -226,7 +230,7 @@ def test_a_folder_of_tables(tmp_path, capsys, refused):
     assert main(["import", str(folder), "--dry-run"]) == 0
     printed = capsys.readouterr()
     assert "visits.csv, line 2: customer_id holds 777" in printed.err
-    assert {own["type"]: (own["id"], own.get("links")) for own in yaml.safe_load(printed.out)["nodes"]} == {
+    assert {entry["type"]: (entry["id"], entry.get("links")) for entry in yaml.safe_load(printed.out)["nodes"]} == {
         "customers": ("customer_id", None),
         "sales": ("sale_id", {"customer_id": "customers"}),
         "stores": (False, None),

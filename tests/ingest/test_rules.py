@@ -29,7 +29,8 @@ from featuredb.ingest.base.options import OPTIONS
 @pytest.fixture
 def parquet(tmp_path):
     def parquet(name, columns, **options):
-        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(pa.table(columns), path, **options)
         return path
 
@@ -55,7 +56,8 @@ def test_comments_that_could_not_be_rows_are_counted(load, save):
 
 
 def test_rows_that_were_given_before_are_read_but_not_stored(load, save):
-    store = load(path := save("e.csv", "src,dst\n0,1\n1,2\n"))
+    path = save("e.csv", "src,dst\n0,1\n1,2\n")
+    store = load(path)
     assert store.rows == (2, 2) and load(path, store.path, append=True).rows == (2, 0)
 
 
@@ -216,7 +218,8 @@ def test_zones_and_times_of_day(load, refused, save):
     def times(text, **options):
         return load(save("e.csv", text), **options)["graph/time"].astype("M8[us]").tolist()
 
-    morning, evening = dt.datetime(2025, 5, 13, 9), dt.datetime(2025, 5, 13, 17, 30)
+    morning = dt.datetime(2025, 5, 13, 9)
+    evening = dt.datetime(2025, 5, 13, 17, 30)
     for clocks in [("09:00:00", "17:30:00"), ("9:00 AM", "5:30 PM")]:
         assert times("src,dst,Date,Time\n" + "".join(f"0,1,2025-05-13,{c}\n" for c in clocks)) == [morning, evening]
     refused(save("e.csv", "src,dst,a,b\n0,1,2025-05-13,2025-05-14\n"), "time is 2 columns", columns={"time": "a,b"})
@@ -247,7 +250,8 @@ def test_null_words_among_classes(load, refused, save):
 
 def test_a_column_that_nobody_uses_stops_nothing(load, refused, save):
     text = "src,dst,place,gap,sum\n" + '0,1,3,1,"1,234"\n' * 2500 + '1,0,R,\\N,"1,234"\n'
-    store = load(path := save("e.csv", text), columns={"skip": "sum"})
+    path = save("e.csv", text)
+    store = load(path, columns={"skip": "sum"})
     assert "graph/place" not in store and "line 2502" in store.notes and np.isnan(store["graph/gap"][-1])
     assert load(save("f.csv", "src,dst,place,gap\n1,1,4,2\n"), store.path, append=True)["graph/gap"][-1] == 2
     refused([Edges(path, tables="place")], "--column skip=place")
@@ -268,7 +272,8 @@ def test_a_label_is_never_a_feature(load, refused, save, tiny_chunks):
     assert load(source)["x"].shape == (20, 1)
     refused(source, "is_fraud would be both a label and a feature", columns={"features": "amount,is_fraud"})
     assert load({"features": frame.assign(label=0, target=1)})["x"].shape == (20, 2)
-    x, y = frame.to_numpy(), frame.is_fraud.to_numpy()
+    x = frame.to_numpy()
+    y = frame.is_fraud.to_numpy()
     refused({"x": x, "y": y}, "feature 3 of x equals the label")
     refused({"x": save("x.npy", x), "y": y}, "feature 3 .* equals the label", attach=True)
     with pytest.raises(fdb.InvalidInputError, match="equals the label"):
@@ -279,7 +284,8 @@ def test_a_label_is_never_a_feature(load, refused, save, tiny_chunks):
 
 def test_a_label_among_several_or_among_sparse_features(load, refused, tiny_chunks):
     rng = np.random.default_rng(0)
-    x, y = rng.integers(0, 2, (80, 6)), rng.integers(0, 2, (80, 3))
+    x = rng.integers(0, 2, (80, 6))
+    y = rng.integers(0, 2, (80, 3))
     y[::9] = -1
     load({"x": x, "y": y})
     x[:, 4] = y[:, 1] == 1
@@ -295,7 +301,8 @@ def test_a_label_among_appended_features(load, given):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"id": range(60), "a": rng.random(60), "b": np.arange(60) % 2, "label": np.arange(60) // 30})
     frame.loc[30:, "label"] = np.arange(30) % 3 % 2
-    path, day = load({"features": frame}).path, frame[20:].iloc[::-1].copy()
+    path = load({"features": frame}).path
+    day = frame[20:].iloc[::-1].copy()
     if len(given) == 3:
         day["id"] += 25
     role = "labels" if given == ["label"] else "features"

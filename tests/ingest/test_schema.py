@@ -18,7 +18,8 @@ def shop():
     rng = np.random.default_rng(0)
     users = pd.DataFrame({"user_id": [f"u{n}" for n in rng.permutation(40)], "age": rng.integers(18, 80, 40)})
     users["vector"] = (rng.integers(0, 64, (40, 3)) / 8).tolist()
-    users["churned"], users["bio"] = rng.choice(["no", "yes"], 40), "words, and more"
+    users["churned"] = rng.choice(["no", "yes"], 40)
+    users["bio"] = "words, and more"
     clicks = pd.DataFrame({"count": rng.integers(1, 9, 200), "item_id": rng.integers(0, 30, 200) * 7})
     clicks["user_id"] = rng.choice(users.user_id, 200)
     clicks["ts"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 10**7, 200), "s")
@@ -76,8 +77,8 @@ def test_inference_is_the_same_for_every_form(load, as_form, form):
     edges = pd.DataFrame({"dst": range(11, 41), "src": 11})
     source = {"features": as_form(nodes, "nodes", form), "edges": as_form(edges, "edges", form)}
     expected = {"x": nodes[["a"]].to_numpy()[::-1], "y": [1, 0] * 15, "graph": [[0] * 30, range(30)]}
-    for own in [source] + ([] if form in ("frame", "arrow") else [source["edges"].parent]):
-        load(own).holds({**expected, "original_id": np.arange(11, 41)})
+    for given in [source] + ([] if form in ("frame", "arrow") else [source["edges"].parent]):
+        load(given).holds({**expected, "original_id": np.arange(11, 41)})
 
 
 @pytest.mark.parametrize("ids", [[12, 10, 13, 11], [10, 11, 12, 13], list("cadb")])
@@ -164,7 +165,8 @@ def test_an_option_with_nothing_to_act_on(refused, sample, names, option, messag
 
 
 def test_an_option_that_a_table_contradicts(load, refused, save):
-    nodes, edges = save("n.csv", "id,a\n1,0.5\n0,1.5\n"), save("e.csv", "0,1\n")
+    nodes = save("n.csv", "id,a\n1,0.5\n0,1.5\n")
+    edges = save("e.csv", "0,1\n")
     refused([Nodes(nodes, id="id")], "--id-column is for", id_column=False)
     refused([Nodes(nodes, type="user")], "--node-types is for", node_types="none")
     refused([Edges(edges, layout="list")], "--edges-format is for", edges_format="matrix")

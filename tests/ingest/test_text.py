@@ -153,7 +153,8 @@ def test_a_doubtful_header_follows_the_flag(load, save):
 def test_edge_columns_are_found_by_name_and_follow_e_id(load, save):
     text = "Time,To,Kind,From,Weight\n1700000001,0,a,2,0.5\n1700000002,0,b,1,2\n1700000003,2,a,0,3\n"
     store = load(save("e.csv", text))
-    times, weights = np.arange(1700000001, 1700000004), np.float32([0.5, 2, 3])
+    times = np.arange(1700000001, 1700000004)
+    weights = np.float32([0.5, 2, 3])
     store.holds({"graph": [[2, 1, 0], [0, 0, 2]], "graph/time": times, "graph/weight": weights})
     assert "skipped kind" in store.notes
 
@@ -185,7 +186,8 @@ def test_node_feature_value_triples(load, refused, save, tiny_chunks):
     edges = save("e.csv", "5,7\n7,9\n")
     triples = "9,0,1.5\n5,2,2\n9,2,3\n"
     expected = {"x": np.float32([[0, 0, 2], [0, 0, 0], [1.5, 0, 3]]), "original_id": [5, 7, 9]}
-    headed, bare = save("h.csv", "node_id,feature_id,value\n" + triples), save("b.csv", triples)
+    headed = save("h.csv", "node_id,feature_id,value\n" + triples)
+    bare = save("b.csv", triples)
     load({"edges": edges, "features": headed}).holds(expected, only=False)
     refused({"edges": edges, "features": bare}, "--features-format dense or --features-format coo")
     load({"edges": edges, "features": bare}, features_format="coo").holds(expected, only=False)
