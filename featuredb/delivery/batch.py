@@ -64,7 +64,8 @@ def parse_request(batch: Any, table: str | None, what: str) -> tuple[Mapping[str
         raise InvalidInputError(f"the payload of {what} must be a dict from text to arrays, not {payload!r:.60}")
     arrays = {}
     for key, value in (payload or {}).items():
-        array = as_array(value, label := f"payload {key!r} of {what}")
+        label = f"payload {key!r} of {what}"
+        array = as_array(value, label)
         arrays[key] = array.astype(storable_dtype(array.dtype, label), copy=False)
     return ids if table is None else {table: ids}, arrays
 

@@ -58,7 +58,8 @@ class Sending:
     """Batches whose copies and kernels have been queued on the side stream."""
 
     def __init__(self, batches: list[Batch], stream: Any) -> None:
-        self._batches, self._stream = batches, stream
+        self._batches = batches
+        self._stream = stream
         self._done: Any = None if stream is None else stream.record_event()
 
     def _tensors(self) -> Iterator[Any]:
@@ -105,12 +106,12 @@ class DeviceTier:
     def _aside(self) -> AbstractContextManager:
         return contextlib.nullcontext() if self._stream is None else self._torch.cuda.stream(self._stream)
 
-    def _words(self, row_bytes: int) -> tuple[Any, int]:
+    def _row_layout(self, row_bytes: int) -> tuple[Any, int]:
         word_bytes = math.gcd(row_bytes, 8)
         return getattr(self._torch, f"int{8 * word_bytes}"), row_bytes // word_bytes
 
     def empty(self, count: int, row_bytes: int) -> Any:
-        dtype, words = self._words(row_bytes)
+        dtype, words = self._row_layout(row_bytes)
         with self._aside():
             return self._torch.empty((count, words), dtype=dtype, device=self._device)
 
@@ -144,7 +145,9 @@ class DeviceTier:
 
     def moved_views(self, data: HostBytes, views: Mapping[Any, np.ndarray]) -> dict[Any, Any]:
         """Tensors for contiguous views of its array, from one copy."""
-        whole, base, tensors = self.moved(data), data.array.ctypes.data, {}
+        whole = self.moved(data)
+        base = data.array.ctypes.data
+        tensors = {}
         for key, view in views.items():
             if view.size:
                 start = view.ctypes.data - base
@@ -163,9 +166,10 @@ class DeviceTier:
     def assemble(self, rest: HostBytes, slots: HostBytes | None, hot: Any, row_bytes: int) -> Any:
         """A batch that is not empty, as a matrix of bytes. `rest` has the rows that are not in `hot`, in order, and
         `slots` is int64. `hot` may be None."""
-        torch, (word, words) = self._torch, self._words(row_bytes)
+        torch = self._torch
+        word_dtype, words = self._row_layout(row_bytes)
         rest_count = len(rest.array) // row_bytes
-        others = self.moved(rest).view(word).view(rest_count, words) if rest_count else None
+        others = self.moved(rest).view(word_dtype).view(rest_count, words) if rest_count else None
         if hot is None:
             assert others is not None
             return others.view(torch.uint8)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,12 +46,18 @@ def rows_on_device(count: int, device_bytes: int, hot_bytes: int) -> int:
     return count * min(device_bytes, hot_bytes) // max(hot_bytes, 1)
 
 
+class _LoadedRows(NamedTuple):
+    key: tuple
+    on_host: np.ndarray
+    on_device: Any
+
+
 class HotRows:
     """Holds, for each table, what was last asked for. A running epoch keeps its own references."""
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._held: dict[str, tuple[tuple, np.ndarray, Any]] = {}
+        self._held: dict[str, _LoadedRows] = {}
 
     def load(
         self, rows: Rows, choice: HotChoice, device: DeviceTier | None, share: bool, threads: Threads
@@ -59,25 +65,27 @@ class HotRows:
         """The rows on the host, and those on the device. With `share`, the processes on this host use one copy."""
         key = (choice.name, choice.device_rows, device.name if device and choice.device_rows else None)
         held = self._held.pop(rows.label, None)
-        if held is None or held[0] != key:
+        if held is None or held.key != key:
             del held  # to make room
             on_device = self._on_device(rows, choice, device, threads) if device and choice.device_rows else None
-            held = key, self._on_host(rows, choice, share, threads), on_device
+            held = _LoadedRows(key, self._on_host(rows, choice, share, threads), on_device)
         self._held[rows.label] = held
-        return held[1], held[2]
+        return held.on_host, held.on_device
 
     def _read(
         self, rows: Rows, choice: HotChoice, first: int, last: int, out: np.ndarray, decodes: bool, threads: Threads
     ) -> None:
         """Each step may be a pass over the table, so it is as long as the untouched part of `out` can pay for."""
-        row_bytes, own, at = len(out) // max(last - first, 1), Counters(), first
+        row_bytes = len(out) // max(last - first, 1)
+        reads = Counters()
+        at = first
         while at < last:
             step = max(_LEAST_STEP_ROWS, (last - at) * row_bytes // (row_bytes + _BYTES_PER_ID))
             ids = choice.ids(at, min(last, at + step))
-            rows.gather(ids, out[(at - first) * row_bytes :][: len(ids) * row_bytes], own, threads, decodes=decodes)
+            rows.gather(ids, out[(at - first) * row_bytes :][: len(ids) * row_bytes], reads, threads, decodes=decodes)
             at += len(ids)
             del ids
-        self._counters.add(warmup_bytes=own.read().get("bytes_read", 0))
+        self._counters.add(warmup_bytes=reads.read().get("bytes_read", 0))
 
     def _on_host(self, rows: Rows, choice: HotChoice, share: bool, threads: Threads) -> np.ndarray:
         def fill(out: np.ndarray) -> None:
@@ -86,14 +94,18 @@ class HotRows:
         nbytes = (choice.count - choice.device_rows) * rows.record.row_bytes
         held = shared_bytes(f"featuredb-{choice.name}-{choice.device_rows}", nbytes, fill) if share else None
         if held is None:
-            fill(held := aligned_bytes(nbytes))
+            held = aligned_bytes(nbytes)
+            fill(held)
         return held
 
     def _on_device(self, rows: Rows, choice: HotChoice, device: DeviceTier, threads: Threads) -> Any:
-        row_bytes, decodes = rows.record.sent_row_bytes, not rows.record.is_sent_encoded
-        held, step = device.empty(choice.device_rows, row_bytes), max(1, _UPLOAD_BYTES // max(row_bytes, 1))
+        row_bytes = rows.record.sent_row_bytes
+        decodes = not rows.record.is_sent_encoded
+        held = device.empty(choice.device_rows, row_bytes)
+        step = max(1, _UPLOAD_BYTES // max(row_bytes, 1))
         for first in range(0, choice.device_rows, step):
             last = min(first + step, choice.device_rows)
-            self._read(rows, choice, first, last, part := aligned_bytes((last - first) * row_bytes), decodes, threads)
+            part = aligned_bytes((last - first) * row_bytes)
+            self._read(rows, choice, first, last, part, decodes, threads)
             device.upload(held[first:last], part)
         return held

@@ -17,7 +17,10 @@ class Outputs:
 
     def __init__(self, rows: Rows, pool: BufferPool, device: DeviceTier | None) -> None:
         record = rows.record
-        self.dtype, self.row_shape, self._pool, self._device = record.numpy_dtype, record.row_shape, pool, device
+        self.dtype = record.numpy_dtype
+        self.row_shape = record.row_shape
+        self._pool = pool
+        self._device = device
         self._codec = rows.codec if device and record.is_sent_encoded else None
         self.decoder = None if self._codec else rows.decoder
         self.row_bytes = record.sent_row_bytes if device else record.decoded_row_bytes
@@ -34,6 +37,7 @@ class Outputs:
             return np.ndarray(shape, self.dtype, filled.array)
         if not math.prod(shape):
             return self._device.zeros(shape, self.dtype)
-        rows, dtype = self._device.assemble(filled, slots, on_device, self.row_bytes), tensor_dtype(self.dtype)
+        rows = self._device.assemble(filled, slots, on_device, self.row_bytes)
+        dtype = tensor_dtype(self.dtype)
         rows = self._codec.decode_tensor(rows, dtype, self._parameters) if self._codec else rows.view(dtype)
         return rows.view(shape)

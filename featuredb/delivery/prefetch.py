@@ -43,7 +43,9 @@ class Step:
 
 class _Prefetcher:
     def __init__(self, steps: Iterator[Step | None], pipeline: Pipeline, counters: Counters) -> None:
-        self._steps, self._pipeline, self._counters = steps, pipeline, counters
+        self._steps = steps
+        self._pipeline = pipeline
+        self._counters = counters
         self.pending: collections.deque[Step] = collections.deque()
         self._chores: collections.deque[Step] = collections.deque()
         self._is_paused = False
@@ -86,7 +88,8 @@ class _Prefetcher:
             self._is_paused = step is None
             if step is None:
                 continue
-            (self.pending if step.count else self._chores).append(step)
+            queue = self.pending if step.count else self._chores
+            queue.append(step)
             self._pipeline.push(step.job, step.after)
             step.number = step.job.struct.number
             self.ahead += step.count
@@ -132,7 +135,9 @@ def prefetched(
             if not prefetcher.pending:
                 break
             step = prefetcher.collect()
-            batches = (step.sending or device.send(step.batches)).received() if device else step.batches()
+            if device:
+                step.sending = step.sending or device.send(step.batches)
+            batches = step.sending.received() if step.sending else step.batches()
             for left, batch in zip(range(step.count, 0, -1), batches, strict=True):
                 # By now the caller has let go of the step before. Python is slow while its caches are cold, as they
                 # are after every batch, so several steps are started together.
@@ -155,7 +160,9 @@ class Batches:
     """
 
     def __init__(self, batches: Generator, counters: Counters) -> None:
-        self._batches, self._counters, self._owner = batches, counters, os.getpid()
+        self._batches = batches
+        self._counters = counters
+        self._owner = os.getpid()
 
     def __iter__(self: Self) -> Self:
         return self

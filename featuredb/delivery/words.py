@@ -9,14 +9,15 @@ import numpy as np
 
 INT64 = np.dtype(np.int64)
 Span = tuple[tuple[int, ...], np.dtype, int]
-"""An array's shape, dtype, and first byte among the words."""
+"""An array's shape, dtype, and first byte among the words. A plain tuple, since a batch makes one for each array."""
 
 
 def packed(arrays: Mapping[Any, np.ndarray]) -> tuple[np.ndarray, dict[Any, Span]]:
     """A copy of the arrays, and where each lies in it. Keys that share an array share its span."""
     distinct = {id(array): array for array in arrays.values()}
     words = np.empty(sum([-(-array.nbytes // 8) for array in distinct.values()]), INT64)
-    spans, first = {}, 0
+    spans = {}
+    first = 0
     for identity, array in distinct.items():
         spans[identity] = array.shape, array.dtype, 8 * first
         end = first + -(-array.nbytes // 8)

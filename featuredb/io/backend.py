@@ -23,9 +23,11 @@ from .files import CheckedFile, Descriptor, native_error
 from .native import PAGE_BYTES, lib
 from .readers import Backend, ring_refusal
 
-_SMALL_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 20  # so much always fits in memory
 _SAMPLE_BYTES = 32 << 20
 _LONG_REQUEST_BYTES = 1 << 20
+_TIMING_SECONDS = 0.1  # after which no further attempt is timed
+_SLOW_BANDWIDTH = 300e6  # bytes a second; below it may be a spinning disk, which does 100 requests a second
 
 
 class Device(NamedTuple):
@@ -43,19 +45,25 @@ class Device(NamedTuple):
         return nbytes / self.bandwidth + requests / self.iops
 
 
-def scattered_reads(rows: Any, runs: Any, readers: Any, area_rows: Any, row_bytes: int, gap_bytes: float) -> tuple:
-    """The (bytes, requests) for `readers` that want `rows` in `runs` between them, as numbers or arrays above zero.
+class ReadCost(NamedTuple):
+    nbytes: Any
+    requests: Any
+
+
+def scattered_reads(rows: Any, runs: Any, readers: Any, area_rows: Any, row_bytes: int, gap_bytes: float) -> ReadCost:
+    """For `readers` that want `rows` in `runs` between them, as numbers or arrays above zero.
 
     Each one's runs lie at random in `area_rows`, so the gaps between them are exponential; a short gap is read
     through, and a long one costs a request.
     """
-    readers, edge_bytes = np.minimum(readers, runs), PAGE_BYTES - math.gcd(row_bytes, PAGE_BYTES)
+    readers = np.minimum(readers, runs)
+    edge_bytes = PAGE_BYTES - math.gcd(row_bytes, PAGE_BYTES)
     mean_gap = np.maximum((area_rows * readers - rows) * row_bytes / runs, 1e-9)
     longest = gap_bytes + PAGE_BYTES  # the pages at its two ends are read anyway
     split = np.exp(-longest / mean_gap)
     requests = readers + (runs - readers) * split
     waste = (runs - readers) * (mean_gap * (1 - split) - longest * split) + requests * edge_bytes
-    return rows * row_bytes + waste, requests
+    return ReadCost(rows * row_bytes + waste, requests)
 
 
 def check_io(io: str) -> str:
@@ -67,11 +75,11 @@ def _memory_limits() -> list[tuple[int, str]]:
     limits = [(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "machine")]
     limits.append((resource.getrlimit(resource.RLIMIT_AS)[0], "ulimit -v"))
     limits += [(limit, "cgroup") for limit in cgroups.memory_limits()]
-    return [limit for limit in limits if limit[0] > 0]
+    return [(nbytes, cause) for nbytes, cause in limits if nbytes > 0]
 
 
 def memory_limit() -> int:
-    return min(_memory_limits())[0]
+    return min(nbytes for nbytes, _ in _memory_limits())
 
 
 def fits_in_memory(nbytes: int) -> bool:
@@ -121,20 +129,18 @@ def _direct_refusal(fd: int, nbytes: int) -> str | None:
 def choose_backend(io: str, files: Sequence[CheckedFile], *, may_map: bool) -> Backend:
     """Settles what `io` means for these freshly opened files, and prepares them for it."""
     if io == "mmap" or (io == "auto" and may_map):
-        own_bytes = sum(file.nbytes for file in files)
-        if (
-            io == "mmap"
-            or own_bytes <= _SMALL_BYTES
-            or fits_in_memory(own_bytes + mapped_bytes({file.id for file in files}))
-        ):
+        nbytes = sum(file.nbytes for file in files)
+        if io == "mmap" or nbytes <= _SMALL_BYTES or fits_in_memory(nbytes + mapped_bytes({file.id for file in files})):
             for file in files:
                 with fs.errors(f"map {file.path}"):
-                    file.map(fits_in_memory(own_bytes))
+                    file.map(fits_in_memory(nbytes))
                 _mapped[id(file)] = file
             return Backend("mmap")
-    filled, reason = [file for file in files if file.nbytes], None
+    filled = [file for file in files if file.nbytes]
+    reason = None
     for file in filled:
-        if refusal := _direct_refusal(file.data.fd, file.nbytes):
+        refusal = _direct_refusal(file.data.fd, file.nbytes)
+        if refusal:
             reason = f"{refusal}, at {file.path}"
             if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(file.data.fd, 0, 0, os.POSIX_FADV_RANDOM)
@@ -147,7 +153,8 @@ def choose_backend(io: str, files: Sequence[CheckedFile], *, may_map: bool) -> B
 
 def _time_device(io: str, fd: int, nbytes: int) -> Device:
     def seconds_per_request(block_bytes: int, count: int) -> float:
-        best, deadline = float("inf"), time.perf_counter() + 0.1
+        best = float("inf")
+        deadline = time.perf_counter() + _TIMING_SECONDS
         for attempt in range(4):  # the best of a few, each at other offsets
             start = time.perf_counter()
             _read_scattered(io, fd, nbytes, block_bytes, count + attempt)
@@ -157,7 +164,7 @@ def _time_device(io: str, fd: int, nbytes: int) -> Device:
         return best
 
     long = seconds_per_request(_LONG_REQUEST_BYTES, 32)
-    slow = long > _LONG_REQUEST_BYTES / 300e6  # perhaps a spinning disk, which does 100 requests a second
+    slow = long > _LONG_REQUEST_BYTES / _SLOW_BANDWIDTH
     short = seconds_per_request(PAGE_BYTES, 64 if slow else 1024)
     return Device(_LONG_REQUEST_BYTES / long, 1 / short)
 
@@ -209,7 +216,8 @@ def probe(folder: str | os.PathLike[str] = ".") -> dict[str, Any]:
     """
     with fs.errors(f"measure the device at {folder}"):
         sample = _sample_file(Path(folder))
-        direct, ring = _direct_refusal(sample.fd, _SAMPLE_BYTES), _ring_refusal(sample.fd, _SAMPLE_BYTES)
+        direct = _direct_refusal(sample.fd, _SAMPLE_BYTES)
+        ring = _ring_refusal(sample.fd, _SAMPLE_BYTES)
         device = _time_device("pread" if direct or ring else "io_uring", sample.fd, _SAMPLE_BYTES)
     limit, cause = min(_memory_limits())
     return {"io_uring": ring, "o_direct": direct, "memory_limit": limit, "memory_limit_by": cause, **device._asdict()}

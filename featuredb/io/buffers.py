@@ -39,9 +39,12 @@ def aligned_bytes(nbytes: int) -> np.ndarray:
 
 def for_direct_reads(nbytes: int) -> Any:
     """A pointer to memory that a child does not inherit."""
-    if (memory := lib.fdb_map_private(nbytes)) == ffi.NULL:
+    memory = lib.fdb_map_private(nbytes)
+    if memory == ffi.NULL:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes")
-    owner, process, unmap = os.getpid(), os.getpid, lib.fdb_unmap  # globals may be gone when it is freed
+    owner = os.getpid()
+    process = os.getpid  # held here, since globals may be gone when it is freed
+    unmap = lib.fdb_unmap
     return ffi.gc(memory, lambda memory: process() == owner and unmap(memory, nbytes))
 
 
@@ -68,7 +71,8 @@ class BufferPool:
     def __init__(self, keep: int, limit_bytes: float = math.inf) -> None:
         # A deque's append and pop are atomic, so finalizers and threads need no lock.
         self._idle: collections.deque[mmap.mmap] = collections.deque(maxlen=keep)
-        self.keep, self._limit_bytes = keep, limit_bytes
+        self.keep = keep
+        self._limit_bytes = limit_bytes
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -84,6 +88,7 @@ class BufferPool:
             block = _block(nbytes + nbytes // 4)  # the slack costs nothing until a larger batch touches it
         lease = np.ndarray(shape, dtype, block)  # every view has this array as its base
         watch = _Watch(lease, _give_back)
-        watch.block, watch.idle = block, self._idle
+        watch.block = block
+        watch.idle = self._idle
         _watches[watch] = None
         return lease

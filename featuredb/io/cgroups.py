@@ -17,7 +17,8 @@ def _folders(controller: str, membership: Path, root: Path) -> Iterator[Path]:
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            yield from (root / controllers / folder.relative_to("/") for folder in (Path(group), *Path(group).parents))
+            for folder in (Path(group), *Path(group).parents):
+                yield root / controllers / folder.relative_to("/")
 
 
 def _numbers(*paths: Path) -> list[int]:
@@ -41,5 +42,6 @@ def cpu_quota(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> float:
     for folder in _folders("cpu", membership, root):
         times = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         if len(times) == 2 and min(times) > 0:
-            quota = min(quota, times[0] / times[1])
+            allowed, period = times
+            quota = min(quota, allowed / period)
     return quota

@@ -35,7 +35,8 @@ def map_file(fd: int, nbytes: int, resident: bool) -> np.ndarray:
     if not nbytes:
         return np.frombuffer(b"", np.uint8)
     address = ffi.new("void **")
-    if status := lib.fdb_map(fd, nbytes, resident, address):
+    status = lib.fdb_map(fd, nbytes, resident, address)
+    if status:
         raise OSError(-status, os.strerror(-status))
     owner = ffi.gc(address[0], lambda start: lib.fdb_unmap(start, nbytes))
     return np.frombuffer(memoryview(ffi.buffer(owner, nbytes)).toreadonly(), np.uint8)
@@ -57,7 +58,11 @@ class CheckedFile:
         self, file_id: int, nbytes: int, path: Path, data: Descriptor, sums_path: Path, sums: np.ndarray, pin: object
     ) -> None:
         assert len(sums) == page_ceil(nbytes) // PAGE_BYTES * 8
-        self.id, self.nbytes, self.path, self.data, self.sums_path = file_id, nbytes, path, data, sums_path
+        self.id = file_id
+        self.nbytes = nbytes
+        self.path = path
+        self.data = data
+        self.sums_path = sums_path
         self.attached = path.parent != sums_path.parent
         self._pin = pin
         self._checked = np.zeros(len(sums) // 8 // 64 + 1, np.uint64)
@@ -67,7 +72,9 @@ class CheckedFile:
         self.set_sums(sums.view(np.uint64))
 
     def set_sums(self, sums: np.ndarray) -> None:
-        self.sums, self.struct.sums = sums, ffi.cast("uint64_t *", pointer(sums))
+        native = ffi.cast("uint64_t *", pointer(sums))
+        self.sums = sums
+        self.struct.sums = native
 
     def map(self, resident: bool) -> None:
         """Call before the file is shared between threads."""
@@ -87,8 +94,8 @@ class CheckedFile:
     def damage_at(self, address: int) -> CorruptionError | None:
         """The error for a fault at `address`, if that lies in one of this file's maps."""
         for path, mapping in ((self.path, self.mapping), (self.sums_path, self.sums)):
-            if mapping is not None and 0 <= (offset := address - mapping.ctypes.data) < page_ceil(mapping.nbytes):
-                page = offset // PAGE_BYTES
+            if mapping is not None and 0 <= address - mapping.ctypes.data < page_ceil(mapping.nbytes):
+                page = (address - mapping.ctypes.data) // PAGE_BYTES
                 message = f"page {page} of {path} cannot be read: the file was cut short, or the disk failed"
                 return CorruptionError(message, str(path), page)
         return None
@@ -100,7 +107,8 @@ def native_error(status: int, fault: Any, files: Iterable[CheckedFile]) -> Excep
         return MemoryError("featuredb could not allocate memory for a read")
     for file in files:
         if status == lib.FDB_UNMAPPED:
-            if error := file.damage_at(fault.value):
+            error = file.damage_at(fault.value)
+            if error:
                 return error
         elif file.id == fault.file:
             if status == lib.FDB_CORRUPT:

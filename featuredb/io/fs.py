@@ -33,7 +33,8 @@ _HINTS: dict[int | None, str] = {
 
 def local_path(given: str | os.PathLike[str]) -> Path:
     """Refuses a URL, also one whose two slashes `Path` has made one."""
-    if found := re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", os.fspath(given)):
+    found = re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", os.fspath(given))
+    if found:
         raise InvalidInputError(f"{found[1]}:// begins a URL, but only local paths can be used; copy the files")
     return Path(given)
 
@@ -120,7 +121,8 @@ def set_direct(fd: int, direct: bool) -> bool:
 
 
 def _transfer(move: Callable[[memoryview, int], int], fd: int, data: Any, offset: int) -> None:
-    rest, is_buffered = memoryview(data).cast("B"), False
+    rest = memoryview(data).cast("B")
+    is_buffered = False
     while rest:
         try:
             moved = move(rest, offset)
@@ -132,7 +134,8 @@ def _transfer(move: Callable[[memoryview, int], int], fd: int, data: Any, offset
             continue
         if not moved:
             raise OSError(errno.EIO, "the file ended early")
-        rest, offset = rest[moved:], offset + moved
+        rest = rest[moved:]
+        offset += moved
 
 
 def write(fd: int, data: Any, offset: int) -> None:
@@ -193,10 +196,11 @@ def commit(path: Path, transaction: Any) -> None:
 
 def is_in_memory(folder: Path) -> bool:
     """Whether its files take RAM, as far as Linux tells."""
-    device, mounts = os.stat(folder).st_dev, Path("/proc/self/mountinfo")
-    own = f"{os.major(device)}:{os.minor(device)}".encode()
+    device = os.stat(folder).st_dev
+    mounts = Path("/proc/self/mountinfo")
+    number = f"{os.major(device)}:{os.minor(device)}".encode()
     lines = (line.split() for line in mounts.read_bytes().splitlines()) if mounts.exists() else ()
-    return any(line[2] == own and line[line.index(b"-") + 1] in (b"tmpfs", b"ramfs") for line in lines)
+    return any(line[2] == number and line[line.index(b"-") + 1] in (b"tmpfs", b"ramfs") for line in lines)
 
 
 def free_bytes(folder: Path) -> int:

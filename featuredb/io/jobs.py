@@ -49,7 +49,8 @@ class Job:
 
     def check(self) -> None:
         """Raises if the job failed."""
-        status, fault = self.struct.status, self.struct.fault
+        status = self.struct.status
+        fault = self.struct.fault
         if status == lib.FDB_BAD_ID:
             sources = (op.source for op in self._ops if isinstance(op, Take))
             source = next(source for source in sources if not 0 <= fault.value < source.row_count)
@@ -111,7 +112,8 @@ class Pipeline:
         created = ffi.gc(ffi.new("fdb_pipeline **"), destroy)
         self._parts = created, readers, self._jobs
         self._finalizer = weakref.finalize(self, _stop, *self._parts)
-        if status := lib.fdb_pipeline_create([reader.native for reader in readers], len(readers), cores, created):
+        status = lib.fdb_pipeline_create([reader.native for reader in readers], len(readers), cores, created)
+        if status:
             raise native_error(status, None, ())
         self._native = created[0]
 

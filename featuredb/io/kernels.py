@@ -9,6 +9,8 @@ from .native import ffi, lib, pointer
 BATCH_BITS: int = lib.FDB_BATCH_BITS
 CHAIN_DEPTH: int = lib.FDB_CHAIN_DEPTH
 SPAN_BINS: int = lib.FDB_SPAN_BINS
+SPARE_BYTES = 8
+"""Native code moves narrow integers a word at a time, so it needs these after the last."""
 
 
 def mix(values: np.ndarray) -> np.ndarray:
@@ -30,7 +32,8 @@ def list_uses(
     accesses: np.ndarray, starts: np.ndarray, cold: np.ndarray, window: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """(readers, use starts, each access's use)."""
-    readers, use_of = np.empty(len(accesses), np.int32), np.empty(len(accesses), np.int32)
+    readers = np.empty(len(accesses), np.int32)
+    use_of = np.empty(len(accesses), np.int32)
     use_starts = np.empty(np.count_nonzero(cold) + 1, np.int64)
     inputs = (pointer(accesses, "uint64_t"), pointer(starts, "int64_t"), pointer(cold), len(cold), window)
     count = lib.fdb_list_uses(
@@ -48,7 +51,8 @@ class Chains:
 
     def cut(self, readers: np.ndarray, use_starts: np.ndarray, price: float) -> tuple[np.ndarray, np.ndarray]:
         """(each use's copy, each copy's key)."""
-        copy_of, keys = np.empty(len(readers), np.int32), np.empty(len(readers), np.int64)
+        copy_of = np.empty(len(readers), np.int32)
+        keys = np.empty(len(readers), np.int64)
         inputs = (pointer(readers, "uint32_t"), pointer(use_starts, "int64_t"), len(use_starts) - 1)
         chains = ffi.new("fdb_chains *", (*self._fields, price))
         count = lib.fdb_chains_cut(chains, *inputs, pointer(copy_of, "int32_t"), pointer(keys, "uint64_t"))
@@ -67,7 +71,8 @@ def partition(buckets: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """(order, cuts): the positions that hold bucket b are order[cuts[b] : cuts[b + 1]], ascending."""
     buckets = buckets.astype(np.int32, copy=False)
     assert not len(buckets) or buckets.view(np.uint32).max() < count
-    order, cuts = np.empty(len(buckets), np.int64), np.empty(count + 1, np.int64)
+    order = np.empty(len(buckets), np.int64)
+    cuts = np.empty(count + 1, np.int64)
     lib.fdb_partition(pointer(buckets, "int32_t"), len(buckets), count, *(pointer(a, "int64_t") for a in (order, cuts)))
     return order, cuts
 
@@ -95,11 +100,12 @@ def width_of(count: int) -> int:
 
 
 def narrow(values: np.ndarray, width: int, out: np.ndarray | None = None) -> np.ndarray:
-    """The low `width` bytes of each int64. The 8 bytes after them in `out` may change too."""
-    out = np.empty(len(values) * width + 8, np.uint8) if out is None else out[: len(values) * width + 8]
-    assert len(out) == len(values) * width + 8
+    """The low `width` bytes of each int64. The `SPARE_BYTES` after them in `out` may change too."""
+    nbytes = len(values) * width + SPARE_BYTES
+    out = np.empty(nbytes, np.uint8) if out is None else out[:nbytes]
+    assert len(out) == nbytes
     lib.fdb_narrow(pointer(values, "int64_t"), len(values), width, pointer(out))
-    return out[:-8]
+    return out[:-SPARE_BYTES]
 
 
 def keep_best(scores: np.ndarray, first_id: int, best_scores: np.ndarray, best_ids: np.ndarray) -> None:

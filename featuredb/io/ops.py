@@ -10,13 +10,13 @@ import numpy as np
 
 from .decoder import Decoder
 from .files import CheckedFile
+from .kernels import SPARE_BYTES
 from .lanes import NativeLane
 from .native import PAGE_BYTES, buffer, ffi, lib, pointer
 from .source import Source
 
-_SPARE_BYTES = 8  # native code moves narrow integers a word at a time
 _LARGE_BYTES = 1 << 20
-_LONG_BYTES = 64 << 20
+_LONG_BYTES = 64 << 20  # to move, or so many scattered rows to read, may take long enough for Ctrl-C to matter
 _LONG_SCATTERED_ROWS = 1024
 
 
@@ -49,7 +49,8 @@ class Op:
 class Read(Op):
     """Fill `out` from `offset`. With a `width`, the file holds integers that wide, and `out` is int64."""
 
-    KIND, CTYPE = lib.FDB_OP_READ, "fdb_range[]"
+    KIND = lib.FDB_OP_READ
+    CTYPE = "fdb_range[]"
     file: CheckedFile
     offset: int
     out: np.ndarray
@@ -74,7 +75,8 @@ class Read(Op):
 class Write(Op):
     """Only to scratch, from the start of a page."""
 
-    KIND, CTYPE = lib.FDB_OP_WRITE, "fdb_range[]"
+    KIND = lib.FDB_OP_WRITE
+    CTYPE = "fdb_range[]"
     file: CheckedFile
     offset: int
     data: np.ndarray
@@ -89,7 +91,8 @@ class Write(Op):
 
 @dataclass
 class Copy(Op):
-    KIND, CTYPE = lib.FDB_OP_COPY, "fdb_copy[]"
+    KIND = lib.FDB_OP_COPY
+    CTYPE = "fdb_copy[]"
     data: np.ndarray
     out: np.ndarray
 
@@ -101,11 +104,12 @@ class Copy(Op):
 class Squeeze(Op):
     """Puts int64 `words` into fewer bytes."""
 
-    KIND, CTYPE = lib.FDB_OP_SQUEEZE, "fdb_squeeze[]"
+    KIND = lib.FDB_OP_SQUEEZE
+    CTYPE = "fdb_squeeze[]"
 
     def __init__(self, words: np.ndarray) -> None:
         self._words = words
-        self._bytes = np.empty(words.nbytes + words.size // lib.FDB_SQUEEZE_WORDS + 1 + _SPARE_BYTES, np.uint8)
+        self._bytes = np.empty(words.nbytes + words.size // lib.FDB_SQUEEZE_WORDS + 1 + SPARE_BYTES, np.uint8)
         self._nbytes = ffi.new("uint64_t *")
 
     def fields(self) -> tuple:
@@ -123,7 +127,8 @@ class Squeeze(Op):
 class Restore(Op):
     """Fills `words` from what `Squeeze` made of them."""
 
-    KIND, CTYPE = lib.FDB_OP_RESTORE, "fdb_squeeze[]"
+    KIND = lib.FDB_OP_RESTORE
+    CTYPE = "fdb_squeeze[]"
     squeezed: np.ndarray
     words: np.ndarray
 
@@ -132,9 +137,8 @@ class Restore(Op):
 
 
 class Dealt(NamedTuple):
-    """The first two are native arrays."""
-
     bounds: Any
+    """A native array, as `offsets` is."""
     offsets: Any
     cold_count: int
     first_tier_count: int
@@ -144,13 +148,16 @@ class Dealt(NamedTuple):
 class Deal(Op):
     """Sorts the cold ones of some int64 ids by their range."""
 
-    KIND, CTYPE = lib.FDB_OP_DEAL, "fdb_deal[]"
+    KIND = lib.FDB_OP_DEAL
+    CTYPE = "fdb_deal[]"
 
     def __init__(self, lane: NativeLane, ids: np.ndarray) -> None:
-        self._lane, self._ids = lane, ids
-        self._ranges, self._width = lane.struct.range_count, lane.struct.width
+        self._lane = lane
+        self._ids = ids
+        self._ranges = lane.struct.range_count
+        self._width = lane.struct.width
         self._bounds = ffi.new("int64_t[]", self._ranges + 2)
-        self._offsets = np.empty(ids.size * self._width + _SPARE_BYTES, np.uint8)
+        self._offsets = np.empty(ids.size * self._width + SPARE_BYTES, np.uint8)
 
     def fields(self) -> tuple:
         ids = buffer("int64_t[]", self._ids)
@@ -158,8 +165,9 @@ class Deal(Op):
 
     def result(self) -> Dealt:
         """Once its job has ended."""
-        cold_count, first_tier_count = self._bounds[self._ranges], self._bounds[self._ranges + 1]
-        self._offsets.resize(cold_count * self._width + _SPARE_BYTES, refcheck=False)
+        cold_count = self._bounds[self._ranges]
+        first_tier_count = self._bounds[self._ranges + 1]
+        self._offsets.resize(cold_count * self._width + SPARE_BYTES, refcheck=False)
         offsets = buffer("uint8_t[]", self._offsets)
         return Dealt(self._bounds, offsets, cold_count, first_tier_count, self._offsets.nbytes)
 
@@ -168,19 +176,23 @@ class Deal(Op):
 class Take(Op):
     """Copy `rows` of the source to `out`, which needs no room for the rows that the source skips."""
 
-    KIND, CTYPE = lib.FDB_OP_TAKE, "fdb_take[]"
+    KIND = lib.FDB_OP_TAKE
+    CTYPE = "fdb_take[]"
     source: Source
     rows: np.ndarray
     out: np.ndarray | None
-    window: np.ndarray | None = None
+    in_memory: np.ndarray | None = None
+    """Rows that lie in a buffer already; fdb_take's `window`."""
     decoder: Decoder | None = None
 
     def fields(self) -> tuple:
-        source, out, window = self.source, self.out, self.window
-        assert out is None or source.struct.skip_rows or out.nbytes == self._out_bytes
+        source = self.source
+        assert self.out is None or source.struct.skip_rows or self.out.nbytes == self._out_bytes
         assert self.rows.itemsize == 8
-        held = (ffi.NULL, 0) if window is None else (pointer(window), window.nbytes // max(source.row_bytes, 1))
-        target = ffi.NULL if out is None else pointer(out)
+        held = (ffi.NULL, 0)
+        if self.in_memory is not None:
+            held = pointer(self.in_memory), self.in_memory.nbytes // max(source.row_bytes, 1)
+        target = ffi.NULL if self.out is None else pointer(self.out)
         codec = self.decoder.struct if self.decoder else ffi.NULL
         return source.struct, buffer("int64_t[]", self.rows), self.rows.size, target, *held, codec
 
@@ -200,7 +212,7 @@ class Take(Op):
 
 
 class Fill(Take):
-    """Read the distinct cold `rows` into `window`, and point `rows` at them."""
+    """Read the distinct cold `rows` into `in_memory`, and point `rows` at them."""
 
     KIND = lib.FDB_OP_FILL
 
@@ -209,7 +221,8 @@ class Fill(Take):
 class Pack(Op):
     """`struct` is an fdb_pack, whose pieces lie within `offsets`."""
 
-    KIND, CTYPE = lib.FDB_OP_PACK, "fdb_pack[]"
+    KIND = lib.FDB_OP_PACK
+    CTYPE = "fdb_pack[]"
     lane: NativeLane
     struct: Any
     offsets: list[Any]
@@ -225,7 +238,8 @@ class Pack(Op):
 class LaneTake(Take):
     """`rows` are ids of the lane's table. `cursors` is a uint32 (block, row) for each range, and is used up."""
 
-    KIND, CTYPE = lib.FDB_OP_LANE_TAKE, "fdb_lane_take[]"
+    KIND = lib.FDB_OP_LANE_TAKE
+    CTYPE = "fdb_lane_take[]"
     _: KW_ONLY
     lane: NativeLane
     cursors: np.ndarray | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,17 @@ from .source import Source
 
 MAX_BITS = 16
 """Of a row's place in its slice or strip."""
+
+
+class StripParts(NamedTuple):
+    """The bytes of fdb_strip's arrays. `weights` and `scales` may be empty."""
+
+    sums: np.ndarray
+    counts: np.ndarray
+    bounds: np.ndarray
+    links: np.ndarray
+    weights: np.ndarray
+    scales: np.ndarray
 
 
 class NativePass:
@@ -33,25 +44,25 @@ class NativePass:
         heads: int,
         slope: float,
     ) -> None:
-        kind = dtype.name.upper() if "float" in dtype.name else "SIGNED" if dtype.kind == "i" else "UNSIGNED"
-        self.slice_bits, self.slice_count = slice_bits, -(-table.row_count >> slice_bits)
-        self.files, self._owned = [*table.files, *(decoder.files if decoder else ())], (table, decoder)
+        kind = "SIGNED" if dtype.kind == "i" else "UNSIGNED"
+        if "float" in dtype.name:
+            kind = dtype.name.upper()
+        self.slice_bits = slice_bits
+        self.slice_count = -(-table.row_count >> slice_bits)
+        self.files = [*table.files, *(decoder.files if decoder else ())]
+        self._owned = (table, decoder)
         items = getattr(lib, f"FDB_{kind}"), dtype.itemsize, columns
         codec = decoder.struct if decoder else ffi.NULL
         self.struct = ffi.new("fdb_pass *", (table.struct, codec, *items, slice_bits, sum_bytes, heads, slope))
 
-    def deal(
-        self, parts: Sequence[np.ndarray], first: int, src: np.ndarray, dst: np.ndarray, weights: np.ndarray | None
-    ) -> Any:
-        """An fdb_strip in `parts`: its sums, counts and bounds, all zeroed; its links and weights; and its scales, if
-        that part is not empty."""
-        types = "uint8_t", "double", "uint32_t", "fdb_link", "double", "double"
-        strip = ffi.new(
-            "fdb_strip *", [ffi.cast(f"{own} *", pointer(part)) for own, part in zip(types, parts, strict=True)]
-        )
+    def deal(self, parts: StripParts, first: int, src: np.ndarray, dst: np.ndarray, weights: np.ndarray | None) -> Any:
+        """An fdb_strip in `parts`, whose sums, counts and bounds must be zeroed."""
+        ctypes = "uint8_t", "double", "uint32_t", "fdb_link", "double", "double"
+        arrays = [ffi.cast(f"{ctype} *", pointer(part)) for ctype, part in zip(ctypes, parts, strict=True)]
+        strip = ffi.new("fdb_strip *", arrays)
         if weights is None:
             strip.weights = ffi.NULL
-        if not len(parts[-1]):
+        if not len(parts.scales):
             strip.scales = ffi.NULL
         ends = (
             pointer(src, "int64_t"),
@@ -70,21 +81,23 @@ class Slice:
     """fdb_slice: room for one slice of the table at a time, with a scale for each of its rows if they have any."""
 
     def __init__(self, owner: NativePass, row_bytes: int, is_scaled: bool) -> None:
-        rows, self.owner = 1 << owner.slice_bits, owner
+        rows = 1 << owner.slice_bits
+        self.owner = owner
         self.scales = np.empty(rows * is_scaled)
-        self._owned = (
-            for_direct_reads(rows * row_bytes + 2 * PAGE_BYTES),
-            np.empty(rows, np.int64),
-            np.empty(rows, np.uint16),
+        data = for_direct_reads(rows * row_bytes + 2 * PAGE_BYTES)
+        self._arrays = (
+            data,
+            pointer(np.empty(rows, np.int64), "int64_t"),
+            pointer(np.empty(rows, np.uint16), "uint16_t"),
         )
-        arrays = self._owned[0], pointer(self._owned[1], "int64_t"), pointer(self._owned[2], "uint16_t")
         scales = pointer(self.scales, "double") if is_scaled else ffi.NULL
-        self.struct = ffi.new("fdb_slice *", (owner.struct, 0, *arrays, scales))
+        self.struct = ffi.new("fdb_slice *", (owner.struct, 0, *self._arrays, scales))
 
 
 @dataclass
 class LoadSlice(Op):
-    KIND, CTYPE = lib.FDB_OP_LOAD, "fdb_slice *[]"
+    KIND = lib.FDB_OP_LOAD
+    CTYPE = "fdb_slice *[]"
     slice: Slice
 
     def fields(self) -> Any:

@@ -14,7 +14,8 @@ from ..errors import StorageError
 from .native import ffi, lib
 
 _KINDS = {"io_uring": lib.FDB_IO_URING, "pread": lib.FDB_IO_PREAD, "mmap": lib.FDB_IO_MMAP}
-_idle: dict[str, collections.deque] = {io: collections.deque(maxlen=8) for io in _KINDS}
+_IDLE_READERS = 8  # of each kind
+_idle: dict[str, collections.deque] = {io: collections.deque(maxlen=_IDLE_READERS) for io in _KINDS}
 
 
 def _drop_idle() -> None:
@@ -40,7 +41,9 @@ class Reader:
             raise MemoryError(f"cannot allocate the {io} reader")
         if status:
             raise StorageError(-status, f"cannot start the {io} reader: {os.strerror(-status)}")
-        self.native, self._io, self._owner = ffi.gc(created[0], lib.fdb_reader_destroy), io, os.getpid()
+        self.native = ffi.gc(created[0], lib.fdb_reader_destroy)
+        self._io = io
+        self._process = os.getpid()
 
     @classmethod
     def take(cls, io: str) -> Reader:
@@ -50,7 +53,7 @@ class Reader:
             return cls(io)
 
     def give_back(self) -> None:
-        if self._owner == os.getpid():
+        if self._process == os.getpid():
             _idle[self._io].append(self)
 
 

@@ -18,7 +18,8 @@ class Room:
     def __init__(self, lane: NativeLane, block_count: int, capacity_rows: int, places: int) -> None:
         ranges = lane.struct.range_count
         self.capacity_rows = capacity_rows
-        self._lane, self._places = lane, places
+        self._lane = lane
+        self._places = places
         self._cursors = np.zeros((places, ranges, 2), np.uint32)
         self._offsets: list[Any] = [None] * places
         self._arrays = {

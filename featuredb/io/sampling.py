@@ -45,6 +45,11 @@ class LevelFiles(NamedTuple):
     times: CheckedFile | None = None
     weights: CheckedFile | None = None
 
+    @property
+    def columns(self) -> tuple[CheckedFile | None, ...]:
+        """In the order of fdb_level."""
+        return self.offsets, self.nodes, self.edges, self.times, self.weights
+
 
 class NativeGraph:
     """`counts` are those of the sources and of the edge ids."""
@@ -61,20 +66,25 @@ class NativeGraph:
         reads: Counters,
     ) -> None:
         self.reads = reads
-        self.label, self.width, self.backend, self.edges_path = label, width, backend, levels[0].edges.path
+        self.label = label
+        self.width = width
+        self.backend = backend
+        self.edges_path = levels[0].edges.path
         is_first_kept = backend.io != "mmap" and levels[0].offsets is not None
         self.span_bytes = 16 * (len(levels) + len(removed) - 1 + is_first_kept)
         """What a draw holds for each node, so that it looks it up only once; see first_kept in csrc/hop.c."""
-        files = [file for level in (*levels, *removed) for file in level[3:] if isinstance(file, CheckedFile)]
+        files = [file for level in (*levels, *removed) for file in level.columns if isinstance(file, CheckedFile)]
         sizes = [page_ceil(file.nbytes) // PAGE_BYTES for file in files]
         pieces = [Pieces(file, [size], [0]) for file, size in zip(files, sizes, strict=True)]
         self.pages = Source(label, PAGE_BYTES, sum(sizes), pieces)
         self.pages.set_gap(gap_bytes)
         columns: dict[Any, tuple] = {file: (file.struct, sum(sizes[:at])) for at, file in enumerate(files)}
         columns[None] = ffi.NULL, 0
-        self._levels = ffi.new(
-            "fdb_level[]", [(*level[:3], *(columns[file] for file in level[3:])) for level in (*levels, *removed)]
-        )
+        native_levels = [
+            (level.shift, level.bucket_count, level.edge_count, *(columns[file] for file in level.columns))
+            for level in (*levels, *removed)
+        ]
+        self._levels = ffi.new("fdb_level[]", native_levels)
         fields = self._levels, len(levels), len(removed), width, *counts, self.pages.struct
         self.struct = ffi.new("fdb_graph *", fields)
 
@@ -118,7 +128,8 @@ class Hop(Op):
     With `places`, the i-th node's entry in every other array is at places[i].
     """
 
-    KIND, CTYPE = lib.FDB_OP_HOP, "fdb_hop[]"
+    KIND = lib.FDB_OP_HOP
+    CTYPE = "fdb_hop[]"
 
     def __init__(
         self,
@@ -130,8 +141,12 @@ class Hop(Op):
         pool_bytes: int | None = None,
         **flags: bool,
     ) -> None:
-        self.graph, self.nodes, self.places, self._hidden = graph, nodes, places, hidden
-        self.counts, self.indptr = np.empty(len(nodes), np.int64), np.empty(len(nodes) + 1, np.int64)
+        self.graph = graph
+        self.nodes = nodes
+        self.places = places
+        self._hidden = hidden
+        self.counts = np.empty(len(nodes), np.int64)
+        self.indptr = np.empty(len(nodes) + 1, np.int64)
         self._struct = ffi.new("fdb_hop *", {"graph": graph.struct, "count": len(nodes), **hidden.fields, **flags})
         self._pool_bytes = pool_bytes or POOL_BYTES
         self._struct.pool_pages = self._pool_bytes // PAGE_BYTES // 2
@@ -156,13 +171,15 @@ class Hop(Op):
         return self._struct.count >= (_LONG_NODES if self.graph.pages.is_mapped else _THREADED_NODES)
 
     def _part(self, number: int, parts: int) -> Hop:
-        part, count = copy.copy(self), self._struct.count
-        first, end = number * count // parts, (number + 1) * count // parts
-        part._struct = own = ffi.new("fdb_hop *", self._struct[0])
-        own.nodes += first
-        own.places += first
-        own.count = end - first
-        own.pool_pages = max(self._pool_bytes // parts, _LEAST_POOL_BYTES) // PAGE_BYTES
+        part = copy.copy(self)
+        count = self._struct.count
+        first = number * count // parts
+        end = (number + 1) * count // parts
+        part._struct = ffi.new("fdb_hop *", self._struct[0])
+        part._struct.nodes += first
+        part._struct.places += first
+        part._struct.count = end - first
+        part._struct.pool_pages = max(self._pool_bytes // parts, _LEAST_POOL_BYTES) // PAGE_BYTES
         return part
 
     def run(self) -> None:
@@ -224,10 +241,12 @@ class Hop(Op):
         """In place of the second `run`, for some of the places. With `takes_all`, the edges are drawn already."""
         assert edges.dtype == EDGE and len(indptr) == len(places) + 1 and indptr[-1] == len(edges)
         part = ffi.new("fdb_hop *", self._struct[0])
-        part.places, part.count = _ids(places), len(places)
+        part.places = _ids(places)
+        part.count = len(places)
         if takes_all:
             part.rules = Rules()
-        if status := lib.fdb_draw_among(part, ffi.cast("fdb_edge *", pointer(edges)), _ids(indptr)):
+        status = lib.fdb_draw_among(part, ffi.cast("fdb_edge *", pointer(edges)), _ids(indptr))
+        if status:
             raise native_error(status, None, ())
 
     def forget_nodes(self) -> None:
@@ -275,12 +294,15 @@ class Walking(Op):
     """One whole sample. `seeds` are by type number, and `limits` has each route's (earliest, latest, banned), any of
     which may be None. All arrays are contiguous int64."""
 
-    KIND, CTYPE = lib.FDB_OP_WALK, "fdb_sample *[]"
+    KIND = lib.FDB_OP_WALK
+    CTYPE = "fdb_sample *[]"
 
     def __init__(
         self, walk: NativeWalk, seeds: list[tuple[int, np.ndarray]], limits: list[tuple], seed: int, group_count: int
     ) -> None:
-        self._walk, self._inputs = walk, (seeds, limits)
+        self._walk = walk
+        self._seed_arrays = seeds
+        self._limit_arrays = limits  # kept alive for the native sample
         self._seeds = ffi.new("fdb_seeds[]", [(number, buffer("int64_t[]", ids), ids.size) for number, ids in seeds])
         self._limits = ffi.new("fdb_limits[]", len(limits))
         for native, (earliest, latest, banned) in zip(self._limits, limits, strict=True):
@@ -289,7 +311,8 @@ class Walking(Op):
             if latest is not None:
                 native.latest = buffer("int64_t[]", latest)
             if banned is not None:
-                native.banned, native.ban_count = buffer("int64_t[]", banned), banned.shape[1]
+                native.banned = buffer("int64_t[]", banned)
+                native.ban_count = banned.shape[1]
         self._sizes = ffi.new("int64_t[]", walk.size_count)
         fields = walk.struct, seed % 2**64, self._seeds, len(seeds), self._limits, group_count, self._sizes
         self._struct = ffi.gc(ffi.new("fdb_sample *", fields), lib.fdb_sample_free)
@@ -308,7 +331,7 @@ class Walking(Op):
 
     def is_long(self) -> bool:
         """By the most edges that it could draw."""
-        reached = float(sum(ids.size for _, ids in self._inputs[0]))
+        reached = float(sum(ids.size for _, ids in self._seed_arrays))
         for fanouts in zip(*[route.fanouts for route in self._walk.routes], strict=True):
             reached *= _UNLIMITED_FANOUT if -1 in fanouts else max(1, sum(fanouts))
         return reached >= _LONG_NODES
@@ -338,7 +361,8 @@ def number(known: np.ndarray, lists: Sequence[np.ndarray], room: int) -> np.ndar
     longer = np.empty(len(known) + room + 1, np.int64)
     longer[: len(known)] = known
     native = [(pointer(keys, "int64_t"), len(keys)) for keys in lists]
-    if (count := lib.fdb_number_keys(_ids(longer), len(known), len(longer) - 1, native, len(native))) < 0:
+    count = lib.fdb_number_keys(_ids(longer), len(known), len(longer) - 1, native, len(native))
+    if count < 0:
         raise native_error(count, None, ())
     longer.resize(count, refcheck=False)
     return longer

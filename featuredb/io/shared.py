@@ -41,8 +41,9 @@ def _locked(name: str) -> Iterator[None]:
 def _descriptors() -> Iterator[str]:
     """Those of this user's processes."""
     for process in filter(str.isdigit, os.listdir("/proc")):
+        folder = f"/proc/{process}/fd"
         with contextlib.suppress(OSError):  # it has ended
-            if os.stat(folder := f"/proc/{process}/fd").st_uid == os.getuid():
+            if os.stat(folder).st_uid == os.getuid():
                 yield from [f"{folder}/{fd}" for fd in os.listdir(folder)]
 
 

@@ -11,6 +11,8 @@ from .files import CheckedFile
 from .native import PAGE_BYTES, ffi, lib, pointer
 
 _FILTER_BITS_PER_KEY = 32
+_PIECE = np.dtype([("first_row", np.uint64), ("offset", np.uint64), ("file", np.uint64)])  # fdb_piece
+_MAX_CACHED_ROWS = 2**32 - 2
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ class Source:
         patches: tuple[np.ndarray, np.ndarray] | None = None,
         hot_rows: int = 0,
     ) -> None:
-        self.label, self.row_bytes, self.row_count = label, row_bytes, row_count
+        self.label = label
+        self.row_bytes = row_bytes
+        self.row_count = row_count
         self.files = [piece.file for piece in pieces if piece.file]
         self.struct = ffi.new("fdb_source *", {"row_bytes": row_bytes, "row_count": row_count, "hot_rows": hot_rows})
         self.is_mapped = all(file.mapping is not None for file in self.files)
@@ -55,30 +59,35 @@ class Source:
         setattr(self.struct, field, pointer(array, ctype))
 
     def _set_pieces(self, pieces: Sequence[Pieces], first_row: int) -> None:
-        table = np.zeros((sum(len(piece.offsets) for piece in pieces) + 1, 3), np.uint64)  # as fdb_piece
-        table[0, 0], at = first_row, 0
+        table = np.zeros(sum(len(piece.offsets) for piece in pieces) + 1, _PIECE)
+        first_rows = table["first_row"]
+        first_rows[0] = first_row
+        at = 0
         for piece in pieces:
             end = at + len(piece.offsets)
-            table[at + 1 : end + 1, 0] = piece.row_counts
-            table[at:end, 1] = piece.offsets
-            table[at:end, 2] = int(ffi.cast("uintptr_t", piece.file.struct)) if piece.file else 0
+            first_rows[at + 1 : end + 1] = piece.row_counts
+            table["offset"][at:end] = piece.offsets
+            table["file"][at:end] = int(ffi.cast("uintptr_t", piece.file.struct)) if piece.file else 0
             at = end
-        table[:, 0] = np.cumsum(table[:, 0])
-        assert self.row_count <= int(table[-1, 0])
+        first_rows[:] = np.cumsum(first_rows)
+        assert self.row_count <= int(first_rows[-1])
         self._owned["pieces"] = table
         self.struct.pieces = ffi.cast("fdb_piece *", pointer(table))
         self.struct.piece_count = at
 
     def _set_patches(self, keys: np.ndarray, rows: np.ndarray) -> None:
         mask = (1 << max(6, min(self.row_count, _FILTER_BITS_PER_KEY * len(keys)).bit_length())) - 1
-        bits, words = (keys & mask).astype(np.uint64), np.zeros((mask + 1) // 64, np.uint64)
+        bits = (keys & mask).astype(np.uint64)
+        words = np.zeros((mask + 1) // 64, np.uint64)
         np.bitwise_or.at(words, bits >> np.uint64(6), np.uint64(1) << (bits & np.uint64(63)))
         self._set("patch_keys", keys, "uint64_t")
         self._set("patch_rows", rows, "uint64_t")
         self._set("patch_filter", words, "uint64_t")
         shift = (4 * self.row_count // len(keys)).bit_length()  # a few keys for each start
         self._set("patch_starts", np.searchsorted(keys, np.arange((self.row_count >> shift) + 2) << shift), "uint64_t")
-        self.struct.patch_count, self.struct.patch_mask, self.struct.patch_shift = len(keys), mask, shift
+        self.struct.patch_count = len(keys)
+        self.struct.patch_mask = mask
+        self.struct.patch_shift = shift
 
     def set_hot(self, rows: np.ndarray, skip_rows: int = 0) -> None:
         """`rows` holds the hot rows from `skip_rows` on. A take leaves the rows below that out."""
@@ -100,7 +109,7 @@ class Source:
 
     def add_cache(self, nbytes: int) -> None:
         """`nbytes` covers the cache's own bookkeeping too."""
-        capacity = min(nbytes // (self.row_bytes + lib.FDB_CACHE_OVERHEAD_BYTES), self.row_count, 2**32 - 2)
+        capacity = min(nbytes // (self.row_bytes + lib.FDB_CACHE_OVERHEAD_BYTES), self.row_count, _MAX_CACHED_ROWS)
         if capacity and self.row_bytes:
             cache = lib.fdb_cache_create(capacity, self.row_bytes)
             if cache == ffi.NULL:

@@ -55,10 +55,10 @@ def _allowed_cpus(process: int = 0) -> set[int]:
 def default_threads() -> int:
     """This rank's share of what affinity and the quota allow. A launcher may have given each rank cores of its own, so
     the cores that are shared out are the launcher's."""
-    own = _allowed_cpus()
+    allowed = _allowed_cpus()
     ranks = local_ranks()
-    shared = len(own | _allowed_cpus(os.getppid())) if ranks > 1 else len(own)
-    return max(1, min(len(own), math.ceil(min(shared, cgroups.cpu_quota())) // ranks))
+    shared = len(allowed | _allowed_cpus(os.getppid())) if ranks > 1 else len(allowed)
+    return max(1, min(len(allowed), math.ceil(min(shared, cgroups.cpu_quota())) // ranks))
 
 
 class Threads:
@@ -67,7 +67,8 @@ class Threads:
     def __init__(self, count: Any = None) -> None:
         self._given = count
         self.count = default_threads() if count is None else min(whole_number(count, "threads", 1), _MAX_THREADS)
-        self._cores: tuple[int, Any] | None = None
+        self._cores: Any = None
+        self._cores_process = 0
 
     def __reduce__(self) -> tuple:
         return Threads, (self._given,)
@@ -86,12 +87,14 @@ class Threads:
         """fdb_cores; or NULL where affinity is as strict. A forked child has its own, none of them in use."""
         if self.count >= len(_allowed_cpus()):
             return ffi.NULL
-        if self._cores is None or self._cores[0] != os.getpid():
+        process = os.getpid()
+        if self._cores_process != process:
             created = lib.fdb_cores_create(self.count)
             if created == ffi.NULL:
                 raise MemoryError("cannot allocate a limit on threads")
-            self._cores = os.getpid(), ffi.gc(created, lib.fdb_cores_destroy)
-        return self._cores[1]
+            self._cores = ffi.gc(created, lib.fdb_cores_destroy)
+            self._cores_process = process
+        return self._cores
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T], count: int) -> Iterator[R]:
@@ -117,7 +120,10 @@ def made_ahead(items: Iterator[T]) -> Iterator[T]:
     end: Any = object()
     with ThreadPoolExecutor(1, THREAD_NAME) as pool:
         pending = pool.submit(next, items, end)
-        while (item := pending.result()) is not end:
+        while True:
+            item = pending.result()
+            if item is end:
+                return
             pending = pool.submit(next, items, end)
             yield item
 

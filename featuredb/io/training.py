@@ -19,7 +19,7 @@ MAX_WINDOWS: int = lib.FDB_MAX_WINDOWS
 NEVER: int = lib.FDB_NEVER
 ID_BYTES = 8
 """What a record has beside its row."""
-_FLOAT_BYTES = 4
+FLOAT_BYTES = 4
 
 
 class Update(NamedTuple):
@@ -40,7 +40,7 @@ class Parameters:
         self.weights = weights
         self.state = state
         starts = [ffi.cast("float *", part.ctypes.data) for part in (weights, state)]
-        strides = [part.strides[0] // _FLOAT_BYTES for part in (weights, state)]
+        strides = [part.strides[0] // FLOAT_BYTES for part in (weights, state)]
         self._struct = ffi.new("fdb_parameters *", (*starts, weights.shape[1], state.shape[1], *strides))
 
     def copy_weights(self, slots: np.ndarray, out: np.ndarray) -> None:
@@ -90,7 +90,7 @@ class NativePool:
         self._scratch = scratch
         self._owned: dict[str, Any] = {}
         self.files = [scratch]
-        self.struct = pool = ffi.new("fdb_pool *", (rows, self._columns * _FLOAT_BYTES, state_columns * _FLOAT_BYTES))
+        self.struct = pool = ffi.new("fdb_pool *", (rows, self._columns * FLOAT_BYTES, state_columns * FLOAT_BYTES))
         pool.window_count = window_count
         pool.range_rows = range_rows
         pool.range_count = -(-rows // range_rows)
@@ -107,7 +107,7 @@ class NativePool:
     def set_slots(self, count: int) -> None:
         """All vacant. Whatever the earlier ones held is lost."""
         columns = self._columns + self._state_columns
-        self.memory = self._set("slots", aligned_bytes(count * columns * _FLOAT_BYTES).view(np.float32))
+        self.memory = self._set("slots", aligned_bytes(count * columns * FLOAT_BYTES).view(np.float32))
         slots = self.memory.reshape(count, columns)
         self.parameters = Parameters(slots[:, : self._columns], slots[:, self._columns :])
         self._set("ids", aligned_bytes(count * ID_BYTES).view(np.int64), "int64_t")
@@ -156,7 +156,8 @@ class SendHome(PoolOp):
 
 @dataclass
 class Advance(PoolOp):
-    KIND, CTYPE = lib.FDB_OP_ADVANCE, "fdb_advance[]"
+    KIND = lib.FDB_OP_ADVANCE
+    CTYPE = "fdb_advance[]"
     window: int
     ids: np.ndarray
     next_uses: np.ndarray
@@ -170,7 +171,8 @@ class Advance(PoolOp):
 
 @dataclass
 class Overlay(PoolOp):
-    KIND, CTYPE = lib.FDB_OP_OVERLAY, "fdb_overlay[]"
+    KIND = lib.FDB_OP_OVERLAY
+    CTYPE = "fdb_overlay[]"
     number: int
     weights: np.ndarray
     state: np.ndarray

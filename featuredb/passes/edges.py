@@ -105,12 +105,12 @@ class Inflow:
     def keep(self, masks: Sequence[tuple[str, TableRecord] | np.ndarray], scratch: Path | None = None) -> None:
         """Leaves only the edges that one of the masks allows. They are by edge id. It comes before `weigh`. `scratch`
         is for a store that may be read-only."""
-        columns = [
-            self._in_order(*mask, scratch)
-            if isinstance(mask, tuple)
-            else map(mask.take, (own.e_id for own in self._edges()))
-            for mask in masks
-        ]
+        columns: list[Iterator[np.ndarray]] = []
+        for mask in masks:
+            if isinstance(mask, tuple):
+                columns.append(self._in_order(*mask, scratch))
+            else:
+                columns.append(map(mask.take, (chunk.e_id for chunk in self._edges())))
         kept = Spool(scratch or self.folder)
         for flags in zip(*columns, strict=True):
             kept.append(np.any(flags, axis=0))
@@ -121,7 +121,8 @@ class Inflow:
         self.weights = Spool(self.folder)
         for number, rows in enumerate(self._in_order(name, table)):
             weights = rows.astype(np.float64)
-            if (wrong := ~(np.isfinite(weights) & (may_be_negative | (weights >= 0)))).any():
+            wrong = ~(np.isfinite(weights) & (may_be_negative | (weights >= 0)))
+            if wrong.any():
                 chunk = next(itertools.islice(self._edges(), number, None))
                 at = wrong.argmax()
                 rule = "finite" if may_be_negative else "finite, and not negative where it is divided by a degree"

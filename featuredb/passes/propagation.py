@@ -34,8 +34,10 @@ def check_out(state: State, out: Any, replace: bool) -> str:
 
 def destination_count(state: State, table: str, graph: str) -> int:
     """Checks that the table has a row for each source. A node type's further rows are nodes without edges."""
-    rows, record = state.find("table", table), state.find("graph", graph)
-    meaning, ends = rows.meaning, record.meaning.ends
+    rows = state.find("table", table)
+    record = state.find("graph", graph)
+    meaning = rows.meaning
+    ends = record.meaning.ends
     is_of_sources = meaning.per == NODE and (ends[0] == meaning.owner if ends else not record.bipartite)
     if ends and meaning.per == NODE and meaning.owner not in ("", ends[0]):
         raise InvalidInputError(
@@ -87,25 +89,32 @@ def propagate(
     count = len(names) if hops is None else whole_number(hops, "hops", 1)
     if not names or len(set(names)) < len(names) or (isinstance(out, list | tuple) and len(names) != count):
         raise InvalidInputError(f"out must be one name, or a different name for each hop, not {out!r:.200}")
-    num_dst, source, record = destination_count(state, table, graph), state.tables[table], state.graphs[graph]
+    num_dst = destination_count(state, table, graph)
+    source = state.tables[table]
+    record = state.graphs[graph]
     one_of(norm, NORMS, "norm")
     if not isinstance(self_loops, bool | np.bool_):
         raise InvalidInputError(f"self_loops must be True or False, not {self_loops!r}")
     if record.bipartite and (self_loops or count > 1):
         raise InvalidInputError(f"graph {graph!r} is bipartite, so it takes neither self-loops nor a second hop")
-    memory_bytes, made = parse_size(memory, "memory", source.nbytes), dict[str, TableRecord]()
-    shape, dtype = (num_dst, *source.row_shape), dtype_of_sums(source.numpy_dtype)
+    memory_bytes = parse_size(memory, "memory", source.nbytes)
+    made: dict[str, TableRecord] = {}
+    shape = (num_dst, *source.row_shape)
+    dtype = dtype_of_sums(source.numpy_dtype)
     staging.require(max(len(names), min(count, 2)) * int(np.prod(shape)) * dtype.itemsize, "propagating")
     edges = Inflow(staging.folder, record, num_dst, "added" if self_loops else "as stored")
     if weight is not None:
         indexes.column_of(graph, record, state.tables, weight, "weight")
         edges.weigh(weight, state.tables[weight], may_be_negative=norm == "sum")
     for left in range(count, 0, -1):
-        name = names[-left] if left <= len(names) else f"hop {count - left + 1}"
+        is_kept = left <= len(names)
+        name = names[-left] if is_kept else f"hop {count - left + 1}"
         sums = Pass(Rows(staging.folder, table, source, "auto"), edges, norm, memory_bytes, threads=threads)
-        earlier, source = source, written(staging, name, sums, shape, dtype)
+        result = written(staging, name, sums, shape, dtype)
         if table not in made:
-            discard(staging, earlier)
-        made |= {name: source} if left <= len(names) else {}
+            discard(staging, source)
+        if is_kept:
+            made[name] = result
         table = name
+        source = result
     return made

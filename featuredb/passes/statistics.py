@@ -45,7 +45,8 @@ class ColumnStatistics:
 
 
 def _reader(folder: Path, state: State, name: str) -> Callable[[int, int], np.ndarray]:
-    table, rows = state.tables[name], Rows(folder, name, state.tables[name], "auto")
+    table = state.tables[name]
+    rows = Rows(folder, name, table, "auto")
 
     def read(first: int, end: int) -> np.ndarray:
         out = np.empty((end - first, math.prod(table.row_shape)), table.numpy_dtype)
@@ -57,7 +58,8 @@ def _reader(folder: Path, state: State, name: str) -> Callable[[int, int], np.nd
 
 def _time_table(state: State, name: str) -> str | None:
     """None for rows that have no time, and so were always there."""
-    per, owner = state.tables[name].meaning.per, state.tables[name].meaning.owner
+    per = state.tables[name].meaning.per
+    owner = state.tables[name].meaning.owner
     if per not in (NODE, EDGE, ITEM) or not any(table.meaning.role == TIME for table in state.tables.values()):
         raise InvalidInputError(f"until needs a store with times, and a table of nodes, edges or seeds; not {name!r}")
     if per == ITEM:
@@ -89,7 +91,8 @@ def _filters(folder: Path, state: State, name: str, until: Any) -> list[Filter]:
         filters.append(lambda first, end: live_bits[np.arange(first, end) >> 3] >> (np.arange(first, end) & 7) & 1 > 0)
     time = None if until is None else _time_table(state, name)
     if time:
-        clock, read = Clock.of({time: state.tables[time]}), _reader(folder, state, time)
+        clock = Clock.of({time: state.tables[time]})
+        read = _reader(folder, state, time)
         latest = values.limits(clock.seed_times(until, 1, "until"), None, clock.is_whole)[1]
         filters.append(lambda first, end: values.as_times(read(first, end), None, time) <= latest)
     return filters
@@ -101,14 +104,16 @@ class _Numbers:
     def __init__(self, width: int, sampled_share: float) -> None:
         self._counts, self._means, self._squares = np.zeros((3, width))
         self._least, self._greatest = np.full((2, width), np.nan)
-        self._sample, self._sampled_share = [np.full((1, width), np.nan)], sampled_share
+        self._sample = [np.full((1, width), np.nan)]
+        self._sampled_share = sampled_share
         self._random = np.random.default_rng(0)
 
     def add(self, rows: np.ndarray) -> None:
         """As float64, with NaN for the nulls."""
         counts = np.count_nonzero(~np.isnan(rows), axis=0)
         means = np.nansum(rows, axis=0) / np.maximum(counts, 1)
-        shift, share = means - self._means, counts / np.maximum(self._counts + counts, 1)
+        shift = means - self._means
+        share = counts / np.maximum(self._counts + counts, 1)
         self._squares += np.nansum((rows - means) ** 2, axis=0) + shift**2 * self._counts * share
         self._means += shift * share
         self._counts += counts
@@ -122,30 +127,34 @@ class _Numbers:
         places = np.outer(QUANTILES, np.maximum(np.count_nonzero(~np.isnan(sample), axis=0) - 1, 0))
         below, above = (np.take_along_axis(sample, side(places).astype(int), 0) for side in (np.floor, np.ceil))
         quantiles = below + (above - below) * (places % 1)
-        quantiles[0], quantiles[-1] = self._least, self._greatest
+        quantiles[0] = self._least
+        quantiles[-1] = self._greatest
         deviations = np.sqrt(self._squares / np.maximum(self._counts, 1))
         figures = zip(self._counts.astype(int).tolist(), self._means, deviations, quantiles.T.tolist(), strict=True)
         return [
-            ColumnStatistics(count, row_count - count, float(mean), float(std), tuple(own))
+            ColumnStatistics(count, row_count - count, float(mean), float(std), tuple(column_quantiles))
             if count
             else ColumnStatistics(0, row_count)
-            for count, mean, std, own in figures
+            for count, mean, std, column_quantiles in figures
         ]
 
 
 class _Categories:
     def __init__(self, vocabularies: list[list[str]]) -> None:
         self._vocabularies = vocabularies
-        self._counts = [np.zeros(len(own), np.int64) for own in vocabularies]
+        self._counts = [np.zeros(len(vocabulary), np.int64) for vocabulary in vocabularies]
 
     def add(self, rows: np.ndarray) -> None:
         for counts, codes in zip(self._counts, rows.T, strict=True):
             counts += np.bincount(codes[codes < len(counts)].astype(np.int64), minlength=len(counts))
 
     def columns(self, row_count: int) -> list[ColumnStatistics]:
-        pairs = zip(self._vocabularies, self._counts, strict=True)
-        by_name = [dict(zip(own, counts.tolist(), strict=True)) for own, counts in pairs]
-        return [ColumnStatistics(sum(own.values()), row_count - sum(own.values()), categories=own) for own in by_name]
+        columns = []
+        for vocabulary, counts in zip(self._vocabularies, self._counts, strict=True):
+            categories = dict(zip(vocabulary, counts.tolist(), strict=True))
+            count = sum(categories.values())
+            columns.append(ColumnStatistics(count, row_count - count, categories=categories))
+        return columns
 
 
 def _vocabulary(folder: Path, state: State, owner: str, heading: str) -> list[str]:
@@ -157,9 +166,11 @@ def _vocabulary(folder: Path, state: State, owner: str, heading: str) -> list[st
 
 def column_statistics(folder: Path, state: State, name: str, until: Any) -> dict[str, ColumnStatistics]:
     table = state.find("table", name)
-    meaning, width = table.meaning, math.prod(table.row_shape)
+    meaning = table.meaning
+    width = math.prod(table.row_shape)
     headings = meaning.headings if len(set(meaning.headings)) == width else list(map(str, range(width)))
-    filters, step = _filters(folder, state, name, until), max(_STEP_VALUES // max(width, 1), 1)
+    filters = _filters(folder, state, name, until)
+    step = max(_STEP_VALUES // max(width, 1), 1)
     chunks = [(first, min(first + step, table.rows)) for first in range(0, table.rows if width else 0, step)]
 
     def counted(first: int, end: int) -> np.ndarray:

@@ -46,6 +46,12 @@ class _KnownEdges(NamedTuple):
     is_reversed: bool
     """Whether the queries are its destinations."""
 
+    @property
+    def mean_degree(self) -> float:
+        """Of a query."""
+        graph = self.edges.graph
+        return graph.num_edges / max(graph.num_dst if self.is_reversed else graph.num_src, 1)
+
 
 def _node_type(table: TableRecord | None) -> str | None:
     return table.meaning.owner if table and table.meaning.per == NODE else None
@@ -86,7 +92,9 @@ class Scorer:
         _check_matrix(self._items.label, self._items.record.shape, self._items.record.dtype)
         self._ids = None if ids is None else as_flat_ids(ids)
         self._take_queries(queries)
-        names = [] if exclude is None else [exclude] if isinstance(exclude, str) else exclude
+        names = [exclude] if isinstance(exclude, str) else exclude
+        if names is None:
+            names = []
         if not isinstance(names, list | tuple):
             raise InvalidInputError(
                 f"exclude takes the names of graphs, or of masks of their edges, not {exclude!r:.60}"
@@ -140,7 +148,7 @@ class Scorer:
             edges.keep([(name, mask)], self._scratch)
         for is_reversed in (False, True):
             ends = graph.meaning.ends[::-1] if is_reversed else graph.meaning.ends
-            if all(own in (None, end) for own, end in zip((self.query_type, self.item_type), ends, strict=False)):
+            if all(kind in (None, end) for kind, end in zip((self.query_type, self.item_type), ends, strict=False)):
                 self._check_ends(graph_name, is_reversed)
                 return _KnownEdges(edges, is_reversed)
         raise InvalidInputError(f"the edges of {graph_name!r} do not join the nodes of the queries and of the table")
@@ -167,8 +175,7 @@ class Scorer:
 
     def _block_rows(self, memory: Size) -> int:
         whole = self._items.record.nbytes + (self._queries.record.nbytes if isinstance(self._queries, Rows) else 0)
-        sides = (own.edges.graph.num_dst if own.is_reversed else own.edges.graph.num_src for own in self._known)
-        degree = sum(own.edges.graph.num_edges / max(side, 1) for own, side in zip(self._known, sides, strict=True))
+        degree = sum(known.mean_degree for known in self._known)
         stored = self._queries.record.decoded_row_bytes if isinstance(self._queries, Rows) else 0
         row_bytes = 4 * self._columns + (stored if stored != 4 * self._columns else 0)
         query_bytes = row_bytes + _BYTES_PER_QUERY + _BYTES_PER_RESULT * self._k + _BYTES_PER_PAIR * degree
@@ -210,8 +217,8 @@ class Scorer:
         pairs.sort()
         for top in range(0, len(vectors), _TILE_QUERIES):
             rows = slice(top, top + _TILE_QUERIES)
-            own = pairs[slice(*np.searchsorted(pairs, np.array([rows.start, rows.stop]) * self._slice_rows))]
-            positions, places = np.divmod(own, self._slice_rows)
+            tile_pairs = pairs[slice(*np.searchsorted(pairs, np.array([rows.start, rows.stop]) * self._slice_rows))]
+            positions, places = np.divmod(tile_pairs, self._slice_rows)
             by_tile, cuts = partition(places // _TILE_ITEMS, self._slice_rows // _TILE_ITEMS)
             for number, left in enumerate(range(0, len(items), _TILE_ITEMS)):
                 tile = items[left : left + _TILE_ITEMS]

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from .._arrays import as_flat_ids, slices_of
+from ..io.backend import ReadCost
 from ..io.buffers import aligned_bytes
 from ..io.jobs import predict
 from ..io.lanes import HotIndex
@@ -20,7 +21,7 @@ from ..io.stats import Counters
 from ..storage.state import State
 from . import costs, ranking, speeds
 from .lanes import NOMINAL_DEVICE, Lanes
-from .learning import Learner, Sample, counted_tables
+from .learning import AskedIds, Learner, counted_tables
 from .options import ID_STEP, Budget, Options
 from .parcels import Parcel
 from .ranking import Ranking
@@ -28,7 +29,8 @@ from .ranking import Ranking
 _PREDICTED_BATCHES = 4
 _NO_IDS = np.empty(0, np.int64)
 _FEWER_MISSES = 0.95  # a new ranking is costed only if it leaves at most this share of the present one's misses
-_RENEWAL_GAIN = 1.01
+_RENEWAL_GAIN = 1.01  # what new hot rows must win by
+_DEGREE_BYTES = 2  # for each row, while it is ranked
 _ENDLESS = 1 << 40  # batches
 
 
@@ -65,25 +67,32 @@ def _trial_size(held: HotIndex, table: costs.Demand, budget: Budget) -> int:
 
 class Chooser:
     def __init__(self, folder: Path, state: State, options: Options, lanes: Lanes, counters: Counters) -> None:
-        self._folder, self._state, self._options = folder, state, options
-        self._lanes, self._counters = lanes, counters
+        self._folder = folder
+        self._state = state
+        self._options = options
+        self._lanes = lanes
+        self._counters = counters
         self.learner: Learner | None = None
         """From the first decision on, if any table's hot rows may change."""
 
     def _demand(self, name: str, probe: list[Parcel], is_counted: bool) -> costs.Demand:
-        record, asked = self._state.tables[name], [parcel.ids.get(name, _NO_IDS) for parcel in probe]
-        count, some = sum(map(len, asked)) / max(len(asked), 1), list(filter(len, asked))[:_PREDICTED_BATCHES]
+        record = self._state.tables[name]
+        asked = [parcel.ids.get(name, _NO_IDS) for parcel in probe]
+        mean_count = sum(map(len, asked)) / max(len(asked), 1)
+        predicted = list(filter(len, asked))[:_PREDICTED_BATCHES]
         reads = np.zeros(2)
-        if some and not self._lanes.are_mapped:
-            reads = np.sum([predict(self._lanes[name].rows.source, ids) for ids in some], 0)
-            reads = reads * count / sum(map(len, some))
+        if predicted and not self._lanes.are_mapped:
+            reads = np.sum([predict(self._lanes[name].rows.source, ids) for ids in predicted], 0)
+            reads = reads * mean_count / sum(map(len, predicted))
         curve = ranking.in_order(record.rows).curve
-        direct = reads[0], reads[1]
-        return costs.Demand(record.rows, record.row_bytes, count, direct, curve, record.sent_row_bytes, is_counted)
+        direct = ReadCost(*reads)
+        return costs.Demand(record.rows, record.row_bytes, mean_count, direct, curve, record.sent_row_bytes, is_counted)
 
     def first(self, probe: list[Parcel], batches: int | None, epoch: int | None, is_all: bool) -> Decision:
         """`batches` and `epoch` are as in `costs.Load`. With `is_all`, there are no batches but those of `probe`."""
-        names, options, records = list(self._lanes), self._options, self._state.tables
+        names = list(self._lanes)
+        options = self._options
+        records = self._state.tables
         asked_budget = options.budget(sum(records[name].nbytes for name in names))
         budget = asked_budget if options.scratch or self._lanes.are_mapped else asked_budget._replace(disk=0)
         free_to_learn = {name: records[name] for name in names if name not in options.hot}
@@ -91,13 +100,13 @@ class Chooser:
         devices = [lane.device for lane in self._lanes.values() if lane.device]
         device = min(devices, default=NOMINAL_DEVICE)
         load = costs.Load(
-            [self._demand(name, probe, name in counted) for name in names],
-            sum(parcel.squeezed_bytes() for parcel in probe) / max(len(probe), 1),
-            max((parcel.own_bytes for parcel in probe), default=0),
-            batches,
-            epoch,
-            device,
-            speeds.measured(options, budget.disk, device) if devices else speeds.nominal(device),
+            tables=[self._demand(name, probe, name in counted) for name in names],
+            parcel_bytes=sum(parcel.squeezed_bytes() for parcel in probe) / max(len(probe), 1),
+            object_bytes=max((parcel.object_bytes for parcel in probe), default=0),
+            batches=batches,
+            epoch=epoch,
+            device=device,
+            speeds=speeds.measured(options, budget.disk, device) if devices else speeds.nominal(device),
         )
         decision = Decision(names, load, budget, costs.mapped(load), len(probe), bool(devices))
         if self._lanes.are_mapped:
@@ -118,35 +127,41 @@ class Chooser:
             )
         return decision
 
-    def _first_rankings(self, decision: Decision, asked: Sample, is_all: bool) -> dict[str, Ranking]:
+    def _first_rankings(self, decision: Decision, asked: AskedIds, is_all: bool) -> dict[str, Ranking]:
         """For each table, the ranking that serves the first batches best."""
-        load, budget = decision.load, decision.budget
+        load = decision.load
+        budget = decision.budget
         degrees: dict[tuple[str, ...], np.ndarray] = {}
-        best, room = {}, budget.memory
-        for (name, ids), table in sorted(zip(asked.items(), load.tables, strict=True), key=lambda t: -t[1].nbytes):
+        best = {}
+        room_bytes = budget.memory
+        tables = dict(zip(asked, load.tables, strict=True))
+        for name in sorted(tables, key=lambda name: -tables[name].nbytes):
+            table = tables[name]
+            ids = asked[name]
             most = (budget.memory + budget.device) // max(table.row_bytes, 1)
             if name in self._options.hot:
                 best[name] = ranking.listed(self._options.hot[name], table.rows, ids, most)
                 continue
             found = [ranking.by_requests(table.rows, ids, is_all)]
             graphs = ranking.graphs_from(name, self._state)
-            unranked_bytes = load.horizon * table.asked * max(table.row_bytes, PAGE_BYTES)
-            is_worth_it = (
-                not is_all and table.rows > most / 4 and sum(g.edges.nbytes for g in graphs.values()) < unranked_bytes
-            )
-            if graphs and is_worth_it and (key := tuple(graphs)) not in degrees and 2 * table.rows <= room:
-                room -= 2 * table.rows
+            unranked_bytes = load.expected_batches * table.asked * max(table.row_bytes, PAGE_BYTES)
+            edge_bytes = sum(graph.edges.nbytes for graph in graphs.values())
+            is_worth_it = not is_all and table.rows > most / 4 and edge_bytes < unranked_bytes
+            key = tuple(graphs)
+            if graphs and is_worth_it and key not in degrees and _DEGREE_BYTES * table.rows <= room_bytes:
+                room_bytes -= _DEGREE_BYTES * table.rows
                 degrees[key] = ranking.out_degrees(self._folder, graphs.values(), self._options.io, self._counters)
-            if tuple(graphs) in degrees:
-                found.append(ranking.by_degree(degrees[tuple(graphs)], table.rows, ids))
-            best[name] = max(found, key=lambda each: each.curve(min(most, table.rows) / 2))
+            if key in degrees:
+                found.append(ranking.by_degree(degrees[key], table.rows, ids))
+            best[name] = max(found, key=lambda candidate: candidate.curve(min(most, table.rows) / 2))
         return {name: best[name] for name in asked}
 
-    def _learned_rankings(self, present: Decision, asked: Sample) -> dict[str, Ranking]:
+    def _learned_rankings(self, present: Decision, asked: AskedIds) -> dict[str, Ranking]:
         assert self.learner
         rankings = {}
         for name, table in zip(present.names, present.load.tables, strict=True):
-            index, ids = present.indexes[name], asked.get(name, _NO_IDS)
+            index = present.indexes[name]
+            ids = asked.get(name, _NO_IDS)
             if name in self._options.hot:
                 rankings[name] = ranking.listed(
                     self._options.hot[name], table.rows, ids, _most_hot(table, present.budget)
@@ -159,13 +174,15 @@ class Chooser:
                 rankings[name] = ranking.as_held(index, table.rows, curve, present.sources[name])
         return rankings
 
-    def is_renewal_worth_it(self, present: Decision, batches_left: int, asked: Sample) -> bool:
+    def is_renewal_worth_it(self, present: Decision, batches_left: int, asked: AskedIds) -> bool:
         """Whether the counts would serve `asked` so much better that it pays, within so many batches, to load other
         hot rows and to fill the window anew."""
         learned = self._learned_rankings(present, asked)
-        curves, has_gained = [], False
+        curves = []
+        has_gained = False
         for name, table in zip(present.names, present.load.tables, strict=True):
-            index, ids = present.indexes[name], asked.get(name, _NO_IDS)
+            index = present.indexes[name]
+            ids = asked.get(name, _NO_IDS)
             hits = index.holds(ids).mean() if len(ids) else table.hits(index.count)
             curves.append(ranking.flat(index.count, hits, table.rows))
             size = _trial_size(index, table, present.budget)
@@ -173,7 +190,7 @@ class Chooser:
         if not has_gained or batches_left < 1:
             return False
         as_it_is = dataclasses.replace(_with_curves(present.load, curves), batches=_ENDLESS)
-        renewed = _with_curves(present.load, [each.curve for each in learned.values()])
+        renewed = _with_curves(present.load, [ranks.curve for ranks in learned.values()])
         renewed = dataclasses.replace(renewed, batches=batches_left)
         seconds = costs.choose(as_it_is, present.budget, present.choice.hot_rows).seconds
         return bool(costs.choose(renewed, present.budget).seconds * _RENEWAL_GAIN < seconds)
@@ -189,7 +206,8 @@ class Chooser:
 
     def _identity(self, decision: Decision) -> str:
         """The same in the processes that may share hot rows."""
-        budget, records = decision.budget, [self._state.tables[name] for name in decision.names]
+        budget = decision.budget
+        records = [self._state.tables[name] for name in decision.names]
         digest = xxhash.xxh3_128(repr([budget.memory, budget.device, records]).encode())
         for name in decision.names:
             for ids in slices_of(self._options.hot.get(name, _NO_IDS), ID_STEP):
@@ -197,39 +215,47 @@ class Chooser:
             digest.update(name.encode())
         return digest.hexdigest()
 
-    def _with_hot_rows(self, decision: Decision, asked: Sample, rank: Callable[[], Mapping[str, Ranking]]) -> Decision:
+    def _with_hot_rows(
+        self, decision: Decision, asked: AskedIds, rank: Callable[[], Mapping[str, Ranking]]
+    ) -> Decision:
         """Fills new indexes. Among processes that share them, the first to come ranks and chooses for all."""
-        names, load, budget = decision.names, decision.load, decision.budget
+        names = decision.names
+        load = decision.load
+        budget = decision.budget
         generation = self.learner.generation if self.learner else 0
         starts = np.cumsum([page_ceil(len(names)), *(page_ceil(HotIndex.bytes_for(t.rows, 2)) for t in load.tables)])
-        curves, sources = {}, dict.fromkeys(names, "another process")
+        curves = {}
+        sources = dict.fromkeys(names, "another process")
 
         def indexes_in(memory: np.ndarray) -> list[HotIndex]:
-            """It starts with each table's number of tiers. What they leave untouched takes no room."""
+            """`memory` starts with each table's number of tiers. What the indexes leave untouched takes no room."""
             places = zip(load.tables, memory[: len(names)].tolist(), starts, strict=False)
             return [
-                HotIndex(t.rows, tiers, memory[at:][: HotIndex.bytes_for(t.rows, tiers)]) for t, tiers, at in places
+                HotIndex(table.rows, tiers, memory[start:][: HotIndex.bytes_for(table.rows, tiers)])
+                for table, tiers, start in places
             ]
 
         def fill(memory: np.ndarray) -> None:
             rankings = rank()
-            curves.update({name: each.curve for name, each in rankings.items()})
-            sources.update({name: each.source for name, each in rankings.items()})
+            curves.update({name: ranks.curve for name, ranks in rankings.items()})
+            sources.update({name: ranks.source for name, ranks in rankings.items()})
             ranked = _with_curves(load, list(curves.values()))
             counts = list(zip(costs.device_rows(ranked, budget), costs.choose(ranked, budget).hot_rows, strict=True))
-            memory[: len(names)] = [bool(moved) + bool(hot) for moved, hot in counts]
-            for index, each, (moved, hot) in zip(indexes_in(memory), rankings.values(), counts, strict=True):
-                if moved:
-                    index.mark(0, each.first(moved), moved)
+            memory[: len(names)] = [bool(on_device) + bool(hot) for on_device, hot in counts]
+            for index, ranks, (on_device, hot) in zip(indexes_in(memory), rankings.values(), counts, strict=True):
+                if on_device:
+                    index.mark(0, ranks.first(on_device), on_device)
                 if hot:
-                    index.mark(index.tiers - 1, each.first(hot), hot - moved)
+                    index.mark(index.tiers - 1, ranks.first(hot), hot - on_device)
             if self.learner and generation:
                 self.learner.begin_period()
 
-        nbytes, name = int(starts[-1]), f"featuredb-{self._identity(decision)}-{generation}"
-        memory = shared_bytes(name, nbytes, fill) if self._options.share else None
+        nbytes = int(starts[-1])
+        shared_name = f"featuredb-{self._identity(decision)}-{generation}"
+        memory = shared_bytes(shared_name, nbytes, fill) if self._options.share else None
         if memory is None:
-            fill(memory := aligned_bytes(nbytes))
+            memory = aligned_bytes(nbytes)
+            fill(memory)
         indexes = dict(zip(names, indexes_in(memory), strict=True))
         for (name, index), table in zip(indexes.items(), load.tables, strict=True):
             if name not in curves:

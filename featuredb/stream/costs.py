@@ -6,6 +6,7 @@ Costs are for one batch. A sweep's are arrays, with a row for each window and a 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..delivery.prefetch import MAX_CHORES
-from ..io.backend import Device, scattered_reads
+from ..io.backend import Device, ReadCost, scattered_reads
 from ..io.lanes import WORKSPACE_BYTES_PER_ROW, HotIndex
 from ..io.native import PAGE_BYTES, page_ceil
 from .options import Budget
@@ -31,14 +32,19 @@ _SWEPT_ROW_SECONDS = 4e-8  # to deal, pack and find it, however narrow it is
 _PYTHON_SECONDS = 1e-4  # for each table: to read a batch, to let it join a sweep, or to take a step
 _GAIN = {"direct": 1.0, "scan": 1.1, "packing": 1.25}  # what each must win by: writes wear an SSD
 _SWEEPS = (("scan", False), ("packing", False), ("packing", True))  # and whether parcels wait in scratch
-_CLOSE_ENOUGH = 1.005
-_HOT_SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.96, 1)
-_SMALL_SHARES = (0, 0.06, 0.25, 0.5, 0.9)
+_CLOSE_ENOUGH = 1.005  # times the least cost, within which a shorter window is preferred
+_HOT_SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.96, 1)  # of the memory
+_SMALL_SHARES = (0, 0.06, 0.25, 0.5, 0.9)  # of the hot bytes, for tables that are hot whole
+_DEVICE_SMALL_SHARE = 0.25
+_LEAST_COLD_PARTS = 100  # one request in so many is taken to miss, unless every row is hot
+_LEAST_HOT_ROW_BYTES = (0, 17)  # a table of narrower rows that is hardly hot may not be worth its index
 _BLOCKS_PER_RANGE = 32
 _BLOCK_BYTES = 1 << 20
 _RANGES = np.geomspace(4, 4096, 21).round()[None, :]
+_WINDOW_COUNT = 96  # that are tried
+_WINDOW_RATIO = 64  # of the longest of them to the shortest
 _SLACK = 1.1  # batches differ in size
-_SUM_SHARE = 8 / PAGE_BYTES
+_CHECKSUM_SHARE = 8 / PAGE_BYTES
 _GROUP_SLACK = 1.25  # ranges differ in how much is asked of them
 _MINOR_SHARE = 1 / 4  # of the cold bytes, up to which a table is minor
 _MINOR_SLACK = 1.3  # of room, so that a minor table never holds the rest up
@@ -54,8 +60,9 @@ class Demand:
     rows: int
     row_bytes: int
     asked: float
-    direct: tuple[float, float]
-    """The bytes and requests that read them from the table, if none is hot."""
+    """Rows, on average."""
+    direct: ReadCost
+    """Of reading them from the table, if none is hot."""
     hits: Curve
     sent_row_bytes: int
     """What a row takes on a device."""
@@ -69,7 +76,7 @@ class Demand:
     @property
     def fixed_bytes(self) -> float:
         """The memory for its checksums and its counts."""
-        return self.nbytes * _SUM_SHARE + self.rows * self.is_counted
+        return self.nbytes * _CHECKSUM_SHARE + self.rows * self.is_counted
 
 
 @dataclass(frozen=True)
@@ -85,8 +92,8 @@ class Load:
     speeds: Speeds
 
     @property
-    def horizon(self) -> int:
-        """The batches that share the cost of loading the hot rows."""
+    def expected_batches(self) -> int:
+        """Those that share the cost of loading the hot rows."""
         return self.batches or (_EPOCHS * self.epoch if self.epoch else _UNKNOWN_BATCHES)
 
 
@@ -94,9 +101,11 @@ class Blocks(NamedTuple):
     """The room for one table's packed rows."""
 
     total: Any
+    """The number of blocks. `rows` and `nbytes` are those of one."""
     rows: Any
     nbytes: Any
     group_rows: Any
+    """The most that are packed in one go."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +117,7 @@ class SweepShape:
     """The whole stream fits, so its batches need not be spread over the ranges."""
     blocks: Sequence[Blocks | None]
     places: Any
+    """The most batches that can wait at once."""
     waiting_bytes: Any
     """The memory for what waits."""
     spill_bytes: Any
@@ -139,57 +149,65 @@ def capacity_rows(blocks: Blocks, ranges: int) -> int:
 def _shares(tables: Sequence[Demand], nbytes: float, held: Sequence[int], small_share: float) -> list[int]:
     """Adds rows of `nbytes` to those `held`. The smallest tables are taken whole, up to `small_share` of that, and the
     others share the rest by the bytes that are asked of them."""
-    rows, open_tables = list(held), [i for i, table in enumerate(tables) if table.asked * table.row_bytes]
+    rows = list(held)
+    open_tables = [i for i, table in enumerate(tables) if table.asked * table.row_bytes]
 
     def lacking(i: int) -> int:
         return (tables[i].rows - held[i]) * tables[i].row_bytes
 
     allowed = nbytes * small_share
     for i in sorted(open_tables, key=lacking):
-        if (allowed := allowed - lacking(i)) >= 0:
-            rows[i], nbytes = tables[i].rows, nbytes - lacking(i)
+        allowed -= lacking(i)
+        if allowed >= 0:
+            rows[i] = tables[i].rows
+            nbytes -= lacking(i)
             open_tables.remove(i)
     weights = {i: tables[i].asked * tables[i].row_bytes for i in open_tables}
     for i in sorted(open_tables, key=lambda i: lacking(i) / weights[i]):
         more = min(lacking(i), nbytes * weights[i] / sum(weights.values())) // tables[i].row_bytes
-        rows[i], nbytes = rows[i] + int(more), nbytes - more * tables[i].row_bytes
+        rows[i] += int(more)
+        nbytes -= more * tables[i].row_bytes
         del weights[i]
     return rows
 
 
 def device_rows(load: Load, budget: Budget) -> list[int]:
     tables = [dataclasses.replace(table, row_bytes=table.sent_row_bytes) for table in load.tables]
-    return _shares(tables, budget.device, [0] * len(tables), 0.25)
+    return _shares(tables, budget.device, [0] * len(tables), _DEVICE_SMALL_SHARE)
 
 
 def index_bytes(rows: int, hot_rows: int, on_device: int) -> int:
     return HotIndex.bytes_for(rows, bool(hot_rows) + bool(on_device))
 
 
-def _direct_reads(table: Demand, cold: float, gap_bytes: float) -> tuple[float, float]:
+def _direct_reads(table: Demand, cold: float, gap_bytes: float) -> ReadCost:
     """The model knows how reads thin out as rows turn hot; the first batches know how close together their rows lie."""
     if not cold * table.row_bytes:
-        return 0, 0
+        return ReadCost(0, 0)
     whole, part = (
         scattered_reads(min(rows, table.rows), min(rows, table.rows), 1, table.rows, table.row_bytes, gap_bytes)
         for rows in (table.asked, cold)
     )
-    return table.direct[0] * part[0] / whole[0], min(table.direct[1] * part[1] / whole[1], max(cold, 1))
+    requests = table.direct.requests * part.requests / whole.requests
+    return ReadCost(table.direct.nbytes * part.nbytes / whole.nbytes, min(requests, max(cold, 1)))
 
 
 def _plain(load: Load, budget: Budget, hot_rows: Sequence[int]) -> tuple[Choice, list[float]]:
     """Direct reads, and the cold rows that a batch asks of each table."""
-    device, colds, seconds, nbytes, memory = load.device, [], 0.0, 0.0, 0.0
-    for table, hot, moved in zip(load.tables, hot_rows, device_rows(load, budget), strict=True):
+    device = load.device
+    colds = []
+    seconds = nbytes = memory = 0.0
+    for table, hot, on_device in zip(load.tables, hot_rows, device_rows(load, budget), strict=True):
         is_all_hot = hot == table.rows or not table.row_bytes
-        colds.append(0 if is_all_hot else max(table.asked * (1 - table.hits(hot)), table.asked / 100))
+        colds.append(0 if is_all_hot else max(table.asked * (1 - table.hits(hot)), table.asked / _LEAST_COLD_PARTS))
         reads = _direct_reads(table, colds[-1], device.request_bytes)
         seconds += device.seconds(*reads) + table.asked * table.row_bytes / load.speeds.copying + _PYTHON_SECONDS
         if hot:
             loading = scattered_reads(hot, hot, 1, table.rows, table.row_bytes, device.request_bytes)
-            seconds += device.seconds(*loading) / load.horizon
-        nbytes += reads[0]
-        memory += max(hot - moved, 0) * table.row_bytes + index_bytes(table.rows, hot, moved) + table.fixed_bytes
+            seconds += device.seconds(*loading) / load.expected_batches
+        nbytes += reads.nbytes
+        hot_bytes = max(hot - on_device, 0) * table.row_bytes
+        memory += hot_bytes + index_bytes(table.rows, hot, on_device) + table.fixed_bytes
     return Choice("direct", hot_rows, seconds, nbytes, memory_bytes=memory), colds
 
 
@@ -334,7 +352,7 @@ def _swept(
         seconds=plain.seconds - saved_seconds + cost.cpu_seconds + disk_seconds,
         bytes_read=cost.bytes_read,
         bytes_written=cost.bytes_written,
-        memory_bytes=plain.memory_bytes + cost.fixed_bytes + cost.waiting_bytes + cost.scratch_bytes * _SUM_SHARE,
+        memory_bytes=plain.memory_bytes + cost.fixed_bytes + cost.waiting_bytes + cost.scratch_bytes * _CHECKSUM_SHARE,
         scratch_bytes=cost.scratch_bytes,
         sweep=SweepShape(window, _RANGES, at_once, all_blocks, flow.places, cost.waiting_bytes, parcels.scratch_bytes),
     )
@@ -354,49 +372,55 @@ def _picked(choices: Choice, budget: Budget) -> Choice | None:
     def at(values: Any, kind: type = int) -> Any:
         return kind(np.broadcast_to(values, seconds.shape)[row, seconds[row].argmin()])
 
-    blocks = [each and Blocks(*map(at, each)) for each in sweep.blocks]
-    sizes = map(at, (sweep.places, sweep.waiting_bytes, sweep.spill_bytes))
-    figures = (choices.seconds, choices.bytes_read, choices.bytes_written, choices.memory_bytes, choices.scratch_bytes)
-    picked = SweepShape(at(sweep.window), at(sweep.ranges), sweep.at_once, blocks, *sizes)
-    return Choice(choices.method, choices.hot_rows, *(at(figure, float) for figure in figures), sweep=picked)  # type: ignore[misc]
+    picked = SweepShape(
+        window=at(sweep.window),
+        ranges=at(sweep.ranges),
+        at_once=sweep.at_once,
+        blocks=[Blocks(*map(at, blocks)) if blocks else None for blocks in sweep.blocks],
+        places=at(sweep.places),
+        waiting_bytes=at(sweep.waiting_bytes),
+        spill_bytes=at(sweep.spill_bytes),
+    )
+    figures = ("seconds", "bytes_read", "bytes_written", "memory_bytes", "scratch_bytes")
+    return dataclasses.replace(choices, sweep=picked, **{name: at(getattr(choices, name), float) for name in figures})
 
 
 def _methods(load: Load, budget: Budget, hot_rows: Sequence[int]) -> Iterator[Choice]:
     plain, colds = _plain(load, budget, hot_rows)
     yield plain
-    cold_bytes, free = _cold_bytes(load, colds), budget.memory - plain.memory_bytes
+    cold_bytes = _cold_bytes(load, colds)
+    free = budget.memory - plain.memory_bytes
     if not cold_bytes or free <= 0:
         return
     for method, spills in _SWEEPS:
-        room, parcel_bytes = budget.disk if method == "packing" else free, load.parcel_bytes
+        room = budget.disk if method == "packing" else free
         longest = min(
             load.batches or load.epoch or _UNKNOWN_WINDOW,
             MAX_WINDOW // 2,
-            room / (cold_bytes / 2 + parcel_bytes * spills),
-            free / (load.object_bytes + sum(colds) + parcel_bytes * (not spills)),
+            room / (cold_bytes / 2 + load.parcel_bytes * spills),
+            free / (load.object_bytes + sum(colds) + load.parcel_bytes * (not spills)),
         )
         if longest < 2:
             continue
-        grids = [(np.unique(np.geomspace(max(longest / 64, 2), longest, 96).round())[:, None], False)]
+        lengths = np.geomspace(max(longest / _WINDOW_RATIO, 2), longest, _WINDOW_COUNT)
+        grids = [(np.unique(lengths.round())[:, None], False)]
         if longest == load.batches:
             grids.append((np.array([[load.batches]]), True))
         for windows, at_once in grids:
-            if choice := _picked(_swept(load, plain, colds, windows, at_once, method, spills), budget):
+            choice = _picked(_swept(load, plain, colds, windows, at_once, method, spills), budget)
+            if choice:
                 yield choice
 
 
 def _hot_sets(load: Load, budget: Budget) -> list[tuple[int, ...]]:
-    tables, on_device = load.tables, device_rows(load, budget)
+    on_device = device_rows(load, budget)
     sets = {tuple(on_device): None}
-    for share in _HOT_SHARES:
-        for small_share in _SMALL_SHARES:
-            for indexed in (tables, [table for table in tables if table.row_bytes > 16]):
-                fixed = sum(table.fixed_bytes for table in tables)
-                fixed += sum(index_bytes(table.rows, 1, budget.device) for table in indexed)
-                # A table of narrow rows that is hardly hot is not worth its index.
-                open_tables = [t if any(t is i for i in indexed) else dataclasses.replace(t, asked=0) for t in tables]
-                rows = _shares(open_tables, max(budget.memory - fixed, 0) * share, on_device, small_share)
-                sets[tuple(rows)] = None
+    for share, small_share, least_row_bytes in itertools.product(_HOT_SHARES, _SMALL_SHARES, _LEAST_HOT_ROW_BYTES):
+        fixed = sum(table.fixed_bytes for table in load.tables)
+        fixed += sum(index_bytes(t.rows, 1, budget.device) for t in load.tables if t.row_bytes >= least_row_bytes)
+        tables = [t if t.row_bytes >= least_row_bytes else dataclasses.replace(t, asked=0) for t in load.tables]
+        rows = _shares(tables, max(budget.memory - fixed, 0) * share, on_device, small_share)
+        sets[tuple(rows)] = None
     return list(sets)
 
 

@@ -66,38 +66,44 @@ def _figures(choice: costs.Choice, budget: Budget, batches: int) -> dict[str, An
 def _other_budgets(budget: Budget, table_bytes: int) -> list[Budget]:
     memory = min(max(2 * budget.memory, table_bytes // 10), table_bytes)
     others = [budget._replace(memory=memory)] if memory > budget.memory else []
-    others += [budget._replace(disk=2 * budget.disk if 2 * budget.disk > table_bytes else table_bytes)]
+    others.append(budget._replace(disk=max(2 * budget.disk, table_bytes)))
     return [*others, budget._replace(disk=0)] if budget.disk else others
 
 
+def _notes(decision: Decision, options: Options) -> list[str]:
+    load = decision.load
+    sources = decision.sources.values()
+    reads = f"{format_size(load.device.bandwidth)} and {load.device.iops:,.0f} requests a second"
+    rates = f"writes at {format_size(load.speeds.writing)}, and copies at {format_size(load.speeds.copying)}"
+    basis = "as measured" if decision.is_measured else "a guess for so small a table"
+    which = "" if "requests" in sources else "the first "
+    notes = [f"estimated from {which}{decision.probed} batches, for reads at {reads}, {rates}, {basis}"]
+    if options.scratch is None:
+        notes.append("no folder was both writable and on a disk, so there is no scratch; name one with scratch=")
+    is_guessed = is_learning = False
+    for source, rows, table in zip(sources, decision.choice.hot_rows, load.tables, strict=True):
+        is_guessed |= source == "the first batches" and 0 < rows < table.rows and not table.is_counted
+        is_learning |= table.is_counted and rows < table.rows
+    if is_guessed and decision.probed < load.expected_batches:
+        notes.append("the first batches say little of which rows are hot; hot= may serve more")
+    if is_learning:
+        notes.append("the hot rows are replaced by those that are asked for most, whenever that would pay")
+    return notes
+
+
 def explanation(decision: Decision, options: Options) -> Explanation:
-    load, budget, choice = decision.load, decision.budget, decision.choice
-    batches, table_bytes = load.batches or load.epoch or 1, sum(table.nbytes for table in load.tables)
-    notes, alternatives = [], []
+    load = decision.load
+    budget = decision.budget
+    choice = decision.choice
+    batches = load.batches or load.epoch or 1
+    table_bytes = sum(table.nbytes for table in load.tables)
+    alternatives = []
     if choice.method == "mapped":
         budget = budget._replace(memory=max(budget.memory, table_bytes))
     else:
         for other in _other_budgets(budget, table_bytes):
             fits = other.memory >= table_bytes and options.io == "auto" and not budget.device
             alternatives.append(_figures(costs.mapped(load) if fits else costs.choose(load, other), other, batches))
-        reads = f"{format_size(load.device.bandwidth)} and {load.device.iops:,.0f} requests a second"
-        rates = f"writes at {format_size(load.speeds.writing)}, and copies at {format_size(load.speeds.copying)}"
-        basis = "as measured" if decision.is_measured else "a guess for so small a table"
-        which = "" if "requests" in decision.sources.values() else "the first "
-        notes.append(f"estimated from {which}{decision.probed} batches, for reads at {reads}, {rates}, {basis}")
-        if options.scratch is None:
-            notes.append("no folder was both writable and on a disk, so there is no scratch; name one with scratch=")
-        if "the first batches" in decision.sources.values() and decision.probed < load.horizon:
-            hot = zip(decision.sources.values(), choice.hot_rows, load.tables, strict=True)
-            if any(
-                source == "the first batches" and 0 < rows < table.rows and not table.is_counted
-                for source, rows, table in hot
-            ):
-                notes.append("the first batches say little of which rows are hot; hot= may serve more")
-        if any(
-            table.is_counted and rows < table.rows for rows, table in zip(choice.hot_rows, load.tables, strict=True)
-        ):
-            notes.append("the hot rows are replaced by those that are asked for most, whenever that would pay")
     tables = {
         name: {
             "rows": table.rows,
@@ -112,11 +118,11 @@ def explanation(decision: Decision, options: Options) -> Explanation:
     return Explanation(
         _figures(choice, budget, batches),
         batches=batches,
-        window=choice.sweep and choice.sweep.window,
+        window=choice.sweep.window if choice.sweep else None,
         memory_bytes=round(choice.memory_bytes),
         scratch_bytes=round(choice.scratch_bytes),
-        scratch=options.scratch and str(options.scratch),
+        scratch=str(options.scratch) if options.scratch else None,
         tables=tables,
         alternatives=alternatives,
-        notes=notes,
+        notes=[] if choice.method == "mapped" else _notes(decision, options),
     )

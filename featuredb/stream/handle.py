@@ -6,7 +6,7 @@ import dataclasses
 import operator
 from collections.abc import Generator, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..delivery.batch import Batch, check_batches
 from ..delivery.prefetch import Batches, prefetched
@@ -19,6 +19,19 @@ from .explain import Explanation, explanation
 from .options import Options
 from .parcels import Intake, Parcel
 from .supply import Supply
+
+
+class _OpenParts(NamedTuple):
+    supply: Supply
+    intake: Intake
+    pin: object
+
+
+class _Remains(NamedTuple):
+    """What a closed stream can still tell."""
+
+    backend: Backend
+    decision: Decision | None
 
 
 def _read(supply: Supply, intake: Intake, options: Options, counters: Counters) -> Generator:
@@ -40,12 +53,15 @@ class Stream(Batches):
     def __init__(self, folder: Path, state: State, pin: object, batches: Iterable[Any], options: Options) -> None:
         """`pin` keeps the files of `state` from gc."""
         check_batches(batches)
-        self._state, self._options, counters = state, options, Counters()
-        supply, intake = Supply(folder, state, options, counters), Intake(batches, options.table, state)
+        self._state = state
+        self._options = options
+        counters = Counters()
+        supply = Supply(folder, state, options, counters)
+        intake = Intake(batches, options.table, state)
         supply.batches = operator.length_hint(batches) or None
         supply.open(intake)
-        self._parts: tuple[Supply, Intake, object] | None = supply, intake, pin
-        self._last: tuple[Backend, Decision | None] | None = None
+        self._parts: _OpenParts | None = _OpenParts(supply, intake, pin)
+        self._remains: _Remains | None = None
         super().__init__(_read(supply, intake, options, counters), counters)
 
     def __repr__(self) -> str:
@@ -59,7 +75,7 @@ class Stream(Batches):
         try:
             return super().__next__()
         except BaseException:
-            if self._parts and not self._parts[0].is_kept and not self._batches.gi_running:  # type: ignore[attr-defined]
+            if self._parts and not self._parts.supply.is_kept and not self._batches.gi_running:  # type: ignore[attr-defined]
                 self.close()
             raise
 
@@ -69,17 +85,19 @@ class Stream(Batches):
         self._check_owner()
         assert self._parts is not None
         self._batches.close()
-        supply, _, pin = self._parts
-        intake = Intake(batches, self._options.table, self._state)
-        supply.batches, supply.epoch, supply.is_kept = None, epoch, True
-        self._parts = supply, intake, pin
-        self._batches = _read(supply, intake, self._options, self._counters)
+        supply = self._parts.supply
+        parts = self._parts._replace(intake=Intake(batches, self._options.table, self._state))
+        supply.batches = None
+        supply.epoch = epoch
+        supply.is_kept = True
+        self._parts = parts
+        self._batches = _read(supply, parts.intake, self._options, self._counters)
 
     def _read_now(self, parcel: Parcel) -> Batch:
         """For loaders: one batch out of turn, on this thread."""
         self._check_owner()
         assert self._parts is not None
-        lanes = self._parts[0].lanes
+        lanes = self._parts.supply.lanes
         if not lanes:
             lanes.open(list(parcel.id_spans))
         step = lanes.direct_step(parcel)
@@ -90,20 +108,21 @@ class Stream(Batches):
 
     @property
     def _has_chosen(self) -> bool:
-        return bool(self._parts and self._parts[0].decision)
+        return bool(self._parts and self._parts.supply.decision)
 
     def close(self) -> None:
         """Stop reading, and free its memory and scratch."""
         super().close()
         if self._parts:
-            supply = self._parts[0]
-            decision = supply.decision and dataclasses.replace(supply.decision, indexes={})
-            self._last, self._parts = (supply.lanes.backend(), decision), None
+            supply = self._parts.supply
+            decision = dataclasses.replace(supply.decision, indexes={}) if supply.decision else None
+            self._remains = _Remains(supply.lanes.backend(), decision)
+            self._parts = None
             supply.close()
 
     @property
     def stats(self) -> StreamStats:
-        backend = self._last[0] if self._last else self._parts[0].lanes.backend()  # type: ignore[index]
+        backend = self._remains.backend if self._remains else self._parts.supply.lanes.backend()  # type: ignore[union-attr]
         return StreamStats(backend.io, backend.reason, **self._counters.read())
 
     def explain(self) -> Explanation:
@@ -118,7 +137,9 @@ class Stream(Batches):
             print(db.stream(batches, "x", memory="10%").explain())
         """
         self._check_owner()
-        decision = self._parts[0].decide(self._parts[1]) if self._parts else self._last and self._last[1]
+        decision = self._remains.decision if self._remains else None
+        if self._parts:
+            decision = self._parts.supply.decide(self._parts.intake)
         if decision is None:
             raise InvalidInputError("this stream was closed before it chose how to read; call explain() earlier")
         return explanation(decision, self._options)

@@ -31,9 +31,9 @@ from .options import ID_STEP, Options
 from .parcels import Parcel
 from .stacks import Stack
 
-NOMINAL_DEVICE = Device(2e9, 2e5)
+NOMINAL_DEVICE = Device(bandwidth=2e9, iops=2e5)
 """For tables that are too small to measure on."""
-_SMALL_BYTES = 2048
+_SMALL_BYTES = 2048  # a payload's array up to this size is copied, so that keeping it does not keep the whole parcel
 
 
 class Lane:
@@ -44,8 +44,9 @@ class Lane:
         self.rows.copy_in_place()
         self.device = self.rows.device()
         self.rows.source.set_gap(self._gap_bytes)
-        self._options, self._slots = options, BufferPool(options.prefetch + 2)
-        self.outputs = Outputs(self.rows, BufferPool(options.prefetch + 2), options.device)
+        self._options = options
+        self._slots = BufferPool(options.kept_buffers)
+        self.outputs = Outputs(self.rows, BufferPool(options.kept_buffers), options.device)
         self.reset()
 
     def reset(self) -> None:
@@ -88,7 +89,7 @@ class Lane:
             self._pool = place
 
     def count_on_device(self, ids: np.ndarray) -> int:
-        return self.native.cold(ids)[1] if self.has_device_rows else 0
+        return self.native.count_in_first_tier(ids) if self.has_device_rows else 0
 
     def reading(self, ids: np.ndarray, cursors: np.ndarray | None, out: HostBytes) -> tuple[Op, Callable[[], Any]]:
         """The operation that reads these rows into `out`, and what then gives their features."""
@@ -106,9 +107,11 @@ class Lanes(dict[str, Lane]):
 
     def __init__(self, folder: Path, state: State, options: Options) -> None:
         super().__init__()
-        self._folder, self._records, self._options = folder, state.tables, options
+        self._folder = folder
+        self._records = state.tables
+        self._options = options
         self.are_mapped = False
-        self._sent_words = BufferPool(options.prefetch + 2)
+        self._sent_words = BufferPool(options.kept_buffers)
 
     def _fit(self, names: list[str]) -> bool:
         records = tuple(self._records[name] for name in names)
@@ -132,8 +135,9 @@ class Lanes(dict[str, Lane]):
 
     def backend(self, for_later_tables: bool = False) -> Backend:
         """That of the tables which are not mapped, if there are or may be any."""
-        if read := [lane.rows.backend for lane in self.values() if lane.rows.backend.io != "mmap"]:
-            return next((backend for backend in read if backend.reason), read[0])
+        unmapped = [lane.rows.backend for lane in self.values() if lane.rows.backend.io != "mmap"]
+        if unmapped:
+            return next((backend for backend in unmapped if backend.reason), unmapped[0])
         may_grow = not self or (for_later_tables and self._options.table is None)
         return choose_backend(self._options.io, [], may_map=False) if may_grow else Backend("mmap")
 
@@ -147,17 +151,19 @@ class Lanes(dict[str, Lane]):
     ) -> Step:
         """Reads a batch, from its blocks where there are `cursors`. `first_ops` may be what fills the parcel.
         `on_device` counts the rows that are there, for the tables where that is known."""
-        ops, finishes, by_table = list(first_ops), {}, parcel.ids
+        ops = list(first_ops)
+        finishes = {}
+        by_table = parcel.ids
         device = self._options.device
         stacks: list[Stack] = []
-        rooms: dict[str, HostBytes] = {}
+        targets: dict[str, HostBytes] = {}
         for parts in parcel.stacks:
             stacks.append(Stack(parts, by_table, {name: self[name].outputs for name in by_table}, device))
-            rooms |= stacks[-1].rooms
+            targets |= stacks[-1].targets
         for name, ids in by_table.items():
             lane = self[name]
             moved = on_device[name] if name in on_device else lane.count_on_device(ids)
-            out = rooms[name] if name in rooms else lane.outputs.allocate(ids.size - moved)
+            out = targets[name] if name in targets else lane.outputs.allocate(ids.size - moved)
             take, finishes[name] = lane.reading(ids, cursors.get(name), out)
             ops += [take]
         sent = host_bytes(parcel.words.nbytes, self._sent_words, device) if device and device.sends_all else None
@@ -170,8 +176,8 @@ class Lanes(dict[str, Lane]):
             for stack in stacks:
                 stack.join(features)
             if self._options.table is not None:
-                (ids,), (features,) = ids.values(), features.values()
-            # A small array that is kept should not keep the whole parcel.
+                (ids,) = ids.values()
+                (features,) = features.values()
             payload = unpacked(parcel.words, parcel.payload_spans)
             payload = {key: a.copy() if a.nbytes <= _SMALL_BYTES else a for key, a in payload.items()}
             if device and sent:

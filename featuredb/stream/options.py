@@ -24,6 +24,7 @@ from ..storage.state import State
 ID_STEP = 1 << 18
 """How many ids of a long list are handled at once."""
 _MAX_PREFETCH = 1024
+_LARGE_TABLE_BYTES = 1 << 40  # so large that no share of it rounds to nothing
 
 
 class Budget(NamedTuple):
@@ -49,7 +50,9 @@ def _checked_hot(hot: Any, table: str | None, state: State) -> dict[str, np.ndar
         if table not in (None, name):
             raise InvalidInputError(f"hot names table {name!r}, but the stream reads only {table!r}")
         ids = given if isinstance(given, np.ndarray) else as_array(given, "hot")  # a memmap stays one
-        lists[name] = ids = ids if ids.ndim == 1 and ids.dtype.kind in "iu" else as_flat_ids(given, "hot")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            ids = as_flat_ids(given, "hot")
+        lists[name] = ids
         for part in slices_of(ids, ID_STEP):
             check_range(as_flat_ids(part, "hot"), rows, f"table {name!r}, in hot")
     return lists
@@ -84,9 +87,15 @@ class Options:
     share: bool
     threads: Threads
 
+    @property
+    def kept_buffers(self) -> int:
+        """Of each kind: for the batches that are read ahead, the caller's, and the one before that."""
+        return self.prefetch + 2
+
     def maps(self, tables: Sequence[TableRecord], beside_bytes: int = 0) -> bool:
         """Whether to map these tables, in a process that has mapped `beside_bytes` of others."""
-        budget, table_bytes = self.budget(sum(t.nbytes for t in tables)), sum(t.stored_bytes for t in tables)
+        budget = self.budget(sum(t.nbytes for t in tables))
+        table_bytes = sum(t.stored_bytes for t in tables)
         if budget.device:
             return False
         if self.memory is None:
@@ -139,7 +148,7 @@ def check_options(
         local_ranks() > 1 if share is None else share,
         Threads.of(threads),
     )
-    if options.budget(1 << 40).device and io == "mmap":
+    if options.budget(_LARGE_TABLE_BYTES).device and io == "mmap":
         raise InvalidInputError('device_memory holds hot rows, and io="mmap" has none; leave one of the two out')
     if table is not None:
         options.maps([state.find("table", table)])

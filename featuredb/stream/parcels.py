@@ -17,8 +17,10 @@ from ..io.readers import Backend
 from ..storage.records import TableRecord
 from ..storage.state import State
 
-_PROBE_BATCHES, _PROBE_BYTES = 32, 8 << 20
-_OBJECT_BYTES, _KEY_BYTES = 1536, 384
+_PROBE_BATCHES = 32
+_PROBE_BYTES = 8 << 20
+_OBJECT_BYTES = 1536  # of a parcel's Python objects
+_KEY_BYTES = 384  # and of those for each of its arrays
 NO_SPAN: Span = (0,), INT64, 0
 
 
@@ -43,7 +45,7 @@ class Parcel:
         return unpacked(self.words, self.id_spans)
 
     @property
-    def own_bytes(self) -> int:
+    def object_bytes(self) -> int:
         """About what it takes while it waits, beside its words."""
         return _OBJECT_BYTES + _KEY_BYTES * (len(self.id_spans) + len(self.payload_spans)) + self.noted_bytes
 
@@ -57,10 +59,12 @@ class Intake:
     """Pulls the caller's batches, on the caller's thread. An error ends them, and `finish` raises it."""
 
     def __init__(self, batches: Iterable[Any], table: str | None, state: State) -> None:
-        self._table, self._state = table, state
+        self._table = table
+        self._state = state
         self.tables: dict[str, TableRecord] = {} if table is None else {table: state.find("table", table)}
         """All that have been named so far."""
-        self.count, self.has_ended = 0, False
+        self.count = 0
+        self.has_ended = False
         self._batches = batches
         self._ahead: collections.deque[Parcel] = collections.deque()
         self._probe: list[Parcel] | None = []
@@ -73,13 +77,14 @@ class Intake:
         """A copy, since the caller may use its arrays again."""
         given, payload = parse_request(batch, self._table, what)
         checked: dict[int, np.ndarray] = {}
-        arrays = {(False, key): array for key, array in payload.items()}
+        arrays = {("payload", key): array for key, array in payload.items()}
         for name, ids in given.items():
             rows = self._state.find("table", name).rows
-            arrays[True, name] = checked[id(ids)] = checked_ids(checked.get(id(ids), ids), name, rows, what)
+            # Tables that are given the same ids share one copy of them.
+            arrays["ids", name] = checked[id(ids)] = checked_ids(checked.get(id(ids), ids), name, rows, what)
         words, spans = packed(arrays)
-        id_spans = dict.fromkeys(self.tables, NO_SPAN) | {name: spans[True, name] for name in given}
-        return Parcel(words, id_spans, {key: spans[False, key] for key in payload})
+        id_spans = dict.fromkeys(self.tables, NO_SPAN) | {name: spans["ids", name] for name in given}
+        return Parcel(words, id_spans, {key: spans["payload", key] for key in payload})
 
     def _pull(self) -> bool:
         if self.has_ended or self._is_paused:
@@ -89,7 +94,8 @@ class Intake:
             batch = next(self._batches)
             parcel = batch if type(batch) is Parcel else self._parcel(batch, f"batch {self.count}")
         except Exception as error:
-            self.has_ended, self._failure = True, None if isinstance(error, StopIteration) else error
+            self._failure = None if isinstance(error, StopIteration) else error
+            self.has_ended = True
             return False
         parcel.index = self.count
         self.count += 1
@@ -102,7 +108,9 @@ class Intake:
 
     def resume(self) -> bool:
         """Whether it had paused, and has more batches. `should_pause` is unset."""
-        was_paused, self._is_paused, self.should_pause = self._is_paused, False, None
+        was_paused = self._is_paused
+        self._is_paused = False
+        self.should_pause = None
         return was_paused and self.peek() is not None
 
     def peek(self) -> Parcel | None:
@@ -117,7 +125,8 @@ class Intake:
     def look_ahead(self) -> None:
         """Pulls the next few batches."""
         held = [*(self._probe or ()), *self._ahead]
-        count, nbytes = len(held), sum(parcel.words.nbytes for parcel in held)
+        count = len(held)
+        nbytes = sum(parcel.words.nbytes for parcel in held)
         while (count < 2 or (count < _PROBE_BATCHES and nbytes < _PROBE_BYTES)) and self._pull():
             count += 1
             nbytes += self._ahead[-1].words.nbytes
@@ -125,7 +134,8 @@ class Intake:
     def probe(self) -> list[Parcel]:
         """The next few batches. The first time, which is before the second is popped, the first is among them."""
         self.look_ahead()
-        earlier, self._probe = self._probe or [], None
+        earlier = self._probe or []
+        self._probe = None
         return [*earlier, *self._ahead]
 
     def finish(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,17 +15,19 @@ from ..io.backend import choose_backend
 from ..io.buffers import aligned_bytes
 from ..io.jobs import Job, Pipeline
 from ..io.lanes import HotIndex, count_rows
+from ..io.native import PAGE_BYTES
 from ..io.ops import Read
 from ..io.stats import Counters
 from ..storage.blobs import open_blob
 from ..storage.meanings import NODE, UNKNOWN
-from ..storage.records import GraphRecord
+from ..storage.records import Blob, GraphRecord
 from ..storage.state import State
 from .options import ID_STEP
 
 _SAMPLE_IDS = 1 << 16
-_LEVELS = 1 << 16
-_COUNTS = 256
+_DEGREES = 1 << 16  # the values of a degree, which is uint16
+_COUNTS = 256  # the values of a count of requests, which is uint8
+_CURVE_POINTS = 64  # of a list that the caller gives
 _HEAD_STARTS = (0, 1, 2, 4, 8)  # in requests, for the rows that are hot already
 _SCAN_BYTES = 4 << 20
 
@@ -76,8 +78,9 @@ def in_order(rows: int) -> Ranking:
 def listed(hot: np.ndarray, rows: int, asked: np.ndarray, most: int) -> Ranking:
     """`asked` is the ids of the first batches. No more than `most` rows can be hot."""
     wanted, repeats = np.unique(sample_of(asked), return_counts=True)
-    sizes, requests = [], []
-    for part in slices_of(hot[:most], min(ID_STEP, min(len(hot), most) // 64 + 1)):
+    sizes = []
+    requests = []
+    for part in slices_of(hot[:most], min(ID_STEP, min(len(hot), most) // _CURVE_POINTS + 1)):
         ids = np.sort(as_flat_ids(part))
         found = np.flatnonzero(ids[np.minimum(np.searchsorted(ids, wanted), len(ids) - 1)] == wanted)
         sizes.append(len(ids))
@@ -92,7 +95,8 @@ def listed(hot: np.ndarray, rows: int, asked: np.ndarray, most: int) -> Ranking:
 def by_requests(rows: int, asked: np.ndarray, is_all: bool) -> Ranking:
     """Unless these are all the requests, each is judged by the others alone: a row is no hit for being seen once."""
     ids, counts = np.unique(asked, return_counts=True)
-    sizes, requests = np.bincount(counts, minlength=2), np.bincount(counts, counts, 2)
+    sizes = np.bincount(counts, minlength=2)
+    requests = np.bincount(counts, counts, 2)
     curve = _curve(sizes[::-1], (requests if is_all else np.r_[requests[1:], 0])[::-1], rows)
     hottest = ids[np.argsort(-counts, kind="stable")]
     return Ranking("the first batches", curve, lambda count: itertools.chain([hottest], _in_order(rows)))
@@ -101,40 +105,50 @@ def by_requests(rows: int, asked: np.ndarray, is_all: bool) -> Ranking:
 def graphs_from(table: str, state: State) -> dict[str, GraphRecord]:
     """Those whose sources may be the table's rows. A wrong choice costs only speed, so what is unknown counts as
     untyped nodes."""
-    rows, meaning = state.tables[table].rows, state.tables[table].meaning
+    rows = state.tables[table].rows
+    meaning = state.tables[table].meaning
     if meaning.per not in (NODE, UNKNOWN):
         return {}
     graphs = state.graphs.items()
     return {name: g for name, g in graphs if (g.meaning.ends or [""])[0] == meaning.owner and g.num_src <= rows}
 
 
-def out_degrees(folder: Path, graphs: Iterable[GraphRecord], io: str, counters: Counters) -> np.ndarray:
+def _count_sources(folder: Path, edges: Blob, width: int, counts: np.ndarray, io: str, reads: Counters) -> None:
+    """Of one level's edges. Each part is counted while the next is read."""
+    file = open_blob(folder, edges)
+    nbytes = edges.nbytes
+    pipeline = Pipeline(choose_backend(io, [file], may_map=False))
+    buffers = [aligned_bytes(min(nbytes, _SCAN_BYTES)) for _ in range(2)]
+    sources = None
+    with contextlib.closing(pipeline):
+        for offset in range(0, nbytes + _SCAN_BYTES, _SCAN_BYTES):
+            part = buffers[offset // _SCAN_BYTES % 2][: max(nbytes - offset, 0)]
+            job = Job([Read(file, min(offset, nbytes), part)])
+            pipeline.push(job)
+            if sources is not None and not count_rows(sources, counts):
+                raise file.damage((offset - _SCAN_BYTES) // PAGE_BYTES, "or one soon after holds a node out of range")
+            pipeline.wait(job)
+            job.count(reads)
+            job.check()
+            sources = part.view(f"u{width}")[::2]
+
+
+def out_degrees(folder: Path, graphs: Collection[GraphRecord], io: str, counters: Counters) -> np.ndarray:
     """As uint16, which stops at its limit. A sampler follows edges backwards, so it finds a node as their source."""
-    graphs, own = list(graphs), Counters()
+    reads = Counters()
     counts = aligned_bytes(2 * max(graph.num_src for graph in graphs)).view(np.uint16)
-    for graph, level in ((own, level) for own in graphs for level in own.levels):
-        file, nbytes = open_blob(folder, level.edges), level.edges.nbytes
-        pipeline = Pipeline(choose_backend(io, [file], may_map=False))
-        buffers, earlier = [aligned_bytes(min(nbytes, _SCAN_BYTES)) for _ in range(2)], None
-        with contextlib.closing(pipeline):
-            for offset in range(0, nbytes + _SCAN_BYTES, _SCAN_BYTES):  # each part is counted while the next is read
-                part = buffers[offset // _SCAN_BYTES % 2][: max(nbytes - offset, 0)]
-                pipeline.push(job := Job([Read(file, min(offset, nbytes), part)]))
-                if earlier is not None and not count_rows(earlier, counts[: graph.num_src]):
-                    raise file.damage((offset - _SCAN_BYTES) >> 12, "or one soon after holds a node out of range")
-                pipeline.wait(job)
-                job.count(own)
-                job.check()
-                earlier = part.view(f"u{graph.width}")[::2]
-    counters.add(warmup_bytes=own.read().get("bytes_read", 0))
+    for graph in graphs:
+        for level in graph.levels:
+            _count_sources(folder, level.edges, graph.width, counts[: graph.num_src], io, reads)
+    counters.add(warmup_bytes=reads.read().get("bytes_read", 0))
     return counts
 
 
-def _by_level(
-    source: str, sizes: np.ndarray, asked_levels: np.ndarray, levels_from: Callable[[int], np.ndarray], rows: int
+def _by_score(
+    source: str, sizes: np.ndarray, asked_scores: np.ndarray, scores_from: Callable[[int], np.ndarray], rows: int
 ) -> Ranking:
-    """Higher levels first. `sizes` counts each level's rows, and `levels_from` gives those of up to ID_STEP rows."""
-    requests = np.bincount(asked_levels, minlength=len(sizes))[::-1]
+    """Higher scores first. `sizes` counts each score's rows, and `scores_from` gives those of up to ID_STEP rows."""
+    requests = np.bincount(asked_scores, minlength=len(sizes))[::-1]
     sizes = sizes[::-1]
     occurs = (sizes > 0) | (requests > 0)
     occurs[-1] = True
@@ -143,20 +157,20 @@ def _by_level(
         least = len(sizes) - 1 - min(int(np.searchsorted(np.cumsum(sizes), count)), len(sizes) - 1)
         for compare in (np.greater, np.equal):
             for start in range(0, rows, ID_STEP):
-                yield start + np.flatnonzero(compare(levels_from(start), least))
+                yield start + np.flatnonzero(compare(scores_from(start), least))
         yield from _in_order(rows)
 
     return Ranking(source, _curve(sizes[occurs], requests[occurs], rows), first)
 
 
 def by_degree(degrees: np.ndarray, rows: int, asked: np.ndarray) -> Ranking:
-    sizes = np.zeros(_LEVELS, np.int64)
+    sizes = np.zeros(_DEGREES, np.int64)
     for part in slices_of(degrees, ID_STEP):
-        sizes += np.bincount(part, minlength=_LEVELS)
+        sizes += np.bincount(part, minlength=_DEGREES)
     asked = sample_of(asked)
-    levels = np.zeros(len(asked), np.int64)
-    levels[asked < len(degrees)] = degrees[asked[asked < len(degrees)]]
-    return _by_level("degree", sizes, levels, lambda start: degrees[start : start + ID_STEP], rows)
+    scores = np.zeros(len(asked), np.int64)
+    scores[asked < len(degrees)] = degrees[asked[asked < len(degrees)]]
+    return _by_score("degree", sizes, scores, lambda start: degrees[start : start + ID_STEP], rows)
 
 
 def by_counts(counts: np.ndarray, held: HotIndex, asked: np.ndarray, size: int) -> Ranking:
@@ -174,11 +188,11 @@ def by_counts(counts: np.ndarray, held: HotIndex, asked: np.ndarray, size: int) 
     asked_classes = held.holds(asked) * _COUNTS + counts[asked]
 
     def with_head_start(requests: int) -> Ranking:
-        levels = np.r_[2 * np.arange(_COUNTS), 2 * (np.arange(_COUNTS) + requests) + 1].astype(np.uint16)
-        sizes = np.bincount(levels, class_sizes).astype(np.int64)
-        return _by_level("requests", sizes, levels[asked_classes], lambda at: levels[classes_from(at)], len(counts))
+        scores = np.r_[2 * np.arange(_COUNTS), 2 * (np.arange(_COUNTS) + requests) + 1].astype(np.uint16)
+        sizes = np.bincount(scores, class_sizes).astype(np.int64)
+        return _by_score("requests", sizes, scores[asked_classes], lambda at: scores[classes_from(at)], len(counts))
 
-    return max(map(with_head_start, _HEAD_STARTS), key=lambda each: each.curve(size))
+    return max(map(with_head_start, _HEAD_STARTS), key=lambda ranking: ranking.curve(size))
 
 
 def as_held(held: HotIndex, rows: int, curve: Curve, source: str) -> Ranking:

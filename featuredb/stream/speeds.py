@@ -51,7 +51,8 @@ def _least_seconds(job: Job, backend: Backend, threads: Threads | None) -> float
 
 def _time_copying(threads: Threads) -> float:
     count = _SAMPLE_BYTES // _ROW_BYTES
-    source, rows = Source("a sample", _ROW_BYTES, count, [], hot_rows=count), aligned_bytes(_SAMPLE_BYTES)
+    source = Source("a sample", _ROW_BYTES, count, [], hot_rows=count)
+    rows = aligned_bytes(_SAMPLE_BYTES)
     rows[:] = 1  # untouched pages would all be the same one
     source.set_hot(rows)
     take = Take(source, np.random.default_rng(0).permutation(count), aligned_bytes(_SAMPLE_BYTES))
@@ -73,7 +74,8 @@ def nominal(device: Device) -> Speeds:
 
 def measured(options: Options, disk_bytes: int, device: Device) -> Speeds:
     """Writes are timed within `disk_bytes`. Where they cannot be, they count as fast as the device's reads."""
-    threads, folder = options.threads, options.scratch
+    threads = options.threads
+    folder = options.scratch
     if threads.count not in _copying:
         _copying[threads.count] = _time_copying(threads)
     if folder is None:

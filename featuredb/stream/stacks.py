@@ -26,28 +26,32 @@ class Stack:
         device: DeviceTier | None,
     ) -> None:
         names = [part for part in parts if isinstance(part, str)]
-        self._parts, self._name, self._device = parts, names[0], device
+        self._parts = parts
+        self._name = names[0]
+        self._device = device
         self._outputs = first = outputs[self._name]
         dtypes = [outputs[name].dtype for name in names]
         self._dtype = dtypes[-1] if first.dtype.kind in "iub" else first.dtype
         counts = [ids[part].size if isinstance(part, str) else part for part in parts]
         self._count = sum(counts)
         self._whole = None
-        self.rooms: dict[str, HostBytes] = {}
+        self.targets: dict[str, HostBytes] = {}
         """Where to read each table's rows, if they go straight to their places."""
         if device is None and len(set(dtypes)) == 1:
-            self._whole, start = first.allocate(self._count), 0
+            self._whole = first.allocate(self._count)
+            start = 0
             for part, count in zip(parts, counts, strict=True):
-                room = self._whole[start : start + count * first.row_bytes]
+                target = self._whole[start : start + count * first.row_bytes]
                 start += count * first.row_bytes
                 if isinstance(part, str):
-                    self.rooms[part] = room
+                    self.targets[part] = target
                 else:
-                    room.array[:] = 0
+                    target.array[:] = 0
 
     def join(self, features: dict[str, Any]) -> None:
         """Replaces the tables' features by the result."""
-        zeros, row_shape = self._device.zeros if self._device else np.zeros, self._outputs.row_shape
+        zeros = self._device.zeros if self._device else np.zeros
+        row_shape = self._outputs.row_shape
         pieces: list[Any] = [features.pop(part) if isinstance(part, str) else part for part in self._parts]
         if self._whole is not None:
             features[self._name] = self._outputs.features(self._whole, self._count, None, None)

@@ -26,7 +26,9 @@ class Supply:
     """It serves one run of batches at a time. `batches` and `epoch` are as in `costs.Load`."""
 
     def __init__(self, folder: Path, state: State, options: Options, counters: Counters) -> None:
-        self._state, self._options, self._counters = state, options, counters
+        self._state = state
+        self._options = options
+        self._counters = counters
         self.batches: int | None = None
         self.epoch: int | None = None
         self.is_kept = False
@@ -60,7 +62,8 @@ class Supply:
 
     def _scratch(self, nbytes: int) -> Scratch:
         assert self._options.scratch is not None
-        self._files.append(scratch := Scratch(self._options.scratch, nbytes))
+        scratch = Scratch(self._options.scratch, nbytes)
+        self._files.append(scratch)
         choose_backend(self._options.io, [scratch], may_map=False)
         return scratch
 
@@ -70,12 +73,16 @@ class Supply:
             probe = intake.probe()
             self.open(intake)
             is_all = intake.has_ended and not self.is_kept
-            batches = max(intake.count, 1) if is_all else self.batches and max(self.batches, intake.count)
+            batches = max(self.batches, intake.count) if self.batches else None
+            if is_all:
+                batches = max(intake.count, 1)
             self.decision = self._chooser.first(probe, batches, self.epoch, is_all)
         return self.decision
 
     def _prepare(self, decision: Decision) -> None:
-        choice, hot, learner = decision.choice, HotRows(self._counters), self._chooser.learner
+        choice = decision.choice
+        hot = HotRows(self._counters)
+        learner = self._chooser.learner
         self._let_go()  # of what an attempt that failed has left
         trim_heap()  # or the temporaries of choosing would stay resident beside the whole budget
         for name, index in decision.indexes.items():
@@ -84,7 +91,8 @@ class Supply:
             requests = learner.requests.get(name) if learner else None
             if index.count or requests is not None:
                 self.lanes[name].load_hot(index, shared_name.hexdigest(), hot, requests)
-        if sweep := choice.sweep:
+        sweep = choice.sweep
+        if sweep:
             allocate = self._scratch if choice.method == "packing" else aligned_bytes
             for name, blocks in zip(decision.names, sweep.blocks, strict=True):
                 if blocks:
@@ -105,13 +113,14 @@ class Supply:
 
     def _is_renewal_due(self, parcel: Parcel) -> bool:
         """Batches that have no known end are expected to go on for several epochs, or else for as long again."""
-        decision, learner = self.decision, self._chooser.learner
+        decision = self.decision
+        learner = self._chooser.learner
         assert decision and learner
         self._batches_seen += 1
         if self.batches:
             left = self.batches - parcel.index
         else:
-            left = max(decision.load.horizon if self.epoch else 0, self._batches_seen)
+            left = max(decision.load.expected_batches if self.epoch else 0, self._batches_seen)
         return learner.see(parcel, lambda asked: self._chooser.is_renewal_worth_it(decision, left, asked))
 
     def _run(self, decision: Decision, intake: Intake) -> Iterator[Step]:
@@ -119,7 +128,8 @@ class Supply:
         if not self._is_ready:
             self._prepare(decision)
         intake.should_pause = self._is_renewal_due if self._chooser.learner else None
-        if shape := decision.choice.sweep:
+        shape = decision.choice.sweep
+        if shape:
             yield from Sweep(self.lanes, decision.names, shape, self._spill, self._options).steps(intake)
         yield from self._direct_steps(intake)
 

@@ -37,25 +37,35 @@ class _Ring:
     """Scratch for parcels, which leave it in the order that they came. Positions count on as it wraps."""
 
     def __init__(self, file: Scratch) -> None:
-        self.file, self._end = file, 0
+        self.file = file
+        self._end = 0
         self._held: collections.deque[int] = collections.deque()
-        self._left: collections.deque[tuple[int, int]] = collections.deque()  # position, and the step that read it
+        self._read_by: collections.deque[tuple[int, int]] = collections.deque()
+        """For each parcel that has left: its position, and the number of the job that reads it."""
 
     def place_for(self, nbytes: int) -> int | None:
         size = self.file.nbytes
-        start = self._end if self._end % size + nbytes <= size else self._end + -self._end % size
-        return start if start + nbytes - (self._held[0] if self._held else start) <= size else None
+        start = self._end
+        if start % size + nbytes > size:
+            start += -start % size  # a parcel is not cut in two
+        oldest = self._held[0] if self._held else start
+        return start if start + nbytes - oldest <= size else None
 
     def take(self, start: int, nbytes: int) -> int:
-        """Returns the step that must end before these bytes are written."""
+        """Returns the number of the job that must end before these bytes are written."""
         self._held.append(start)
-        self._end, after = start + page_ceil(nbytes), 0
-        while self._left and self._left[0][0] < self._end - self.file.nbytes:
-            after = self._left.popleft()[1]
+        self._end = start + page_ceil(nbytes)
+        after = 0
+        while self._read_by:
+            position, job_number = self._read_by[0]
+            if position >= self._end - self.file.nbytes:
+                break
+            self._read_by.popleft()
+            after = job_number
         return after
 
-    def release(self, step_number: int) -> None:
-        self._left.append((self._held.popleft(), step_number))
+    def release(self, job_number: int) -> None:
+        self._read_by.append((self._held.popleft(), job_number))
 
 
 @dataclass
@@ -71,7 +81,9 @@ class _Member:
     data: np.ndarray | int
     """The parcel's squeezed words, or their offset in scratch."""
     last_step: int = 0
+    """The step of the sweep that makes it whole."""
     after: int = 0
+    """The number of the job that writes the last of its rows."""
 
 
 class _Quota:
@@ -122,26 +134,37 @@ class Sweep:
         self, lanes: Lanes, names: list[str], shape: costs.SweepShape, spill: Scratch | None, options: Options
     ) -> None:
         """`names` are the tables of `shape.blocks`, whose lanes have those blocks."""
-        self._lanes, self._shape, self._ring = lanes, shape, _Ring(spill) if spill else None
+        self._lanes = lanes
+        self._shape = shape
+        self._ring = _Ring(spill) if spill else None
         self._rooms = {
             name: Room(lanes[name].native, blocks.total, costs.capacity_rows(blocks, shape.ranges), shape.places)
             for name, blocks in zip(names, shape.blocks, strict=True)
             if blocks
         }
-        self._squeezed, self._words = BufferPool(options.prefetch + 2), BufferPool(options.prefetch + 2)
+        self._squeezed = BufferPool(options.kept_buffers)
+        self._words = BufferPool(options.kept_buffers)
         self._preparer = Pipeline(Backend("mmap"), min(options.threads.count, _PREPARED_AHEAD), options.threads)
         self._preparing: collections.deque[tuple[Parcel, Squeeze, dict[str, Deal], Job]] = collections.deque()
+        """Plain tuples, since a record would cost each batch another call."""
         self._members: collections.deque[_Member] = collections.deque()
         self._next: _Member | None = None
-        self._step = self._gone = self._whole = self._memory_bytes = 0
-        self._last_write = self._last_delivery = 0
+        self._step = 0
+        self._gone = 0
+        """Batches are numbered as they join. This is the first that has not been delivered."""
+        self._whole = 0
+        """And this is the first that is not yet whole."""
+        self._memory_bytes = 0
+        self._last_write = self._last_delivery = 0  # the numbers of jobs
         self._writes: list[Write] = []
         self._writes_after = 0
+        """The job that must end before `_writes` may start."""
         self._pace = _Pace(shape, self._rooms)
 
     def _prepare(self, parcel: Parcel) -> None:
         """Starts to squeeze its words and deal its ids, on another thread."""
-        squeeze, deals = Squeeze(parcel.words), {}
+        squeeze = Squeeze(parcel.words)
+        deals = {}
         for name in self._rooms:
             shape, dtype, start = parcel.id_spans.get(name, NO_SPAN)
             deals[name] = Deal(self._lanes[name].native, np.ndarray(shape, dtype, parcel.words, start))
@@ -160,7 +183,7 @@ class Sweep:
         self._preparer.wait(job)
         job.check()
         data = squeeze.result()
-        member = _Member(parcel, parcel.words.size, data.nbytes, {}, {}, parcel.own_bytes, data)
+        member = _Member(parcel, parcel.words.size, data.nbytes, {}, {}, parcel.object_bytes, data)
         member.memory_bytes += 0 if self._ring else data.nbytes
         for name, deal in deals.items():
             member.dealt[name] = dealt = deal.result()
@@ -176,9 +199,11 @@ class Sweep:
         """Lets the next batch join, if it is its turn and there will be room for it at every step."""
         if not self._pace.has_credit or len(self._members) == self._shape.places:
             return False
-        if (member := self._candidate(intake)) is None:
+        member = self._candidate(intake)
+        if member is None:
             return False
-        nbytes, ring = member.squeezed_bytes, self._ring
+        nbytes = member.squeezed_bytes
+        ring = self._ring
         start = ring.place_for(nbytes) if ring else 0
         if start is None or self._memory_bytes + member.memory_bytes > self._shape.waiting_bytes:
             return False
@@ -195,28 +220,38 @@ class Sweep:
             member.data = start % ring.file.nbytes
         self._pace.charge(member)
         self._memory_bytes += member.memory_bytes
-        member.dealt, member.last_step, self._next = {}, self._step + self._shape.ranges - 1, None
+        member.dealt = {}
+        member.last_step = self._step + self._shape.ranges - 1
+        self._next = None
         self._members.append(member)
         return True
 
     def _pending_writes(self) -> list[Op]:
-        writes, self._writes = self._writes, []
-        return [*writes]
+        writes: list[Op] = [*self._writes]
+        self._writes = []
+        return writes
 
     def _deliver(self) -> Iterator[Step]:
-        member, writes, ops = self._members.popleft(), self._pending_writes(), []
-        after, data = max(member.after, self._writes_after if writes else 0), member.data
-        if isinstance(data, int):
+        member = self._members.popleft()
+        writes = self._pending_writes()
+        after = max(member.after, self._writes_after if writes else 0)
+        reads = []
+        if isinstance(member.data, int):
             assert self._ring is not None
-            offset, data = data, self._squeezed.empty((member.squeezed_bytes,), _UINT8)
-            ops.append(Read(self._ring.file, offset, data))
+            squeezed = self._squeezed.empty((member.squeezed_bytes,), _UINT8)
+            reads.append(Read(self._ring.file, member.data, squeezed))
+        else:
+            squeezed = member.data
         parcel = member.parcel
         parcel.words = self._words.empty((member.word_count,), INT64)
         cursors = {name: room.release(self._gone) for name, room in self._rooms.items()}
-        step = self._lanes.step(parcel, member.on_device, cursors, [*writes, *ops, Restore(data, parcel.words)], after)
+        first_ops = [*writes, *reads, Restore(squeezed, parcel.words)]
+        step = self._lanes.step(parcel, member.on_device, cursors, first_ops, after)
         yield step
-        self._gone, self._last_delivery = self._gone + 1, step.number
-        self._last_write = step.number if writes else self._last_write
+        self._gone += 1
+        self._last_delivery = step.number
+        if writes:
+            self._last_write = step.number
         self._memory_bytes -= member.memory_bytes
         if self._ring:
             self._ring.release(step.number)
@@ -224,7 +259,8 @@ class Sweep:
     def _turn_one_step(self) -> Iterator[Step]:
         waiting = range(self._whole, self._gone + len(self._members))
         ops = self._pending_writes()
-        ops += [op for room in self._rooms.values() for op in room.step(self._step, waiting, self._gone)]
+        for room in self._rooms.values():
+            ops += room.step(self._step, waiting, self._gone)
         if ops:
             step = Step(Job(ops), max(self._last_write, self._last_delivery))
             yield step
@@ -250,7 +286,8 @@ class Sweep:
                     yield step
                     self._last_write = step.number
             if not self._members:
-                if not (member := self._candidate(intake)):
+                member = self._candidate(intake)
+                if member is None:
                     return
                 self._next = None
                 yield self._lanes.direct_step(member.parcel)  # it is too large for the room

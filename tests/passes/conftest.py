@@ -20,7 +20,9 @@ def tight(monkeypatch):
 def edges(rng):
     """300 nodes, directed, with self-loops, repeats, a hub each way, and some nodes that have no edge."""
     pairs = rng.integers(0, 280, (2, 2000))
-    pairs[1, :600], pairs[0, 600:800], pairs[1, 800:860] = 17, 40, pairs[0, 800:860]
+    pairs[1, :600] = 17
+    pairs[0, 600:800] = 40
+    pairs[1, 800:860] = pairs[0, 800:860]
     pairs = np.concatenate([pairs, pairs[:, 820:900]], axis=1)
     return rng.permutation(pairs[:, (pairs[1] < 100) | (pairs[1] > 140)], axis=1)
 

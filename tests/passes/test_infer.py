@@ -17,7 +17,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 
 
 class Weighing(nn.models.basic_gnn.BasicGNN):
-    supports_edge_weight, supports_edge_attr = True, False
+    supports_edge_weight = True
+    supports_edge_attr = False
 
     def init_conv(self, in_channels, out_channels, **options):
         return nn.GraphConv(in_channels, out_channels, **options)
@@ -47,7 +48,8 @@ MODELS = {
 def data(db, rng, edges):
     torch.manual_seed(0)
     with db.write() as tx:
-        tx.put("x", x := rng.standard_normal((300, 10), np.float32))
+        x = rng.standard_normal((300, 10), np.float32)
+        tx.put("x", x)
         tx.put_graph("graph", edges, 300)
     return torch.from_numpy(x), torch.from_numpy(edges)
 
@@ -59,15 +61,20 @@ def assert_close(table, expected):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_stock_model(db, data, tight, name, device):
-    model, (x, edge_index) = MODELS[name](), data
-    model(x := x.double() if name == "float64" else x, edge_index)  # moves the norms' statistics, and fills the cache
+    model = MODELS[name]()
+    x, edge_index = data
+    x = x.double() if name == "float64" else x
+    model(x, edge_index)  # moves the norms' statistics, and fills the cache
     found = infer(model, db, "emb", memory="4x", device=device)
     assert model.training and db.gc() == 0
     assert_close(found, model.eval()(x, edge_index).detach())
 
 
 def test_a_list_of_layers_and_callables(db, data, tight):
-    first, second, third, head = nn.GCNConv(10, 8), nn.GraphConv(8, 8), nn.TransformerConv(8, 8), torch.nn.Linear(8, 2)
+    first = nn.GCNConv(10, 8)
+    second = nn.GraphConv(8, 8)
+    third = nn.TransformerConv(8, 8)
+    head = torch.nn.Linear(8, 2)
     layers = [first, torch.relu, lambda x, edges: x + second(x, edges), torch.nn.Dropout(), third, head]
     h = first(*data).relu()
     assert_close(infer(layers, db.path, "emb", memory="1x"), head(third(h + second(h, data[1]), data[1])).detach())
@@ -82,7 +89,8 @@ def test_callables_get_the_nodes_and_need_no_pyg(db, data, tight):
 
 
 def test_a_callable_stands_in_for_the_table(db, data):
-    model, embedding = nn.GCN(10, 8, 2), torch.nn.Embedding(300, 10)
+    model = nn.GCN(10, 8, 2)
+    embedding = torch.nn.Embedding(300, 10)
     assert_close(infer(model, db, "emb", table=embedding), model(embedding.weight, data[1]).detach())
 
 
@@ -218,7 +226,8 @@ def with_part(model, name, part):
     ids=["subclass", "linear map", "aggregation", "dropout", "spectral norm", "two that jump", "sequential"],
 )
 def test_changed_and_combined_layers_are_exact(db, data, tight, make):
-    layers, (h, edge_index) = make(), data
+    layers = make()
+    h, edge_index = data
     for layer in layers:
         h = layer.eval()(h, edge_index).detach()
     assert_close(infer(layers, db, "emb", memory="10x"), h)
@@ -226,7 +235,8 @@ def test_changed_and_combined_layers_are_exact(db, data, tight, make):
 
 
 def test_attention_at_a_node_with_strips_of_nothing_but_self_loops(db, data, tight):
-    edge_index, model = torch.cat([torch.full((2, 500), 17), data[1]], 1), nn.GATConv(10, 4)
+    edge_index = torch.cat([torch.full((2, 500), 17), data[1]], 1)
+    model = nn.GATConv(10, 4)
     with db.write() as tx:
         tx.put_graph("graph", edge_index, 300)
     assert_close(infer(model, db, "emb", memory="4x"), model(data[0], edge_index).detach())
@@ -250,7 +260,8 @@ def test_a_16_bit_model_differs_only_by_rounding(db, data, name, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_a_slight_dependence_is_refused_at_any_precision(db, data, dtype, monkeypatch):
-    first, conv = torch.nn.Linear(10, 10).to(dtype), nn.GCNConv(10, 10).to(dtype)
+    first = torch.nn.Linear(10, 10).to(dtype)
+    conv = nn.GCNConv(10, 10).to(dtype)
     for layer, words in [
         (lambda x, edges: x + conv(x, edges) / 100, "degrees"),
         (lambda x, edges: torch.cat([1000 * x, conv(x, edges)], 1), "degrees"),
@@ -270,7 +281,8 @@ def weights(db, data, rng):
     """Some are 0, and the repeated self-loops' differ."""
     count = data[1].shape[1]
     with db.write() as tx:
-        tx.put("graph/weight", values := (rng.exponential(size=count) * (rng.random(count) < 0.9)).astype(np.float32))
+        values = (rng.exponential(size=count) * (rng.random(count) < 0.9)).astype(np.float32)
+        tx.put("graph/weight", values)
     return torch.from_numpy(values)
 
 
@@ -304,7 +316,8 @@ def test_a_model_that_takes_weights_gets_the_stored_ones(db, data, weights, tigh
 
 
 def test_the_last_self_loop_counts_though_a_hub_spans_strips(db, data, rng, tight):
-    edge_index, model = torch.cat([torch.full((2, 2), 17), data[1][:, data[1][0] != 17]], 1), nn.GCNConv(10, 4)
+    edge_index = torch.cat([torch.full((2, 2), 17), data[1][:, data[1][0] != 17]], 1)
+    model = nn.GCNConv(10, 4)
     weights = torch.from_numpy(rng.random(edge_index.shape[1], np.float32))
     weights[:2] = torch.tensor([500, 50])
     with db.write() as tx:
@@ -315,7 +328,9 @@ def test_the_last_self_loop_counts_though_a_hub_spans_strips(db, data, rng, tigh
 
 def test_weights_go_only_where_the_model_sends_them(db, data, weights, tight):
     deaf = with_part(Weighing(10, 10, 1), "supports_edge_weight", False)
-    sage, gcn, (x, edge_index) = nn.SAGEConv(10, 10), nn.GCNConv(10, 4), data
+    sage = nn.SAGEConv(10, 10)
+    gcn = nn.GCNConv(10, 4)
+    x, edge_index = data
     expected = gcn(sage(deaf(x, edge_index, weights), edge_index), edge_index, weights)
     assert_close(infer([deaf, sage, gcn], db, "emb", memory="4x"), expected.detach())
 
@@ -365,7 +380,8 @@ FEATURED = {
 
 @pytest.mark.parametrize("name", FEATURED)
 def test_a_layer_gets_the_features_of_the_edges_that_remain(db, data, rng, tight, name):
-    model, (x, edge_index) = FEATURED[name]().eval(), data
+    model = FEATURED[name]().eval()
+    x, edge_index = data
     with db.write() as tx:
         tx.put("graph/edge_attr", rng.standard_normal((edge_index.shape[1], 10)), "int8")
         tx.remove_edges("graph", np.arange(100))
@@ -398,7 +414,8 @@ def test_a_callable_gets_none_for_the_edge_tables_that_the_store_lacks(db, data)
 
 
 def test_held_out_edges_and_times_need_a_choice(db, data, weights, rng, tight):
-    model, (x, edge_index) = nn.GCN(10, 8, 2), data
+    model = nn.GCN(10, 8, 2)
+    x, edge_index = data
     parts = rng.integers(0, 3, len(weights))
     with db.write() as tx:
         tx.put("graph/time", parts)
@@ -417,7 +434,8 @@ def test_held_out_edges_and_times_need_a_choice(db, data, weights, rng, tight):
 
 
 def test_nothing_is_overwritten_unasked_or_left_by_a_failure(db, data, tight, monkeypatch):
-    model, before = nn.GraphSAGE(10, 8, 2, aggr="max"), files_of(db.path)
+    model = nn.GraphSAGE(10, 8, 2, aggr="max")
+    before = files_of(db.path)
     with pytest.raises(fdb.InvalidInputError, match="exists"):
         infer(model, db, "x")
     with pytest.raises(fdb.InvalidInputError, match="abacus"):
@@ -432,7 +450,8 @@ def test_nothing_is_overwritten_unasked_or_left_by_a_failure(db, data, tight, mo
 @pytest.mark.parametrize("kind", [nn.GCN, nn.GAT])
 def test_a_web_crawl(db, crawl, kind):
     torch.manual_seed(0)
-    x, model = torch.randn(crawl.max() + 1, 4), kind(4, 4, 2)
+    x = torch.randn(crawl.max() + 1, 4)
+    model = kind(4, 4, 2)
     with db.write() as tx:
         tx.put("x", x)
         tx.put_graph("graph", crawl)

@@ -20,8 +20,12 @@ from featuredb.ingest import import_data
 pytestmark = pytest.mark.filterwarnings("ignore:There exist node types", "ignore:Found function")
 
 SIZES = {"user": (300, 10), "item": (120, 6), "tag": (7, 3)}
-BUYS, BOUGHT, FOLLOWS = ("user", "buys", "item"), ("item", "rev_buys", "user"), ("user", "follows", "user")
-LABELS, TAGGED, HATES = ("tag", "labels", "item"), ("item", "has", "tag"), ("user", "hates", "item")
+BUYS = ("user", "buys", "item")
+BOUGHT = ("item", "rev_buys", "user")
+FOLLOWS = ("user", "follows", "user")
+LABELS = ("tag", "labels", "item")
+TAGGED = ("item", "has", "tag")
+HATES = ("user", "hates", "item")
 EDGE_TYPES = [BUYS, BOUGHT, FOLLOWS, LABELS, TAGGED, HATES]
 METADATA = list(SIZES), EDGE_TYPES
 OUT = {key: f"{key}/emb" for key in SIZES}
@@ -150,7 +154,8 @@ def test_a_hetero_conv(db, data, of_edges, tight, aggr):
 
 def test_a_list_with_row_wise_callables(db, data, tight):
     first, second = (nn.HeteroConv({key: sage() for key in EDGE_TYPES}) for _ in range(2))
-    encode, head = nn.HeteroDictLinear({key: size[1] for key, size in SIZES.items()}, 5), torch.nn.Linear(8, 2)
+    encode = nn.HeteroDictLinear({key: size[1] for key, size in SIZES.items()}, 5)
+    head = torch.nn.Linear(8, 2)
     h = second({key: h.relu() for key, h in first(encode(data[0]), data[1]).items()}, data[1])
     layers = [encode, first, torch.nn.ReLU(inplace=True), second, torch.nn.Dropout(), {"user": head}]
     assert_close(infer(layers, db, OUT, memory="4x"), h | {"user": head(h["user"])})
@@ -168,7 +173,8 @@ def test_sums_take_any_hub_and_only_what_the_result_needs_is_read(db, data, tigh
 
 @pytest.mark.parametrize("make", [sage, gat, lambda: sage(aggr="max"), lambda: nn.GraphConv((-1, -1), 4)])
 def test_a_bipartite_layer(db, data, tight, make):
-    conv, (x, index) = make(), data
+    conv = make()
+    x, index = data
     expected = {"item": conv((x["user"].tanh(), x["item"].tanh()), index[BUYS])}
     assert_close({"item": infer([torch.tanh, conv], db, "emb", graph=name_of(BUYS), memory="4x")}, expected)
     assert_close(infer([torch.tanh, conv], db, {"item": "item/emb"}, graph=name_of(BUYS)), expected)
@@ -186,11 +192,9 @@ def test_a_bipartite_callable_gets_both_ends_numbers(db, data, tight):
 
 @pytest.mark.parametrize("aggr", ["mean", "max"])
 def test_after_changes_and_with_a_type_that_has_no_features(db, data, tight, aggr):
-    model, embedding, index = (
-        nn.to_hetero(nn.GraphSAGE(-1, 8, 2, aggr=aggr), METADATA),
-        torch.nn.Embedding(7, 3),
-        data[1],
-    )
+    model = nn.to_hetero(nn.GraphSAGE(-1, 8, 2, aggr=aggr), METADATA)
+    embedding = torch.nn.Embedding(7, 3)
+    index = data[1]
     model(*data)
     with db.write() as tx:
         tx.drop("tag/x")
@@ -213,8 +217,10 @@ def test_after_changes_and_with_a_type_that_has_no_features(db, data, tight, agg
 
 @pytest.mark.parametrize("aggr", ["mean", "max"])
 def test_a_type_without_nodes(db, data, aggr):
-    into, out_of = ("item", "in", "shop"), ("shop", "sells", "item")
-    x, index = data[0] | {"shop": torch.zeros(0, 2)}, data[1] | dict.fromkeys((into, out_of), torch.zeros(2, 0).long())
+    into = ("item", "in", "shop")
+    out_of = ("shop", "sells", "item")
+    x = data[0] | {"shop": torch.zeros(0, 2)}
+    index = data[1] | dict.fromkeys((into, out_of), torch.zeros(2, 0).long())
     with db.write() as tx:
         tx.put("shop/x", x["shop"])
         tx.put_graph(name_of(into), index[into], (120, 0))
@@ -225,7 +231,8 @@ def test_a_type_without_nodes(db, data, aggr):
 
 
 def test_held_out_edges_and_times_need_a_choice(db, data, rng):
-    model, (x, index) = nn.HeteroConv({key: sage() for key in (BUYS, BOUGHT, FOLLOWS)}), data
+    model = nn.HeteroConv({key: sage() for key in (BUYS, BOUGHT, FOLLOWS)})
+    x, index = data
     model(x, index)
     is_train = rng.random(900) < 0.5
     with db.write() as tx:
@@ -235,7 +242,8 @@ def test_held_out_edges_and_times_need_a_choice(db, data, rng):
             infer(model, db, out)
     with pytest.raises(fdb.InvalidInputError, match="has no mask for 'train'"):
         infer(model, db, out, message_edges="train")
-    out, masks = {"item": "item/emb", "user": "user/emb"}, {BUYS: "train", BOUGHT: ~is_train}
+    out = {"item": "item/emb", "user": "user/emb"}
+    masks = {BUYS: "train", BOUGHT: ~is_train}
     expected = model(x, index | {BUYS: index[BUYS][:, is_train], BOUGHT: index[BOUGHT][:, ~is_train]})
     assert_close(infer(model, db, out, message_edges=masks), expected)
     with db.write() as tx:
@@ -250,7 +258,8 @@ def test_held_out_edges_and_times_need_a_choice(db, data, rng):
 
 
 def test_a_refusal_names_a_choice_that_works(db, data, rng):
-    model, (x, index) = nn.HeteroConv({BOUGHT: sage()}), data
+    model = nn.HeteroConv({BOUGHT: sage()})
+    x, index = data
     is_train = rng.random(900) < 0.5
     expected = model(x, {BOUGHT: index[BOUGHT][:, is_train]})
     with db.write() as tx:
@@ -283,7 +292,7 @@ def test_a_16_bit_model_of_embeddings_alone(db, data, aggr):
     rows = torch.nn.ModuleDict({key: torch.nn.Embedding(size[0], 4) for key, size in SIZES.items()}).bfloat16()
     model = nn.to_hetero(nn.GraphSAGE(4, 8, 2, aggr=aggr), METADATA).bfloat16()
     found = plain.as_tensor(infer(model, db, {"user": "user/emb"}, table=rows)["user"][:])
-    expected = model.double()({key: own.weight.double() for key, own in rows.items()}, data[1])["user"].detach()
+    expected = model.double()({key: layer.weight.double() for key, layer in rows.items()}, data[1])["user"].detach()
     assert (found - expected).abs().max() < 4 * torch.finfo(torch.bfloat16).eps * expected.abs().max()
 
 
@@ -342,7 +351,8 @@ def one_conv(edge_type=BUYS):
     ],
 )
 def test_what_cannot_be_exact_is_refused_by_its_cause(db, data, make, options, words):
-    model, before = make(), files_of(db.path)
+    model = make()
+    before = files_of(db.path)
     for key, linear in (getattr(model, "lin", None) or {}).items():  # sizes the lazy layers
         linear(data[0][key])
     with pytest.raises(fdb.Error, match=words):

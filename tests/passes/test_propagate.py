@@ -44,7 +44,8 @@ def assert_close(table, expected):
 @pytest.fixture
 def x(db, rng, edges):
     with db.write() as tx:
-        tx.put("x", x := rng.standard_normal((300, 21), np.float32))
+        x = rng.standard_normal((300, 21), np.float32)
+        tx.put("x", x)
         tx.put_graph("graph", edges, 300)
         tx.put("graph/weight", rng.integers(0, 5, edges.shape[1]) / 2)
     return x
@@ -75,7 +76,8 @@ def exact_product(edges, x, weights, count, norm, self_loops, is_bipartite):
     """In decimals, which neither overflow nor underflow: the result, and the sum of its terms' magnitudes."""
     triples = [(u, v, decimal.Decimal(w)) for u, v, w in zip(*edges.tolist(), weights.tolist(), strict=True)]
     triples += [(v, v, decimal.Decimal(1)) for v in range(count) if self_loops]
-    into, out_of = [0] * count, [0] * len(x)
+    into = [0] * count
+    out_of = [0] * len(x)
     for u, v, w in triples:
         into[v] += w
         out_of[u] += w
@@ -114,7 +116,8 @@ def test_weights_of_any_magnitude(db, rng, edges, tight, norm, shape, spread, dt
     weights = 10 ** EXPONENTS[spread](rng, edges[1]) * (rng.random(edges.shape[1]) < 0.95)
     weights *= rng.choice([-1, 1], len(weights)) if norm == "sum" else 1
     with db.write() as tx:
-        tx.put("x", x := x.astype(dtype))
+        x = x.astype(dtype)
+        tx.put("x", x)
         tx.put_graph("g", edges, (300, 290) if shape == "bipartite" else 300)
         tx.put("g/weight", weights)
     found = db.propagate("x", "out", "g", norm, self_loops=shape == "loops", weight="g/weight", memory=20_000)[:]
@@ -129,7 +132,8 @@ def test_weights_of_any_magnitude(db, rng, edges, tight, norm, shape, spread, dt
 def test_any_dtype_and_shape_with_vectors_or_without(db, rng, x, edges, dtype):
     for shape in ((), (3, 7)):
         with db.write() as tx:
-            tx.put("x", rows := rng.integers(-100, 100, (300, *shape)).astype(dtype))
+            rows = rng.integers(-100, 100, (300, *shape)).astype(dtype)
+            tx.put("x", rows)
         found = db.propagate("x", "out", replace=True)
         assert found.dtype == (np.float64 if dtype.itemsize >= 4 and dtype != np.float32 else np.float32)
         assert_close(found, product(edges, rows))
@@ -152,17 +156,16 @@ def test_an_encoded_table(db, rng, x, edges, tight, codec, dtype):
 
 def test_a_graph_and_a_table_that_have_changed(db, rng, x, edges, tight, tmp_path):
     (tmp_path / "x.bin").write_bytes(b"odd" + x.tobytes())
-    more, gone = rng.integers(0, 310, (2, 100)), rng.permutation(edges.shape[1] + 100)[:300]
+    more = rng.integers(0, 310, (2, 100))
+    gone = rng.permutation(edges.shape[1] + 100)[:300]
     with db.write() as tx:
         tx.attach("x", tmp_path / "x.bin", dtype="float32", shape=x.shape, offset=3)
         tx.append("x", x[:20])  # ten more than the graph has
         tx.add_edges("graph", more, 310)
         tx.append("graph/weight", -np.ones(100))
         tx.remove_edges("graph", gone)
-    edges, weights = (
-        np.delete(np.concatenate([edges, more], axis=1), gone, axis=1),
-        np.delete(db["graph/weight"][:], gone),
-    )
+    edges = np.delete(np.concatenate([edges, more], axis=1), gone, axis=1)
+    weights = np.delete(db["graph/weight"][:], gone)
     for _ in range(2):
         found = db.propagate("x", "out", norm="sum", self_loops=True, weight="graph/weight", memory="1x", replace=True)
         assert_close(found, product(edges, db["x"][:], None, "sum", True, weights))
@@ -175,7 +178,8 @@ def test_hops_land_in_one_commit(db, x, edges, capsys):
     assert main(["propagate", str(db.path), "--hops", "3", "--norm", "sym", "--self-loops"]) == 0
     assert db.version == version + 1 and "x3" in capsys.readouterr().out
     for name in ("x1", "x2", "x3"):
-        assert_close(db[name], x := product(edges, x, None, "sym", True))
+        x = product(edges, x, None, "sym", True)
+        assert_close(db[name], x)
     assert main(["propagate", str(db.path), "--hops", "3", "--norm", "sym", "--self-loops", "--out", "last"]) == 0
     assert_same(db["last"][:], db["x3"][:])
     assert db.gc() == 0
@@ -224,7 +228,9 @@ def test_bad_arguments_change_nothing(db, x, edges, options, words):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")], ids=repr)
 def test_a_pass_that_is_cut_short_leaves_the_store_as_it_was(db, x, monkeypatch, error):
-    before, write, left = files_of(db.path), fs.write, iter(range(3))
+    before = files_of(db.path)
+    write = fs.write
+    left = iter(range(3))
 
     def failing(*arguments):
         if next(left, None) is None:
@@ -238,7 +244,8 @@ def test_a_pass_that_is_cut_short_leaves_the_store_as_it_was(db, x, monkeypatch,
 
 
 def test_a_kill_leaves_only_what_gc_removes(db, x):
-    before, count = db.info(), len(os.listdir(db.path / "data"))
+    before = db.info()
+    count = len(os.listdir(db.path / "data"))
     code = "import featuredb, sys; featuredb.open(sys.argv[1], 'a').propagate('x', 'out', hops=10**6)"
     with subprocess.Popen([sys.executable, "-c", code, db.path]) as child:
         while len(os.listdir(db.path / "data")) == count and child.poll() is None:
@@ -270,6 +277,7 @@ print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"""
 
 def test_a_web_crawl(db, rng, crawl):
     with db.write() as tx:
-        tx.put("x", x := rng.random((crawl.max() + 1, 24), np.float32))
+        x = rng.random((crawl.max() + 1, 24), np.float32)
+        tx.put("x", x)
         tx.put_graph("graph", crawl)
     assert_close(db.propagate("x", "out", norm="sym", self_loops=True), product(crawl, x, None, "sym", True))

@@ -44,7 +44,8 @@ def test_the_live_rows_up_to_a_time(db, sales, until):
 
 
 def test_arrays_labels_and_removed_edges(db, rng):
-    x, weights = rng.choice([0, 1, np.inf], (9, 2, 2)).astype(np.float16), rng.random(20)
+    x = rng.choice([0, 1, np.inf], (9, 2, 2)).astype(np.float16)
+    weights = rng.random(20)
     with db.write() as tx:
         tx.put("x", x)
         tx.put("y", np.arange(-1, 8))
@@ -69,7 +70,8 @@ def test_the_quartiles_of_a_long_table_come_from_all_of_it(db, monkeypatch):
 
 def test_info_shows_them(db, sales, capsys):
     assert main(["info", str(db.path), "--columns", "--until", "2025-01-20", "--json"]) == 0
-    found, rows = json.loads(capsys.readouterr().out)["statistics"], sales[sales["ts"] <= "2025-01-20"]
+    found = json.loads(capsys.readouterr().out)["statistics"]
+    rows = sales[sales["ts"] <= "2025-01-20"]
     assert found["sale/x"]["price"]["mean"] == pytest.approx(rows["price"].mean())
     assert found["sale/categories"]["shop"]["mean"] is None
     assert main(["info", str(db.path), "--columns", "sale/time", "sale/categories"]) == 0

@@ -46,7 +46,8 @@ def fill(db, rng, users, items, edges):
     memory=st.sampled_from([0, "50%", "1GiB"]),
 )
 def test_it_equals_a_dense_product(tmp_path_factory, seed, users, items, k, memory):
-    db, rng = fdb.open(tmp_path_factory.mktemp("top"), "a"), np.random.default_rng(seed)
+    db = fdb.open(tmp_path_factory.mktemp("top"), "a")
+    rng = np.random.default_rng(seed)
     queries, rows, pairs = fill(db, rng, users, items, 200)
     ids = rng.integers(users, size=25)
     with pytest.MonkeyPatch.context() as patch:

@@ -4,7 +4,8 @@ from cases import force_method, random_rows, skewed_batches
 
 @pytest.fixture
 def job(db, rng):
-    array, batches = random_rows(rng, 20_000), skewed_batches(rng, 20_000, 120, 300)
+    array = random_rows(rng, 20_000)
+    batches = skewed_batches(rng, 20_000, 120, 300)
     with db.write() as tx:
         tx.put("x", array)
     return array, batches

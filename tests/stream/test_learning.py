@@ -12,7 +12,9 @@ from cases import assert_same, force_method, nameless_files, random_rows
 from featuredb.io.lanes import HotIndex
 from featuredb.stream import ranking
 
-ROWS, FAVOURITES, SIZE = 40_000, 2000, 400
+ROWS = 40_000
+FAVOURITES = 2000
+SIZE = 400
 BUDGETS = {"memory": "20%", "disk": "1x"}
 
 
@@ -74,13 +76,15 @@ def lingering():
 )
 def test_hot_rows_stay_where_others_would_not_pay(db, array, monkeypatch, batches, options):
     force_method(monkeypatch, "direct")
-    stream = db.stream(given := batches(), "x", **BUDGETS, **options)
+    given = batches()
+    stream = db.stream(given, "x", **BUDGETS, **options)
     read(stream, array, len(given))
     assert stream.stats.renewals == 0
 
 
 def test_a_ranking_by_counts_is_numpys(rng):
-    counts, held = rng.poisson(rng.pareto(2, 1000) * 3).clip(max=255).astype(np.uint8), HotIndex(1000, 1)
+    counts = rng.poisson(rng.pareto(2, 1000) * 3).clip(max=255).astype(np.uint8)
+    held = HotIndex(1000, 1)
     held.mark(0, [rng.permutation(1000)], 100)
     asked = rng.choice(1000, 5000, p=counts / counts.sum())
     ranked = ranking.by_counts(counts, held, asked, 100)
@@ -106,7 +110,8 @@ def learn_as_rank(db, array, rank, together, results):
 def test_ranks_renew_their_one_copy_together(db, array, monkeypatch):
     force_method(monkeypatch, "packing")
     context = multiprocessing.get_context("fork")
-    together, results = context.Barrier(2), context.Queue()
+    together = context.Barrier(2)
+    results = context.Queue()
     for rank in range(2):
         context.Process(target=learn_as_rank, args=(db, array, rank, together, results), daemon=True).start()
     hits, renewals, maps = zip(*(results.get(timeout=120) for _ in range(2)), strict=True)

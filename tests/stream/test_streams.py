@@ -31,7 +31,8 @@ def test_each_method_gives_the_rows_within_its_budgets(db, job, method, io):
     before = files_of(db.path)
     stream = fdb.open(db.path).stream(job[1], "x", io=io, **BUDGETS)
     assert_streams(stream, *job)
-    stats, told = stream.stats, json.loads(json.dumps(stream.explain()))
+    stats = stream.stats
+    told = json.loads(json.dumps(stream.explain()))
     assert (told["method"], stats.io, stats.rows) == (method, io, 120 * 300)
     assert told["memory_bytes"] <= told["memory_budget"] == job[0].nbytes * 3 // 10
     assert stats.scratch_bytes == told["scratch_bytes"] <= job[0].nbytes
@@ -42,7 +43,8 @@ def test_each_method_gives_the_rows_within_its_budgets(db, job, method, io):
 
 
 def test_the_cost_model_takes_what_suits(db, rng):
-    wide, narrow = random_rows(rng, 600, (16384,)), random_rows(rng, 300_000, (32,))
+    wide = random_rows(rng, 600, (16384,))
+    narrow = random_rows(rng, 300_000, (32,))
     with db.write() as tx:
         tx.put("wide", wide)
         tx.put("narrow", narrow)
@@ -74,21 +76,25 @@ def test_tables_that_fit_are_mapped(db, job, tmp_path):
     with db.write() as tx:
         tx.attach("outside", tmp_path / "outside.npy")
     for name in ("x", "outside"):
-        assert_streams(stream := db.stream(job[1], name), *job)
+        stream = db.stream(job[1], name)
+        assert_streams(stream, *job)
         assert (stream.stats.io, stream.stats.bytes_written, stream.explain()["method"]) == ("mmap", 0, "mapped")
     assert_same(next(db.stream([{"outside": [7]}])).features["outside"], job[0][[7]])
 
 
 def test_several_tables_and_payloads(db, job, rng, method):
-    labels, late = rng.integers(0, 9, 20_000), random_rows(rng, 50, (3,))
+    labels = rng.integers(0, 9, 20_000)
+    late = random_rows(rng, 50, (3,))
     with db.write() as tx:
         tx.put("y", labels)
         tx.put("late", late)
 
     def requests():
-        ids, extra = np.empty(300, np.int64), np.empty((2, 500), np.int64)  # both are used again
+        ids = np.empty(300, np.int64)  # this and the next are used again
+        extra = np.empty((2, 500), np.int64)
         for number, given in enumerate(job[1]):
-            ids[:], extra[:] = given, number
+            ids[:] = given
+            extra[:] = number
             tables = {"x": ids, "y": ids} | ({"late": torch.tensor([number % 50])} if number == 70 else {})
             yield fdb.Request(tables, {"extra": extra, "half": torch.ones(2, dtype=torch.bfloat16)})
 
@@ -151,7 +157,8 @@ def test_an_error_comes_after_the_batches_before_it(db, job, method, at, bad, er
 @pytest.mark.parametrize("batches", [[], [[]], [[], [], []], [[5]], [[5], [6, 6]]])
 @pytest.mark.parametrize("memory", [0, "10%", None])
 def test_next_to_nothing(db, job, batches, memory):
-    assert_streams(stream := db.stream(batches, "x", memory=memory), job[0], batches)
+    stream = db.stream(batches, "x", memory=memory)
+    assert_streams(stream, job[0], batches)
     assert "method" in str(stream.explain())
     assert list(db.stream([], memory=memory)) == [] and next(db.stream([{}], memory=memory)).features == {}
 
@@ -176,7 +183,8 @@ def test_it_reads_one_commit(db, job, method):
 @pytest.mark.parametrize("ranked_by", ["hot=", "degree", "the first batches"])
 def test_hot_rows_serve_what_explain_says(db, rng, monkeypatch, ranked_by):
     force_method(monkeypatch, "direct")
-    array, names = random_rows(rng, 50_000), rng.permutation(50_000)
+    array = random_rows(rng, 50_000)
+    names = rng.permutation(50_000)
 
     def draw(count):
         return names[(rng.random(count) ** 4 * 50_000).astype(np.int64)]
@@ -185,9 +193,12 @@ def test_hot_rows_serve_what_explain_says(db, rng, monkeypatch, ranked_by):
         tx.put("user/x", array)
         source = "user" if ranked_by == "degree" else "item"
         tx.put_graph(f"{source}/likes/tag", np.stack([draw(400_000), rng.integers(0, 9, 400_000)]), (50_000, 9))
-    batches, hot = [draw(300) for _ in range(200)], torch.from_numpy(names) if ranked_by == "hot=" else None
-    assert_streams(stream := db.stream(batches, "user/x", memory="10%", hot=hot), array, batches)
-    told, served = stream.explain()["tables"]["user/x"], stream.stats.cache_hits / stream.stats.rows
+    batches = [draw(300) for _ in range(200)]
+    hot = torch.from_numpy(names) if ranked_by == "hot=" else None
+    stream = db.stream(batches, "user/x", memory="10%", hot=hot)
+    assert_streams(stream, array, batches)
+    told = stream.explain()["tables"]["user/x"]
+    served = stream.stats.cache_hits / stream.stats.rows
     assert told["ranked_by"] == ranked_by and told["hit_rate"] == pytest.approx(served, abs=0.08)
     assert served > (0.4 if ranked_by == "the first batches" else 0.53)  # a tenth of the rows get 56% of the draws
 
@@ -197,14 +208,16 @@ def test_hot_rows_serve_what_explain_says(db, rng, monkeypatch, ranked_by):
 def test_the_device_tier(db, rng, method, device, dtype, row_shape):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
-    array, batches = random_rows(rng, 20_000, row_shape, dtype), [*skewed_batches(rng, 20_000, 60, 200), np.arange(0)]
+    array = random_rows(rng, 20_000, row_shape, dtype)
+    batches = [*skewed_batches(rng, 20_000, 60, 200), np.arange(0)]
     with db.write() as tx:
         tx.put("x", array)
     hits = []
     for device_memory in (0, "20%", "100%"):
         stream = db.stream(batches, "x", device=device, device_memory=device_memory, **BUDGETS)
         for batch, ids in zip(list(stream), batches, strict=True):
-            rows, expected = batch.features, array[ids]
+            rows = batch.features
+            expected = array[ids]
             assert (rows.device.type, rows.shape, str(rows.dtype)) == (device, expected.shape, f"torch.{array.dtype}")
             assert not expected.size or rows.cpu().view(torch.uint8).numpy().tobytes() == expected.tobytes()
         hits.append(stream.stats.cache_hits)
@@ -224,12 +237,13 @@ def test_ranks_on_one_host_share_their_hot_rows(db, job, monkeypatch):
     force_method(monkeypatch, "packing")
     context = multiprocessing.get_context("fork")
     gc.collect()
-    loaded, results = context.Barrier(3), context.Queue()
+    loaded = context.Barrier(3)
+    results = context.Queue()
     ranks = [context.Process(target=stream_as_rank, args=(db, job[1][r::3] * 3, loaded, results)) for r in range(3)]
     for process in ranks:
         process.start()
     batches, rows, stats, maps = zip(*(results.get(timeout=600) for _ in ranks), strict=True)
-    assert sum(each.warmup_bytes > 0 for each in stats) == 1 and all(each.cache_hits for each in stats)
+    assert sum(rank.warmup_bytes > 0 for rank in stats) == 1 and all(rank.cache_hits for rank in stats)
     assert len(maps[0]) == 3 and maps[0] == maps[1] == maps[2]
     for ids, found in zip(itertools.chain(*batches), itertools.chain(*rows), strict=True):
         assert_same(found, job[0][ids])
@@ -237,14 +251,16 @@ def test_ranks_on_one_host_share_their_hot_rows(db, job, monkeypatch):
 
 def test_scratch_goes_where_it_is_told_and_never_into_memory_unasked(db, job, tmp_path, monkeypatch):
     force_method(monkeypatch, "packing")
-    (other := tmp_path / "other").mkdir()
+    other = tmp_path / "other"
+    other.mkdir()
     with db.stream(job[1], "x", scratch=other, **BUDGETS) as stream:
         assert_streams(itertools.islice(stream, 9), job[0], job[1][:9])
         assert nameless_files(other) and not nameless_files(db.path) and not os.listdir(other)
     assert not fs.is_in_memory(db.path) and fs.is_in_memory(Path("/dev/shm"))
     monkeypatch.setattr(fs, "is_in_memory", lambda folder: True)
     with pytest.warns(UserWarning, match="name a folder with scratch="):
-        assert_streams(stream := db.stream(job[1], "x", **BUDGETS), *job)
+        stream = db.stream(job[1], "x", **BUDGETS)
+        assert_streams(stream, *job)
     assert stream.stats.bytes_written == 0 and "scratch=" in str(stream.explain())
 
 

@@ -12,7 +12,8 @@ from featuredb.stream import costs
 
 def arbitrary_choice(rng, on_disk, spills, at_once):
     """Rooms so tight that every limit is met, and some batches never fit."""
-    ranges, hot_share = int(rng.integers(1, 12)), rng.choice([0, 0.3, 1])
+    ranges = int(rng.integers(1, 12))
+    hot_share = rng.choice([0, 0.3, 1])
 
     def choose(load, budget, hot_rows=None):
         every = []
@@ -50,7 +51,8 @@ def write_in_parts(db, name, array, rng):
     io=st.sampled_from(["auto", "pread"]),
 )
 def test_any_sweep_gives_numpys_rows(tmp_path_factory, seed, kinds, flags, prefetch, io):
-    rng, db = np.random.default_rng(seed), fdb.open(tmp_path_factory.mktemp("sweep") / "g.fdb", "a")
+    rng = np.random.default_rng(seed)
+    db = fdb.open(tmp_path_factory.mktemp("sweep") / "g.fdb", "a")
     arrays = {f"t{i}": random_rows(rng, int(rng.integers(1, 700)), *kind[::-1]) for i, kind in enumerate(kinds)}
     for name, array in arrays.items():
         write_in_parts(db, name, array, rng)
