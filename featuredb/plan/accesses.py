@@ -89,8 +89,13 @@ class Accesses:
         progress: bool | None,
     ) -> None:
         self.threads = threads
-        self.folder, self.trace, self.table, self.record, self.step = folder, trace, table, record, step
-        self.name, self.progress = trace.record.tables[table].name, progress
+        self.folder = folder
+        self.trace = trace
+        self.table = table
+        self.record = record
+        self.step = step
+        self.name = trace.record.tables[table].name
+        self.progress = progress
         self.offsets = trace.id_offsets[table]
         self.count = int(self.offsets[-1])
         self.chunks = list(itertools.pairwise(cut_evenly(self.offsets, step)))
@@ -101,7 +106,8 @@ class Accesses:
         self.is_sampled_whole = len(self.sample.accesses) == self.count
 
     def _deal(self) -> Buckets:
-        random, picks = np.random.default_rng(0), [np.empty(0, np.int64)]
+        random = np.random.default_rng(0)
+        picks = [np.empty(0, np.int64)]
         for chunk in self.chunks if self.count > self.step else ():
             ids = self.trace.ids(self.table, *chunk)
             picks.append(random.choice(ids, -(-len(ids) * PICKS_PER_RANGE // self.step)))
@@ -117,7 +123,8 @@ class Accesses:
         return ranges
 
     def _sorted_chunk(self, chunk: tuple[int, int]) -> np.ndarray:
-        (first, last), accesses = chunk, self.trace.ids(self.table, *chunk)
+        first, last = chunk
+        accesses = self.trace.ids(self.table, first, last)
         check_range(accesses, self.record.rows, f"table {self.name!r}, which the plan's batches read")
         accesses <<= BATCH_BITS
         accesses |= np.repeat(np.arange(first, last), np.diff(self.offsets[first : last + 1]))
@@ -139,5 +146,6 @@ class Accesses:
         return RowRange(accesses)
 
     def ranges(self, doing: str) -> Iterable[RowRange]:
-        label, count = f"{doing} the rows of {self.name}", self.range_count
+        label = f"{doing} the rows of {self.name}"
+        count = self.range_count
         return tracked(in_parallel(self._range, range(count), self.threads), label, self.progress, count)

@@ -21,11 +21,13 @@ from .accesses import Accesses, RowRange
 from .build import Survey
 from .costs import Readership, choose_hot
 from .layouts import MinHash
-from .search import candidates
+from .search import UNLIMITED_BYTES, candidates
 
 _MEMORY_SHARES = (0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1)
 _DISK_POINTS = 12
-_PICTURE_BATCHES, _PICTURE_COLUMNS = 32, 128
+_DISK_SLACK = 1.02  # the last of those points lies a little past what packing needs
+_PICTURE_BATCHES = 32
+_PICTURE_COLUMNS = 128
 
 
 def stale_tables(state: State, plan: PlanRecord) -> list[str]:
@@ -39,7 +41,8 @@ def changed_origins(state: State, origins: Iterable[Origin]) -> list[str]:
 
 
 def require_origins(state: State, name: str, plan: PlanRecord) -> None:
-    if changed := changed_origins(state, plan.trace.origins):
+    changed = changed_origins(state, plan.trace.origins)
+    if changed:
         raise StalePlanError(
             f"plan {name!r} was sampled from {changed[0]!r}, which has changed since, so it must be sampled again: "
             "create it anew with replace=True. refresh_plan cannot mend it"
@@ -47,7 +50,8 @@ def require_origins(state: State, name: str, plan: PlanRecord) -> None:
 
 
 def summary(state: State, plan: PlanRecord) -> dict[str, Any]:
-    trace, changed = plan.trace, changed_origins(state, plan.trace.origins)
+    trace = plan.trace
+    changed = changed_origins(state, plan.trace.origins)
     return {
         "tables": [table.name for table in trace.tables],
         "batches": trace.batches,
@@ -67,7 +71,8 @@ def summary(state: State, plan: PlanRecord) -> dict[str, Any]:
 
 
 def explanation(state: State, plan: PlanRecord) -> dict[str, Any]:
-    forecast, options = plan.forecast, plan.options
+    forecast = plan.forecast
+    options = plan.options
     pairs = list(zip(plan.trace.tables, plan.tables, strict=True))
     requested_bytes = sum(traced.count * laid.row_bytes for traced, laid in pairs)
     saved = forecast.unplanned_seconds - forecast.seconds
@@ -106,7 +111,8 @@ def _hit_rate(tables: list[Accesses], memory_bytes: int) -> float:
 
 def _page_pictures(table: Accesses) -> dict[str, Any]:
     """One disk cache, for the rows that the first batches share: the pages that each reads, in two orders."""
-    count, row_bytes = min(_PICTURE_BATCHES, len(table.offsets) - 1), table.record.row_bytes
+    count = min(_PICTURE_BATCHES, len(table.offsets) - 1)
+    row_bytes = table.record.row_bytes
     batches = np.repeat(np.arange(count), np.diff(table.offsets[: count + 1]))
     rows = RowRange(np.sort(table.trace.ids(table.table, 0, count) << BATCH_BITS | batches))
     uses = rows.uses(rows.batch_counts < 2, 1)
@@ -129,12 +135,13 @@ def _page_pictures(table: Accesses) -> dict[str, Any]:
 
 def analysis(folder: Path, state: State, plan: PlanRecord, progress: bool | None) -> dict[str, Any]:
     survey = Survey(folder, Path(tempfile.gettempdir()), state, plan.trace, plan.options, Threads(), progress)
-    tables, memory, device = survey.tables, survey.memory_bytes, Device(plan.options.bandwidth, plan.options.iops)
+    tables = survey.tables
+    memory = survey.memory_bytes
+    device = Device(plan.options.bandwidth, plan.options.iops)
     histogram = sum((table.histogram for table in tables), np.zeros(plan.trace.batches + 1, np.int64))
     histogram[0] = sum(table.record.rows for table in tables) - histogram.sum()
-    most = 1.02 * sum(candidates(tables, memory, 1 << 62, "minhash", 1, device)[0].copy_bytes) + PAGE_BYTES * len(
-        tables
-    )
+    packed_bytes = sum(candidates(tables, memory, UNLIMITED_BYTES, "minhash", 1, device)[0].copy_bytes)
+    most = _DISK_SLACK * packed_bytes + PAGE_BYTES * len(tables)
     by_disk = []
     for disk in np.linspace(0, most, _DISK_POINTS).astype(np.int64).tolist():
         auto, minhash = (candidates(tables, memory, disk, layout, None, device)[0] for layout in ("auto", "minhash"))

@@ -16,6 +16,9 @@ from ..io.source import Pieces, Source
 from .accesses import Accesses, Uses
 from .layouts import NO_COPIES, ChainModel, Copies, Layout, Packed
 
+_WINDOW_SLACK = 1.02  # a sample may undercount a window's cold rows
+_MOST_EXACT_SLOTS = 1 << 42  # of all the readers together, for their reads to be predicted in one call
+
 
 @dataclass(frozen=True)
 class HotSet:
@@ -32,7 +35,8 @@ def choose_hot(tables: list[Accesses], nbytes: int) -> list[HotSet]:
     hotter_bytes = np.cumsum(sum(table.histogram * table.record.row_bytes for table in tables)[::-1])  # type: ignore[index]
     levels = int(np.searchsorted(hotter_bytes, nbytes, "right"))
     threshold = max(0, len(hotter_bytes) - 1 - levels)
-    left, sets = nbytes - (int(hotter_bytes[levels - 1]) if levels else 0), []
+    left = nbytes - (int(hotter_bytes[levels - 1]) if levels else 0)
+    sets = []
     for table in tables:
         row_bytes = table.record.row_bytes
         ties = min(int(table.histogram[threshold]), left // row_bytes) if row_bytes else 0
@@ -45,9 +49,12 @@ class Readership:
     """What one table's readers want from disk, for one hot set and window, as its sample shows."""
 
     def __init__(self, table: Accesses, hot: HotSet, window: int) -> None:
-        self.table, self.hot, self.row_bytes = table, hot, table.record.row_bytes
+        self.table = table
+        self.hot = hot
+        self.row_bytes = table.record.row_bytes
         self.reader_count = max(1, -(-table.trace.record.batches // window))
-        histogram, sample = table.histogram, table.sample
+        histogram = table.histogram
+        sample = table.sample
         self.hot_rows = int(histogram[hot.threshold + 1 :].sum()) + hot.ties
         tied = np.count_nonzero(sample.batch_counts == hot.threshold)
         sample_hot = sample.hot(hot.threshold, round(tied * hot.ties / max(int(histogram[hot.threshold]), 1)))
@@ -69,27 +76,32 @@ class Readership:
         if self.table.is_sampled_whole:
             return int(np.bincount(self.uses.readers).max(initial=0))
         largest = int(np.diff(np.r_[offsets[: -1 : self.window], offsets[-1]]).max())
-        return min(largest, math.ceil(largest * self.use_count / self.table.count * 1.02))
+        return min(largest, math.ceil(largest * self.use_count / self.table.count * _WINDOW_SLACK))
 
     def seconds(self, layout: Layout | None, device: Device, gap_bytes: float, share: float = 1) -> tuple[float, float]:
         """(An epoch's time, the rows copied), if the first `share` of the cold rows have copies."""
-        uses, kept = self.uses, 0 if layout is None else int(len(self.uses.rows) * share + 1e-6)
+        uses = self.uses
+        kept = 0 if layout is None else int(len(uses.rows) * share + 1e-6)
         copied = Uses(uses.rows[:kept], uses.readers[: uses.starts[kept]], uses.starts[: kept + 1], uses.use_of)
         copies = layout.assign(copied) if layout else NO_COPIES
-        seconds, copy_rows = 0.0, len(copies.keys) * self.scale
-        if self.table.is_sampled_whole and self.table.record.rows * self.reader_count < 1 << 42:
+        seconds = 0.0
+        copy_rows = len(copies.keys) * self.scale
+        if self.table.is_sampled_whole and self.table.record.rows * self.reader_count < _MOST_EXACT_SLOTS:
             return device.seconds(*self._exact_reads(copies, layout, gap_bytes)), copy_rows
         if layout is not None:
             runs, spread = layout.census(copied, copies, self.scale, (gap_bytes + PAGE_BYTES) / max(self.row_bytes, 1))
             seconds = self._read_seconds(len(copied.readers) * self.scale, runs, copy_rows * spread, device, gap_bytes)
         if kept < len(uses.rows):
-            rest, area = (len(uses.readers) - len(copied.readers)) * self.scale, self.table.record.rows
+            rest = (len(uses.readers) - len(copied.readers)) * self.scale
+            area = self.table.record.rows
             seconds += self._read_seconds(rest, rest, area - (uses.rows[kept] if kept else 0), device, gap_bytes)
         return seconds, copy_rows
 
     def _exact_reads(self, copies: Copies, layout: Layout | None, gap_bytes: float) -> tuple[int, int]:
         """(bytes, requests), from the reader itself. Each reader gets its own pieces, so that one call serves all."""
-        uses, count, table_rows = self.uses, len(copies.keys), self.table.record.rows
+        uses = self.uses
+        count = len(copies.keys)
+        table_rows = self.table.record.rows
         slots = np.repeat(uses.rows + count, np.diff(uses.starts))
         slots[: len(copies.copy_of)] = stable_order(stable_order(copies.keys))[copies.copy_of]
         slots += uses.readers.astype(np.int64) * (count + table_rows)

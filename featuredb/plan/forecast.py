@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,19 @@ from .accesses import PICKS_PER_RANGE, cut_evenly, quantiles
 from .search import batches_per_read
 from .tiers import Tiers
 
-_LEAST_STEP = 1 << 17
+_LEAST_STEP_IDS = 1 << 17
+
+
+@dataclass
+class EpochReads:
+    cold_bytes: int = 0
+    uncopied_bytes: int = 0
+    """Those of the cold bytes that come from the table itself."""
+    bytes_read: int = 0
+    requests: int = 0
+
+    def __add__(self, other: EpochReads) -> EpochReads:
+        return EpochReads(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
 def _distinct(slots: np.ndarray) -> np.ndarray:
@@ -46,26 +59,33 @@ def _cold_in_order(tiers: Tiers, first: int, last: int, step: int, folder: Path)
         yield _distinct(buckets.read(bucket))
 
 
-def dry_run(tiers: Tiers, window: int, buffered: bool, step: int, threads: int, folder: Path) -> np.ndarray:
-    """(cold bytes, bytes from the table, bytes read, requests) for an epoch in order, as replay would read it.
+def dry_run(tiers: Tiers, window: int, buffered: bool, step: int, threads: int, folder: Path) -> EpochReads:
+    """For an epoch in order, as replay would read it.
 
     A window of more than `step` ids is taken in parts, each of which may count one request too many.
     """
-    laid, batches = tiers.record, tiers.trace.record.batches
-    together, step = batches_per_read(window, buffered), max(step, _LEAST_STEP)
+    laid = tiers.record
+    batches = tiers.trace.record.batches
+    together = batches_per_read(window, buffered)
+    step = max(step, _LEAST_STEP_IDS)
 
-    def of_window(first: int) -> np.ndarray:
-        last, totals, room, last_held = min(first + window, batches), np.zeros(4, np.int64), laid.window_rows, -1
+    def of_window(first: int) -> EpochReads:
+        last = min(first + window, batches)
+        reads = EpochReads()
+        room = laid.window_rows
+        last_held = -1
         for cold in _cold_in_order(tiers, first, last, step, folder) if room else ():
-            if len(held := cold[:room]):
-                totals[2:] += predict(tiers.source, held)
-                room, last_held = room - len(held), held[-1]
+            held = cold[:room]
+            if len(held):
+                reads += EpochReads(0, 0, *predict(tiers.source, held))
+                room -= len(held)
+                last_held = held[-1]
         for at in range(first, last, together):
             slots = tiers.slots(at, min(at + together, last))
-            totals[0] += np.count_nonzero(slots >= laid.hot_rows) * laid.row_bytes
-            totals[1] += np.count_nonzero(slots >= laid.hot_rows + laid.copy_rows) * laid.row_bytes
+            cold_bytes = int(np.count_nonzero(slots >= laid.hot_rows)) * laid.row_bytes
+            uncopied_bytes = int(np.count_nonzero(slots >= laid.hot_rows + laid.copy_rows)) * laid.row_bytes
             slots[slots <= last_held] = -1
-            totals[2:] += predict(tiers.source, slots)
-        return totals
+            reads += EpochReads(cold_bytes, uncopied_bytes, *predict(tiers.source, slots))
+        return reads
 
-    return sum(in_parallel(of_window, range(0, batches, window), threads), np.zeros(4, np.int64))
+    return sum(in_parallel(of_window, range(0, batches, window), threads), EpochReads())

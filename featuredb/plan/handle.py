@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,13 @@ if TYPE_CHECKING:
     import torch
 
 
+class _OpenPlan(NamedTuple):
+    backend: Backend
+    record: PlanRecord
+    trace: Trace
+    tables: list[Tiers]
+
+
 class Plan:
     """A stored epoch; get one from `db.create_plan` or `db.plan`. It can be pickled.
 
@@ -37,7 +44,10 @@ class Plan:
     """
 
     def __init__(self, store: Store, name: str, record: PlanRecord, io: str) -> None:
-        self._store, self._name, self._record, self._io = store, name, record, check_io(io)
+        self._store = store
+        self._name = name
+        self._record = record
+        self._io = check_io(io)
         self._backend: Backend | None = None
         with store.reopening(f"plan {name!r}"):
             self._pin = blobs.pin(store.data, record.trace.offsets) if record.trace.is_temporary else None
@@ -80,10 +90,12 @@ class Plan:
         self._record = record
         return record
 
-    def _open(self, state: State) -> tuple[Backend, PlanRecord, Trace, list[Tiers]]:
-        record, folder = self._follow(state), self._store.data
+    def _open(self, state: State) -> _OpenPlan:
+        record = self._follow(state)
+        folder = self._store.data
         analysis.require_origins(state, self._name, record)
-        if stale := analysis.stale_tables(state, record):
+        stale = analysis.stale_tables(state, record)
+        if stale:
             raise StalePlanError(
                 f"plan {self._name!r} is stale: table {stale[0]!r} was replaced, updated or dropped after it was "
                 f"built; db.refresh_plan({self._name!r}) repacks it without sampling again"
@@ -95,7 +107,7 @@ class Plan:
         ]
         backends = [*(table.rows.backend for table in tables), trace.backend]
         self._backend = next((backend for backend in backends if backend.reason), trace.backend)
-        return self._backend, record, trace, tables
+        return _OpenPlan(self._backend, record, trace, tables)
 
     def epoch(
         self,
@@ -131,8 +143,12 @@ class Plan:
         share = order.RankShare(len(self), rank, world_size, uneven)
         if whole_number(start, "start") > share.length:
             raise InvalidInputError(f"start={start} is past the end of this rank's {share.length} batches")
-        reading: dict[str, Any] = {"prefetch": prefetch, "device": device, "device_memory": device_memory}
-        reading["threads"] = threads
+        reading: dict[str, Any] = {
+            "prefetch": prefetch,
+            "device": device,
+            "device_memory": device_memory,
+            "threads": threads,
+        }
         return self._replay(number, share.numbers(start), share.world_size > 1, shuffle=shuffle, seed=seed, **reading)
 
     def _replay(
@@ -149,7 +165,8 @@ class Plan:
         threads: int | None,
     ) -> Epoch:
         """Of some batches, as `RankShare.numbers` gives them. `is_shared` is whether other processes replay too."""
-        number, seed = whole_number(number, "the epoch's number"), whole_number(seed, "seed", None)
+        number = whole_number(number, "the epoch's number")
+        seed = whole_number(seed, "seed", None)
         prefetch = min(whole_number(prefetch, "prefetch"), len(self))
         budget = Threads.of(threads)
         backend, record, trace, tables = self._store.open_current(self._open)
@@ -157,7 +174,8 @@ class Plan:
         listed = np.fromiter(chosen, [("number", np.int64), ("is_padding", bool)])
 
         device_bytes = device_bytes_of(device, device_memory, record.forecast.table_bytes)
-        tier, on_device = DeviceTier.of(device), []
+        tier = DeviceTier.of(device)
+        on_device = []
         hot_bytes = sum(table.record.hot_rows * table.rows.record.sent_row_bytes for table in tables)
         for table, laid in zip(tables, record.tables, strict=True):
             moved = rows_on_device(laid.hot_rows, device_bytes, hot_bytes)

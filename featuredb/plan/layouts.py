@@ -83,7 +83,8 @@ class MinHash:
     _SHARED = 1 << 62
 
     def __init__(self, reader_count: int, segment: int, hashes: Callable[[int], np.ndarray] = minhash_values) -> None:
-        self.reader_count, self.segment = reader_count, segment
+        self.reader_count = reader_count
+        self.segment = segment
         # Ranks sort as the hashes do, and fit in a key.
         self._ranks = hashes(reader_count).argsort(axis=1).argsort(axis=1).astype(np.int32)
 
@@ -104,7 +105,8 @@ class MinHash:
         return Copies(np.cumsum(marks, dtype=np.int32) - 1, np.where(shared, self._SHARED | keys, first))
 
     def census(self, uses: Uses, copies: Copies, scale: float, gap_rows: float) -> Census:
-        keys, mask = copies.keys[copies.copy_of], (1 << BATCH_BITS) - 1
+        keys = copies.keys[copies.copy_of]
+        mask = (1 << BATCH_BITS) - 1
         shared = keys >= self._SHARED
         leads = self._ranks[0][uses.readers] == keys >> BATCH_BITS & mask
         seconds = shared & ~leads & (self._ranks[1][uses.readers] == keys & mask)
@@ -169,20 +171,23 @@ class Chained:
     name = "chained"
 
     def __init__(self, model: ChainModel, price: float) -> None:
-        self._model, self.price = model, price
+        self._model = model
+        self.price = price
 
     def assign(self, uses: Uses) -> Copies:
         return Copies(*self._model.chains.cut(uses.readers, uses.starts, self.price))
 
     def census(self, uses: Uses, copies: Copies, scale: float, gap_rows: float) -> Census:
-        model, keys = self._model, np.sort(copies.keys)
+        model = self._model
+        keys = np.sort(copies.keys)
         wanted, distinct, seen_once = model.chains.census(keys)
         # Two upper bounds: the sample's repeats are real, and no trace is more scattered than a random one.
         at_random = wanted * scale * _occupied(wanted * scale / np.maximum(model.prefixes, 1))
         runs = np.minimum(distinct + seen_once * (scale - 1), at_random)
         too_deep = (len(uses.readers) - wanted.sum()) * scale
         # A reader wants nothing under a prefix that ends in a later reader, and skips it if it is long enough.
-        is_long, mask = wanted * scale >= gap_rows * np.maximum(runs, 1), (1 << model.reader_bits) - 1
+        is_long = wanted * scale >= gap_rows * np.maximum(runs, 1)
+        mask = (1 << model.reader_bits) - 1
         latest = leaders = keys >> (model.depth - 1) * model.reader_bits
         for position in range(1, model.depth):
             if is_long[position].any():

@@ -35,7 +35,8 @@ def _refuse_existing(state: State, name: str, replace: bool) -> None:
 
 
 def _refuse_outdated(state: State, name: str, origins: Iterable[Origin]) -> None:
-    if changed := changed_origins(state, origins):
+    changed = changed_origins(state, origins)
+    if changed:
         raise StalePlanError(f"plan {name!r} was not made: {changed[0]!r} has changed since its batches were sampled")
 
 
@@ -52,7 +53,8 @@ def create(
     threads: Threads,
     progress: bool | None,
 ) -> Plan:
-    _refuse_existing(start := store.catalog.read(), check_name(name), replace)
+    start = store.catalog.read()
+    _refuse_existing(start, check_name(name), replace)
     _refuse_outdated(start, name, origins or ())
     locks.refuse_nested_writer(store.data)
     check_batches(batches)
@@ -83,7 +85,8 @@ def refresh(store: Store, name: str, options: PlanOptions, threads: Threads, pro
     locks.refuse_nested_writer(store.data)
 
     def built(state: State) -> PlanRecord:
-        require_origins(state, name, plan := state.find("plan", name))
+        plan = state.find("plan", name)
+        require_origins(state, name, plan)
         return build_plan(staging, state, plan.trace, options, threads, progress)
 
     with Staging(store.data) as staging:

@@ -23,9 +23,9 @@ def shuffled(count: int, window: int, seed: int, epoch: int) -> np.ndarray:
 
 def part(count: int, number: int, parts: int) -> range:
     """One of so many contiguous parts. The first ones take the remainder."""
-    each, extra = divmod(count, parts)
-    first = number * each + min(number, extra)
-    return range(first, first + each + (number < extra))
+    size, extra = divmod(count, parts)
+    first = number * size + min(number, extra)
+    return range(first, first + size + (number < extra))
 
 
 class RankShare:

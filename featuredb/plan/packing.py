@@ -34,10 +34,14 @@ class Packer:
     """Holds three buffers of about `buffer_bytes`."""
 
     def __init__(self, rows: Rows, buffer_bytes: int, progress: bool | None) -> None:
-        self._rows, self._row_bytes, self._progress = rows, rows.record.row_bytes, progress
+        self._rows = rows
+        self._row_bytes = rows.record.row_bytes
+        self._progress = progress
         most = max(1, buffer_bytes // (self._row_bytes + _ROW_OVERHEAD_BYTES))
         whole_pages = PAGE_BYTES // math.gcd(self._row_bytes, PAGE_BYTES)  # so that no piece needs padding
-        self._piece_rows = most - most % whole_pages or max(most, PAGE_BYTES // max(self._row_bytes, 1))
+        self._piece_rows = most - most % whole_pages
+        if not self._piece_rows:
+            self._piece_rows = max(most, PAGE_BYTES // max(self._row_bytes, 1))
         self._piece_bytes = page_ceil(self._piece_rows * self._row_bytes)
 
     def capacity(self, disk_bytes: int) -> int:
@@ -64,17 +68,21 @@ class Packer:
 
     def pack(self, file: BlobFile, pieces: np.ndarray, copies: Iterable[tuple[np.ndarray, np.ndarray]]) -> Blob:
         """`copies` gives (ascending rows, their positions among the copies)."""
-        row_bytes, offsets = self._row_bytes, piece_offsets(pieces, self._row_bytes)
+        row_bytes = self._row_bytes
+        offsets = piece_offsets(pieces, row_bytes)
         firsts = np.r_[0, np.cumsum(pieces)].astype(np.int64)
-        bounds = cut_evenly(offsets, self._piece_bytes)
-        starts, region_firsts = offsets[bounds], firsts[bounds]
+        region_pieces = cut_evenly(offsets, self._piece_bytes)
+        region_offsets = offsets[region_pieces]
+        region_firsts = firsts[region_pieces]
         file.allocate(int(offsets[-1]))
         buffer_bytes = min(self._piece_bytes, int(offsets[-1]))
         incoming = aligned_bytes(buffer_bytes)
-        outgoing = [aligned_bytes(buffer_bytes + 2 * PAGE_BYTES * len(starts)) for _ in range(2)]
+        outgoing = [aligned_bytes(buffer_bytes + 2 * PAGE_BYTES * len(region_offsets)) for _ in range(2)]
 
-        arrivals = Buckets(file.paths[0].parent, np.min_scalar_type(firsts[-1]), len(starts) - 1)
-        ends, tails = starts[:-1].copy(), np.zeros((arrivals.count, PAGE_BYTES), np.uint8)
+        # Append each copy to its region. One outgoing buffer is filled while the other is written.
+        arrivals = Buckets(file.paths[0].parent, np.min_scalar_type(firsts[-1]), len(region_offsets) - 1)
+        ends = region_offsets[:-1].copy()
+        tails = np.zeros((arrivals.count, PAGE_BYTES), np.uint8)
         for rows, positions in copies:
             for at in range(0, len(rows), self._piece_rows):
                 part = slice(at, at + self._piece_rows)
@@ -87,12 +95,15 @@ class Packer:
                 outgoing.reverse()
         file.wait()
 
+        # Put each region in order.
         for region in tracked(range(arrivals.count), f"ordering the copies of {self._rows.label}", self._progress):
-            positions, start = arrivals.read(region).astype(np.int64), int(starts[region])
+            positions = arrivals.read(region).astype(np.int64)
+            start = int(region_offsets[region])
             file.read_back(incoming[: page_ceil(len(positions) * row_bytes)], start)
-            out, own = outgoing[0][: starts[region + 1] - start], slice(bounds[region], bounds[region + 1])
-            out.reshape(-1, PAGE_BYTES)[(offsets[1:][own] - start) // PAGE_BYTES - 1] = 0  # the padding
-            shifts = np.repeat(offsets[own] - start - firsts[own] * row_bytes, pieces[own])
+            out = outgoing[0][: region_offsets[region + 1] - start]
+            inside = slice(region_pieces[region], region_pieces[region + 1])
+            out.reshape(-1, PAGE_BYTES)[(offsets[1:][inside] - start) // PAGE_BYTES - 1] = 0  # the padding
+            shifts = np.repeat(offsets[inside] - start - firsts[inside] * row_bytes, pieces[inside])
             targets = positions * row_bytes + shifts[positions - region_firsts[region]]
             move_rows(incoming, np.arange(len(positions)) * row_bytes, out, targets, row_bytes)
             file.write_behind([(out, start)])
@@ -110,7 +121,8 @@ class Packer:
     ) -> list[tuple[np.ndarray, int]]:
         """The writes that append rows to their regions. Direct writes take whole pages, so each begins with the
         unfinished page that the last one left in `tails`."""
-        counts, carried = np.diff(cuts), ends % PAGE_BYTES
+        counts = np.diff(cuts)
+        carried = ends % PAGE_BYTES
         sizes = page_ceil(carried + counts * self._row_bytes)
         bases = np.cumsum(sizes) - sizes
         targets = np.arange(len(sources)) * self._row_bytes + np.repeat(
@@ -119,7 +131,8 @@ class Packer:
         move_rows(rows, sources, out, targets, self._row_bytes)
         writes = []
         for region in np.flatnonzero(counts):
-            pages, kept = out[bases[region] :][: sizes[region]], carried[region]
+            pages = out[bases[region] :][: sizes[region]]
+            kept = carried[region]
             pages[:kept] = tails[region, :kept]
             tails[region] = pages[-PAGE_BYTES:]
             writes.append((pages, int(ends[region] - kept)))

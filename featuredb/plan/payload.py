@@ -11,6 +11,7 @@ from .._arrays import DTYPES, dtype_named
 from ..storage.writing import BlobStream
 
 _ALIGNMENT = 64
+_LENGTH_BYTES = 4
 
 
 def write_payload(stream: BlobStream, arrays: dict[str, np.ndarray]) -> None:
@@ -18,7 +19,7 @@ def write_payload(stream: BlobStream, arrays: dict[str, np.ndarray]) -> None:
     if not arrays:
         return
     header = json.dumps([[key, array.dtype.name, array.shape] for key, array in arrays.items()]).encode()
-    for part in (np.frombuffer(len(header).to_bytes(4, "little") + header, np.uint8), *arrays.values()):
+    for part in (np.frombuffer(len(header).to_bytes(_LENGTH_BYTES, "little") + header, np.uint8), *arrays.values()):
         stream.write(part)
         stream.pad_to(_ALIGNMENT)
 
@@ -27,12 +28,14 @@ def parse_payload(data: np.ndarray) -> dict[str, np.ndarray]:
     """Views of `data`. Raises ValueError if it is malformed."""
     if not len(data):
         return {}
-    arrays, end = {}, 4 + int.from_bytes(data[:4].tobytes(), "little")
+    arrays = {}
+    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES].tobytes(), "little")
     try:
-        for key, name, shape in json.loads(data[4:end].tobytes()):
+        for key, name, shape in json.loads(data[_LENGTH_BYTES:end].tobytes()):
             if name not in DTYPES or min(shape, default=0) < 0:
                 raise ValueError(f"a bad array {name!r:.20} {shape!r:.40}")
-            dtype, start = dtype_named(name), end + -end % _ALIGNMENT
+            dtype = dtype_named(name)
+            start = end + -end % _ALIGNMENT
             end = start + math.prod(shape) * dtype.itemsize
             arrays[key] = data[start:end].view(dtype).reshape(shape)
     except (TypeError, OverflowError, RecursionError, MemoryError) as error:

@@ -16,6 +16,7 @@ from ..delivery.prefetch import Batches, Step, prefetched
 from ..errors import CorruptionError, OutOfRangeError
 from ..io.buffers import BufferPool
 from ..io.jobs import Job
+from ..io.native import PAGE_BYTES
 from ..io.ops import Fill, Read, Take
 from ..io.readers import Backend
 from ..io.stats import Counters
@@ -25,7 +26,10 @@ from .search import batches_per_read
 from .tiers import Tiers
 from .trace import Trace
 
-_INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
+_INT64 = np.dtype(np.int64)
+_UINT8 = np.dtype(np.uint8)
+_Turn = tuple[int, bool]
+"""A batch's index, and whether it is padding. A plain tuple, since there is one for each batch."""
 
 
 class _Share(NamedTuple):
@@ -52,7 +56,10 @@ class Steps:
         on_device: list,
         pools: dict[str, BufferPool],
     ) -> None:
-        self._trace, self._tables, self._window, self._on_device = trace, tables, window, on_device
+        self._trace = trace
+        self._tables = tables
+        self._window = window
+        self._on_device = on_device
         self.device = device
         self._sender = device if device and device.sends_all else None
         self._buffered = any(table.record.window_rows for table in tables)
@@ -67,13 +74,14 @@ class Steps:
         self._outputs = [Outputs(table.rows, pool(f"rows of {table.name}", keep), device) for table in tables]
         self._index_pools = [pool(f"index of {table.name}", 2 * keep) for table in tables]
         self._payload_pool = pool("payloads", keep * self.together)
-        self._windows = [
-            pool(f"window of {table.name}", 1).empty((table.record.window_rows * table.record.row_bytes,), _BYTE)
+        self._window_buffers = [
+            pool(f"window of {table.name}", 1).empty((table.record.window_rows * table.record.row_bytes,), _UINT8)
             for table in tables
         ]
 
     def of(self, order: np.ndarray, padding: np.ndarray) -> Iterator[Step]:
-        pairs, last_number = zip(order.tolist(), padding.tolist(), strict=True), 0
+        pairs = zip(order.tolist(), padding.tolist(), strict=True)
+        last_number = 0
         for _, members in itertools.groupby(pairs, lambda pair: pair[0] // self._window):
             batches = list(members)
             if not self._buffered:
@@ -83,16 +91,17 @@ class Steps:
             reads: list[Read] = []
             slots = [self._slots(table, batches, reads) for table in self._tables]
             fills = [
-                Fill(table.source, whole.array.view(_INT64), None, window)
-                for table, (whole, _), window in zip(self._tables, slots, self._windows, strict=True)
+                Fill(table.source, whole.array.view(_INT64), None, buffer)
+                for table, (whole, _), buffer in zip(self._tables, slots, self._window_buffers, strict=True)
             ]
-            yield (filling := Step(Job([*reads, *fills]), after=last_number))  # there is one buffer
+            filling = Step(Job([*reads, *fills]), after=last_number)  # there is one buffer
+            yield filling
             for at, batch in enumerate(batches):
-                own = [whole[8 * bounds[at] : 8 * bounds[at + 1]] for whole, bounds in slots]
-                yield self._read([batch], own, after=filling.number)
+                batch_slots = [whole[8 * bounds[at] : 8 * bounds[at + 1]] for whole, bounds in slots]
+                yield self._read([batch], batch_slots, after=filling.number)
             last_number = filling.number + len(batches)
 
-    def _slots(self, table: Tiers, batches: list[tuple[int, bool]], reads: list[Read]) -> tuple[HostBytes, list[int]]:
+    def _slots(self, table: Tiers, batches: list[_Turn], reads: list[Read]) -> tuple[HostBytes, list[int]]:
         """Adds the reads of these batches' slots to `reads`; returns where they will land, and the bounds."""
         bounds = [0, *itertools.accumulate(self._trace.size(table.table, at, at + 1) for at, _ in batches)]
         # A window's slots are part of the budget, which has no room for a pool of them.
@@ -102,28 +111,34 @@ class Steps:
         reads += [table.slot_read(at, numbers[bounds[i] : bounds[i + 1]]) for i, (at, _) in enumerate(batches)]
         return slots, bounds
 
-    def _host_bounds(self, table: Tiers, batches: list[tuple[int, bool]], bounds: list[int]) -> list[int]:
+    def _host_bounds(self, table: Tiers, batches: list[_Turn], bounds: list[int]) -> list[int]:
         """As `bounds`, counting only the rows that are not on the device."""
-        if (held := self._on_device[table.table]) is None:
+        held = self._on_device[table.table]
+        if held is None:
             return bounds
         counts = (int(np.count_nonzero(table.slots(at, at + 1) >= len(held))) for at, _ in batches)
         return [0, *itertools.accumulate(counts)]
 
-    def _read(self, batches: list[tuple[int, bool]], known_slots: list | None = None, after: int = 0) -> Step:
-        trace, parts, takes, payloads = self._trace, [], [], []
+    def _read(self, batches: list[_Turn], known_slots: list | None = None, after: int = 0) -> Step:
+        trace = self._trace
+        parts = []
+        takes = []
+        payloads = []
         reads: list[Read] = []
         for number, table in enumerate(self._tables):
             if known_slots is None:
                 slots, bounds = self._slots(table, batches, reads)
             else:
-                slots, bounds = known_slots[number], [0, len(known_slots[number].array) // 8]
+                slots = known_slots[number]
+                bounds = [0, len(known_slots[number].array) // 8]
             ids = host_bytes(8 * bounds[-1], self._index_pools[number], self._sender)
             words = ids.array.view(_INT64)
             reads += [trace.id_read(number, at, words[bounds[i] : bounds[i + 1]]) for i, (at, _) in enumerate(batches)]
             host_bounds = self._host_bounds(table, batches, bounds)
-            outputs, window = self._outputs[number], self._windows[number] if self._buffered else None
+            outputs = self._outputs[number]
+            buffer = self._window_buffers[number] if self._buffered else None
             filled = outputs.allocate(host_bounds[-1])
-            takes.append(Take(table.source, slots.array.view(_INT64), filled.array, window, outputs.decoder))
+            takes.append(Take(table.source, slots.array.view(_INT64), filled.array, buffer, outputs.decoder))
             parts.append(_Share(bounds, ids, slots, [at * outputs.row_bytes for at in host_bounds], filled))
         for at, _ in batches:
             start, end = trace.payload_offsets[at : at + 2].tolist()
@@ -134,7 +149,7 @@ class Steps:
         )
 
     def _batches(
-        self, batches: Sequence[tuple[int, bool]], parts: Sequence[_Share], payloads: Sequence[HostBytes]
+        self, batches: Sequence[_Turn], parts: Sequence[_Share], payloads: Sequence[HostBytes]
     ) -> Iterator[Batch]:
         for i, (index, is_padding) in enumerate(batches):
             ids: Any = {}
@@ -142,18 +157,20 @@ class Steps:
             sent_ids: dict[str, Any] = {}
             for table, part, outputs, held in zip(self._tables, parts, self._outputs, self._on_device, strict=True):
                 first, end = part.bounds[i : i + 2]
-                own_ids, slots = part.ids[8 * first : 8 * end], part.slots[8 * first : 8 * end]
+                batch_ids = part.ids[8 * first : 8 * end]
+                slots = part.slots[8 * first : 8 * end]
                 filled = part.filled[slice(*part.filled_bounds[i : i + 2])]
-                ids[table.name] = own_ids.array.view(_INT64)
+                ids[table.name] = batch_ids.array.view(_INT64)
                 features[table.name] = outputs.features(filled, end - first, slots, held)
                 if self._sender:
-                    sent_ids |= self._sender.moved_views(own_ids, {table.name: ids[table.name]})
+                    sent_ids |= self._sender.moved_views(batch_ids, {table.name: ids[table.name]})
             if not self._trace.record.keyed:
-                (ids,), (features,) = ids.values(), features.values()
+                (ids,) = ids.values()
+                (features,) = features.values()
             try:
                 payload = parse_payload(payloads[i].array)
             except ValueError as error:
-                page = int(self._trace.payload_offsets[index]) >> 12
+                page = int(self._trace.payload_offsets[index]) // PAGE_BYTES
                 raise self._trace.payloads.damage(page, f"holds a malformed payload: {error}") from error
             if self._sender:
                 sent_payload = self._sender.moved_views(payloads[i], payload)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,11 @@ from .costs import Readership, choose_hot
 from .layouts import Chained, Layout, MinHash, Packed, minhash_values, stand_in_values
 
 LAYOUTS = ("auto", "minhash")
+UNLIMITED_BYTES = 1 << 62
 DIRECT_WINDOW = 2
 """A window this small needs no buffer: it is read straight into its batches, which prefetch holds anyway."""
 _INDEX_BYTES = 24  # for each id of a window: its slot, and two words to sort it
+_BUFFER_GROWTH = 1.01  # beyond what a window's buffer needs, so that the search for its size ends soon
 _ASSEMBLY_BYTES_PER_SECOND = 20e9  # the device idles while batches are copied out of a window
 _SAMPLING_MARGIN = 0.01  # about four standard errors of the estimated number of copies
 _PRICES = [*2.0 ** np.arange(-24, 12, 1 / 16), 1e12]  # in requests for each 4 KiB of copies
@@ -53,12 +55,16 @@ class Candidate:
         return next((layout.name for layout in self.layouts if layout), "table")
 
 
-class _Window:
-    """The candidates for one window size."""
+class _Candidates:
+    """Makes them, for one window size."""
 
     def __init__(self, tables: list[Accesses], window: int, memory_bytes: int, device: Device, gap_bytes: int) -> None:
-        self.window, self._device, self._gap_bytes = window, device, gap_bytes
-        self.window_rows, reserved_bytes, index_bytes = [0] * len(tables), 0, 0
+        self.window = window
+        self._device = device
+        self._gap_bytes = gap_bytes
+        self.window_rows = [0] * len(tables)
+        reserved_bytes = 0
+        index_bytes = 0
         while True:  # the buffer comes out of the hot set, and a smaller hot set needs a larger buffer
             hot_sets = choose_hot(tables, memory_bytes - reserved_bytes)
             self.demands = [Readership(table, hot, window) for table, hot in zip(tables, hot_sets, strict=True)]
@@ -69,7 +75,7 @@ class _Window:
             self.fits = buffer_bytes + index_bytes <= reserved_bytes
             if self.fits or reserved_bytes == memory_bytes:
                 break
-            reserved_bytes = min(memory_bytes, math.ceil(1.01 * (buffer_bytes + index_bytes)))
+            reserved_bytes = min(memory_bytes, math.ceil(_BUFFER_GROWTH * (buffer_bytes + index_bytes)))
         if not self.fits:
             room_bytes = max(0, memory_bytes - index_bytes)
             self.window_rows = [rows * room_bytes // max(buffer_bytes, 1) for rows in self.window_rows]
@@ -79,7 +85,8 @@ class _Window:
 
     def _cost(self, make: Callable[[Readership], Layout | None], limit_bytes: float, share: float = 1) -> Candidate:
         layouts = [make(demand) for demand in self.demands]
-        seconds, copy_bytes = self._assembly_seconds, []
+        seconds = self._assembly_seconds
+        copy_bytes = []
         for demand, layout in zip(self.demands, layouts, strict=True):
             spent, rows = demand.seconds(layout, self._device, self._gap_bytes, share)
             seconds += spent
@@ -153,8 +160,17 @@ def _rungs(tables: list[Accesses], packed_bytes: float, disk_bytes: float) -> It
     while step >= 2 * PAGE_BYTES and 2 * _RUNGS_PER_TABLE * step > packed_bytes:
         step /= 2
     for rung in range(int((min(disk_bytes, 2 * packed_bytes) + PAGE_BYTES) / step), 0, -1):
-        if (nbytes := int(rung * step) // PAGE_BYTES * PAGE_BYTES) <= disk_bytes:
+        nbytes = int(rung * step) // PAGE_BYTES * PAGE_BYTES
+        if nbytes <= disk_bytes:
             yield nbytes
+
+
+class _Contender(NamedTuple):
+    """A layout for one window size, which lower rungs of budget may suit better."""
+
+    seconds: float
+    make: Callable[[int], Candidate]
+    rungs: Iterator[int]
 
 
 def candidates(
@@ -166,31 +182,37 @@ def candidates(
     only adds candidates, and never gives a costlier plan.
     """
     if layout == "minhash":
-        return [_Window(tables, window or 1, memory_bytes, device, 0).minhash(disk_bytes, stand_in_values)]
+        return [_Candidates(tables, window or 1, memory_bytes, device, 0).minhash(disk_bytes, stand_in_values)]
     disk_bytes -= disk_bytes % PAGE_BYTES
     found: list[Candidate] = []
-    contenders: list[tuple[float, Callable[[int], Candidate], Iterator[int]]] = []
+    contenders: list[_Contender] = []
 
     def least_seconds() -> float:
         return min(choice.seconds for choice in found)
 
     for size in [window] if window else _windows(tables[0].trace.record.batches if tables else 0):
-        options = _Window(tables, size, memory_bytes, device, int(device.request_bytes))
-        if not window and not options.fits:
+        maker = _Candidates(tables, size, memory_bytes, device, int(device.request_bytes))
+        if not window and not maker.fits:
             break
-        found.append(options.table())
-        packed = options.packed(disk_bytes)
+        found.append(maker.table())
+        packed = maker.packed(disk_bytes)
         ladder = functools.partial(_rungs, tables, sum(packed.copy_bytes), disk_bytes)
-        if sum(packed.copy_bytes) <= options.usable_bytes(disk_bytes, counted=size == 1):
+        if sum(packed.copy_bytes) <= maker.usable_bytes(disk_bytes, counted=size == 1):
             found.append(packed)
-        elif packed.seconds < least_seconds() and (top := next(rungs := ladder(), None)):  # nothing beats packing
-            found.append(options.chained(top))
-            contenders.append((found[-1].seconds, options.chained, rungs))
-            screened = options.minhash(top, stand_in_values)
-            contenders.append((screened.seconds, options.minhash, ladder()))
-            found += [screened] if screened.seconds > _CONTENDER * least_seconds() else []
-    for seconds, make, rungs in sorted(contenders, key=lambda contender: contender[0]):
-        while seconds <= _CONTENDER * least_seconds() and (rung := next(rungs, None)):
+            continue
+        rungs = ladder()
+        top = next(rungs, None) if packed.seconds < least_seconds() else None  # nothing beats packing
+        if top:
+            found.append(maker.chained(top))
+            contenders.append(_Contender(found[-1].seconds, maker.chained, rungs))
+            screened = maker.minhash(top, stand_in_values)
+            contenders.append(_Contender(screened.seconds, maker.minhash, ladder()))
+            if screened.seconds > _CONTENDER * least_seconds():
+                found.append(screened)
+    for seconds, make, rungs in sorted(contenders, key=lambda contender: contender.seconds):
+        for rung in rungs:
+            if not rung or seconds > _CONTENDER * least_seconds():
+                break
             found.append(make(rung))
             seconds = found[-1].seconds
     best: dict[str, Candidate] = {}
@@ -201,4 +223,4 @@ def candidates(
 
 def unplanned_seconds(tables: list[Accesses], memory_bytes: int, device: Device) -> float:
     """An epoch of plain gathers, with the same rows cached."""
-    return _Window(tables, 1, memory_bytes, device, int(device.request_bytes)).table().seconds
+    return _Candidates(tables, 1, memory_bytes, device, int(device.request_bytes)).table().seconds

@@ -18,6 +18,9 @@ from .accesses import RowRange, Uses
 from .costs import Readership
 from .layouts import NO_COPIES, Copies, Layout, Packed
 
+_HOT_ROW = np.dtype([("slot", np.int64), ("id", np.int64)])
+_MAX_INT32 = 2**31 - 1
+
 
 class _Assigned(NamedTuple):
     rows: RowRange
@@ -31,7 +34,8 @@ class _Assigned(NamedTuple):
 
 def marked_ranges(demand: Readership, doing: str) -> Iterator[tuple[RowRange, np.ndarray]]:
     """Each range, with its hot rows marked."""
-    threshold, ties = demand.hot.threshold, demand.hot.ties
+    threshold = demand.hot.threshold
+    ties = demand.hot.ties
     for rows in demand.table.ranges(doing):
         yield rows, rows.hot(threshold, ties)
         ties = max(0, ties - int(np.count_nonzero(rows.batch_counts == threshold)))
@@ -41,13 +45,17 @@ class Slots:
     """Makes at most `capacity` copies. The constructor orders them; then run `copies` to its end, then the rest."""
 
     def __init__(self, demand: Readership, layout: Layout | None, capacity: int) -> None:
-        self._demand, self._table, self._layout, self._capacity = demand, demand.table, layout, capacity
+        self._demand = demand
+        self._table = demand.table
+        self._layout = layout
+        self._capacity = capacity
         self.copy_count = self.packed_count = 0
         self.chunk_rows = np.zeros(demand.reader_count, np.int64) if isinstance(layout, Packed) else None
         picks = layout.assign(demand.uses).keys if layout else np.empty(0, np.int64)
         count = int(len(picks) * demand.scale) // self._table.step + 1
         chosen = stable_order(picks)[np.arange(1, count) * len(picks) // count]
-        self._bound_keys, self._bound_places = picks[chosen], chosen * demand.scale
+        self._bound_keys = picks[chosen]
+        self._bound_places = chosen * demand.scale
         keys = self._collect()
         self.first_table_slot = demand.hot_rows + self.copy_count
         self.slot_count = self.first_table_slot + self._table.record.rows
@@ -56,7 +64,7 @@ class Slots:
         # For each count of batches, the slot of the next hot row that is in so many.
         self._next_hot = np.cumsum(self._table.histogram[::-1])[::-1] - self._table.histogram
         self._hot_bounds = np.arange(self._table.step, demand.hot_rows, self._table.step)
-        self._hot = Buckets(self._table.folder, [("slot", np.int64), ("id", np.int64)], len(self._hot_bounds) + 1)
+        self._hot = Buckets(self._table.folder, _HOT_ROW, len(self._hot_bounds) + 1)
 
     def _assigned(self, doing: str) -> Iterator[_Assigned]:
         """Both passes work the layout out afresh, which costs less than spooling it."""
@@ -69,7 +77,7 @@ class Slots:
 
         threads = max(1, self._table.threads // 2)  # the others sort the ranges
         for rows, hot, uses, copies in in_parallel(laid_out, marked_ranges(self._demand, doing), threads):
-            served = np.searchsorted(copies.copy_of, min(room, 2**31 - 1))
+            served = np.searchsorted(copies.copy_of, min(room, _MAX_INT32))
             copies = Copies(copies.copy_of[:served], copies.keys[:room]) if room else NO_COPIES
             # Any number of copies may share a key. The earlier ranges' go below its bound, and the later ones' above.
             bounds = self._bound_keys + (self._capacity - room < self._bound_places)
@@ -89,7 +97,8 @@ class Slots:
 
     def _rank(self, keys: Buckets) -> Buckets:
         """Each copy's position on disk, dealt back to the range that it came from."""
-        ranks, done = Buckets(self._table.folder, np.min_scalar_type(self.copy_count), self._table.range_count), 0
+        ranks = Buckets(self._table.folder, np.min_scalar_type(self.copy_count), self._table.range_count)
+        done = 0
         orders = in_parallel(lambda bucket: stable_order(keys.read(bucket)), range(keys.count), self._table.threads)
         for bucket, order in enumerate(orders):
             rank = np.empty_like(order)
@@ -100,12 +109,13 @@ class Slots:
 
     def _number_hot(self, ids: np.ndarray, batch_counts: np.ndarray) -> np.ndarray:
         """The slots of the next hot rows."""
-        order, sizes = stable_order(batch_counts), np.bincount(batch_counts, minlength=len(self._next_hot))
+        order = stable_order(batch_counts)
+        sizes = np.bincount(batch_counts, minlength=len(self._next_hot))
         slots = np.empty_like(order)
         slots[order] = np.arange(len(order)) + np.repeat(self._next_hot - np.cumsum(sizes) + sizes, sizes)
         self._next_hot += sizes
         order, cuts = partition_by(slots, self._hot_bounds)
-        self._hot.add(np.rec.fromarrays([slots[order], ids[order]], [("slot", "i8"), ("id", "i8")]), cuts)
+        self._hot.add(np.rec.fromarrays([slots[order], ids[order]], _HOT_ROW), cuts)
         return slots
 
     def hot_ids(self) -> Iterator[np.ndarray]:
@@ -125,13 +135,15 @@ class Slots:
         for number, (rows, hot, uses, copies, bounds) in enumerate(self._assigned("packing")):
             positions = np.empty(len(copies.keys), np.int64)
             positions[partition_by(copies.keys, bounds)[0]] = self._ranks.read(number)
-            use_rows, served = np.repeat(uses.rows, np.diff(uses.starts)), len(copies.copy_of)
+            use_rows = np.repeat(uses.rows, np.diff(uses.starts))
+            served = len(copies.copy_of)
             copy_rows = np.empty_like(positions)
             copy_rows[copies.copy_of] = use_rows[:served]
 
             use_slots = np.append(use_rows + self.first_table_slot, 0)  # hot accesses index the last, and are set below
             use_slots[:served] = positions[copies.copy_of] + self._demand.hot_rows
-            slots, hot_slots = use_slots[uses.use_of], self._number_hot(rows.rows[hot], rows.batch_counts[hot])
+            slots = use_slots[uses.use_of]
+            hot_slots = self._number_hot(rows.rows[hot], rows.batch_counts[hot])
             slots[uses.use_of < 0] = np.repeat(hot_slots, np.diff(rows.starts)[hot])
             order, cuts = partition(chunk_of[rows.batches()], len(table.chunks))
             self._answers.add(slots[order], cuts)

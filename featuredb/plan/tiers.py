@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..io.jobs import Job
+from ..io.native import PAGE_BYTES
 from ..io.ops import Read
 from ..io.source import Pieces
 from ..storage.blobs import open_blob
@@ -20,20 +21,23 @@ class Tiers:
     def __init__(
         self, folder: Path, trace: Trace, table: int, record: LayoutTable, rows: TableRecord, io: str, gap_bytes: int
     ) -> None:
-        self.trace, self.table, self.record = trace, table, record
+        self.trace = trace
+        self.table = table
+        self.record = record
         self._traced = trace.record.tables[table]
         self.name = self._traced.name
-        self.index, copies = open_blob(folder, record.index), open_blob(folder, record.copies)
+        self.index = open_blob(folder, record.index)
+        copies = open_blob(folder, record.copies)
         self.rows = Rows(folder, self.name, rows, io, beside=[self.index, copies])
 
         pieces = np.empty(record.piece_count, np.int64)
         Job([Read(self.index, record.index.nbytes - pieces.nbytes, pieces)]).run(self.rows.backend)
         sound = record.row_bytes == rows.row_bytes and pieces.min(initial=1) > 0
         if not sound or sum(pieces.tolist()) != record.copy_rows:
-            raise self.index.damage(record.index.nbytes >> 12, "lists pieces that do not fit the plan")
+            raise self.index.damage(record.index.nbytes // PAGE_BYTES, "lists pieces that do not fit the plan")
         offsets = piece_offsets(pieces, record.row_bytes)
         if offsets[-1] != record.copies.nbytes:
-            raise self.index.damage(record.index.nbytes >> 12, "lists pieces that do not fit the copies")
+            raise self.index.damage(record.index.nbytes // PAGE_BYTES, "lists pieces that do not fit the copies")
         self.source = self.rows.source_after(record.hot_rows, [Pieces(copies, pieces, offsets[:-1])])
         self.source.set_gap(gap_bytes)
 
@@ -49,7 +53,8 @@ class Tiers:
 
     def hot_ids(self, first: int, last: int) -> np.ndarray:
         """Those ranked `first` to `last`, hottest first."""
-        ids, width = np.empty(last - first, np.int64), self._traced.width
+        ids = np.empty(last - first, np.int64)
+        width = self._traced.width
         offset = self._traced.count * self.record.slot_width + first * width
         Job([Read(self.index, offset, ids, width)]).run(self.rows.backend)
         return ids

@@ -27,8 +27,10 @@ MAX_BATCHES = (1 << BATCH_BITS) - 1
 
 class _IdWriter:
     def __init__(self, store: Store, staging: Staging, name: str, earlier_batches: int) -> None:
-        self._name, self._rows = name, store.catalog.read().find("table", name).rows
-        self._stream, self._width = staging.stream(), width_of(self._rows)
+        self._name = name
+        self._rows = store.catalog.read().find("table", name).rows
+        self._stream = staging.stream()
+        self._width = width_of(self._rows)
         self.offsets = array.array("q", [0] * (earlier_batches + 1))
 
     def add(self, ids: Any, what: str) -> None:
@@ -42,11 +44,13 @@ class _IdWriter:
 
 def write_trace(store: Store, staging: Staging, batches: Iterable[Any], table: str | None) -> TraceRecord:
     writers = {} if table is None else {table: _IdWriter(store, staging, table, 0)}
-    payloads, payload_offsets = staging.stream(), array.array("q", [0])
+    payloads = staging.stream()
+    payload_offsets = array.array("q", [0])
     for number, batch in enumerate(batches):
         if number == MAX_BATCHES:
             raise InvalidInputError(f"a plan holds at most {MAX_BATCHES:,} batches")
-        wanted, payload = parse_request(batch, table, what := f"batch {number}")
+        what = f"batch {number}"
+        wanted, payload = parse_request(batch, table, what)
         writers |= {name: _IdWriter(store, staging, name, number) for name in wanted if name not in writers}
         for name, writer in writers.items():
             writer.add(wanted.get(name, []), what)
@@ -64,7 +68,8 @@ class Trace:
     def __init__(self, folder: Path, record: TraceRecord, io: str, beside: Sequence[CheckedFile] = ()) -> None:
         self.record = record
         self.id_files = [open_blob(folder, table.ids) for table in record.tables]
-        self.payloads, offsets = open_blob(folder, record.payloads), open_blob(folder, record.offsets)
+        self.payloads = open_blob(folder, record.payloads)
+        offsets = open_blob(folder, record.offsets)
         self.backend = choose_backend(io, [*beside, *self.id_files, self.payloads, offsets], may_map=False)
         matrix = np.empty((record.batches + 1, len(record.tables) + 1), np.int64)
         Job([Read(offsets, 0, matrix)]).run(self.backend)

@@ -20,7 +20,8 @@ from featuredb.io import fs
 
 @pytest.fixture
 def job(db, rng):
-    array, batches = random_rows(rng, 4000), skewed_batches(rng, 4000, 23, 400)
+    array = random_rows(rng, 4000)
+    batches = skewed_batches(rng, 4000, 23, 400)
     with db.write() as tx:
         tx.put("x", array)
     return array, batches
@@ -141,7 +142,8 @@ while True: list(plan.epoch())"""
 
 
 def test_appends_keep_a_plan_and_updates_make_it_stale(db, job):
-    (array, batches), plan = job, planned(db, job, disk="0.5x")
+    array, batches = job
+    plan = planned(db, job, disk="0.5x")
     with db.write() as tx:
         tx.append("x", array[:5])
     db.compact()
@@ -167,7 +169,8 @@ def test_appends_keep_a_plan_and_updates_make_it_stale(db, job):
 
 
 def test_replacing_or_dropping_a_plan_frees_it(db, job):
-    before, plan = files_of(db.path / "data"), planned(db, job)
+    before = files_of(db.path / "data")
+    plan = planned(db, job)
     with pytest.raises(fdb.InvalidInputError, match="replace=True"):
         planned(db, job)
     assert_replays(db.create_plan("p", [[1]], "x", replace=True, **SSD), job[0], [[1]])
@@ -237,7 +240,8 @@ def test_a_plan_larger_than_the_free_disk(db, job, monkeypatch):
 def test_the_device_tier(db, rng, device, dtype, row_shape, window):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
-    array, batches = random_rows(rng, 3000, row_shape, dtype), [*skewed_batches(rng, 3000, 11, 300), np.arange(0)]
+    array = random_rows(rng, 3000, row_shape, dtype)
+    batches = [*skewed_batches(rng, 3000, 11, 300), np.arange(0)]
     with db.write() as tx:
         tx.put("x", array)
     plan = db.create_plan("p", batches, "x", memory="60%", disk="0.5x", window=window, **SSD)
@@ -245,7 +249,8 @@ def test_the_device_tier(db, rng, device, dtype, row_shape, window):
         replayed = list(plan.epoch(0, device=device, device_memory=device_memory, shuffle=True))
         assert len(replayed) == 12
         for batch in replayed:
-            rows, expected = batch.features, array[batches[batch.index]]
+            rows = batch.features
+            expected = array[batches[batch.index]]
             assert (rows.device.type, rows.shape, str(rows.dtype)) == (device, expected.shape, f"torch.{array.dtype}")
             assert not expected.size or rows.cpu().view(torch.uint8).numpy().tobytes() == expected.tobytes()
 
@@ -258,9 +263,11 @@ def replay_as_rank(plan, rank, loaded, results):
 
 
 def test_ranks_on_one_host_share_one_hot_cache(db, job):
-    context, plan = multiprocessing.get_context("fork"), planned(db, job, memory="30%")
+    context = multiprocessing.get_context("fork")
+    plan = planned(db, job, memory="30%")
     gc.collect()
-    loaded, results = context.Barrier(3), context.Queue()
+    loaded = context.Barrier(3)
+    results = context.Queue()
     ranks = [context.Process(target=replay_as_rank, args=(plan, rank, loaded, results)) for rank in range(3)]
     for process in ranks:
         process.start()

@@ -15,7 +15,8 @@ ROWS = 20_000
 
 @pytest.fixture
 def job(db, rng):
-    array, batches = random_rows(rng, ROWS, (128,)), [np.unique(ids) for ids in skewed_batches(rng, ROWS, 64, 1800)]
+    array = random_rows(rng, ROWS, (128,))
+    batches = [np.unique(ids) for ids in skewed_batches(rng, ROWS, 64, 1800)]
     with db.write() as tx:
         tx.put("x", array)
     return array, batches
@@ -35,7 +36,8 @@ def test_minhashes_and_their_order_equal_datasketch(rng):
 
 
 def test_the_hottest_rows_are_cached(db, job):
-    plan, counts = planned(db, job, window=1), np.bincount(np.concatenate(job[1]))
+    plan = planned(db, job, window=1)
+    counts = np.bincount(np.concatenate(job[1]))
     assert_replays(plan, *job)
     assert plan.stats.cache_hits == np.sort(counts)[-ROWS // 10 :].sum()
 
@@ -61,7 +63,8 @@ def test_minhash_takes_the_smallest_segment_that_fits(db, job, disk):
 def test_the_forecast_is_what_an_epoch_reads(db, job, options):
     plan = planned(db, job, **options)
     assert_replays(plan, *job)
-    told, stats = plan.explain(), plan.stats
+    told = plan.explain()
+    stats = plan.stats
     index_reads = 2 * 64
     assert stats.requests == told["predicted_requests"] + index_reads
     assert 0 < stats.bytes_read - told["predicted_bytes"] <= told["index_bytes"] + 2 * 4096 * index_reads
@@ -80,7 +83,8 @@ def test_auto_beats_minhash_on_a_budget(db, job):
     """By what an epoch really asks of the disk, and not by the planner's own estimate."""
     seconds = {}
     for layout in ("auto", "minhash"):
-        assert_replays(plan := planned(db, job, disk="2.5x", layout=layout), *job)
+        plan = planned(db, job, disk="2.5x", layout=layout)
+        assert_replays(plan, *job)
         seconds[plan.explain()["layout"]] = plan.stats.bytes_read / SSD["bandwidth"] + plan.stats.requests / SSD["iops"]
     assert seconds["chained"] < seconds["minhash"] / 2
 
@@ -96,7 +100,8 @@ def test_a_small_sample_and_small_ranges_still_fit_the_budget(db, job, monkeypat
 
 
 def test_the_analysis_agrees_with_numpy(db, job):
-    found, counts = planned(db, job, disk="2x").analyze(), np.bincount(np.concatenate(job[1]), minlength=ROWS)
+    found = planned(db, job, disk="2x").analyze()
+    counts = np.bincount(np.concatenate(job[1]), minlength=ROWS)
     assert json.loads(json.dumps(found)) == found
     assert {point["batches"]: point["rows"] for point in found["skew"]} == dict(
         zip(*np.unique(counts, return_counts=True), strict=True)

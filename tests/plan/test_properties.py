@@ -46,7 +46,8 @@ def test_features_equal_indexing(io, seed, dtype, row_shape, rows, count, option
             tx.put("x", array[: rows // 2])
             tx.append("x", array[rows // 2 :])
             if seed % 2:
-                ids, newer = rng.permutation(rows)[:20], random_rows(rng, min(rows, 20), row_shape, dtype)
+                ids = rng.permutation(rows)[:20]
+                newer = random_rows(rng, min(rows, 20), row_shape, dtype)
                 tx.update("x", ids, newer)
                 array[ids] = newer
         create_within_budgets(db, batches, "x", options, array.nbytes)
