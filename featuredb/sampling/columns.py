@@ -29,19 +29,23 @@ def mask_source(folder: Path, state: State, mask: str | np.ndarray) -> Source:
 
 class Column:
     def __init__(self, folder: Path, key: IndexedTable, record: TableRecord, io: str) -> None:
-        self.key, self.dtype, self.count, self.unit = key, record.numpy_dtype, record.rows, record.meaning.unit
+        self.key = key
+        self.dtype = record.numpy_dtype
+        self.count = record.rows
+        self.unit = record.meaning.unit
         self._rows = Rows(folder, key.name, record, io, may_map=True)
         self._rows.copy_in_place()
 
-    def _gather(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, str]:
-        self._rows.gather(ids, out := np.empty(len(ids), self.dtype))
-        return out, ids, self._rows.label
+    def _gather(self, ids: np.ndarray) -> np.ndarray:
+        out = np.empty(len(ids), self.dtype)
+        self._rows.gather(ids, out)
+        return out
 
     def times(self, ids: np.ndarray) -> np.ndarray:
-        return values.as_times(*self._gather(ids))
+        return values.as_times(self._gather(ids), ids, self._rows.label)
 
     def times_by(self, clock: Clock, ids: np.ndarray) -> np.ndarray:
         return rescaled(self.times(ids), clock.scale_of(self.unit))
 
     def weights(self, ids: np.ndarray) -> np.ndarray:
-        return values.as_weights(*self._gather(ids))
+        return values.as_weights(self._gather(ids), ids, self._rows.label)

@@ -17,6 +17,7 @@ from ..storage.scratch import Buckets, Scratch
 from .relation import Relation
 
 _ROW = np.dtype([("src", np.int64), ("dst", np.int64), ("e_id", np.int64)])
+_E_ID = 2  # its column, where rows are a matrix of int64
 _BUCKET_IDS = 1 << 18
 _MAX_BUCKETS = 1024
 
@@ -28,17 +29,18 @@ def _by_id(relation: Relation, folder: Path) -> Iterator[np.ndarray]:
     for edges in relation.every_edge():
         order = stable_order(edges.e_id)
         rows = np.stack(edges, 1).take(order, 0)
-        buckets.add(rows.view(_ROW).reshape(-1), rows[:, 2].searchsorted(np.arange(buckets.count + 1) * step))
+        buckets.add(rows.view(_ROW).reshape(-1), rows[:, _E_ID].searchsorted(np.arange(buckets.count + 1) * step))
     for bucket in range(buckets.count):
         rows = buckets.read(bucket).view(np.int64).reshape(-1, 3)
-        yield rows.take(stable_order(rows[:, 2]), 0)
+        yield rows.take(stable_order(rows[:, _E_ID]), 0)
 
 
 class EdgesById:
     """Those that are not hidden: in memory if all would fit `memory_bytes`, or else in scratch in `folder`."""
 
     def __init__(self, relation: Relation, folder: Path, memory_bytes: int, io: str) -> None:
-        self.count, most = 0, relation.adjacency.record.num_edges
+        self.count = 0
+        most = relation.adjacency.record.num_edges
         self._rows = np.empty((most if most * _ROW.itemsize <= memory_bytes else 0, 3), np.int64)
         self.nbytes = self._rows.nbytes
         self._source: Source | None = None
@@ -47,7 +49,8 @@ class EdgesById:
                 self._rows[self.count :][: len(rows)] = rows
                 self.count += len(rows)
             return
-        file, tail = Scratch(folder), np.empty(0, np.uint8)
+        file = Scratch(folder)
+        tail = np.empty(0, np.uint8)
         for rows in _by_id(relation, folder):
             self.count += len(rows)
             data = np.concatenate([tail, as_bytes(rows)])

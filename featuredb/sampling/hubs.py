@@ -30,19 +30,22 @@ def _latest(pieces: Iterable[np.ndarray], count: int) -> np.ndarray:
 
 def _without_replacement(pieces: Iterable[np.ndarray], count: int, rng: np.random.Generator) -> np.ndarray:
     """The edges with the highest log weight plus Gumbel noise are successive weighted draws."""
-    kept, scores = np.empty(0, EDGE), np.empty(0)
+    kept = np.empty(0, EDGE)
+    scores = np.empty(0)
     for edges in pieces:
         kept = np.concatenate([kept, edges])
         scores = np.concatenate([scores, np.log(edges["weight"]) + rng.gumbel(size=len(edges))])
         if len(kept) > count:
             best = np.sort(np.argpartition(scores, -count)[-count:])
-            kept, scores = kept[best], scores[best]
+            kept = kept[best]
+            scores = scores[best]
     return kept
 
 
 def _with_replacement(pieces: Iterable[np.ndarray], count: int, rng: np.random.Generator) -> np.ndarray:
     """Each draw moves to a piece with that piece's share of the weight so far."""
-    kept, log_total = np.zeros(count, EDGE), -np.inf
+    kept = np.zeros(count, EDGE)
+    log_total = -np.inf
     for edges in filter(len, pieces):
         largest = edges["weight"].max()
         shares = edges["weight"] / largest  # so that no sum overflows

@@ -20,7 +20,9 @@ from .timing import Timing
 _CANDIDATES = 1 << 17
 """About how many edges of whole neighbourhoods are held at once. A node that has more is read in pieces."""
 CANDIDATE_BYTES = 96 * _CANDIDATES
-_NODE_BYTES, _LIMIT_BYTES, _BAN_BYTES = 48, 32, 32  # at the peak, with what sorts and joins them
+_NODE_BYTES = 48  # for each node that draws: at the peak, with what sorts and joins them
+_LIMIT_BYTES = 32  # more, if it has a time limit
+_BAN_BYTES = 32  # and more, if its sample has bans
 NO_IDS = np.empty(0, np.int64)
 
 
@@ -40,14 +42,16 @@ class Allowance:
 
     def __init__(self, nbytes: float, count: int, pool_bytes: int) -> None:
         self.pool_bytes = pool_bytes
-        self._nbytes, self.used = nbytes, np.zeros(count, np.int64)
+        self._nbytes = nbytes
+        self.used = np.zeros(count, np.int64)
 
     def take(self, nbytes: Any) -> int:
         """Charges each sample, and returns how many are left. What those that leave were charged before stays taken."""
         used = self.used + np.asarray(nbytes)[: len(self.used)]
         totals = np.cumsum(used) + (self.used.sum() - np.cumsum(self.used))
         count = max(1, int(np.searchsorted(totals, self._nbytes, "right")))
-        self._nbytes, self.used = self._nbytes - int(self.used[count:].sum()), used[:count]
+        self._nbytes -= int(self.used[count:].sum())
+        self.used = used[:count]
         return count
 
 
@@ -58,11 +62,20 @@ class DrawnEdges(NamedTuple):
     e_id: np.ndarray
 
 
+class _NodeRun(NamedTuple):
+    """Some adjacent nodes, and their allowed edges: a hub's in pieces, and others' in one."""
+
+    part: slice
+    is_hub: bool
+    pieces: Iterator[DrawnEdges]
+
+
 class Drawn:
     """What each sample drew, still narrow."""
 
     def __init__(self, hop: Hop, ends: Sequence[int]) -> None:
-        self._hop, self._bounds = hop, [0, *ends]
+        self._hop = hop
+        self._bounds = [0, *ends]
 
     def counts(self, sample: int) -> np.ndarray:
         return self._hop.counts[self._bounds[sample] : self._bounds[sample + 1]]
@@ -73,7 +86,8 @@ class Drawn:
     def edges(self, with_dst: bool = True) -> DrawnEdges:
         """Those of the first sample."""
         count = int(self.counts(0).sum())
-        self.write(0, 0, out := DrawnEdges(*(np.empty(size, np.int64) for size in (count, count * with_dst, count))))
+        out = DrawnEdges(*(np.empty(size, np.int64) for size in (count, count * with_dst, count)))
+        self.write(0, 0, out)
         return out
 
 
@@ -84,7 +98,9 @@ def _all(parts: Sequence[np.ndarray]) -> np.ndarray:
 def _bans(frontiers: Sequence[Frontier]) -> dict[str, np.ndarray]:
     if all(frontier.banned is None for frontier in frontiers):
         return {}
-    bans, banned, first = [], [], 0
+    bans = []
+    banned = []
+    first = 0
     for nodes, _, pairs in frontiers:
         src, dst = (NO_IDS, NO_IDS) if pairs is None else pairs
         bans.append(first + np.stack([np.searchsorted(dst, nodes), np.searchsorted(dst, nodes, "right")], 1))
@@ -101,12 +117,17 @@ class Relation:
         timing: Timing | None = None,
         hidden: Hidden = NONE_HIDDEN,
     ) -> None:
-        self.adjacency, self.timing, self._weight, self._hidden = adjacency, timing, weight, hidden
-        keys = timing.keys if timing else (), weight.key if weight else None
-        self.lacks_index = any(keys) and not indexes.serves(adjacency.record, *keys)
-        is_indexed = any(keys) and not self.lacks_index
+        self.adjacency = adjacency
+        self.timing = timing
+        self._weight = weight
+        self._hidden = hidden
+        time_keys = timing.keys if timing else ()
+        weight_key = weight.key if weight else None
+        needs_index = bool(time_keys or weight_key)
+        self.lacks_index = needs_index and not indexes.serves(adjacency.record, time_keys, weight_key)
+        is_indexed = needs_index and not self.lacks_index
         self._graph = adjacency.indexed(bool(timing), bool(weight)) if is_indexed else adjacency.plain
-        self._spares_earlier = any(not key.of_nodes for key in keys[0])
+        self._spares_earlier = any(not key.of_nodes for key in time_keys)
         """Where edges have times of their own, a ban spares those that are earlier than the seed."""
 
     def _rules(self, fanout: int, replace: bool) -> Rules:
@@ -133,9 +154,13 @@ class Relation:
         """A hop that has the degrees, for as many of the samples as the allowance keeps; and where each one ends."""
         if allowance:
             node_bytes = _NODE_BYTES + _LIMIT_BYTES * bool(self.timing) + self._graph.span_bytes
-            sizes = [len(own.nodes) * (node_bytes + _BAN_BYTES * (own.banned is not None)) for own in frontiers]
+            sizes = [
+                len(frontier.nodes) * (node_bytes + _BAN_BYTES * (frontier.banned is not None))
+                for frontier in frontiers
+            ]
             frontiers = frontiers[: allowance.take(sizes)]
-        nodes, places = _all([own.nodes for own in frontiers]), None
+        nodes = _all([frontier.nodes for frontier in frontiers])
+        places = None
         if len(frontiers) > 1 or self.lacks_index or not self.adjacency.is_mapped:
             places = stable_order(nodes)
             nodes = nodes[places]
@@ -144,7 +169,7 @@ class Relation:
         )
         hop.keep_spans()
         hop.count()
-        return hop, list(itertools.accumulate(len(own.nodes) for own in frontiers))
+        return hop, list(itertools.accumulate(len(frontier.nodes) for frontier in frontiers))
 
     def have_edges(
         self, frontiers: Sequence[Frontier], allowance: Allowance | None, threads: Threads | None
@@ -169,7 +194,8 @@ class Relation:
         hop.plan(rules, ends, randoms[: len(ends)])
         kept = allowance.take(np.diff(hop.indptr[[0, *ends]]) * 2 * self._graph.width) if allowance else len(ends)
         hop.keep_places(ends[kept - 1])
-        limits, bans = self._limits(frontiers), _bans(frontiers)
+        limits = self._limits(frontiers)
+        bans = _bans(frontiers)
         if self.lacks_index:
             self._draw_unindexed(hop, rules, limits, bans)
         else:
@@ -180,10 +206,10 @@ class Relation:
 
     def _limits(self, frontiers: Sequence[Frontier]) -> dict[str, np.ndarray]:
         """As an index orders times."""
-        if not (timing := self.timing):
+        if not self.timing:
             return {}
-        each = [timing.limits(own.times) for own in frontiers]  # type: ignore[arg-type]
-        named = zip(("earliest", "latest"), zip(*each, strict=True), strict=True)
+        limits = [self.timing.limits(frontier.times) for frontier in frontiers]  # type: ignore[arg-type]
+        named = zip(("earliest", "latest"), zip(*limits, strict=True), strict=True)
         return {name: values.in_order(_all(parts)) for name, parts in named if parts[0] is not None}
 
     def _stored_counts(self, nodes: np.ndarray) -> np.ndarray:
@@ -197,18 +223,17 @@ class Relation:
         hop.list_from(firsts, counts)
         return Drawn(hop, [len(nodes)]).edges()
 
-    def _in_parts(self, nodes: np.ndarray, bans: dict) -> Iterator[tuple[slice, bool, Iterator[DrawnEdges]]]:
-        """Some adjacent nodes, whether they are one hub, and their allowed edges: a hub's in pieces, others' in one."""
+    def _in_parts(self, nodes: np.ndarray, bans: dict) -> Iterator[_NodeRun]:
         stored = self._stored_counts(nodes)
         is_hub = stored > _CANDIDATES
         is_cut = np.diff((np.cumsum(stored) - stored) // _CANDIDATES, prepend=-1) > 0
         cuts = np.flatnonzero(is_cut | is_hub).tolist()
         for part in itertools.starmap(slice, itertools.pairwise([*cuts, len(nodes)])):
-            own_bans = bans | {"bans": bans["bans"][part]} if bans else {}
+            part_bans = bans | {"bans": bans["bans"][part]} if bans else {}
             counts = np.minimum(stored[part], _CANDIDATES)
             firsts = range(0, max(int(stored[part.start]), 1), _CANDIDATES)
-            pieces = (self._listed(nodes[part], np.full(len(counts), at), counts, own_bans) for at in firsts)
-            yield part, bool(is_hub[part.start]), pieces
+            pieces = (self._listed(nodes[part], np.full(len(counts), at), counts, part_bans) for at in firsts)
+            yield _NodeRun(part, bool(is_hub[part.start]), pieces)
 
     def whole(self, frontier: Frontier) -> Iterator[DrawnEdges]:
         """Every edge into the nodes that is neither hidden nor banned, a bounded number at a time."""
@@ -225,7 +250,8 @@ class Relation:
 
     def ids_between(self, pairs: np.ndarray) -> np.ndarray:
         """The id of an edge that is not hidden for each of these (2, n) ends, or -1."""
-        e_id, nodes = np.full(pairs.shape[1], -1), np.unique(pairs[1])
+        e_id = np.full(pairs.shape[1], -1)
+        nodes = np.unique(pairs[1])
         for edges in self.whole(Frontier(nodes)):
             found = find_pairs(pairs, (edges.src, nodes[edges.dst]))
             is_new = (found >= 0) & (e_id < 0)
@@ -245,7 +271,9 @@ class Relation:
             if bans:
                 last = np.flatnonzero(times == latest)
                 weights[last] *= ~_are_banned(listed.src[last], bans["bans"][places[last]], bans["banned"])
-        edges["src"], edges["e_id"], edges["weight"] = listed.src, listed.e_id, weights
+        edges["src"] = listed.src
+        edges["e_id"] = listed.e_id
+        edges["weight"] = weights
         return edges
 
     def _draw_unindexed(self, hop: Hop, rules: Rules, limits: dict, bans: dict) -> None:
@@ -255,7 +283,7 @@ class Relation:
         for part, is_hub, pieces in self._in_parts(hop.nodes, plain_bans):
             places = hop.places[part]
             if is_hub:
-                candidates = (self._candidates(own, places[own.dst], limits, timed_bans) for own in pieces)
+                candidates = (self._candidates(piece, places[piece.dst], limits, timed_bans) for piece in pieces)
                 edges, are_drawn = hubs.narrowed(candidates, rules, hop.seed_at(places[0]))
                 hop.draw_among(places, edges, np.array([0, len(edges)]), are_drawn)
             else:
@@ -267,18 +295,22 @@ class Relation:
 def _are_banned(src: np.ndarray, bounds: np.ndarray, banned: np.ndarray) -> np.ndarray:
     """Whether each source is among its own ascending run of `banned`: a binary search for all at once."""
     low, high = bounds.T
-    while (is_open := low < high).any():
+    while (low < high).any():
+        is_open = low < high
         middle = (low + high) // 2
         is_below = banned[middle * is_open] < src
-        low, high = np.where(is_open & is_below, middle + 1, low), np.where(is_open & ~is_below, middle, high)
+        low = np.where(is_open & is_below, middle + 1, low)
+        high = np.where(is_open & ~is_below, middle, high)
     return (low < bounds[:, 1]) & (np.append(banned, -1)[low] == src)
 
 
 def find_pairs(pairs: Any, among: Any) -> np.ndarray:
     """For each (source, destination), its first position among the others, or -1."""
-    keys, known = np.zeros(len(pairs[0]), np.int64), np.zeros(len(among[0]), np.int64)
-    for wanted, theirs in zip(pairs, among, strict=True):
-        ranks, places = np.array(theirs), np.array(wanted)
+    keys = np.zeros(len(pairs[0]), np.int64)
+    known = np.zeros(len(among[0]), np.int64)
+    for wanted, offered in zip(pairs, among, strict=True):
+        ranks = np.array(offered)
+        places = np.array(wanted)
         distinct = number(NO_IDS, [ranks], len(ranks))
         number(distinct, [places], 0)
         keys = keys * (len(distinct) + 1) + places + 1

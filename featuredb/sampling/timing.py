@@ -48,18 +48,21 @@ def time_tables(state: State, owners: Iterable[Owner], named: dict[Owner, str], 
     If those are their owners' own times, every other owner's own time applies too. Any other table may count in
     another way, as years do beside seconds.
     """
-    are_own = all(state.tables[name].meaning.role == meanings.TIME for name in named.values())
+    are_declared = all(state.tables[name].meaning.role == meanings.TIME for name in named.values())
     found = {}
     for owner in owners:
         tables = schema.tables_per(state, *owner)
-        own_times = [name for name, table in tables.items() if table.meaning.role == meanings.TIME]
+        declared = [name for name, table in tables.items() if table.meaning.role == meanings.TIME]
         if owner in named:
             found[owner] = named[owner]
-        elif are_own and len(own_times) == 1:
-            found[owner] = own_times[0]
-        elif suspect := next(iter(_suspects(state, owner, tables)), None):
+        elif are_declared and len(declared) == 1:
+            found[owner] = declared[0]
+        else:
+            suspect = next(iter(_suspects(state, owner, tables)), None)
+            if not suspect:
+                continue
             name = owner.name or schema.UNTYPED
-            tables_to_declare = "it" if are_own else f"it and of {min(named.values())!r}"
+            tables_to_declare = "it" if are_declared else f"it and of {min(named.values())!r}"
             raise InvalidInputError(
                 f"{what} would leave {name!r} unlimited, though {suspect} looks like its time. If it is, say so of "
                 f"{tables_to_declare}: tx.declare(TABLE, time=True), or --column time=NAME in the import. If "
@@ -68,23 +71,23 @@ def time_tables(state: State, owners: Iterable[Owner], named: dict[Owner, str], 
     return found
 
 
-def takes_last(strategy: Any, window: Any, is_temporal: bool, what: str) -> bool:
+def takes_last(strategy: Any, time_window: Any, is_temporal: bool, what: str) -> bool:
     if strategy not in ("uniform", "last"):
         raise InvalidInputError(f'temporal_strategy must be "uniform" or "last", not {strategy!r}')
-    if not is_temporal and (strategy == "last" or window is not None):
+    if not is_temporal and (strategy == "last" or time_window is not None):
         raise InvalidInputError(f"{'time_window' if strategy == 'uniform' else 'temporal_strategy'} needs {what}")
     return strategy == "last"
 
 
 @dataclass(frozen=True)
 class Timing:
-    """The times of one graph's edges, of their sources, or both. The seeds' times and `window` are by `clock`."""
+    """The times of one graph's edges, of their sources, or both. The seeds' times and `time_window` are by `clock`."""
 
     keys: tuple[IndexedTable, ...]
     columns: tuple[Column, ...]
     clock: Clock
     takes_last: bool
-    window: float | None
+    time_window: float | None
     until: np.ndarray | None = None
     """One time, past which no seed sees."""
 
@@ -96,7 +99,7 @@ class Timing:
         """The earliest and the latest that each seed may see, as `of_edges` counts."""
         is_whole = all(column.dtype.kind in "iub" for column in self.columns)
         scale = min(self.clock.scale_of(column.unit) for column in self.columns)
-        earliest, latest = values.limits(seed_times, self.window, is_whole, scale)
+        earliest, latest = values.limits(seed_times, self.time_window, is_whole, scale)
         if self.until is not None:
             latest = np.minimum(latest, values.limits(self.until, None, is_whole, scale)[1])
         return earliest, latest

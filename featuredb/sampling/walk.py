@@ -24,9 +24,10 @@ from .relation import CANDIDATE_BYTES, NO_IDS, Allowance, Drawn, DrawnEdges, Fro
 
 _EDGE_BYTES = 40  # once it is wide, with the node that it may have found
 _SAMPLE_BYTES = 4096  # of Python's objects, for each route and node type
-_GROWTH = 8
-_MAX_WINDOW = 4096
-_FIRST_LIST = 64
+_GROWTH = 8  # from one window or list of samples to the next
+_MAX_WINDOW_SAMPLES = 4096
+_FIRST_LIST_SAMPLES = 64
+_WINDOW_SHARE = 0.95  # of memory, which the next window is sized to fill
 _POOL_SHARE = 1 / 8  # of memory: the more samples go together, the less each one reads
 _LEAST_POOL_BYTES = 2 << 20
 _LIST_SHARE = 2  # seeds that wait for a window take at most half as much as it
@@ -75,7 +76,9 @@ class FoundNodes:
     """The sampled nodes of one type, in the order found. Each tree of a disjoint sample has its own copy of a node."""
 
     def __init__(self, count: int, seeds: np.ndarray, trees: np.ndarray | None) -> None:
-        self._count, self.ids, self.trees = count, seeds, trees
+        self._count = count
+        self.ids = seeds
+        self.trees = trees
         self.hop_ends = [0, len(seeds)]
 
     def add(self, lists: list[np.ndarray], trees: list[np.ndarray]) -> None:
@@ -85,10 +88,11 @@ class FoundNodes:
             self.ids = number(self.ids, lists, min(count, self._count))
         elif count:
             shift = self._count.bit_length()
-            for ids, own in zip(lists, trees, strict=True):
-                ids |= np.left_shift(own, shift, out=own)
+            for ids, tree_numbers in zip(lists, trees, strict=True):
+                ids |= np.left_shift(tree_numbers, shift, out=tree_numbers)
             keys = number(self.trees << shift | self.ids, lists, count)
-            self.trees, self.ids = keys >> shift, np.bitwise_and(keys, (1 << shift) - 1, out=keys)
+            self.trees = keys >> shift
+            self.ids = np.bitwise_and(keys, (1 << shift) - 1, out=keys)
         self.hop_ends.append(len(self.ids))
 
     def add_stand_ins(self, owners: FoundNodes, places: np.ndarray) -> np.ndarray:
@@ -105,16 +109,21 @@ class Links:
     """The sampled edges of one type, with their ends as positions among the sampled nodes."""
 
     def __init__(self) -> None:
-        self.edge_index, self.e_id, self.hop_counts = np.empty((2, 0), np.int64), NO_IDS.copy(), list[int]()
+        self.edge_index = np.empty((2, 0), np.int64)
+        self.e_id = NO_IDS.copy()
+        self.hop_counts: list[int] = []
 
     def extend(self, count: int) -> DrawnEdges:
         """Room for a hop's edges."""
         self.hop_counts.append(count)
         old = len(self.e_id)
         if count:
-            edge_index, e_id = np.empty((2, old + count), np.int64), np.empty(old + count, np.int64)
-            edge_index[:, :old], e_id[:old] = self.edge_index, self.e_id
-            self.edge_index, self.e_id = edge_index, e_id
+            edge_index = np.empty((2, old + count), np.int64)
+            e_id = np.empty(old + count, np.int64)
+            edge_index[:, :old] = self.edge_index
+            e_id[:old] = self.e_id
+            self.edge_index = edge_index
+            self.e_id = e_id
         return DrawnEdges(self.edge_index[0, old:], self.edge_index[1, old:], self.e_id[old:])
 
 
@@ -131,7 +140,8 @@ class Growing(NamedTuple):
             if nodes.trees is not None:
                 arrays[key, "batch"] = nodes.trees % group_count if group_count else nodes.trees
         for key, links in self.links.items():
-            arrays[key, "edge_index"], arrays[key, "e_id"] = links.edge_index, links.e_id
+            arrays[key, "edge_index"] = links.edge_index
+            arrays[key, "e_id"] = links.e_id
         node_counts = {key: np.diff(nodes.hop_ends).tolist() for key, nodes in self.nodes.items()}
         return Subgraph(*packed(arrays), node_counts, {key: links.hop_counts for key, links in self.links.items()})
 
@@ -197,31 +207,36 @@ class Walk:
             earliest = latest = None
             if route.relation.timing and start.times is not None:
                 earliest, latest = route.relation.timing.limits(start.times)
-                earliest, latest = None if earliest is None else in_order(earliest), in_order(latest)
+                earliest = None if earliest is None else in_order(earliest)
+                latest = in_order(latest)
             limits.append((earliest, latest, start.banned.get(key)))
         seeds = [(self._type_numbers[key], ids) for key, ids in start.seeds.items()]
         return Walking(self._native, seeds, limits, start.seed, start.group_count)
 
     def _walked(self, walking: Walking) -> Subgraph:
         words, sizes = walking.result()
-        sample, hops, at, start = Subgraph(words, {}, {}, {}), self._hop_count, 0, 0
+        sample = Subgraph(words, {}, {}, {})
+        hops = self._hop_count
+        at = offset = 0  # among the sizes, and in bytes among the words
         for key in self.node_counts:
             sample.node_counts[key] = sizes[at : at + hops + 1]
-            count, at = sum(sample.node_counts[key]), at + hops + 1
-            for name in ("n_id", "batch")[: 1 + self.disjoint]:
-                sample.spans[key, name] = (count,), INT64, start
-                start += 8 * count
+            at += hops + 1
+            count = sum(sample.node_counts[key])
+            for name in ("n_id", "batch") if self.disjoint else ("n_id",):
+                sample.spans[key, name] = (count,), INT64, offset
+                offset += 8 * count
         for key in self.routes:
             sample.edge_counts[key] = sizes[at : at + hops]
-            count, at = sum(sample.edge_counts[key]), at + hops
-            sample.spans[key, "edge_index"] = (2, count), INT64, start
-            sample.spans[key, "e_id"] = (count,), INT64, start + 16 * count
-            start += 24 * count
+            at += hops
+            count = sum(sample.edge_counts[key])
+            sample.spans[key, "edge_index"] = (2, count), INT64, offset
+            sample.spans[key, "e_id"] = (count,), INT64, offset + 16 * count
+            offset += 24 * count
         return sample
 
     def one(self, start: Start) -> Subgraph:
         if not self._native:
-            return next(self._window([start], None, None))
+            return next(self._sample_window([start], None, None))
         walking = self._walking(start)
         Job([walking]).run(Backend("mmap"))
         return self._walked(walking)
@@ -271,7 +286,10 @@ class Walk:
             return
         pool_bytes = min(max(int(_POOL_SHARE * memory_bytes), _LEAST_POOL_BYTES), POOL_BYTES)
         memory_bytes -= pool_bytes + CANDIDATE_BYTES * any(relation.lacks_index for relation in relations)
-        starts, waiting, size, failure = iter(starts), collections.deque[Start](), max(self.reads.samples, 1), None
+        starts = iter(starts)
+        waiting: collections.deque[Start] = collections.deque()
+        size = max(self.reads.samples, 1)
+        failure = None
         while True:
             try:
                 waiting.extend(itertools.islice(starts, 0 if failure else max(0, size - len(waiting))))
@@ -280,14 +298,17 @@ class Walk:
             if not waiting:
                 break
             window = list(itertools.islice(waiting, size))
-            allowance, read_before = Allowance(memory_bytes, len(window), pool_bytes), self._bytes_read()
-            for subgraph in self._window(window, allowance, threads):
+            allowance = Allowance(memory_bytes, len(window), pool_bytes)
+            read_before = self._bytes_read()
+            for subgraph in self._sample_window(window, allowance, threads):
                 if len(allowance.used) >= self.reads.samples:
-                    self.reads.samples, self.reads.nbytes = len(allowance.used), self._bytes_read() - read_before
+                    nbytes = self._bytes_read() - read_before
+                    self.reads.samples = len(allowance.used)
+                    self.reads.nbytes = nbytes
                 waiting.popleft()
                 yield subgraph
-            fitting = int(0.95 * memory_bytes / allowance.used.mean())
-            size = max(1, min(fitting, _GROWTH * size, _MAX_WINDOW))
+            fitting = int(_WINDOW_SHARE * memory_bytes / allowance.used.mean())
+            size = max(1, min(fitting, _GROWTH * size, _MAX_WINDOW_SAMPLES))
         if failure:
             raise failure
 
@@ -295,21 +316,25 @@ class Walk:
         nodes = {
             key: FoundNodes(count, NO_IDS, NO_IDS if self.disjoint else None) for key, count in self.node_counts.items()
         }
-        trees = 0
+        tree_count = 0
         for key, ids in start.seeds.items():
-            own = trees + np.arange(len(ids)) if self.disjoint else None
-            nodes[key], trees = FoundNodes(self.node_counts[key], ids, own), trees + len(ids)
+            trees = tree_count + np.arange(len(ids)) if self.disjoint else None
+            nodes[key] = FoundNodes(self.node_counts[key], ids, trees)
+            tree_count += len(ids)
         if self.disjoint:
             self._check_trees(start)
         return Growing(nodes, {key: Links() for key in self.routes})
 
-    def _window(self, starts: list[Start], allowance: Allowance | None, threads: Threads | None) -> Iterator[Subgraph]:
+    def _sample_window(
+        self, starts: list[Start], allowance: Allowance | None, threads: Threads | None
+    ) -> Iterator[Subgraph]:
         """The first of the samples, as many as the allowance keeps. The last hop stays narrow until a sample's turn."""
         if allowance:
             fixed = _SAMPLE_BYTES * (len(self.routes) + len(self.node_counts))
             sizes = [fixed + _EDGE_BYTES * sum(map(len, start.seeds.values())) for start in starts]
             starts = starts[: allowance.take(sizes)]
-        subgraphs, randoms = [*map(self._seeded, starts)], random_states([start.seed for start in starts])
+        subgraphs = [*map(self._seeded, starts)]
+        randoms = random_states([start.seed for start in starts])
         drawn: dict[Any, Drawn] = {}
         summarised: dict[Any, list[np.ndarray]] = {}
         thread_count = threads.count if threads and len(starts) > 1 else 1
@@ -319,14 +344,14 @@ class Walk:
 
         for hop in range(self._hop_count):
             if hop and allowance:
-                counts = [sum(own.counts(at).sum() for own in drawn.values()) for at in range(len(subgraphs))]
+                counts = [sum(draws.counts(at).sum() for draws in drawn.values()) for at in range(len(subgraphs))]
                 del subgraphs[allowance.take(_EDGE_BYTES * np.array(counts)) :]
             if hop:
                 list(in_parallel(extend, range(len(subgraphs)), thread_count))
                 drawn.clear()
             for key, route in self.routes.items():
                 pairs = zip(subgraphs, starts, strict=False)
-                frontiers = [_frontier(own.nodes[route.destination], start, key) for own, start in pairs]
+                frontiers = [_frontier(subgraph.nodes[route.destination], start, key) for subgraph, start in pairs]
                 if not route.fanout[hop] or not any(len(frontier.nodes) for frontier in frontiers):
                     continue
                 if route.is_summarised and hop == self._hop_count - 1:
@@ -353,7 +378,8 @@ class Walk:
         self, subgraph: Growing, drawn: dict[Any, Drawn], at: int, summarised: Mapping[Any, np.ndarray] = {}
     ) -> None:
         """By one hop. `summarised` marks, for some routes, the nodes that get a stand-in."""
-        found: dict[Any, tuple[list, list]] = {key: ([], []) for key in subgraph.nodes}
+        found: dict[Any, list[np.ndarray]] = collections.defaultdict(list)
+        trees: dict[Any, list[np.ndarray]] = collections.defaultdict(list)
         stand_in_edges = {}
         for key, route in self.routes.items():
             parents = subgraph.nodes[route.destination]
@@ -364,12 +390,12 @@ class Walk:
                 continue
             edges = subgraph.links[key].extend(int(drawn[key].counts(at).sum()) if key in drawn else 0)
             if len(edges.src):
-                lists, trees = found[route.source]
                 drawn[key].write(at, parents.hop_ends[-2], edges)
-                lists.append(edges.src)
-                trees += [] if parents.trees is None else [parents.trees[edges.dst]]
+                found[route.source].append(edges.src)
+                if parents.trees is not None:
+                    trees[route.source] += [parents.trees[edges.dst]]
         for key, nodes in subgraph.nodes.items():
-            nodes.add(*found[key])
+            nodes.add(found[key], trees[key])
         for key, edges in stand_in_edges.items():
             route = self.routes[key]
             edges.src[:] = subgraph.nodes[route.source].add_stand_ins(subgraph.nodes[route.destination], edges.dst)
@@ -377,7 +403,8 @@ class Walk:
     def _induce(self, subgraph: Growing, start: Start) -> None:
         """Gives it every edge between its nodes that is neither hidden nor banned."""
         for key, route in self.routes.items():
-            parts, frontier = [], Frontier(subgraph.nodes[route.destination].ids, None, start.banned.get(key))
+            parts = []
+            frontier = Frontier(subgraph.nodes[route.destination].ids, None, start.banned.get(key))
             for edges in route.relation.whole(frontier):
                 number(subgraph.nodes[route.source].ids, [edges.src], 0)
                 parts.append([column[edges.src >= 0] for column in edges])
@@ -403,14 +430,17 @@ def _led_by(depth: int, items: Iterator[Any]) -> Iterator[Any]:
 def _in_lists(starts: Iterator[Start], nbytes: int) -> Iterator[list[Start]]:
     """Lists that grow until they take about `nbytes`, so that a short pass samples little ahead."""
     listed: list[Start] = []
-    used, most = 0, _FIRST_LIST
+    used = 0
+    most = _FIRST_LIST_SAMPLES
     try:
         for start in starts:
             listed.append(start)
             used += _SAMPLE_BYTES + _EDGE_BYTES * sum(map(len, start.seeds.values()))
             if len(listed) == most or used > nbytes:
                 yield listed
-                listed, used, most = [], 0, min(_GROWTH * most, _MAX_WINDOW)
+                listed = []
+                used = 0
+                most = min(_GROWTH * most, _MAX_WINDOW_SAMPLES)
     except Exception:
         yield listed
         raise
