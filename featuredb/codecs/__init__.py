@@ -18,6 +18,7 @@ CODECS: dict[str, type[Codec]] = {kind.name: kind for kind in (Float16, BFloat16
 def codec_for(name: str, dtype: np.dtype, columns: int, what: str) -> Codec:
     """A codec for rows of that many values, if it takes them."""
     codec = CODECS[one_of(name, tuple(CODECS), "codec")](dtype, columns)
-    if reason := codec.objection():
+    reason = codec.objection()
+    if reason:
         raise InvalidInputError(f"{what} cannot be stored as {name}: {reason}")
     return codec

@@ -15,7 +15,10 @@ class UnfitError(Exception):
     """A value that the codec cannot hold, by its place in the rows that were given."""
 
     def __init__(self, row: int, column: int, value: Any, rule: str) -> None:
-        self.row, self.column, self.value, self.rule = row, column, value, rule
+        self.row = row
+        self.column = column
+        self.value = value
+        self.rule = rule
 
 
 def refuse(wrong: np.ndarray, rows: np.ndarray, rule: str) -> None:
@@ -45,7 +48,8 @@ class Codec(abc.ABC):
     """If not 0, a row that outgrows `row_bytes` lies in cells of this size, and only the host can decode."""
 
     def __init__(self, dtype: np.dtype, columns: int) -> None:
-        self.dtype, self.columns = dtype, columns
+        self.dtype = dtype
+        self.columns = columns
         self.parameters = np.empty(0, np.uint8)
         """What `fit` found, which is stored with the table."""
 

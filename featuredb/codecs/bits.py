@@ -27,7 +27,8 @@ class Bits(Codec):
             ones = rows == 1
             refuse(is_set(rows) != ones, rows, _RULE)
             return Encoded(np.packbits(ones, axis=1, bitorder="little"))
-        if (wrong := rows.values != 1).any():
+        wrong = rows.values != 1
+        if wrong.any():
             at = int(wrong.argmax())
             raise UnfitError(int(rows.rows[at]), int(rows.columns[at]), rows.values[at], _RULE)
         packed = np.zeros((len(rows), self.row_bytes), np.uint8)

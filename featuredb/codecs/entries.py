@@ -41,7 +41,8 @@ class Entries:
     @classmethod
     def at(cls, places: np.ndarray, values: np.ndarray, count: int, row_shape: tuple[int, ...]) -> Entries:
         """From ascending, distinct places in `count` flattened rows."""
-        width, kept = math.prod(row_shape), is_set(values)
+        width = math.prod(row_shape)
+        kept = is_set(values)
         places = places[kept]
         return cls(np.searchsorted(places, np.arange(count + 1) * width), places % width, values[kept], row_shape)
 
@@ -66,7 +67,8 @@ class Entries:
         return np.repeat(np.arange(len(self)), self.counts)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Entries:
-        firsts, counts = self.starts[:-1][rows], self.starts[1:][rows] - self.starts[:-1][rows]
+        firsts = self.starts[:-1][rows]
+        counts = self.starts[1:][rows] - firsts
         starts = np.concatenate([[0], np.cumsum(counts)])
         places = np.repeat(firsts - starts[:-1], counts) + np.arange(starts[-1])
         return Entries(starts, self.columns[places], self.values[places], self.row_shape)
@@ -85,13 +87,15 @@ def is_sparse(value: Any) -> bool:
 
 def spans_of(starts: np.ndarray) -> Iterator[slice]:
     """Runs of rows with a bounded number of entries. There is at least one."""
-    first, count = 0, len(starts) - 1
+    first = 0
+    count = len(starts) - 1
     while True:
         fitting = int(np.searchsorted(starts, np.int64(starts[first]) + _STEP_ENTRIES, "right")) - 1
         last = min(max(fitting, first + 1), first + _STEP_ROWS, count)
         yield slice(first, last)
-        if (first := last) == count:
+        if last == count:
             return
+        first = last
 
 
 def entries_of(matrix: Any, what: str) -> Entries:
@@ -100,19 +104,26 @@ def entries_of(matrix: Any, what: str) -> Entries:
         raise InvalidInputError(f"{what} is sparse, so it must be a matrix, not of shape {tuple(matrix.shape)}")
     if is_tensor(matrix):
         matrix = matrix.detach().cpu().to_sparse_coo().coalesce()
-        (rows, columns), values = as_array(matrix.indices(), what), as_array(matrix.values(), what)
+        rows, columns = as_array(matrix.indices(), what)
+        values = as_array(matrix.values(), what)
         starts = np.searchsorted(rows, np.arange(len(matrix) + 1))
     else:
         try:
-            if not (matrix := matrix.tocsr()).has_canonical_format:
-                (matrix := matrix.copy()).sum_duplicates()
+            matrix = matrix.tocsr()
+            if not matrix.has_canonical_format:
+                matrix = matrix.copy()
+                matrix.sum_duplicates()
             matrix.check_format()
         except ValueError as error:
             raise InvalidInputError(f"{what} is not a sound sparse matrix: {error}") from error
-        starts, columns, values = matrix.indptr, matrix.indices, matrix.data
+        starts = matrix.indptr
+        columns = matrix.indices
+        values = matrix.data
     if len(columns) and not 0 <= columns.min() <= columns.max() < matrix.shape[1]:
         raise InvalidInputError(f"{what} has an entry outside its {matrix.shape[1]:,} columns")
     if not values.all():  # zeros that were written out
         kept = is_set(values)
-        starts, columns, values = np.concatenate([[0], np.cumsum(kept)])[starts], columns[kept], values[kept]
+        starts = np.concatenate([[0], np.cumsum(kept)])[starts]
+        columns = columns[kept]
+        values = values[kept]
     return Entries(starts, columns, values, (matrix.shape[1],))

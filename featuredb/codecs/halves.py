@@ -9,6 +9,8 @@ import numpy as np
 from .._arrays import dtype_named
 from .base import Codec, Encoded, refuse
 
+_WITHOUT_SIGN = 0x7FFF
+
 
 class _Halves(Codec):
     is_lossy = True
@@ -18,15 +20,17 @@ class _Halves(Codec):
         self.row_bytes = 2 * columns
 
     def objection(self) -> str | None:
-        return super().objection() or (
-            f"its {self.dtype} takes two bytes already" if self.dtype.itemsize == 2 else None
-        )
+        objection = super().objection()
+        if not objection and self.dtype.itemsize == 2:
+            return f"its {self.dtype} takes two bytes already"
+        return objection
 
     def encode(self, rows: np.ndarray, ids: np.ndarray) -> Encoded:
         with np.errstate(all="ignore"):
             halves = rows.astype(dtype_named(self.name))
             infinity = np.array(np.inf, halves.dtype).view(np.uint16)
-        if (is_infinite := halves.view(np.uint16) & 0x7FFF == infinity).any():
+        is_infinite = (halves.view(np.uint16) & _WITHOUT_SIGN) == infinity
+        if is_infinite.any():
             refuse(is_infinite & np.isfinite(rows), rows, f"that is too large for {self.name}")
         return Encoded(halves.view(np.uint8))
 

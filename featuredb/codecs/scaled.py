@@ -9,6 +9,8 @@ import numpy as np
 
 from .base import Codec, Encoded, refuse
 
+_COARSE_SPACINGS = 16  # with fewer of the dtype's values in one step of the grid, the two are nearly as coarse
+
 
 class _Scaled(Codec):
     """A column's range takes the middle three quarters of the codes, so later rows may reach a little beyond it."""
@@ -18,7 +20,8 @@ class _Scaled(Codec):
 
     def __init__(self, dtype: np.dtype, columns: int) -> None:
         super().__init__(dtype, columns)
-        self.row_bytes, self._middle_code = -(-columns * self.bits // 8), 1 << self.bits - 1
+        self.row_bytes = -(-columns * self.bits // 8)
+        self._middle_code = 1 << (self.bits - 1)
         self._wide = np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
 
     def allows(self, row_bytes: int, parameter_bytes: int) -> bool:
@@ -28,13 +31,17 @@ class _Scaled(Codec):
         refuse(~np.isfinite(rows), rows, f"{self.name} holds only finite numbers; float16 and bfloat16 keep it")
 
     def fit(self, chunks: Iterable[np.ndarray]) -> None:
-        low, high = np.full(self.columns, np.inf), np.full(self.columns, -np.inf)
+        low = np.full(self.columns, np.inf)
+        high = np.full(self.columns, -np.inf)
         for rows in filter(len, chunks):
             rows = rows.astype(self._wide, copy=False)
-            low, high = np.minimum(low, rows.min(axis=0)), np.maximum(high, rows.max(axis=0))
+            low = np.minimum(low, rows.min(axis=0))
+            high = np.maximum(high, rows.max(axis=0))
             if not (np.isfinite(low).all() and np.isfinite(high).all()):
                 self._refuse_infinite(rows)
-        low, high = np.where(low <= high, low, 0), np.where(low <= high, high, 0)
+        has_values = low <= high
+        low = np.where(has_values, low, 0)
+        high = np.where(has_values, high, 0)
         middles = np.where(low == high, low, low / 2 + high / 2).astype(self._wide)
         reach = np.maximum(high - middles, middles - low)
         steps = (reach / (self._middle_code * 3 // 4)).astype(self._wide)
@@ -46,10 +53,12 @@ class _Scaled(Codec):
         finer = np.where(
             finer * (self._middle_code - 1.0) < reach, np.nextafter(finer, np.inf, dtype=self._wide), finer
         )
-        self.parameters = np.stack([middles, np.where((reach > 0) & (16 * spacing > steps), finer, steps)])
+        is_coarse = (reach > 0) & (_COARSE_SPACINGS * spacing > steps)
+        self.parameters = np.stack([middles, np.where(is_coarse, finer, steps)])
 
     def _codes(self, rows: np.ndarray) -> np.ndarray:
-        rows, (middles, steps) = rows.astype(self._wide, copy=False), self.parameters.view(self._wide).reshape(2, -1)
+        rows = rows.astype(self._wide, copy=False)
+        middles, steps = self.parameters.view(self._wide).reshape(2, -1)
         with np.errstate(all="ignore"):
             codes = rows - middles
             if not steps.all():  # a constant column holds that value alone
@@ -77,7 +86,8 @@ class _Scaled(Codec):
 
 
 class Int8(_Scaled):
-    name, bits = "int8", 8
+    name = "int8"
+    bits = 8
 
     def encode(self, rows: np.ndarray, ids: np.ndarray) -> Encoded:
         return Encoded(self._codes(rows))
@@ -87,7 +97,8 @@ class Int8(_Scaled):
 
 
 class Int4(_Scaled):
-    name, bits = "int4", 4
+    name = "int4"
+    bits = 4
 
     def encode(self, rows: np.ndarray, ids: np.ndarray) -> Encoded:
         codes = self._codes(rows)

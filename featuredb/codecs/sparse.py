@@ -12,18 +12,21 @@ from .base import Codec, Encoded
 from .entries import Entries
 
 _CELL_ENTRIES = 32
-_MAX_COLUMNS = _CELL_ENTRIES << SPAN_BITS - 1
-_LEAST_SLOT_BYTES = 12  # a long row's: the mark, and its number
-_LONG = 2**32 - 1
+_MAX_COLUMNS = _CELL_ENTRIES << (SPAN_BITS - 1)
+_COUNT_BYTES = 4  # which begin a slot or a cell
+_LONG = 2**32 - 1  # in place of a count: the row lies in cells
+_LEAST_SLOT_BYTES = _COUNT_BYTES + 8  # a long row's: that mark, and its number
 
 
 class SparseCodec(Codec):
-    name, needs_fitting = "sparse", True
+    name = "sparse"
+    needs_fitting = True
 
     def __init__(self, dtype: np.dtype, columns: int) -> None:
         super().__init__(dtype, columns)
         self._entry = np.dtype([("column", "u4" if columns > 1 << 16 else "u2"), ("value", f"u{dtype.itemsize}")])
-        self.row_bytes, self.cell_bytes = _LEAST_SLOT_BYTES, 4 + _CELL_ENTRIES * self._entry.itemsize
+        self.row_bytes = _LEAST_SLOT_BYTES
+        self.cell_bytes = _COUNT_BYTES + _CELL_ENTRIES * self._entry.itemsize
 
     def objection(self) -> str | None:
         return f"a row has over {_MAX_COLUMNS:,} values" if self.columns > _MAX_COLUMNS else super().objection()
@@ -36,12 +39,14 @@ class SparseCodec(Codec):
 
     def _slot_bytes(self, rows: int, entries: int, longest: int) -> int:
         """A slot holds the longest row, or twice the mean if that is less. So most rows fit, and little is wasted."""
-        return max(_LEAST_SLOT_BYTES, 4 + min(longest, -(-2 * entries // max(rows, 1))) * self._entry.itemsize)
+        slot_entries = min(longest, -(-2 * entries // max(rows, 1)))
+        return max(_LEAST_SLOT_BYTES, _COUNT_BYTES + slot_entries * self._entry.itemsize)
 
     def fit(self, chunks: Iterable[Entries]) -> None:
         rows = entries = longest = 0
         for chunk in chunks:
-            rows, entries = rows + len(chunk), entries + len(chunk.values)
+            rows += len(chunk)
+            entries += len(chunk.values)
             longest = max(longest, int(chunk.counts.max(initial=0)))
         self.row_bytes = self._slot_bytes(rows, entries, longest)
 
@@ -50,12 +55,12 @@ class SparseCodec(Codec):
         counts = np.flatnonzero(lengths)
         rows = lengths[counts]
         slot_bytes = self._slot_bytes(int(rows.sum()), int(rows @ counts), int(counts.max(initial=0)))
-        cells = -(-counts // _CELL_ENTRIES) * (4 + counts * self._entry.itemsize > slot_bytes)
+        cells = -(-counts // _CELL_ENTRIES) * (_COUNT_BYTES + counts * self._entry.itemsize > slot_bytes)
         return int(rows.sum() * (slot_bytes + 8) + rows @ cells * self.cell_bytes)
 
     def _filled(self, nbytes: int, counts: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """Slots or cells, each of which takes its count of the entries."""
-        room = (nbytes - 4) // self._entry.itemsize
+        room = (nbytes - _COUNT_BYTES) // self._entry.itemsize
         layout = {"names": ["count", "entries"], "formats": ["u4", (entries.dtype, (room,))], "itemsize": nbytes}
         data = np.zeros((len(counts), nbytes), np.uint8)
         holders = data.reshape(-1).view(np.dtype(layout))  # type: ignore[call-overload]
@@ -65,13 +70,15 @@ class SparseCodec(Codec):
 
     def encode(self, rows: Entries, ids: np.ndarray) -> Encoded:
         entries = np.empty(len(rows.values), self._entry)
-        entries["column"], entries["value"] = rows.columns, rows.values.view(self._entry["value"])
-        opaque, counts = entries.view(f"V{entries.itemsize}"), rows.counts.astype(np.int64)
-        is_long = 4 + counts * entries.itemsize > self.row_bytes
+        entries["column"] = rows.columns
+        entries["value"] = rows.values.view(self._entry["value"])
+        opaque = entries.view(f"V{entries.itemsize}")
+        counts = rows.counts.astype(np.int64)
+        is_long = _COUNT_BYTES + counts * entries.itemsize > self.row_bytes
         in_cells = np.repeat(is_long, counts)
         slots = self._filled(self.row_bytes, counts * ~is_long, opaque[~in_cells])
-        slots[is_long, :4] = np.array([_LONG], np.uint32).view(np.uint8)
-        slots[is_long, 4:12] = ids[is_long, None].astype(np.uint64).view(np.uint8)
+        slots[is_long, :_COUNT_BYTES] = np.array([_LONG], np.uint32).view(np.uint8)
+        slots[is_long, _COUNT_BYTES:_LEAST_SLOT_BYTES] = ids[is_long, None].astype(np.uint64).view(np.uint8)
         cell_counts = -(-counts // _CELL_ENTRIES) * is_long
         sizes = np.full(cell_counts.sum(), _CELL_ENTRIES)
         sizes[np.cumsum(cell_counts)[is_long] - 1] = (counts[is_long] - 1) % _CELL_ENTRIES + 1

@@ -115,7 +115,9 @@ class Attachments:
         self._trainers = dict(trainers)
         self._is_training = is_training
         self._open: weakref.WeakSet[Lendings] = weakref.WeakSet()
-        self.attributes = {key: own.name.removeprefix(f"{key}/").replace("/", "_") for key, own in trainers.items()}
+        self.attributes = {
+            key: trainer.name.removeprefix(f"{key}/").replace("/", "_") for key, trainer in trainers.items()
+        }
         """What a batch calls each."""
 
     def check(self, counts: Mapping[Any, int], stored_type: Callable[[Any], str]) -> None:
@@ -158,7 +160,9 @@ class Attachments:
     def along(self, source: Generator[Sampled, None, None]) -> Generator[Sampled, None, None]:
         """The same samples, with the epoch's `lendings` in their notes."""
         folders = {
-            key: own.means.scratch for key, own in self._trainers.items() if not own.is_held and own.means.scratch
+            key: trainer.means.scratch
+            for key, trainer in self._trainers.items()
+            if not trainer.is_held and trainer.means.scratch
         }
         fork = _Fork(source, folders) if folders else None
         lendings = Lendings(self._trainers, {key: fork.asked(key) for key in folders if fork}, self._is_training)

@@ -10,6 +10,8 @@ import numpy as np
 
 from ..storage.scratch import Spool
 
+_LENGTH_BYTES = 8
+
 
 class Backlog:
     """Copies of objects, first in and first out. Only this process's own checked bytes are ever unpickled."""
@@ -30,15 +32,15 @@ class Backlog:
 
     def push(self, item: Any) -> None:
         data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
-        self._newer.append(np.frombuffer(len(data).to_bytes(8, "little") + data, np.uint8))
+        self._newer.append(np.frombuffer(len(data).to_bytes(_LENGTH_BYTES, "little") + data, np.uint8))
 
     def pop(self) -> Any:
         if not self._older.nbytes:
             self._older = self._newer
             self._newer = Spool(self._folder)
         size = int(self._older.read_into(np.empty(1, np.int64), self._offset)[0])
-        data = self._older.read_into(np.empty(size, np.uint8), self._offset + 8)
-        self._offset += 8 + size
+        data = self._older.read_into(np.empty(size, np.uint8), self._offset + _LENGTH_BYTES)
+        self._offset += _LENGTH_BYTES + size
         if self._offset == self._older.nbytes:
             self._older = Spool(self._folder)
             self._offset = 0

@@ -16,6 +16,7 @@ from ..stream.options import default_memory
 
 LEAST_MEMORY_BYTES = 1 << 20
 """A smaller budget counts as this, which the fixed allowance covers."""
+_MIB = 1 << 20
 _ALLOWED_INDEX_BYTES = 4 << 20  # so much of the index is within that allowance too
 _INDEX_BYTES_PER_ROW = 1.25  # its first window, whether it has moved, and whether a window has it
 _CHECKSUM_SHARE = 4 * 8 / PAGE_BYTES  # of a table's size: the checksums of two versions of it, and of twice the scratch
@@ -79,13 +80,13 @@ def _slot_count(name: str, rows: int, slot_bytes: int, means: Means) -> int:
     memory = means.memory_bytes(table_bytes)
     fixed_bytes = rows * _INDEX_BYTES_PER_ROW + table_bytes * _CHECKSUM_SHARE + MAX_WINDOWS * _TAIL_BYTES
     tails_by_memory = 4 * rows * (slot_bytes + _BYTES_PER_SLOT) * _TAIL_BYTES  # if the slots get half of the memory
-    index_bytes = max(0, int(fixed_bytes + tails_by_memory / max(memory, 1 << 20)) - _ALLOWED_INDEX_BYTES)
+    index_bytes = max(0, int(fixed_bytes + tails_by_memory / max(memory, _MIB)) - _ALLOWED_INDEX_BYTES)
     if index_bytes > memory // 2:
         charged = fixed_bytes - _ALLOWED_INDEX_BYTES
         least = charged + math.sqrt(charged**2 + 2 * tails_by_memory)
         raise InvalidInputError(
             f"memory={means.memory!r} is too little to keep track of the {rows:,} rows of {name!r}; "
-            f"give at least {math.ceil(least / 2**20)}MiB"
+            f"give at least {math.ceil(least / _MIB)}MiB"
         )
     return min(max((memory - index_bytes) // (slot_bytes + _BYTES_PER_SLOT), _WINDOWS_IN_POOL), _MAX_SLOTS)
 

@@ -13,6 +13,7 @@ from .._arrays import among
 from .._progress import tracked
 from ..errors import DivergedError
 from ..io.stats import Counters
+from ..io.training import FLOAT_BYTES
 from ..storage.merging import Part
 from ..storage.records import OptimizerRecord, TableRecord
 from ..storage.rows import Rows
@@ -69,12 +70,12 @@ def written(
     """The table's next record. It keeps the rows of `newest` that `residence` lacks, and `erased` ones are blank."""
     columns = newest.row_shape[0]
     state_columns = residence.parameters.state.shape[1]
-    nbytes = 4 * (max(newest.rows, residence.row_count) * columns + residence.row_count * state_columns)
+    nbytes = FLOAT_BYTES * (max(newest.rows, residence.row_count) * columns + residence.row_count * state_columns)
     staging.require(nbytes, f"a commit of {name!r}")
     weights_part = Part(staging)
     state_part = Part(staging) if state_columns else None
     with contextlib.closing(residence.ranges()) as ranges:
-        shown = tracked(ranges, f"committing {name}", total=residence.row_count, weight=lambda both: len(both[0]))
+        shown = tracked(ranges, f"committing {name}", total=residence.row_count, weight=lambda rows: len(rows.weights))
         for weights, state in shown:
             first = weights_part.rows
             blank = erased[slice(*np.searchsorted(erased, [first, first + len(weights)]))] - first

@@ -16,6 +16,7 @@ from .. import declarations, schema
 from .._arrays import among, as_array, whole_number
 from ..database import Database
 from ..errors import InvalidInputError, NotFoundError
+from ..io.training import FLOAT_BYTES
 from ..storage.meanings import EDGE, ITEM, NODE
 from ..storage.records import TableRecord
 from ..storage.rows import Rows
@@ -93,7 +94,7 @@ class Blueprint:
                 raise NotFoundError(f"the store has no table {self.name!r}; to make it, give dim=, and rows= or of=")
             node_type = self._node_type(state)
             if node_type is None and (self.rows is None or self.of in state.graphs or self.of in state.tables):
-                known = [own or schema.UNTYPED for own in schema.ranked_node_types(state)]
+                known = [name or schema.UNTYPED for name in schema.ranked_node_types(state)]
                 raise NotFoundError(f"of={self.of!r} is no node type; the store has {known}")
             return self._length(state, node_type, 0)
         check_trainable(self.name, table)
@@ -123,14 +124,15 @@ class Blueprint:
         group_rows = max(1, _GROUP_VALUES // dim)
         yield np.empty((0, dim), np.float32)
         for start in range(ids.start - ids.start % group_rows, ids.stop, group_rows):
-            own = np.arange(max(start, ids.start), min(start + group_rows, ids.stop))
+            group_ids = np.arange(max(start, ids.start), min(start + group_rows, ids.stop))
             if callable(self.init):
-                rows = self.init(own.copy())
+                rows = self.init(group_ids.copy())
             else:
                 given = deviation if self.init is None else self.init
-                rows = self._normal(start // group_rows, (int(own[-1]) + 1 - start, dim), given)[own[0] - start :]
-            rows = self._checked(rows, (len(own), dim))
-            rows[among(own, erased)] = 0
+                rows = self._normal(start // group_rows, (int(group_ids[-1]) + 1 - start, dim), given)
+                rows = rows[group_ids[0] - start :]
+            rows = self._checked(rows, (len(group_ids), dim))
+            rows[among(group_ids, erased)] = 0
             yield rows
 
     def _deviation_of(self, folder: Path, table: TableRecord) -> float:
@@ -147,7 +149,7 @@ class Blueprint:
         known = table.rows if table else 0
         dim = table.row_shape[0] if table else self.dim
         assert dim is not None
-        tx._staging.require(4 * dim * (count - known), f"table {self.name!r}")
+        tx._staging.require(FLOAT_BYTES * dim * (count - known), f"table {self.name!r}")
         if table is None:
             tx.put(self.name, self._new_rows(range(count), dim, 1.0, self._erased(folder, state)), of=self.of)
         elif count > known:

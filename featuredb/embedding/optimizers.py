@@ -77,11 +77,13 @@ class SparseOptimizer:
 
     def update(self, step: int) -> Update:
         """The first step is number 1."""
-        own = self.settings
+        settings = self.settings
         if self.name == "sgd":
-            return Update(self.name, own["lr"])
+            return Update(self.name, settings["lr"])
         if self.name == "adam":
-            rate = own["lr"] * math.sqrt(1 - own["beta2"] ** step) / (1 - own["beta1"] ** step)
-            return Update(self.name, rate, own["eps"], mean_gain=1 - own["beta1"], square_gain=1 - own["beta2"])
-        rate = own["lr"] / (1 + (step - 1) * own["lr_decay"])
-        return Update(self.name, rate, own["eps"], own["initial_accumulator_value"])
+            rate = settings["lr"] * math.sqrt(1 - settings["beta2"] ** step) / (1 - settings["beta1"] ** step)
+            return Update(
+                self.name, rate, settings["eps"], mean_gain=1 - settings["beta1"], square_gain=1 - settings["beta2"]
+            )
+        rate = settings["lr"] / (1 + (step - 1) * settings["lr_decay"])
+        return Update(self.name, rate, settings["eps"], settings["initial_accumulator_value"])

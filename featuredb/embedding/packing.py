@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,16 +15,32 @@ from ..errors import StorageError
 from ..io.backend import choose_backend
 from ..io.jobs import Job, Pipeline
 from ..io.stats import Counters
-from ..io.training import NEVER, Advance, NativePool, Overlay, Parameters, PoolOp, Redeal, SendHome, next_uses
+from ..io.training import (
+    FLOAT_BYTES,
+    NEVER,
+    Advance,
+    NativePool,
+    Overlay,
+    Parameters,
+    PoolOp,
+    Redeal,
+    SendHome,
+    next_uses,
+)
 from ..storage.scratch import Scratch, Spool
 from .budgets import Means, pool_shape
 from .horizon import Asked, Horizon
-from .residence import Checkpoint, Residence, Seating, Served
+from .residence import Checkpoint, Residence, RowsAndState, Seating, Served
 
 _SLOT_GROWTH = 1.125  # beyond what is needed, so that slightly larger batches do not each send every row home
 _FEW_BATCHES = 4  # to have served before a stream must deal its rows again
 _TOLERATED_RESTARTS = 10
 _BACKLOG_SHARE = 0.75  # of what other streams have left, so that one more can always begin
+
+
+class _BegunWindow(NamedTuple):
+    ids: np.ndarray
+    seating: Seating
 
 
 @dataclass
@@ -36,8 +53,8 @@ class _Itinerary:
     """Of each window's part of `next_uses`."""
     first: int = 0
     """The window that the pool knows as 0."""
-    begun: dict[int, tuple[np.ndarray, Seating]] = field(default_factory=dict)
-    """The ids of the last two windows that were sent for."""
+    begun: dict[int, _BegunWindow] = field(default_factory=dict)
+    """The last two windows that were sent for."""
     served_count: int = 0
 
 
@@ -50,7 +67,7 @@ class PackedRows(Residence):
         self._name = name
         self._state_columns = state_columns
         self._counters = counters
-        self.shape = shape = pool_shape(name, self.row_count, 4 * (self._columns + state_columns), means)
+        self.shape = shape = pool_shape(name, self.row_count, FLOAT_BYTES * (self._columns + state_columns), means)
         assert means.scratch is not None
         self._folder = means.scratch
         self._scratch = Scratch(self._folder, shape.scratch_bytes)
@@ -143,12 +160,12 @@ class PackedRows(Residence):
         if window in itinerary.begun or window == len(itinerary.horizon.windows):
             return
         if window - 2 in itinerary.begun:
-            itinerary.begun.pop(window - 2)[1].slots = None
+            itinerary.begun.pop(window - 2).seating.slots = None
         ids = itinerary.horizon.ids_of(window)
         later = itinerary.next_uses.read_into(np.empty(len(ids), np.uint8), itinerary.offsets[window])
         slots = np.empty(len(ids), np.int64)
         self._start(Advance(self._pool, window - itinerary.first, ids, later, slots))
-        itinerary.begun[window] = ids, Seating(slots)
+        itinerary.begun[window] = _BegunWindow(ids, Seating(slots))
 
     def _note_early_restart(self) -> None:
         self._early_restarts += 1
@@ -198,7 +215,7 @@ class PackedRows(Residence):
             if is_last:
                 return
 
-    def _assemble(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+    def _assemble(self, number: int) -> RowsAndState:
         """Starts to fill one half of the slots' memory with that range."""
         range_rows = self.shape.range_rows
         first = number * range_rows
@@ -209,9 +226,9 @@ class PackedRows(Residence):
         if self._pool.rows_at_home(number) < count:
             self.checkpoint.read(first, weights, state, self._counters)
         self._start(Overlay(self._pool, number, weights, state))
-        return weights, state
+        return RowsAndState(weights, state)
 
-    def ranges(self) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
+    def ranges(self) -> Generator[RowsAndState, None, None]:
         self._send_home()
         ready = self._assemble(0)
         for number in range(1, -(-self.row_count // self.shape.range_rows)):

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..io.buffers import aligned_bytes
 from ..io.stats import Counters
-from ..io.training import Parameters
+from ..io.training import FLOAT_BYTES, Parameters
 from ..storage.records import TableRecord
 from ..storage.rows import Rows
 from .horizon import Asked
@@ -31,13 +31,18 @@ class Checkpoint:
 
     def read(self, first: int, weights: np.ndarray, state: np.ndarray, counters: Counters) -> None:
         """Fills the two with the rows from `first` on."""
-        own = Counters()
-        self.weights.read(first, first + len(weights), weights, own)
+        reads = Counters()
+        self.weights.read(first, first + len(weights), weights, reads)
         stored = state[: max(self.state.record.rows - first, 0) if self.state else 0]
         if self.state and len(stored):
-            self.state.read(first, first + len(stored), stored, own)
+            self.state.read(first, first + len(stored), stored, reads)
         state[len(stored) :] = 0
-        counters.add(**{name: own.read().get(name, 0) for name in ("bytes_read", "requests")})
+        counters.add(**{name: reads.read().get(name, 0) for name in ("bytes_read", "requests")})
+
+
+class RowsAndState(NamedTuple):
+    weights: np.ndarray
+    state: np.ndarray
 
 
 @dataclass
@@ -71,7 +76,7 @@ class Residence(abc.ABC):
         """`may_release` says whether the batches so far are likely to be done with. It changes only the speed."""
 
     @abc.abstractmethod
-    def ranges(self) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
+    def ranges(self) -> Generator[RowsAndState, None, None]:
         """All the current weights and state, in order. A range is valid until the next is asked for."""
 
     def committed(self, checkpoint: Checkpoint) -> None:
@@ -90,12 +95,12 @@ class HeldRows(Residence):
         self.row_count, columns = checkpoint.record.shape
         self._counters = counters
         self._parameters = Parameters(self._matrix(columns), self._matrix(state_columns))
-        self._step_rows = max(1, _STEP_BYTES // (4 * (columns + state_columns)))
+        self._step_rows = max(1, _STEP_BYTES // (FLOAT_BYTES * (columns + state_columns)))
         for number, (weights, state) in enumerate(self.ranges()):
             checkpoint.read(number * self._step_rows, weights, state, counters)
 
     def _matrix(self, columns: int) -> np.ndarray:
-        return aligned_bytes(4 * self.row_count * columns).view(np.float32).reshape(self.row_count, columns)
+        return aligned_bytes(FLOAT_BYTES * self.row_count * columns).view(np.float32).reshape(self.row_count, columns)
 
     @property
     def parameters(self) -> Parameters:
@@ -106,7 +111,7 @@ class HeldRows(Residence):
             self._counters.add(rows=len(asked.ids), cache_hits=len(asked.ids))
             yield Served(asked.ids, asked.payload, Seating(asked.ids), slice(None))
 
-    def ranges(self) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
+    def ranges(self) -> Generator[RowsAndState, None, None]:
         for first in range(0, self.row_count, self._step_rows):
             rows = slice(first, first + self._step_rows)
-            yield self._parameters.weights[rows], self._parameters.state[rows]
+            yield RowsAndState(self._parameters.weights[rows], self._parameters.state[rows])

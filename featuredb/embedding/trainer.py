@@ -23,6 +23,7 @@ from ..errors import CorruptionError, InvalidInputError, OutOfRangeError
 from ..io.buffers import BufferPool
 from ..io.stats import Counters, StreamStats
 from ..io.threads import Threads
+from ..io.training import FLOAT_BYTES
 from ..storage.records import OptimizerRecord, TableRecord, new_id
 from ..storage.state import State
 from ..stream.options import scratch_folder
@@ -153,7 +154,7 @@ class RowTrainer:
         table = state.tables.get(self.name)
         rows = self._blueprint.wanted_rows(state)
         columns = table.shape[1] if table else self._blueprint.dim or 0
-        slot_bytes = 4 * (columns + self._choose_optimizer(table).state_columns(columns))
+        slot_bytes = FLOAT_BYTES * (columns + self._choose_optimizer(table).state_columns(columns))
         self.means.disk_bytes(0)  # which must be a size, even where it is not needed
         if not self.means.holds(rows * slot_bytes):
             pool_shape(self.name, rows, slot_bytes, self.means)
@@ -177,7 +178,7 @@ class RowTrainer:
         self._count.counter[0] = self._count.committed
         self._backend = checkpoint.weights.backend
         self.shape = table.shape
-        if self.means.holds(table.nbytes + 4 * table.rows * state_columns):
+        if self.means.holds(table.nbytes + FLOAT_BYTES * table.rows * state_columns):
             self._residence = HeldRows(checkpoint, state_columns, self._counters)
         else:
             self._residence = PackedRows(self.name, checkpoint, state_columns, self.means, self._counters)
@@ -233,7 +234,7 @@ class RowTrainer:
 
     def explain(self) -> dict[str, Any]:
         residence = self.residence
-        nbytes = 4 * self.shape[0] * (self.shape[1] + self.optimizer.state_columns(self.shape[1]))
+        nbytes = FLOAT_BYTES * self.shape[0] * (self.shape[1] + self.optimizer.state_columns(self.shape[1]))
         told: dict[str, Any] = {"bytes": nbytes, "memory_budget": self.means.memory_bytes(nbytes)}
         if not isinstance(residence, PackedRows):
             return told | {"method": "held", "rows_in_memory": self.shape[0], "disk_budget": 0}

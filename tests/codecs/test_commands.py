@@ -62,7 +62,8 @@ def test_a_schema_keeps_the_codec_and_an_append_follows_the_table(tmp_path):
     with pytest.raises(fdb.InvalidInputError, match="`append=True` cannot change"):
         import_data({"features": "b.csv"}, "g.fdb", append=True, codec="sparse")
     import_data({"features": "b.csv"}, "g.fdb", append=True)
-    assert (x := fdb.open("g.fdb")["x"]).codec == "bits" and x[:].tolist() == [[0, 1], [1, 1], [0, 0]]
+    x = fdb.open("g.fdb")["x"]
+    assert x.codec == "bits" and x[:].tolist() == [[0, 1], [1, 1], [0, 0]]
 
 
 @pytest.mark.parametrize(
@@ -82,8 +83,10 @@ def test_a_codec_is_honoured_or_refused(tmp_path, source, options, words):
 
 
 def test_coauthor_physics_fits_in_20_mb(real_data):
-    import_data(path := real_data / "coauthor-physics" / "ms_academic_phy.npz", "g.fdb", codec="sparse")
-    parts, x = np.load(path), fdb.open("g.fdb")["x"]
+    path = real_data / "coauthor-physics" / "ms_academic_phy.npz"
+    import_data(path, "g.fdb", codec="sparse")
+    parts = np.load(path)
+    x = fdb.open("g.fdb")["x"]
     matrix = scipy.sparse.csr_matrix(tuple(parts[f"attr_{part}"] for part in ("data", "indices", "indptr")), x.shape)
     assert x.stored_bytes < 20e6
     assert_same(x[::17], matrix[::17].toarray())

@@ -56,7 +56,8 @@ def test_gathers_slices_and_caches(db, rng, rows, io):
 
 def test_a_large_gather_bypasses_the_processors_cache(db, rng, draw, codec):
     with db.write() as tx:
-        tx.put("x", given := draw(100, 128), codec)
+        given = draw(100, 128)
+        tx.put("x", given, codec)
     ids = rng.integers(0, 100, 20_000)
     assert_same(db["x"][ids], close_to(db, given)[ids])
 
@@ -80,10 +81,8 @@ def test_plans(db, rng, rows, device):
 @pytest.mark.parametrize("method", ["direct", "scan", "packing"])
 def test_streams(db, rng, rows, monkeypatch, method, device):
     force_method(monkeypatch, method)
-    batches, moved = (
-        skewed_batches(rng, len(rows), 40, 200),
-        {"device": device, "device_memory": "1%"} if device else {},
-    )
+    batches = skewed_batches(rng, len(rows), 40, 200)
+    moved = {"device": device, "device_memory": "1%"} if device else {}
     with db.stream(batches, "x", memory="25%", disk="1x", io="pread", **moved) as stream:
         assert stream.explain()["memory_budget"] == rows.nbytes // 4
         for ids, batch in zip(batches, stream, strict=True):
@@ -91,7 +90,8 @@ def test_streams(db, rng, rows, monkeypatch, method, device):
 
 
 def test_the_same_memory_holds_four_times_the_rows(db, rng):
-    rows, batches = rng.random((20_000, 128), np.float32), [rng.permutation(20_000)] * 2
+    rows = rng.random((20_000, 128), np.float32)
+    batches = [rng.permutation(20_000)] * 2
     with db.write() as tx:
         tx.put("x", rows)
         tx.put("small", rows, "int8")
@@ -113,12 +113,14 @@ def test_many_changes_then_compaction(db, rng, draw, codec):
     with db.write() as tx:
         tx.put("x", iter(np.array_split(given, 7)), codec)
         for _ in range(12):
-            tx.append("x", more := draw(9))
+            more = draw(9)
+            tx.append("x", more)
             given = np.concatenate([given, more])
             ids = rng.integers(2, len(given), 40)
             given[ids] = more = draw(40)
             tx.update("x", ids, more)
-    before, rows = db["x"], close_to(db, given)
+    before = db["x"]
+    rows = close_to(db, given)
     db.compact()
     db.gc()
     assert_same(before[:], rows)
@@ -130,14 +132,17 @@ def test_many_changes_then_compaction(db, rng, draw, codec):
 
 
 def test_convert_there_and_back(db, rng, draw, codec, tmp_path):
-    np.save(tmp_path / "x.npy", given := draw(3000))
+    given = draw(3000)
+    np.save(tmp_path / "x.npy", given)
     with db.write() as tx:
         tx.attach("x", tmp_path / "x.npy")
-    plan = db.create_plan("p", batches := skewed_batches(rng, 3000, 3, 100), "x", **SSD)
+    batches = skewed_batches(rng, 3000, 3, 100)
+    plan = db.create_plan("p", batches, "x", **SSD)
     with db.write() as tx:
         largest, rms = tx.convert("x", codec)
         assert tx.convert("x", codec) == (0, 0)
-    errors = (rows := close_to(db, given)).astype(float) - given
+    rows = close_to(db, given)
+    errors = rows.astype(float) - given
     assert (largest, rms) == pytest.approx((np.abs(errors).max(), np.sqrt((errors**2).mean())), 1e-4)
     assert db["x"].stored_bytes <= 0.6 * given.nbytes
     with pytest.raises(fdb.StalePlanError):
@@ -154,13 +159,15 @@ def test_an_empty_table_takes_a_codec(db, codec):
         tx.put("x", np.empty((0, 5), np.float32), codec)
         tx.convert("x", None)
         tx.convert("x", codec)
-        tx.append("x", rows := np.full((2, 5), not codec.startswith("int"), np.float32))
+        rows = np.full((2, 5), not codec.startswith("int"), np.float32)
+        tx.append("x", rows)
     assert_same(db["x"][:], rows)
 
 
 def test_erased_rows_are_zero_and_their_cells_go(db, rng):
     rows = np.zeros((50, 400), np.float32)
-    rows[[4, 5], :300], rows[6, 0] = rng.random((2, 300)) + 1, 1.2345
+    rows[[4, 5], :300] = rng.random((2, 300)) + 1
+    rows[6, 0] = 1.2345
     with db.write() as tx:
         tx.put("x", rows, "sparse")
         tx.put("emb", rng.random((50, 8)) + 100, "int4")
@@ -189,7 +196,10 @@ def test_a_released_store_with_codecs_opens_whole(tmp_path):
     """tests/data/make_codecs.py wrote this store. It must never be written again."""
     db = fdb.open(shutil.copytree(Path(__file__).parents[1] / "data" / "codecs", tmp_path / "g.fdb"), "a")
     rows = np.zeros((7, 40), np.float32)
-    rows[:, 0], rows[2], rows[5], rows[6] = [-3, -2, 0, 0, 3, 0, 0], 1, 1, 1
+    rows[:, 0] = [-3, -2, 0, 0, 3, 0, 0]
+    rows[2] = 1
+    rows[5] = 1
+    rows[6] = 1
     for _ in range(2):
         assert db.verify() == [] and [db[name].codec for name in db.tables()] == sorted(ERRORS)
         for name in db.tables():

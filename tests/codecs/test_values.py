@@ -37,7 +37,8 @@ def stored(db, rows, codec):
     finally:
         lib.fdb_simd_limit(2)
     (batch,) = db.stream([np.arange(len(table))], "x", device="cpu")
-    decoded, is_number = as_array(batch.features, "the batch"), found == found
+    decoded = as_array(batch.features, "the batch")
+    is_number = found == found
     assert_same(decoded[is_number], found[is_number])
     assert not (decoded == decoded)[~is_number].any() and batch.features.is_contiguous()
     assert (table.codec, table.nbytes) == (codec, found.nbytes)
@@ -59,15 +60,19 @@ def test_every_half_comes_back(db, rng, half, dtype):
 @given(seeds, floats, shapes, st.sampled_from([("int8", 250), ("int4", 14)]))
 def test_the_error_is_a_share_of_each_columns_range(shared, seed, dtype, shape, kind):
     """Columns differ in scale, and some are only a few of their dtype's own steps wide."""
-    rng, (codec, parts), info = np.random.default_rng(seed), kind, ml_dtypes.finfo(dtype)
+    rng = np.random.default_rng(seed)
+    codec, parts = kind
+    info = ml_dtypes.finfo(dtype)
     sizes = 10 ** rng.uniform(np.log10(float(info.smallest_subnormal)), np.log10(float(info.max)) - 1, shape)
     widths = np.minimum(float(info.eps) * 2 ** rng.uniform(-2, rng.choice([10, 60]), shape), 4)
     rows = (sizes * (rng.choice([-1, 1], shape) + widths * rng.uniform(-1, 1, (400, *shape)))).astype(dtype)
     rows[rng.random(rows.shape) < rng.choice([0, 0.1], shape)] = 0
-    found, exact = stored(shared, rows, codec), rows.astype(np.float64)
+    found = stored(shared, rows, codec)
+    exact = rows.astype(np.float64)
     errors = np.abs(found.astype(np.float64) - exact)
     assert found.dtype == dtype and (errors <= np.ptp(exact, axis=0) / parts).all() and not found[rows == 0].any()
-    told, largest = shared.info()["tables"]["x"], errors.max() or 1
+    told = shared.info()["tables"]["x"]
+    largest = errors.max() or 1
     assert told["max_error"] == pytest.approx(errors.max(), rel=1e-6, abs=0)
     assert told["rms_error"] == pytest.approx(largest * np.sqrt(((errors / largest) ** 2).mean()), rel=1e-4, abs=1e-320)
 
@@ -84,7 +89,8 @@ def test_constant_and_two_valued_columns_are_exact(db, rng, codec):
 @settings(max_examples=60)
 @given(seeds, dtypes, shapes | st.just((70_000,)), st.sampled_from(["bits", "sparse"]))
 def test_bits_and_sparse_lose_nothing(shared, seed, dtype, shape, codec):
-    rng, count = np.random.default_rng(seed), 5 if shape == (70_000,) else 200
+    rng = np.random.default_rng(seed)
+    count = 5 if shape == (70_000,) else 200
     is_set = rng.random((count, *shape)) < (rng.random(count) ** 4).reshape(-1, *[1] * len(shape))
     rows = is_set.astype(dtype) if codec == "bits" else random_rows(rng, count, shape, dtype)
     rows[~is_set] = 0
@@ -122,7 +128,8 @@ def test_what_a_codec_cannot_hold_is_refused_by_row_and_column(db, codec, value,
 def test_later_rows_are_never_clipped(db, codec, parts):
     with db.write() as tx:
         tx.put("x", np.array([[10, 5], [20, 5]], np.float32), codec)
-        tx.append("x", later := [[9.5, 5], [20.5, 0], [0, 5], [13.37, 5]])
+        later = [[9.5, 5], [20.5, 0], [0, 5], [13.37, 5]]
+        tx.append("x", later)
         for row, column in (([25, 5], 0), ([1, 5], 0), ([15, 5.001], 1)):
             with pytest.raises(fdb.InvalidInputError, match=f"row 6, column {column} .* beyond the range"):
                 tx.append("x", [row])
@@ -152,7 +159,8 @@ def test_a_codec_that_does_not_suit_is_refused(db, rows, codec, words):
 def test_a_sparse_matrix_is_stored_sparse(db, rng, form):
     places = rng.integers(0, [[50], [40]], (2, 300))  # some twice, and some zero
     matrix = scipy.sparse.coo_array((rng.integers(0, 3, 300).astype(np.float32), tuple(places)), (60, 40))
-    dense, tensor = matrix.toarray(), torch.sparse_coo_tensor(places, matrix.data, matrix.shape)
+    dense = matrix.toarray()
+    tensor = torch.sparse_coo_tensor(places, matrix.data, matrix.shape)
 
     def given_rows():
         if "tensor" in form:
@@ -175,7 +183,8 @@ def test_a_sparse_matrix_is_stored_sparse(db, rng, form):
 
 def test_sparse_rows_are_never_made_dense(db, rng):
     """Dense, these would be 4 TB; and one full row does not widen the others."""
-    count, width = 1_000_000, 1_000_000
+    count = 1_000_000
+    width = 1_000_000
     places = np.r_[np.arange(count), np.full(width, 9)], np.r_[rng.integers(0, width, count), np.arange(width)]
     matrix = scipy.sparse.csr_matrix((np.ones(count + width, np.float32), places))
     tracemalloc.start()

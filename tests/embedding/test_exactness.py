@@ -48,9 +48,11 @@ def shared_db(tmp_path_factory):
 def test_nothing_but_the_batches_decides_the_bits(
     shared_db, seed, optimizer, rows, dim, size, memory, is_disk_tight, threads, io, events
 ):
-    db, rng = shared_db, np.random.default_rng(seed)
+    db = shared_db
+    rng = np.random.default_rng(seed)
     rows = min(rows, 300_000 // dim)
-    batches, start = uneven_batches(rng, rows, 30, size), rng.standard_normal((rows, dim), np.float32)
+    batches = uneven_batches(rng, rows, 30, size)
+    start = rng.standard_normal((rows, dim), np.float32)
     with db.write() as tx:
         tx.put("held", start)
         tx.put("packed", start)
@@ -86,23 +88,26 @@ def test_nothing_but_the_batches_decides_the_bits(
 @settings(max_examples=10)
 @given(seed=seeds, optimizer=st.sampled_from(list(SETTINGS)), dim=st.sampled_from([1, 5, 64]), data=st.data())
 def test_it_equals_torchs_sparse_optimisers(shared_db, seed, optimizer, dim, data):
-    db, rng, given_settings = shared_db, np.random.default_rng(seed), data.draw(st.sampled_from(SETTINGS[optimizer]))
-    batches, start = skewed_batches(rng, 500, 25, 40), rng.standard_normal((500, dim), np.float32)
+    db = shared_db
+    rng = np.random.default_rng(seed)
+    given_settings = data.draw(st.sampled_from(SETTINGS[optimizer]))
+    batches = skewed_batches(rng, 500, 25, 40)
+    start = rng.standard_normal((500, dim), np.float32)
     with db.write() as tx:
         tx.put("emb", start)
     layer = torch.nn.Embedding.from_pretrained(torch.tensor(start), freeze=False, sparse=True)
     kind = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.SparseAdam}[optimizer]
-    theirs = kind(layer.parameters(), lr=0.05, **given_settings)
-    schedule = torch.optim.lr_scheduler.ExponentialLR(theirs, 0.9)
+    torch_optimizer = kind(layer.parameters(), lr=0.05, **given_settings)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(torch_optimizer, 0.9)
     with Embedding(db, "emb", optimizer=optimizer, lr=0.05, memory="20%", **given_settings) as emb:
         for batch in emb.stream(batches):
             assert batch.features.is_leaf
             torch.testing.assert_close(batch.features, layer.weight[batch.ids], rtol=1e-4, atol=1e-5)
             for rows in (batch.features, layer(batch.ids)):
                 loss_of(rows, batch.index).backward()
-            for own in (emb, theirs, schedule):
-                own.step()
-            theirs.zero_grad()
+            for stepper in (emb, torch_optimizer, schedule):
+                stepper.step()
+            torch_optimizer.zero_grad()
             (emb.lr,) = schedule.get_last_lr()
     np.testing.assert_allclose(db["emb"][:], layer.weight.detach(), rtol=1e-4, atol=1e-5)
     assert np.abs(db["emb"][:] - start).max() > 0.05
@@ -110,10 +115,12 @@ def test_it_equals_torchs_sparse_optimisers(shared_db, seed, optimizer, dim, dat
 
 def test_rowwise_adagrad_keeps_the_mean_square_of_each_row(db, rng, batches, memory):
     with Embedding(db, "emb", dim=11, rows=2000, optimizer="rowwise_adagrad", lr=0.1, memory=memory) as emb:
-        weights, sums = db["emb"][:].astype(np.float64), np.zeros((2000, 1))
+        weights = db["emb"][:].astype(np.float64)
+        sums = np.zeros((2000, 1))
         train(emb, batches)
     for number, ids in enumerate(batches):
-        rows, gradient = torch.tensor(weights[ids], requires_grad=True), np.zeros_like(weights)
+        rows = torch.tensor(weights[ids], requires_grad=True)
+        gradient = np.zeros_like(weights)
         loss_of(rows, number).backward()
         np.add.at(gradient, ids, rows.grad.numpy())
         sums += np.square(gradient).mean(1, keepdims=True)

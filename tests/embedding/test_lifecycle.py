@@ -142,15 +142,16 @@ def test_a_bad_id_is_raised_after_the_batches_before_it(db, emb, batches, bad):
 
 def test_readers_see_the_last_commit_and_several_embeddings_share_one(db, emb, batches):
     other = Embedding(db, "other", dim=3, rows=2000, optimizer="adam", memory="10%")
-    version, before = db.version, db["emb"][:]
-    for own in (emb, other):
-        train(own, batches)
+    version = db.version
+    before = db["emb"][:]
+    for embedding in (emb, other):
+        train(embedding, batches)
     assert db.version == version
     assert_same(db["emb"][:], before)
     emb.commit(other, tables={"model/bias": torch.ones(3)})
     assert db.version == version + 1 and db["model/bias"][:].tolist() == [1, 1, 1]
-    for own in (emb, other):
-        assert_same(db[own.name][:], current(own))
+    for embedding in (emb, other):
+        assert_same(db[embedding.name][:], current(embedding))
     emb.commit(other)
     assert db.version == version + 1
 
@@ -189,7 +190,8 @@ trainer.step()
 def test_ctrl_c_while_rows_move_loses_no_step(db, batches, monkeypatch):
     with Embedding(db, "plain", dim=8, rows=2000, seed=0) as emb:
         train(emb, batches)
-    wait, calls = Pipeline.wait, iter(range(10**6))
+    wait = Pipeline.wait
+    calls = iter(range(10**6))
 
     def interrupted(pipeline, job):
         if next(calls) in (0, 4, 5, 11, 30):
@@ -267,7 +269,8 @@ def test_compact_and_gc_leave_no_erased_state(db, emb, batches):
     train(emb, batches)
     emb.commit()
     emb.close()
-    node, state = batches[0][0], state_of(db, "emb")
+    node = batches[0][0]
+    state = state_of(db, "emb")
     with db.write() as tx:
         tx.erase_nodes([node])
     db.compact()
@@ -290,7 +293,8 @@ def test_new_nodes_get_new_rows_and_state(db, memory):
         next(emb.stream([[450]]))
     newcomer = Embedding(db, "emb")
     assert newcomer.shape == (500, 16) and db["emb"][400:].std() == pytest.approx(0.01, rel=0.1)
-    fresh, trained = db["emb"][400:], current(emb)
+    fresh = db["emb"][400:]
+    trained = current(emb)
     emb.commit()
     assert_same(db["emb"][:], np.r_[trained, fresh])
     add(["c0", "c1"], append=True)

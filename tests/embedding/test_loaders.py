@@ -60,7 +60,8 @@ def test_two_epochs_equal_torchs_and_validation_sees_the_current_rows(shop, memo
         for kind in COUNTS
     }
     optimizer = torch.optim.Adagrad([layer.weight for layer in layers.values()], 0.1)
-    loader, plain = make_loader(shop, embeddings=embeddings, memory="10%"), make_loader(shop)
+    loader = make_loader(shop, embeddings=embeddings, memory="10%")
+    plain = make_loader(shop)
     validation = NeighborLoader(shop, [3], "item", batch_size=100, embeddings=embeddings)
 
     def check(batch):
@@ -106,7 +107,8 @@ def test_a_resumed_loader_gives_the_bits_of_an_unbroken_one(shop):
 
 
 def test_a_trained_x_takes_the_stored_ones_place_and_is_inferred_from(db, rng, memory):
-    edges, x = rng.integers(800, size=(2, 3000)), rng.random((800, 8), np.float32)
+    edges = rng.integers(800, size=(2, 3000))
+    x = rng.random((800, 8), np.float32)
     with db.write() as tx:
         tx.put_graph("graph", edges, 800)
         tx.put("x", x)
@@ -124,7 +126,8 @@ def test_a_trained_x_takes_the_stored_ones_place_and_is_inferred_from(db, rng, m
 
 
 def test_an_error_in_sampling_comes_after_the_batches_before_it(shop, memory):
-    embeddings, seen = embeddings_of(shop, memory), []
+    embeddings = embeddings_of(shop, memory)
+    seen = []
     loader = NeighborLoader(shop, [2], "user", batch_sampler=[[1], [2], [3], [10**6]], embeddings=embeddings)
     with pytest.raises(fdb.OutOfRangeError):
         seen.extend(batch["user"].n_id[0].item() for batch in loader)

@@ -37,7 +37,8 @@ def test_the_benchmark_compares_with_torch_and_a_memmap(ring, monkeypatch, capsy
         main(["bench", "--cases", "embedding", "--nodes", "30000", "--repeats", "1", "--threads", "1", "--json"]) == 0
     )
     rows = {row["contender"]: row for row in json.loads(capsys.readouterr().out)["rows"]}
-    ours, theirs = rows["featuredb"], rows["torch, threads=1"]
-    assert ours["ratios"]["torch, threads=1"] == pytest.approx(ours["seconds"] / theirs["seconds"])
+    ours = rows["featuredb"]
+    baseline = rows["torch, threads=1"]
+    assert ours["ratios"]["torch, threads=1"] == pytest.approx(ours["seconds"] / baseline["seconds"])
     assert ours["memory_bytes"] == 30000 * 512 // 10 and rows["memmap"]["bytes_written"] > 0
     assert 2 <= rows["featuredb, held"]["tables_moved"] < ours["tables_moved"]
