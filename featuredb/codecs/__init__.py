@@ -1,4 +1,4 @@
-"""Codecs: how the rows that users give become the rows that are stored. csrc/ turns them back."""
+"""Codecs: how the rows that users give become the rows that are stored. csrc/rows/ turns them back."""
 
 from __future__ import annotations
 

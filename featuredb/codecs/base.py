@@ -76,5 +76,5 @@ class Codec(abc.ABC):
         """`ids` are the rows' numbers in the table. Raises UnfitError."""
 
     def decode_tensor(self, stored: Any, dtype: Any, parameters: Any) -> Any:
-        """A uint8 matrix on any device, as the same bits that csrc/codec.c gives. Not for a codec with cells."""
+        """A uint8 matrix on any device, as the same bits that csrc/rows/codec.c gives. Not for a codec with cells."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""The optimisers' settings and state. csrc/optimize.c has their arithmetic."""
+"""The optimisers' settings and state. csrc/embedding/optimize.c has their arithmetic."""
 
 from __future__ import annotations
 

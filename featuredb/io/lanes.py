@@ -1,4 +1,4 @@
-"""A stream's native loops, on arrays. csrc/fdb.h has their contracts."""
+"""A stream's native loops, on arrays. csrc/stream/api.h has their contracts."""
 
 from __future__ import annotations
 

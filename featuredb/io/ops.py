@@ -1,4 +1,4 @@
-"""The operations that a job is made of. csrc/fdb.h has their contracts."""
+"""The operations that a job is made of. csrc/fdb.h lists them, and each part's api.h has their contracts."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A whole-graph pass's native parts. csrc/fdb.h has their contracts."""
+"""A whole-graph pass's native parts. csrc/passes/api.h has their contracts."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One table's blocks in a sweep, and where the waiting batches' rows lie in them. csrc/fdb.h has the contracts."""
+"""One table's blocks in a sweep, and where the waiting batches' rows lie in them. See csrc/stream/api.h."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The sampler's native side. csrc/fdb.h has the contracts."""
+"""The sampler's native side. csrc/sampling/api.h has the contracts."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class NativeGraph:
         self.edges_path = levels[0].edges.path
         is_first_kept = backend.io != "mmap" and levels[0].offsets is not None
         self.span_bytes = 16 * (len(levels) + len(removed) - 1 + is_first_kept)
-        """What a draw holds for each node, so that it looks it up only once; see first_kept in csrc/hop.c."""
+        """What a draw holds for each node, so that it looks it up only once; see first_kept in csrc/sampling/hop.c."""
         files = [file for level in (*levels, *removed) for file in level.columns if isinstance(file, CheckedFile)]
         sizes = [page_ceil(file.nbytes) // PAGE_BYTES for file in files]
         pieces = [Pieces(file, [size], [0]) for file, size in zip(files, sizes, strict=True)]

@@ -1,4 +1,4 @@
-"""The native parts of trainable rows. csrc/fdb.h has their contracts."""
+"""The native parts of trainable rows. csrc/embedding/api.h has their contracts."""
 
 from __future__ import annotations
 

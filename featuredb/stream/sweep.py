@@ -1,7 +1,7 @@
 """Rolling packing: a sweep that goes round and round the tables, packing each range's rows for all that wait.
 
 A batch may join at any step, and is whole one turn later. Batches join evenly, so they are half packed on average, and
-the window is twice as long as the room could hold whole. This file only schedules; csrc/lane.c moves the rows.
+the window is twice as long as the room could hold whole. This file only schedules; csrc/stream/ moves the rows.
 """
 
 from __future__ import annotations
