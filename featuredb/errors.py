@@ -1,5 +1,7 @@
 """Every error that featuredb raises. Each also derives from the built-in that fits."""
 
+LISTED_CHOICES = 20  # the most names that a message offers in place of an unknown one
+
 
 class Error(Exception):
     """The base of all featuredb errors."""

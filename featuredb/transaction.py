@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from . import declarations, schema
 from .erasure import Erasure, erase_nodes, refuse_edges_of_erased
 from .errors import InvalidInputError
-from .storage import edits, graphs, indexes, settling, tables
+from .storage import attaching, edits, graphs, indexes, settling, tables
 from .storage.encoder import Loss
 from .storage.meanings import GraphMeaning, Propagation
 from .storage.records import Record, TableRecord, blobs_in
@@ -34,25 +34,30 @@ class Transaction:
     """
 
     def __init__(self, state: State, staging: Staging) -> None:
-        self._state, self._staging, self._owner = state, staging, os.getpid()
-        self._before, self._ended = state, False
+        self._state = state
+        self._before = state
+        self._staging = staging
+        self._process = os.getpid()
+        self._ended = False
         self._fresh: set[str] = set()
         """The tables and graphs that were put, whose meaning the naming rules may decide."""
         self._said_of: dict[str, str] = {}
         """What `of=` said of each table."""
 
     def __repr__(self) -> str:
-        return f"<featuredb.Transaction on commit {self._state.version}{', ended' * self._ended}>"
+        ended = ", ended" if self._ended else ""
+        return f"<featuredb.Transaction on commit {self._state.version}{ended}>"
 
     def _open_staging(self) -> Staging:
-        if self._ended or os.getpid() != self._owner:
+        if self._ended or os.getpid() != self._process:
             raise InvalidInputError("this transaction has ended, or is another process's; start one with db.write()")
         return self._staging
 
     def _set(self, kind: str, name: str, record: Record | None) -> None:
         """Tables and graphs share one namespace."""
         state = self._state
-        self._state = state.changed("table" if kind == "graph" else "graph", name, None).changed(kind, name, record)
+        other_kind = "table" if kind == "graph" else "graph"
+        self._state = state.changed(other_kind, name, None).changed(kind, name, record)
         earlier = {blob.id for blob in blobs_in(state.tables.get(name) or state.graphs.get(name))}
         self._staging.discard(earlier - {blob.id for blob in blobs_in(record)})
 
@@ -83,10 +88,12 @@ class Transaction:
     def _settled(self, state: State, owners: Mapping[str, str], is_final: bool = False) -> State:
         """With all the meaning that is known by now."""
         state = settling.settled(state, self._before, self._fresh)
-        if owners := {name: of for name, of in owners.items() if name in state.tables}:
+        owners = {name: of for name, of in owners.items() if name in state.tables}
+        if owners:
             state = settling.settled(declarations.with_owners(state, owners, is_final), self._before, self._fresh)
-        for name in owners if is_final else ():
-            declarations.check_length(state, name)
+        if is_final:
+            for name in owners:
+                declarations.check_length(state, name)
         return state
 
     def put(
@@ -167,7 +174,8 @@ class Transaction:
             state = declarations.with_time(state, name, time)
         if derived_from is not None:
             state = declarations.with_sources(state, name, derived_from)
-        self._state, self._said_of = state, owners
+        self._state = state
+        self._said_of = owners
 
     def convert(self, name: str, codec: str | None) -> Loss:
         """Store the table `name` with another `codec`, as for `put`, or with None as it reads. Plans over it become
@@ -184,7 +192,8 @@ class Transaction:
                 max_error, rms_error = tx.convert("x", "int8")
         """
         table = self._state.find("table", name)
-        if (newer := tables.convert(self._open_staging(), name, table, codec)) is table:
+        newer = tables.convert(self._open_staging(), name, table, codec)
+        if newer is table:
             return Loss(0.0, 0.0)
         self._set("table", name, newer)
         return Loss(newer.codec.max_error, newer.codec.rms_error) if newer.codec else Loss(0.0, 0.0)
@@ -212,7 +221,8 @@ class Transaction:
                 tx.attach("x", "x.npy")
         """
         of = None if of is None else declarations.check_of(of)
-        self._set_new_table(check_name(name), tables.attach(self._open_staging(), Path(path), dtype, shape, offset), of)
+        check_name(name)
+        self._set_new_table(name, attaching.attach(self._open_staging(), Path(path), dtype, shape, offset), of)
 
     def append(self, name: str, rows: ArrayLike | Iterable[ArrayLike] | sparray) -> None:
         """Add `rows`, given as to `put`, to the end of the table `name`. Plans stay valid.
@@ -258,11 +268,13 @@ class Transaction:
                 tx.put_graph("graph", [[0, 1, 2], [1, 2, 0]], num_nodes=4)
         """
         graph = graphs.put_graph(self._open_staging(), check_name(name), edge_index, num_nodes)
-        if earlier := self._state.graphs.get(name):
+        earlier = self._state.graphs.get(name)
+        if earlier:
             said = earlier.meaning
             meaning = GraphMeaning(said.ends if said.is_declared else (), said.rank, is_declared=said.is_declared)
         else:
-            meaning = GraphMeaning(rank=max((own.meaning.rank + 1 for own in self._state.graphs.values()), default=0))
+            rank = max((other.meaning.rank + 1 for other in self._state.graphs.values()), default=0)
+            meaning = GraphMeaning(rank=rank)
         self._set("graph", name, dataclasses.replace(graph, meaning=meaning))
         self._fresh.add(name)
 
@@ -345,7 +357,8 @@ class Transaction:
         self._state = self._settled(self._state, self._said_of, is_final=True)
         refuse_edges_of_erased(self._staging.folder, self._before, self._state)
         for name, graph in self._state.graphs.items():
-            if (newer := indexes.kept_up(self._staging, graph, self._state.tables)) is not graph:
+            newer = indexes.kept_up(self._staging, graph, self._state.tables)
+            if newer is not graph:
                 self._set("graph", name, newer)
         return self._state
 

@@ -21,6 +21,7 @@ from ..io.native import PAGE_BYTES, page_ceil
 from . import locks
 from .records import Blob
 
+SUM_BYTES = 8  # of one page's checksum
 _NAME = re.compile(r"([0-9a-f]{16})\.(seg|sum)")
 
 
@@ -56,7 +57,7 @@ def as_pin(file: Descriptor) -> object:
     return mapping
 
 
-def _open_own(path: Path) -> Descriptor:
+def _open_held(path: Path) -> Descriptor:
     with fs.errors(f"open {path}"):
         try:
             file = Descriptor(fs.open_read(path))
@@ -68,8 +69,9 @@ def _open_own(path: Path) -> Descriptor:
 
 
 def pin(folder: Path, blob: Blob) -> object:
-    with fs.errors(f"map {(path := sums_path(folder, blob.id))}"):
-        return as_pin(_open_own(path))
+    path = sums_path(folder, blob.id)
+    with fs.errors(f"map {path}"):
+        return as_pin(_open_held(path))
 
 
 def _open_attached(folder: Path, blob: Blob) -> tuple[Path, Descriptor]:
@@ -92,15 +94,16 @@ def _check_size(path: Path, file: Descriptor, nbytes: int, cause: str = "") -> N
 
 def open_blob(folder: Path, blob: Blob) -> CheckedFile:
     """The blob, pinned for as long as the result lives."""
-    sums_at, sums_bytes = sums_path(folder, blob.id), page_ceil(blob.nbytes) // PAGE_BYTES * 8
+    sums_at = sums_path(folder, blob.id)
+    sums_bytes = page_ceil(blob.nbytes) // PAGE_BYTES * SUM_BYTES
     if blob.path:
-        sums = _open_own(sums_at)
+        sums = _open_held(sums_at)
         path, data = _open_attached(folder, blob)
         _check_size(path, data, blob.nbytes, "; the file has changed since it was attached")
     else:
         path = data_path(folder, blob.id)
-        data = _open_own(path)
-        sums = _open_own(sums_at)
+        data = _open_held(path)
+        sums = _open_held(sums_at)
         _check_size(path, data, blob.file_bytes)
     _check_size(sums_at, sums, sums_bytes)
     with fs.errors(f"map {sums_at}"):
@@ -109,7 +112,8 @@ def open_blob(folder: Path, blob: Blob) -> CheckedFile:
 
 
 def is_pinned(folder: Path, blob: Blob) -> bool:
-    with fs.errors(f"lock {(path := sums_path(folder, blob.id))}"):
+    path = sums_path(folder, blob.id)
+    with fs.errors(f"lock {path}"):
         try:
             file = Descriptor(fs.open_to_lock(path))
         except FileNotFoundError:
@@ -122,7 +126,7 @@ def is_pinned(folder: Path, blob: Blob) -> bool:
 
 
 def ids_on_disk(folder: Path) -> set[int]:
-    return {int(match[1], 16) for name in os.listdir(folder) if (match := _NAME.fullmatch(name))}
+    return {int(match[1], 16) for match in map(_NAME.fullmatch, os.listdir(folder)) if match}
 
 
 def delete_unpinned(folder: Path, blob_ids: Iterable[int]) -> int:

@@ -32,6 +32,11 @@ from .state import FORMAT, KINDS, State
 CATALOG_FILE = "catalog.mdb"
 STAMP = re.compile(r"commit-([0-9]{1,19})")
 _HEAD_KEY = b"head"
+_SEAL_BYTES = 8  # a record's checksum, which comes before its JSON
+# LMDB's map must have room for a commit beforehand. Room that stays unused costs nothing, so these are generous.
+_ROOM_PER_BYTE = 4
+_RECORD_ROOM_BYTES = 64 << 10
+_COMMIT_ROOM_BYTES = 1 << 20
 
 
 def refuse_newer(root: Path, version: int) -> None:
@@ -47,9 +52,9 @@ def _seal(key: bytes, value: Any) -> bytes:
 
 
 def _unseal(key: bytes, sealed: bytes) -> Any:
-    if xxhash.xxh3_64_digest(key + sealed[8:]) != sealed[:8]:
+    if xxhash.xxh3_64_digest(key + sealed[_SEAL_BYTES:]) != sealed[:_SEAL_BYTES]:
         raise ValueError(f"the record {key!r} does not match its checksum")
-    return json.loads(sealed[8:])
+    return json.loads(sealed[_SEAL_BYTES:])
 
 
 class _Entry(NamedTuple):
@@ -58,28 +63,40 @@ class _Entry(NamedTuple):
     """None for a kind that this release does not know, which is kept as it is."""
 
 
+class _CatalogContents(NamedTuple):
+    file_hash: bytes
+    state: State
+    entries: dict[bytes, _Entry]
+
+
 def _digest(entries: Mapping[bytes, _Entry]) -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join([entries[key].sealed[:8] for key in sorted(entries)]))
+    return xxhash.xxh3_64_hexdigest(b"".join([entries[key].sealed[:_SEAL_BYTES] for key in sorted(entries)]))
 
 
 def _decoded(root: Path, items: dict[bytes, bytes], known: Mapping[bytes, _Entry]) -> tuple[State, dict[bytes, _Entry]]:
     """Raises ValueError, KeyError or TypeError on anything malformed."""
     head = _unseal(_HEAD_KEY, items.pop(_HEAD_KEY))
-    refuse_newer(root, version := decode(int, head["format"]))
-    entries, records = {}, {kind: dict[str, Any]() for kind in KINDS}
+    version = decode(int, head["format"])
+    refuse_newer(root, version)
+    entries = {}
+    records: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
     for key, sealed in items.items():
         kind, _, name = key.decode().partition("/")
-        if (entry := known.get(key)) is None or entry.sealed != sealed:
+        entry = known.get(key)
+        if entry is None or entry.sealed != sealed:
             value = _unseal(key, sealed)
             entry = _Entry(sealed, decode(KINDS[kind], value) if kind in KINDS else None)
         entries[key] = entry
-        records.get(kind, {})[name] = entry.record
+        if kind in records:
+            records[kind][name] = entry.record
     if head["digest"] != _digest(entries):
         raise ValueError("a record is missing or out of date")
     by_kind: Any = {f"{kind}s": found for kind, found in records.items()}
     descent = decode(Descent, head.get("descent", {}))
     state = State(decode(int, head["version"]), descent=descent, format=version, **by_kind)
-    return migrated(state) if version < FORMAT else state, entries
+    if version < FORMAT:
+        state = migrated(state)
+    return state, entries
 
 
 class Catalog:
@@ -87,9 +104,9 @@ class Catalog:
     opens and closes its own. Our flock stands in for LMDB's lock file."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self._path = root, root / CATALOG_FILE
-        self._cached: tuple[bytes, State, dict[bytes, _Entry]] = (b"", State(), {})
-        """The file's hash, and what it held."""
+        self._root = root
+        self._path = root / CATALOG_FILE
+        self._cached = _CatalogContents(b"", State(), {})
 
     @contextlib.contextmanager
     def _environment(self, **options: Any) -> Iterator[Any]:
@@ -101,14 +118,16 @@ class Catalog:
         return CorruptionError(f"the catalog {self._path} is damaged: {cause}", str(self._path))
 
     def stamps(self) -> list[int]:
-        return sorted(int(match[1]) for name in os.listdir(self._root) if (match := STAMP.fullmatch(name)))
+        return sorted(int(match[1]) for match in map(STAMP.fullmatch, os.listdir(self._root)) if match)
 
     def read(self) -> State:
         with locks.locked(self._path, exclusive=False), fs.errors(f"read {self._path}"):
-            digest, (known, state, entries) = self._file_hash(), self._cached
-            if digest != known:
-                state, entries = self._load(entries)
-                self._cached = digest, state, entries
+            file_hash = self._file_hash()
+            known = self._cached
+            state = known.state
+            if file_hash != known.file_hash:
+                state, entries = self._load(known.entries)
+                self._cached = _CatalogContents(file_hash, state, entries)
             reached = max(self.stamps(), default=0)
         if state.version < reached:
             raise self._damage(f"it shows commit {state.version}, but the store has reached commit {reached}")
@@ -116,7 +135,7 @@ class Catalog:
 
     @property
     def last_read(self) -> State:
-        return self._cached[1]
+        return self._cached.state
 
     def _file_hash(self) -> bytes:
         try:
@@ -145,31 +164,34 @@ class Catalog:
     def write(self, state: State) -> State:
         """The commit point, which writes only what differs; after an earlier format, that is every record. The caller
         holds the writer's lock, and has read the catalog under it, unless there is none yet."""
-        _, earlier, entries = self._cached
+        known = self._cached
+        earlier = known.state
         differing = {(kind, name): record for kind, name, record in state.since(earlier)}
         if earlier.format < FORMAT:
             differing |= {(kind, name): record for kind, name, record in state.records()}
-        entries, changes = dict(entries), dict[bytes, bytes | None]()
+        entries = dict(known.entries)
+        changes: dict[bytes, bytes | None] = {}
         for (kind, name), record in differing.items():
             key = f"{kind}/{name}".encode()
-            if record is None:
-                if entries.pop(key, None) is None:  # a node type that only the migration knew
-                    continue
-            else:
+            if record is not None:
                 entries[key] = _Entry(_seal(key, encode(record)), record)
-            changes[key] = entries[key].sealed if record else None
+                changes[key] = entries[key].sealed
+            elif key in entries:  # or else it is a node type that only the migration knew
+                del entries[key]
+                changes[key] = None
         state = dataclasses.replace(state, format=FORMAT)
         head = {"format": FORMAT, "version": state.version, "digest": _digest(entries)}
         changes[_HEAD_KEY] = _seal(_HEAD_KEY, head | {"descent": encode(state.descent)})
         with locks.locked(self._path, exclusive=True), fs.errors(f"commit to {self._path}"):
             self._apply(changes)
             self._stamp(state.version)
-            self._cached = self._file_hash(), state, entries
+            self._cached = _CatalogContents(self._file_hash(), state, entries)
         return state
 
     def _apply(self, changes: Mapping[bytes, bytes | None]) -> None:
         used_bytes = self._path.stat().st_size if self._path.exists() else 0
-        room_bytes = used_bytes + sum(4 * len(value or b"") + (64 << 10) for value in changes.values()) + (1 << 20)
+        new_bytes = sum(_ROOM_PER_BYTE * len(value or b"") + _RECORD_ROOM_BYTES for value in changes.values())
+        room_bytes = used_bytes + new_bytes + _COMMIT_ROOM_BYTES
         try:
             with self._environment(map_size=room_bytes) as env:
                 if not used_bytes:
@@ -192,7 +214,8 @@ class Catalog:
                 self._stamp(state.version)
 
     def _stamp(self, version: int) -> None:
-        new, old = self._root / f"commit-{version}", [self._root / f"commit-{stamp}" for stamp in self.stamps()]
+        new = self._root / f"commit-{version}"
+        old = [self._root / f"commit-{stamp}" for stamp in self.stamps()]
         for extra in old[:-1]:
             fs.remove(extra)
         if old:

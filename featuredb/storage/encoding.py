@@ -43,7 +43,8 @@ def encode(value: Any) -> Any:
     if not dataclasses.is_dataclass(value):
         return value
     members = _members_of(type(value))  # type: ignore[arg-type]
-    return {name: encode(getattr(value, name)) for name, _, default in members if getattr(value, name) != default}
+    differing = (member.name for member in members if getattr(value, member.name) != member.default)
+    return {name: encode(getattr(value, name)) for name in differing}
 
 
 def decode(kind: Any, value: Any) -> Any:

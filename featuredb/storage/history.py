@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import xxhash
 
 from .ancestry import AncestorRecord, Commit, Descent, ErasureMark
-from .records import new_id
+from .records import ID_BITS, new_id
 from .state import State
 
 _RECORD_COMMITS = 128  # a commit rewrites only the last record
@@ -19,7 +19,7 @@ _MOST_MARKS = 32  # for each node type
 def _by_contents(state: State) -> Commit:
     """For data that an earlier release committed: the same in every copy of the store."""
     text = f"{state.version} {sorted(state.data().blob_ids())}"
-    return Commit(xxhash.xxh3_64_intdigest(text.encode()) >> 2, state.version)
+    return Commit(xxhash.xxh3_64_intdigest(text.encode()) >> (64 - ID_BITS), state.version)
 
 
 def rooted(state: State) -> State:
@@ -32,8 +32,10 @@ def rooted(state: State) -> State:
 
 def descends_from(state: State, commit: Commit) -> bool:
     """Also if that is its own commit."""
-    own = state.descent.commit
-    return own is not None and (own.includes(commit) or any(each.includes(commit) for each in state.ancestors.values()))
+    newest = state.descent.commit
+    if newest is None:
+        return False
+    return newest.includes(commit) or any(record.includes(commit) for record in state.ancestors.values())
 
 
 def _with_ancestor(ancestors: Mapping[str, AncestorRecord], commit: Commit) -> dict[str, AncestorRecord]:
@@ -49,8 +51,8 @@ def _with_ancestor(ancestors: Mapping[str, AncestorRecord], commit: Commit) -> d
 
 def _with_mark(marks: tuple[ErasureMark, ...], mark: ErasureMark) -> tuple[ErasureMark, ...]:
     """Less the earlier marks that it implies. Past the limit the oldest two become one, which claims more than both."""
-    others = [each for each in marks if (each.node_type, each.numbering) != (mark.node_type, mark.numbering)]
-    alike = [each for each in marks if each not in others and each.lowest < mark.lowest]
+    others = [known for known in marks if (known.node_type, known.numbering) != (mark.node_type, mark.numbering)]
+    alike = [known for known in marks if known not in others and known.lowest < mark.lowest]
     if len(alike) >= _MOST_MARKS:
         alike[:2] = [dataclasses.replace(alike[1], lowest=alike[0].lowest)]
     return (*others, *alike, mark)
@@ -62,16 +64,18 @@ def with_erasure(state: State, node_type: str, lowest: int) -> State:
     return dataclasses.replace(state, descent=descent)
 
 
-def advanced(earlier: State, state: State, own_last: Commit | None) -> State:
-    """`state`, which has its new number, as the child of `earlier`. `own_last` is the last that this handle made."""
-    descent, ancestors = rooted(earlier).descent, earlier.ancestors
+def advanced(earlier: State, state: State, last_made: Commit | None) -> State:
+    """`state`, which has its new number, as the child of `earlier`. `last_made` is this handle's last commit."""
+    descent = rooted(earlier).descent
+    ancestors = earlier.ancestors
     commit = descent.commit
     is_changed = (state.tables, state.graphs, state.node_types) != (earlier.tables, earlier.graphs, earlier.node_types)
     if commit is None or is_changed or state.descent.erasures != descent.erasures:
-        if commit and commit == own_last:
+        if commit and commit == last_made:
             commit = Commit(commit.writer, state.version)
         else:
-            ancestors = _with_ancestor(ancestors, commit) if commit else ancestors
+            if commit:
+                ancestors = _with_ancestor(ancestors, commit)
             commit = Commit(new_id(), state.version)
     marks = tuple(mark if mark.commit else dataclasses.replace(mark, commit=commit) for mark in state.descent.erasures)
     for name, tag in state.tags.items():
@@ -87,7 +91,7 @@ def _ancestors_of(state: State, commit: Commit) -> Mapping[str, AncestorRecord]:
     kept = {}
     for name, record in sorted(state.ancestors.items()):
         if record.includes(commit):
-            kept[name] = AncestorRecord.of([each for each in record.commits() if each.version < commit.version])
+            kept[name] = AncestorRecord.of([older for older in record.commits() if older.version < commit.version])
             break
         kept[name] = record
     return kept

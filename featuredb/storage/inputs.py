@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,23 +15,23 @@ from .._arrays import as_array, chunks_of
 from ..codecs.entries import Entries, entries_of, is_sparse
 from ..errors import InvalidInputError
 from .records import MAX_DIMENSIONS, MAX_ROWS
-from .scratch import Spool
+from .scratch import Spool, SpooledArray
 from .times import with_dates
 
 STEP_BYTES = 8 << 20
 
-Chunk = np.ndarray | Entries
+RowChunk = np.ndarray | Entries
 
 
 @dataclass(frozen=True)
 class Passes:
     """Chunks that `read` gives anew each time, so that a codec which reads them twice needs no scratch."""
 
-    read: Callable[[], Iterable[Chunk]]
+    read: Callable[[], Iterable[RowChunk]]
     shape: tuple[int, ...]
 
 
-def check_rows(chunk: Chunk, dtype: np.dtype, row_shape: tuple[int, ...], what: str) -> None:
+def check_rows(chunk: RowChunk, dtype: np.dtype, row_shape: tuple[int, ...], what: str) -> None:
     if not chunk.shape or chunk.shape[1:] != row_shape:
         raise InvalidInputError(f"{what} has shape {chunk.shape}, but the table's rows have shape {row_shape}")
     if chunk.dtype.name != dtype.name:
@@ -62,7 +62,7 @@ def _holds_arrays(rows: list | tuple) -> bool:
     return bool(rows) and getattr(rows[0], "ndim", 0) > 0
 
 
-def as_chunk(rows: Any, what: str) -> Chunk:
+def as_chunk(rows: Any, what: str) -> RowChunk:
     if isinstance(rows, Entries):
         return rows
     if is_sparse(rows):
@@ -83,7 +83,7 @@ def can_be_read_again(rows: Any) -> bool:
     return isinstance(rows, list | tuple | Passes) or hasattr(rows, "__array__") or is_sparse(rows)
 
 
-def row_chunks(rows: Any, what: str) -> Iterator[Chunk]:
+def row_chunks(rows: Any, what: str) -> Iterator[RowChunk]:
     if isinstance(rows, Passes):
         return iter(rows.read())
     if is_elsewhere(rows):
@@ -92,21 +92,31 @@ def row_chunks(rows: Any, what: str) -> Iterator[Chunk]:
     return chunks_of([rows] if is_sparse(rows) else rows, what, convert=as_chunk)
 
 
+class _SpooledChunk(NamedTuple):
+    arrays: list[SpooledArray]
+    sparse_row_shape: tuple[int, ...] | None = None
+
+
 class Spooled:
     """Chunks that wait in scratch for a second pass."""
 
     def __init__(self, folder: Path) -> None:
         self._spool = Spool(folder)
-        self._chunks: list[tuple[tuple[int, ...] | None, list[tuple[int, tuple[int, ...], np.dtype]]]] = []
+        self._chunks: list[_SpooledChunk] = []
 
-    def keeping(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    def keeping(self, chunks: Iterable[RowChunk]) -> Iterator[RowChunk]:
         for chunk in chunks:
-            row_shape = chunk.row_shape if isinstance(chunk, Entries) else None
-            arrays = (chunk.starts, chunk.columns, chunk.values) if isinstance(chunk, Entries) else (chunk,)
-            self._chunks.append((row_shape, [(self._spool.append(a), a.shape, a.dtype) for a in arrays]))
+            if isinstance(chunk, Entries):
+                arrays = [self._spool.keep(array) for array in (chunk.starts, chunk.columns, chunk.values)]
+                self._chunks.append(_SpooledChunk(arrays, chunk.row_shape))
+            else:
+                self._chunks.append(_SpooledChunk([self._spool.keep(chunk)]))
             yield chunk
 
-    def __iter__(self) -> Iterator[Chunk]:
-        for row_shape, places in self._chunks:
-            arrays: Any = [self._spool.read_into(np.empty(shape, dtype), offset) for offset, shape, dtype in places]
-            yield arrays[0] if row_shape is None else Entries(arrays[0], arrays[1], arrays[2], row_shape)
+    def __iter__(self) -> Iterator[RowChunk]:
+        for chunk in self._chunks:
+            if chunk.sparse_row_shape is None:
+                yield self._spool.fetch(chunk.arrays[0])
+            else:
+                starts, columns, values = map(self._spool.fetch, chunk.arrays)
+                yield Entries(starts, columns, values, chunk.sparse_row_shape)

@@ -12,13 +12,25 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import LockedError
 from ..io import fs
 
+_POLL_SECONDS = 0.01
+
+
+class _WriterIdentity(NamedTuple):
+    """A thread, and the folder that it writes to."""
+
+    thread: int
+    device: int
+    inode: int
+
+
 # Held across fork, so that a child never inherits an open LMDB environment or an unlisted lock.
 fork_guard = threading.RLock()
-_held: dict[int, tuple[int, int, int] | None] = {}  # descriptor -> (thread, device, inode) once a writer has it
+_held: dict[int, _WriterIdentity | None] = {}  # by descriptor; None unless a writer has it
 
 
 def _after_fork_in_child() -> None:
@@ -40,14 +52,14 @@ def unlock(fd: int) -> None:
 @contextlib.contextmanager
 def opened(path: Path, opener: Callable[[Path], int]) -> Iterator[int]:
     """A descriptor to lock, which no forked child keeps."""
-    owner = os.getpid()
+    process = os.getpid()
     with fork_guard, fs.errors(f"lock {path}"):
         fd = opener(path)
         _held[fd] = None
     try:
         yield fd
     finally:
-        if os.getpid() == owner:
+        if os.getpid() == process:
             with fork_guard:
                 del _held[fd]
                 unlock(fd)
@@ -74,11 +86,11 @@ def try_exclusive(fd: int) -> bool:
     return True
 
 
-def refuse_nested_writer(path: Path) -> tuple[int, int, int]:
+def refuse_nested_writer(path: Path) -> _WriterIdentity:
     """Raises if this thread is already the writer, since waiting for itself would never end."""
     with fs.errors(f"lock {path}"):
         info = os.stat(path)
-    identity = (threading.get_ident(), info.st_dev, info.st_ino)
+    identity = _WriterIdentity(threading.get_ident(), info.st_dev, info.st_ino)
     if identity in list(_held.values()):
         raise LockedError(f"this thread is already writing to {path.parent}; leave its `with db.write()` block first")
     return identity
@@ -88,12 +100,13 @@ def refuse_nested_writer(path: Path) -> tuple[int, int, int]:
 def writer(folder: Path, file: Path, timeout: float | None = None, *, create: bool = False) -> Iterator[int]:
     """Waits for the one writer's lock, up to `timeout` seconds or for ever, and gives the descriptor of `file`,
     which bears it. `folder` tells one store from another."""
-    identity, start = refuse_nested_writer(folder), time.monotonic()
+    identity = refuse_nested_writer(folder)
+    start = time.monotonic()
     with opened(file, lambda path: fs.open_to_lock(path, create)) as fd:
         with fs.errors(f"lock {folder.parent}"):
             while not try_exclusive(fd):
                 if timeout is not None and time.monotonic() - start >= timeout:
                     raise LockedError(f"another writer holds {folder.parent}; gave up after {timeout:g} s")
-                time.sleep(0.01)
+                time.sleep(_POLL_SECONDS)
         _held[fd] = identity
         yield fd

@@ -54,10 +54,14 @@ class Propagation:
     weight: str | None = None
 
     def __str__(self) -> str:
-        words = [f"{self.hops} hops" * (self.hops > 1), "self-loops" * self.self_loops]
-        words.append(f"weights {self.weight}" if self.weight else "")
+        words = [
+            f"{self.hops} hops" if self.hops > 1 else "",
+            "self-loops" if self.self_loops else "",
+            f"weights {self.weight}" if self.weight else "",
+        ]
         details = " and ".join(filter(None, words))
-        return f"the {self.norm} of {self.table} over {self.graph}" + f" with {details}" * bool(details)
+        plain = f"the {self.norm} of {self.table} over {self.graph}"
+        return f"{plain} with {details}" if details else plain
 
 
 @dataclass(frozen=True)
@@ -134,3 +138,8 @@ class GraphMeaning:
 
     def __post_init__(self) -> None:
         require(len(self.ends) in (0, 2), "a graph has other than two ends")
+
+    @property
+    def source_type(self) -> str:
+        """While its ends are unknown, that of the untyped nodes."""
+        return self.ends[0] if self.ends else ""

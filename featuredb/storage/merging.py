@@ -17,7 +17,7 @@ from .records import CodecRecord, Segment, TableRecord
 from .rows import Rows, newest_rows
 from .writing import Staging
 
-_TIER = 4
+_TIER = 4  # the fewest files that merge
 _SMALL_BYTES = 16 << 10  # a smaller file costs as much
 _LARGE_BYTES = 1 << 30  # a change never waits for a larger file to be rewritten
 _OPEN_PATCHES = 32
@@ -28,7 +28,10 @@ class Part:
     """A new segment of stored rows, or with `ids` a patch."""
 
     def __init__(self, staging: Staging, ids: np.ndarray | None = None) -> None:
-        self._staging, self._stream, self._is_patch, self.rows = staging, staging.stream(), ids is not None, 0
+        self.rows = 0
+        self._staging = staging
+        self._stream = staging.stream()
+        self._is_patch = ids is not None
         if ids is not None:
             self._stream.write(ids)
             self._stream.pad_to(PAGE_BYTES)
@@ -62,9 +65,13 @@ class LongRows:
         earlier: CodecRecord | None = None,
         ids: np.ndarray | None = None,
     ) -> None:
-        self._name, self._cell_bytes, self._earlier = name, cell_bytes, earlier.long_rows if earlier else ()
-        self.spans, self.cells = Part(staging, ids), Part(staging)
-        self._next_cell = self._earlier[1].rows if self._earlier else 0
+        self.spans = Part(staging, ids)
+        self.cells = Part(staging)
+        self._name = name
+        self._cell_bytes = cell_bytes
+        self._earlier_spans = earlier.spans if earlier else None
+        self._earlier_cells = earlier.cells if earlier else None
+        self._next_cell = self._earlier_cells.rows if self._earlier_cells else 0
 
     def write(self, counts: np.ndarray, cells: np.ndarray | None) -> None:
         """The next rows have that many cells each. Without `cells`, the caller writes them."""
@@ -75,9 +82,9 @@ class LongRows:
             self.cells.write(cells)
 
     def added_to(self, codec: CodecRecord) -> CodecRecord:
-        if self._earlier:
-            spans = self.spans.added_to(self._name, self._earlier[0])
-            cells = self.cells.added_to(self._name, self._earlier[1])
+        if self._earlier_spans and self._earlier_cells:
+            spans = self.spans.added_to(self._name, self._earlier_spans)
+            cells = self.cells.added_to(self._name, self._earlier_cells)
         else:
             spans = TableRecord("uint64", (), 0, (self.spans.finish(),))
             cells = TableRecord("uint8", (self._cell_bytes,), 0, (self.cells.finish(),))
@@ -103,7 +110,8 @@ class _Patches:
 
     def rows(self, which: slice | np.ndarray) -> np.ndarray:
         places = self._places[which]
-        self._rows.gather(places, out := np.empty((len(places), self._rows.source.row_bytes), np.uint8))
+        out = np.empty((len(places), self._rows.source.row_bytes), np.uint8)
+        self._rows.gather(places, out)
         return out
 
 
@@ -111,7 +119,8 @@ def _fewer_patches(
     staging: Staging, name: str, table: TableRecord, patches: Sequence[Segment], most: int
 ) -> tuple[Segment, ...]:
     def merged(group: Sequence[Segment]) -> Segment:
-        newest, step = _Patches(staging.folder, name, table, group), max(1, _STEP_BYTES // max(1, table.row_bytes))
+        newest = _Patches(staging.folder, name, table, group)
+        step = max(1, _STEP_BYTES // max(1, table.row_bytes))
         part = Part(staging, newest.ids)
         for at in range(0, len(newest.ids), step):
             part.write(newest.rows(slice(at, at + step)))
@@ -124,8 +133,11 @@ def _fewer_patches(
 
 def _bytes_of(folder: Path, name: str, table: TableRecord) -> Iterator[np.ndarray]:
     """With one segment open at a time."""
-    newest, start = _Patches(folder, name, table, table.patches) if table.patches else None, 0
-    for segment in table.segments if table.row_bytes else ():
+    newest = _Patches(folder, name, table, table.patches) if table.patches else None
+    if not table.row_bytes:
+        return
+    start = 0
+    for segment in table.segments:
         for data in _alone(folder, name, table, [segment]).scan():
             rows = data.reshape(-1, table.row_bytes)
             if newest:
@@ -142,15 +154,17 @@ def _one_segment(staging: Staging, name: str, table: TableRecord) -> Segment:
     return Segment(stream.finish(), table.rows)
 
 
-def _pile(staging: Staging, parts: Sequence[Segment]) -> int:
-    """How many of the newest parts to merge: back to the oldest that is no more than a quarter of them. So their count,
-    and how often a row is written, grow as the logarithm of the table's size."""
+def _count_to_merge(staging: Staging, parts: Sequence[Segment]) -> int:
+    """Of the newest parts, back to the oldest that is no more than a quarter of them. So their count, and how often a
+    row is written, grow as the logarithm of the table's size."""
     count = total = 0
     for number, part in enumerate(reversed(parts), 1):
-        if part.blob.path or (nbytes := max(part.blob.nbytes, _SMALL_BYTES)) >= _LARGE_BYTES:
+        nbytes = max(part.blob.nbytes, _SMALL_BYTES)
+        if part.blob.path or nbytes >= _LARGE_BYTES:
             break
         total += nbytes
-        count = number if number >= _TIER and _TIER * nbytes <= total else count
+        if number >= _TIER and _TIER * nbytes <= total:
+            count = number
     try:
         if count:
             staging.require(sum(part.blob.nbytes for part in parts[-count:]), "merging")
@@ -160,10 +174,13 @@ def _pile(staging: Staging, parts: Sequence[Segment]) -> int:
 
 
 def _tidied(staging: Staging, name: str, table: TableRecord) -> TableRecord:
-    segments, patches = table.segments, table.patches
-    if count := _pile(staging, segments):
+    segments = table.segments
+    count = _count_to_merge(staging, segments)
+    if count:
         segments = (*segments[:-count], _one_segment(staging, name, _stored(table, segments[-count:])))
-    if count := _pile(staging, patches):
+    patches = table.patches
+    count = _count_to_merge(staging, patches)
+    if count:
         patches = patches[:-count] + _fewer_patches(staging, name, table, patches[-count:], 1)
     return dataclasses.replace(table, segments=segments, patches=patches)
 
@@ -171,15 +188,18 @@ def _tidied(staging: Staging, name: str, table: TableRecord) -> TableRecord:
 def _live_cells(staging: Staging, name: str, codec: CodecRecord) -> CodecRecord:
     """Only the cells that a row still has, in the order of the rows."""
     spans, cells = (Rows(staging.folder, name, table, "auto") for table in codec.long_rows)
-    newer = LongRows(staging, name, cell_bytes := cells.record.row_bytes)
+    cell_bytes = cells.record.row_bytes
+    step = _STEP_BYTES // cell_bytes
+    newer = LongRows(staging, name, cell_bytes)
     for words in (data.view(np.uint64) for data in spans.scan()):
-        firsts, counts = (own.astype(np.int64) for own in np.divmod(words, np.uint64(1 << SPAN_BITS)))
+        firsts, counts = (half.astype(np.int64) for half in np.divmod(words, np.uint64(1 << SPAN_BITS)))
         newer.write(counts, None)
         ends = np.cumsum(counts)
-        for at in range(0, ends[-1], step := _STEP_BYTES // cell_bytes):
+        for at in range(0, ends[-1], step):
             places = np.arange(at, min(at + step, ends[-1]))
-            owners, out = np.searchsorted(ends, places, "right"), np.empty((len(places), cell_bytes), np.uint8)
-            cells.gather(places + firsts[owners] - ends[owners] + counts[owners], out)
+            row_of = np.searchsorted(ends, places, "right")
+            out = np.empty((len(places), cell_bytes), np.uint8)
+            cells.gather(places + firsts[row_of] - ends[row_of] + counts[row_of], out)
             newer.cells.write(out)
     return newer.added_to(codec)
 

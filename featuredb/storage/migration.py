@@ -15,9 +15,12 @@ _IMPORT_MARK = 1 << 62  # those formats set this bit in the lineage of what an i
 def _with_indexed_owners(state: State) -> State:
     """An index knows whose rows it took, where a bare name and a length may not tell."""
     for name, graph in state.graphs.items():
-        for column in graph.index.columns if graph.index else ():
+        if graph.index is None:
+            continue
+        for column in graph.index.columns:
             if column.name in state.tables and "/" not in column.name:
-                per, owner = (NODE, names.ends_in_name(name)[0]) if column.of_nodes else (EDGE, name)
+                per = NODE if column.of_nodes else EDGE
+                owner = names.ends_in_name(name)[0] if column.of_nodes else name
                 meaning = naming.owned(column.name, state.tables[column.name], per, owner)
                 state = with_meanings(state, {column.name: meaning})
     return state

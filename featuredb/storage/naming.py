@@ -57,7 +57,7 @@ def _link_meaning(name: str, table: TableRecord, state: State) -> Meaning | None
     ids_of = ("",) if _LINK_IDS.fullmatch(key) and table.is_integer else ()
     if key in _LINK_LEADERS or key == "edge_neg":
         return owned(name, table, NOTHING, "", ids_of=ids_of) if ids_of else None
-    for leader in (f"{names.LINKS}/{subset}_{own}" for own in _LINK_LEADERS):
+    for leader in (f"{names.LINKS}/{subset}_{leading}" for leading in _LINK_LEADERS):
         if leader in state.tables and state.tables[leader].rows == table.rows:
             return owned(name, table, ITEM, leader, ids_of=ids_of)
     return None
@@ -65,7 +65,8 @@ def _link_meaning(name: str, table: TableRecord, state: State) -> Meaning | None
 
 def usual_meaning(name: str, table: TableRecord, state: State) -> Meaning | None:
     """What the name says, whatever the table's length."""
-    prefix, leaf = names.prefix_of(name), names.leaf_of(name)
+    prefix = names.prefix_of(name)
+    leaf = names.leaf_of(name)
     if prefix in state.graphs:
         return owned(name, table, EDGE, prefix) if leaf in _EDGE_LEAVES else None
     if name == names.RELATION_NAMES:
@@ -79,7 +80,8 @@ def usual_meaning(name: str, table: TableRecord, state: State) -> Meaning | None
         role = meanings.NAMES if leaf == names.CLASS_NAMES else meanings.LONG_ID_MAP
         return owned(name, table, NOTHING, prefix, role=role)
     if table.is_scalar and table.is_integer and (leaf == names.ORDER or _LIST_OF_NODES.fullmatch(leaf)):
-        role = meanings.ID_ORDER if leaf == names.ORDER else leaf.removesuffix("_idx") * (leaf in names.SPLITS)
+        split = leaf.removesuffix("_idx") if leaf in names.SPLITS else ""
+        role = meanings.ID_ORDER if leaf == names.ORDER else split
         return owned(name, table, NOTHING, prefix, ids_of=(prefix,), role=role)
     return None
 
@@ -97,13 +99,14 @@ def fitting_meaning(name: str, table: TableRecord, state: State) -> Meaning | No
         elif names.leaf_of(name) in names.ALL_MASKS and table.row_shape == (count,):
             fitting.append(owned(name, table, NODE, prefix, axis=1))
     if table.is_scalar and "/" not in name:  # a bare name may hold the times or weights of a graph's edges
-        graphs = [own for own, graph in state.graphs.items() if graph.num_edge_ids == table.rows]
-        fitting += [owned(name, table, EDGE, graph) for graph in graphs]
+        owners = [owner for owner, graph in state.graphs.items() if graph.num_edge_ids == table.rows]
+        fitting += [owned(name, table, EDGE, owner) for owner in owners]
     return fitting[0] if len(fitting) == 1 else None
 
 
 def ends_of(name: str, graph: GraphRecord, state: State) -> tuple[str, ...]:
-    if all(typed := names.ends_in_name(name)):
+    typed = names.ends_in_name(name)
+    if all(typed):
         return typed
     if graph.bipartite:
         return ()

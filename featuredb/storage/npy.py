@@ -12,7 +12,8 @@ from ..errors import InvalidInputError
 
 MAGIC = np.lib.format.MAGIC_PREFIX
 HEADER_BYTES = 64 << 10
-HEAD_BYTES = 12 + HEADER_BYTES
+_LENGTH_OFFSET = 8  # after MAGIC and the version comes the header's length: two bytes in version 1, and later four
+HEAD_BYTES = _LENGTH_OFFSET + 4 + HEADER_BYTES
 
 
 class Header(NamedTuple):
@@ -25,10 +26,11 @@ class Header(NamedTuple):
 def parse_header(head: bytes, origin: str) -> Header:
     """From the first HEAD_BYTES of a file that starts with MAGIC."""
     is_first_version = head[6:7] == b"\x01"
-    if int.from_bytes(head[8 : 10 if is_first_version else 12], "little") > HEADER_BYTES:
+    length_bytes = 2 if is_first_version else 4
+    if int.from_bytes(head[_LENGTH_OFFSET : _LENGTH_OFFSET + length_bytes], "little") > HEADER_BYTES:
         raise InvalidInputError(f"{origin}: the header is over the limit of {HEADER_BYTES:,} bytes")
     stream = io.BytesIO(head)
-    stream.seek(8)
+    stream.seek(_LENGTH_OFFSET)
     parse = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
     try:
         shape, is_fortran, dtype = parse(stream, max_header_size=HEADER_BYTES)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..io.sampling import EDGE, order_edges
 from . import levels
-from .scratch import Spool
+from .scratch import Spool, SpooledArray
 
 _KEY = np.dtype([("time", np.int64), ("src", np.int64), ("e_id", np.int64)])  # as is_later in csrc/draws.c compares
 _SAMPLES_PER_CHUNK = 512
@@ -28,7 +28,9 @@ class NodeEdges(NamedTuple):
 
 def _parts(chunks: Iterable[NodeEdges]) -> Iterator[NodeEdges]:
     """The same edges, cut between nodes. Only a node with more than a chunk's worth is cut within."""
-    nodes, edges, hub = np.empty(0, np.int64), np.empty(0, EDGE), None
+    nodes = np.empty(0, np.int64)
+    edges = np.empty(0, EDGE)
+    hub = None
     for chunk in chunks:
         nodes = np.concatenate([nodes, chunk.nodes])
         edges = np.concatenate([edges, chunk.edges])
@@ -40,7 +42,8 @@ def _parts(chunks: Iterable[NodeEdges]) -> Iterator[NodeEdges]:
             yield NodeEdges(nodes[:hub_end], edges[:hub_end], hub)
         if whole_end > hub_end:
             yield NodeEdges(nodes[hub_end:whole_end], edges[hub_end:whole_end])
-        nodes, edges = nodes[whole_end:], edges[whole_end:]
+        nodes = nodes[whole_end:]
+        edges = edges[whole_end:]
     if len(nodes):
         yield NodeEdges(nodes, edges)
 
@@ -56,21 +59,21 @@ def _sorted(edges: np.ndarray) -> np.ndarray:
 
 def _sorted_hub(folder: Path, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Each piece becomes a sorted run. Even samples of the runs then cut them all into stretches that fit in memory."""
-    spool, runs, samples = Spool(folder), [], []
+    spool = Spool(folder)
+    runs = []
+    samples = []
     for edges in map(_sorted, pieces):
-        runs.append((spool.append(edges.view(np.uint8)), len(edges)))
+        runs.append(spool.keep(edges))
         samples.append(_keys(edges[:: max(levels.CHUNK_EDGES // _SAMPLES_PER_CHUNK, 1)]))
 
-    def read(offset: int, first: int, end: int) -> np.ndarray:
-        return spool.read_into(np.empty((end - first) * EDGE.itemsize, np.uint8), offset + first * EDGE.itemsize).view(
-            EDGE
-        )
+    def read(run: SpooledArray, first: int, end: int) -> np.ndarray:
+        return spool.read_into(np.empty(end - first, EDGE), run.offset + first * EDGE.itemsize)
 
     step = min(_SAMPLES_PER_CHUNK, levels.CHUNK_EDGES)
     bounds = np.sort(np.concatenate(samples))[step::step]
-    cuts = [np.r_[0, np.searchsorted(_keys(read(offset, 0, count)), bounds), count] for offset, count in runs]
+    cuts = [np.r_[0, np.searchsorted(_keys(spool.fetch(run)), bounds), run.shape[0]] for run in runs]
     for at in range(len(bounds) + 1):
-        stretch = [read(offset, int(run[at]), int(run[at + 1])) for (offset, _), run in zip(runs, cuts, strict=True)]
+        stretch = [read(run, int(cut[at]), int(cut[at + 1])) for run, cut in zip(runs, cuts, strict=True)]
         yield _sorted(np.concatenate(stretch))
 
 

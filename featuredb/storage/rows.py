@@ -30,7 +30,7 @@ _SCAN_BYTES = 16 << 20
 _GATHER_ROWS = 1 << 22  # bounds the sort's memory
 _DECODED_ROWS = 1 << 18
 _MEASURE_FROM_ROWS = 4096  # a gather this long dwarfs the time to measure the device
-_UNMEASURED_GAP_BYTES = 8 << 10
+UNMEASURED_GAP_BYTES = 8 << 10  # two reads that are no further apart become one, until the device is measured
 
 
 def check_whole(file: CheckedFile, reading: Backend) -> None:
@@ -54,12 +54,14 @@ def newest_rows(
 
 
 def open_codec(folder: Path, table: TableRecord) -> Codec | None:
-    if (record := table.codec) is None:
+    record = table.codec
+    if record is None:
         return None
     codec = CODECS[record.name](table.numpy_dtype, math.prod(table.row_shape))
     codec.row_bytes = record.row_bytes
     if record.parameters:
-        file, codec.parameters = open_blob(folder, record.parameters), np.empty(record.parameters.nbytes, np.uint8)
+        file = open_blob(folder, record.parameters)
+        codec.parameters = np.empty(record.parameters.nbytes, np.uint8)
         Job([Read(file, 0, codec.parameters)]).run(backend.choose_backend("mmap", [file], may_map=True))
     return codec
 
@@ -70,31 +72,35 @@ class Rows:
     def __init__(
         self, folder: Path, name: str, record: TableRecord, io: str, *, may_map: bool = False, beside: Sequence = ()
     ) -> None:
-        self.record, self.label = record, f"table {name!r}"
+        self.record = record
+        self.label = f"table {name!r}"
         self.files = [open_blob(folder, part.blob) for part in record.parts]
         may_map = may_map and (record.codec is None or backend.fits_in_memory(record.stored_bytes))
         self.backend = backend.choose_backend(io, [*self.files, *beside], may_map=may_map)
-        ids, places = newest_rows(self.files[len(record.segments) :], record.patches, self.backend)
-        self._patches = ids, places + record.rows
+        self._updated_ids, places = newest_rows(self.files[len(record.segments) :], record.patches, self.backend)
+        self._updated_places = places + record.rows
         self.source = self.source_after(0, [])
-        self.source.set_gap(_UNMEASURED_GAP_BYTES)
+        self.source.set_gap(UNMEASURED_GAP_BYTES)
         self._measured = self.backend.io == "mmap"
         self._pins = [pin(folder, record.codec.parameters)] if record.codec and record.codec.parameters else []
-        self.codec, self.decoder = open_codec(folder, record), None
+        self.codec = codec = open_codec(folder, record)
+        self.decoder = None
         long_rows = record.codec.long_rows if record.codec else ()
-        self._long_rows = [Rows(folder, name, own, "mmap" if self._measured else io) for own in long_rows]
-        if codec := self.codec:
+        self._long_rows = [Rows(folder, name, table, "mmap" if self._measured else io) for table in long_rows]
+        if codec:
             sources = [rows.source for rows in self._long_rows]
             self.decoder = Decoder(codec.name, codec.dtype, codec.columns, codec.parameters, sources)
 
     def source_after(self, hot_rows: int, copies: Sequence[Pieces]) -> Source:
         """A source whose rows are `hot_rows`, then `copies`, then this table's."""
-        record, (ids, rows) = self.record, self._patches
+        record = self.record
         first = hot_rows + sum(int(np.sum(piece.row_counts)) for piece in copies)
-        own = [Pieces(file, [part.rows], [part.offset]) for file, part in zip(self.files, record.parts, strict=True)]
-        patches = (ids + first, rows + first) if first else self._patches
+        parts = [Pieces(file, [part.rows], [part.offset]) for file, part in zip(self.files, record.parts, strict=True)]
+        patches = self._updated_ids, self._updated_places
+        if first:  # or else they need no copy
+            patches = self._updated_ids + first, self._updated_places + first
         return Source(
-            self.label, record.row_bytes, first + record.rows, [*copies, *own], patches=patches, hot_rows=hot_rows
+            self.label, record.row_bytes, first + record.rows, [*copies, *parts], patches=patches, hot_rows=hot_rows
         )
 
     def copy_in_place(self) -> None:
@@ -127,9 +133,11 @@ class Rows:
         """`ids` is flat int64, and `out` is contiguous."""
         if not self._measured and len(ids) >= _MEASURE_FROM_ROWS:
             self._measured = True
-            if device := self.device():
+            device = self.device()
+            if device:
                 self.source.set_gap(device.request_bytes)
-        flat, decoder = as_bytes(out), self.decoder if decodes else None
+        flat = as_bytes(out)
+        decoder = self.decoder if decodes else None
         row_bytes = (decoder or self.source).row_bytes
         for start in range(0, len(ids), _GATHER_ROWS):
             end = start + _GATHER_ROWS
@@ -144,15 +152,19 @@ class Rows:
                 ids = np.arange(at, min(at + _DECODED_ROWS, stop))
                 self.gather(ids, rows[at - start :][: len(ids)], counters)
             return
-        flat, row_bytes, ranges, first = as_bytes(out), self.source.row_bytes, [], 0
+        flat = as_bytes(out)
+        row_bytes = self.source.row_bytes
+        ranges = []
+        first = 0
         for file, segment in zip(self.files, self.record.segments, strict=False):
-            low, high = max(start, first), min(stop, first + segment.rows)
+            low = max(start, first)
+            high = min(stop, first + segment.rows)
             if low < high:
                 part = flat[(low - start) * row_bytes : (high - start) * row_bytes]
                 ranges.append(Read(file, segment.offset + (low - first) * row_bytes, part))
             first += segment.rows
         Job(ranges).run(self.backend, counters)
-        updated = self._patches[0][slice(*np.searchsorted(self._patches[0], [start, stop]))]
+        updated = self._updated_ids[slice(*np.searchsorted(self._updated_ids, [start, stop]))]
         if len(updated):
             newer = np.empty((len(updated), row_bytes), np.uint8)
             self.gather(updated, newer)
@@ -162,7 +174,8 @@ class Rows:
 
     def scan(self) -> Iterator[np.ndarray]:
         """The table's decoded bytes in order, in a buffer that the next step reuses."""
-        rows, row_bytes = self.record.rows, self.record.decoded_row_bytes
+        rows = self.record.rows
+        row_bytes = self.record.decoded_row_bytes
         step = max(1, _SCAN_BYTES // max(row_bytes, 1))
         buffer = aligned_bytes(min(step, rows) * row_bytes)
         for start in range(0, rows, step):
@@ -171,7 +184,8 @@ class Rows:
             yield buffer[: (stop - start) * row_bytes]
 
     def view(self, check: bool) -> np.ndarray:
-        record, file = self.record, self.files[0]
+        record = self.record
+        file = self.files[0]
         if record.codec:
             raise InvalidInputError(
                 f"{self.label} is stored as {record.codec.name}, so its file does not hold the rows that it gives; "
@@ -182,7 +196,8 @@ class Rows:
                 f"{self.label} has been appended to or updated, so it is not one array on disk; "
                 "call db.compact() and take the table again, or use gather"
             )
-        segment, info = record.segments[0], os.fstat(file.data.fd)
+        segment = record.segments[0]
+        info = os.fstat(file.data.fd)
         if check or info.st_size < file.nbytes or (file.attached and info.st_mtime_ns != segment.blob.modified_ns):
             check_whole(file, self.backend)
         with fs.errors(f"map {file.path}"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ..errors import CorruptionError, StorageError
 from ..io import fs
 from ..io.files import CheckedFile, Descriptor, first_mismatch, hash_pages
 from ..io.native import PAGE_BYTES, page_ceil
+from .blobs import SUM_BYTES
 from .records import new_id
 
 _IN_MEMORY_BYTES = 1 << 20
@@ -34,11 +35,13 @@ class Scratch(CheckedFile):
             except OSError:
                 data.close()  # a traceback would keep what was allocated
                 raise
-        super().__init__(new_id(), nbytes, folder, data, folder, np.zeros(nbytes // PAGE_BYTES * 8, np.uint8), None)
+        sums = np.zeros(nbytes // PAGE_BYTES * SUM_BYTES, np.uint8)
+        super().__init__(new_id(), nbytes, folder, data, folder, sums, None)
 
     def append(self, pages: np.ndarray) -> None:
         """Not while a job uses the file."""
-        first, last = self.nbytes // PAGE_BYTES, (self.nbytes + pages.nbytes) // PAGE_BYTES
+        first = self.nbytes // PAGE_BYTES
+        last = (self.nbytes + pages.nbytes) // PAGE_BYTES
         if last > len(self.sums):
             self.set_sums(np.resize(self.sums, last + last // 4))
         self.sums[first:last] = hash_pages(pages, self.id + first)
@@ -49,7 +52,8 @@ class Scratch(CheckedFile):
     def read(self, pages: np.ndarray, offset: int) -> None:
         with fs.errors(f"read {self._label}"):
             fs.read(self.data.fd, pages, offset)
-        if (page := first_mismatch(pages, self.id, offset, self.sums[offset // PAGE_BYTES :])) is not None:
+        page = first_mismatch(pages, self.id, offset, self.sums[offset // PAGE_BYTES :])
+        if page is not None:
             raise self.mismatch(page)
 
     def mismatch(self, page: int) -> CorruptionError:
@@ -63,17 +67,25 @@ class Scratch(CheckedFile):
         return StorageError(code, f"cannot use page {page} of {self._label}: {os.strerror(code)}{cure}")
 
 
+class SpooledArray(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
 class Spool:
     """Bytes that are appended and read back. Beyond a little, whole pages go to scratch in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         self.nbytes = 0
-        self._folder, self._tail = folder, bytearray()
+        self._folder = folder
+        self._tail = bytearray()
         self._file: Scratch | None = None
 
     def append(self, array: np.ndarray) -> int:
         """Returns the offset of its first byte."""
-        data, offset = as_bytes(array), self.nbytes
+        data = as_bytes(array)
+        offset = self.nbytes
         self.nbytes += len(data)
         head = -len(self._tail) % PAGE_BYTES  # what completes the tail's last page
         if self.nbytes > _IN_MEMORY_BYTES and len(data) >= head:
@@ -81,40 +93,57 @@ class Spool:
             whole = head + (len(data) - head) // PAGE_BYTES * PAGE_BYTES
             for pages in filter(len, (np.frombuffer(self._tail + data[:head].data, np.uint8), data[head:whole])):
                 self._file.append(pages)
-            self._tail, data = bytearray(), data[whole:]
+            self._tail = bytearray()
+            data = data[whole:]
         self._tail += data.data
         return offset
 
+    def keep(self, array: np.ndarray) -> SpooledArray:
+        """As `append`, for an array that `fetch` is to give back whole."""
+        return SpooledArray(self.append(array), array.shape, array.dtype)
+
+    def fetch(self, kept: SpooledArray) -> np.ndarray:
+        return self.read_into(np.empty(kept.shape, kept.dtype), kept.offset)
+
     def read_into(self, out: np.ndarray, offset: int) -> np.ndarray:
-        rest, written = as_bytes(out), self.nbytes - len(self._tail)
+        rest = as_bytes(out)
+        written = self.nbytes - len(self._tail)
         while self._file and len(rest) and offset < written:
             skew = offset % PAGE_BYTES
             count = min(len(rest), written - offset, _STEP_BYTES - skew)
-            self._file.read(pages := np.empty(page_ceil(skew + count), np.uint8), offset - skew)
+            pages = np.empty(page_ceil(skew + count), np.uint8)
+            self._file.read(pages, offset - skew)
             rest[:count] = pages[skew : skew + count]
-            rest, offset = rest[count:], offset + count
+            rest = rest[count:]
+            offset += count
         if len(rest):
             rest[:] = np.frombuffer(self._tail, np.uint8, len(rest), offset - written)
         return out
+
+
+class _BucketedChunk(NamedTuple):
+    offset: int
+    cuts: np.ndarray
 
 
 class Buckets:
     """Values dealt into buckets, a chunk at a time. A bucket reads back in the order that it was dealt."""
 
     def __init__(self, folder: Path, dtype: Any, count: int) -> None:
-        self.count, self._dtype = count, np.dtype(dtype)
+        self.count = count
+        self._dtype = np.dtype(dtype)
         self._spool = Spool(folder)
-        self._chunks: list[tuple[int, np.ndarray]] = []
+        self._chunks: list[_BucketedChunk] = []
 
     def add(self, values: np.ndarray, cuts: np.ndarray) -> None:
         """Bucket b gets values[cuts[b] : cuts[b + 1]]."""
         assert len(cuts) == self.count + 1
         offset = self._spool.append(values.astype(self._dtype, copy=False))
-        self._chunks.append((offset, cuts.astype(np.min_scalar_type(len(values)))))
+        self._chunks.append(_BucketedChunk(offset, cuts.astype(np.min_scalar_type(len(values)))))
 
     def cuts_of(self, bucket: int) -> np.ndarray:
         """Where each chunk's share begins in the bucket, and where the last ends."""
-        return np.cumsum([0, *(int(cuts[bucket + 1]) - int(cuts[bucket]) for _, cuts in self._chunks)])
+        return np.cumsum([0, *(int(chunk.cuts[bucket + 1]) - int(chunk.cuts[bucket]) for chunk in self._chunks)])
 
     def read(self, bucket: int) -> np.ndarray:
         bounds = self.cuts_of(bucket)

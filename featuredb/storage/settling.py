@@ -49,9 +49,9 @@ def _mentions(state: State) -> dict[str, _Mentions]:
 
 def _recounted(known: NodeTypeRecord, mentions: _Mentions) -> NodeTypeRecord:
     """Without a graph, `x` or id map, its other tables say how many nodes it has."""
-    counts = mentions.counts or [table.shape[table.meaning.axis] for table in mentions.tables]
+    counts = mentions.counts or [table.length for table in mentions.tables]
     is_given = known.is_given and not mentions.counts
-    count = max([*counts, known.count] if is_given or not counts else counts)
+    count = max([*counts, known.count]) if is_given or not counts else max(counts)
     newer = dataclasses.replace(known, count=count, id_kind=mentions.id_kind, is_given=is_given)
     return known if newer == known else newer
 
@@ -82,7 +82,9 @@ def without_orphans(state: State) -> State:
 
 class _Settler:
     def __init__(self, state: State, before: State, fresh: Collection[str]) -> None:
-        self.state, self._before, self._fresh = without_orphans(state), before, fresh
+        self.state = without_orphans(state)
+        self._before = before
+        self._fresh = fresh
         self._known_types = dict(state.node_types)
         """A type whose tables were all just replaced is unspoken of for a moment, and then goes on as it was."""
 
@@ -96,9 +98,9 @@ class _Settler:
         self.state = dataclasses.replace(self.state, node_types=node_types)
 
     def decide_tables(self, rule: Rule) -> None:
-        state, before = self.state, self._before
-        new_graphs = state.graphs.keys() - before.graphs.keys()
-        new_types = state.node_types.keys() - before.node_types.keys()
+        state = self.state
+        new_graphs = state.graphs.keys() - self._before.graphs.keys()
+        new_types = state.node_types.keys() - self._before.node_types.keys()
         if not (self._fresh or new_graphs or new_types):
             return
         decided = {}

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..errors import NotFoundError
+from ..errors import LISTED_CHOICES, NotFoundError
 from .ancestry import AncestorRecord, Descent
-from .records import GraphRecord, NodeTypeRecord, PlanRecord, Record, TableRecord, TagRecord, blobs_in
+from .records import Blob, GraphRecord, NodeTypeRecord, PlanRecord, Record, TableRecord, TagRecord, blobs_in
 
 FORMAT = 3
 KINDS: dict[str, Any] = {
@@ -20,6 +20,19 @@ KINDS: dict[str, Any] = {
     "tag": TagRecord,
     "ancestor": AncestorRecord,
 }
+
+
+def some_of(names: list[str]) -> str:
+    """The first few, for a message."""
+    listed = ", ".join(map(repr, names[:LISTED_CHOICES]))
+    return f"{listed}, ..." if len(names) > LISTED_CHOICES else listed
+
+
+class NamedRecord(NamedTuple):
+    kind: str
+    name: str
+    record: Record | None
+    """None for one that was removed."""
 
 
 @dataclass(frozen=True)
@@ -35,21 +48,29 @@ class State:
     format: int = FORMAT
     """That of the catalog that it was read from."""
 
-    def records(self) -> Iterator[tuple[str, str, Record]]:
+    def records(self) -> Iterator[NamedRecord]:
         for kind in KINDS:
             for name, record in sorted(getattr(self, f"{kind}s").items()):
-                yield kind, name, record
+                yield NamedRecord(kind, name, record)
 
     def blob_ids(self) -> set[int]:
-        return {blob.id for _, _, record in self.records() for blob in blobs_in(record)}
+        return {blob.id for named in self.records() for blob in blobs_in(named.record)}
+
+    def data_blobs(self) -> Iterator[Blob]:
+        """Those of its tables, graphs and node types."""
+        return blobs_in((*self.tables.values(), *self.graphs.values(), *self.node_types.values()))
 
     def find(self, kind: str, name: str) -> Any:
         known = getattr(self, f"{kind}s")
         if isinstance(name, str) and name in known:
             return known[name]
-        others = [other.replace("_", " ") for other, found, _ in self.records() if found == name]
-        listed = ", ".join(map(repr, sorted(known)[:20])) + (", ..." if len(known) > 20 else "")
-        hint = f"that is a {others[0]}" if others else f"its {kind}s are {listed}" if known else f"it has no {kind}s"
+        other_kinds = [named.kind.replace("_", " ") for named in self.records() if named.name == name]
+        if other_kinds:
+            hint = f"that is a {other_kinds[0]}"
+        elif known:
+            hint = f"its {kind}s are {some_of(sorted(known))}"
+        else:
+            hint = f"it has no {kind}s"
         raise NotFoundError(f"the store has no {kind} {name!r}; {hint}")
 
     def data(self) -> State:
@@ -58,8 +79,9 @@ class State:
 
     def only(self, names: Container[Any]) -> State:
         """Those of its tables and graphs, with all node types."""
-        tables, graphs = ({n: each[n] for n in each if n in names} for each in (self.tables, self.graphs))
-        return State(self.version, tables, graphs, self.node_types)  # type: ignore[arg-type]
+        tables = {name: table for name, table in self.tables.items() if name in names}
+        graphs = {name: graph for name, graph in self.graphs.items() if name in names}
+        return State(self.version, tables, graphs, self.node_types)
 
     def tagged(self, name: str) -> State:
         tag = self.find("tag", name)
@@ -71,10 +93,10 @@ class State:
 
     def changed(self, kind: str, name: str, record: Record | None) -> State:
         """With that record set, or removed if it is None."""
-        records = dict(known := getattr(self, f"{kind}s"))
+        records = dict(getattr(self, f"{kind}s"))
         if record is not None:
             records[name] = record
-        elif name in known:
+        elif name in records:
             del records[name]
         changes: Any = {f"{kind}s": records}
         return dataclasses.replace(self, **changes)
@@ -87,10 +109,13 @@ class State:
             return self
         return self.changed(kind, name, dataclasses.replace(record, meaning=meaning))
 
-    def since(self, earlier: State) -> Iterator[tuple[str, str, Record | None]]:
+    def since(self, earlier: State) -> Iterator[NamedRecord]:
         """The records that were set or removed."""
         for kind in KINDS:
-            old, new = getattr(earlier, f"{kind}s"), getattr(self, f"{kind}s")
+            old = getattr(earlier, f"{kind}s")
+            new = getattr(self, f"{kind}s")
             if old is not new:
-                yield from [(kind, name, record) for name, record in new.items() if old.get(name) is not record]
-                yield from [(kind, name, None) for name in old if name not in new]
+                yield from [
+                    NamedRecord(kind, name, record) for name, record in new.items() if old.get(name) is not record
+                ]
+                yield from [NamedRecord(kind, name, None) for name in old if name not in new]

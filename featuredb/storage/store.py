@@ -22,13 +22,20 @@ from .writing import Staging
 
 T = TypeVar("T")
 
-_MARKER, _MARKER_DRAFT, _DATA = "FORMAT", "FORMAT.new", "data"
+_DATA = "data"
+_MARKER = "FORMAT"
+_MARKER_DRAFT = "FORMAT.new"
+_MAX_MARKER_BYTES = 64
 _MARKER_LINE = "featuredb format 1"  # the folder's layout; the catalog's head has the format of its records
 _MAX_NAME_BYTES = 255
 
 
 class NoStoreError(StorageError, FileNotFoundError):
     """Nothing is at the path."""
+
+
+class NotAStoreError(StorageError, InvalidInputError):
+    """Something else is at the path."""
 
 
 def check_name(name: object) -> str:
@@ -39,9 +46,10 @@ def check_name(name: object) -> str:
 
 class Store:
     def __init__(self, root: Path) -> None:
-        self.root, self.data = root, root / _DATA
+        self.root = root
+        self.data = root / _DATA
         self.catalog = Catalog(root)
-        self._own_last: dict[int, Commit | None] = {}
+        self._last_made: dict[int, Commit | None] = {}
         """The last commit to the data that this handle made, by process."""
 
     @staticmethod
@@ -59,8 +67,8 @@ class Store:
         names = set(os.listdir(self.root)) - temporary.INCOMING_NAMES
         if not names:
             return True
-        ours = names <= {_DATA, CATALOG_FILE, _MARKER_DRAFT, "commit-0"}
-        return ours and self.data.is_dir() and not os.listdir(self.data)
+        is_leftover = names <= {_DATA, CATALOG_FILE, _MARKER_DRAFT, "commit-0"}
+        return is_leftover and self.data.is_dir() and not os.listdir(self.data)
 
     def is_absent(self) -> bool:
         """Whether a store may be created here."""
@@ -79,9 +87,11 @@ class Store:
             fs.make_folder(self.data)
             fs.take_mode(self.data, self.root, is_folder=True)
             fs.sync_path(self.root)  # an empty data folder is what marks the files below as ours to replace
-            with locks.writer(self.data, draft := self.root / _MARKER_DRAFT, create=True) as fd:
+            draft = self.root / _MARKER_DRAFT
+            with locks.writer(self.data, draft, create=True) as fd:
                 if not self._is_unborn():  # another process was first
-                    return fs.remove(draft)
+                    fs.remove(draft)
+                    return
                 fs.remove(self.root / CATALOG_FILE)
                 self.catalog.write(State())
                 fs.take_mode(fd, self.root)
@@ -100,8 +110,9 @@ class Store:
             text = b""
             if marker.is_file():
                 with marker.open("rb") as file:
-                    text = file.read(64)
-            if match := re.fullmatch(rb"featuredb format ([1-9][0-9]*)\n", text):
+                    text = file.read(_MAX_MARKER_BYTES)
+            match = re.fullmatch(rb"featuredb format ([1-9][0-9]*)\n", text)
+            if match:
                 refuse_newer(self.root, int(match[1]))
             elif (self.root / CATALOG_FILE).exists() and not self._is_unborn():
                 cure = f'it should hold the line "{_MARKER_LINE}"'
@@ -117,8 +128,9 @@ class Store:
             try:
                 return opener(state)
             except blobs.MissingFileError:
-                tried, state = state, self.catalog.read()
-                if state.version == tried.version:
+                tried_version = state.version
+                state = self.catalog.read()
+                if state.version == tried_version:
                     raise
 
     @contextlib.contextmanager
@@ -141,17 +153,18 @@ class Store:
 
     def commit(self, state: State, staging: Staging | None = None) -> State:
         """Makes `state` the next commit, durably. The caller is inside `writing`."""
-        earlier, process = self.catalog.last_read, os.getpid()
+        earlier = self.catalog.last_read
+        process = os.getpid()
         state = dataclasses.replace(state, version=state.version + 1)
-        state = history.advanced(earlier, state, self._own_last.get(process))
+        state = history.advanced(earlier, state, self._last_made.get(process))
         if staging:
             with fs.errors(f"sync {self.data}"):
                 fs.sync_path(self.data)
-            changed = tuple(record for _, _, record in state.since(earlier))
+            changed = tuple(named.record for named in state.since(earlier))
             staging.kept = {blob.id for blob in blobs_in(changed)}  # even a failure may now leave the commit in place
         state = self.catalog.write(state)
         if state.descent.commit and state.descent.commit.version == state.version:
-            self._own_last[process] = state.descent.commit
+            self._last_made[process] = state.descent.commit
         return state
 
     def collect(self, state: State, candidates: Iterable[int] | None = None) -> int:
@@ -160,7 +173,3 @@ class Store:
         with fs.errors(f"delete from {self.data}"):
             found = blobs.ids_on_disk(self.data) if candidates is None else set(candidates)
             return blobs.delete_unpinned(self.data, found - state.blob_ids())
-
-
-class NotAStoreError(StorageError, InvalidInputError):
-    """Something else is at the path."""

@@ -17,6 +17,7 @@ from ..io.files import Descriptor
 from . import blobs, locks
 
 _LOCK_ENDING = ".lock"  # of the file beside each folder, which its process keeps locked
+_POLL_SECONDS = 0.02
 _INCOMING = "tmp-pull"
 INCOMING_NAMES = frozenset({_INCOMING, _INCOMING + _LOCK_ENDING})
 
@@ -37,11 +38,13 @@ def _remove(lock: Path) -> int:
 
 @contextlib.contextmanager
 def folder(root: Path) -> Iterator[Path]:
-    home, prefix = _homes(root)[0 if os.access(root, os.W_OK) else 1]
+    inside, apart = _homes(root)
+    home, prefix = inside if os.access(root, os.W_OK) else apart
     with fs.errors(f"make a temporary folder in {home}"):
         while True:
             fd, name = tempfile.mkstemp(_LOCK_ENDING, prefix, home)
-            file, lock = Descriptor(fd), Path(name)
+            file = Descriptor(fd)
+            lock = Path(name)
             if blobs.hold(fd):  # or else gc took it in the instant before the lock
                 break
         made = lock.with_suffix("")
@@ -49,11 +52,11 @@ def folder(root: Path) -> Iterator[Path]:
     if home == root:  # so that whoever may run gc there can remove it
         fs.take_mode(lock, root)
         fs.take_mode(made, root, is_folder=True)
-    owner = os.getpid()
+    process = os.getpid()
     try:
         yield made
     finally:
-        if os.getpid() == owner:
+        if os.getpid() == process:
             with fs.errors(f"remove {made}"):
                 _remove(lock)
             file.close()
@@ -78,7 +81,7 @@ def incoming(root: Path, make_root: Callable[[], None]) -> Iterator[Path]:
             with fs.errors(f"lock {lock}"):
                 fs.take_mode(fd, root)
                 while not locks.try_exclusive(fd):
-                    time.sleep(0.02)
+                    time.sleep(_POLL_SECONDS)
                 if not os.fstat(fd).st_nlink:  # whoever had it before has removed it
                     continue
             try:

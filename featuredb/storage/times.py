@@ -6,6 +6,7 @@ import datetime
 import math
 import numbers
 import re
+import time
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +23,11 @@ from .values import as_times
 _HIGHEST = np.iinfo(np.int64).max
 _FINER_THAN_NANOSECONDS = ("ps", "fs", "as")
 _ISO_DATE = re.compile(r"\d{4}-\d\d")
+
+
+def now_as_text() -> str:
+    """In UTC, as ISO 8601."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
 def is_dated(dtype: np.dtype) -> bool:
@@ -47,8 +53,8 @@ def _one_date(value: Any) -> np.datetime64:
 
 def with_dates(given: Any, what: str) -> np.ndarray:
     """An array of numbers, or of datetime64 if it holds dates: Python's, pandas' or ISO 8601 text."""
-    zoned_unit = getattr(getattr(given, "dtype", None), "tz", None) and given.dtype.unit
-    values = np.asarray(given, f"M8[{zoned_unit}]") if zoned_unit else as_array(given, what)
+    has_zone = getattr(getattr(given, "dtype", None), "tz", None)
+    values = np.asarray(given, f"M8[{given.dtype.unit}]") if has_zone else as_array(given, what)
     if values.dtype.kind == "m":
         raise InvalidInputError(f"{what} holds spans of time, where dates or numbers are expected")
     if values.dtype.kind not in "OU":
@@ -62,14 +68,19 @@ def with_dates(given: Any, what: str) -> np.ndarray:
 def _ticks(values: np.ndarray) -> tuple[np.ndarray, int]:
     """Dates or spans as int64, and the nanoseconds in one of those."""
     unit = np.datetime_data(values.dtype)[0]
-    unit = "ns" if unit in _FINER_THAN_NANOSECONDS else unit if unit in NANOSECONDS else "s"
+    if unit in _FINER_THAN_NANOSECONDS:
+        unit = "ns"
+    elif unit not in NANOSECONDS:
+        unit = "s"
     return values.astype(f"{values.dtype.kind}8[{unit}]").view(np.int64), NANOSECONDS[unit]
 
 
 def rescaled(values: np.ndarray, scale: int) -> np.ndarray:
     """In a unit that is `scale` times finer. What int64 cannot hold stops at its ends."""
-    if scale == 1 or values.dtype != np.int64:
-        return values if scale == 1 else values * scale
+    if scale == 1:
+        return values
+    if values.dtype != np.int64:
+        return values * scale
     most = _HIGHEST // scale
     return np.where(np.abs(values) > most, np.sign(values) * _HIGHEST, values.clip(-most, most) * scale)
 
@@ -84,7 +95,9 @@ def _in_unit(values: np.ndarray, unit: str, is_whole: bool, what: str) -> tuple[
         return counted, np.abs(counted) < _HIGHEST
     ticks_in_unit = NANOSECONDS[unit] // tick_nanoseconds
     whole, rest = np.divmod(ticks, ticks_in_unit)
-    return (whole, rest == 0) if is_whole else (whole + rest / ticks_in_unit, np.ones(ticks.shape, bool))
+    if is_whole:
+        return whole, rest == 0
+    return whole + rest / ticks_in_unit, np.ones(ticks.shape, bool)
 
 
 def _plain_numbers(name: str) -> str:
@@ -98,7 +111,8 @@ def new_rows(dates: np.ndarray, unit: str, dtype: np.dtype, what: str) -> np.nda
     """Dates as a column of that unit and dtype holds them."""
     counted, is_exact = _in_unit(dates, unit, dtype.kind in "iu", what)
     rows = counted.astype(dtype)
-    if not (is_exact := is_exact & (rows == counted)).all():
+    is_exact = is_exact & (rows == counted)
+    if not is_exact.all():
         date = dates.reshape(-1)[np.argmin(is_exact)]
         raise InvalidInputError(f"{what} holds {date}, which {dtype} cannot hold exactly in the unit {unit!r}")
     return rows

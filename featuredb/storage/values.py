@@ -6,7 +6,8 @@ import numpy as np
 
 from ..errors import InvalidInputError
 
-_LOWEST, _HIGHEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
+_LOWEST = np.iinfo(np.int64).min
+_HIGHEST = np.iinfo(np.int64).max
 _HIGHEST_FLOAT = float(np.nextafter(2.0**63, 0))
 
 
@@ -24,7 +25,8 @@ def as_weights(rows: np.ndarray, ids: np.ndarray, what: str) -> np.ndarray:
 
 def as_times(rows: np.ndarray, ids: np.ndarray | None, what: str) -> np.ndarray:
     """As int64 or float64, either of which holds them exactly."""
-    if (rows := rows.reshape(-1)).dtype.kind in "iub":
+    rows = rows.reshape(-1)
+    if rows.dtype.kind in "iub":
         if rows.dtype == np.uint64:
             _refuse(rows > np.uint64(_HIGHEST), rows, ids, what, "a time must be below 2^63")
         return rows.astype(np.int64, copy=False)
@@ -45,16 +47,21 @@ def limits(
     One of the column's units is `scale` of theirs."""
     if scale > 1:
         earliest, latest = limits(times, window, is_whole)
-        if not is_whole:
-            return None if earliest is None else earliest / scale, latest / scale
-        return None if earliest is None else earliest // scale + (earliest % scale > 0), latest // scale
+        latest = latest // scale if is_whole else latest / scale
+        if earliest is None:
+            return None, latest
+        if is_whole:
+            return earliest // scale + (earliest % scale > 0), latest  # rounded up
+        return earliest / scale, latest
     if not is_whole:
         latest = times.astype(np.float64)
         if times.dtype == np.int64:
             latest = np.where(_whole(latest) > times, np.nextafter(latest, -np.inf), latest)
-        return None if window is None else latest - window, latest
+        earliest = None if window is None else latest - window
+        return earliest, latest
     if times.dtype != np.int64:
-        return None if window is None else _whole(np.ceil(times - window)), _whole(np.floor(times))
+        earliest = None if window is None else _whole(np.ceil(times - window))
+        return earliest, _whole(np.floor(times))
     if window is None:
         return None, times
     span = min(int(window), _HIGHEST)

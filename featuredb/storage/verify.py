@@ -10,12 +10,15 @@ from ..errors import CorruptionError, StorageError
 from ..io import fs
 from ..io.backend import choose_backend
 from .blobs import MissingFileError, open_blob
-from .records import Blob, GraphRecord, PlanRecord, Record, TagRecord, blobs_in
+from .records import Blob, GraphRecord, PlanRecord, TagRecord, blobs_in
 from .rows import check_whole
+from .state import NamedRecord
 from .store import Store
 
 
-def _cure(name: str, record: Record, blob: Blob) -> str:
+def _cure(holder: NamedRecord, blob: Blob) -> str:
+    name = holder.name
+    record = holder.record
     if isinstance(record, PlanRecord):
         if blob in blobs_in(record.tables):
             return f"refresh_plan({name!r}) rebuilds it from the stored batches"
@@ -46,19 +49,20 @@ def verify(store: Store) -> list[str]:
         state = store.check()
     except StorageError as error:
         return [f"{error}; restore that file, or build the store again" if _is_damage(error) else str(error)]
-    problems, work = [], dict[Blob, tuple[str, str, Record]]()
+    problems = []
     with fs.errors(f"list {store.root}"):
         if not store.catalog.stamps():
             lack = "has no commit-N file, so a rolled-back catalog would go unseen"
             problems.append(f"{store.root} {lack}; gc rebuilds it")
-    for kind, name, record in state.records():
-        for blob in blobs_in(record):
-            work.setdefault(blob, (kind, name, record))
-    for blob, (kind, name, record) in tracked(work.items(), "verifying"):
+    holders: dict[Blob, NamedRecord] = {}
+    for holder in state.records():
+        for blob in blobs_in(holder.record):
+            holders.setdefault(blob, holder)
+    for blob, holder in tracked(holders.items(), "verifying"):
         try:
             _check(store.data, blob)
         except StorageError as error:
-            cure = f"; {_cure(name, record, blob)}" if _is_damage(error) else ""
+            cure = f"; {_cure(holder, blob)}" if _is_damage(error) else ""
             if not isinstance(error, MissingFileError) or blob.id in store.catalog.read().blob_ids():
-                problems.append(f"{kind} {name!r}: {error}{cure}")
+                problems.append(f"{holder.kind} {holder.name!r}: {error}{cure}")
     return problems

@@ -19,15 +19,20 @@ from . import blobs
 from .records import Blob, new_id
 
 _BUFFER_BYTES = 4 << 20
+_FIRST_BUFFER_BYTES = 16 * PAGE_BYTES  # most blobs are small
 _WRITERS = 4  # short writes, one at a time, would leave the device waiting
+_SUMS, _DATA = range(2)  # the order of a blob's paths and files
 
 
 class BlobFile:
     """A blob written in whole pages, at any offsets, past the page cache. An attached one has only checksums."""
 
     def __init__(self, folder: Path, *, attached: bool) -> None:
-        self.id, self._root = new_id(), folder.parent
-        self.paths = [blobs.sums_path(folder, self.id)] + ([] if attached else [blobs.data_path(folder, self.id)])
+        self.id = new_id()
+        self.paths = [blobs.sums_path(folder, self.id)]
+        if not attached:
+            self.paths.append(blobs.data_path(folder, self.id))
+        self._root = folder.parent
         self._files: list[Descriptor] = []
         self._pin: object = None
         self._action = f"write {self.paths[-1]}"
@@ -37,26 +42,28 @@ class BlobFile:
     def create(self) -> None:
         with fs.errors(self._action):
             while len(self._files) < len(self.paths):
-                file = Descriptor(fs.create(self.paths[len(self._files)], self._root, direct=bool(self._files)))
+                which = len(self._files)
+                file = Descriptor(fs.create(self.paths[which], self._root, direct=which == _DATA))
                 if blobs.hold(file.fd):  # or else gc took it in the instant before the pin
                     self._files.append(file)
 
     def allocate(self, nbytes: int) -> None:
         with fs.errors(self._action):
-            fs.allocate(self._files[1].fd, nbytes)
+            fs.allocate(self._files[_DATA].fd, nbytes)
 
     def write_sums(self, pages: np.ndarray, offset: int) -> None:
         page = offset // PAGE_BYTES
         with fs.errors(self._action):
-            fs.write(self._files[0].fd, hash_pages(pages, self.id + page), 8 * page)
+            fs.write(self._files[_SUMS].fd, hash_pages(pages, self.id + page), blobs.SUM_BYTES * page)
 
     def read_back(self, pages: np.ndarray, offset: int) -> None:
         sums = np.empty(pages.nbytes // PAGE_BYTES, np.uint64)
         with fs.errors(self._action):
-            fs.read(self._files[0].fd, sums.view(np.uint8), offset // PAGE_BYTES * 8)
-            fs.read(self._files[1].fd, pages, offset)
-        if (page := first_mismatch(pages, self.id, offset, sums)) is not None:
-            path = str(self.paths[1])
+            fs.read(self._files[_SUMS].fd, sums.view(np.uint8), offset // PAGE_BYTES * blobs.SUM_BYTES)
+            fs.read(self._files[_DATA].fd, pages, offset)
+        page = first_mismatch(pages, self.id, offset, sums)
+        if page is not None:
+            path = str(self.paths[_DATA])
             raise CorruptionError(f"page {page} of {path} does not hold what was written to it", path, page)
 
     def write(self, pages: np.ndarray, offset: int) -> None:
@@ -75,7 +82,7 @@ class BlobFile:
     def _write_all(self, writes: list[tuple[np.ndarray, int]]) -> None:
         with fs.errors(self._action):
             for pages, offset in writes:
-                fs.write(self._files[1].fd, pages, offset)
+                fs.write(self._files[_DATA].fd, pages, offset)
 
     def wait(self) -> None:
         while self._pending:
@@ -108,18 +115,22 @@ class BlobStream:
     """A blob written from start to end."""
 
     def __init__(self, file: BlobFile) -> None:
-        self.file, self.nbytes = file, 0
-        self._buffers = [aligned_bytes(16 * PAGE_BYTES)]  # most blobs are small
+        self.file = file
+        self.nbytes = 0
+        self._buffers = [aligned_bytes(_FIRST_BUFFER_BYTES)]
+        """The first is being filled. A larger blob has a second, which is written meanwhile."""
 
     def write(self, array: np.ndarray) -> None:
         data = as_bytes(array)
-        if len(self._buffers) == 1 and self.nbytes + len(data) >= len(small := self._buffers[0]):
+        if len(self._buffers) == 1 and self.nbytes + len(data) >= _FIRST_BUFFER_BYTES:
+            small = self._buffers[0]
             self._buffers = [aligned_bytes(_BUFFER_BYTES), aligned_bytes(_BUFFER_BYTES)]
             self._buffers[0][: len(small)] = small
         while len(data):
             at = self.nbytes % _BUFFER_BYTES
             count = min(len(data), _BUFFER_BYTES - at)
-            self._buffers[0][at : at + count], data = data[:count], data[count:]
+            self._buffers[0][at : at + count] = data[:count]
+            data = data[count:]
             self.nbytes += count
             if at + count == _BUFFER_BYTES:
                 self.file.write_behind([(self._buffers[0], self.nbytes - _BUFFER_BYTES)])
@@ -130,7 +141,8 @@ class BlobStream:
 
     def finish(self) -> Blob:
         self.file.wait()
-        if at := self.nbytes % _BUFFER_BYTES:
+        at = self.nbytes % _BUFFER_BYTES
+        if at:
             tail = self._buffers[0][: page_ceil(at)]
             tail[at:] = 0
             self.file.write(tail, self.nbytes - at)
@@ -145,7 +157,7 @@ class Staging:
         self.folder = folder
         self.kept: set[int] = set()
         self._files: dict[int, BlobFile] = {}
-        self._owner = os.getpid()
+        self._process = os.getpid()
 
     def file(self, *, attached: bool = False) -> BlobFile:
         file = BlobFile(self.folder, attached=attached)
@@ -161,7 +173,9 @@ class Staging:
         for file in files:
             file.release()
         for file in files:
-            for path in file.paths if file.id not in self.kept else ():
+            if file.id in self.kept:
+                continue
+            for path in file.paths:
                 with contextlib.suppress(OSError):  # gc gets what is left
                     fs.remove(path)
 
@@ -179,5 +193,5 @@ class Staging:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if os.getpid() == self._owner:
+        if os.getpid() == self._process:
             self._let_go(list(self._files.values()))

@@ -77,16 +77,18 @@ def test_an_epoch_does_not_cross_a_fork(fresh):
 
 @pytest.mark.parametrize("cache", [None, "10%"])
 def test_many_threads_share_a_table_through_commits_compact_and_gc(db, rng, io, cache):
-    array, stop = random_rows(rng, 3000), threading.Event()
+    array = random_rows(rng, 3000)
+    stop = threading.Event()
     with db.write() as tx:
         tx.put("x", array)
         tx.put("n", [3000])
     table = db.table("x", io, cache)
 
     def read(seed):
-        rounds, own = 0, np.random.default_rng(seed)
+        rounds = 0
+        reader_rng = np.random.default_rng(seed)
         while not stop.is_set() or not rounds:
-            ids = own.integers(0, 3000, 500)
+            ids = reader_rng.integers(0, 3000, 500)
             assert_same(table[ids], array[ids])
             with db.snapshot() as snapshot:
                 assert len(snapshot["x"]) == snapshot["n"][0]
@@ -136,8 +138,8 @@ def test_a_store_that_the_user_cannot_write_to(template):
 
     with tempfile.TemporaryDirectory() as folder:
         path = shutil.copytree(template / "g.fdb", Path(folder, "g.fdb"))
-        for each in [Path(folder), *Path(folder).rglob("*")]:
-            each.chmod(0o555)
+        for entry in [Path(folder), *Path(folder).rglob("*")]:
+            entry.chmod(0o555)
         user = multiprocessing.get_context("fork").Process(target=as_nobody, args=(path, contents(fdb.open(path))))
         user.start()
         user.join()
@@ -266,7 +268,7 @@ db.verify()
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 held = [os.dup(0) for _ in range(64 - len(os.listdir("/proc/self/fd")) + 1)]
 for _ in range(8):
-    db._store.catalog._cached = b"", None, {}
+    db._store.catalog._cached = db._store.catalog._cached._replace(file_hash=b"", entries={})
     try:
         print(db.verify())
     except featuredb.StorageError as error:
@@ -277,7 +279,8 @@ for _ in range(8):
 
 
 def test_rows_past_four_gibibytes(db, tmp_path, rng):
-    rows, ids = 2**32 + 9000, np.array([2**32 + 8999, 5, 2**32 - 1, 2**32, 2**31])
+    rows = 2**32 + 9000
+    ids = np.array([2**32 + 8999, 5, 2**32 - 1, 2**32, 2**31])
     with (tmp_path / "sparse").open("wb") as file:
         for value, at in enumerate(ids, 1):
             file.seek(at)
@@ -301,7 +304,8 @@ def test_edge_offsets_past_two_billion(db, width, skipped):
     edges = np.zeros((4096 // (2 * width), 2), f"u{width}")
     edges[:3] = [[2, skipped + 1], [0, skipped + 2], [1, skipped]]
     with db._store.writing() as state, Staging(db._store.data) as staging:
-        offsets, file = staging.stream(), staging.file()
+        offsets = staging.stream()
+        file = staging.file()
         offsets.write(np.array([0, skipped, skipped + 2, skipped + 3]))
         file.write_behind([(edges.reshape(-1).view(np.uint8), skipped * 2 * width)])
         blobs = offsets.finish(), file.finish((skipped + 3) * 2 * width)

@@ -71,6 +71,14 @@ class GraphIndex:
     def columns(self) -> tuple[IndexedTable, ...]:
         return tuple(filter(None, (*self.times, self.weight)))
 
+    def file_sizes(self, edge_count: int, width: int) -> list[int | None]:
+        """Those of the blobs of a level's `Ordered`, with None for one that it does not have."""
+        return [
+            2 * width * edge_count if self.time else None,
+            _TIME_BYTES * edge_count if self.time else None,
+            _WEIGHT_BYTES * edge_count if self.weight else None,
+        ]
+
 
 @dataclass(frozen=True)
 class GraphRecord:
@@ -120,12 +128,7 @@ class GraphRecord:
         for ordered in index.levels:
             count = counts.pop(ordered.level)
             sizes = [_size_of(blob) for blob in (ordered.edges, ordered.times, ordered.weights)]
-            wanted = [
-                2 * self.width * count if index.time else None,
-                _TIME_BYTES * count if index.time else None,
-                _WEIGHT_BYTES * count if index.weight else None,
-            ]
-            require(sizes == wanted, "an index does not fit its edges")
+            require(sizes == index.file_sizes(count, self.width), "an index does not fit its edges")
 
     @property
     def num_nodes(self) -> int | tuple[int, int]:

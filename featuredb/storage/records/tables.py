@@ -109,6 +109,11 @@ class TableRecord:
         return (self.rows, *self.row_shape)
 
     @property
+    def length(self) -> int:
+        """How many nodes, edges or items it has values for: its rows, unless they lie along another axis."""
+        return self.shape[self.meaning.axis]
+
+    @property
     def numpy_dtype(self) -> np.dtype:
         return dtype_named(self.dtype)
 
