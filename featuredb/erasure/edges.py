@@ -40,11 +40,11 @@ class Parked:
 
     def __init__(self, folder: Path, arrays: Iterable[np.ndarray | Chunk]) -> None:
         self._spool = Spool(folder)
-        self._places = [(self._spool.append(own), own.shape) for own in map(np.asarray, arrays) if own.size]
-        self.count = sum(shape[-1] for _, shape in self._places)
+        self._kept = [self._spool.keep(array) for array in map(np.asarray, arrays) if array.size]
+        self.count = sum(kept.shape[-1] for kept in self._kept)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (self._spool.read_into(np.empty(shape, np.int64), offset) for offset, shape in self._places)
+        return map(self._spool.fetch, self._kept)
 
     def as_edges(self) -> Iterator[Chunk]:
         return (Chunk(*columns) for columns in self)

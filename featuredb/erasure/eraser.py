@@ -50,9 +50,13 @@ class Erasure:
 
 class _Eraser:
     def __init__(self, staging: Staging, state: State, node_type: str, ids: np.ndarray) -> None:
-        self._staging, self._folder, self._before = staging, staging.folder, state
-        self._type, self._ids = node_type, ids
-        self.state, self.done = state, Erasure()
+        self._staging = staging
+        self._folder = staging.folder
+        self._before = state
+        self._type = node_type
+        self._ids = ids
+        self.state = state
+        self.done = Erasure()
         self.beyond_reach: list[str] = []
         self._blanked: dict[str, np.ndarray] = {}
         """The rows that were theirs, by table, whether or not the table still reaches so far."""
@@ -60,22 +64,24 @@ class _Eraser:
         """The tables in which those were too many to list."""
 
     def _replace(self, name: str, table: TableRecord) -> None:
-        if path := self._before.tables[name].segments[0].blob.path:
+        path = self._before.tables[name].segments[0].blob.path
+        if path:
             note = f"{path}, which is attached as table {name!r}, is never changed"
             if note not in self.beyond_reach:
                 self.beyond_reach.append(note)
         self.state = self.state.changed("table", name, table)
 
     def _note_rows(self, name: str, ids: np.ndarray) -> None:
-        earlier, table = self._blanked.get(name, ids[:0]), self.state.tables[name]
+        earlier = self._blanked.get(name, ids[:0])
         self._blanked[name] = np.union1d(earlier, ids)
-        if count := np.count_nonzero(ids[~among(ids, earlier)] < table.shape[table.meaning.axis]):
+        count = np.count_nonzero(ids[~among(ids, earlier)] < self.state.tables[name].length)
+        if count:
             self.done.rows[name] = self.done.rows.get(name, 0) + int(count)
 
     def _blank(self, name: str, ids: np.ndarray) -> None:
         table = self.state.tables[name]
         self._note_rows(name, ids)
-        reached = ids[ids < table.shape[table.meaning.axis]]
+        reached = ids[ids < table.length]
         if len(reached) and table.nbytes:
             self._replace(name, rewriting.blanked(self._staging, name, table, reached))
 
@@ -84,8 +90,10 @@ class _Eraser:
         derived = guards.derived_holders(self.state, self._type, self._ids)
         tags = guards.tag_holders(self._folder, self.state, self._type, self._ids)
         if copies == "drop":
-            for kind, name in [*(("table", name) for name in derived), *(("tag", name) for name in tags)]:
-                self.state = self.state.changed(kind, name, None)
+            for name in derived:
+                self.state = self.state.changed("table", name, None)
+            for name in tags:
+                self.state = self.state.changed("tag", name, None)
             self.state = settling.without_orphans(self.state)
             self.done.tables.extend(derived)
             self.done.tags.extend(tags)
@@ -94,8 +102,9 @@ class _Eraser:
             self.done.unreached.extend(f"table {name!r} keeps what its other rows took from them" for name in derived)
             self.done.unreached.extend(f"tag {name!r} keeps them as they were, until drop_tag and gc" for name in tags)
         elif copies is None and (derived or tags):
-            holders = [f"the derived tables {guards.listed(derived)}"] * bool(derived)
-            holders += [f"the tags {guards.listed(tags)}"] * bool(tags)
+            holders = [f"the derived tables {guards.listed(derived)}"] if derived else []
+            if tags:
+                holders.append(f"the tags {guards.listed(tags)}")
             raise InvalidInputError(
                 f"nothing was erased, since {' and '.join(holders)} hold the nodes too; pass "
                 'copies="drop" to drop those, or copies="keep" to leave the nodes in them'
@@ -106,14 +115,16 @@ class _Eraser:
         name = schema.with_role(self.state, meanings.ID_MAP, self._type)
         if name is None:
             return
-        ids = self.state.tables[name]
-        if long := schema.with_role(self.state, meanings.LONG_ID_MAP, self._type):
-            rows = self._ids[self._ids < ids.rows]
-            cells = np.empty((len(rows), *ids.row_shape), np.uint8)
-            Rows(self._folder, name, ids, "auto").gather(rows, cells)
-            self._blank(long, np.sort(names.long_rows(cells)[1]))
-        if schema.with_role(self.state, meanings.ID_ORDER, self._type) is None and self._ids[0] < ids.rows:
-            every = (np.arange(at, min(at + _STEP_ROWS, ids.rows)) for at in range(0, ids.rows, _STEP_ROWS))
+        id_map = self.state.tables[name]
+        long_ids = schema.with_role(self.state, meanings.LONG_ID_MAP, self._type)
+        if long_ids:
+            rows = self._ids[self._ids < id_map.rows]
+            cells = np.empty((len(rows), *id_map.row_shape), np.uint8)
+            Rows(self._folder, name, id_map, "auto").gather(rows, cells)
+            _, long_rows = names.long_rows(cells)
+            self._blank(long_ids, np.sort(long_rows))
+        if schema.with_role(self.state, meanings.ID_ORDER, self._type) is None and self._ids[0] < id_map.rows:
+            every = (np.arange(at, min(at + _STEP_ROWS, id_map.rows)) for at in range(0, id_map.rows, _STEP_ROWS))
             order = names.table_name(self._type, names.ORDER)
             table = tables.put(self._staging, order, (rows[~among(rows, self._ids)] for rows in every))
             meaning = Meaning(NOTHING, self._type, ids_of=(self._type,), role=meanings.ID_ORDER, is_imported=True)
@@ -125,7 +136,7 @@ class _Eraser:
             self._blank(name, self._ids)
 
     def from_ids(self, name: str) -> None:
-        """A list loses the items that name them. Where rows must stay in their places, -1 takes the name's."""
+        """A list loses the items that name the nodes. Where rows must stay in their places, those values become -1."""
         table = self.state.tables[name]
         if table.meaning.per in (NODE, EDGE) and self._type in table.meaning.ids_of:
             newer, rows = rewriting.without_names(self._staging, name, table, self._type, self._ids)
@@ -150,22 +161,28 @@ class _Eraser:
     def from_graph(self, name: str, graph: GraphRecord) -> None:
         if self._type not in graph.meaning.ends:
             return
-        folder, is_theirs = self._folder, edges.touching(graph, {self._type: self._ids})
-        live = edges.Parked(folder, edges.live_and_marked(folder, graph, graph.levels, is_theirs))
-        removed = (chunk for level in graph.removed for chunk in edges.marked_in(folder, graph, level, is_theirs))
+        folder = self._folder
+        marker = edges.touching(graph, {self._type: self._ids})
+        live = edges.Parked(folder, edges.live_and_marked(folder, graph, graph.levels, marker))
+        removed = (chunk for level in graph.removed for chunk in edges.marked_in(folder, graph, level, marker))
         ranges = edges.by_range(folder, graph.num_edge_ids, itertools.chain(live.as_edges(), removed))
-        theirs = edges.Parked(folder, (first + np.flatnonzero(is_there) for first, is_there in ranges))
-        if theirs.count:
+        touching_ids = edges.Parked(folder, (first + np.flatnonzero(is_there) for first, is_there in ranges))
+        if touching_ids.count:
             newer = edits.without(self._staging, name, graph, live.as_edges, live.count)
             self.state = self.state.changed("graph", name, dataclasses.replace(newer, holds_erased=True))
             self.done.edges[name] = live.count
-        edge_tables = {own: table for own, table in schema.tables_per(self.state, EDGE, name).items() if table.nbytes}
-        # Nothing says whose these were, and no sample reads their rows.
+        self._from_edge_tables(name, graph, touching_ids)
+
+    def _from_edge_tables(self, graph_name: str, graph: GraphRecord, touching_ids: edges.Parked) -> None:
+        folder = self._folder
+        per_edge = schema.tables_per(self.state, EDGE, graph_name)
+        edge_tables = {name: table for name, table in per_edge.items() if table.nbytes}
+        # Nothing says which nodes these edges joined, and no sample reads their rows, so they are blanked too.
         untraceable = edges.Parked(folder, edges.compacted_away(folder, graph) if edge_tables else ())
-        for own, table in sorted(edge_tables.items()):
-            self._blank_edges(own, theirs)
+        for name, table in sorted(edge_tables.items()):
+            self._blank_edges(name, touching_ids)
             reached = (e_id[e_id < table.rows] for e_id in untraceable)
-            self._blank_edges(own, (rewriting.not_blank(folder, own, table, e_id) for e_id in reached))
+            self._blank_edges(name, (rewriting.not_blank(folder, name, table, e_id) for e_id in reached))
 
     def _blank_edges(self, name: str, e_id: Iterable[np.ndarray]) -> None:
         table = self.state.tables[name]
@@ -178,12 +195,13 @@ class _Eraser:
             self._blank(name, np.concatenate(list(reached)))
 
     def _lineage(self, name: str, known: int) -> int:
-        """For what was made from a table, and has none of the rows that were blanked."""
+        """What an index or a plan that knew the table by the lineage `known` is to note now. It has none of the rows
+        that were blanked, so it stays current if it was."""
         is_fresh = name in self.done.rows and self._before.tables[name].lineage == known
         return self.state.tables[name].lineage if is_fresh else known
 
     def keep_index(self, name: str, graph: GraphRecord) -> None:
-        """The blanked rows of its own edges and sources are those of edges that it no longer has."""
+        """An index stays current, since the rows that were blanked are those of edges that the graph no longer has."""
 
         def kept(column: IndexedTable | None) -> IndexedTable | None:
             if column is None or column.name not in self.state.tables:
@@ -193,10 +211,12 @@ class _Eraser:
                 return column
             return dataclasses.replace(column, lineage=self._lineage(column.name, column.lineage))
 
-        if index := graph.index:
-            columns = {"time": index.time, "source_time": index.source_time, "weight": index.weight}
-            kept_columns: dict[str, Any] = {key: kept(column) for key, column in columns.items()}
-            graph = dataclasses.replace(graph, index=dataclasses.replace(index, **kept_columns))
+        index = graph.index
+        if index:
+            index = dataclasses.replace(
+                index, time=kept(index.time), source_time=kept(index.source_time), weight=kept(index.weight)
+            )
+            graph = dataclasses.replace(graph, index=index)
             self.state = self.state.changed("graph", name, graph)
 
     def _may_hold_type(self, name: str) -> bool:
@@ -234,8 +254,10 @@ class _Eraser:
             self.done.plans.append(name)
             return
         pairs = zip(plan.trace.tables, plan.tables, strict=True)
-        laid = tuple(dataclasses.replace(own, lineage=self._lineage(table.name, own.lineage)) for table, own in pairs)
-        self.state = self.state.changed("plan", name, dataclasses.replace(plan, tables=laid))
+        layouts = tuple(
+            dataclasses.replace(laid, lineage=self._lineage(traced.name, laid.lineage)) for traced, laid in pairs
+        )
+        self.state = self.state.changed("plan", name, dataclasses.replace(plan, tables=layouts))
 
 
 def with_erased(staging: Staging, state: State, node_type: str, ids: np.ndarray) -> State:

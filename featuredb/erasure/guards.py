@@ -21,27 +21,30 @@ _LISTED_NAMES = 10
 
 
 def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _LISTED_NAMES:,} more" * (len(names) > _LISTED_NAMES)
+    more = f" and {len(names) - _LISTED_NAMES:,} more" if len(names) > _LISTED_NAMES else ""
     return ", ".join(map(repr, names[:_LISTED_NAMES])) + more
 
 
 def _is_unknown(state: State, table: TableRecord) -> bool:
     """Also one that no longer lines up with its graph or list."""
-    per, owner = table.meaning.per, table.meaning.owner
+    per = table.meaning.per
+    owner = table.meaning.owner
     if per == EDGE:
         return table.rows > state.graphs[owner].num_edge_ids
     if per == ITEM:
-        return table.rows != state.tables[owner].shape[state.tables[owner].meaning.axis]
+        return table.rows != state.tables[owner].length
     return per == UNKNOWN and table.nbytes > 0
 
 
 def refuse_unknown(state: State) -> None:
-    if graphs := sorted(name for name, graph in state.graphs.items() if not graph.meaning.ends):
+    graphs = sorted(name for name, graph in state.graphs.items() if not graph.meaning.ends)
+    if graphs:
         raise InvalidInputError(
             f"nothing was erased, since it is not known which nodes the edges of {listed(graphs)} join; say so with "
             f'tx.declare({graphs[0]!r}, ends=("user", "item")), where "{schema.UNTYPED}" stands for the untyped ones'
         )
-    if tables := sorted(name for name, table in state.tables.items() if _is_unknown(state, table)):
+    tables = sorted(name for name, table in state.tables.items() if _is_unknown(state, table))
+    if tables:
         raise InvalidInputError(
             f"nothing was erased, since it is not known what the rows of {listed(tables)} belong to; for each, "
             f"{schema.how_to_declare(tables[0])}"
@@ -50,8 +53,8 @@ def refuse_unknown(state: State) -> None:
 
 def derived_holders(state: State, node_type: str, ids: np.ndarray) -> list[str]:
     """The derived tables that these nodes may have gone into."""
-    made = {name: table.meaning.derivation for name, table in sorted(state.tables.items())}
-    return [name for name, own in made.items() if own and own.reach.get(node_type, 0) > ids[0]]
+    derivations = {name: table.meaning.derivation for name, table in sorted(state.tables.items())}
+    return [name for name, made in derivations.items() if made and made.reach.get(node_type, 0) > ids[0]]
 
 
 def _has_unknown(state: State) -> bool:
@@ -74,7 +77,8 @@ def predates_erasure(state: State, marks: Iterable[ErasureMark]) -> bool:
 def _tag_holds(folder: Path, state: State, tag: State, node_type: str, ids: np.ndarray) -> bool:
     if _has_unknown(tag):
         return True
-    if (known := tag.node_types.get(node_type)) is None:
+    known = tag.node_types.get(node_type)
+    if known is None:
         return bool(derived_holders(tag, node_type, ids))
     if known.numbering != state.node_types[node_type].numbering:
         return True
@@ -89,9 +93,12 @@ def tag_holders(folder: Path, state: State, node_type: str, ids: np.ndarray) -> 
 def refuse_edges_of_erased(folder: Path, before: State, state: State) -> None:
     """Among the edges that are new since `before`. An erased node would come back into samples through one."""
     for name, graph in state.graphs.items():
-        earlier, ends = before.graphs.get(name), graph.meaning.ends
+        earlier = before.graphs.get(name)
+        if graph is earlier:
+            continue
+        ends = graph.meaning.ends
         known = earlier.levels if earlier and earlier.meaning.ends == ends else ()
-        levels = [level for level in graph.levels if level not in known] if graph is not earlier else []
+        levels = [level for level in graph.levels if level not in known]
         if not levels or not any(state.node_types[end].erased_count for end in ends):
             continue
         erased = {end: schema.erased_nodes(folder, state.node_types[end]) for end in ends}

@@ -20,10 +20,9 @@ _STEP_BYTES = 8 << 20
 
 def blank_value(table: TableRecord) -> np.ndarray:
     """What stands for no label or no node, where the table can hold that; or else zero."""
-    meaning, dtype = table.meaning, table.numpy_dtype
-    if (
-        meaning.role in (meanings.LABELS, meanings.CATEGORIES) or meaning.ids_of
-    ) and table.codec_name in _CODECS_OF_ANY_VALUE:
+    dtype = table.numpy_dtype
+    has_codes = table.meaning.role in (meanings.LABELS, meanings.CATEGORIES) or table.meaning.ids_of
+    if has_codes and table.codec_name in _CODECS_OF_ANY_VALUE:
         if dtype.kind == "i":
             return np.array(-1, dtype)
         if "float" in table.dtype:
@@ -33,8 +32,10 @@ def blank_value(table: TableRecord) -> np.ndarray:
 
 def chunks(folder: Path, name: str, table: TableRecord) -> Iterator[tuple[int, np.ndarray]]:
     """Each chunk of rows after the number of its first, in a buffer that the next step reuses."""
+    if not table.nbytes:
+        return
     first = 0
-    for data in Rows(folder, name, table, "auto").scan() if table.nbytes else ():
+    for data in Rows(folder, name, table, "auto").scan():
         rows = data.view(table.numpy_dtype).reshape(-1, *table.row_shape)
         yield first, rows
         first += len(rows)
@@ -73,7 +74,8 @@ def blanked_in_bulk(staging: Staging, name: str, table: TableRecord, ids: Iterab
         for part in ids:
             table = blanked(staging, name, table, part)
         return table
-    blank, coming = blank_value(table), iter(ids)
+    blank = blank_value(table)
+    coming = iter(ids)
 
     def rewritten() -> Iterator[np.ndarray]:
         waiting = next(coming, None)
@@ -91,7 +93,8 @@ def blanked_in_bulk(staging: Staging, name: str, table: TableRecord, ids: Iterab
 
 
 def not_blank(folder: Path, name: str, table: TableRecord, ids: np.ndarray) -> np.ndarray:
-    source, step = Rows(folder, name, table, "auto"), max(1, _STEP_BYTES // table.decoded_row_bytes)
+    source = Rows(folder, name, table, "auto")
+    step = max(1, _STEP_BYTES // table.decoded_row_bytes)
     blank = np.full(table.row_shape, blank_value(table)).reshape(-1).view(np.uint8)
     found = [ids[:0]]
     for part in np.split(ids, range(step, len(ids), step)):
@@ -105,7 +108,7 @@ def _naming(table: TableRecord, first: int, rows: np.ndarray, node_type: str, id
     """Marks the values that name those nodes."""
     marks = among(rows.reshape(-1).astype(np.int64), ids).reshape(rows.shape)
     if len(table.meaning.ids_of) == 2:
-        is_their_end = np.array([own == node_type for own in table.meaning.ids_of])
+        is_their_end = np.array([end == node_type for end in table.meaning.ids_of])
         marks &= is_their_end[first : first + len(rows), None] if table.meaning.axis else is_their_end
     return marks
 
@@ -134,10 +137,12 @@ def without_names(
     staging: Staging, name: str, table: TableRecord, node_type: str, ids: np.ndarray
 ) -> tuple[TableRecord, np.ndarray]:
     """With -1 for each value that names those nodes; and the rows that had one."""
-    changed, newer = [np.empty(0, np.int64)], table
+    changed = [np.empty(0, np.int64)]
+    newer = table
     for first, rows in chunks(staging.folder, name, table):
         marks = _naming(table, first, rows, node_type, ids)
-        if len(places := np.flatnonzero(marks.reshape(len(rows), -1).any(axis=1))):
+        places = np.flatnonzero(marks.reshape(len(rows), -1).any(axis=1))
+        if len(places):
             rows[marks] = blank_value(table)
             newer = _patched(staging, name, newer, first + places, rows[places])
             changed.append(first + places)

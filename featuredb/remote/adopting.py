@@ -16,6 +16,8 @@ from .records import ManifestRecord
 
 
 class Wish(NamedTuple):
+    """What `pull` was asked for."""
+
     url: str
     root: Path
     tag: str | None
@@ -38,17 +40,18 @@ def refuse_erased(wish: Wish) -> None:
 
 def _is_to_move(local: State, remote: State, wish: Wish) -> bool:
     """Raises where the store could not show that version without losing commits."""
-    own, commit = local.descent, remote.descent.commit
+    here = local.descent
+    commit = remote.descent.commit
     assert commit
-    if own.commit is None:
+    if here.commit is None:
         return True
-    if own.origin != remote.descent.origin:
+    if here.origin != remote.descent.origin:
         raise DivergedError(f"nothing was pulled, since {wish.root} is another store than {wish.url}; use a new folder")
-    if own.commit == commit:
+    if here.commit == commit:
         return False
-    if own.commit == own.pulled or history.descends_from(remote, own.commit):
+    if here.commit == here.pulled or history.descends_from(remote, here.commit):
         return True
-    if history.descends_from(local, commit) and (wish.tag is None or own.pulled == commit):
+    if history.descends_from(local, commit) and (wish.tag is None or here.pulled == commit):
         return False
     raise DivergedError(
         f"nothing was pulled, since {wish.root} has commits of its own that the version at {wish.url} lacks; "
@@ -63,11 +66,11 @@ def _without_erased_tags(local: State, state: State, wish: Wish) -> Adoption:
     holders = [name for name in names if predates_erasure(history.as_of(state, name), marks)]
     if not holders or wish.copies == "keep":
         return Adoption(state, [])
-    own = [name for name in holders if not state.tags[name].is_pulled]
-    if own and wish.copies is None:
+    made_here = [name for name in holders if not state.tags[name].is_pulled]
+    if made_here and wish.copies is None:
         raise InvalidInputError(
-            f"nothing was pulled, since the tags {listed(own)} of {wish.root} hold nodes that the new version has "
-            'erased; pass `copies="drop"` to drop those, or `copies="keep"` to leave the nodes in them'
+            f"nothing was pulled, since the tags {listed(made_here)} of {wish.root} hold nodes that the new version "
+            'has erased; pass `copies="drop"` to drop those, or `copies="keep"` to leave the nodes in them'
         )
     for name in holders:
         state = state.changed("tag", name, None)
@@ -93,7 +96,8 @@ def _tagged(local: State, state: State, manifest: ManifestRecord, wish: Wish) ->
     if wish.tag is None:
         return state
     commit = manifest.descent.commit
-    if earlier := local.tags.get(wish.tag):
+    earlier = local.tags.get(wish.tag)
+    if earlier:
         if history.as_of(local, wish.tag).descent.commit == commit:
             return state
         if not earlier.is_pulled:
@@ -114,13 +118,15 @@ def _tagged(local: State, state: State, manifest: ManifestRecord, wish: Wish) ->
 
 def adopted(local: State, manifest: ManifestRecord, wish: Wish) -> Adoption:
     """Its state is `local` itself if nothing is to change, and otherwise has the next commit's number."""
-    rooted, remote = history.rooted(local), manifest.state
+    rooted = history.rooted(local)
+    remote = manifest.state
     commit = remote.descent.commit
     assert commit
     if _is_to_move(rooted, remote, wish):
         state, warnings = _moved(rooted, remote, wish)
     else:
-        state, warnings = rooted, []
+        state = rooted
+        warnings = []
         if rooted.descent.commit != commit:
             warnings.append(f"{wish.root} keeps the commits that it has made since that version of {wish.url}")
     state = _tagged(rooted, state, manifest, wish)

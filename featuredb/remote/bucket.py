@@ -33,7 +33,8 @@ class Bucket:
         if pyarrow.io_thread_count() < threads:  # they do the uploading, and their count bounds the connections
             pyarrow.set_io_thread_count(threads)
         self._files, self._root = _urls.filesystem_of(url)
-        self._url, self._action = url, action
+        self._url = url
+        self._action = action
         self.url = _urls.redacted(url).rstrip("/")
         self._has_folders = self._files.type_name not in _urls.OBJECT_STORES
         self._is_local = self._files.type_name == "local"

@@ -13,11 +13,11 @@ from ..errors import CorruptionError
 from ..io import fs
 from ..io.files import first_mismatch
 from ..io.native import PAGE_BYTES
-from ..storage.blobs import data_path, sums_path
+from ..storage.blobs import SUM_BYTES, data_path, sums_path
 from ..storage.records import Blob
 from . import transfers
 from .bucket import Bucket
-from .records import SUM_BYTES, BlobPiece, IndexRecord, pieces_of
+from .records import BlobPiece, IndexRecord, pieces_of
 
 
 @contextlib.contextmanager
@@ -62,7 +62,8 @@ def _prepare(folder: Path, blobs: list[Blob]) -> None:
 
 def _fetch(bucket: Bucket, name: str, folder: Path, piece: BlobPiece, buffer: np.ndarray) -> None:
     blob_id = piece.blob.id
-    pages, sums = buffer[: piece.data_bytes], buffer[piece.data_bytes :]
+    pages = buffer[: piece.data_bytes]
+    sums = buffer[piece.data_bytes :]
     sums_offset = piece.first_page * SUM_BYTES
     with _writable(data_path(folder, blob_id)) as data_fd, _writable(sums_path(folder, blob_id)) as sums_fd:
         fs.read(sums_fd, sums, sums_offset)
@@ -73,7 +74,8 @@ def _fetch(bucket: Bucket, name: str, folder: Path, piece: BlobPiece, buffer: np
         bucket.read_into(name, buffer)
         page = first_mismatch(pages, blob_id, piece.offset, sums.view(np.uint64))
         if page is not None:
-            where, page = f"{bucket.url}/{name}", page - piece.first_page
+            where = f"{bucket.url}/{name}"
+            page -= piece.first_page
             raise CorruptionError(f"page {page} of {where} does not match its checksum", where, page)
         fs.set_direct(data_fd, True)
         fs.write(data_fd, pages, piece.offset)
@@ -91,7 +93,7 @@ def download(
     with fs.errors(f"write to {folder}"):
         _prepare(folder, blobs)
         transfers.move(fetch, [piece for blob in blobs for piece in pieces_of(blob)], "pulling", threads, progress)
-        for _ in transfers.each(fs.sync_path, (path for blob in blobs for path in _files(folder, blob)), threads):
+        for _ in transfers.in_threads(fs.sync_path, (path for blob in blobs for path in _files(folder, blob)), threads):
             pass
 
 

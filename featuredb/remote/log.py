@@ -41,6 +41,13 @@ class Numbered(NamedTuple):
     record: IndexRecord
 
 
+class _Ballot(NamedTuple):
+    """A higher one wins."""
+
+    round: int
+    proposer: int
+
+
 class _Notice(NamedTuple):
     name: str
     number: int
@@ -50,20 +57,21 @@ class _Notice(NamedTuple):
     backed: int
 
     @property
-    def ballot(self) -> tuple[int, int]:
-        return self.round, self.proposer
+    def ballot(self) -> _Ballot:
+        return _Ballot(self.round, self.proposer)
 
 
 def _name(number: int, proposer: int, kind: str) -> str:
     return f"{LOG}/{number:012d}-{proposer:016x}.{kind}"
 
 
+def _notice(match: re.Match[str]) -> _Notice:
+    number, proposer, kind, in_round, backed, _ = match.groups("0")
+    return _Notice(match[0], int(number), int(proposer, 16), kind, int(in_round), int(backed, 16))
+
+
 def _notices(bucket: Bucket) -> list[_Notice]:
-    names = filter(None, map(_NAME.fullmatch, bucket.sizes(LOG)))
-    return [
-        _Notice(name[0], int(name[1]), int(name[2], 16), name[3], int(name[4] or 0), int(name[5] or "0", 16))
-        for name in names
-    ]
+    return [_notice(match) for match in map(_NAME.fullmatch, bucket.sizes(LOG)) if match]
 
 
 def _chosen(notices: list[_Notice]) -> dict[int, int]:
@@ -96,33 +104,47 @@ def _tidy(bucket: Bucket, notices: list[_Notice], number: int) -> None:
                 bucket.delete(f"{LOG}/{notice.name}")
 
 
+def _announce(bucket: Bucket, number: int, proposer: int, kind: str) -> list[_Notice]:
+    """Writes a notice, and only then lists them all."""
+    bucket.write(_name(number, proposer, kind), b"")
+    return _notices(bucket)
+
+
+def _is_decided(notices: list[_Notice], number: int) -> bool:
+    return max(_chosen(notices), default=0) >= number
+
+
+def _highest_ballot(notices: list[_Notice], number: int) -> _Ballot:
+    return max((notice.ballot for notice in notices if notice.number == number), default=_Ballot(0, 0))
+
+
+def _is_leading(notices: list[_Notice], number: int, ballot: _Ballot) -> bool:
+    return not _is_decided(notices, number) and _highest_ballot(notices, number) <= ballot
+
+
+def _to_back(notices: list[_Notice], number: int, proposer: int) -> int:
+    """An earlier vote may have won already, so it is finished first."""
+    votes = [notice for notice in notices if notice.number == number and notice.kind == "vote"]
+    return max(votes, key=lambda vote: (vote.ballot, vote.backed)).backed if votes else proposer
+
+
 def replace(bucket: Bucket, earlier: Numbered, record: IndexRecord) -> bool:
     """Makes `record` the index after `earlier`. False if another's came first: read that, and decide again."""
     number = earlier.number + 1
-    own = new_id()
-    bucket.write(_name(number, own, "index"), sealed(record, own))
-    own_round = 1
+    proposer = new_id()
+    bucket.write(_name(number, proposer, "index"), sealed(record, proposer))
+    ballot = _Ballot(1, proposer)
     for attempt in range(_MOST_ROUNDS):
-        backed = None
-        for step in ("ballot", "vote"):
-            kind = f"ballot-{own_round}" if step == "ballot" else f"vote-{own_round}-{backed:016x}"
-            bucket.write(_name(number, own, kind), b"")
-            notices = _notices(bucket)
-            chosen = _chosen(notices)
-            if max(chosen, default=0) >= number:
-                return chosen.get(number) == own
-            rivals = [notice for notice in notices if notice.number == number]
-            highest = max((notice.ballot for notice in rivals), default=(0, 0))
-            if highest > (own_round, own):
-                own_round = highest[0] + 1
-                break
-            if step == "ballot":  # an earlier vote may have won already, so it is finished first
-                votes = sorted((notice.ballot, notice.backed) for notice in rivals if notice.kind == "vote")
-                backed = votes[-1][1] if votes else own
-        else:
-            assert backed is not None
-            bucket.write(_name(number, backed, "chosen"), b"")
-            _tidy(bucket, notices, number)
-            return backed == own
+        notices = _announce(bucket, number, proposer, f"ballot-{ballot.round}")
+        if _is_leading(notices, number, ballot):
+            backed = _to_back(notices, number, proposer)
+            notices = _announce(bucket, number, proposer, f"vote-{ballot.round}-{backed:016x}")
+            if _is_leading(notices, number, ballot):
+                bucket.write(_name(number, backed, "chosen"), b"")
+                _tidy(bucket, notices, number)
+                return backed == proposer
+        if _is_decided(notices, number):
+            return _chosen(notices).get(number) == proposer
+        ballot = _Ballot(_highest_ballot(notices, number).round + 1, proposer)
         time.sleep(_PAUSE_SECONDS * (attempt + 1) * secrets.randbelow(100) / 100)
     raise StorageError(errno.EBUSY, f"too many others are changing {bucket.url}; try again")

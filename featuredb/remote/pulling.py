@@ -32,8 +32,11 @@ class _Target:
 
 class _Pull:
     def __init__(self, bucket: Bucket, store: Store, wish: Wish, threads: int, progress: bool | None) -> None:
-        self._bucket, self._store, self._wish = bucket, store, wish
-        self._threads, self._progress = threads, progress
+        self._bucket = bucket
+        self._store = store
+        self._wish = wish
+        self._threads = threads
+        self._progress = progress
         self._pins: list[object] = []
         self.warnings: list[str] = []
 
@@ -58,7 +61,9 @@ class _Pull:
 
     def _missing(self, state: State, target: _Target) -> list[Blob]:
         """Of the version's blobs, those that `state` needs and the store lacks. The others are pinned."""
-        needed = {*blobs_of(state), *(blobs_of(state.tagged(self._wish.tag)) if self._wish.tag else ())}
+        needed = set(blobs_of(state))
+        if self._wish.tag:
+            needed.update(blobs_of(state.tagged(self._wish.tag)))
         missing = []
         for blob in filter(needed.__contains__, blobs_of(target.manifest.state)):
             try:
@@ -113,12 +118,13 @@ class _Pull:
             state, self.warnings = adopting.adopted(local, target.manifest, self._wish)
             missing = self._missing(state, target)
             if state is local and not missing:
-                return self._collect(state)
+                self._collect(state)
+                return
             if not self._download(target, folder, missing):
                 self._pins.clear()
                 target = self._resolve()
             elif self._commit(target, folder, missing):
-                return None
+                return
 
     def _adopt_in_turn(self, target: _Target, seen: State, folder: Path) -> None:
         """A failure keeps what has arrived only where trying again may help."""

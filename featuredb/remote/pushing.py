@@ -6,24 +6,23 @@ import contextlib
 import dataclasses
 import errno
 import os
-import re
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import schema
 from ..erasure import predates_erasure
 from ..errors import CorruptionError, DivergedError, InvalidInputError, StorageError
-from ..storage import history
+from ..storage import history, times
 from ..storage.ancestry import ErasureMark
 from ..storage.records import new_id
 from ..storage.state import State
 from ..storage.store import Store, check_name
 from . import log, transfers, versions
 from .bucket import Bucket
-from .records import OBJECTS, IndexRecord, VersionRecord, pieces_of, sealed
+from .records import OBJECTS, IndexRecord, ObjectName, VersionRecord, pieces_of, sealed
 from .uploads import Outgoing
 from .versions import RemoteVersion
 
@@ -42,6 +41,12 @@ class Pushed:
     """Whether those, or what an unfinished push left, keep erased nodes on the remote."""
 
 
+class _ExaminedVersion(NamedTuple):
+    listed: VersionRecord
+    holds_erased: bool
+    object_ids: set[int]
+
+
 def _has_erased_bytes(state: State) -> bool:
     has_table = any(table.holds_erased and not table.is_compact for table in state.tables.values())
     return has_table or any(graph.holds_erased for graph in state.graphs.values())
@@ -57,7 +62,10 @@ class _Push:
     """Of one commit, which it keeps from gc."""
 
     def __init__(self, store: Store, state: State, tag: str | None, bucket: Bucket, threads: int) -> None:
-        self._store, self._bucket, self._tag, self._threads = store, bucket, tag, threads
+        self._store = store
+        self._bucket = bucket
+        self._tag = tag
+        self._threads = threads
         self.newest = history.rooted(state)
         self._sent = history.as_of(state, tag)
         if self._sent.descent.commit is None:
@@ -65,7 +73,7 @@ class _Push:
         self._commit = self._sent.descent.commit
         self._outgoing = Outgoing(store.data, self._sent, "" if tag is None else state.tags[tag].created)
         self._manifest_id = new_id()
-        self._objects: dict[re.Match[str], int] = {}
+        self._objects: dict[ObjectName, int] = {}
         self._lacks_erasure = tag is not None and self._has_fewer_erased()
         self.sent_bytes = 0
 
@@ -87,7 +95,8 @@ class _Push:
         return [mark for mark in marks if not any(_implies(known, mark) for known in index.erasures)]
 
     def _refuse_divergence(self, index: IndexRecord) -> None:
-        url, root = self._bucket.url, self._store.root
+        url = self._bucket.url
+        root = self._store.root
         if index.origin and index.origin != self._sent.descent.origin:
             raise DivergedError(f"nothing was pushed, since {url} holds another store than {root}; push to a new URL")
         cure = "pull it, into a new folder if this store has commits of its own, and make the changes there"
@@ -106,7 +115,7 @@ class _Push:
                 "descend from; use another name, or drop that tag with prune"
             )
 
-    def _own_version(self, index: IndexRecord) -> VersionRecord | None:
+    def _listed_version(self, index: IndexRecord) -> VersionRecord | None:
         listed = index.find(self._tag)
         return listed if listed and listed.commit == self._commit else None
 
@@ -121,12 +130,13 @@ class _Push:
         """Also what is missing or cut short of a version that was pushed before."""
         self._refuse_divergence(index)
         self._objects = versions.list_objects(self._bucket)
-        sizes = {f"{OBJECTS}/{name[0]}": nbytes for name, nbytes in self._objects.items()}
+        sizes = {name.path: nbytes for name, nbytes in self._objects.items()}
         pieces = (piece for blob in self._outgoing.blobs for piece in pieces_of(blob))
         missing = [piece for piece in pieces if sizes.get(index.name_of(piece.blob.id, piece.number)) != piece.nbytes]
         self._outgoing.send(self._bucket, index, missing, self._threads, progress)
         self.sent_bytes += sum(piece.nbytes for piece in missing)
-        if listed := self._own_version(index):
+        listed = self._listed_version(index)
+        if listed:
             self._manifest_id = listed.manifest
         if not (listed and self._is_sound(index, listed)):
             manifest = sealed(self._outgoing.manifest, self._manifest_id)
@@ -139,25 +149,28 @@ class _Push:
         if not marks:
             return index
 
-        def examined(listed: VersionRecord) -> tuple[VersionRecord, bool, set[int]]:
+        def examined(listed: VersionRecord) -> _ExaminedVersion:
             try:
                 manifest = versions.read_manifest(self._bucket, index, listed)
             except CorruptionError:  # nothing clears it, and nobody can pull it
-                return listed, True, set()
-            return listed, predates_erasure(manifest.state, marks), versions.ids_in(manifest, listed)
+                return _ExaminedVersion(listed, True, set())
+            return _ExaminedVersion(listed, predates_erasure(manifest.state, marks), versions.ids_in(manifest, listed))
 
-        holders, needed = set(), {self._manifest_id, *(blob.id for blob in self._outgoing.blobs)}
-        for listed, is_holder, ids in transfers.each(examined, index.versions, self._threads):
-            needed |= ids
-            if is_holder:
-                holders.add(listed)
-        has_leftovers = any(int(name[2], 16) not in needed for name in self._objects)
+        holders = set()
+        needed = {self._manifest_id, *(blob.id for blob in self._outgoing.blobs)}
+        for version in transfers.in_threads(examined, index.versions, self._threads):
+            needed |= version.object_ids
+            if version.holds_erased:
+                holders.add(version.listed)
+        has_leftovers = any(name.object_id not in needed for name in self._objects)
+        marked = (
+            dataclasses.replace(listed, holds_erased=True) if listed in holders else listed for listed in index.versions
+        )
+        kept_marks = (known for known in index.erasures if not any(_implies(mark, known) for mark in marks))
         return dataclasses.replace(
             index,
-            versions=tuple(
-                dataclasses.replace(own, holds_erased=True) if own in holders else own for own in index.versions
-            ),
-            erasures=(*(known for known in index.erasures if not any(_implies(mark, known) for mark in marks)), *marks),
+            versions=tuple(marked),
+            erasures=(*kept_marks, *marks),
             has_erased_leftovers=index.has_erased_leftovers or has_leftovers,
         )
 
@@ -165,12 +178,12 @@ class _Push:
         """The index that is to follow `index`."""
         self._refuse_divergence(index)
         index = self._with_erasures(index)
-        if self._own_version(index):
+        if self._listed_version(index):
             return index
         holds_erased = self._lacks_erasure or predates_erasure(self._sent, index.erasures)
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = times.now_as_text()
         listed = VersionRecord(self._manifest_id, self._commit, self._sent.version, now, self._tag or "", holds_erased)
-        others = (dataclasses.replace(own, tag="") if own.tag == self._tag else own for own in index.versions)
+        others = (dataclasses.replace(other, tag="") if other.tag == self._tag else other for other in index.versions)
         index = dataclasses.replace(index, origin=self._sent.descent.origin, versions=(*others, listed))
         if self._tag is None:
             index = dataclasses.replace(index, newest=listed.manifest, newest_commit=self._commit)
@@ -190,7 +203,8 @@ class _Push:
 
 
 def _refuse_foreign(bucket: Bucket) -> None:
-    if others := sorted(bucket.sizes("").keys() - {log.LOG, OBJECTS, "lost+found"}):
+    others = sorted(bucket.sizes("").keys() - {log.LOG, OBJECTS, "lost+found"})
+    if others:
         raise InvalidInputError(f"{bucket.url} holds other things, such as {others[0]!r}; push to a folder of its own")
 
 
@@ -230,7 +244,8 @@ def push(
                 continue
             attempt.sent_bytes = sent_bytes
             attempt.upload(earlier.record, progress)
-            if index := _published(store, bucket, attempt, earlier.record.generation):
+            index = _published(store, bucket, attempt, earlier.record.generation)
+            if index:
                 return attempt.finished(index)
             sent_bytes = attempt.sent_bytes
     raise StorageError(

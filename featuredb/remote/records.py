@@ -13,17 +13,34 @@ import xxhash
 from ..errors import CorruptionError, StorageError
 from ..io.native import PAGE_BYTES, page_ceil
 from ..storage.ancestry import AncestorRecord, Commit, Descent, ErasureMark
+from ..storage.blobs import SUM_BYTES
 from ..storage.encoding import decode, encode, require
-from ..storage.records import Blob, GraphRecord, NodeTypeRecord, TableRecord, blobs_in
+from ..storage.records import Blob, GraphRecord, NodeTypeRecord, TableRecord
 from ..storage.state import FORMAT, State
 from ..storage.store import check_name
 
 T = TypeVar("T")
 
 OBJECTS = "objects"
-OBJECT_NAME = re.compile(r"([0-9]{1,19})-([0-9a-f]{16})-(manifest|[0-9]+)(\.[0-9a-f]+\.draft)?")
+_OBJECT_NAME = re.compile(r"([0-9]{1,19})-([0-9a-f]{16})-(manifest|[0-9]+)(\.[0-9a-f]+\.draft)?")
 PIECE_BYTES = 8 << 20  # part of the format. pyarrow sends up to 10 MiB in one request, which a kill cannot cut in two
-SUM_BYTES = 8
+
+
+class ObjectName(NamedTuple):
+    path: str
+    """From the remote's folder."""
+    generation: int
+    object_id: int
+    is_draft: bool
+
+    @staticmethod
+    def parse(name: str) -> ObjectName | None:
+        """Of something in OBJECTS. None if no push gives such a name."""
+        match = _OBJECT_NAME.fullmatch(name)
+        if not match:
+            return None
+        generation, object_id, _, draft = match.groups()
+        return ObjectName(f"{OBJECTS}/{name}", int(generation), int(object_id, 16), bool(draft))
 
 
 class BlobPiece(NamedTuple):
@@ -55,7 +72,7 @@ def pieces_of(blob: Blob) -> Iterator[BlobPiece]:
 
 def blobs_of(state: State) -> list[Blob]:
     """Those of its data, each once."""
-    return list(dict.fromkeys(blobs_in((*state.tables.values(), *state.graphs.values(), *state.node_types.values()))))
+    return list(dict.fromkeys(state.data_blobs()))
 
 
 @dataclass(frozen=True)
@@ -90,10 +107,10 @@ class IndexRecord:
     def name_of(self, object_id: int, part: int | str) -> str:
         return f"{OBJECTS}/{self.generation_of(object_id)}-{object_id:016x}-{part}"
 
-    def condemns(self, name: re.Match[str]) -> bool:
+    def condemns(self, name: ObjectName) -> bool:
         """Whether neither this index nor any later one can need the object."""
-        generation = int(name[1])
-        return generation < self.generation and (bool(name[4]) or generation != self.survivors.get(name[2]))
+        is_survivor = not name.is_draft and name.generation == self.survivors.get(f"{name.object_id:016x}")
+        return name.generation < self.generation and not is_survivor
 
     def find(self, tag: str | None) -> VersionRecord | None:
         if tag is None:
@@ -143,7 +160,8 @@ def unsealed(kind: type[T], data: bytes, record_id: int, where: str) -> T:
     try:
         require(xxhash.xxh3_64_hexdigest(body, seed=record_id).encode() == checksum, "it does not match its checksum")
         fields = json.loads(body)
-        if (number := decode(int, fields["format"])) > FORMAT:
+        number = decode(int, fields["format"])
+        if number > FORMAT:
             limit = f"this featuredb reads up to version {FORMAT}"
             raise StorageError(f"{where} has format version {number}, and {limit}; upgrade featuredb")
         return decode(kind, fields)

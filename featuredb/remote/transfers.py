@@ -14,12 +14,14 @@ from .._progress import tracked
 from ..errors import InvalidInputError
 from ..io.buffers import aligned_bytes
 from ..io.native import PAGE_BYTES
-from .records import PIECE_BYTES, SUM_BYTES, BlobPiece
+from ..storage.blobs import SUM_BYTES
+from .records import PIECE_BYTES, BlobPiece
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_THREADS = 256
+_MEBIBYTE = 1 << 20
 
 
 def check_threads(threads: object) -> int:
@@ -29,7 +31,7 @@ def check_threads(threads: object) -> int:
     return count
 
 
-def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
+def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
     """The results, as they come. `items` is pulled only a little ahead, and no thread outlives an error."""
     pool = ThreadPoolExecutor(threads, "featuredb-remote")
     running: set[Future[R]] = set()
@@ -47,7 +49,7 @@ def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[
 
 
 def _mebibytes(piece: BlobPiece) -> int:
-    return round(piece.data_bytes / (1 << 20))
+    return round(piece.data_bytes / _MEBIBYTE)
 
 
 def move(
@@ -58,17 +60,19 @@ def move(
     progress: bool | None,
 ) -> None:
     """Calls `work` with each piece, and with page-aligned room for its object."""
-    own = threading.local()
+    if not pieces:
+        return
+    per_thread = threading.local()
 
     def with_buffer(piece: BlobPiece) -> BlobPiece:
-        if not hasattr(own, "buffer"):
-            own.buffer = aligned_bytes(PIECE_BYTES + PIECE_BYTES // PAGE_BYTES * SUM_BYTES)
-        work(piece, own.buffer[: piece.nbytes])
+        if not hasattr(per_thread, "buffer"):
+            per_thread.buffer = aligned_bytes(PIECE_BYTES + PIECE_BYTES // PAGE_BYTES * SUM_BYTES)
+        work(piece, per_thread.buffer[: piece.nbytes])
         return piece
 
-    done = each(with_buffer, pieces, threads)
+    done = in_threads(with_buffer, pieces, threads)
     try:
-        for _ in tracked(done, f"{label}, MiB", progress, sum(map(_mebibytes, pieces)), _mebibytes) if pieces else ():
+        for _ in tracked(done, f"{label}, MiB", progress, sum(map(_mebibytes, pieces)), _mebibytes):
             pass
     finally:
         done.close()

@@ -16,7 +16,7 @@ from ..io.jobs import Job
 from ..io.ops import Read
 from ..io.readers import Backend
 from ..storage.blobs import open_blob, pin
-from ..storage.records import Blob, Segment, TableRecord
+from ..storage.records import ID_BITS, Blob, Segment, TableRecord
 from ..storage.state import State
 from . import transfers
 from .bucket import Bucket
@@ -48,7 +48,8 @@ class Outgoing:
         segments = list(table.segments)
         for number, segment in enumerate(table.segments):
             if segment.blob.path:
-                blob_id = xxhash.xxh3_64_intdigest(b"attached", seed=segment.blob.id) >> 2  # the same in every push
+                # The same in every push, so that it is sent once.
+                blob_id = xxhash.xxh3_64_intdigest(b"attached", seed=segment.blob.id) >> (64 - ID_BITS)
                 self._attached[blob_id] = segment
                 segments[number] = Segment(Blob(blob_id, segment.rows * table.row_bytes), segment.rows)
         return dataclasses.replace(table, segments=tuple(segments))
@@ -67,7 +68,8 @@ class Outgoing:
             attached = self._attached.get(piece.blob.id)
             with opening:
                 file, backend = opened(attached.blob if attached else piece.blob)
-            pages, sums = buffer[: piece.data_bytes], buffer[piece.data_bytes :].view(np.uint64)
+            pages = buffer[: piece.data_bytes]
+            sums = buffer[piece.data_bytes :].view(np.uint64)
             if attached:
                 rows_bytes = piece.blob.nbytes - piece.offset
                 Job([Read(file, attached.offset + piece.offset, pages[:rows_bytes])]).run(backend)

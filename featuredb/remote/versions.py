@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import errno
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import CorruptionError, NotFoundError, StorageError
+from ..storage.state import some_of
 from . import log, transfers
 from .bucket import Bucket
-from .records import OBJECT_NAME, OBJECTS, IndexRecord, ManifestRecord, VersionRecord, blobs_of, unsealed
+from .records import OBJECTS, IndexRecord, ManifestRecord, ObjectName, VersionRecord, blobs_of, unsealed
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,12 @@ def existing_index(bucket: Bucket) -> log.Numbered:
 
 
 def require_version(bucket: Bucket, index: IndexRecord, tag: str | None) -> VersionRecord:
-    if listed := index.find(tag):
-        return listed
+    found = index.find(tag)
+    if found:
+        return found
     tags = sorted(listed.tag for listed in index.versions if listed.tag)
     lack = "no newest commit, which a push without a tag makes" if tag is None else f"no tag {tag!r}"
-    hint = f"its tags are {', '.join(map(repr, tags[:20]))}" + ", ..." * (len(tags) > 20) if tags else "it has no tags"
+    hint = f"its tags are {some_of(tags)}" if tags else "it has no tags"
     raise NotFoundError(f"{bucket.url} has {lack}; {hint}")
 
 
@@ -66,12 +67,12 @@ def ids_in(manifest: ManifestRecord, listed: VersionRecord) -> set[int]:
     return {listed.manifest, *(blob.id for blob in blobs_of(manifest.state))}
 
 
-def list_objects(bucket: Bucket) -> dict[re.Match[str], int]:
+def list_objects(bucket: Bucket) -> dict[ObjectName, int]:
     """With their sizes. Names that are not ours are left out, so nothing ever deletes those."""
-    named = ((OBJECT_NAME.fullmatch(name), nbytes) for name, nbytes in bucket.sizes(OBJECTS).items())
+    named = ((ObjectName.parse(name), nbytes) for name, nbytes in bucket.sizes(OBJECTS).items())
     return {name: nbytes for name, nbytes in named if name}
 
 
-def delete_objects(bucket: Bucket, names: Iterable[re.Match[str]], threads: int) -> None:
-    for _ in transfers.each(bucket.delete, (f"{OBJECTS}/{name[0]}" for name in names), threads):
+def delete_objects(bucket: Bucket, names: Iterable[ObjectName], threads: int) -> None:
+    for _ in transfers.in_threads(bucket.delete, (name.path for name in names), threads):
         pass
