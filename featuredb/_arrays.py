@@ -17,6 +17,7 @@ DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64"),
 )
+_FILTER_BITS = 20  # the most low bits by which `among` sifts values, so that its table stays in the cache
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -46,7 +47,8 @@ def as_array(value: Any, what: str) -> np.ndarray:
     try:
         if not is_tensor(value):
             return np.asarray(value)
-        torch, tensor = sys.modules["torch"], value.detach().cpu()
+        torch = sys.modules["torch"]
+        tensor = value.detach().cpu()
         if tensor.dtype == torch.bfloat16:
             return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
         return tensor.numpy()
@@ -80,7 +82,8 @@ def as_ids(ids: Any, what: str = "ids") -> np.ndarray:
             return np.empty(array.shape, np.int64)  # NumPy calls an empty list float64
         values = np.asarray(ids, object).ravel() if isinstance(ids, int | list | tuple | range) else ()
         if len(values) and all(isinstance(value, int | np.integer) and type(value) is not bool for value in values):
-            if abs(worst := max(map(int, values), key=abs)) >= 2**63:
+            worst = max(map(int, values), key=abs)
+            if abs(worst) >= 2**63:
                 raise OutOfRangeError(f"id {worst} is out of range")
             return np.array(ids, np.int64)
         hint = "; for a mask, pass np.flatnonzero(mask)" if array.dtype.kind == "b" else ""
@@ -158,13 +161,15 @@ def stable_order(keys: np.ndarray) -> np.ndarray:
     """
     if not len(keys):
         return np.empty(0, np.int64)
-    low, shift = keys.min(), len(keys).bit_length()
+    low = keys.min()
+    shift = len(keys).bit_length()
     packed = (keys - low).astype(np.int64, copy=False)
     if int(packed.max()).bit_length() + shift > 63:  # sort by the low bits, then by the high ones
         if shift > 31:
             return np.argsort(keys, kind="stable")
-        order = stable_order(packed & (1 << 63 - shift) - 1)
-        return order[stable_order(packed[order] >> 63 - shift)]
+        key_bits = 63 - shift
+        order = stable_order(packed & ((1 << key_bits) - 1))
+        return order[stable_order(packed[order] >> key_bits)]
     packed <<= shift
     packed |= np.arange(len(keys))
     packed.sort()
@@ -189,11 +194,12 @@ def among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
     """`np.isin` for integers, where `known` ascends. Its time follows `values`, and is least where few are known."""
     if not len(known):
         return np.zeros(len(values), bool)
-    mask = (1 << min(20, len(values).bit_length())) - 1
+    mask = (1 << min(_FILTER_BITS, len(values).bit_length())) - 1
     if len(known) > mask // 2:
         return known[np.searchsorted(known[:-1], values)] == values
     low_bits = np.zeros(mask + 1, bool)
     low_bits[known & mask] = True
-    maybe = np.flatnonzero(found := low_bits[values & mask])
+    found = low_bits[values & mask]
+    maybe = np.flatnonzero(found)
     found[maybe] = known[np.searchsorted(known[:-1], values[maybe])] == values[maybe]
     return found

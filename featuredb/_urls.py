@@ -7,7 +7,7 @@ import errno
 import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote
 
 from .errors import Error, InvalidInputError, StorageError
@@ -20,15 +20,24 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/(/?)")  # `Path` makes one sla
 _PUBLIC_OPTIONS = ("region", "scheme", "endpoint_override")
 _SHORTEST_SECRET = 4  # hiding shorter values would only garble a message
 _ONE_REQUEST_SINCE = 21  # the pyarrow whose URLs take allow_delayed_open
-_CAUSES = [
-    ("NO_SUCH_BUCKET|NoSuchBucket|ContainerNotFound", errno.ENOENT, "the bucket does not exist"),
-    (
+
+
+class _KnownFailure(NamedTuple):
+    pattern: str
+    """Matches what pyarrow says."""
+    code: int
+    cause: str
+
+
+_KNOWN_FAILURES = [
+    _KnownFailure("NO_SUCH_BUCKET|NoSuchBucket|ContainerNotFound", errno.ENOENT, "the bucket does not exist"),
+    _KnownFailure(
         "ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|ExpiredToken|InvalidToken|PERMISSION_DENIED|UNAUTHENTICATED"
         "|AuthenticationFailed|AuthorizationFailure|HTTP status 40[13]",
         errno.EACCES,
         "the credentials were refused, or do not allow this",
     ),
-    ("NETWORK_CONNECTION", errno.ECONNABORTED, "the server does not answer"),
+    _KnownFailure("NETWORK_CONNECTION", errno.ECONNABORTED, "the server does not answer"),
 ]
 
 
@@ -57,9 +66,10 @@ def redacted(url: str | os.PathLike[str]) -> str:
 
 def public(url: str, below: str = "") -> str:
     """As `redacted`, but with the options that say which server it is; and at a path `below` its own."""
-    options = [own for own in url.partition("?")[2].split("&") if own.partition("=")[0] in _PUBLIC_OPTIONS]
-    query = "&".join(own for own in options if "@" not in unquote(own))
-    return f"{redacted(url).rstrip('/')}/{below}".rstrip("/") + f"?{query}" * bool(query)
+    options = [option for option in url.partition("?")[2].split("&") if option.partition("=")[0] in _PUBLIC_OPTIONS]
+    query = "&".join(option for option in options if "@" not in unquote(option))
+    address = f"{redacted(url).rstrip('/')}/{below}".rstrip("/")
+    return f"{address}?{query}" if query else address
 
 
 def _secrets_in(url: str) -> list[str]:
@@ -73,8 +83,9 @@ def _secrets_in(url: str) -> list[str]:
 
 def _scrubbed(message: str, url: str) -> str:
     message = message.replace(url, redacted(url))
-    for secret in _secrets_in(url) if is_url(url) else ():
-        message = message.replace(secret, "***")
+    if is_url(url):
+        for secret in _secrets_in(url):
+            message = message.replace(secret, "***")
     return " ".join(message.split())
 
 
@@ -90,10 +101,10 @@ def errors(action: str, url: str | os.PathLike[str]) -> Iterator[None]:
             raise
         code = getattr(error, "errno", None) or errno.EIO
         said = _scrubbed(getattr(error, "strerror", None) or str(error), os.fspath(url))
-        for pattern, known_code, cause in _CAUSES:
-            if re.search(pattern, said):
-                code = known_code
-                said = f"{cause} ({said})"
+        for failure in _KNOWN_FAILURES:
+            if re.search(failure.pattern, said):
+                code = failure.code
+                said = f"{failure.cause} ({said})"
                 break
         raise StorageError(code, f"cannot {action} {redacted(url)}: {said}") from None  # the cause may quote the URL
 
@@ -126,11 +137,8 @@ def filesystem_of(url: str | os.PathLike[str]) -> tuple[FileSystem, str]:
         raise InvalidInputError(f"{redacted(text)} has one slash after {scheme}:, not two; give a URL as a str")
     if re.match(r"[^/]*://[^/:@?]*:[^@]*[/?#][^@]*@", text):
         raise InvalidInputError(f"{redacted(text)} has a /, ? or # in its password; write those as %2F, %3F and %23")
-    if (
-        scheme == "s3"
-        and "allow_delayed_open" not in text
-        and int(pyarrow.__version__.split(".")[0]) >= _ONE_REQUEST_SINCE
-    ):
+    can_delay_open = scheme == "s3" and int(pyarrow.__version__.split(".")[0]) >= _ONE_REQUEST_SINCE
+    if can_delay_open and "allow_delayed_open" not in text:
         text += f"{'&' if '?' in text else '?'}allow_delayed_open=true"  # a small object takes one request, not three
     try:
         with errors("open", text):

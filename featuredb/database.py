@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -29,7 +28,7 @@ from .plan.handle import Plan
 from .remote.pushing import Pushed, push
 from .schema import UNTYPED
 from .snapshot import Names, Snapshot
-from .storage import edits, indexes, merging, temporary, verify
+from .storage import edits, indexes, merging, temporary, times, verify
 from .storage.meanings import Propagation
 from .storage.records import Origin, TagRecord
 from .storage.state import State
@@ -73,7 +72,8 @@ def _origins(state: State, depends_on: Any) -> tuple[Origin, ...]:
             return Origin(item.name, item._record.lineage)
         if not isinstance(item, str):
             raise InvalidInputError(f"depends_on takes graphs and tables, or their names, not {item!r:.60}")
-        if (lineage := state.lineage_of(item)) is None:
+        lineage = state.lineage_of(item)
+        if lineage is None:
             raise NotFoundError(f"depends_on names {item!r}, but the store has no such graph or table")
         return Origin(item, lineage)
 
@@ -134,12 +134,13 @@ class Database(Names):
         Example:
             db.tag("week51")
         """
-        store, name = self._writable_store, check_name(name)
+        store = self._writable_store
+        check_name(name)
         with store.writing() as state, Staging(store.data) as staging:
             if name in state.tags and not replace:
                 raise InvalidInputError(f"tag {name!r} exists; drop it, or replace it")
             state = _compacted(staging, state, only_erased=True)
-            now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+            now = times.now_as_text()
             tag = TagRecord(state.version, dict(state.tables), dict(state.graphs), now, dict(state.node_types))
             store.commit(state.changed("tag", name, tag), staging)
 
@@ -382,7 +383,8 @@ class Database(Names):
         Example:
             plan = db.create_plan("train", batches, table="x", memory="10%", disk="3x")
         """
-        store, io = self._writable_store, check_io(io)
+        store = self._writable_store
+        io = check_io(io)
         options = check_options(memory, disk, build_memory, layout, window, bandwidth, iops)
         origins = None if depends_on is None else _origins(self._state, depends_on)
         return manage.create(
@@ -403,8 +405,11 @@ class Database(Names):
         Example:
             plan = db.refresh_plan("stored", disk="1x")
         """
-        store, io, earlier = self._writable_store, check_io(io), vars(self._state.find("plan", name).options)
-        if unknown := changes.keys() - earlier.keys():
+        store = self._writable_store
+        io = check_io(io)
+        earlier = vars(self._state.find("plan", name).options)
+        unknown = changes.keys() - earlier.keys()
+        if unknown:
             raise InvalidInputError(f"refresh_plan cannot change {min(unknown)!r}; it takes {', '.join(earlier)}")
         options = check_options(*(earlier | changes).values())
         return Plan(store, name, manage.refresh(store, name, options, Threads(threads), progress), io)
@@ -462,5 +467,7 @@ class Database(Names):
         store = self._writable_store
         with store.writing() as state:
             kept = manage.without_abandoned(store, state)
-            freed_bytes = store.collect(state if kept is state else store.commit(kept))
+            if kept is not state:
+                kept = store.commit(kept)
+            freed_bytes = store.collect(kept)
         return freed_bytes + temporary.remove_abandoned(store.root)

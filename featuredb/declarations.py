@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import schema
-from .errors import InvalidInputError, NotFoundError
+from .errors import LISTED_CHOICES, InvalidInputError, NotFoundError
 from .storage import meanings, names, naming, settling
 from .storage.meanings import EDGE, ITEM, NODE, NOTHING, UNKNOWN, Meaning, Propagation
 from .storage.records import TableRecord
@@ -33,7 +33,8 @@ def carried_over(earlier: TableRecord | None, table: TableRecord) -> TableRecord
 
 def destination_type(state: State, table: str, graph: str) -> str | None:
     """That of the nodes which a pass over those inputs gives rows, if it is known."""
-    record, source = state.graphs[graph], state.tables[table].meaning
+    record = state.graphs[graph]
+    source = state.tables[table].meaning
     if record.meaning.ends:
         return record.meaning.ends[1]
     return source.owner if source.per == NODE and not record.bipartite else None
@@ -73,8 +74,10 @@ def _owner(state: State, name: str, of: str, is_final: bool) -> tuple[str, str] 
         return EDGE, of
     if of in state.node_types:
         return NODE, of
-    if of in (schema.UNTYPED, "nothing"):
-        return NODE if of == schema.UNTYPED else NOTHING, ""
+    if of == schema.UNTYPED:
+        return NODE, ""
+    if of == "nothing":
+        return NOTHING, ""
     if of != name and settling.is_list(state, of):
         return ITEM, of
     if not is_final:
@@ -82,10 +85,10 @@ def _owner(state: State, name: str, of: str, is_final: bool) -> tuple[str, str] 
     # Any other new type is likelier a slip, and erasure would then miss the table.
     if "/" not in of and of not in state.tables and (names.prefix_of(name) == of or not state.node_types):
         return NODE, of
-    known = [own or schema.UNTYPED for own in schema.ranked_node_types(state)] + sorted(state.graphs)
+    known = [node_type or schema.UNTYPED for node_type in schema.ranked_node_types(state)] + sorted(state.graphs)
     raise NotFoundError(
-        f"table {name!r} is of={of!r}, which is no node type, graph or table of ids; the store has {known[:20]}. "
-        "A table founds a new node type only if its name starts with that type and a slash"
+        f"table {name!r} is of={of!r}, which is no node type, graph or table of ids; the store has "
+        f"{known[:LISTED_CHOICES]}. A table founds a new node type only if its name starts with that type and a slash"
     )
 
 
@@ -94,7 +97,8 @@ def with_owners(state: State, said: Mapping[str, str], is_final: bool) -> State:
     known = state
     for name, of in said.items():
         table = state.tables[name]
-        if table.meaning.per != UNKNOWN or (found := _owner(known, name, of, is_final)) is None:
+        found = _owner(known, name, of, is_final) if table.meaning.per == UNKNOWN else None
+        if found is None:
             continue
         per, owner = found
         if table.meaning.ids_of and per in (NODE, EDGE) and table.numpy_dtype.kind != "i":
@@ -109,26 +113,33 @@ def with_owners(state: State, said: Mapping[str, str], is_final: bool) -> State:
 def _axis(state: State, name: str, per: str, owner: str) -> int:
     table = state.tables[name]
     if per == NODE and names.leaf_of(name) in names.ALL_MASKS and owner in state.node_types:
-        return int(table.rows != state.node_types[owner].count and table.row_shape == (state.node_types[owner].count,))
+        count = state.node_types[owner].count
+        return int(table.rows != count and table.row_shape == (count,))
     return int(per == NOTHING and bool(table.meaning.ids_of) and len(table.shape) == 2 and table.rows == 2)
 
 
 def check_length(state: State, name: str) -> None:
     """A table may lag behind its nodes or edges, but not outrun them."""
     table = state.tables[name]
-    per, owner = table.meaning.per, table.meaning.owner
+    per = table.meaning.per
+    owner = table.meaning.owner
     if per == NODE:
-        count, what = state.node_types[owner].count, f"{owner} nodes".strip()
+        count = state.node_types[owner].count
+        what = f"{owner} nodes".strip()
     elif per == EDGE:
-        count, what = state.graphs[owner].num_edge_ids, f"edge ids in graph {owner!r}"
+        count = state.graphs[owner].num_edge_ids
+        what = f"edge ids in graph {owner!r}"
     elif per == ITEM:
-        count, what = state.tables[owner].shape[state.tables[owner].meaning.axis], f"items in table {owner!r}"
+        count = state.tables[owner].length
+        what = f"items in table {owner!r}"
     else:
         return
-    length = table.shape[table.meaning.axis]
+    length = table.length
     if length > count or (per == ITEM and length < count):
-        cure = "; if there are more, first append to their x, or give their graph a larger num_nodes" * (per == NODE)
-        raise InvalidInputError(f"table {name!r} has {length:,} rows, but there are {count:,} {what}{cure}")
+        message = f"table {name!r} has {length:,} rows, but there are {count:,} {what}"
+        if per == NODE:
+            message += "; if there are more, first append to their x, or give their graph a larger num_nodes"
+        raise InvalidInputError(message)
 
 
 def _stored_type(state: State, given: Any) -> str:
@@ -145,7 +156,8 @@ def _node_type(state: State, given: Any) -> str:
 def with_ids(state: State, name: str, ids_of: Any, has_owner: bool) -> State:
     """`has_owner` is whether `of=` comes with it."""
     table = state.find("table", name)
-    types = tuple(_node_type(state, own) for own in (ids_of if isinstance(ids_of, tuple | list) else [ids_of]))
+    given = ids_of if isinstance(ids_of, tuple | list) else [ids_of]
+    types = tuple(_node_type(state, node_type) for node_type in given)
     if not table.is_integer:
         raise InvalidInputError(f"table {name!r} holds {table.dtype}, so its values are no node ids")
     if len(types) != 1 and not (len(types) == 2 and len(table.shape) == 2 and 2 in table.shape):
@@ -189,11 +201,13 @@ def _owner_without_time(state: State, name: str, time: Any) -> State:
     if time is not False:
         raise InvalidInputError(f"{name!r} is no table; of a node type or a graph, only time=False can be declared")
     if name in state.graphs:
-        per, owner = EDGE, name
+        per = EDGE
+        owner = name
         provenance = dataclasses.replace(state.graphs[name].meaning.provenance, skipped_times=())
         state = state.described("graph", name, provenance=provenance)
     else:
-        per, owner = NODE, _node_type(state, name)
+        per = NODE
+        owner = _node_type(state, name)
         known = state.node_types[owner]
         provenance = dataclasses.replace(known.provenance, skipped_times=())
         state = state.changed("node_type", owner, dataclasses.replace(known, provenance=provenance))

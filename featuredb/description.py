@@ -25,7 +25,8 @@ def _optimizer_info(optimizer: OptimizerRecord) -> dict[str, Any]:
 
 
 def _table_info(folder: Path, table: TableRecord) -> dict[str, Any]:
-    first, whole = table.segments[0], len(table.parts) == 1 and not table.codec
+    first = table.segments[0]
+    is_one_array = len(table.parts) == 1 and not table.codec
     return {
         "shape": list(table.shape),
         "dtype": table.dtype,
@@ -38,17 +39,19 @@ def _table_info(folder: Path, table: TableRecord) -> dict[str, Any]:
         "patches": len(table.patches),
         "holds_erased": table.holds_erased,
         "attached": first.blob.path,
-        "file": (first.blob.path or str(blobs.data_path(folder, first.blob.id))) if whole else None,
-        "offset": first.offset if whole else None,
-        "optimizer": table.optimizer and _optimizer_info(table.optimizer),
+        "file": (first.blob.path or str(blobs.data_path(folder, first.blob.id))) if is_one_array else None,
+        "offset": first.offset if is_one_array else None,
+        "optimizer": _optimizer_info(table.optimizer) if table.optimizer else None,
     }
 
 
 def _graph_info(name: str, graph: GraphRecord, state: State) -> dict[str, Any]:
-    told, index_bytes = None, sum(blob.nbytes for blob in blobs_in(graph.index))
-    if index := graph.index:
-        told = {"time": index.time and index.time.name, "weight": index.weight and index.weight.name}
-        told |= {"bytes": index_bytes, "current": indexes.is_current(name, graph, state.tables)}  # type: ignore[dict-item]
+    index_bytes = sum(blob.nbytes for blob in blobs_in(graph.index))
+    index_info = None
+    if graph.index:
+        time, weight = indexes.named_by(graph.index)
+        is_current = indexes.is_current(name, graph, state.tables)
+        index_info = {"time": time, "weight": weight, "bytes": index_bytes, "current": is_current}
     return {
         "num_nodes": [graph.num_src, graph.num_dst] if graph.bipartite else graph.num_dst,
         "num_edges": graph.num_edges,
@@ -57,18 +60,14 @@ def _graph_info(name: str, graph: GraphRecord, state: State) -> dict[str, Any]:
         "bytes": sum(blob.nbytes for blob in blobs_in(graph)) - index_bytes,
         "levels": len(graph.levels) + len(graph.removed),
         "holds_erased": graph.holds_erased,
-        "index": told,
+        "index": index_info,
     }
 
 
 def _tags_info(state: State) -> dict[str, Any]:
-    newest = (
-        {*blobs_in((*state.tables.values(), *state.graphs.values(), *state.node_types.values()))}
-        if state.tags
-        else set()
-    )
+    newest = set(state.data_blobs()) if state.tags else set()
     held = {name: {blob for blob in blobs_in(tag) if not blob.path} - newest for name, tag in state.tags.items()}
-    holders = collections.Counter(blob for own in held.values() for blob in own)
+    holders = collections.Counter(blob for tag_blobs in held.values() for blob in tag_blobs)
     return {
         name: {
             "version": tag.version,

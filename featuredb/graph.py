@@ -6,7 +6,7 @@ import itertools
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -49,6 +49,17 @@ class Sample:
     """In a disjoint sample, the position of each node's seed."""
 
 
+class _DrawOptions(NamedTuple):
+    """Those of `Graph.sample`, as they were given."""
+
+    replace: bool
+    weight: str | None
+    disjoint: bool
+    time: str | None
+    temporal_strategy: str
+    time_window: Any
+
+
 def _reopen(store: Store, name: str, *arguments: Any) -> Graph:
     with store.reopening(f"graph {name!r}"):
         return Graph(store, name, *arguments)
@@ -69,8 +80,13 @@ class Graph:
     """A graph as of one commit; get one from `db.graph(name)`. Threads may share it, and it can be pickled."""
 
     def __init__(self, store: Store, name: str, state: State, io: str = "auto") -> None:
-        self._store, self._name, self._record, self._io = store, name, state.find("graph", name), check_io(io)
-        self._state, self._columns, self._time_names = state.data(), dict[IndexedTable, Column](), dict[str, list]()
+        self._store = store
+        self._name = name
+        self._record = state.find("graph", name)
+        self._io = check_io(io)
+        self._state = state.data()
+        self._columns: dict[IndexedTable, Column] = {}
+        self._time_names: dict[str, list[str]] = {}
         self._adjacency = Adjacency(store.data, name, self._record, "mmap" if io == "auto" else io)
 
     def __reduce__(self) -> tuple:
@@ -116,7 +132,8 @@ class Graph:
         return Adjacency(self._store.data, self._name, self._record, "auto")
 
     def _nodes(self, ids: Any, what: str = "ids") -> np.ndarray:
-        check_range(nodes := as_flat_ids(ids, what), self.num_dst, f"graph {self._name!r}")
+        nodes = as_flat_ids(ids, what)
+        check_range(nodes, self.num_dst, f"graph {self._name!r}")
         return nodes
 
     def degree(self, ids: ArrayLike) -> np.ndarray:
@@ -128,7 +145,8 @@ class Graph:
         Example:
             degrees = g.degree([0, 1, 2])
         """
-        return self._adjacency.degrees(self._nodes((given := as_ids(ids)).reshape(-1))).reshape(given.shape)
+        given = as_ids(ids)
+        return self._adjacency.degrees(self._nodes(given.reshape(-1))).reshape(given.shape)
 
     def neighbors(
         self, ids: ArrayLike, fanout: int = -1, seed: int | None = None, exclude_edges: ArrayLike | None = None
@@ -183,8 +201,8 @@ class Graph:
         Example:
             sample = g.sample([3, 5], [10, 10], time="graph/time", seed_time=[1700, 1850], temporal_strategy="last")
         """
-        rules = replace, weight, disjoint, time, temporal_strategy, time_window
-        walk = self._walk(self._adjacency, fanout, exclude_edges, *rules)
+        options = _DrawOptions(replace, weight, disjoint, time, temporal_strategy, time_window)
+        walk = self._walk(self._adjacency, fanout, exclude_edges, options)
         return _as_sample(walk.one(self._start(walk, seeds, _seed(seed), time, seed_time)))
 
     def sample_many(
@@ -217,19 +235,21 @@ class Graph:
             for sample in g.sample_many([[0, 1], [2, 3]], [10, 10], seed=7):
                 step(x[sample.n_id])
         """
-        first, memory_bytes = _seed(seed), parse_size(memory, "memory", self._nbytes)
+        first_seed = _seed(seed)
+        memory_bytes = parse_size(memory, "memory", self._nbytes)
         adjacency = self._on_disk() if self._io == "auto" and not fits_in_memory(self._nbytes) else self._adjacency
-        rules = replace, weight, disjoint, time, temporal_strategy, time_window
-        walk = self._walk(adjacency, fanout, exclude_edges, *rules)
+        options = _DrawOptions(replace, weight, disjoint, time, temporal_strategy, time_window)
+        walk = self._walk(adjacency, fanout, exclude_edges, options)
         if not isinstance(seed_batches, Iterable) or not isinstance(seed_time, Iterable | None):
             raise InvalidInputError("seed_batches, and seed_time if it is given, must have an item for each batch")
 
         def starts() -> Iterator[Start]:
             times = itertools.repeat(None) if seed_time is None else iter(seed_time)
             for at, seeds in enumerate(seed_batches):
-                if (own := next(times, _END)) is _END:
+                batch_time = next(times, _END)
+                if batch_time is _END:
                     raise InvalidInputError(f"seed_time has no item for batch {at}")
-                yield self._start(walk, seeds, first + at, time, own)
+                yield self._start(walk, seeds, first_seed + at, time, batch_time)
 
         return map(_as_sample, walk.many(starts(), memory_bytes, Threads(threads)))
 
@@ -257,36 +277,29 @@ class Graph:
         """The tables that limit a sample whose `time` is that one."""
         if not isinstance(time, str) or time not in self._time_names:
             key = indexes.column_of(self._name, self._record, self._state.tables, time, "time")
-            edges, sources = Owner(EDGE, self._name), Owner(NODE, (self._record.meaning.ends or [""])[0])
+            edges = Owner(EDGE, self._name)
+            sources = Owner(NODE, self._record.meaning.source_type)
             named = {sources if key.of_nodes else edges: time}
             self._time_names[time] = list(time_tables(self._state, [edges, sources], named, f"time={time!r}").values())
         return self._time_names[time]
 
-    def _walk(
-        self,
-        adjacency: Adjacency,
-        fanout: Any,
-        exclude_edges: Any,
-        replace: bool,
-        weight: str | None,
-        disjoint: bool,
-        time: str | None,
-        strategy: str,
-        window: Any,
-    ) -> Walk:
+    def _walk(self, adjacency: Adjacency, fanout: Any, exclude_edges: Any, options: _DrawOptions) -> Walk:
         if self._record.bipartite and self.num_src != self.num_dst:
             raise InvalidInputError(f"graph {self._name!r} is bipartite; draw one hop with neighbors(ids, fanout=...)")
-        last, timing = takes_last(strategy, window, time is not None, "time"), None
-        if time is not None:
-            names = self._times_with(time)
+        last = takes_last(options.temporal_strategy, options.time_window, options.time is not None, "time")
+        timing = None
+        if options.time is not None:
+            names = self._times_with(options.time)
             clock = Clock.of({name: self._state.tables[name] for name in names})
-            timing = self._timing(names, clock, last, clock.window(window))
-        weights = None if weight is None else self._weights(weight)
+            timing = self._timing(names, clock, last, clock.window(options.time_window))
+        weights = None if options.weight is None else self._weights(options.weight)
         route = Route(Relation(adjacency, weights, timing, self._excluded(exclude_edges)), None, None, _hops(fanout))
-        return Walk({None: self.num_dst}, {None: route}, bool(replace), bool(disjoint or timing))
+        return Walk({None: self.num_dst}, {None: route}, bool(options.replace), bool(options.disjoint or timing))
 
     def _start(self, walk: Walk, seeds: Any, seed: int, time: str | None, seed_time: Any) -> Start:
-        ids, timing, times = self._nodes(seeds, "seeds"), walk.routes[None].relation.timing, None
+        ids = self._nodes(seeds, "seeds")
+        timing = walk.routes[None].relation.timing
+        times = None
         if seed_time is not None:
             if timing is None:
                 raise InvalidInputError("seed_time needs time, the name of a table of times")

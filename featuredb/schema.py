@@ -13,7 +13,7 @@ import numpy as np
 
 from .errors import NotFoundError
 from .storage import meanings, names
-from .storage.meanings import EDGE, ITEM, NODE, NOTHING, Derivation, Ingredient, Meaning, Propagation
+from .storage.meanings import EDGE, ITEM, NODE, NOTHING, UNKNOWN, Derivation, Ingredient, Meaning, Propagation
 from .storage.records import NodeTypeRecord, TableRecord
 from .storage.rows import Rows
 from .storage.state import State
@@ -115,11 +115,14 @@ def derivation(state: State, name: str, sources: Iterable[str]) -> Derivation:
     ingredients: dict[Ingredient, None] = {}
     reach: dict[str, int] = {}
     for source in sources:
-        if (ingredient := _ingredient(state, source)) is None:
+        ingredient = _ingredient(state, source)
+        if ingredient is None:
             raise NotFoundError(f"the store has no table or graph {source!r} for {name!r} to be derived from")
         earlier = state.tables[source].meaning.derivation if source in state.tables else None
-        counts = [(own, state.node_types[own].count) for own in node_types_in(state, source)]
-        for node_type, count in [*counts, *(earlier.reach.items() if earlier else ())]:
+        counts = [(node_type, state.node_types[node_type].count) for node_type in node_types_in(state, source)]
+        if earlier:
+            counts += earlier.reach.items()
+        for node_type, count in counts:
             reach[node_type] = max(reach.get(node_type, 0), count)
         if source != name:
             ingredients[ingredient] = None
@@ -130,10 +133,14 @@ def derivation(state: State, name: str, sources: Iterable[str]) -> Derivation:
 
 def outdated_by(state: State, name: str) -> list[str]:
     """The tables and graphs that have changed since the table was derived from them, however indirectly."""
-    changed, seen, waiting = [], {name}, [name]
+    changed = []
+    seen = {name}
+    waiting = [name]
     while waiting:
         made = state.tables[waiting.pop()].meaning.derivation
-        for source in made.sources if made else ():
+        if made is None:
+            continue
+        for source in made.sources:
             if _ingredient(state, source.name) != source:
                 changed.append(source.name)
             elif source.name in state.tables and source.name not in seen:
@@ -163,15 +170,20 @@ class TableSchema:
     been written to since."""
 
     def __str__(self) -> str:
-        words = [self.role or ""]
-        words.append(f"ids of {' and '.join(self.ids_of)}" * bool(self.ids_of))
-        words.append(f"dates in {self.unit}" * bool(self.unit))
+        words = [self.role] if self.role else []
+        if self.ids_of:
+            words.append(f"ids of {' and '.join(self.ids_of)}")
+        if self.unit:
+            words.append(f"dates in {self.unit}")
         if 1 < len(self.headings) <= _LISTED_HEADINGS:
             words.append(f"columns {' '.join(self.headings)}")
-        sources = f"derived from {' and '.join(self.derived_from)}" * bool(self.derived_from)
-        words.append(str(self.propagation or sources))
-        words.append(f"outdated by {' and '.join(self.outdated_by)}" * bool(self.outdated_by))
-        return ", ".join(filter(None, words))
+        if self.propagation:
+            words.append(str(self.propagation))
+        elif self.derived_from:
+            words.append(f"derived from {' and '.join(self.derived_from)}")
+        if self.outdated_by:
+            words.append(f"outdated by {' and '.join(self.outdated_by)}")
+        return ", ".join(words)
 
 
 @dataclass(frozen=True)
@@ -192,16 +204,20 @@ class GraphSchema:
     def __str__(self) -> str:
         if self.history and self.ends:
             return f"a history of {self.ends[0]}"
-        words = [" -> ".join(self.ends) if self.ends else "unknown ends", "undirected" * bool(self.undirected)]
-        words.append(f"the reverse of {self.reverse}" * bool(self.reverse))
-        return ", ".join(filter(None, words))
+        words = [" -> ".join(self.ends) if self.ends else "unknown ends"]
+        if self.undirected:
+            words.append("undirected")
+        if self.reverse:
+            words.append(f"the reverse of {self.reverse}")
+        return ", ".join(words)
 
 
 class Schema:
     """What the tables and graphs of one commit mean; get it from `db.schema`, and print it. See docs/schema.md."""
 
     def __init__(self, store: Store, state: State) -> None:
-        self._store, self._state = store, state.data()
+        self._store = store
+        self._state = state.data()
 
     @cached_property
     def node_types(self) -> dict[str | None, int]:
@@ -279,7 +295,8 @@ class Schema:
 
     def _as_json(self) -> dict[str, Any]:
         def plain(record: Any) -> dict[str, Any]:
-            return {key: list(v) if isinstance(v, tuple) else v for key, v in dataclasses.asdict(record).items()}
+            fields = dataclasses.asdict(record)
+            return {key: list(value) if isinstance(value, tuple) else value for key, value in fields.items()}
 
         node_types = {}
         for name, count in self.node_types.items():
@@ -291,24 +308,36 @@ class Schema:
             "tables": {name: plain(table) for name, table in self.tables.items()},
         }
 
-    def _lines(self) -> Iterator[str]:
+    def _table_lines(self) -> dict[tuple[str, str], list[str]]:
+        """By `per` and owner. Tables with rows for neither nodes nor edges have no owner here."""
         groups: dict[tuple[str, str], list[str]] = {}
         for name, table in self.tables.items():
             meaning = self._state.tables[name].meaning
-            key = (meaning.per, meaning.owner) if meaning.per in (NODE, EDGE) else (NOTHING if table.of else "", "")
-            remarks = ", ".join(filter(None, [f"of {table.of}" * (meaning.per == ITEM), str(table)]))
+            if meaning.per in (NODE, EDGE):
+                key = meaning.per, meaning.owner
+            else:
+                key = (NOTHING if table.of else UNKNOWN), ""
+            of_list = f"of {table.of}" if meaning.per == ITEM else ""
+            remarks = ", ".join(filter(None, [of_list, str(table)]))
             groups.setdefault(key, []).append(f"  {name}: {remarks}" if remarks else f"  {name}")
+        return groups
+
+    def _lines(self) -> Iterator[str]:
+        groups = self._table_lines()
         for node_type, count in self.node_types.items():
             known = self._state.node_types[node_type or ""]
-            ids = f", with {known.id_kind} ids" * (known.id_kind != "rows")
-            erased = f", {known.erased_count:,} erased" * bool(known.erased_count)
-            yield f"{count:,} {f'{node_type} ' if node_type else ''}nodes{ids}{erased}"
+            nodes = f"{node_type} nodes" if node_type else "nodes"
+            ids = "" if known.id_kind == "rows" else f", with {known.id_kind} ids"
+            erased = f", {known.erased_count:,} erased" if known.erased_count else ""
+            yield f"{count:,} {nodes}{ids}{erased}"
             yield from groups.get((NODE, node_type or ""), ())
         for name, graph in self.graphs.items():
             yield f"{self._state.graphs[name].num_edges:,} edges in {name}: {graph}"
             yield from groups.get((EDGE, name), ())
-        for key, title in (((NOTHING, ""), "other tables"), (("", ""), "tables of unknown meaning")):
-            yield from [title, *groups[key]] if key in groups else ()
+        for per, title in ((NOTHING, "other tables"), (UNKNOWN, "tables of unknown meaning")):
+            if (per, "") in groups:
+                yield title
+                yield from groups[per, ""]
 
     def __repr__(self) -> str:
         return "\n".join(self._lines()) or "an empty store"

@@ -16,7 +16,6 @@ from .graph import Graph
 from .passes.statistics import ColumnStatistics, column_statistics
 from .schema import Schema
 from .storage import blobs
-from .storage.records import blobs_in
 from .storage.state import State
 from .storage.store import Store
 from .stream.handle import Stream
@@ -34,7 +33,8 @@ class Names(abc.ABC):
     """What a Database and a Snapshot have in common."""
 
     def __init__(self, store: Store) -> None:
-        self._opened_store, self._closed = store, False
+        self._opened_store = store
+        self._closed = False
 
     @abc.abstractmethod
     def _with_state(self, opener: Callable[[State], T]) -> T: ...
@@ -192,8 +192,9 @@ class Snapshot(Names):
 
     def __init__(self, store: Store, state: State) -> None:
         super().__init__(store)
-        self._held, self._pins = state.data(), []
-        for blob in blobs_in((*state.tables.values(), *state.graphs.values(), *state.node_types.values())):
+        self._held = state.data()
+        self._pins = []
+        for blob in state.data_blobs():
             try:
                 self._pins.append(blobs.pin(store.data, blob))
             except CorruptionError:
@@ -208,7 +209,7 @@ class Snapshot(Names):
         return reopened, (self._store, self._held)
 
     def _with_state(self, opener: Callable[[State], T]) -> T:
-        assert self._store
+        assert self._store  # which raises if this is closed
         return opener(self._held)
 
     def close(self) -> None:

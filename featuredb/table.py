@@ -21,6 +21,7 @@ from .storage.store import Store
 if TYPE_CHECKING:
     from torch import Tensor
 
+_POOLED_BUFFERS = 2  # the caller may still hold one result while it asks for the next
 _POOLED_BYTES = 512 << 20
 _WARM_STEP_BYTES = 32 << 20
 
@@ -42,21 +43,24 @@ class Table:
         cache_bytes = 0 if cache is None else parse_size(cache, "cache", record.nbytes)
         self._threads = Threads(threads)
         self._arguments = (store, name, record, io, cache, threads)
-        self._name, self._record, self._shape, self._dtype = name, record, record.shape, record.numpy_dtype
+        self._name = name
+        self._record = record
+        self._shape = record.shape
+        self._dtype = record.numpy_dtype
         self._rows = Rows(store.data, name, record, check_io(io), may_map=cache is None)
         self._has_cache = cache_bytes > 0
         self._rows.add_cache(cache_bytes)
         if not cache_bytes:
             self._rows.copy_in_place()
-        self._buffers, self._counters = BufferPool(2, _POOLED_BYTES), Counters()
+        self._buffers = BufferPool(_POOLED_BUFFERS, _POOLED_BYTES)
+        self._counters = Counters()
 
     def __reduce__(self) -> tuple:
         return _reopen, self._arguments
 
     def __repr__(self) -> str:
-        return (
-            f"<featuredb.Table {self._name!r} {self._dtype} {self._shape}{f' as {self.codec}' if self.codec else ''}>"
-        )
+        as_codec = f" as {self.codec}" if self.codec else ""
+        return f"<featuredb.Table {self._name!r} {self._dtype} {self._shape}{as_codec}>"
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -117,14 +121,16 @@ class Table:
             rows = self._buffers.empty(shape, self._dtype)
         else:
             rows = self._checked_out(out, shape)
-            wanted = wanted.copy() if np.may_share_memory(wanted, rows) else wanted
+            if np.may_share_memory(wanted, rows):
+                wanted = wanted.copy()
         self._rows.gather(wanted.reshape(-1), rows, self._counters, self._threads)
         if out is not None:
             return out
         return as_tensor(rows).to(cast("Tensor", ids).device) if is_tensor(ids) else rows
 
     def _checked_out(self, out: Any, shape: tuple[int, ...]) -> np.ndarray:
-        if not (out.device.type == "cpu" if is_tensor(out) else isinstance(out, np.ndarray)):
+        is_on_host = out.device.type == "cpu" if is_tensor(out) else isinstance(out, np.ndarray)
+        if not is_on_host:
             raise InvalidInputError(f"out must be an ndarray or a CPU tensor, not {out!r:.60}")
         array = as_array(out, "out")
         if array.shape != shape or array.dtype != self._dtype:
