@@ -9,7 +9,8 @@ import featuredb as fdb
 
 @pytest.fixture
 def source(db, rng, tmp_path):
-    array, path = random_rows(rng, 333), tmp_path / "x.npy"
+    array = random_rows(rng, 333)
+    path = tmp_path / "x.npy"
     np.save(path, array)
     with db.write() as tx:
         tx.attach("x", path)
@@ -33,7 +34,8 @@ def test_an_attached_file_is_never_copied_changed_or_deleted(db, source, io):
 
 def test_a_changed_file_is_reported_even_to_an_open_handle(db, source, io):
     array, path = source
-    table, times = db.table("x", io), path.stat()
+    table = db.table("x", io)
+    times = path.stat()
     assert_same(table[[200]], array[[200]])
     writable = np.load(path, mmap_mode="r+")
     writable.view(np.int32)[200] ^= 1
@@ -53,7 +55,8 @@ def test_a_touched_file_still_reads(db, source):
 
 
 def test_a_short_or_missing_file_is_reported(db, source, io):
-    table, path = db.table("x", io), source[1]
+    table = db.table("x", io)
+    path = source[1]
     os.truncate(path, 5000)
     for read in (lambda: table[[300]], lambda: db["x"], table.view):
         with pytest.raises(fdb.CorruptionError, match=r"x\.npy"):

@@ -19,7 +19,8 @@ from featuredb.storage.records import blobs_in
 
 def assert_holds(graph, edges, live):
     ids = np.flatnonzero(live)
-    order, degrees = ids[np.argsort(edges[1, ids], kind="stable")], np.bincount(edges[1, ids], minlength=graph.num_dst)
+    order = ids[np.argsort(edges[1, ids], kind="stable")]
+    degrees = np.bincount(edges[1, ids], minlength=graph.num_dst)
     indptr, src, e_id = graph.neighbors(np.arange(graph.num_dst))
     assert_same([e_id, src], [order, edges[0, order]])
     assert_same([np.diff(indptr), graph.degree(np.arange(graph.num_dst))], [degrees, degrees])
@@ -28,7 +29,8 @@ def assert_holds(graph, edges, live):
 
 def assert_draws(graph, edges, live, times, weights, rng):
     for replace, is_weighted, strategy in itertools.product((False, True), (False, True), (None, "uniform", "last")):
-        nodes, fanout = rng.permutation(graph.num_dst)[:6], int(rng.choice([1, 3, 70]))
+        nodes = rng.permutation(graph.num_dst)[:6]
+        fanout = int(rng.choice([1, 3, 70]))
         options = {"replace": replace, "weight": "graph/weight" if is_weighted else None}
         options |= {"time": "graph/time", "seed_time": 50, "temporal_strategy": strategy} if strategy else {}
         sample = graph.sample(nodes, [fanout], 1, **options)
@@ -48,9 +50,13 @@ def assert_draws(graph, edges, live, times, weights, rng):
 @settings(max_examples=12)
 @given(seeds, st.sampled_from(["auto", "pread"]), st.booleans(), st.sampled_from([300, 1 << 32]))
 def test_changes_equal_a_list_of_edges(tmp_path_factory, seed, io, is_indexed, narrow_limit):
-    db, rng, count = fdb.open(tmp_path_factory.mktemp("store"), "a"), np.random.default_rng(seed), 20
-    edges, live = np.empty((2, 0), np.int64), np.empty(0, bool)
-    times, weights = rng.integers(0, 100, 9000), rng.integers(0, 4, 9000).astype(float)
+    db = fdb.open(tmp_path_factory.mktemp("store"), "a")
+    rng = np.random.default_rng(seed)
+    count = 20
+    edges = np.empty((2, 0), np.int64)
+    live = np.empty(0, bool)
+    times = rng.integers(0, 100, 9000)
+    weights = rng.integers(0, 4, 9000).astype(float)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(edits, "SMALL_EDGES", 2)
         patch.setattr(levels, "CHUNK_EDGES", 150)
@@ -58,7 +64,9 @@ def test_changes_equal_a_list_of_edges(tmp_path_factory, seed, io, is_indexed, n
         for step in range(9):
             count += int(rng.choice([0, 0, 40]))
             new = (rng.random((2, rng.choice([0, 1, 9, 60, 400]))) ** [[1], [4]] * count).astype(np.int64)
-            ids, edges, live = len(live) + np.arange(new.shape[1]), np.c_[edges, new], np.r_[live, new[0] >= 0]
+            ids = len(live) + np.arange(new.shape[1])
+            edges = np.c_[edges, new]
+            live = np.r_[live, new[0] >= 0]
             gone = rng.permutation(np.flatnonzero(live))[: rng.choice([0, 1, 7, 90])]
             with db.write() as tx:
                 if step:
@@ -74,7 +82,8 @@ def test_changes_equal_a_list_of_edges(tmp_path_factory, seed, io, is_indexed, n
             if rng.random() < 0.2:
                 db.compact()
                 assert db.info()["graphs"]["graph"]["levels"] == 1
-            assert_holds(graph := db.graph("graph", io), edges, live)
+            graph = db.graph("graph", io)
+            assert_holds(graph, edges, live)
             assert not is_indexed or db.info()["graphs"]["graph"]["index"]["current"]
             if step % 4 == 0:
                 assert_draws(graph, edges, live, times[: len(live)], weights[: len(live)], rng)
@@ -92,11 +101,13 @@ def test_draws_are_fair_across_levels(db, rng, monkeypatch, weighted, degree):
         tx.add_edges("graph", second), tx.add_edges("graph", third)
         tx.put("graph/weight", weights)
         tx.index_graph("graph", weight="graph/weight")
-        tx.remove_edges("graph", gone := np.arange(0, degree, 3))
+        gone = np.arange(0, degree, 3)
+        tx.remove_edges("graph", gone)
     assert db.info()["graphs"]["graph"]["levels"] == 4
     options = {"weight": "graph/weight", "replace": True} if weighted else {}
     drawn = db.graph().sample(np.zeros(20_000, int), [3], 1, disjoint=True, **options).e_id
-    counts, weights = np.bincount(drawn, minlength=degree), np.delete(weights, gone)
+    counts = np.bincount(drawn, minlength=degree)
+    weights = np.delete(weights, gone)
     assert not counts[gone].any()
     assert chisquare(np.delete(counts, gone), weights / weights.sum() * 60_000).pvalue > 1e-3
 
@@ -148,7 +159,8 @@ def test_what_cannot_fit_is_refused_at_once(db, tmp_path, monkeypatch):
         tx.put("x", np.zeros((1, 1 << 18), np.uint8))
         tx.put_graph("graph", [[0], [1]])
         tx.append("x", np.zeros((1, 1 << 18), np.uint8))
-    before, huge = files_of(db.path), np.broadcast_to(np.uint8(0), (1 << 32, 1 << 18))
+    before = files_of(db.path)
+    huge = np.broadcast_to(np.uint8(0), (1 << 32, 1 << 18))
     with db.write() as tx:
         calls = [
             lambda: tx.put_graph("g", [[0], [10**12]]),
@@ -180,9 +192,12 @@ def test_small_changes_merge_as_they_pile_up(db, rng, tmp_path, row_shape):
     for _ in range(6):
         with db.write() as tx:
             for _ in range(15):
-                tx.append("x", more := random_rows(rng, rng.integers(1, 9), row_shape))
+                more = random_rows(rng, rng.integers(1, 9), row_shape)
+                tx.append("x", more)
                 array = np.concatenate([array, more])
-                tx.update("x", ids := rng.integers(0, len(array), 4), rows := random_rows(rng, 4, row_shape))
+                ids = rng.integers(0, len(array), 4)
+                rows = random_rows(rng, 4, row_shape)
+                tx.update("x", ids, rows)
                 array[ids] = rows
         pickled.append((pickle.dumps(db["x"]), array.copy()))
         assert len(db._state.tables["x"].parts) <= 20 and db.info()["tables"]["x"]["attached"]
@@ -195,7 +210,8 @@ def test_small_changes_merge_as_they_pile_up(db, rng, tmp_path, row_shape):
 
 def test_a_tag_keeps_its_version_and_says_what_that_costs(db, rng):
     with db.write() as tx:
-        tx.put("x", x := random_rows(rng, 64, (1024,)))
+        x = random_rows(rng, 64, (1024,))
+        tx.put("x", x)
         tx.put_graph("graph", rng.integers(0, 64, (2, 900)), 64)
         tx.remove_edges("graph", [4])
     db.tag("one"), db.tag("two")
@@ -300,7 +316,9 @@ def test_an_index_is_the_same_however_its_hubs_are_cut(tmp_path, rng, monkeypatc
     edges = np.stack(
         [rng.integers(0, 9, 3000), rng.choice(9, 3000, p=[0.3, 0.01, 0, 0.02, 0.3, 0.05, 0.01, 0.01, 0.3])]
     )
-    times, weights, files = rng.integers(-5, 5, 3000), rng.random(3000), []
+    times = rng.integers(-5, 5, 3000)
+    weights = rng.random(3000)
+    files = []
     for chunk_edges in (4000, 100, 7):
         monkeypatch.setattr(levels, "CHUNK_EDGES", chunk_edges)
         db = fdb.open(tmp_path / f"{chunk_edges}.fdb", "a")

@@ -71,7 +71,8 @@ def test_a_failed_call_leaves_the_transaction_usable(db):
 
 def test_a_second_writer_waits_or_is_told(db, tmp_path):
     (tmp_path / "link").symlink_to(db.path)
-    other, refusals = fdb.open(tmp_path / "link", "a"), []
+    other = fdb.open(tmp_path / "link", "a")
+    refusals = []
 
     def second():
         with pytest.raises(fdb.LockedError) as raised, other.write(timeout=0.05):
@@ -81,7 +82,8 @@ def test_a_second_writer_waits_or_is_told(db, tmp_path):
         with other.write() as tx:
             tx.append("x", [2])
 
-    gave_up, thread = threading.Event(), threading.Thread(target=second)
+    gave_up = threading.Event()
+    thread = threading.Thread(target=second)
     with db.write() as tx:
         thread.start()
         assert gave_up.wait(600)
@@ -98,7 +100,8 @@ def test_handles_keep_their_snapshot_through_commits_and_gc(db, rng, io):
     with db.write() as tx:
         tx.put("x", old)
         tx.put("y", [1])
-    table, snapshot = db.table("x", io), db.snapshot()
+    table = db.table("x", io)
+    snapshot = db.snapshot()
     pickled = pickle.dumps(table)
     with db.write() as tx:
         tx.update("x", [3], old[:1])
@@ -130,7 +133,8 @@ def test_an_update_writes_only_its_rows(db, rng):
 
 @pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
 def test_a_store_can_be_moved_or_copied(tmp_path, rng, carry):
-    array, db = random_rows(rng, 200), fdb.open(tmp_path / "old" / "g.fdb", "a")
+    array = random_rows(rng, 200)
+    db = fdb.open(tmp_path / "old" / "g.fdb", "a")
     np.save(tmp_path / "old" / "x.npy", array)
     with db.write() as tx:
         tx.put("x", array)

@@ -23,9 +23,12 @@ def test_their_bytes_are_in_no_file(db, rng, monkeypatch, is_hub):
         monkeypatch.setattr(eraser, "MOST_PATCHED_ROWS", 5)
         monkeypatch.setattr("featuredb.erasure.edges.RANGE_IDS", 700)
         monkeypatch.setattr("featuredb.storage.rows._SCAN_BYTES", 4096)
-    x, edges, times = rng.random((200, 8)), rng.integers(0, 200, (2, 3000)), rng.integers(1 << 60, size=3000)
-    gone, older = [7, 150], rng.random((2, 8))
-    theirs = np.isin(edges, gone).any(axis=0)
+    x = rng.random((200, 8))
+    edges = rng.integers(0, 200, (2, 3000))
+    times = rng.integers(1 << 60, size=3000)
+    gone = [7, 150]
+    older = rng.random((2, 8))
+    touches_gone = np.isin(edges, gone).any(axis=0)
     with db.write() as tx:
         tx.put("x", x[:100])
         tx.append("x", x[100:])
@@ -38,34 +41,37 @@ def test_their_bytes_are_in_no_file(db, rng, monkeypatch, is_hub):
         tx.index_graph("graph", time="graph/time")
     with db.write() as tx:
         tx.update("x", gone, x[gone])
-        tx.remove_edges("graph", np.flatnonzero(theirs)[:3])
-    others, options = [np.arange(20, 90)] * 3, {"disk": "3x", "memory": 0, **SSD}
+        tx.remove_edges("graph", np.flatnonzero(touches_gone)[:3])
+    others = [np.arange(20, 90)] * 3
+    options = {"disk": "3x", "memory": 0, **SSD}
     db.create_plan("nodes", [np.arange(100)] * 3, "x", **options)
-    db.create_plan("edges", [np.flatnonzero(theirs)], "graph/time", depends_on=[], **options)
+    db.create_plan("edges", [np.flatnonzero(touches_gone)], "graph/time", depends_on=[], **options)
     db.create_plan("others", others, "x", **options)
-    secrets = [row.tobytes() for row in (*x[gone], *older, *times[theirs])]
+    secrets = [row.tobytes() for row in (*x[gone], *older, *times[touches_gone])]
     assert found_in(db, secrets) == secrets
 
     with db.write() as tx:
         done = tx.erase_nodes([*gone, 7])
-    count = int(theirs.sum())
+    count = int(touches_gone.sum())
     assert done == fdb.Erasure({"x": 2, "graph/time": count}, {"graph": count - 3}, ["train_idx"], ["edges", "nodes"])
-    x[gone], times[theirs] = 0, 0
+    x[gone] = 0
+    times[touches_gone] = 0
     for _ in range(2):
         assert_same(db["x"][:], x), assert_same(db["graph/time"][:], times)
         assert_same(db["train_idx"][:], np.delete(np.arange(0, 200, 7, dtype=np.int32), 1))
-        assert_same(np.sort(db.graph().neighbors(np.arange(200))[2]), np.flatnonzero(~theirs))
+        assert_same(np.sort(db.graph().neighbors(np.arange(200))[2]), np.flatnonzero(~touches_gone))
         assert_replays(db.plan("others"), x, others)
         assert db.info()["graphs"]["graph"]["index"]["current"]
         db.compact(), db.gc()
-    pairs = np.stack([edges[0], np.arange(3000)], axis=1).astype(np.uint32)[theirs & (edges[0] > 50)][5:]
+    pairs = np.stack([edges[0], np.arange(3000)], axis=1).astype(np.uint32)[touches_gone & (edges[0] > 50)][5:]
     assert found_in(db, secrets + [pair.tobytes() for pair in pairs if pair[1] > 200 and pair[0] == 150]) == []
     assert db.verify() == []
 
 
 def test_plans_that_were_made_from_older_data_go_too(db, rng):
     with db.write() as tx:
-        tx.put("x", x := rng.random((900, 4)))
+        x = rng.random((900, 4))
+        tx.put("x", x)
         tx.put_graph("graph", [[800, 1], [0, 2]], 900)
         tx.put("graph/weight", x[:2])
     db.create_plan("rows", [[800]], "x", **SSD), db.create_plan("edges", [[0]], "graph/weight", **SSD)
@@ -77,7 +83,8 @@ def test_plans_that_were_made_from_older_data_go_too(db, rng):
 
 def test_a_later_tag_holds_nothing_of_them(db, rng):
     with db.write() as tx:
-        tx.put("x", x := rng.random((5, 4)))
+        x = rng.random((5, 4))
+        tx.put("x", x)
         tx.erase_nodes([1])
     db.tag("after")
     db.gc()
@@ -120,11 +127,13 @@ def test_it_warns_of_an_attached_file(db, tmp_path):
 @pytest.mark.parametrize("copies", ["drop", "keep"])
 def test_tags_and_derived_tables_need_a_decision(db, rng, copies):
     with db.write() as tx:
-        tx.put("x", x := rng.random((3, 8)))
+        x = rng.random((3, 8))
+        tx.put("x", x)
         tx.put_graph("graph", [[0], [1]], 3)
     db.propagate("x", out="early"), db.tag("early")
     with db.write() as tx:
-        tx.append("x", secret := rng.random((1, 8)))
+        secret = rng.random((1, 8))
+        tx.append("x", secret)
         tx.add_edges("graph", [[3], [2]], 4)
     db.propagate("x", out="x1"), db.propagate("x1", out="x2"), db.tag("late")
     with pytest.raises(fdb.InvalidInputError, match="derived tables 'x1', 'x2' and the tags 'late' hold"):
@@ -182,17 +191,22 @@ def test_published_links_lose_whole_items(db):
 
 def test_the_rows_of_edges_that_were_compacted_away_go_too(db, rng):
     with db.write() as tx:
-        tx.put_graph("graph", [[0, 1, 2], [1, 2, 3]]), tx.put("graph/weight", weights := rng.random(3))
+        weights = rng.random(3)
+        tx.put_graph("graph", [[0, 1, 2], [1, 2, 3]])
+        tx.put("graph/weight", weights)
         tx.remove_edges("graph", [0])
     db.compact()
     erase(db, [0])
     db.compact(), db.gc()
-    assert found_in(db, [own.tobytes() for own in weights]) == [own.tobytes() for own in weights[1:]]
+    assert found_in(db, [weight.tobytes() for weight in weights]) == [weight.tobytes() for weight in weights[1:]]
 
 
 def test_a_payload_is_taken_to_hold_them_unless_its_sources_clear_it(db, rng):
     with db.write() as tx:
-        tx.put("user/x", x := rng.random((9, 4))), tx.put("user/y", np.arange(9)), tx.put("item/x", np.arange(9))
+        x = rng.random((9, 4))
+        tx.put("user/x", x)
+        tx.put("user/y", np.arange(9))
+        tx.put("item/x", np.arange(9))
     for name, table, sources in [("a", "user/y", ["user/y"]), ("b", "item/x", None), ("c", "item/x", ["item/x"])]:
         payload = {"x": x if name != "c" else x[:1]}
         db.create_plan(name, [fdb.Request([6], payload)], table, depends_on=sources, **SSD)

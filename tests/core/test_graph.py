@@ -26,7 +26,8 @@ def test_the_external_sort_equals_a_stable_argsort(db, monkeypatch, seed, count,
     monkeypatch.setattr(graphs, "FENCE_EDGES", 4)
     monkeypatch.setattr(graphs, "NARROW_LIMIT", 100 if wide else 2**32)
     rng = np.random.default_rng(seed)
-    src, dst = rng.integers(0, 70, count), rng.integers(0, 40, count)
+    src = rng.integers(0, 70, count)
+    dst = rng.integers(0, 40, count)
     dst = {"random": dst, "hub": np.where(rng.random(count) < 0.7, 9, dst), "sorted": np.sort(dst)}[shape]
     graph = stored(db, iter(np.array_split(np.stack([src, dst]), 5, axis=1)), (70, 45))
     indptr, found, e_id = graph.neighbors(np.arange(45))
@@ -42,7 +43,8 @@ def test_the_external_sort_equals_a_stable_argsort(db, monkeypatch, seed, count,
 @pytest.mark.parametrize("excludes", [False, True])
 def test_a_sample_follows_its_definition(db, rng, fanout, excludes):
     edges = np.stack([rng.integers(0, 500, 9000), (rng.random(9000) ** 3 * 490).astype(int)])
-    graph, start = stored(db, edges, 500), [0, 499, 7, 7, 300]
+    graph = stored(db, edges, 500)
+    start = [0, 499, 7, 7, 300]
     excluded = rng.integers(0, 9000, 3000 * excludes)
     sample = graph.sample(start, fanout, seed=3, exclude_edges=excluded)
     assert sample.n_id[:5].tolist() == start
@@ -50,13 +52,15 @@ def test_a_sample_follows_its_definition(db, rng, fanout, excludes):
     assert (sample.n_id[sample.edge_index] == edges[:, sample.e_id]).all()
     assert not np.isin(sample.e_id, excluded).any()
     allowed = np.bincount(np.delete(edges[1], excluded), minlength=500)
-    nodes, ends = np.cumsum([0, *sample.num_sampled_nodes]), np.cumsum([0, *sample.num_sampled_edges])
+    nodes = np.cumsum([0, *sample.num_sampled_nodes])
+    ends = np.cumsum([0, *sample.num_sampled_edges])
     assert (nodes[-1], ends[-1]) == (len(sample.n_id), len(sample.e_id))
     for hop, count in enumerate(fanout):
         src, dst = sample.edge_index[:, ends[hop] : ends[hop + 1]]
         assert set(range(nodes[hop + 1], nodes[hop + 2])) <= set(src)
         for at in range(nodes[hop], nodes[hop + 1]):
-            drawn, degree = sample.e_id[ends[hop] : ends[hop + 1]][dst == at], allowed[sample.n_id[at]]
+            drawn = sample.e_id[ends[hop] : ends[hop + 1]][dst == at]
+            degree = allowed[sample.n_id[at]]
             assert len(set(drawn)) == len(drawn) == (degree if count < 0 else min(count, degree))
     again = pickle.loads(pickle.dumps(graph)).sample(start, fanout, seed=3, exclude_edges=excluded)
     assert again.e_id.tolist() == sample.e_id.tolist()
@@ -93,10 +97,11 @@ def test_bad_arguments_are_named(db):
 
 
 def test_excluded_edges_have_no_effect_on_a_uniform_draw(db, rng, io):
-    edges, kept = rng.integers(0, 200, (2, 9000)), np.flatnonzero(rng.random(9000) < 0.7)
+    edges = rng.integers(0, 200, (2, 9000))
+    kept = np.flatnonzero(rng.random(9000) < 0.7)
     with db.write() as tx:
         tx.put_graph("whole", edges, 200)
         tx.put_graph("part", edges[:, kept], 200)
-    ours = db.graph("whole", io).sample(range(20), [3, 40, 2], 5, np.setdiff1d(np.arange(9000), kept))
-    theirs = db.graph("part").sample(range(20), [3, 40, 2], 5)
-    assert ours.e_id.tolist() == kept[theirs.e_id].tolist()
+    of_whole = db.graph("whole", io).sample(range(20), [3, 40, 2], 5, np.setdiff1d(np.arange(9000), kept))
+    of_part = db.graph("part").sample(range(20), [3, 40, 2], 5)
+    assert of_whole.e_id.tolist() == kept[of_part.e_id].tolist()

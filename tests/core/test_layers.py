@@ -57,9 +57,9 @@ def test_the_core_imports_only_downwards():
 def test_the_importers_stages_import_only_earlier_ones():
     stages = ["base", "sources", "formats", "schema", "idmap", "assemble", "datasets", "export", "reading", "importing"]
     for path in (ROOT / "featuredb/ingest").rglob("[!_]*.py"):
-        own = stages.index(path.relative_to(ROOT).parts[2].removesuffix(".py"))
+        stage = stages.index(path.relative_to(ROOT).parts[2].removesuffix(".py"))
         for name in imports_of(path):
-            assert name[:2] != ["featuredb", "ingest"] or stages.index(name[2]) <= own, (path, name)
+            assert name[:2] != ["featuredb", "ingest"] or stages.index(name[2]) <= stage, (path, name)
 
 
 @pytest.mark.parametrize("package", ["gnn", "tools"])

@@ -44,7 +44,8 @@ def check(sample, edges, start, fanout, allowed, replace=False, lateness=None):
     hop_of = np.repeat(np.arange(len(fanout) + 1), sample.num_sampled_nodes)
     assert np.bincount(hop_of[sample.edge_index[1]], minlength=len(fanout)).tolist() == sample.num_sampled_edges
     for at, node in enumerate(sample.n_id):
-        count, drawn = [*fanout, 0][hop_of[at]], sample.e_id[sample.edge_index[1] == at]
+        count = [*fanout, 0][hop_of[at]]
+        drawn = sample.e_id[sample.edge_index[1] == at]
         may = np.flatnonzero((edges[1] == node) & allowed(trees[at])).tolist()
         if lateness and count > 0:
             may = sorted(may, key=lateness)[-count:]
@@ -69,12 +70,16 @@ def test_a_sample_obeys_every_rule(db, monkeypatch, seed, time, scale, flags, io
     monkeypatch.setattr(levels, "CHUNK_EDGES", 60)
     monkeypatch.setattr(indexes, "BUCKET_IDS", 90)
     replace, has_weights, disjoint, last, has_window, excludes, is_indexed = flags
-    rng, (base, step) = np.random.default_rng(seed), scale
+    rng = np.random.default_rng(seed)
+    base, step = scale
     edges = np.stack([rng.integers(0, 60, 500), (rng.random(500) ** 3 * 55).astype(int)])
-    times, weights = base + step * rng.integers(0, 30, 500), rng.integers(0, 3, 500).astype(np.float16)
+    times = base + step * rng.integers(0, 30, 500)
+    weights = rng.integers(0, 3, 500).astype(np.float16)
     tables = {"time": {"time": times[:60]}, "graph/time": {"edge_time": times}}
     tables = tables["time"] | tables["graph/time"] if time == "both" else tables[time or "time"]
-    own = np.maximum(times, times[edges[0]]) if time == "both" else times[edges[0]] if time == "time" else times
+    edge_times = times[edges[0]] if time == "time" else times
+    if time == "both":
+        edge_times = np.maximum(times, times[edges[0]])
     time = ["time", "graph/time"][seed % 2] if time == "both" else time
     index = {"time": time or "time", "weight": "graph/weight"} if is_indexed else None
     with db.write() as tx:
@@ -82,7 +87,8 @@ def test_a_sample_obeys_every_rule(db, monkeypatch, seed, time, scale, flags, io
             tx.drop(name)
     stored(db, edges, 60, index, edge_weight=weights, **tables)
     graph = db.graph(io=io)
-    start, seed_time = [0, 59, 1, 1, 20], base + step * rng.integers(0, 30, 5)
+    start = [0, 59, 1, 1, 20]
+    seed_time = base + step * rng.integers(0, 30, 5)
     excluded = rng.integers(0, 500, 100 * excludes)
     options = {"replace": replace, "disjoint": disjoint, "weight": "graph/weight" if has_weights else None}
     if time:
@@ -91,20 +97,22 @@ def test_a_sample_obeys_every_rule(db, monkeypatch, seed, time, scale, flags, io
 
     def allowed(tree):
         mask = ~np.isin(np.arange(500), excluded) & ((weights > 0) | (not has_weights))
-        age = seed_time[tree] - own
+        age = seed_time[tree] - edge_times
         return mask & (age >= 0) & ((age <= 7 * step) | (not has_window)) if time else mask
 
     sample = graph.sample(start, fanout, seed, excluded, **options)
     assert (sample.batch is not None) == bool(disjoint or time)
-    check(sample, edges, start, fanout, allowed, replace, time and last and (lambda e: (own[e], edges[0, e], e)))
+    check(sample, edges, start, fanout, allowed, replace, time and last and (lambda e: (edge_times[e], edges[0, e], e)))
 
 
 @pytest.mark.parametrize("index", [None, {"time": "graph/time"}])
 def test_the_hubs_of_a_web_graph(db, rng, real_data, index):
     edges = np.load(real_data / "cnr-2000" / "cnr-2000.npz")["edge_index"].astype(np.int64)
     edges = edges[:, rng.permutation(edges.shape[1])]
-    times, start = NANOSECONDS + rng.integers(0, 1000, edges.shape[1]), np.argsort(np.bincount(edges[1]))[[-1, -2, 0]]
-    graph, limit = stored(db, edges, None, index, edge_time=times), NANOSECONDS + 500
+    times = NANOSECONDS + rng.integers(0, 1000, edges.shape[1])
+    start = np.argsort(np.bincount(edges[1]))[[-1, -2, 0]]
+    graph = stored(db, edges, None, index, edge_time=times)
+    limit = NANOSECONDS + 500
     sample = graph.sample(start, [5], time="graph/time", seed_time=limit, temporal_strategy="last")
     check(sample, edges, start, [5], lambda tree: times <= limit, lateness=lambda e: (times[e], edges[0, e], e))
 
@@ -141,7 +149,8 @@ def test_each_pair_has_its_chance(db, replace, weights, is_temporal, index):
     options = {"exclude_edges": [len(times) - 1]} | ({"time": "graph/time", "seed_time": 3} if is_temporal else {})
     drawn = graph.sample(np.zeros(20_000, int), [2], 1, replace=replace, weight=weights and "graph/weight", **options)
     chance = np.array(weights or np.ones(6)) / max(weights or [1]) * [1, 1, 1, not is_temporal, 1, 1]
-    chance, expected = chance / chance.sum(), collections.Counter()
+    chance = chance / chance.sum()
+    expected = collections.Counter()
     for one, other in itertools.product(np.flatnonzero(chance).tolist(), repeat=2):
         if replace or one != other:
             expected[min(one, other), max(one, other)] += (
@@ -171,8 +180,8 @@ def test_many_samples_equal_single_ones(db, rng, monkeypatch, io, memory, is_tem
     batches = [rng.integers(0, 3000 - 2990 * (at % 2), rng.integers(9 if at < 20 else 200)) for at in range(40)]
     times = [rng.integers(0, 99, len(batch)) for batch in batches] if is_temporal else None
     options = {"time": "graph/time"} if is_temporal else {"exclude_edges": range(0, 40_000, 9)}
-    own = pickle.loads(pickle.dumps(db.graph(io=io)))
-    many = own.sample_many(
+    unpickled = pickle.loads(pickle.dumps(db.graph(io=io)))
+    many = unpickled.sample_many(
         iter([*batches, [3000]]), [4, 3], 7, memory=memory, seed_time=times and [*times, 0], **options
     )
     for at, batch in enumerate(batches):
@@ -211,7 +220,10 @@ def test_a_graph_reads_the_tables_of_its_own_commit(db):
     graph = star(db, 2, edge_weight=[1, 0])
     with db.write() as tx:
         tx.update("graph/weight", [0, 1], np.array([0, 1]))
-    assert [each.sample([0], [1], weight="graph/weight").e_id.tolist() for each in (graph, db.graph())] == [[0], [1]]
+    assert [handle.sample([0], [1], weight="graph/weight").e_id.tolist() for handle in (graph, db.graph())] == [
+        [0],
+        [1],
+    ]
 
 
 def test_an_index_follows_its_tables(db):
@@ -252,8 +264,10 @@ def test_an_indexed_draw_reads_little_of_a_hub(db, rng, options):
     def bytes_read():
         return int(Path("/proc/self/io").read_text().split()[1])
 
-    count, index = 1_000_000, {"time": "graph/time", "weight": "graph/weight"}
+    count = 1_000_000
+    index = {"time": "graph/time", "weight": "graph/weight"}
     star(db, count, index, edge_time=rng.random(count), edge_weight=rng.pareto(0.7, count))
-    graph, before = db.graph(io="pread"), bytes_read()
+    graph = db.graph(io="pread")
+    before = bytes_read()
     assert len(set(graph.sample([0], [5], 1, **options).e_id)) == 5
     assert 0 < bytes_read() - before < 8 * count / 10

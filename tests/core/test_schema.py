@@ -160,11 +160,13 @@ def test_a_view_is_checked_unless_told_not_to(db):
 
 @pytest.mark.parametrize(("folder_mode", "file_mode"), [(0o700, 0o600), (0o750, 0o640), (0o2770, 0o660)])
 def test_new_files_take_the_folders_mode(tmp_path, folder_mode, file_mode):
-    (path := tmp_path / "g.fdb").mkdir()
+    path = tmp_path / "g.fdb"
+    path.mkdir()
     path.chmod(folder_mode)
-    write(db := fdb.open(path, "a"), {"graph": 4}, x=np.ones(4))
+    db = fdb.open(path, "a")
+    write(db, {"graph": 4}, x=np.ones(4))
     db.create_plan("p", [[0, 1]], "x", bandwidth=1e9, iops=1e5)
-    modes = {(own.is_dir(), stat.S_IMODE(own.stat().st_mode)) for own in path.rglob("*")}
+    modes = {(entry.is_dir(), stat.S_IMODE(entry.stat().st_mode)) for entry in path.rglob("*")}
     assert modes == {(True, folder_mode), (False, file_mode)}
 
 

@@ -64,7 +64,8 @@ def test_large_gathers_of_every_width(db, rng, io, row_bytes):
 
 
 def test_ids_of_every_kind(db, array):
-    table, ids = db["x"], np.arange(0, 120, 3)
+    table = db["x"]
+    ids = np.arange(0, 120, 3)
     forms = [ids.astype(kind) for kind in ("i1", "u1", ">i4", "u8")] + [list(ids), ids.tolist(), range(0, 120, 3)]
     for form in [*forms, np.arange(120)[::3], [np.uint64(0), *ids[1:]]]:
         assert_same(table.gather(form), array[ids])
@@ -112,7 +113,8 @@ def test_a_table_is_copied_a_slice_at_a_time(db, array, monkeypatch):
 
 
 def test_results_stay_valid_while_referred_to(db, array, rng):
-    table, ids = db["x"], [rng.integers(0, 3000, 2000) for _ in range(8)]
+    table = db["x"]
+    ids = [rng.integers(0, 3000, 2000) for _ in range(8)]
     kept = [torch.from_numpy(table[part][5:])[1:] for part in ids]
     for part, rows in zip(ids, kept, strict=True):
         assert_same(rows.numpy(), array[part[6:]])
@@ -191,7 +193,10 @@ class Sieve:
     """The algorithm as its paper gives it, on a list from oldest to newest."""
 
     def __init__(self, capacity):
-        self.capacity, self.queue, self.visited, self.hand = capacity, [], set(), 0
+        self.capacity = capacity
+        self.queue = []
+        self.visited = set()
+        self.hand = 0
 
     def use(self, row):
         if row in self.queue:
@@ -209,7 +214,9 @@ class Sieve:
 
 @pytest.mark.parametrize("capacity", [1, 2, 20])
 def test_the_cache_is_sieve(db, array, rng, capacity):
-    table, model, hits = db.table("x", cache=capacity * (400 + 25)), Sieve(capacity), 0
+    table = db.table("x", cache=capacity * (400 + 25))
+    model = Sieve(capacity)
+    hits = 0
     for row in (rng.random(1500) ** 3 * 60).astype(int).tolist():
         assert_same(table[row], array[row])
         hits += model.use(row)
@@ -217,7 +224,8 @@ def test_the_cache_is_sieve(db, array, rng, capacity):
 
 
 def test_warmed_rows_outlast_a_scan(db, array):
-    table, popular = db.table("x", cache="10%"), np.arange(0, 3000, 20)
+    table = db.table("x", cache="10%")
+    popular = np.arange(0, 3000, 20)
     table.warm(popular)
     for part in np.split(np.setdiff1d(np.arange(3000), popular), 30):
         table.gather(part)

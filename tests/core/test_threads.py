@@ -29,7 +29,7 @@ def test_a_cgroups_quota(tmp_path, groups, limits, cores):
 
 
 @pytest.mark.parametrize(
-    ("own", "launchers", "quota", "ranks", "expected"),
+    ("cores", "launchers", "quota", "ranks", "expected"),
     [
         (64, 64, np.inf, 1, 64),
         (64, 64, 2.5, 1, 3),
@@ -40,8 +40,8 @@ def test_a_cgroups_quota(tmp_path, groups, limits, cores):
         (4, 64, np.inf, 1, 4),
     ],
 )
-def test_the_default_is_this_ranks_share(monkeypatch, own, launchers, quota, ranks, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(launchers if process else own)))
+def test_the_default_is_this_ranks_share(monkeypatch, cores, launchers, quota, ranks, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(launchers if process else cores)))
     monkeypatch.setattr(cgroups, "cpu_quota", lambda: quota)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert threads.Threads().count == expected
@@ -50,7 +50,8 @@ def test_the_default_is_this_ranks_share(monkeypatch, own, launchers, quota, ran
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     """Large enough for idle threads to join each job."""
-    rng, db = np.random.default_rng(0), fdb.open(tmp_path_factory.mktemp("threads") / "g.fdb", "a")
+    rng = np.random.default_rng(0)
+    db = fdb.open(tmp_path_factory.mktemp("threads") / "g.fdb", "a")
     x = random_rows(rng, 60_000, (128,))
     with db.write() as tx:
         tx.put("x", x)
@@ -86,7 +87,7 @@ def test_gathers_plans_samples_and_passes(store, count):
             alone = db.graph().sample(seeds[number], [5, 5], 7 + number)
             assert_same(sample.n_id, alone.n_id)
             assert_same(sample.edge_index, alone.edge_index)
-    sums = [db.propagate("floats", "out", replace=True, threads=own)[:] for own in (count, 2)]
+    sums = [db.propagate("floats", "out", replace=True, threads=threads)[:] for threads in (count, 2)]
     assert_same(*sums)
 
 
@@ -95,7 +96,8 @@ def test_one_thread_keeps_one_core_busy(store):
     db, _, batches = store
     stream = db.stream(batches * 10, "x", threads=1)
     next(stream)
-    wall, others = time.perf_counter(), time.process_time() - time.thread_time()
+    wall = time.perf_counter()
+    others = time.process_time() - time.thread_time()
     for _ in stream:
         pass
     assert time.process_time() - time.thread_time() - others < 1.15 * (time.perf_counter() - wall)

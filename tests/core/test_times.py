@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import featuredb as fdb
 
-START, HOUR = dt.datetime(2024, 2, 1), dt.timedelta(hours=1)
+START = dt.datetime(2024, 2, 1)
+HOUR = dt.timedelta(hours=1)
 DATES = [
     lambda t: t,
     lambda t: t.isoformat(),
@@ -41,7 +42,8 @@ KINDS = st.sampled_from(["h", "us", "ns", ("s", "i8"), ("ms", "i8"), ("s", "f8")
 @given(KINDS, st.none() | KINDS, st.booleans(), st.integers(0, 30), st.none() | st.integers(0, 9))
 def test_any_spelling_and_unit_gives_the_same_sample(db, of_edges, of_nodes, is_indexed, now, window):
     rng = np.random.default_rng(now)
-    edge_hours, node_hours = rng.integers(0, 30, 50), rng.integers(-20, 20, 51)
+    edge_hours = rng.integers(0, 30, 50)
+    node_hours = rng.integers(-20, 20, 51)
     with db.write() as tx:
         for name in db.tables():
             tx.drop(name)

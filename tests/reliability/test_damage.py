@@ -70,7 +70,8 @@ def test_no_damage_gives_a_wrong_row(fresh, rng, io):
     kinds = ["flip", "flip", "truncate", "zero", "swap", "foreign page", "cut page", "delete"]
     counts = collections.Counter()
     while counts["damages"] < (3400 if CAMPAIGN else 80):
-        path, kind = paths[rng.integers(len(paths))], kinds[rng.integers(len(kinds))]
+        path = paths[rng.integers(len(paths))]
+        kind = kinds[rng.integers(len(kinds))]
         data = damaged(originals[path], kind, rng, originals[paths[rng.integers(len(paths))]])
         if data == originals[path]:
             continue
@@ -93,7 +94,8 @@ def test_no_damage_gives_a_wrong_row(fresh, rng, io):
 
 def test_errors_name_the_file_and_page_and_verify_names_the_cure(fresh, io):
     db = fdb.open(fresh())
-    plan, first = db._state.plans["p"], db._state.tables["x"].segments[0].blob
+    plan = db._state.plans["p"]
+    first = db._state.tables["x"].segments[0].blob
     for blob, page in ((first, 2), (plan.tables[0].copies, 0), (plan.trace.payloads, 0)):
         with (db.path / "data" / f"{blob.id:016x}.seg").open("r+b") as file:
             file.seek(page * PAGE)
@@ -111,7 +113,8 @@ def test_errors_name_the_file_and_page_and_verify_names_the_cure(fresh, io):
 
 def test_refresh_mends_a_damaged_layout(fresh):
     db = fdb.open(fresh(), "a")
-    expected, laid = replayed(db.plan("p")), db._state.plans["p"].tables[0]
+    expected = replayed(db.plan("p"))
+    laid = db._state.plans["p"].tables[0]
     (db.path / "data" / f"{laid.index.id:016x}.seg").unlink()
     os.truncate(db.path / "data" / f"{laid.copies.id:016x}.seg", 1)
     assert len(db.verify()) == 2

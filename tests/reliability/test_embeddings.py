@@ -40,7 +40,8 @@ def unbroken(db, batches):
 
 def train_two_for_ever(path, acknowledged):
     db = fdb.open(path, "a")
-    first, second = opened(db), opened(db, "twin", "100%")
+    first = opened(db)
+    second = opened(db, "twin", "100%")
     for end in itertools.count(first.steps + 7, 7):
         for emb in (first, second):
             train(emb, (BATCHES * (end // len(BATCHES) + 1))[:end])
@@ -73,7 +74,8 @@ def test_damaged_scratch_is_reported_and_never_committed(db, when):
     emb = opened(db)
     train(emb, BATCHES[:10])
     emb.commit()
-    before, scratch = stored(db, "emb"), emb._trainer.residence._scratch
+    before = stored(db, "emb")
+    scratch = emb._trainer.residence._scratch
     stream = emb.stream(BATCHES)
     with pytest.raises(fdb.CorruptionError, match="scratch file"):
         for number in range(len(BATCHES) + 1):
@@ -130,7 +132,8 @@ def test_a_full_disk_refuses_scratch_at_once_and_a_commit_loses_nothing(db, monk
 def test_whichever_operation_of_a_commit_fails_it_can_be_repeated(db, tmp_path):
     with opened(db) as emb:
         train(emb, BATCHES[:3])
-    old, new = stored(db, "emb"), unbroken(db, BATCHES[:9])
+    old = stored(db, "emb")
+    new = unbroken(db, BATCHES[:9])
     for nth in itertools.count(step=1 if CAMPAIGN else 3):
         copy = fdb.open(shutil.copytree(db.path, tmp_path / str(nth)), "a")
         with opened(copy) as emb:

@@ -26,14 +26,16 @@ FAULTS = {
 
 def run_failing(action, nth, fault):
     """Returns whether there was an Nth operation, and whether `action` returned."""
-    calls, reached = itertools.count(), []
+    calls = itertools.count()
+    reached = []
 
     def failing(operation):
         def call(*arguments, **options):
             if next(calls) != nth:
                 return operation(*arguments, **options)
             reached.append(True)
-            if fault == "interrupt after" and (fd := operation(*arguments, **options)) is not None:
+            fd = operation(*arguments, **options) if fault == "interrupt after" else None
+            if fd is not None:
                 os.close(fd)
             raise FAULTS[fault]()
 
@@ -62,7 +64,8 @@ def test_the_store_is_old_or_new(fresh, name):
     db = fdb.open(fresh(), "a")
     old = contents(db)
     CHANGES[name](db)
-    new, is_short = contents(db), name in ("commit", "tag", "drop_tag", "drop_plan", "gc")
+    new = contents(db)
+    is_short = name in ("commit", "tag", "drop_tag", "drop_plan", "gc")
     for nth in itertools.count(step=1 if CAMPAIGN or is_short else 3):
         for fault in faults_at(nth):
             db = fdb.open(fresh(), "a")
@@ -85,7 +88,8 @@ def test_a_failed_merge_leaves_the_table_old_or_new(db, change):
         tx.put("x", np.zeros(5, int))
     for number in range(1, 3 + (change == "update")):
         write(number)
-    old, before = db["x"][:].tolist(), shutil.copytree(db.path, db.path.parent / "before")
+    old = db["x"][:].tolist()
+    before = shutil.copytree(db.path, db.path.parent / "before")
     new = [*old, 4] if change == "append" else [*old[:4], 4]
     for nth in itertools.count():
         shutil.rmtree(db.path)
@@ -111,7 +115,8 @@ def test_a_failed_creation_can_be_repeated(tmp_path):
 
 def test_a_failure_in_the_background_writer_is_raised(db, monkeypatch):
     monkeypatch.setattr(writing, "_BUFFER_BYTES", 1 << 16)
-    array, before = np.arange(40_000), files_of(db.path)
+    array = np.arange(40_000)
+    before = files_of(db.path)
 
     def put():
         with db.write() as tx:

@@ -74,7 +74,7 @@ def test_an_import_of_format_2_gains_its_schema(tmp_path):
         schema = db.schema
         assert (db.info()["format"], db.verify()) == (version, [])
         assert (schema.node_types, schema.id_kinds, schema.erased().tolist()) == ({None: 5}, {None: "text"}, [1])
-        assert {name: own.of for name, own in schema.tables.items() if own.of != "nothing"} == {
+        assert {name: table.of for name, table in schema.tables.items() if table.of != "nothing"} == {
             **dict.fromkeys(["x", "y", "original_id", "score", "emb"], "nodes"),
             "graph/time": "graph",
             "pairs": None,
@@ -142,7 +142,8 @@ def test_a_newer_format_is_refused_by_name(fresh):
         lambda path: (path / "FORMAT").write_text("featuredb format 7\n"),
         lambda path: rewrite_catalog(path, lambda records: records[b"head"].update(format=7)),
     ):
-        change(path := fresh())
+        path = fresh()
+        change(path)
         with pytest.raises(fdb.StorageError, match=r"format version 7.*upgrade"):
             fdb.open(path, "a")
 
@@ -151,7 +152,9 @@ def test_unknown_fields_and_kinds_are_ignored_and_kept(fresh):
     def add(records):
         records[b"table/x"]["comment"] = records[b"head"]["comment"] = records[b"note/first"] = {"by": "later"}
 
-    expected, seen = contents(fdb.open(path := fresh())), {}
+    path = fresh()
+    expected = contents(fdb.open(path))
+    seen = {}
     rewrite_catalog(path, add)
     db = fdb.open(path, "a")
     assert contents(db) == expected
@@ -163,13 +166,16 @@ def test_unknown_fields_and_kinds_are_ignored_and_kept(fresh):
 
 
 def test_a_missing_field_is_damage(fresh):
-    rewrite_catalog(path := fresh(), lambda records: records[b"table/x"].pop("segments"))
+    path = fresh()
+    rewrite_catalog(path, lambda records: records[b"table/x"].pop("segments"))
     with pytest.raises(fdb.CorruptionError, match="lacks segments"):
         fdb.open(path)
 
 
 def places(value):
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+    if not isinstance(value, dict | list):
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         yield value, key
         yield from places(item)
 
@@ -247,7 +253,8 @@ def test_any_record_gives_an_error_of_ours_or_rows(fresh, random, where, value):
         nudges = type(holder[key]) is int and random.random() < 0.4
         holder[key] = holder[key] + random.choice([-1, 1]) if nudges else value
 
-    rewrite_catalog(path := fresh(), change)
+    path = fresh()
+    rewrite_catalog(path, change)
     read_everything(path)
 
 
@@ -257,7 +264,8 @@ def test_any_record_gives_an_error_of_ours_or_rows(fresh, random, where, value):
 def test_any_index_gives_an_error_of_ours_or_rows(fresh, random, noise):
     path = fresh()
     state = fdb.open(path)._state
-    plan, graph = state.plans["p"], state.graphs["graph"]
+    plan = state.plans["p"]
+    graph = state.graphs["graph"]
     traced = [plan.trace.offsets, plan.trace.payloads, plan.trace.tables[0].ids, plan.tables[0].index]
     blob = random.choice([*traced, *blobs_in(graph), state.tables["x"].patches[0].blob])
     file = path / "data" / f"{blob.id:016x}.seg"

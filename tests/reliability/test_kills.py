@@ -36,9 +36,11 @@ def work(path, acknowledged, phase):
     db = fdb.open(path, "a")
     for number in itertools.count(phase):
         if number % 4 == 0:
-            advance(db, step := int(db["step"][0]) + 1)
+            step = int(db["step"][0]) + 1
+            advance(db, step)
             acknowledged.value = step
-            db.tag("last", replace=True) if step % 2 else None
+            if step % 2:
+                db.tag("last", replace=True)
         elif number % 4 == 1:
             db.create_plan("p", BATCHES, "x", disk="1x", window=2, replace=True, **SSD)
         else:
@@ -56,7 +58,8 @@ def checked_step(db, tag=None):
 
 @pytest.mark.filterwarnings("ignore:erase_nodes")
 def test_the_store_survives_kills(db, rng):
-    context, interrupted = multiprocessing.get_context("fork"), 0
+    context = multiprocessing.get_context("fork")
+    interrupted = 0
     advance(db, 0)
     kills = 1000 if CAMPAIGN else 40
     for kill in range(kills):
@@ -91,7 +94,8 @@ def test_a_dead_writers_child_does_not_keep_the_lock(db):
             os._exit(0)
 
     context = multiprocessing.get_context("fork")
-    ready, release = context.Event(), context.Event()
+    ready = context.Event()
+    release = context.Event()
     context.Process(target=hold, args=(ready, release)).start()
     assert ready.wait(600)
     try:

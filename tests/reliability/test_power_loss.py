@@ -25,12 +25,14 @@ def recorded(root, action, **options):
 
 def each_image(disk, stride=1):
     """Restores each distinct image, newest first, and yields whether the change had returned by then."""
-    rng, seen = np.random.default_rng(0), set()
+    rng = np.random.default_rng(0)
+    seen = set()
     for age, moment in enumerate(reversed(disk.moments)):
         if age % stride and moment.operation in ("create", "write", "sync"):
             continue
         for image in images(moment, rng):
-            if (key := hash(frozenset(image.items()))) not in seen:
+            key = hash(frozenset(image.items()))
+            if key not in seen:
                 seen.add(key)
                 restore(image, disk.root)
                 yield age == 0
@@ -38,7 +40,9 @@ def each_image(disk, stride=1):
 
 def check_change(fresh, name, skipped=None):
     db = fdb.open(fresh(), "a")
-    old, root, count = contents(db), db.path.parent, 0
+    old = contents(db)
+    root = db.path.parent
+    count = 0
     disk = recorded(root, lambda _: CHANGES[name](db), skipped=skipped, unsynced=[root / "outside.npy"])
     new = contents(db)
     for returned in each_image(disk, 1 if CAMPAIGN else 7):
@@ -112,8 +116,15 @@ def test_gc_settles_an_unsynced_commit_and_needs_every_sync(fresh):
 
 def test_lmdb_is_told_to_sync(db, monkeypatch):
     """The model takes LMDB's own syncs on trust."""
-    flags, real_open = [], lmdb.open
-    monkeypatch.setattr(lmdb, "open", lambda *a, **k: (env := real_open(*a, **k), flags.append(env.flags()))[0])
+    flags = []
+    real_open = lmdb.open
+
+    def watched_open(*arguments, **options):
+        env = real_open(*arguments, **options)
+        flags.append(env.flags())
+        return env
+
+    monkeypatch.setattr(lmdb, "open", watched_open)
     with db.write() as tx:
         tx.put("x", [1])
     assert (flags[-1]["readonly"], flags[-1]["sync"], flags[-1]["metasync"]) == (False, True, True)

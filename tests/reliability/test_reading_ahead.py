@@ -21,7 +21,8 @@ BUDGETS = {"memory": "30%", "disk": "1x"}
 @pytest.fixture
 def job(db, rng, monkeypatch):
     force_method(monkeypatch, "spill")
-    array, batches = random_rows(rng, 20_000), skewed_batches(rng, 20_000, 200, 300)
+    array = random_rows(rng, 20_000)
+    batches = skewed_batches(rng, 20_000, 200, 300)
     with db.write() as tx:
         tx.put("x", array)
     return array, batches
@@ -95,7 +96,8 @@ def test_a_write_that_fails_midway_names_the_scratch(db, job, io):
 
 
 def test_a_killed_stream_leaves_no_file(db, job):
-    context, before = multiprocessing.get_context("fork"), files_of(db.path)
+    context = multiprocessing.get_context("fork")
+    before = files_of(db.path)
     has_scratch = context.Event()
 
     def read():
@@ -103,7 +105,8 @@ def test_a_killed_stream_leaves_no_file(db, job):
             if nameless_files(db.path):
                 has_scratch.set()
 
-    (process := context.Process(target=read)).start()
+    process = context.Process(target=read)
+    process.start()
     assert has_scratch.wait(600)
     process.kill()
     process.join()
@@ -125,7 +128,8 @@ batches = {source}; next(batches); batch = next(batches); print(batch.features.s
 
 @pytest.mark.parametrize("victim", ["copies", "scratch"])
 def test_a_byte_flipped_while_a_plan_is_built_is_caught(db, job, monkeypatch, victim):
-    read, flipped = fs.read, []
+    read = fs.read
+    flipped = []
 
     def flipping(fd, out, offset):
         read(fd, out, offset)

@@ -22,7 +22,8 @@ import featuredb as fdb
 from featuredb.adapters.pyg import NeighborLoader
 from featuredb.ingest import Edges, IdMap, Nodes, import_data
 
-GRAPH, YEAR = "user/pays/user", 365 * 86400 * 10**6
+GRAPH = "user/pays/user"
+YEAR = 365 * 86400 * 10**6
 
 
 @dataclass
@@ -49,10 +50,14 @@ class Shop(RuleBasedStateMachine):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
         self.db = fdb.open(self.folder / "g.fdb", "a")
-        self.users, self.payments, self.pairs, self.files = [], [], None, []
+        self.users = []
+        self.payments = []
+        self.pairs = None
+        self.files = []
         self.secrets = {}  # every value that a user ever had, by row
         self.copies = {}  # the tags and derived tables, with how many users there were
-        self.is_undeclared, self.numbers = False, itertools.count()
+        self.is_undeclared = False
+        self.numbers = itertools.count()
 
     def teardown(self):
         try:
@@ -79,7 +84,8 @@ class Shop(RuleBasedStateMachine):
 
     @initialize(seed=seeds, kind=st.sampled_from(["text", "gaps", "rows"]))
     def start(self, seed, kind):
-        self.rng, self.kind = np.random.default_rng(seed), kind
+        self.rng = np.random.default_rng(seed)
+        self.kind = kind
         self.import_a_day(new=4, changed=0, edges=6)
 
     @rule(new=st.integers(0, 2), changed=st.integers(1, 2), edges=st.integers(1, 4))
@@ -89,11 +95,13 @@ class Shop(RuleBasedStateMachine):
         self.users += [User(spell[self.kind](next(self.numbers)), [], 0, 0) for _ in range(new)]
         for row in rows:
             user = self.users[row]
-            user.x, user.label, user.time = self.rng.random(2).tolist(), int(self.rng.integers(3)), self.moment()
+            user.x = self.rng.random(2).tolist()
+            user.label = int(self.rng.integers(3))
+            user.time = self.moment()
             self.keep_secret([row], *user.x, user.time, *[user.id.encode()] if self.kind == "text" else ())
-        own = [self.users[row] for row in rows]
-        nodes = {"id": [u.id for u in own], "a": [u.x[0] for u in own], "b": [u.x[1] for u in own]}
-        nodes |= {"label": [u.label for u in own], "time": [u.time for u in own]}
+        users = [self.users[row] for row in rows]
+        nodes = {"id": [u.id for u in users], "a": [u.x[0] for u in users], "b": [u.x[1] for u in users]}
+        nodes |= {"label": [u.label for u in users], "time": [u.time for u in users]}
         paid = [Payment(*self.rng.choice(self.live, 2), self.moment(), self.rng.random()) for _ in range(edges)]
         for one in paid:
             self.keep_secret([one.src, one.dst], one.time, one.amount)
@@ -110,9 +118,11 @@ class Shop(RuleBasedStateMachine):
 
     @rule()
     def cancel_a_payment(self):
-        if e_id := [at for at, one in enumerate(self.payments) if one.is_live]:
+        e_id = [at for at, one in enumerate(self.payments) if one.is_live]
+        if e_id:
             with self.db.write() as tx:
-                tx.remove_edges(GRAPH, [gone := self.rng.choice(e_id)])
+                gone = self.rng.choice(e_id)
+                tx.remove_edges(GRAPH, [gone])
             self.payments[gone].is_live = False
 
     @rule()
@@ -126,7 +136,8 @@ class Shop(RuleBasedStateMachine):
     @precondition(lambda self: self.pairs is None)
     @rule()
     def put_pairs_without_a_word(self):
-        self.pairs, self.is_undeclared = self.rng.choice(self.live, (5, 2)).tolist(), True
+        self.pairs = self.rng.choice(self.live, (5, 2)).tolist()
+        self.is_undeclared = True
         with self.db.write() as tx:
             tx.put("pairs", self.pairs)
 
@@ -176,14 +187,17 @@ class Shop(RuleBasedStateMachine):
         self.db.compact()
         self.db.gc()
         files = files_of(self.db.path)
-        assert [(name, own) for own in self.secrets[row] for name, data in files.items() if own in data] == []
+        for secret in self.secrets[row]:
+            assert [name for name, data in files.items() if secret in data] == [], secret
 
     def kept(self):
         return [*self.db.tags(), *self.db.tables()]
 
     @invariant()
     def the_store_matches(self):
-        db, users, live = self.db, self.users, self.live
+        db = self.db
+        users = self.users
+        live = self.live
         assert db.schema.node_types == {"user": len(users)}
         assert db.schema.erased("user").tolist() == [row for row in range(len(users)) if row not in live]
         assert IdMap(db, "user").to_rows([users[row].id for row in live]).tolist() == live
@@ -205,7 +219,8 @@ class Shop(RuleBasedStateMachine):
             for at, one in enumerate(self.payments)
             if one.is_live and max(one.time, self.users[one.src].time) <= now
         ]
-        edges, n_id = batch["pays"], batch["user"].n_id
+        edges = batch["pays"]
+        n_id = batch["user"].n_id
         assert n_id[: batch["user"].batch_size].tolist() == self.live
         assert (
             sorted(zip(edges.e_id.tolist(), *n_id[edges.edge_index].tolist(), edges.amount.tolist(), strict=True))

@@ -30,8 +30,13 @@ class Store(RuleBasedStateMachine):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
         self.db = fdb.open(self.folder / "g.fdb", "a")
-        self.tables, self.graphs, self.plans, self.stale, self.held = {}, {}, {}, set(), []
-        self.tags, self.edges = {}, np.empty((2, 0), np.int64)  # those of the graph g, by id; a removed one is -1
+        self.tables = {}
+        self.graphs = {}
+        self.plans = {}
+        self.stale = set()
+        self.held = []
+        self.tags = {}
+        self.edges = np.empty((2, 0), np.int64)  # those of the graph g, by id; a removed one is -1
 
     @initialize(seed=seeds)
     def start(self, seed):
@@ -42,12 +47,14 @@ class Store(RuleBasedStateMachine):
 
     @rule(added=st.integers(0, 30), removed=st.integers(0, 5))
     def change_edges(self, added, removed):
-        edges = np.concatenate([self.edges, new := self.rng.integers(0, 9, (2, added))], axis=1)
+        new = self.rng.integers(0, 9, (2, added))
+        edges = np.concatenate([self.edges, new], axis=1)
         gone = self.rng.permutation(np.flatnonzero(edges[0] >= 0))[:removed]
         with self.db.write() as tx:
             assert tx.add_edges("g", new).tolist() == list(range(self.edges.shape[1], edges.shape[1]))
             tx.remove_edges("g", gone)
-        edges[:, gone], self.edges = -1, edges
+        edges[:, gone] = -1
+        self.edges = edges
 
     @rule(name=tags, drops=st.booleans())
     def tag(self, name, drops):
@@ -64,9 +71,11 @@ class Store(RuleBasedStateMachine):
             shutil.rmtree(self.folder)
 
     def edit(self, tx, kind, name, tables, graphs, fresh_rows):
-        old, count = tables.get(name), self.rng.integers(1, 40)
+        old = tables.get(name)
+        count = self.rng.integers(1, 40)
         if kind in ("append", "update") and old is not None:
-            rows, ids = random_rows(self.rng, count, old.shape[1:], old.dtype), self.rng.integers(0, len(old), count)
+            rows = random_rows(self.rng, count, old.shape[1:], old.dtype)
+            ids = self.rng.integers(0, len(old), count)
             tables[name] = np.concatenate([old, rows]) if kind == "append" else old.copy()
             if kind == "append":
                 return tx.append(name, rows)
@@ -96,7 +105,8 @@ class Store(RuleBasedStateMachine):
         aborts=st.sampled_from([0, 0, 1]),
     )
     def write(self, changes, dtype, row_shape, aborts):
-        tables, graphs = dict(self.tables), dict(self.graphs)
+        tables = dict(self.tables)
+        graphs = dict(self.graphs)
         try:
             with self.db.write() as tx:
                 for kind, name in changes:
@@ -106,7 +116,8 @@ class Store(RuleBasedStateMachine):
                     raise Abort
         except Abort:
             return
-        self.tables, self.graphs = tables, graphs
+        self.tables = tables
+        self.graphs = graphs
         self.stale |= {name for kind, name in changes if kind != "append"}
 
     @rule(name=names, disk=st.sampled_from([0, "1x", None]), memory=st.sampled_from([0, "50%"]))
@@ -157,7 +168,8 @@ class Store(RuleBasedStateMachine):
             order = np.argsort(edges[1], kind="stable")[np.count_nonzero(edges[1] < 0) :]
             assert_same(source.graph("g", io).neighbors(range(9))[1:], [edges[0, order], order])
             for name, array in tables.items():
-                table, ids = source.table(name, io), self.rng.integers(0, len(array), 50)
+                table = source.table(name, io)
+                ids = self.rng.integers(0, len(array), 50)
                 assert_same(table[ids], array[ids])
                 assert_same(table[1:], array[1:])
         for name, (src, dst) in self.graphs.items():

@@ -16,14 +16,16 @@ from cases import random_rows
 import featuredb as fdb
 from featuredb.remote import records, transfers
 
-KEY, SECRET = "AKIDTESTKEY", "very/secret+key"
+KEY = "AKIDTESTKEY"
+SECRET = "very/secret+key"
 _numbers = itertools.count()
 
 
 class Server:
     """moto, started with the command `prefix`, which may put it in a network namespace."""
 
-    key, secret = KEY, SECRET
+    key = KEY
+    secret = SECRET
 
     def __init__(self, host="127.0.0.1", prefix=(), **environment):
         with socket.socket() as free:
@@ -33,7 +35,8 @@ class Server:
         command = [*prefix, sys.executable, "-m", "moto.server", "-H", host, "-p", str(self.port)]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._process = subprocess.Popen(command, env=os.environ | environment, **quiet)
-        listening, deadline = f":{self.port:04X} 00000000:0000 0A", time.monotonic() + 120
+        listening = f":{self.port:04X} 00000000:0000 0A"
+        deadline = time.monotonic() + 120
         while not self._is_up(host, listening if prefix else None):
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.stop()

@@ -23,7 +23,8 @@ def main(url, folder, last_step=None):
     loader = NeighborLoader(db, [3], "train_idx", batch_size=16, shuffle=True, seed=0, **ranks)
     torch.manual_seed(0)
     model = SAGEConv(4, 4)
-    if (checkpoint := folder / "checkpoint.pt").exists():
+    checkpoint = folder / "checkpoint.pt"
+    if checkpoint.exists():
         saved = torch.load(checkpoint)
         model.load_state_dict(saved["model"])
         loader.load_state_dict(saved["loader"])

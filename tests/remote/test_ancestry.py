@@ -91,16 +91,16 @@ def test_a_tag_moves_only_onwards(source, remote, copy):
     source.tag("t")
     source.push(remote, "t")
     behind = fdb.pull(remote, copy, "t")
-    mine = fdb.pull(remote, copy.with_name("mine"), "t")
-    mine.tag("t", replace=True)
+    local = fdb.pull(remote, copy.with_name("mine"), "t")
+    local.tag("t", replace=True)
     change(source)
     source.tag("t", replace=True)
     source.push(remote, "t")
     refused(lambda: behind.push(remote, "t"), remote, match="drop that tag")
-    refused(lambda: fdb.pull(remote, mine.path, "t"), mine.path, match="a tag 't' of its own")
+    refused(lambda: fdb.pull(remote, local.path, "t"), local.path, match="a tag 't' of its own")
     assert data_of(assert_pulls(remote, copy, data_of(source), tag="t").snapshot("t")) == data_of(source)
     assert [str(version) for version in fdb.prune(remote, ["t"]).removed] == ["commit 1", "tag 't'"]
-    mine.push(remote, "t")
+    local.push(remote, "t")
 
 
 def test_ancestry_is_bounded_and_then_refuses(source, remote, monkeypatch):
@@ -127,16 +127,20 @@ steps = st.tuples(st.integers(0, 2), st.sampled_from(["commit", "reopen", "push"
 def test_three_hosts_against_lists_of_commits(steps):
     """A store's one table lists its commits, so ancestry is being a prefix."""
     with tempfile.TemporaryDirectory() as folder:
-        remote, hosts = Path(folder, "remote"), [fdb.open(Path(folder, str(number)), "a") for number in range(3)]
+        remote = Path(folder, "remote")
+        hosts = [fdb.open(Path(folder, str(number)), "a") for number in range(3)]
         with hosts[0].write() as tx:
             tx.put("log", [-1])
         hosts[0].push(remote)
         for host in hosts:
             fdb.pull(remote, host.path)
-        pushed, logs = [-1], [[-1], [-1], [-1]]
+        pushed = [-1]
+        logs = [[-1], [-1], [-1]]
         for number, (which, step) in enumerate(steps):
-            db, log = hosts[which], logs[which]
-            is_ahead, is_behind = log[: len(pushed)] == pushed, pushed[: len(log)] == log
+            db = hosts[which]
+            log = logs[which]
+            is_ahead = log[: len(pushed)] == pushed
+            is_behind = pushed[: len(log)] == log
             if step in ("commit", "reopen"):
                 with (db if step == "commit" else fdb.open(db.path, "a")).write() as tx:
                     tx.append("log", [number])

@@ -95,7 +95,8 @@ def test_a_kept_tag_is_marked_and_pulled_only_on_request(source, remote, copy):
 
 
 def test_a_stale_mirror_does_not_bring_nodes_back(source, remote, copy):
-    source.push(mirror := remote.with_name("mirror"))
+    mirror = remote.with_name("mirror")
+    source.push(mirror)
     erase(source, 7)
     source.push(remote)
     fdb.pull(remote, copy)
@@ -135,7 +136,8 @@ def test_a_tag_carries_the_news_and_a_stale_copy_cannot_undo_it(source, remote, 
 
 def test_an_erasure_during_a_push_is_never_left_unsaid(source, tmp_path):
     for nth in itertools.count():
-        db, remote = fdb.open(shutil.copytree(source.path, tmp_path / f"{nth}.fdb"), "a"), tmp_path / str(nth)
+        db = fdb.open(shutil.copytree(source.path, tmp_path / f"{nth}.fdb"), "a")
+        remote = tmp_path / str(nth)
         with before_request(nth, lambda db=db: (erase(db, 7), db.compact(), db.gc())) as reached:
             done = db.push(remote, threads=1)
         if not reached:

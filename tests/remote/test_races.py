@@ -64,20 +64,23 @@ def outcome(push):
 def test_of_two_racing_pushes_exactly_one_lands(source, remote, copy, trials, tmp_path):
     winners = set()
     for nth in trials:
-        rival, theirs = fdb.open(copy, "a"), []
+        rival = fdb.open(copy, "a")
+        rival_outcomes = []
         replace_y(rival, 3)
-        with before_request(nth, lambda: theirs.append(outcome(lambda: rival.push(remote)))) as reached:  # noqa: B023
-            ours = outcome(lambda: source.push(remote, threads=1))
+        with before_request(nth, lambda: rival_outcomes.append(outcome(lambda: rival.push(remote)))) as reached:  # noqa: B023
+            pushed = outcome(lambda: source.push(remote, threads=1))
         if not reached:
             break
-        assert bool(ours) != bool(theirs[0])
-        winners.add(bool(ours))
-        assert_pulls(remote, tmp_path / f"{nth}.fdb", data_of(source if ours else rival))
+        assert bool(pushed) != bool(rival_outcomes[0])
+        winners.add(bool(pushed))
+        assert_pulls(remote, tmp_path / f"{nth}.fdb", data_of(source if pushed else rival))
     assert winners == {True, False}
 
 
 def test_a_push_that_dies_leaves_a_whole_version_and_resumes(source, remote, copy, trials):
-    old, new, resent = data_of(fdb.open(copy)), data_of(source), []
+    old = data_of(fdb.open(copy))
+    new = data_of(source)
+    resent = []
     for nth in trials:
         with before_request(nth, die) as reached, pytest.raises(KeyboardInterrupt):
             source.push(remote, threads=1)
@@ -127,7 +130,9 @@ def test_a_prune_that_dies_is_finished_by_the_next(source, remote, copy, trials)
 
 
 def test_a_pull_whose_version_is_pruned_gets_the_next(source, remote, copy, trials):
-    old, new, found = data_of(fdb.open(copy)), data_of(source), []
+    old = data_of(fdb.open(copy))
+    new = data_of(source)
+    found = []
     for nth in trials:
         shutil.rmtree(copy)
         with before_request(nth, lambda: (source.push(remote), fdb.prune(remote))) as reached:
@@ -164,8 +169,12 @@ class Scheduled:
     url = "memory"
 
     def __init__(self, seed, count):
-        self.objects, self._random, self._turn = {}, random.Random(seed), threading.Condition()
-        self._live, self._waiting, self._chosen = count, set(), None
+        self.objects = {}
+        self._random = random.Random(seed)
+        self._turn = threading.Condition()
+        self._live = count
+        self._waiting = set()
+        self._chosen = None
 
     def _choose(self):
         if self._waiting and len(self._waiting) == self._live:
@@ -175,7 +184,8 @@ class Scheduled:
 
     def _await_turn(self):
         with self._turn:
-            self._waiting.add(name := threading.current_thread().name)
+            name = threading.current_thread().name
+            self._waiting.add(name)
             self._choose()
             self._turn.wait_for(lambda: self._chosen == name)
             self._chosen = None
@@ -208,7 +218,8 @@ def test_in_any_order_of_requests_one_index_is_chosen(monkeypatch):
             bucket.leave()
 
     for seed in range(5000 if CAMPAIGN else 300):
-        bucket, told = Scheduled(seed, 3), []
+        bucket = Scheduled(seed, 3)
+        told = []
         threads = [threading.Thread(target=propose, args=(bucket, told), name=str(n)) for n in range(3)]
         for thread in threads:
             thread.start()
@@ -254,7 +265,8 @@ with remotes.before_request(5, lambda: os.kill(os.getpid(), 9)):
     assert abandoned.gc() > 24 << 20 and not list(abandoned.path.glob("tmp-*"))
     with next(copy.glob("tmp-pull/*.seg")).open("r+b") as file:
         file.write(b"torn")
-    names, read_into = [], Bucket.read_into
+    names = []
+    read_into = Bucket.read_into
     monkeypatch.setattr(Bucket, "read_into", lambda *given: (names.append(given[1][-1]), read_into(*given)))
     assert_pulls(remote, copy, data_of(db))
     assert sorted(names) == ["0", "2"]
@@ -273,7 +285,8 @@ def test_a_lost_connection_keeps_what_has_arrived(source, remote, copy):
 
 @pytest.mark.parametrize("is_first", [True, False])
 def test_a_failed_file_operation_leaves_the_store_old_or_new(source, remote, copy, trials, is_first):
-    old, new = data_of(fdb.open(copy)), data_of(source)
+    old = data_of(fdb.open(copy))
+    new = data_of(source)
     source.push(remote)
     names = ["create", "write", "allocate", "sync", "sync_path", "make_folder", "rename", "remove", "commit"]
 
@@ -305,7 +318,8 @@ def test_a_failed_file_operation_leaves_the_store_old_or_new(source, remote, cop
 
 
 def test_a_power_cut_leaves_the_store_old_or_new(source, remote, copy, trials, rng):
-    old, new = data_of(fdb.open(copy)), data_of(source)
+    old = data_of(fdb.open(copy))
+    new = data_of(source)
     source.push(remote)
     with pytest.MonkeyPatch.context() as patch:
         disk = Disk(copy.parent, patch)
@@ -314,7 +328,8 @@ def test_a_power_cut_leaves_the_store_old_or_new(source, remote, copy, trials, r
     seen = set()
     for moment in reversed(disk.moments):
         for image in images(moment, rng) if moment.operation not in ("create", "allocate") else ():
-            if (key := hash(frozenset(image.items()))) not in seen:
+            key = hash(frozenset(image.items()))
+            if key not in seen:
                 seen.add(key)
                 folder = Path(copy.name, "tmp-pull")  # the model takes a folder that is gone for a file
                 restore(image | ({folder: None} if folder in image else {}), disk.root)

@@ -21,7 +21,8 @@ from featuredb.io import fs
 
 def assert_refused(url, copy, kind, match, **options):
     """Into `copy`, which may be a store, and into a new folder. Returns the error."""
-    before, absent = files_of(copy.parent), copy.parent / "absent" / "g.fdb"
+    before = files_of(copy.parent)
+    absent = copy.parent / "absent" / "g.fdb"
     for path in (copy, absent):
         with pytest.raises(kind, match=match) as caught:
             fdb.pull(url, path, **options)
@@ -124,7 +125,8 @@ def test_a_damaged_object_in_s3(source, s3, copy, damage):
     source.push(s3)
     files, root = pyarrow.fs.FileSystem.from_uri(s3)
     path = max(files.get_file_info(pyarrow.fs.FileSelector(f"{root}/objects")), key=lambda info: info.size).path
-    data, (alter, symptom) = files.open_input_file(path).read(), DAMAGES[damage]
+    data = files.open_input_file(path).read()
+    alter, symptom = DAMAGES[damage]
     files.delete_file(path)
     if alter:
         with files.open_output_stream(path) as file:

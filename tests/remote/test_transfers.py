@@ -20,14 +20,17 @@ from featuredb.remote.bucket import Bucket
 @pytest.fixture
 def fetched(monkeypatch):
     """The bytes of each piece that was read."""
-    sizes, read_into = [], Bucket.read_into
+    sizes = []
+    read_into = Bucket.read_into
     monkeypatch.setattr(Bucket, "read_into", lambda *given: (sizes.append(given[2].nbytes), read_into(*given)))
     return sizes
 
 
 @pytest.mark.parametrize("kind", ["s3", "file", "path"])
 def test_everything_in_a_version_arrives(source, copy, remote, rng, kind, request):
-    url = request.getfixturevalue("s3") if kind == "s3" else f"FILE://{remote}/" if kind == "file" else remote
+    url = f"FILE://{remote}/" if kind == "file" else remote
+    if kind == "s3":
+        url = request.getfixturevalue("s3")
     with source.write() as tx:
         tx.put("big", random_rows(rng, 2200, (1024,)), of="nothing")  # two pieces
         tx.put("empty", np.zeros((0, 3)))
@@ -73,7 +76,8 @@ def test_only_what_is_missing_moves(db, remote, copy, rng, fetched):
 
 
 def test_a_push_writes_nothing_to_its_store_and_waits_for_no_writer(source, remote, copy):
-    expected, before = data_of(source), files_of(source.path)
+    expected = data_of(source)
+    before = files_of(source.path)
     fdb.open(source.path).push(remote)
     assert files_of(source.path) == before
     with source.write() as tx:
@@ -119,8 +123,10 @@ def test_a_store_of_an_earlier_release(name, tmp_path, remote, copy):
 
 def test_readers_keep_their_version_through_a_pull(source, remote, copy):
     source.push(remote)
-    old, db = data_of(source), fdb.pull(remote, copy)
-    snapshot, table = db.snapshot(), db.table("y", "pread")
+    old = data_of(source)
+    db = fdb.pull(remote, copy)
+    snapshot = db.snapshot()
+    table = db.table("y", "pread")
     with source.write() as tx:
         tx.put("y", np.arange(600) * 2)
     source.push(remote)
@@ -134,7 +140,9 @@ def test_readers_keep_their_version_through_a_pull(source, remote, copy):
 
 def test_a_hosts_plans_and_tags_are_no_obstacle_and_stay(source, remote, copy):
     source.push(remote)
-    db, old, batches = fdb.pull(remote, copy), data_of(source), [[1, 2], [599]]
+    db = fdb.pull(remote, copy)
+    old = data_of(source)
+    batches = [[1, 2], [599]]
     db.create_plan("x", batches, "x", **SSD)
     db.create_plan("y", batches, "y", **SSD)
     db.tag("mine")
@@ -162,7 +170,8 @@ def test_each_side_mends_the_other(source, remote, copy):
 
 def test_of_a_hosts_ranks_one_fetches(source, remote, copy, fetched, small_pieces):
     source.push(remote)
-    seen, together = [], threading.Barrier(4)
+    seen = []
+    together = threading.Barrier(4)
     ranks = [
         threading.Thread(target=lambda: (together.wait(), seen.append(data_of(fdb.pull(remote, copy)))))
         for _ in range(4)
@@ -216,7 +225,8 @@ def test_the_commands(source, remote, copy, capsys):
 
 def test_the_benchmark(source, tmp_path):
     rows = benchmark.transfers(Workload(tmp_path, source.path, "x"), None, tmp_path / "bench", 1)
-    ours = {row["case"]: row for row in rows if row["contender"] == "featuredb"}
-    assert list(ours) == ["first push", "first pull", "push after 0.1% more", "pull after 0.1% more"]
-    assert 0 < ours["pull after 0.1% more"]["moved_bytes"] < ours["push after 0.1% more"]["moved_bytes"] < 30_000
+    by_case = {row["case"]: row for row in rows if row["contender"] == "featuredb"}
+    assert list(by_case) == ["first push", "first pull", "push after 0.1% more", "pull after 0.1% more"]
+    moved_bytes = {case: row["moved_bytes"] for case, row in by_case.items()}
+    assert 0 < moved_bytes["pull after 0.1% more"] < moved_bytes["push after 0.1% more"] < 30_000
     assert not files_of(tmp_path / "bench" / "remote")

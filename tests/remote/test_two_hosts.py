@@ -23,7 +23,9 @@ import pytest
 import featuredb as fdb
 
 TIMEOUT = 600
-NODES, SEEDS, LAST_STEP = 500, 300, 3
+NODES = 500
+SEEDS = 300
+LAST_STEP = 3
 
 
 class Host(NamedTuple):
@@ -69,9 +71,9 @@ def hosts():
 
 def kill(process):
     if process.poll() is None:
-        for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
             with contextlib.suppress(psutil.NoSuchProcess):
-                each.kill()
+                member.kill()
     process.wait()
 
 
@@ -133,7 +135,9 @@ def test_a_run_outlives_a_host(db, hosts, start, url, tmp_path, rng):
     assert start(hosts[0], "-m", "featuredb_tools", "push", db.path, url, "--tag", "run").wait(TIMEOUT) == 0
     shutil.rmtree(db.path)
 
-    lost, left, port = tmp_path / "lost", tmp_path / "left", free_port()
+    lost = tmp_path / "lost"
+    left = tmp_path / "left"
+    port = free_port()
     doomed = torchrun(start, hosts[1:], 0, url, lost, LAST_STEP, port=port)
     survivor = torchrun(start, hosts[1:], 1, url, left, port=port)
     deadline = time.monotonic() + TIMEOUT
@@ -145,7 +149,8 @@ def test_a_run_outlives_a_host(db, hosts, start, url, tmp_path, rng):
     assert fdb.open(lost / "g.fdb").verify() == []
     assert torchrun(start, hosts[2:], 0, url, left, port=free_port()).wait(TIMEOUT) == 0
 
-    first, second = steps_in(lost), steps_in(left)
+    first = steps_in(lost)
+    second = steps_in(left)
     assert [step["weight"] for step in first] == [step["weight"] for step in second[:LAST_STEP]]
     assert [step["world_size"] for step in second] == [2] * LAST_STEP + [1] * (-(-SEEDS // 16) - 2 * LAST_STEP)
     trained = [seed for step in first + second for seed in step["seeds"]]

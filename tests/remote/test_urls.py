@@ -43,7 +43,7 @@ def on_disk(folder):
 def objects(url):
     files, root = pyarrow.fs.FileSystem.from_uri(url)
     listed = files.get_file_info(pyarrow.fs.FileSelector(root, recursive=True, allow_not_found=True))
-    return {own.path[len(root) + 1 :]: files.open_input_file(own.path).read() for own in listed if own.is_file}
+    return {info.path[len(root) + 1 :]: files.open_input_file(info.path).read() for info in listed if info.is_file}
 
 
 def assert_no_secret(told):
@@ -165,7 +165,9 @@ def assert_refused(call, kind, match):
 
 
 def test_refusals(inputs, source, server, s3, tmp_path):
-    db, before, nowhere = tmp_path / "new.fdb", objects(s3), server.url("nowhere/e.parquet")
+    db = tmp_path / "new.fdb"
+    before = objects(s3)
+    nowhere = server.url("nowhere/e.parquet")
     assert_refused(lambda: import_data(below(s3, "no.csv"), db), fdb.NotFoundError, r"no\.csv: no such file")
     assert_refused(lambda: import_data(below(s3, "x.npy"), db, attach=True), fdb.InvalidInputError, "cannot attach")
     assert_refused(lambda: import_data([Edges(nowhere)], db), fdb.StorageError, "the bucket does not exist")
