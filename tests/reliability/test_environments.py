@@ -242,9 +242,9 @@ import resource, sys, numpy as np, featuredb
 from featuredb.ingest import export_data
 from featuredb.storage import merging
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-db, pile = featuredb.open(sys.argv[1], "a"), merging._pile
+db, pile = featuredb.open(sys.argv[1], "a"), merging._count_to_merge
 with db.write() as tx:
-    for name, merging._pile in (("old", lambda *_: 0), ("new", pile)):
+    for name, merging._count_to_merge in (("old", lambda *_: 0), ("new", pile)):
         tx.put(name, [0])
         for number in range(1, 100):
             tx.put(f"{name}{number}", [number])

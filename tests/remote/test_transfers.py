@@ -227,6 +227,6 @@ def test_the_benchmark(source, tmp_path):
     rows = benchmark.transfers(Workload(tmp_path, source.path, "x"), None, tmp_path / "bench", 1)
     by_case = {row["case"]: row for row in rows if row["contender"] == "featuredb"}
     assert list(by_case) == ["first push", "first pull", "push after 0.1% more", "pull after 0.1% more"]
-    moved_bytes = {case: row["moved_bytes"] for case, row in by_case.items()}
-    assert 0 < moved_bytes["pull after 0.1% more"] < moved_bytes["push after 0.1% more"] < 30_000
+    pulled_bytes = by_case["pull after 0.1% more"]["moved_bytes"]
+    assert 0 < pulled_bytes < by_case["push after 0.1% more"]["moved_bytes"] < 30_000
     assert not files_of(tmp_path / "bench" / "remote")
