@@ -33,7 +33,7 @@ enum {
     FDB_OP_READ,      /* fdb_range, checked */
     FDB_OP_WRITE,     /* fdb_range, hashed first */
     FDB_OP_TAKE,      /* fdb_take */
-    FDB_OP_FILL,      /* fdb_take: reads its distinct cold rows into its window, as many as fit, and points `rows` at them */
+    FDB_OP_FILL,      /* fdb_take: reads distinct cold rows into `in_memory`, as many as fit, and points `rows` at them */
     FDB_OP_PACK,      /* fdb_pack */
     FDB_OP_LANE_TAKE, /* fdb_lane_take */
     FDB_OP_DEAL,      /* fdb_deal */

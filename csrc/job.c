@@ -31,7 +31,7 @@ static int copy_bytes(const fdb_copy *copy) {
     }
 
 ONE_BY_ONE(take_all, fdb_take, fdb_run_take(reader, item, job))
-ONE_BY_ONE(fill_all, fdb_take, fdb_fill_window(reader, item, NULL, job))
+ONE_BY_ONE(fill_all, fdb_take, fdb_read_into_memory(reader, item, NULL, job))
 ONE_BY_ONE(pack_all, fdb_pack, fdb_pack_range(reader, item, job))
 ONE_BY_ONE(lane_take_all, fdb_lane_take, fdb_take_from_lane(reader, item, job))
 ONE_BY_ONE(deal_all, fdb_deal, fdb_deal_rows(item))

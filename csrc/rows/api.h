@@ -58,15 +58,15 @@ typedef struct {
     const fdb_source *spans, *cells; /* where the rows lie that are too long for a sparse table's slots */
 } fdb_codec;
 
-/* out[i] = row rows[i] of the source, as it is stored or else decoded by `codec`. With a `window`, a negative entry ~k
- * means row k of the window. */
+/* out[i] = row rows[i] of the source, as it is stored or else decoded by `codec`. A negative entry ~k means row k of
+ * `in_memory`, which may be NULL. */
 typedef struct {
     const fdb_source *source;
     int64_t *rows;
     uint64_t count;
     uint8_t *out;
-    uint8_t *window;
-    uint64_t window_rows;
+    uint8_t *in_memory;
+    uint64_t in_memory_rows;
     const fdb_codec *codec;
 } fdb_take;
 

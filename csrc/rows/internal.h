@@ -82,7 +82,7 @@ int fdb_source_refresh(const fdb_source *source, fdb_fault *fault);
 /* As a take without a codec or hot rows, but row i goes to `out + places[i] * stride`. */
 int fdb_take_to_places(fdb_reader *reader, const fdb_take *take, const uint32_t *places, uint64_t stride, fdb_job *job);
 /* `workspace` is two words for each row, or NULL for the reader's own. */
-int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspace, fdb_job *job);
+int fdb_read_into_memory(fdb_reader *reader, const fdb_take *take, uint64_t *workspace, fdb_job *job);
 /* If these rows lie together in one file, reads their pages into `buffer`, which is from fdb_map_private, and checks
  * them there. That spares a sort and a copy. `*rows` is then the first of them, and is otherwise left alone. */
 int fdb_read_as_they_lie(fdb_reader *reader, const fdb_source *source, uint64_t first_row, uint64_t count, uint8_t *buffer,

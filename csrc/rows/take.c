@@ -130,7 +130,7 @@ static bool copy_from_memory(task *base) {
         int64_t row = take->rows[i];
         if ((uint64_t)row < source->skip_rows) continue;
         if (row < (int64_t)source->hot_rows)
-            copy_row(&copies, to, row < 0 ? take->window + (uint64_t)~row * row_bytes
+            copy_row(&copies, to, row < 0 ? take->in_memory + (uint64_t)~row * row_bytes
                                           : source->hot + ((uint64_t)row - source->skip_rows) * row_bytes);
         to += out_bytes;
     }
@@ -165,7 +165,7 @@ static int start(row_task *self, uint64_t *workspace, const fdb_take *take, bool
             self->entries[count] = patched_row(source, row) << self->shift | place;
             count += !hot;
             hits += hot;
-        } else if (~row >= take->window_rows) {
+        } else if (~row >= take->in_memory_rows) {
             job->fault.value = take->rows[i];
             return FDB_BAD_ID;
         }
@@ -201,7 +201,7 @@ int fdb_take_rows(fdb_reader *reader, const fdb_take *take, uint64_t *unfinished
     work.unfinished = unfinished;
     work.cache = source->cache;
     if (work.cache) serve_from_cache(&work, job);
-    if (source->row_bytes && (source->hot_rows || take->window_rows)) work.base.meanwhile = copy_from_memory;
+    if (source->row_bytes && (source->hot_rows || take->in_memory_rows)) work.base.meanwhile = copy_from_memory;
     sort_entries(&work);
     status = fdb_pump(reader, &work.base, job);
     if (status) return status;
@@ -235,7 +235,7 @@ int fdb_take_to_places(fdb_reader *reader, const fdb_take *take, const uint32_t 
     return fdb_pump(reader, &work.base, job);
 }
 
-int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspace, fdb_job *job) {
+int fdb_read_into_memory(fdb_reader *reader, const fdb_take *take, uint64_t *workspace, fdb_job *job) {
     row_task work;
     int status = start(&work, workspace ? workspace : fdb_workspace(reader, 2 * take->count), take, false, job);
     if (status) return status;
@@ -244,14 +244,14 @@ int fdb_fill_window(fdb_reader *reader, const fdb_take *take, uint64_t *workspac
     for (uint64_t i = 0; i < work.count; i++) {
         uint64_t row = row_of(&work, i), place = place_of(&work, i);
         if (!distinct || row != row_of(&work, distinct - 1)) {
-            if (distinct == take->window_rows) break; /* each batch reads the rest for itself */
+            if (distinct == take->in_memory_rows) break; /* each batch reads the rest for itself */
             work.entries[distinct] = row << work.shift | distinct;
             distinct++;
         }
         take->rows[place] = ~(int64_t)(distinct - 1);
     }
     work.count = distinct;
-    work.out = take->window;
+    work.out = take->in_memory;
     return fdb_pump(reader, &work.base, job);
 }
 
@@ -271,7 +271,7 @@ int fdb_predict(fdb_reader *reader, const fdb_source *source, const int64_t *row
                 fdb_counters *counters) {
     row_task work;
     fdb_job job = {0};
-    fdb_take take = {.source = source, .rows = (int64_t *)rows, .count = count, .window_rows = 1};
+    fdb_take take = {.source = source, .rows = (int64_t *)rows, .count = count, .in_memory_rows = 1};
     int status = start(&work, fdb_workspace(reader, 2 * count), &take, false, &job);
     if (status) return status;
     sort_entries(&work);

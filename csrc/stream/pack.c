@@ -6,7 +6,7 @@ typedef struct {
     task base;
     const fdb_lane *lane;
     const uint8_t *from;
-    const int64_t *rows; /* ~k for row k of `from`, as a filled window leaves them */
+    const int64_t *rows; /* ~k for row k of `from`, as fdb_read_into_memory leaves them */
     uint64_t count, done, block;
 } block_task;
 
@@ -60,9 +60,9 @@ static int read_if_dense(fdb_reader *reader, const fdb_pack *pack, const uint8_t
 /* Packs the first `count` rows that the lane's workspace lists, from `*block` on. `whole` is their range, or NULL. */
 static int pack_group(fdb_reader *reader, const fdb_lane *lane, const uint8_t *whole, uint64_t count, uint64_t *block,
                       fdb_job *job) {
-    fdb_take take = {.source = lane->table, .rows = lane->workspace, .count = count, .window = lane->buffer,
-                     .window_rows = lane->buffer_rows};
-    int status = whole ? 0 : fdb_fill_window(reader, &take, (uint64_t *)lane->workspace + lane->group_rows, job);
+    fdb_take take = {.source = lane->table, .rows = lane->workspace, .count = count, .in_memory = lane->buffer,
+                     .in_memory_rows = lane->buffer_rows};
+    int status = whole ? 0 : fdb_read_into_memory(reader, &take, (uint64_t *)lane->workspace + lane->group_rows, job);
     if (status) return status;
     uint64_t nbytes = count * lane->table->row_bytes;
     block_task work = {

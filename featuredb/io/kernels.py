@@ -1,4 +1,4 @@
-"""The native loops of the planner and of top-k, on arrays. The api.h in csrc/plan and csrc/passes have their contracts."""
+"""The native loops of the planner and of top-k, on arrays. See csrc/plan/api.h and csrc/passes/api.h."""
 
 from __future__ import annotations
 

@@ -182,7 +182,7 @@ class Take(Op):
     rows: np.ndarray
     out: np.ndarray | None
     in_memory: np.ndarray | None = None
-    """Rows that lie in a buffer already; fdb_take's `window`."""
+    """Rows that lie in a buffer already."""
     decoder: Decoder | None = None
 
     def fields(self) -> tuple:

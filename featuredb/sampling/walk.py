@@ -41,7 +41,7 @@ class Route(NamedTuple):
     destination: Any
     fanout: Sequence[int]
     is_summarised: bool = False
-    """At the last hop, each node that has edges gets just one, from a stand-in; see fdb_route in csrc/sampling/api.h."""
+    """At the last hop, each node that has edges gets just one, from a stand-in; see the C's fdb_route."""
 
 
 class Start(NamedTuple):

@@ -13,7 +13,7 @@ from ..io.sampling import EDGE, order_edges
 from . import levels
 from .scratch import Spool, SpooledArray
 
-_KEY = np.dtype([("time", np.int64), ("src", np.int64), ("e_id", np.int64)])  # as is_later in csrc/draws.c compares
+_KEY = np.dtype([("time", np.int64), ("src", np.int64), ("e_id", np.int64)])  # as the C's is_later compares
 _SAMPLES_PER_CHUNK = 512
 
 

@@ -82,3 +82,12 @@ def test_a_noun_means_one_thing():
     classes = (node for path in paths for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef))
     counts = collections.Counter(node.name.lstrip("_") for node in classes)
     assert [name for name, count in counts.items() if count > 1] == ["Sample"]
+
+
+def test_every_package_is_listed_for_the_wheel():
+    """An editable install finds those that are not."""
+    listed = (ROOT / "pyproject.toml").read_text()
+    for folder, name in {"featuredb": "featuredb", "gnn": "gnn", "tools": "featuredb_tools"}.items():
+        for path in (ROOT / folder).rglob("__init__.py"):
+            package = ".".join([name, *path.parent.relative_to(ROOT / folder).parts])
+            assert f'    "{package}",\n' in listed
