@@ -32,7 +32,8 @@ class Epochs:
     """Each pass is the next epoch."""
 
     def __init__(self, length: int | None, share: LaunchedShare | None = None) -> None:
-        self._length, self._share = length, share
+        self._length = length
+        self._share = share
         self._place = Place(0, 0)
         self._restored: Place | None = None
         """From `load_state_dict`, until a pass begins."""
@@ -71,8 +72,10 @@ class Epochs:
         """A pass begins with its first batch, since trainers make iterators that they never use."""
         if self._share:
             self._share.check_world()
-        self._place, self._restored = self._upcoming(), None
-        self._pass = this_pass = object()
+        self._place = self._upcoming()
+        self._restored = None
+        this_pass = object()
+        self._pass = this_pass
         with contextlib.closing(self._rest(self._place)) as rest:
             for batch, note in rest:
                 place = self._place
@@ -83,7 +86,8 @@ class Epochs:
                         "this pass is over, since another was begun or the epoch was set; "
                         "two passes at once need two loaders"
                     )
-        self._place, self._pass = Place(self._place.epoch + 1, 0), None
+        self._place = Place(self._place.epoch + 1, 0)
+        self._pass = None
 
     @property
     def epoch(self) -> int:
@@ -98,7 +102,8 @@ class Epochs:
         return max(length - place.position, 0)
 
     def _move_to(self, place: Place) -> None:
-        self._place, self._pass = place, None
+        self._place = place
+        self._pass = None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass. A position restored for this same epoch is kept."""
@@ -117,7 +122,7 @@ class Epochs:
     def _state_at(self, place: Place) -> dict[str, Any]:
         longest = self._share.after(place.legs).longest if self._share else self._length
         is_finished = longest is not None and 0 < longest <= place.position
-        legs = [[*leg[:-1], list(leg.steps)] for leg in place.legs]
+        legs = [[leg.world_size, leg.uneven, leg.workers, list(leg.steps)] for leg in place.legs]
         return place._asdict() | {"legs": legs, "is_finished": is_finished, "settings": self._settings()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -125,14 +130,16 @@ class Epochs:
         return self._state_at(self._place)
 
     def _is_redivided(self, state: dict[str, Any]) -> bool:
-        """A state that does not count all the ranks' batches, as an earlier release's, cannot be."""
-        share, saved = self._share, state["settings"]
+        """Whether it was saved under another division among ranks. False for a state that does not count all the
+        ranks' batches, as an earlier release's does not."""
+        share = self._share
+        saved = state["settings"]
         if share is None or "all_batches" not in saved:
             return False
         return saved.get("world_size") != share.world_size or saved.get("uneven", share.uneven) != share.uneven
 
-    def _saved_place(self, state: Any, but: str = "") -> Place:
-        """A setting that the state lacks, as an earlier release's may, is not compared."""
+    def _saved_place(self, state: Any, ignored: str = "") -> Place:
+        """The setting `ignored` is not compared, nor one that the state lacks, as an earlier release's may."""
         saved = state.get("settings") if isinstance(state, dict) else None
         if not isinstance(saved, dict) or not {"epoch", "position"} <= state.keys():
             raise InvalidInputError(f"{state!r:.60} did not come from state_dict")
@@ -141,12 +148,14 @@ class Epochs:
         division = saved.get("world_size", 1), saved.get("uneven", "keep"), state.get("workers", 1)
         last = Leg.checked(*division, state["position"])
         if state.get("is_finished"):
-            return Place(epoch, self._share.longest if self._share else self._length or last.steps[0])
+            if self._share:
+                return Place(epoch, self._share.longest)
+            return Place(epoch, self._length or last.steps_of(0))
         if not legs and not any(last.steps):
             return Place(epoch, 0)
         is_redivided = self._is_redivided(state)
         for key, value in self._settings().items():
-            if saved.get(key, value) != value and key != but and not (is_redivided and key in _OF_DIVISION):
+            if saved.get(key, value) != value and key != ignored and not (is_redivided and key in _OF_DIVISION):
                 raise InvalidInputError(
                     f"the position was saved with {key}={saved[key]!r}, but now {key}={value!r}; "
                     f"to go on from the next epoch, call set_epoch({epoch + 1}) instead"
@@ -195,7 +204,8 @@ class PlanEpochs(Epochs):
             raise InvalidInputError(f"expected a plan from db.plan(name), not {plan!r:.60}")
         share = LaunchedShare(len(plan), rank, world_size, uneven, bool(shuffle))
         super().__init__(share.length, share)
-        self._plan, self._device = plan, device
+        self._plan = plan
+        self._device = device
         self._order: dict[str, Any] = {"shuffle": bool(shuffle), "seed": whole_number(seed, "seed", None)}
         self._reading: dict[str, Any] = {"prefetch": prefetch, "device": device, "device_memory": device_memory}
         self._reading["threads"] = Threads(threads)
@@ -271,7 +281,9 @@ class GivenFeed(Feed):
             raise InvalidInputError(
                 f"batches must be an iterable, or a function that gives one for each epoch, not {batches!r:.60}"
             )
-        self._batches, self._split, self._was_begun = batches, split, False
+        self._batches = batches
+        self._split = split
+        self._was_begun = False
         self.looks_across = not isinstance(batches, Iterable)
         self.repeats = not isinstance(batches, Iterator)
         with contextlib.suppress(TypeError, NotImplementedError):  # a DataLoader over something with no length
@@ -294,7 +306,8 @@ class GatherEpochs(Epochs):
     def __init__(self, table: Table, batches: Any) -> None:
         if not isinstance(table, Table):
             raise InvalidInputError(f'expected a table such as db["x"], not {table!r:.60}')
-        self._table, self._feed = table, GivenFeed(batches)
+        self._table = table
+        self._feed = GivenFeed(batches)
         super().__init__(self._feed.length)
 
     def _rest(self, place: Place) -> Generator[tuple[Batch, Any], None, None]:
@@ -313,8 +326,8 @@ class GatherEpochs(Epochs):
         return {"method": "gather", "table": self._table.name, "io": self.stats.io, "batches": self._length}
 
 
-def _requests(feed: Feed, place: Place, last_epoch: int, notes: collections.deque, nothing: Request) -> Generator:
-    """An empty request lies between two epochs. Short ones end with `last_epoch`."""
+def _requests(feed: Feed, place: Place, last_epoch: int, notes: collections.deque, separator: Request) -> Generator:
+    """The `separator`, an empty request, lies between two epochs. Short ones end with `last_epoch`."""
     while True:
         count = place.position
         with contextlib.closing(feed.drawings(place)) as drawings:
@@ -325,7 +338,7 @@ def _requests(feed: Feed, place: Place, last_epoch: int, notes: collections.dequ
         if not feed.looks_across or (count < _LONG_EPOCH_BATCHES and place.epoch >= last_epoch):
             return
         notes.append(_END)
-        yield nothing
+        yield separator
         place = Place(place.epoch + 1, 0)
 
 
@@ -341,14 +354,19 @@ class StreamEpochs(Epochs):
                 "`featuredb import` makes a store of your data"
             )
         snapshot = db.snapshot() if isinstance(db, Database) else db
-        self._commit = snapshot._store, snapshot._state
-        self._feed, self._table, self._options = feed, table, options
+        self._store = snapshot._store
+        self._state = snapshot._state
+        self._feed = feed
+        self._table = table
+        self._options = options
         self._stream: Stream | None = None
         self._stream_place: Place | None = None
+        """That of the batch which the stream gives next, or None if it must start again."""
         self._source: Generator | None = None
         self._notes: collections.deque = collections.deque()
         self._last_stats: Any = None
-        self._passes_begun, self._owner = 0, os.getpid()
+        self._passes_begun = 0
+        self._pid = os.getpid()
         self._open()
         super().__init__(feed.length, feed.share)
 
@@ -356,10 +374,12 @@ class StreamEpochs(Epochs):
         return vars(self) | {"_stream": None, "_stream_place": None, "_source": None, "_notes": collections.deque()}
 
     def _open(self) -> Stream:
-        if self._stream is None or self._owner != os.getpid():
-            snapshot = reopened(*self._commit)
+        if self._stream is None or self._pid != os.getpid():
+            snapshot = reopened(self._store, self._state)
             stream = snapshot.stream((), self._table, **self._feed.open(snapshot, self._options))
-            self._stream, self._stream_place, self._owner = stream, None, os.getpid()
+            self._stream_place = None
+            self._stream = stream
+            self._pid = os.getpid()
         return self._stream
 
     def _end_source(self) -> None:
@@ -371,15 +391,17 @@ class StreamEpochs(Epochs):
     def _seek(self, place: Place) -> Stream:
         """The stream, about to give the batch at that place."""
         stream = self._open()
-        at, self._stream_place = self._stream_place, None
-        if at and place == Place(at.epoch + 1, 0) and self._notes and self._notes[0] is _END:
+        reached = self._stream_place
+        self._stream_place = None
+        if reached and place == Place(reached.epoch + 1, 0) and self._notes and self._notes[0] is _END:
             next(stream)
             self._notes.popleft()
-        elif at != place:
-            self._notes, nothing = collections.deque(), Request({} if self._table is None else [])
+        elif reached != place:
+            self._notes = collections.deque()
+            separator = Request({} if self._table is None else [])
             last_epoch = place.epoch + _LOOK_AHEAD_GROWTH * max(self._passes_begun - 1, 0)
             self._end_source()
-            self._source = _requests(self._feed, place, last_epoch, self._notes, nothing)
+            self._source = _requests(self._feed, place, last_epoch, self._notes, separator)
             stream._restart(self._source, self._length)
         self._stream_place = place
         return stream
@@ -389,12 +411,15 @@ class StreamEpochs(Epochs):
         while True:
             stream = self._seek(place)
             self._stream_place = None  # should the stream fail, or end
-            if (batch := next(stream, None)) is None:
+            batch = next(stream, None)
+            if batch is None:
                 return
-            if (note := self._notes.popleft()) is _END:
+            note = self._notes.popleft()
+            if note is _END:
                 self._stream_place = Place(place.epoch + 1, 0)
                 return
-            place = self._stream_place = Place(place.epoch, place.position + 1, place.legs)
+            place = Place(place.epoch, place.position + 1, place.legs)
+            self._stream_place = place
             yield batch, note
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -410,10 +435,10 @@ class StreamEpochs(Epochs):
         """How it reads, what an epoch costs, and what other budgets would give. Print it, or use it as a dict."""
         if self._open()._has_chosen or self._pass:
             return self._open().explain()
-        told = self._seek(self._place).explain()
+        explanation = self._seek(self._place).explain()
         if self._feed.repeats and not self._feed.looks_across:
             self._stream_place = None  # the caller may yet change the order
-        return told
+        return explanation
 
     def close(self) -> None:
         """Frees its memory, scratch and threads, and lets `gc` have its commit. Another pass would take them again."""

@@ -27,10 +27,13 @@ class Histories:
     def __init__(self, neighborhoods: Neighborhoods, rows: list[RowSource]) -> None:
         for row in rows:
             tables = {attr for node_type, attr in neighborhoods.view.node_tables if node_type == row.owner}
-            for attr in {row.attr, row.by} & _OF_EVERY_BATCH | {row.by} & tables:
-                raise InvalidInputError(f"{row.table!r} would hide batch.{attr}; import that history by another name")
+            hidden = ({row.attr, row.by} & _OF_EVERY_BATCH) | ({row.by} & tables)
+            if hidden:
+                raise InvalidInputError(
+                    f"{row.table!r} would hide batch.{hidden.pop()}; import that history by another name"
+                )
         self._relations: dict[RowSource, Relation] = {}
-        for row in {(row.owner, row.by): row for row in rows}.values():
+        for row in {(row.owner, row.by): row for row in rows}.values():  # one for each history
             graph = neighborhoods.view.state.tables[row.table].meaning.owner
             self._relations[row] = neighborhoods.history(graph)
         self._sample_count = 0

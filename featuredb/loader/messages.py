@@ -26,8 +26,9 @@ def masks_of(view: StoreView, edge_type: EdgeType, given: Any, what: str) -> Mas
     for item in given if is_list else [given]:
         mask: Any
         if isinstance(item, str):
-            masks.append(view.split(edge_type).get(item) or view.table_called(item, what, graph.name))
-            mask = view.snapshot[str(masks[-1])]
+            name = view.split(edge_type).get(item) or view.table_called(item, what, graph.name)
+            mask = view.snapshot[name]
+            masks.append(name)
         else:
             mask = as_array(item, what).copy()
             masks.append(mask)
@@ -42,22 +43,23 @@ def masks_of(view: StoreView, edge_type: EdgeType, given: Any, what: str) -> Mas
 def message_masks(view: StoreView, given: Any) -> dict[EdgeType, Masks]:
     """By default the training edges, where there is a split. The split's parts limit only the types that have one."""
     by_type = dict(given) if isinstance(given, Mapping) else {}
-    if unknown := [key for key in by_type if key not in view.graphs]:
+    unknown = [key for key in by_type if key not in view.graphs]
+    if unknown:
         raise InvalidInputError(f"message_edges names {unknown[0]!r}, but the edge types are {list(view.graphs)}")
-    rest = "train" if given is None or isinstance(given, Mapping) else given
-    names = [rest] if isinstance(rest, str) else rest if isinstance(rest, list | tuple) else []
+    for_others = "train" if given is None or isinstance(given, Mapping) else given
+    names = for_others if isinstance(for_others, list | tuple) else [for_others]
     is_of_split = bool(names) and all(isinstance(name, str) and name in SUBSETS for name in names)
-    if is_of_split and rest is given and not any(map(view.split, view.graphs)):
+    if is_of_split and for_others is given and not any(map(view.split, view.graphs)):
         raise InvalidInputError(f"message_edges={given!r} needs a split of the edges, and these graphs have none")
     split_graphs = {graph.name for key, graph in view.graphs.items() if view.split(key)}
     masks = {}
     for key, graph in view.graphs.items():
         if key in by_type or not is_of_split or (view.split(key) and set(names) <= set(view.split(key))):
-            masks[key] = masks_of(view, key, by_type.get(key, rest), "message_edges")
+            masks[key] = masks_of(view, key, by_type.get(key, for_others), "message_edges")
         elif view.split(key) or view.state.graphs[graph.name].meaning.reverse in split_graphs:
             raise InvalidInputError(
-                f"{graph.name!r} holds held-out edges or their reverses, but has no mask for {rest!r}; give it one, "
-                f'or say message_edges={{{key!r}: mask}}, or message_edges="all"'
+                f"{graph.name!r} holds held-out edges or their reverses, but has no mask for {for_others!r}; give it "
+                f'one, or say message_edges={{{key!r}: mask}}, or message_edges="all"'
             )
         else:
             masks[key] = []

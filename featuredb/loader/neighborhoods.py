@@ -22,7 +22,7 @@ from ..storage.meanings import EDGE, NODE, TIME
 from ..storage.records import IndexedTable
 from ..storage.times import Clock
 from .messages import Masks, message_masks
-from .negatives import NegativePool, NegativeRule
+from .negatives import NegativeDraws, NegativePool, NegativeRule
 from .summaries import refusal, summaries_of
 from .view import EdgeType, NodeType, StoreView, ends
 
@@ -70,38 +70,47 @@ class Neighborhoods:
                 f"the store has no graph called {view.graph!r}, and none named like 'author/writes/paper'; "
                 f"its graphs are {view.graph_names}"
             )
-        self.view, self.rules, self._disk_io = view, rules, disk_io
+        self.view = view
+        self.rules = rules
+        self._disk_io = disk_io
         self._weights = _weight_tables(view, rules.weight_attr)
         is_implied = rules.time_attr is UNSAID and (bring_times or rules.until is not None)
         times = _time_tables(view, "time" if is_implied else rules.time_attr, is_required=not is_implied)
-        self._node_times, self.edge_times, self._history_times = times
-        timed = [name for tables in times for name in tables.values()]
-        self.is_temporal = bool(timed)
+        self._node_times = times.nodes
+        self.edge_times = times.edges
+        self._time_names = [*times.nodes.values(), *times.edges.values(), *times.histories.values()]
+        self.is_temporal = bool(self._time_names)
         if rules.until is not None and not self.is_temporal:
             raise InvalidInputError("until needs a store with times, and a time_attr other than None")
-        self.clock = Clock.of({name: view.state.tables[name] for name in timed}) if timed else _NO_CLOCK
-        last = takes_last(rules.temporal_strategy, rules.time_window, self.is_temporal, "time_attr")
+        timed = {name: view.state.tables[name] for name in self._time_names}
+        self.clock = Clock.of(timed) if timed else _NO_CLOCK
+        self._takes_last = takes_last(rules.temporal_strategy, rules.time_window, self.is_temporal, "time_attr")
         self._window = self.clock.window(rules.time_window)
         self._until = None if rules.until is None else self.clock.seed_times(rules.until, 1, "until")
         self.disjoint = bool(rules.disjoint) or self.is_temporal
         induced = one_of(rules.subgraph_type, ("directional", "bidirectional", "induced"), "subgraph_type") == "induced"
         if self.disjoint and induced:
             raise InvalidInputError("a sample cannot be both disjoint and induced, and a time_attr makes it disjoint")
-        self.masks, self._fanouts = message_masks(view, rules.message_edges), _fanouts(view, rules.num_neighbors)
+        self.masks = message_masks(view, rules.message_edges)
+        self._fanouts = _fanouts(view, rules.num_neighbors)
         self.times_of = {key: self._time_reader(key, name) for key, name in self._node_times.items()}
         self.summaries = summaries_of(view, rules.last_hop)
-        if self.summaries and (cause := self.against_summaries(self.summaries)):
+        cause = self.against_summaries(self.summaries) if self.summaries else None
+        if cause:
             raise refusal(cause)
         self._graphs = {} if disk_io else {graph.name: graph for graph in view.graphs.values()}
-        routes = {}
-        for key, graph in view.graphs.items():
-            timed = list(filter(None, (self.edge_times.get(key), self._node_times.get(ends(key)[0]))))
-            timing = self._timing(graph.name, timed, self.clock, last, self._window) if timed else None
-            weight = self._graph(graph.name)._weights(self._weights[key]) if key in self._weights else None
-            relation = Relation(self._adjacency(graph.name), weight, timing, self.hidden(self.masks[key]))
-            routes[key] = Route(relation, *ends(key), self._fanouts[key], key in self.summaries)
+        routes = {key: self._route(key, graph.name) for key, graph in view.graphs.items()}
         self.walk = Walk(view.num_nodes, routes, bool(rules.replace), self.disjoint, induced)
         self._holders: dict[EdgeType, dict[EdgeType, tuple[bool, bool]]] = {}
+        """By the targets' type: whether each other type may hold the targets, and whether their reverses."""
+
+    def _route(self, key: EdgeType, graph: str) -> Route:
+        src_type, dst_type = ends(key)
+        tables = [name for name in (self.edge_times.get(key), self._node_times.get(src_type)) if name]
+        timing = self._timing(graph, tables, self.clock, self._takes_last, self._window) if tables else None
+        weight = self._graph(graph)._weights(self._weights[key]) if key in self._weights else None
+        relation = Relation(self._adjacency(graph), weight, timing, self.hidden(self.masks[key]))
+        return Route(relation, src_type, dst_type, self._fanouts[key], key in self.summaries)
 
     def _graph(self, name: str) -> Graph:
         if name not in self._graphs:
@@ -140,7 +149,8 @@ class Neighborhoods:
         return Hidden(masks=[mask_source(self.view.snapshot._store.data, self.view.state, mask) for mask in masks])
 
     def _time_reader(self, node_type: NodeType, name: str) -> Callable[[np.ndarray], np.ndarray]:
-        record, count = self.view.state.tables[name], self.view.num_nodes[node_type]
+        record = self.view.state.tables[name]
+        count = self.view.num_nodes[node_type]
         if not record.is_scalar or record.rows < count:
             raise InvalidInputError(f"time_attr's table {name!r} has the shape {record.shape}, for {count:,} nodes")
         key = IndexedTable(name, record.lineage, of_nodes=True)
@@ -152,8 +162,7 @@ class Neighborhoods:
         """The tables' names and the arrays that the samples depend on."""
         masks = [mask for masks in self.masks.values() for mask in masks]
         summaries = [name for summary in self.summaries.values() for name in summary]
-        times = [*self._node_times.values(), *self.edge_times.values(), *self._history_times.values()]
-        return [*self._weights.values(), *times, *masks, *summaries]
+        return [*self._weights.values(), *self._time_names, *masks, *summaries]
 
     def settings(self) -> dict[str, Any]:
         """Its rules but for the masks, in types that JSON takes."""
@@ -161,19 +170,20 @@ class Neighborhoods:
             "num_neighbors": list(self._fanouts.values()),
             "time_window": self._window,
             "message_edges": None,
+            "last_hop": [summary.table for summary in self.summaries.values()],
+            "until": None if self._until is None else self._until.item(),
         }
-        settled["last_hop"] = [summary.table for summary in self.summaries.values()]
-        settled["until"] = None if self._until is None else self._until.item()
         if self.rules.time_attr is UNSAID:
             settled["time_attr"] = "time" if self.is_temporal else None
         return self.rules._asdict() | settled
 
     def refuse_unsaid_times(self, node_types: Any, edge_types: Any = ()) -> None:
         """If nobody has said whether the times of seeds of these types count."""
+        if self.rules.time_attr is not UNSAID or self.is_temporal:
+            return
         owners = {(NODE, self.view.stored_type(key)) for key in node_types}
         owners |= {(EDGE, self.view.graph_name(key)) for key in edge_types}
-        is_unsaid = self.rules.time_attr is UNSAID and not self.is_temporal
-        for name, table in self.view.state.tables.items() if is_unsaid else ():
+        for name, table in self.view.state.tables.items():
             if table.meaning.role == TIME and (table.meaning.per, table.meaning.owner) in owners:
                 raise InvalidInputError(
                     f'{name!r} gives the seeds times, so say time_attr="time" to sample only their past, or '
@@ -193,56 +203,65 @@ class Neighborhoods:
             times = self._until.repeat(len(ids))
         return Start({node_type: ids}, seed, times)
 
-    def negative_pools(self, edge_type: EdgeType, rule: NegativeRule) -> list[NegativePool]:
-        """Of the sources, and of the destinations."""
-        view, weights = self.view, {"src_weight": rule.src_weight, "dst_weight": rule.dst_weight}
-        return [
-            NegativePool(
-                view.num_nodes[key], view.erased(key), weights[name], self.times_of.get(key), f"neg_sampling's {name}"
-            )
-            for key, name in zip(ends(edge_type), weights, strict=True)
-        ]
+    def negative_draws(self, edge_type: EdgeType, rule: NegativeRule) -> NegativeDraws:
+        src_type, dst_type = ends(edge_type)
+        src = self._pool(src_type, rule.src_weight, "neg_sampling's src_weight")
+        return NegativeDraws(rule, src, self._pool(dst_type, rule.dst_weight, "neg_sampling's dst_weight"))
+
+    def _pool(self, key: NodeType, weight: Any, what: str) -> NegativePool:
+        return NegativePool(self.view.num_nodes[key], self.view.erased(key), weight, self.times_of.get(key), what)
 
     def _banned(self, edge_type: EdgeType, targets: Targets) -> dict[EdgeType, np.ndarray]:
         """The targets and their reverses, for each type that may hold them."""
         if edge_type not in self._holders:
             ways = {key: (key == edge_type, self.view.is_reverse(key, edge_type)) for key in self.view.graphs}
             self._holders[edge_type] = {key: way for key, way in ways.items() if any(way)}
-        pairs, banned = np.array([targets.src, targets.dst]), {}
+        pairs = np.array([targets.src, targets.dst])
+        banned = {}
         for key, (is_same, is_reverse) in self._holders[edge_type].items():
-            both = np.concatenate([pairs] * is_same + [pairs[::-1]] * is_reverse, 1)
+            parts = [pairs] if is_same else []
+            if is_reverse:
+                parts += [pairs[::-1]]
+            both = np.concatenate(parts, 1)
             banned[key] = both.take(np.lexsort(both), 1)
         return banned
 
     def from_links(
-        self, edge_type: EdgeType, targets: Targets, rule: NegativeRule | None, pools: list[NegativePool], seed: int
+        self, edge_type: EdgeType, targets: Targets, draws: NegativeDraws | None, seed: int
     ) -> tuple[Start, Marks]:
         """Seeds and marks are laid out as PyG's are."""
-        _, src, dst, labels, src_times = targets
-        count, dst_times = len(src), src_times
-        if rule:
-            rng, extra = np.random.default_rng(seed), math.ceil(count * rule.amount)
-            times = None if src_times is None else np.resize(src_times, extra)
-            times = times if times is None or self._until is None else np.minimum(times, self._until)
-            dst = np.concatenate([dst, pools[1].draw(extra, times, rng)])
+        src = targets.src
+        dst = targets.dst
+        labels = targets.labels
+        src_times = dst_times = targets.times
+        count = len(src)
+        if draws:
+            rng = np.random.default_rng(seed)
+            extra = math.ceil(count * draws.rule.amount)
+            drawn_at = None if src_times is None else np.resize(src_times, extra)
+            if drawn_at is not None and self._until is not None:
+                drawn_at = np.minimum(drawn_at, self._until)
+            dst = np.concatenate([dst, draws.dst.draw(extra, drawn_at, rng)])
             dst_times = None if src_times is None else np.resize(src_times, count + extra)
-            if not rule.is_triplet:
-                src, src_times = np.concatenate([src, pools[0].draw(extra, times, rng)]), dst_times
+            if not draws.rule.is_triplet:
+                src = np.concatenate([src, draws.src.draw(extra, drawn_at, rng)])
+                src_times = dst_times
                 labels = np.ones(count, np.float32) if labels is None else labels
                 labels = np.concatenate([labels, np.zeros((extra, *labels.shape[1:]), labels.dtype)])
         src_type, dst_type = ends(edge_type)
         listed = {src_type: np.concatenate([src, dst])} if src_type == dst_type else {src_type: src, dst_type: dst}
-        seeds, places = {}, []
+        seeds = {}
+        places = []
         for key, ids in listed.items():
             seeds[key], inverse = (ids, np.arange(len(ids))) if self.disjoint else np.unique(ids, return_inverse=True)
             places.append(inverse)
         index = np.concatenate(places)
         marks: Marks = {"input_id": targets.input_id}
-        if rule and rule.is_triplet:
+        if draws and draws.rule.is_triplet:
             negatives = index[2 * count :]
             negatives = negatives.reshape(-1, count).T if self.disjoint else negatives.reshape(count, -1)
             marks |= {"src_index": index[:count], "dst_pos_index": index[count : 2 * count]}
-            marks |= {"dst_neg_index": negatives[:, 0] if rule.amount == 1 else negatives, "seed_time": src_times}
+            marks |= {"dst_neg_index": negatives[:, 0] if draws.rule.amount == 1 else negatives, "seed_time": src_times}
         else:
             marks |= {"edge_label_index": index.reshape(2, -1), "edge_label": labels, "edge_label_time": src_times}
         times = None if src_times is None or dst_times is None else np.concatenate([src_times, dst_times])

@@ -17,7 +17,7 @@ from ..io.kernels import mix
 from .ranks import LaunchedShare, Leg
 
 _LISTED_SEEDS = 1 << 21  # more are shuffled by arithmetic, with no list of them
-_BLOCK_SEEDS = 1 << 16
+_BLOCK_SEEDS = 1 << 16  # whose positions are worked out at once
 _FEISTEL_ROUNDS = 4
 
 Picked = tuple[np.ndarray, int, bool]
@@ -39,11 +39,14 @@ def _permuted(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Their images in a random permutation of `count`: a Feistel network, repeated on those that land outside."""
     half = np.uint64((count.bit_length() + 1) // 2)
     mask = (np.uint64(1) << half) - np.uint64(1)
-    images, outside = positions.astype(np.uint64), np.arange(len(positions))
+    images = positions.astype(np.uint64)
+    outside = np.arange(len(positions))
     while len(outside):
-        left, right = images[outside] >> half, images[outside] & mask
+        left = images[outside] >> half
+        right = images[outside] & mask
         for number in range(_FEISTEL_ROUNDS):
-            left, right = right, left ^ (mix(right + np.uint64(seed_of(seed, number))) & mask)
+            left ^= mix(right + np.uint64(seed_of(seed, number))) & mask
+            left, right = right, left
         images[outside] = left << half | right
         outside = outside[images[outside] >= count]
     return images.astype(np.int64)
@@ -76,8 +79,11 @@ class Batching:
         world_size: int | None = None,
         uneven: str | None = None,
     ) -> None:
-        self.batch_size, self.seed = whole_number(batch_size, "batch_size", 1), whole_number(seed, "seed", None)
-        self._shuffle, self._drop_last, self._ranks = bool(shuffle), bool(drop_last), (rank, world_size, uneven)
+        self.batch_size = whole_number(batch_size, "batch_size", 1)
+        self.seed = whole_number(seed, "seed", None)
+        self._shuffle = bool(shuffle)
+        self._drop_last = bool(drop_last)
+        self._ranks: dict[str, Any] = {"rank": rank, "world_size": world_size, "uneven": uneven}
         if sampler is not None and (shuffle or batch_sampler is not None):
             raise InvalidInputError("sampler sets the order, so it cannot go with shuffle or batch_sampler")
         if batch_sampler is not None and (shuffle or drop_last or batch_size != 1):
@@ -85,6 +91,7 @@ class Batching:
         self.given: Any = batch_sampler if sampler is None else sampler
         self._is_batched = batch_sampler is not None
         self._drawer = getattr(self.given, "sampler", self.given)
+        """What draws the positions: the sampler, or the one inside a batch sampler."""
         if world_size not in (None, 1) and hasattr(self._drawer, "num_replicas"):
             raise InvalidInputError("this sampler already gives one rank's seeds, so pass world_size=1")
 
@@ -95,7 +102,7 @@ class Batching:
         if not self._is_batched:
             count = count // self.batch_size if self._drop_last else -(-count // self.batch_size)
         is_random = self._shuffle or hasattr(self._drawer, "generator")
-        self.share = LaunchedShare(count if is_sized else 0, *self._ranks, is_random)
+        self.share = LaunchedShare(count if is_sized else 0, is_shuffled=is_random, **self._ranks)
         self.length = self.share.length if is_sized else None
         if not is_sized and self.share.world_size > 1:
             raise InvalidInputError("ranks can share only a sampler that has a length; pass world_size=1")
@@ -107,9 +114,15 @@ class Batching:
 
     def settings(self) -> dict[str, Any]:
         shuffle = "computed" if self._shuffle and self._seed_count > _LISTED_SEEDS else self._shuffle
-        own = {"seed": self.seed, "batch_size": self.batch_size, "shuffle": shuffle, "drop_last": self._drop_last}
-        own["uses_samplers_generator"] = self._has_own_generator
-        return {"batches": self.share.longest} | own | self.share.settings()
+        return {
+            "batches": self.share.longest,
+            "seed": self.seed,
+            "batch_size": self.batch_size,
+            "shuffle": shuffle,
+            "drop_last": self._drop_last,
+            "uses_samplers_generator": self._has_own_generator,
+            **self.share.settings(),
+        }
 
     def _given_batches(self, epoch: int) -> Iterator[Any]:
         items = iter(self.given if self._has_own_generator else _reseeded(self.given, seed_of(self.seed, epoch)))
@@ -120,11 +133,14 @@ class Batching:
                 yield batch
 
     def _from_sampler(self, epoch: int, numbers: Iterator[tuple[int, bool]]) -> Iterator[Picked]:
-        batches, following = self._given_batches(epoch), 0
+        batches = self._given_batches(epoch)
+        following = 0
         for number, is_padding in numbers:
             if number < following:
-                batches, following = self._given_batches(epoch), 0
-            if (given := next(itertools.islice(batches, number - following, None), None)) is None:
+                batches = self._given_batches(epoch)
+                following = 0
+            given = next(itertools.islice(batches, number - following, None), None)
+            if given is None:
                 return
             following = number + 1
             positions = as_flat_ids(given, "the sampler's positions")
@@ -132,7 +148,8 @@ class Batching:
             yield positions, seed_of(self.seed, epoch, number), is_padding
 
     def _from_seeds(self, epoch: int, numbers: Iterator[tuple[int, bool]]) -> Iterator[Picked]:
-        count, size = self._seed_count, self.batch_size
+        count = self._seed_count
+        size = self.batch_size
         first = 0
         block: np.ndarray = np.empty(0, np.int64)
         if self._shuffle and count <= _LISTED_SEEDS:
@@ -141,12 +158,16 @@ class Batching:
         for number, is_padding in numbers:
             start = number * size
             if not first <= start < first + len(block):
-                first, block = start, np.arange(start, min(start + size * (1 + _BLOCK_SEEDS // size), count))
-                block = _permuted(block, count, seed_of(self.seed, epoch)) if self._shuffle else block
+                first = start
+                block = np.arange(start, min(start + size * (1 + _BLOCK_SEEDS // size), count))
+                if self._shuffle:
+                    block = _permuted(block, count, seed_of(self.seed, epoch))
             yield block[start - first :][:size].astype(np.int64), seed_of(self.seed, epoch, number), is_padding
 
     def batches(self, place: Place) -> Iterator[Picked]:
         """The rest of that epoch."""
         endless = zip(itertools.count(place.position), itertools.repeat(False))
         numbers = endless if self.length is None else self.share.after(place.legs).numbers(place.position)
-        return (self._from_seeds if self.given is None else self._from_sampler)(place.epoch, numbers)
+        if self.given is None:
+            return self._from_seeds(place.epoch, numbers)
+        return self._from_sampler(place.epoch, numbers)

@@ -48,25 +48,32 @@ class Leg(NamedTuple):
         return [*runs, range(share.own.stop, count)]
 
 
+class _Untaken(NamedTuple):
+    """What one leg left."""
+
+    runs: list[range]
+    firsts: list[int]
+    """How many batches come before each run."""
+
+
 class ShareOfRest(RankShare):
     """The same rank's part of what some legs left of an order. It lists runs, and never batches."""
 
     def __init__(self, whole: RankShare, legs: Sequence[Leg]) -> None:
         count = whole.count
-        self._left: list[tuple[list[range], list[int]]] = []
-        """For each leg: the runs that it left, and how many batches come before each."""
+        self._left: list[_Untaken] = []
         for leg in legs:
             runs = leg.left(count)
             firsts = [0, *itertools.accumulate(map(len, runs))]
-            self._left.append((runs, firsts))
+            self._left.append(_Untaken(runs, firsts))
             count = firsts[-1]
         super().__init__(count, whole.rank, whole.world_size, whole.uneven)
 
     def numbers(self, start: int) -> Iterator[tuple[int, bool]]:
         for number, is_padding in super().numbers(start):
-            for runs, firsts in reversed(self._left):
-                run = bisect.bisect_right(firsts, number) - 1
-                number = runs[run][number - firsts[run]]
+            for left in reversed(self._left):
+                run = bisect.bisect_right(left.firsts, number) - 1
+                number = left.runs[run][number - left.firsts[run]]
             yield number, is_padding
 
 
@@ -75,7 +82,8 @@ def _launched() -> tuple[int | None, int]:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    rank = os.environ.get("RANK", "")
+    size = os.environ.get("WORLD_SIZE", "")
     return int(rank) if rank.isdecimal() else None, int(size) if size.isdecimal() else 1
 
 
@@ -94,7 +102,10 @@ class LaunchedShare(RankShare):
         super().__init__(count, rank or 0, world_size, default if uneven is None else uneven)
 
     def check_world(self) -> None:
-        if not self._is_given and (size := _launched()[1]) > 1:
+        if self._is_given:
+            return
+        _, size = _launched()
+        if size > 1:
             raise InvalidInputError(
                 f"this is one of {size} ranks, so world_size must be given: world_size={size} if every rank has the "
                 "same seeds or plan and takes a share, or world_size=1 if these are this rank's own"
@@ -104,5 +115,7 @@ class LaunchedShare(RankShare):
         return ShareOfRest(self, legs) if legs else self
 
     def settings(self) -> dict[str, Any]:
-        own = {"all_batches": self.count, "world_size": self.world_size}
-        return own | ({"uneven": self.uneven} if self.world_size > 1 else {})
+        settings: dict[str, Any] = {"all_batches": self.count, "world_size": self.world_size}
+        if self.world_size > 1:
+            settings["uneven"] = self.uneven
+        return settings

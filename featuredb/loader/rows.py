@@ -33,7 +33,9 @@ class Attributes:
     """
 
     def __init__(self, view: StoreView, attrs: Iterable[str] | None, is_remote: bool = False) -> None:
-        self._view, self._records, self._is_remote = view, view.state.tables, is_remote
+        self._view = view
+        self._records = view.state.tables
+        self._is_remote = is_remote
         self.names = None if attrs is None else frozenset([attrs] if isinstance(attrs, str) else attrs)
         self.left_out = [name for name, table in self._records.items() if table.meaning.per == meanings.UNKNOWN]
         nodes = [RowSource(node_type, attr, "n_id", name) for (node_type, attr), name in view.node_tables.items()]
@@ -97,13 +99,17 @@ class Attributes:
 
     def check_names(self) -> None:
         known = [*map(_spellings, self.rows + self.histories), self._view.histories if self.histories else ()]
-        if unknown := (self.names or frozenset[str]()).difference(*known):
+        unknown = set(self.names or ()).difference(*known)
+        if unknown:
             name = min(unknown)
             raise self._view.not_found(name, f"attrs names {name!r}, which is not a node or edge feature of this store")
         tables: dict[tuple[Any, str], str] = {}
-        for owner, attr, _, name in self.rows + self.histories:
-            if (other := tables.setdefault((owner, attr), name)) != name:
-                raise InvalidInputError(f"{name!r} and {other!r} would both be batch.{attr}; choose one with attrs=")
+        for row in self.rows + self.histories:
+            other = tables.setdefault((row.owner, row.attr), row.table)
+            if other != row.table:
+                raise InvalidInputError(
+                    f"{row.table!r} and {other!r} would both be batch.{row.attr}; choose one with attrs="
+                )
 
     def check_length(self, row: RowSource) -> None:
         spare = self._records[row.table].rows - self._count(row)

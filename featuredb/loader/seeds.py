@@ -20,7 +20,8 @@ from .negatives import NegativeRule, past_gaps
 from .neighborhoods import Marks, Neighborhoods, Targets
 from .view import EdgeType, NodeType, StoreView, ends
 
-_SCAN_ROWS = 1 << 20
+_SCAN_ROWS = 1 << 20  # of labels, which are read at once
+_YEAR_DIGITS = 4  # text that begins with a year is a date, unless a table has that name
 
 
 def _rows_of(view: StoreView, given: Any, what: str, owner: str | None) -> np.ndarray:
@@ -41,7 +42,8 @@ class Seeds:
     """If the seeds are stored edges, how many ids those have. Values may then be given for each id."""
 
     def __init__(self, neighborhoods: Neighborhoods) -> None:
-        self._neighborhoods, self._view = neighborhoods, neighborhoods.view
+        self._neighborhoods = neighborhoods
+        self._view = neighborhoods.view
         self.sources: list[Any] = []
         """The arrays and the tables' names that decide them."""
 
@@ -76,7 +78,7 @@ class Seeds:
         view = self._view
         if given is None:
             return None, ""
-        if isinstance(given, str) and (not given[:4].isdecimal() or given in view.state.tables):
+        if isinstance(given, str) and (not given[:_YEAR_DIGITS].isdecimal() or given in view.state.tables):
             unit = view.state.tables[view.table_called(given, what, owner)].meaning.unit
             times = self._values(given, what, owner, count)
             if isinstance(times, Table):
@@ -85,8 +87,9 @@ class Seeds:
             return self._on_clock(times, count, what, unit), ""
         times = with_dates(given, what)
         is_by_id = times.shape[:1] == (self._id_count,)
-        self.sources.append(self._on_clock(times, len(times) if is_by_id else count, what).copy())
-        return self.sources[-1], ""
+        times = self._on_clock(times, len(times) if is_by_id else count, what).copy()
+        self.sources.append(times)
+        return times, ""
 
 
 def _node_type_of(view: StoreView, name: str) -> NodeType:
@@ -98,13 +101,17 @@ def _node_type_of(view: StoreView, name: str) -> NodeType:
 
 
 def _typed_nodes(view: StoreView, given: Any) -> tuple[NodeType, Any]:
-    node_type, counts = None, view.num_nodes
+    node_type = None
+    counts = view.num_nodes
     if isinstance(given, tuple | list) and len(given) == 2 and (given[0] is None or isinstance(given[0], str)):
         node_type, given = given
     elif isinstance(given, str) and given in counts:
-        node_type, given = given, None
+        node_type = given
+        given = None
     elif isinstance(given, str) and not view.is_homogeneous:
-        node_type = (given in view.state.tables and _node_type_of(view, given)) or given.partition("/")[0]
+        node_type = _node_type_of(view, given) if given in view.state.tables else None
+        if not node_type:
+            node_type = given.partition("/")[0]
     if node_type not in counts:
         wanted = (
             "but the graph has no node types"
@@ -127,21 +134,26 @@ class NodeSeeds(Seeds):
         view = self._view
         self.owner, given = _typed_nodes(view, input_nodes)
         neighborhoods.refuse_unsaid_times([self.owner])
-        count, skipped = view.num_nodes[self.owner], view.erased(self.owner)
+        count = view.num_nodes[self.owner]
+        skipped = view.erased(self.owner)
         self._ids = None if given is None else _rows_of(view, given, "input_nodes", self.owner)
         self._is_list = self._ids is not None and self._ids.dtype != bool
         if self._ids is not None and self._is_list:
-            self._ids, skipped = as_flat_ids(self._ids if self._ids.size else [], "input_nodes"), skipped[:0]
+            self._ids = as_flat_ids(self._ids if self._ids.size else [], "input_nodes")
+            skipped = skipped[:0]
             view.check_nodes(self.owner, self._ids, "input_nodes")
         elif self._ids is not None:
             if self._ids.shape != (count,):
                 raise InvalidInputError(
                     f"input_nodes is a mask of shape {self._ids.shape}, but there are {count:,} nodes"
                 )
-            skipped, self._ids = skipped[self._ids[skipped]], np.flatnonzero(self._ids)
-            skipped = self._ids.searchsorted(skipped)
-        count = count if self._ids is None else len(self._ids)
-        self.count, self._gaps = count - len(skipped), skipped - np.arange(len(skipped))
+            marked_erased = skipped[self._ids[skipped]]
+            self._ids = np.flatnonzero(self._ids)
+            skipped = self._ids.searchsorted(marked_erased)
+        if self._ids is not None:
+            count = len(self._ids)
+        self.count = count - len(skipped)
+        self._gaps = skipped - np.arange(len(skipped))
         self.sources += [self._ids, skipped]
         self._seed_times, _ = self._times(input_time, "input_time", self.owner, count)
         self._input_id = self._values(input_id, "input_id", None, count)
@@ -154,7 +166,9 @@ class NodeSeeds(Seeds):
         times = None if self._seed_times is None else self._seed_times[rows]
         if time is not None:
             times = self._on_clock(time, len(ids), "time").copy()
-        input_id = self._input_id[rows] if self._input_id is not None else rows if self._is_list else ids
+        input_id = rows if self._is_list else ids
+        if self._input_id is not None:
+            input_id = self._input_id[rows]
         return self._neighborhoods.from_nodes(self.owner, ids, times, seed), {"input_id": input_id, "seed_time": times}
 
 
@@ -166,14 +180,17 @@ def _typed_edges(view: StoreView, given: Any) -> tuple[EdgeType, Any]:
     """PyG also takes the relation alone, or the two ends, where only one type has them; and a type with no edges."""
     named = None
     if _is_type(given) or (isinstance(given, str) and given in view.graph_names and not view.is_homogeneous):
-        named, given = given, None
+        named = given
+        given = None
     elif isinstance(given, tuple | list) and len(given) == 2 and (given[0] is None or _is_type(given[0])):
         named, given = given
-    key: Any = tuple(named.split("/")) if isinstance(named, str) else named and tuple(named)
+    key: Any = named
+    if named:
+        key = tuple(named.split("/") if isinstance(named, str) else named)
     found = [
-        each
-        for each in view.graphs
-        if key == each or named == view.graphs[each].name or (each and key in (each[1:2], each[::2]))
+        stored
+        for stored, graph in view.graphs.items()
+        if key == stored or named == graph.name or (stored and key in ((stored[1],), ends(stored)))
     ]
     if not found and given is not None and (key is None or len(key) == 3) and set(ends(key)) <= set(view.num_nodes):
         return key, given
@@ -199,13 +216,19 @@ def _pairs(view: StoreView, edge_type: EdgeType, given: Any) -> np.ndarray:
     if isinstance(given, str):
         meaning = view.state.tables[view.table_called(given, "edge_label_index", owner)].meaning
         is_by_rows = not meaning.axis if meaning.ids_of else len(edges) != 2
-        edges = edges.T if is_by_rows else edges
+        if is_by_rows:
+            edges = edges.T
     if edges.ndim != 2 or len(edges) != 2:
         raise InvalidInputError(f"edge_label_index must have the shape (2, E), not {edges.shape}")
     edges = as_ids(edges, "edge_label_index")
     for ids, node_type in zip(edges, ends(edge_type), strict=True):
         view.check_nodes(node_type, ids, "edge_label_index")
     return edges
+
+
+def _least(labels: np.ndarray | Table) -> Any:
+    """None if there are none."""
+    return min((labels[at : at + _SCAN_ROWS].min() for at in range(0, len(labels), _SCAN_ROWS)), default=None)
 
 
 class LinkSeeds(Seeds):
@@ -222,7 +245,7 @@ class LinkSeeds(Seeds):
         rule: NegativeRule | None,
     ) -> None:
         super().__init__(neighborhoods)
-        view, self._rule = self._view, rule
+        view = self._view
         self.owner, given = _typed_edges(view, edge_label_index)
         neighborhoods.refuse_unsaid_times(ends(self.owner), [self.owner])
         if edge_label_time is None and neighborhoods.is_temporal:
@@ -235,24 +258,26 @@ class LinkSeeds(Seeds):
                 masks = masks_of(view, self.owner, given, "edge_label_index")
             adjacency = neighborhoods.walk.routes[self.owner].relation.adjacency
             edges = list_edges(Relation(adjacency, hidden=neighborhoods.hidden(masks)))
-            self._take, self.count, self.nbytes = edges.take, edges.count, edges.nbytes
+            self._take = edges.take
+            self.count = edges.count
+            self.nbytes = edges.nbytes
             self._id_count = view.graphs[self.owner].num_edge_ids
             self.sources += masks
         else:
             pairs = _pairs(view, self.owner, given)
-            self._take, self.count = functools.partial(pairs.take, axis=1), pairs.shape[1]
+            self._take = functools.partial(pairs.take, axis=1)
+            self.count = pairs.shape[1]
             self.sources.append(pairs)
         owner = view.graph_name(self.owner)
         self._labels = self._values(edge_label, "edge_label", owner, self.count)
         self._seed_times, self._unit = self._times(edge_label_time, "edge_label_time", owner, self.count)
         self._input_id = self._values(input_id, "input_id", None, self.count)
-        self._pools = neighborhoods.negative_pools(self.owner, rule) if rule else []
-        starts = range(0, len(self._labels), _SCAN_ROWS) if rule and self._labels is not None else ()
-        self._shifts_labels = min((self._labels[at : at + _SCAN_ROWS].min() for at in starts), default=1) == 0
+        self._negatives = neighborhoods.negative_draws(self.owner, rule) if rule else None
+        self._shifts_labels = rule is not None and self._labels is not None and _least(self._labels) == 0
         """As in PyG, so that zero marks the negatives."""
 
     def start(self, positions: np.ndarray, seed: int, time: Any = None) -> tuple[Start, Marks]:
-        edges = self._take(positions)
+        edges = self._take(positions)  # rows of sources, of destinations and, if they are stored, of their ids
         labels, times, input_id = [
             None if values is None else values[edges[2] if len(values) == self._id_count else positions]
             for values in (self._labels, self._seed_times, self._input_id)
@@ -264,4 +289,4 @@ class LinkSeeds(Seeds):
         if self._shifts_labels and labels is not None:
             labels = labels + labels.dtype.type(1) if labels.dtype != bool else labels + 1
         targets = Targets(positions if input_id is None else input_id, edges[0], edges[1], labels, times)
-        return self._neighborhoods.from_links(self.owner, targets, self._rule, self._pools, seed)
+        return self._neighborhoods.from_links(self.owner, targets, self._negatives, seed)

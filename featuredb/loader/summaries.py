@@ -25,11 +25,12 @@ def refusal(cause: str) -> InvalidInputError:
 def _summary(view: StoreView, edge_type: EdgeType, given: Any) -> Summary:
     if not isinstance(given, str):
         raise InvalidInputError(f"last_hop must name a table, or be a dict of such by edge type, not {given!r:.60}")
-    graph, owner = view.graphs[edge_type].name, ends(edge_type)[1]
-    name = view.table_called(given, "last_hop", owner)
+    graph = view.graphs[edge_type].name
+    src_type, dst_type = ends(edge_type)
+    name = view.table_called(given, "last_hop", dst_type)
     made = view.state.tables[name].meaning.derivation
     how = made.propagation if made else None
-    source = how.table if how and how.graph == graph else view.table_of(ends(edge_type)[0], "x")
+    source = how.table if how and how.graph == graph else view.table_of(src_type, "x")
     cure = f"db.propagate({source!r}, out={name!r}, graph={graph!r}, replace=True)"
     if how is None or how.table == name:
         raise InvalidInputError(f"last_hop={name!r} is not known to hold just what db.propagate gave; run {cure}")
@@ -37,7 +38,8 @@ def _summary(view: StoreView, edge_type: EdgeType, given: Any) -> Summary:
         raise InvalidInputError(
             f"last_hop={name!r} is {how}, but must be the plain mean or sum of one hop over {graph!r}"
         )
-    if changed := schema.outdated_by(view.state, name):
+    changed = schema.outdated_by(view.state, name)
+    if changed:
         raise InvalidInputError(f"last_hop={name!r} is stale, since {changed[0]!r} has changed; run {cure}")
     return Summary(name, how.table)
 
@@ -49,7 +51,8 @@ def summaries_of(view: StoreView, given: Any) -> dict[EdgeType, Summary]:
     if not isinstance(given, Mapping) and len(view.graphs) != 1:
         raise InvalidInputError(f"last_hop must be a dict of tables by edge type; the store has {list(view.graphs)}")
     by_type = given if isinstance(given, Mapping) else dict.fromkeys(view.graphs, given)
-    if unknown := [key for key in by_type if key not in view.graphs]:
+    unknown = [key for key in by_type if key not in view.graphs]
+    if unknown:
         raise InvalidInputError(f"last_hop names {unknown[0]!r}, but the edge types are {list(view.graphs)}")
     return {key: _summary(view, key, by_type[key]) for key in view.graphs if key in by_type}
 
@@ -63,8 +66,9 @@ class StandIns:
         self._routes: dict[NodeType, list[EdgeType]] = {}
         """By the type of their stand-ins."""
         for key, summary in summaries.items():
-            self._routes.setdefault(ends(key)[0], []).append(key)
-            if not any(row.table == summary.source and row.owner == ends(key)[0] for row in rows):
+            src_type, _ = ends(key)
+            self._routes.setdefault(src_type, []).append(key)
+            if not any(row.table == summary.source and row.owner == src_type for row in rows):
                 raise refusal(
                     f"unless the batches hold {summary.source!r}, which {summary.table!r} sums up; see attrs="
                 )
@@ -81,7 +85,8 @@ class StandIns:
 
     def stacks(self, sample: Subgraph, id_spans: dict[str, Span]) -> list[list[str | int]]:
         """Returns the parts of the arrays that the stand-ins make longer, and gives each part its ids in `id_spans`."""
-        stacks, counts = [], self.counts(sample.edge_counts)
+        stacks = []
+        counts = self.counts(sample.edge_counts)
         for row in self._rows:
             keys = self._routes[row.owner]
             is_summed = [self.summaries[key].source == row.table for key in keys]
@@ -92,7 +97,8 @@ class StandIns:
             id_spans[row.table] = (done,), INT64, start
             parts: list[str | int] = [row.table]
             for key, has_rows in zip(keys, is_summed, strict=True):
-                count, table = sample.edge_counts[key][-1], self.summaries[key].table
+                count = sample.edge_counts[key][-1]
+                table = self.summaries[key].table
                 parts.append(table if has_rows else count)
                 if has_rows:
                     id_spans[table] = (count,), INT64, start + INT64.itemsize * done

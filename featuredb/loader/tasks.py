@@ -30,7 +30,7 @@ def task_tables(view: StoreView, task: Any) -> TaskTables:
     if name not in tasks:
         raise NotFoundError(f"the store has no task {name!r}; its tasks are {list(tasks)}")
     if split not in tasks[name]:
-        choices = " or ".join(f"task={(name, own)!r}" for own in tasks[name])
+        choices = " or ".join(f"task={(name, known)!r}" for known in tasks[name])
         raise InvalidInputError(f"task={task!r} names no split of that task; say {choices}")
     nodes = tasks[name][split]
     return TaskTables(nodes, schema.with_role(view.state, TIME, nodes), schema.with_role(view.state, LABELS, nodes))

@@ -46,14 +46,17 @@ class StoreView:
     def __init__(self, db: Database | Snapshot, graph: str) -> None:
         if not isinstance(db, Database | Snapshot):
             raise InvalidInputError(f"expected a store from featuredb.open(path), or its snapshot, not {db!r:.60}")
-        self.db, self.graph = db, graph
+        self.db = db
+        self.graph = graph
         self.snapshot = db.snapshot() if isinstance(db, Database) else db
-        self.state, self._schema = self.snapshot._state, self.snapshot.schema
+        self.state = self.snapshot._state
+        self._schema = self.snapshot.schema
         self.graph_names = [name for name in self.snapshot.graphs() if not self.state.graphs[name].meaning.history]
         has_only_nodes = not self.graph_names and list(self._schema.node_types) == [None]
         self.is_homogeneous = graph in self.graph_names or has_only_nodes
-        own_ends = self.state.graphs[graph].meaning.ends if graph in self.graph_names else ()
-        self._own_type = own_ends[0] if len(set(own_ends)) == 1 else ""
+        end_types = self.state.graphs[graph].meaning.ends if graph in self.graph_names else ()
+        self._sole_type = end_types[0] if len(set(end_types)) == 1 else ""
+        """The schema's name for the nodes of a homogeneous graph."""
         self._erased: dict[NodeType, np.ndarray] = {}
 
     @property
@@ -67,10 +70,10 @@ class StoreView:
 
     def stored_type(self, node_type: NodeType) -> str:
         """The schema's name for it."""
-        return self._own_type if node_type is None else node_type
+        return self._sole_type if node_type is None else node_type
 
     def node_type(self, stored: str) -> NodeType:
-        return None if stored == self._own_type else stored
+        return None if stored == self._sole_type else stored
 
     def graph_name(self, edge_type: Any) -> str:
         if edge_type is None:
@@ -90,7 +93,7 @@ class StoreView:
         if not self.is_homogeneous:
             return {node_type: count for node_type, count in counts.items() if node_type is not None}
         reached = [max(graph.num_src, graph.num_dst) for graph in self.graphs.values()]
-        return {None: max([counts.get(self._own_type or None, 0), *reached])}
+        return {None: max([counts.get(self._sole_type or None, 0), *reached])}
 
     @cached_property
     def histories(self) -> dict[str, NodeType]:
@@ -107,7 +110,8 @@ class StoreView:
 
     def check_nodes(self, node_type: NodeType, ids: np.ndarray, what: str) -> None:
         check_range(ids, self.num_nodes[node_type], f"the graph's nodes, in {what}")
-        if len(found := ids[among(ids, self.erased(node_type))]):
+        found = ids[among(ids, self.erased(node_type))]
+        if len(found):
             raise InvalidInputError(
                 f"node {found[0]} is among {what}, but it was erased; db.schema.erased() lists such nodes"
             )
@@ -118,7 +122,7 @@ class StoreView:
     def is_reverse(self, stored: EdgeType, other: EdgeType) -> bool:
         """Between two node types, every relation that runs the other way counts, twin or not."""
         if stored is None or other is None or ends(stored) != ends(other)[::-1]:
-            return stored == other is None
+            return stored is None and other is None
         is_twin = self.state.graphs[self.graph_name(stored)].meaning.reverse == self.graph_name(other)
         return stored[0] != stored[2] or stored == other or is_twin
 
@@ -126,7 +130,9 @@ class StoreView:
         """With or without its owner's name in front. "time" is the owner's own."""
         names = [name for name in (f"{owner}/{given}", given) if name in self.state.tables]
         if given == "time":
-            names += filter(None, [schema.with_role(self.state, meanings.TIME, owner or self.stored_type(None))])
+            own_time = schema.with_role(self.state, meanings.TIME, owner or self.stored_type(None))
+            if own_time:
+                names.append(own_time)
         if not names:
             raise NotFoundError(f"{what}={given!r} names no table; the store has {self.snapshot.tables()}")
         return names[0]
@@ -155,13 +161,13 @@ class StoreView:
         """The names of the tables that have a row for each node, by type and attribute."""
         found: dict[tuple[NodeType, str], str] = {}
         for (per, owner), tables in self._attributes.items():
-            if per == NODE and (owner == self._own_type or not self.is_homogeneous):
+            if per == NODE and (owner == self._sole_type or not self.is_homogeneous):
                 found |= {(self.node_type(owner), attr): name for attr, name in tables.items()}
         return found
 
     def table_of(self, group: Any, attr: Any) -> str:
         """The table that holds this attribute of a node type or an edge type, or that would."""
-        usual = table_name(self._own_type or None if group is None else group, attr)
+        usual = table_name((self._sole_type or None) if group is None else group, attr)
         if usual in self.state.tables:
             return usual
         if isinstance(group, tuple | list) or group in self.graph_names:
