@@ -144,7 +144,7 @@ class Embedding:
         """
         if not all(isinstance(other, Embedding) for other in others):
             raise InvalidInputError(f"commit takes other Embeddings, not {others!r:.60}")
-        commit([own._trainer for own in (self, *others)], tables, overwrite)
+        commit([embedding._trainer for embedding in (self, *others)], tables, overwrite)
 
     def close(self, *, discard: bool = False) -> None:
         """Free its memory and scratch. With steps that are not committed it raises, unless `discard` is set.
@@ -163,12 +163,17 @@ class Embedding:
 
 def attached(given: Any, device: DeviceTier | None, world_size: Any) -> tuple[Attachments | None, dict[Any, Any]]:
     """A loader's `embeddings`, and for each node type what makes its leaves."""
-    by_type = given if isinstance(given, Mapping) else {} if given is None else {None: given}
-    if not all(isinstance(own, Embedding) for own in by_type.values()):
+    if given is None:
+        return None, {}
+    by_type = given if isinstance(given, Mapping) else {None: given}
+    if not all(isinstance(embedding, Embedding) for embedding in by_type.values()):
         raise InvalidInputError(f"embeddings must be an Embedding, or a dict of them by node type, not {given!r:.60}")
-    wanted = device and device.name
-    if any(wanted and own.device and str(own.device) != wanted for own in by_type.values()):
-        raise InvalidInputError(f"the loader has device={wanted!r}, and one of its embeddings has another")
-    leaves = {key: functools.partial(own._leaf, device=wanted or own.device) for key, own in by_type.items()}
-    trainers = {key: own._trainer for key, own in by_type.items()}
+    wanted = device.name if device else None
+    leaves = {}
+    trainers = {}
+    for node_type, embedding in by_type.items():
+        if wanted and embedding.device and str(embedding.device) != wanted:
+            raise InvalidInputError(f"the loader has device={wanted!r}, and one of its embeddings has another")
+        leaves[node_type] = functools.partial(embedding._leaf, device=wanted or embedding.device)
+        trainers[node_type] = embedding._trainer
     return Attachments(trainers, torch.is_grad_enabled, world_size) if trainers else None, leaves

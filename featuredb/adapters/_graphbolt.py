@@ -55,7 +55,8 @@ def _wanted(ids: Any, tables: dict[Any, str], what: str) -> Iterator[tuple[Any, 
         if isinstance(key, tuple) != isinstance(ids, Mapping):
             form = "(type, name)" if isinstance(ids, Mapping) else "a name, with no type"
             raise InvalidInputError(f"the key {key!r} does not suit the minibatch's {what}: it must be {form}")
-        if (found := by_type.get(key[0] if isinstance(key, tuple) else None)) is not None:
+        found = by_type.get(key[0] if isinstance(key, tuple) else None)
+        if found is not None:
             yield key, table, found
 
 
@@ -83,8 +84,9 @@ def _split(nodes: dict[Any, str], edges: dict[Any, str], minibatch: Any) -> Draw
             tensors[id(value)] = value
             return list(tensors).index(id(value)), value.device
 
-    Pickler(skeleton := io.BytesIO()).dump(minibatch)
-    ids = {table: np.concatenate(own) if own else [] for table, own in parts.items()}
+    skeleton = io.BytesIO()
+    Pickler(skeleton).dump(minibatch)
+    ids = {table: np.concatenate(arrays) if arrays else [] for table, arrays in parts.items()}
     payload = {str(at): tensor for at, tensor in enumerate(tensors.values())}
     return Request(ids, payload), (skeleton.getvalue(), pieces)
 
@@ -108,25 +110,28 @@ class StreamLoader(StreamEpochs):
         edge_features: Keys = None,
         **options: Any,
     ) -> None:
-        nodes, edges = _tables(node_features, "node_features"), _tables(edge_features, "edge_features")
+        nodes = _tables(node_features, "node_features")
+        edges = _tables(edge_features, "edge_features")
         if not nodes and not edges:
             raise InvalidInputError("name the tables to read in node_features or edge_features")
         self._device = options.get("device")
         super().__init__(db, GivenFeed(minibatches, functools.partial(_split, nodes, edges)), None, options)
         for table in (*nodes.values(), *edges.values()):
-            self._commit[1].find("table", table)
+            self._state.find("table", table)
 
     def _finish(self, batch: Batch, note: Any, place: Place) -> Any:
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, key: Any) -> torch.Tensor:
-                return tensor_of(batch.payload[str(key[0])]).to(key[1])
+                number, device = key
+                return tensor_of(batch.payload[str(number)]).to(device)
 
         skeleton, pieces = note
         minibatch = Unpickler(io.BytesIO(skeleton)).load()
         nodes = dict(minibatch.node_features or {})
         edges = [dict(layer) for layer in minibatch.edge_features or [{}] * minibatch.num_layers()]
-        for layer, key, table, start, stop in pieces:
-            (nodes if layer is None else edges[layer])[key] = tensor_of(batch.features[table])[start:stop]
+        for piece in pieces:
+            features = nodes if piece.layer is None else edges[piece.layer]
+            features[piece.key] = tensor_of(batch.features[piece.table])[piece.start : piece.stop]
         minibatch.set_node_features(nodes)
         minibatch.set_edge_features(edges)
         return minibatch if self._device is None else minibatch.to(self._device)

@@ -72,10 +72,10 @@ def infer_layers(
     progress: bool | None = None,
 ) -> Any:
     """`layers` are by their labels, and `add_layer` gives the states after one of them."""
-    weights = list(_parameters([*layers.values(), table]))
-    own_device = weights[0].device if weights else "cpu"
-    device = torch.device(own_device if device is None else DeviceTier(device).name)
-    dtype = next((w.dtype for w in weights if w.is_floating_point()), torch.float32)
+    parameters = list(_parameters([*layers.values(), table]))
+    model_device = parameters[0].device if parameters else "cpu"
+    device = torch.device(model_device if device is None else DeviceTier(device).name)
+    dtype = next((weight.dtype for weight in parameters if weight.is_floating_point()), torch.float32)
     layers = {label: prepared(layer, label, device) for label, layer in layers.items()}
     if not isinstance(db, Database):
         Database(db)  # mode "a" would make a new store of a mistyped path

@@ -83,8 +83,11 @@ class Inputs:
 
     def states(self, table: Any, dtype: torch.dtype) -> States:
         """From `infer`'s `table`, whose callables are ready to run."""
-        state, graph = self._state, self._graph
-        ends = () if graph is None else state.graphs[graph].meaning.ends or ("",)
+        state = self._state
+        graph = self._graph
+        ends: tuple[str, ...] = ()
+        if graph is not None:
+            ends = state.graphs[graph].meaning.ends or ("",)
         node_types = list(dict.fromkeys(ends)) or schema.ranked_node_types(state)
         if graph is not None and state.graphs[graph].bipartite and not state.graphs[graph].meaning.ends:
             raise InvalidInputError(
@@ -103,7 +106,8 @@ class Inputs:
         if table is not None and not isinstance(table, Mapping):
             raise InvalidInputError(f"with several node types, table must be a dict by node type, not {table!r:.60}")
         tables = {key or "": given for key, given in (table or {}).items()}
-        if unknown := [key for key in tables if key not in node_types]:
+        unknown = [key for key in tables if key not in node_types]
+        if unknown:
             raise NotFoundError(f"table names the node type {unknown[0]!r}, but the node types are {node_types}")
         self.counts = {key: schema.find_node_type(state, key).count for key in node_types}
         self.owners = {key: key for key in node_types}
@@ -118,11 +122,11 @@ class Inputs:
         if callable(given):
             label = f"the callable for the {node_type!r} nodes"
             return by_row(label, made_rows, Given(label, node_type, (), None))
-        own = self._view.table_of(node_type or None, "x")
-        if given is None and own not in self._state.tables:
+        usual = self._view.table_of(node_type or None, "x")
+        if given is None and usual not in self._state.tables:
             cure = f"table={{{node_type!r}: ...}} takes a table's name, or a callable of the nodes' numbers"
             return Missing(f"the model needs the {node_type!r} nodes, which have no features; {cure}", node_type, ())
-        name = own if given is None else given
+        name = usual if given is None else given
         record = self._state.find("table", name)
         count = self.counts[node_type]
         if record.meaning.per != UNKNOWN and not record.meaning.is_per(NODE, node_type):

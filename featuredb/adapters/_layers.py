@@ -45,7 +45,7 @@ def _copy_of(layer: torch.nn.Module, stand_ins: dict[int, Any]) -> torch.nn.Modu
 def prepared(layer: Any, label: str, device: torch.device) -> Any:
     """A module's copy, on the device and in evaluation mode, without the graph that it may have cached."""
     if isinstance(layer, Mapping | torch.nn.ModuleDict):
-        return {key: prepared(own, label, device) for key, own in layer.items()}
+        return {key: prepared(part, label, device) for key, part in layer.items()}
     owner = getattr(layer, "__self__", layer)  # a module's method
     if isinstance(owner, torch.nn.Module):
         check_modules(owner, label)
@@ -75,7 +75,8 @@ def may_use_edge_features(layer: Any) -> bool:
 
 
 def _is_open_ended(signature: inspect.Signature) -> bool:
-    return any(own.kind in (own.VAR_POSITIONAL, own.VAR_KEYWORD) for own in signature.parameters.values())
+    kinds = {parameter.kind for parameter in signature.parameters.values()}
+    return inspect.Parameter.VAR_POSITIONAL in kinds or inspect.Parameter.VAR_KEYWORD in kinds
 
 
 def _signatures(layer: Any) -> list[inspect.Signature]:
@@ -141,12 +142,12 @@ def add_callable(
     """The states after a callable, or after a dict of row-wise ones by node type."""
     if isinstance(layer, Mapping):
         states = dict(states)
-        for key, own in layer.items():
+        for key, function in layer.items():
             if key not in states:
                 raise NotFoundError(f"{label} names the node type {key!r}, but the node types are {list(states)}")
-            if _takes_edges(own, label):
+            if _takes_edges(function, label):
                 raise InvalidInputError(f"{label} must hold callables of x alone, but that of {key!r} takes more")
-            states[key] = by_row(f"{label} for {key!r}", own, states[key])
+            states[key] = by_row(f"{label} for {key!r}", function, states[key])
         return states
     if not _takes_edges(layer, label):
         return {key: by_row(label, layer, step) for key, step in states.items()}

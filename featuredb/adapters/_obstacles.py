@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.nn import Module
 from torch.nn.modules import batchnorm, dropout
 from torch.nn.modules import module as registry
@@ -52,7 +53,7 @@ def _obstacle(module: Module) -> str | None:
     if getattr(module, "explain", None) is True:
         return "has explain=True, which masks the edges of one particular graph"
     is_quantile = any(kind.__name__ == "QuantileAggregation" for kind in type(module).__mro__)
-    if is_quantile and module.get_buffer("q").element_size() < 4:
+    if is_quantile and module.get_buffer("q").element_size() < torch.float32.itemsize:
         return "counts edges in 16 bits, so its result depends on their places in the graph; use float32"
     return None
 

@@ -30,6 +30,9 @@ from ._steps import ByNeighbourhood, ByRow, Given, LayerGraph, ModelStep, OverEd
 CHUNK_BYTES = 2 << 20  # of the widest state; a layer's temporaries are several times that
 LEAST_HUB_BYTES = 64 << 20
 _MOST_WRITTEN = 4  # tables at once, each with its buffers
+_LEAST_NUMBER_BYTES = 4  # narrower numbers may be widened to float32 in memory
+_CHUNKS_HELD = 8  # all of a sweep's states together take at most so many times CHUNK_BYTES
+_BYTES_PER_CHECKSUM_BYTE = 512  # a page of 4 KiB has a checksum of 8 bytes
 
 
 def _read(rows: Rows, first: int, end: int) -> np.ndarray:
@@ -64,7 +67,8 @@ class Run:
             for earlier in step.inputs:
                 self._readers[earlier].append(step)
         over_edges = [step for step in steps if isinstance(step, OverEdges)]
-        self._edges = {own: self._inflow(own, over_edges) for own in {step.relation for step in over_edges}}
+        relations = {step.relation for step in over_edges}
+        self._edges = {relation: self._inflow(relation, over_edges) for relation in relations}
 
     def _inflow(self, relation: LayerGraph, steps: list[OverEdges]) -> Inflow:
         """The edges for those of the steps that are over the relation."""
@@ -102,9 +106,8 @@ class Run:
         return Rows(self.staging.folder, step.label, self._stored[step], "auto")
 
     def _row_bytes(self, step: ModelStep) -> int:
-        """In memory, where narrow numbers may be widened."""
         sample = self.samples[step]
-        return max(1, sample[0].numel() * max(sample.element_size(), 4))
+        return max(1, sample[0].numel() * max(sample.element_size(), _LEAST_NUMBER_BYTES))
 
     def _next_steps(self, node_type: str, head: ModelStep | None) -> list[ModelStep]:
         """`head`, and the row-wise steps that can go with it. They no longer wait."""
@@ -126,14 +129,14 @@ class Run:
         inputs = {earlier for step in steps if step is not head for earlier in step.inputs}.difference(steps)
         files = {step: self._rows(step) for step in inputs if step in self._stored}
         widths = [self._row_bytes(step) for step in (*inputs, *steps)]
-        most = max(1, CHUNK_BYTES // max(*widths, sum(widths) // 8))
-        heads: Iterable[Tensor] = (torch.empty(min(most, count - first), 0) for first in range(0, count, most))
+        most_rows = max(1, CHUNK_BYTES // max(*widths, sum(widths) // _CHUNKS_HELD))
+        heads: Iterable[Tensor] = (torch.empty(min(most_rows, count - at), 0) for at in range(0, count, most_rows))
         if isinstance(head, Summed):
             heads = self._summed(head)
         elif isinstance(head, ByNeighbourhood):
             heads = self._by_neighbourhood(head)
         first = 0
-        for part in (part for rows in heads for part in rows.split(most)):
+        for part in (part for rows in heads for part in rows.split(most_rows)):
             end = first + len(part)
             values = {head: part} if head else {}
             for step in inputs:
@@ -141,7 +144,10 @@ class Run:
             values = {step: h.to(self.device, self.samples[step].dtype) for step, h in values.items()}
             for step in steps:
                 if isinstance(step, ByRow):  # a callable may work in place
-                    rows = [values[h].clone() if len(self._readers[h]) > 1 else values[h] for h in step.inputs]
+                    rows = [
+                        values[earlier].clone() if len(self._readers[earlier]) > 1 else values[earlier]
+                        for earlier in step.inputs
+                    ]
                     values[step] = step.apply(*rows)
                 sample = self.samples[step]
                 if (values[step].shape, values[step].dtype) != ((len(part), *sample.shape[1:]), sample.dtype):
@@ -177,21 +183,22 @@ class Run:
         if step.heads:
             scores = self._rows(step.inputs[1])
             norm = Attention(step.heads, step.slope, lambda first, end: _read(scores, first, end))
-        held_bytes = sum(table.stored_bytes for table in self._stored.values()) // 512  # their checksums, at most
-        memory_bytes = max(self.memory_bytes - held_bytes, self.memory_bytes // 2)
+        checksum_bytes = sum(table.stored_bytes for table in self._stored.values()) // _BYTES_PER_CHECKSUM_BYTE
+        memory_bytes = max(self.memory_bytes - checksum_bytes, self.memory_bytes // 2)
         sums = Pass(self._rows(step.inputs[0]), edges, norm, memory_bytes, step.is_averaged, self.threads)
         return map(torch.from_numpy, sums)
 
     def _whole_strips(self, step: ByNeighbourhood) -> Iterator[Strip]:
         edge_bytes = max(map(self._row_bytes, (step, *step.inputs)))
         features = step.table_for("edge_attr")
-        edge_bytes += 4 * math.prod(self.state.tables[features].row_shape) if features else 0
+        if features:
+            edge_bytes += _LEAST_NUMBER_BYTES * math.prod(self.state.tables[features].row_shape)
         most = max(1, CHUNK_BYTES // edge_bytes)
         most_bytes = max(self.memory_bytes, LEAST_HUB_BYTES)
         held: list[Strip] = []
         for last in self._edges_of(step).strips(most, 2 * most):
             strip = joined([*held, last])
-            end = strip.end - last.goes_on
+            end = strip.end - 1 if last.goes_on else strip.end  # of the nodes that have all their edges
             cut = int(np.searchsorted(strip.dst, end))
             if end > strip.first:
                 yield strip.part(strip.first, end, slice(cut))
@@ -204,16 +211,18 @@ class Run:
 
     def _requests(self, step: ByNeighbourhood) -> Iterator[Request]:
         for strip in self._whole_strips(step):
-            first, end, src = strip.first, strip.end, strip.src
-            own = np.arange(first, end if len(step.inputs) == 1 else first)
-            is_own = (first <= src) & (src < first + len(own))
-            others, places = np.unique(src[~is_own], return_inverse=True)
+            first = strip.first
+            end = strip.end
+            src = strip.src
+            leading = np.arange(first, end if len(step.inputs) == 1 else first)
+            is_leading = (first <= src) & (src < first + len(leading))
+            others, places = np.unique(src[~is_leading], return_inverse=True)
             edges = np.stack([src, strip.dst]) - first
-            edges[0, ~is_own] = places + len(own)
+            edges[0, ~is_leading] = places + len(leading)
             payload = {"edge_index": edges.astype(np.int32), "nodes": np.array([first, end])}
             if strip.weights is not None:
                 payload["edge_weight"] = strip.weights
-            ids = {"x": np.concatenate([own, others])}
+            ids = {"x": np.concatenate([leading, others])}
             if step.table_for("edge_attr"):
                 ids["edge_attr"] = strip.e_id
             yield Request(ids, payload)
@@ -239,5 +248,6 @@ class Run:
                 if len(step.inputs) == 2:
                     rows.append(as_tensor(_read(destinations, first, end)))
                     n_ids.append(torch.arange(first, end, device=self.device))
-                rows = [h.to(self.device, self.samples[own].dtype) for h, own in zip(rows, step.inputs, strict=True)]
+                dtypes = [self.samples[earlier].dtype for earlier in step.inputs]
+                rows = [h.to(self.device, dtype) for h, dtype in zip(rows, dtypes, strict=True)]
                 yield step.apply(rows, n_ids, edges | {"edge_index": edges["edge_index"].long()}, end - first)

@@ -150,7 +150,8 @@ def in_order(results: Iterable[ModelStep], with_wholes: bool = False) -> list[Mo
         if isinstance(step, Missing):
             raise InvalidInputError(step.label)
         inputs = step.inputs + (step.whole.inputs if with_wholes and step.whole else ())
-        if undone := [earlier for earlier in inputs if earlier not in done]:
+        undone = [earlier for earlier in inputs if earlier not in done]
+        if undone:
             waiting += undone[::-1]
         else:
             done[waiting.pop()] = None

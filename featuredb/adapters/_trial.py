@@ -15,8 +15,16 @@ from .._arrays import as_tensor
 from ._obstacles import checking_calls
 from ._steps import ByNeighbourhood, ByRow, Forward, Given, LayerEdges, LayerGraph, ModelStep, Summed, in_order, inexact
 
-_NODES, _EDGES, _TARGETS = 48, 160, 5
+_NODES = 48
+_EDGES = 160
+_TARGETS = 5  # the few nodes
 _LOOPS = 4  # all at node 0
+_LONE_NODES = 2  # the last, which have no edges
+_LIKE_ROWS = 8  # of a table, which the trial's rows resemble
+_LEAST_SPREAD = 1e-3
+_TIPPED_SHARE = 0.05  # of whole numbers, which may differ since rounding may tip a threshold
+_CPU_TOLERANCE = 1e-4  # as a share of a column's size
+_GPU_TOLERANCE = 1e-2  # a GPU may multiply with fewer bits
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -45,11 +53,11 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
         return False
     if not expected.numel():
         return True
-    if not expected.is_floating_point():  # rounding may tip a threshold
-        return bool((found != first).float().mean() < 0.05)
+    if not expected.is_floating_point():
+        return bool((found != first).float().mean() < _TIPPED_SHARE)
     sizes = expected.double().nan_to_num(0, 0, 0).abs().amax(0)
-    share = 1e-4 if expected.is_cpu else 1e-2  # a GPU may multiply with fewer bits
-    is_near = (found.double() - first.double()).abs() <= share * (sizes + sizes.max() / 10)
+    tolerance = _CPU_TOLERANCE if expected.is_cpu else _GPU_TOLERANCE
+    is_near = (found.double() - first.double()).abs() <= tolerance * (sizes + sizes.max() / 10)
     return bool((is_near | (found == first) | (found.isnan() & first.isnan())).all())
 
 
@@ -70,38 +78,44 @@ class Trial:
 
     def __init__(self, db: Database, counts: Mapping[str, int], device: torch.device, dtype: torch.dtype) -> None:
         """`counts` are those of the nodes by type, and `dtype` is the model's."""
-        self._db, self._counts, self._device, self._dtype = db, counts, device, dtype
+        self._db = db
+        self._counts = counts
+        self._device = device
+        self._dtype = dtype
         self._random = torch.Generator().manual_seed(0)
         self._graphs: dict[LayerGraph, LayerEdges] = {}
 
     def _like(self, name: str, count: int, dtype: torch.dtype | None) -> Tensor:
         """Rows like the table's."""
-        like = as_tensor(self._db.table(name, cache=0)[:8]).to(self._device, dtype)
+        like = as_tensor(self._db.table(name, cache=0)[:_LIKE_ROWS]).to(self._device, dtype)
         rows = like[torch.arange(count) % len(like)] if len(like) else like.new_zeros(count, *like.shape[1:])
         if not rows.is_floating_point():
             return rows
         finite = rows.nan_to_num(0, 0, 0)
-        spread = finite.abs().mean().clamp(min=1e-3)  # equal rows would hide a dependence on which they are
+        spread = finite.abs().mean().clamp(min=_LEAST_SPREAD)  # equal rows would hide a dependence on which they are
         return finite + spread * torch.rand(finite.shape, generator=self._random).to(finite)
 
     def _n_id(self, step: ModelStep) -> Tensor:
         return torch.arange(_NODES, device=self._device) % max(self._counts[step.node_type], 1)
 
     def _edges(self, relation: LayerGraph) -> LayerEdges:
-        if relation not in self._graphs:
-            index = torch.randint(_NODES - 2, (2, _EDGES), generator=self._random)
-            index[:, :_LOOPS] = 0
-            index = index[:, index[1].argsort(stable=True)].to(self._device)
-            edges = self._graphs[relation] = {"edge_index": index}
-            if relation.tables["edge_weight"]:
-                weights = edges["edge_weight"] = 0.5 + torch.rand(_EDGES, generator=self._random).to(self._device)
-                weights[index[0] == index[1]] = 0.75  # a GPU keeps any one of a repeated loop's
-                weights[-2:] = torch.tensor([0.1, 3.0])  # the few nodes' edges hold neither extreme
-            if relation.tables["edge_attr"]:
-                edges["edge_attr"] = self._like(relation.tables["edge_attr"], _EDGES, None)
-        return self._graphs[relation]
+        if relation in self._graphs:
+            return self._graphs[relation]
+        index = torch.randint(_NODES - _LONE_NODES, (2, _EDGES), generator=self._random)
+        index[:, :_LOOPS] = 0
+        index = index[:, index[1].argsort(stable=True)].to(self._device)
+        edges = {"edge_index": index}
+        if relation.tables["edge_weight"]:
+            weights = 0.5 + torch.rand(_EDGES, generator=self._random).to(self._device)
+            weights[index[0] == index[1]] = 0.75  # a GPU keeps any one of a repeated loop's
+            weights[-2:] = torch.tensor([0.1, 3.0])  # the few nodes' edges hold neither extreme
+            edges["edge_weight"] = weights
+        if relation.tables["edge_attr"]:
+            edges["edge_attr"] = self._like(relation.tables["edge_attr"], _EDGES, None)
+        self._graphs[relation] = edges
+        return edges
 
-    def _summed(self, step: Summed, sent: Tensor, own_scores: Tensor) -> Tensor:
+    def _summed(self, step: Summed, sent: Tensor, dst_scores: Tensor) -> Tensor:
         """In memory, with dense matrices."""
         edges = self._edges(step.relation)
         src, dst = edges["edge_index"]
@@ -115,7 +129,7 @@ class Trial:
         if step.loops == "one":
             counts.fill_diagonal_(1)
         if step.heads:
-            scores = own_scores[:, None] + sent[None, :, -step.heads :]
+            scores = dst_scores[:, None] + sent[None, :, -step.heads :]
             scores = torch.nn.functional.leaky_relu(scores, step.slope) + counts.log()[:, :, None]
             values = sent[:, : -step.heads].view(_NODES, step.heads, -1)
             sums = torch.einsum("vuh,uhc->vhc", scores.softmax(1).nan_to_num(), values).flatten(1)
@@ -147,8 +161,8 @@ class Trial:
         if isinstance(step, ByRow):
             return step.apply(*(h[:_TARGETS].clone() for h in rows))
         edges = self._edges(step.relation)
-        is_theirs = edges["edge_index"][1] < _TARGETS
-        src, dst = edges["edge_index"][:, is_theirs]
+        is_kept = edges["edge_index"][1] < _TARGETS
+        src, dst = edges["edge_index"][:, is_kept]
         targets = torch.arange(_TARGETS, device=src.device)
         if len(rows) == 1:
             near, places = torch.cat([targets, src]).unique(return_inverse=True)
@@ -156,10 +170,10 @@ class Trial:
         else:  # descending, so that no source has its own number for its place
             near, places = (-src).unique(return_inverse=True)
             nodes = [-near, targets]
-        theirs = {name: column[is_theirs] for name, column in edges.items() if name != "edge_index"}
-        theirs["edge_index"] = torch.stack([places[-len(src) :], dst])
-        n_ids = [self._n_id(earlier)[own] for earlier, own in zip(step.inputs, nodes, strict=True)]
-        return step.apply([h[own] for h, own in zip(rows, nodes, strict=True)], n_ids, theirs, _TARGETS)
+        kept = {name: column[is_kept] for name, column in edges.items() if name != "edge_index"}
+        kept["edge_index"] = torch.stack([places[-len(src) :], dst])
+        n_ids = [self._n_id(earlier)[ids] for earlier, ids in zip(step.inputs, nodes, strict=True)]
+        return step.apply([h[ids] for h, ids in zip(rows, nodes, strict=True)], n_ids, kept, _TARGETS)
 
     def _checked(self, step: ModelStep, values: Mapping[ModelStep, Tensor]) -> Tensor:
         out = self._of_all(step, values)

@@ -37,7 +37,8 @@ class _Future:
     """GraphBolt's kind of future."""
 
     def __init__(self, rows: Future[np.ndarray], device: torch.device) -> None:
-        self._rows, self._device = rows, device
+        self._rows = rows
+        self._device = device
 
     def wait(self) -> torch.Tensor:
         return as_tensor(self._rows.result()).to(self._device)  # here, so that it uses the caller's stream
@@ -50,7 +51,9 @@ class Feature(_Base):
         super().__init__()
         if not isinstance(table, Table):
             raise InvalidInputError(f'expected a table such as db["x"], not {table!r:.60}')
-        self._table, self._db, self._metadata = table, db, dict(metadata or {})
+        self._table = table
+        self._db = db
+        self._metadata = dict(metadata or {})
 
     def __repr__(self) -> str:
         return f"Feature({self._table!r})"

@@ -16,6 +16,7 @@ from ..storage import meanings
 from .pyg.objects import outline
 
 _CONSTANT = "__const__"  # for a node type without columns, since a frame needs one
+_SECOND_NANOSECONDS = 10**9
 _STYPES = {meanings.CATEGORIES: stype.categorical, meanings.ENCODED_TEXT: stype.embedding}
 
 
@@ -33,7 +34,12 @@ class _Columns(NamedTuple):
         rows = store[self.attr]
         if not self.places:
             return (rows[:, None] if rows.dim() == 1 else rows.flatten(1)).float()
-        return torch.stack([own.to(rows.device)[codes] for own, codes in zip(self.places, rows.T, strict=True)], 1)
+        by_column = zip(self.places, rows.T, strict=True)
+        return torch.stack([places.to(rows.device)[codes] for places, codes in by_column], 1)
+
+
+def _of_numbers(mean: Any, std: Any, quantiles: list[float]) -> dict[StatType, Any]:
+    return {StatType.MEAN: mean, StatType.STD: std, StatType.QUANTILES: quantiles}
 
 
 def _columns(view: StoreView, row: RowSource, kind: stype, until: Any) -> _Columns:
@@ -43,10 +49,7 @@ def _columns(view: StoreView, row: RowSource, kind: stype, until: Any) -> _Colum
     for heading, found in view.snapshot.statistics(row.table, until).items():
         name = heading if row.by == "n_id" else f"{row.attr}_{heading}"  # a history may repeat a heading
         if found.categories is None:
-            figures = found.mean, found.std, list(found.quantiles)
-            columns.statistics[name] = dict(
-                zip((StatType.MEAN, StatType.STD, StatType.QUANTILES), figures, strict=True)
-            )
+            columns.statistics[name] = _of_numbers(found.mean, found.std, list(found.quantiles))
             continue
         seen = {category: count for category, count in found.categories.items() if count}
         columns.statistics[name] = {StatType.COUNT: (list(seen), list(seen.values()))}
@@ -71,23 +74,20 @@ class Frames:
         view = StoreView(db, "graph")
         if view.is_homogeneous:
             raise InvalidInputError("frames are for a store with node types; import its tables as Nodes with a type")
-        attributes, tables = Attributes(view, None), view.state.tables
+        attributes = Attributes(view, None)
+        tables = view.state.tables
         self._columns: dict[Any, dict[stype, list[_Columns]]] = {node_type: {} for node_type in view.num_nodes}
         for row in [*(row for row in attributes.rows if row.by == "n_id"), *attributes.histories]:
             role = tables[row.table].meaning.role
             if role in (meanings.FEATURES, *_STYPES) or row in attributes.histories:
                 kind = _STYPES.get(role, stype.numerical)
                 self._columns[row.owner].setdefault(kind, []).append(_columns(view, row, kind, until))
-        self.col_stats_dict: dict[Any, dict[str, dict[StatType, Any]]] = {}
-        for node_type, by_kind in self._columns.items():
-            found = {name: own for group in by_kind.values() for each in group for name, own in each.statistics.items()}
-            constant = {StatType.MEAN: 1.0, StatType.STD: 0.0, StatType.QUANTILES: [1.0] * 5}
-            self.col_stats_dict[node_type] = found or {_CONSTANT: constant}
-        times = [own.meaning for own in tables.values() if own.meaning.role == meanings.TIME and own.meaning.unit]
-        ticks = [(own, 10**9 // meanings.NANOSECONDS[own.unit]) for own in times]
-        self._node_ticks = {own.owner: count for own, count in ticks if own.per == meanings.NODE}
+        self.col_stats_dict = {node_type: self._statistics(node_type) for node_type in self._columns}
+        times = [table.meaning for table in tables.values() if table.meaning.role == meanings.TIME]
+        ticks = [(time, _SECOND_NANOSECONDS // meanings.NANOSECONDS[time.unit]) for time in times if time.unit]
+        self._node_ticks = {time.owner: count for time, count in ticks if time.per == meanings.NODE}
         """In a second. Seeds count as the graph's finest times do, or else as their task's."""
-        graph_ticks = [count for own, count in ticks if own.per != meanings.ITEM]
+        graph_ticks = [count for time, count in ticks if time.per != meanings.ITEM]
         self._seed_ticks = max(graph_ticks or [count for _, count in ticks], default=1)
         self.data = outline(view, attributes)
         for node_type, store in self.data.node_items():
@@ -95,6 +95,13 @@ class Frames:
                 attr: torch.empty_like(rows[:0], device="cpu") for attr, rows in store.items() if attr != "num_nodes"
             }
             store.tf = self._frame(node_type, no_rows, torch.empty(0))
+
+    def _statistics(self, node_type: str) -> dict[str, dict[StatType, Any]]:
+        found: dict[str, dict[StatType, Any]] = {}
+        for group in self._columns[node_type].values():
+            for columns in group:
+                found |= columns.statistics
+        return found or {_CONSTANT: _of_numbers(1.0, 0.0, [1.0] * 5)}
 
     def _frame(self, node_type: str, store: Any, ids: torch.Tensor) -> TensorFrame:
         features: dict[stype, Any] = {}
@@ -106,8 +113,10 @@ class Frames:
             if kind == stype.embedding:
                 offsets = torch.tensor([0, *(part.shape[1] for part in parts)], device=ids.device).cumsum(0)
                 features[kind] = MultiEmbeddingTensor(len(ids), len(parts), features[kind], offsets)
-        ones = {stype.numerical: torch.ones(len(ids), 1, device=ids.device)}
-        return TensorFrame(features or ones, names or {stype.numerical: [_CONSTANT]})
+        if not features:
+            features[stype.numerical] = torch.ones(len(ids), 1, device=ids.device)
+            names[stype.numerical] = [_CONSTANT]
+        return TensorFrame(features, names)
 
     def __call__(self, batch: HeteroData) -> HeteroData:
         for node_type, store in batch.node_items():

@@ -25,9 +25,11 @@ __all__ = ["Embedding", "GatherDataset", "PlanDataset", "StreamDataset", "Tensor
 
 _MAX_WORKERS = 256
 _MAX_LEGS_BYTES = 1 << 16
+_START_COLUMNS = 3  # of `PlanDataset._starts`
+_EPOCH, _POSITION, _LEGS_BYTES = range(_START_COLUMNS)
 
 
-def _each(value: Any, change: Callable[[Any], Any]) -> Any:
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return {key: change(item) for key, item in value.items()} if isinstance(value, dict) else change(value)
 
 
@@ -41,7 +43,7 @@ class TensorBatch(Batch):
     _legs: tuple[Leg, ...] = dataclasses.field(default=(), repr=False)
 
     def _changed(self, change: Callable[[Any], Any]) -> TensorBatch:
-        ids, features, payload = (_each(part, change) for part in (self.ids, self.features, self.payload))
+        ids, features, payload = (_mapped(part, change) for part in (self.ids, self.features, self.payload))
         return dataclasses.replace(self, ids=ids, features=features, payload=payload)
 
     def to(self, device: Any, non_blocking: bool = False) -> TensorBatch:
@@ -54,8 +56,8 @@ class TensorBatch(Batch):
 
 
 def _as_tensors(batch: Batch, index: int, place: Place) -> TensorBatch:
-    ids, features, payload = (_each(part, tensor_of) for part in (batch.ids, batch.features, batch.payload))
-    return TensorBatch(index, ids, features, payload, batch.is_padding, *place)
+    ids, features, payload = (_mapped(part, tensor_of) for part in (batch.ids, batch.features, batch.payload))
+    return TensorBatch(index, ids, features, payload, batch.is_padding, place.epoch, place.position, place.legs)
 
 
 class StreamDataset(StreamEpochs, IterableDataset):
@@ -108,8 +110,9 @@ class GatherDataset(GatherEpochs, IterableDataset):
         return super().__iter__()
 
     def _finish(self, batch: Batch, note: Any, place: Place) -> TensorBatch:
-        ids, features = tensor_of(batch.ids), tensor_of(batch.features)
-        return TensorBatch(batch.index, ids, features, batch.payload, False, *place)
+        ids = tensor_of(batch.ids)
+        features = tensor_of(batch.features)
+        return TensorBatch(batch.index, ids, features, batch.payload, False, place.epoch, place.position, place.legs)
 
 
 class PlanDataset(PlanEpochs, IterableDataset):
@@ -127,7 +130,7 @@ class PlanDataset(PlanEpochs, IterableDataset):
     def __init__(self, plan: Plan, **options: Any) -> None:
         super().__init__(plan, **options)
         # These lie in shared memory, so that the workers of one pass tell those of the next, and persistent ones hear.
-        self._starts = torch.zeros((_MAX_WORKERS, 3), dtype=torch.int64).share_memory_()
+        self._starts = torch.zeros((_MAX_WORKERS, _START_COLUMNS), dtype=torch.int64).share_memory_()
         """The epoch and position at which each worker's next pass begins, and how much of `_legs` counts."""
         self._legs = torch.zeros(_MAX_LEGS_BYTES, dtype=torch.uint8).share_memory_()
         """As JSON."""
@@ -138,8 +141,8 @@ class PlanDataset(PlanEpochs, IterableDataset):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        for cells in (self._starts, self._legs, self._workers, self._workers_began):
-            cells.share_memory_()  # a plain copy is private until now
+        for tensor in (self._starts, self._legs, self._workers, self._workers_began):
+            tensor.share_memory_()  # a plain copy is private until now
 
     def _set_start(self, workers: int | slice, place: Place) -> None:
         legs = json.dumps(place.legs).encode() if place.legs else b""
@@ -150,12 +153,12 @@ class PlanDataset(PlanEpochs, IterableDataset):
 
     def _set_starts(self, place: Place, first_worker: int = 0) -> None:
         self._set_start(slice(first_worker, None), place)
-        self._starts[first_worker:, 1] += torch.arange(first_worker, _MAX_WORKERS)
+        self._starts[first_worker:, _POSITION] += torch.arange(first_worker, _MAX_WORKERS)
 
     def _start_of(self, worker: int) -> Place:
-        epoch, position, size = self._starts[worker].tolist()
-        legs = json.loads(self._legs[:size].numpy().tobytes() or "[]")
-        return Place(epoch, position, tuple(Leg.checked(*leg) for leg in legs))
+        start = self._starts[worker].tolist()
+        legs = json.loads(self._legs[: start[_LEGS_BYTES]].numpy().tobytes() or "[]")
+        return Place(start[_EPOCH], start[_POSITION], tuple(Leg.checked(*leg) for leg in legs))
 
     def _move_to(self, place: Place) -> None:
         super()._move_to(place)
@@ -165,12 +168,14 @@ class PlanDataset(PlanEpochs, IterableDataset):
     def _now(self) -> Place:
         """Once workers have begun a pass, it is the start of the next."""
         if self._workers_began and not get_worker_info():
-            self._place, self._pass, self._restored = Place(int(self._starts[0, 0]), 0), None, None
+            self._place = Place(int(self._starts[0, _EPOCH]), 0)
+            self._pass = self._restored = None
         return self._place
 
     def __iter__(self) -> Iterator[TensorBatch]:
         info = get_worker_info()
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        worker = info.id if info else 0
+        workers = info.num_workers if info else 1
         if workers > _MAX_WORKERS:
             raise InvalidInputError(f"an epoch can be split over at most {_MAX_WORKERS} workers")
         if info and self._device is not None and torch.device(self._device).type != "cpu":

@@ -80,7 +80,8 @@ class FeatureStore(pyg.FeatureStore):
         cache: int | str | Mapping[str, int | str] | None = None,
     ) -> None:
         super().__init__(_TensorAttr)
-        self._io, self._cache = io, cache
+        self._io = io
+        self._cache = cache
         self._tables: dict[str, Table] = {}
         self._follow(StoreView(db, graph), attrs)
         self._attributes.check_names()
@@ -88,7 +89,8 @@ class FeatureStore(pyg.FeatureStore):
             self._table(row.table)
 
     def _follow(self, view: StoreView, attrs: Iterable[str] | None) -> None:
-        self._view, self._attributes = view, Attributes(view, attrs, is_remote=True)
+        self._view = view
+        self._attributes = Attributes(view, attrs, is_remote=True)
         self._node_rows = [row for row in self._attributes.rows if row.by == "n_id"]
         # PyG's sampler learns the node types from the attributes, so a type without any lists its own ids.
         featured = {row.owner for row in self._node_rows}
@@ -164,15 +166,17 @@ class FeatureStore(pyg.FeatureStore):
     def _get_tensor_size(self, attr: pyg.TensorAttr) -> torch.Size | None:
         if self._is_own_ids(attr):
             shape: tuple[int, ...] = (self._view.num_nodes[attr.group_name],)
-        elif (name := self._view.table_of(attr.group_name, attr.attr_name)) in self._view.state.tables:
-            shape = self._table(name).shape
         else:
-            return None
+            name = self._view.table_of(attr.group_name, attr.attr_name)
+            if name not in self._view.state.tables:
+                return None
+            shape = self._table(name).shape
         return torch.Size(shape if attr.index is None else _ids(attr.index, shape[0]).shape + shape[1:])
 
     def _put_tensor(self, tensor: Any, attr: pyg.TensorAttr) -> bool:
         """Without an index, replace the table. With one, update those rows, and add those that follow its end."""
-        db, name = self._view.writable, self._view.table_of(attr.group_name, attr.attr_name)
+        db = self._view.writable
+        name = self._view.table_of(attr.group_name, attr.attr_name)
         rows = as_array(tensor, f"the rows for {name!r}")
         with db.write() as tx:
             if attr.index is None:
@@ -192,7 +196,8 @@ class FeatureStore(pyg.FeatureStore):
     update_tensor = pyg.FeatureStore.put_tensor  # PyG's own would drop the table's other rows first
 
     def _remove_tensor(self, attr: pyg.TensorAttr) -> bool:
-        db, name = self._view.writable, self._view.table_of(attr.group_name, attr.attr_name)
+        db = self._view.writable
+        name = self._view.table_of(attr.group_name, attr.attr_name)
         with db.write() as tx:
             if name not in db.tables():
                 return False
@@ -206,16 +211,20 @@ class FeatureStore(pyg.FeatureStore):
 def _write_rows(tx: Any, name: str, stored: int | None, index: Any, rows: np.ndarray) -> None:
     count = stored or 0
     if isinstance(index, slice):  # unlike a read, it may reach past the end
-        reach = index.stop if index.stop is not None else max(index.start or 0, 0) + len(rows) * (not count)
+        reach = index.stop
+        if reach is None:
+            reach = max(index.start or 0, 0) + (0 if count else len(rows))
         ids = _ids(index, max(count, reach))
     else:
         ids = _ids(index, count)
     if ids.dtype.kind not in "iu" or rows.shape[: ids.ndim] != ids.shape:
         raise InvalidInputError(f"cannot write rows {rows.shape} to {name!r} at a {ids.dtype} index {ids.shape}")
-    ids, rows = ids.reshape(-1), rows.reshape(ids.size, *rows.shape[ids.ndim :])
+    rows = rows.reshape(ids.size, *rows.shape[ids.ndim :])
+    ids = ids.reshape(-1)
     new = np.flatnonzero((ids >= count) | (stored is None))
     new = new[np.argsort(ids[new])]
-    if len(wrong := np.flatnonzero(ids[new] != np.arange(count, count + len(new)))):
+    wrong = np.flatnonzero(ids[new] != np.arange(count, count + len(new)))
+    if len(wrong):
         raise OutOfRangeError(
             f"cannot write row {ids[new[wrong[0]]]} of {name!r}: it has {count} rows, "
             "and new ones must follow them with no gap or repeat"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partialmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,15 @@ from ..._arrays import as_array, as_tensor, stable_order
 from ...loader.view import StoreView
 from ...schema import with_role
 from ...storage.meanings import FEATURES, TIME
+
+
+class _LaidOut(NamedTuple):
+    """All of a graph's edges in one of PyG's layouts, by PyG's names."""
+
+    row: np.ndarray
+    col: np.ndarray
+    perm: np.ndarray | None
+    """Their ids."""
 
 
 def _expanded(pointers: np.ndarray) -> np.ndarray:
@@ -73,21 +82,22 @@ class GraphStore(pyg.GraphStore):
         counts = self._view.num_nodes
         return max(graph.num_src, counts.get(edge_type[0], 0)), max(graph.num_dst, counts.get(edge_type[2], 0))
 
-    def _in_layout(self, edge_type: Any, graph: Graph, layout: EdgeLayout) -> tuple[np.ndarray, np.ndarray, Any]:
-        """All edges as (row, col, perm), where `perm` holds their ids. COO is in id order, and has none unless edges
-        were removed. In CSC, a node's neighbours are in the order of their `sorting_times`."""
+    def _in_layout(self, edge_type: Any, graph: Graph, layout: EdgeLayout) -> _LaidOut:
+        """COO is in id order, and has no `perm` unless edges were removed. In CSC, a node's neighbours are in the order
+        of their `sorting_times`."""
         colptr, row, e_id = graph.neighbors(np.arange(graph.num_dst))
-        col, (num_src, num_dst) = _expanded(colptr), self._size(edge_type, graph)
+        col = _expanded(colptr)
+        num_src, num_dst = self._size(edge_type, graph)
         if layout == EdgeLayout.CSC:
-            name = sorting_times(self._view).get(edge_type and edge_type[0])
+            name = sorting_times(self._view).get(edge_type[0] if edge_type else None)
             is_timed = name is not None and self._view.state.tables[name].rows >= graph.num_src
             order = np.lexsort((self._view.snapshot[str(name)][:][row], col)) if is_timed else slice(None)
-            return row[order], np.pad(colptr, (0, num_dst - graph.num_dst), "edge"), e_id[order]
+            return _LaidOut(row[order], np.pad(colptr, (0, num_dst - graph.num_dst), "edge"), e_id[order])
         order = stable_order(e_id)
         if layout == EdgeLayout.COO:
-            return row[order], col[order], None if graph.num_edges == graph.num_edge_ids else e_id[order]
+            return _LaidOut(row[order], col[order], None if graph.num_edges == graph.num_edge_ids else e_id[order])
         order = order[stable_order(row[order])]
-        return np.r_[0, np.cumsum(np.bincount(row, minlength=num_src))], col[order], e_id[order]
+        return _LaidOut(np.r_[0, np.cumsum(np.bincount(row, minlength=num_src))], col[order], e_id[order])
 
     def _get_edge_index(self, edge_attr: pyg.EdgeAttr) -> tuple[torch.Tensor, torch.Tensor] | None:
         name = self._view.graph_name(edge_attr.edge_type)
@@ -95,14 +105,16 @@ class GraphStore(pyg.GraphStore):
             return None
         graph = self._view.snapshot.graph(name)
         if edge_attr.layout == EdgeLayout.COO and edge_attr.is_sorted:
-            row, colptr, _ = self._in_layout(edge_attr.edge_type, graph, EdgeLayout.CSC)
-            return as_tensor(row), as_tensor(_expanded(colptr))
-        row, col, _ = self._in_layout(edge_attr.edge_type, graph, edge_attr.layout)
-        return as_tensor(row), as_tensor(col)
+            csc = self._in_layout(edge_attr.edge_type, graph, EdgeLayout.CSC)
+            return as_tensor(csc.row), as_tensor(_expanded(csc.col))
+        edges = self._in_layout(edge_attr.edge_type, graph, edge_attr.layout)
+        return as_tensor(edges.row), as_tensor(edges.col)
 
     def _put_edge_index(self, edge_index: Any, edge_attr: pyg.EdgeAttr) -> bool:
         """Replace a graph. Edge ids become positions in `edge_index`, unless it is this graph's own CSR or CSC."""
-        db, name, layout = self._view.writable, self._view.graph_name(edge_attr.edge_type), edge_attr.layout
+        db = self._view.writable
+        name = self._view.graph_name(edge_attr.edge_type)
+        layout = edge_attr.layout
         given = [as_array(part, "edge_index") for part in edge_index]
         if len(given) != 2 or any(part.ndim != 1 or part.dtype.kind not in "iu" for part in given):
             raise InvalidInputError("edge_index must be two one-dimensional arrays of integers")
@@ -116,7 +128,8 @@ class GraphStore(pyg.GraphStore):
             if layout != EdgeLayout.COO and name in db.graphs() and self._holds(edge_attr, db.graph(name), given, size):
                 self._note_view(name, layout)
             else:
-                self._put_as[name], self._views = layout, {view for view in self._views if view[0] != name}
+                self._put_as[name] = layout
+                self._views -= {(name, other) for other in EdgeLayout}
                 is_square = size[0] == size[1] and not _is_bipartite(edge_attr.edge_type)
                 tx.put_graph(name, np.stack([src, dst]), int(size[0]) if is_square else (int(size[0]), int(size[1])))
         self.refresh()
@@ -126,8 +139,8 @@ class GraphStore(pyg.GraphStore):
         """Whether these are the graph's own edges in another layout. Storing them would renumber them."""
         if self._size(edge_attr.edge_type, graph) != tuple(size):
             return False
-        row, col, _ = self._in_layout(edge_attr.edge_type, graph, edge_attr.layout)
-        return np.array_equal(row, given[0]) and np.array_equal(col, given[1])
+        edges = self._in_layout(edge_attr.edge_type, graph, edge_attr.layout)
+        return all(map(np.array_equal, (edges.row, edges.col), given))
 
     def _note_view(self, name: str, layout: EdgeLayout) -> None:
         if layout != self._put_as.get(name, EdgeLayout.CSC):
@@ -140,14 +153,20 @@ class GraphStore(pyg.GraphStore):
         node_types = (edge_type[0], edge_type[2]) if isinstance(edge_type, tuple | list) else (None, None)
         counts = []
         for part, compressed, node_type in zip((row, col), (EdgeLayout.CSR, EdgeLayout.CSC), node_types, strict=True):
-            count = len(part) - 1 if edge_attr.layout == compressed else int(part.max()) + 1 if len(part) else 0
+            if edge_attr.layout == compressed:
+                count = len(part) - 1
+            elif len(part):
+                count = int(part.max()) + 1
+            else:
+                count = 0
             features = with_role(db._state, FEATURES, node_type or "")
             counts.append(max(count, len(db[features]) if features else 0))
         return (counts[0], counts[1]) if _is_bipartite(edge_type) else (max(counts), max(counts))
 
     def _remove_edge_index(self, edge_attr: pyg.EdgeAttr) -> bool:
         """Drops the graph, unless that layout is only a view of it."""
-        name, layout = self._view.graph_name(edge_attr.edge_type), edge_attr.layout
+        name = self._view.graph_name(edge_attr.edge_type)
+        layout = edge_attr.layout
         if (name, layout) in self._views:
             self._views.remove((name, layout))
             return True
@@ -161,15 +180,19 @@ class GraphStore(pyg.GraphStore):
 
     def _converted(self, layout: EdgeLayout, edge_types: list[Any] | None = None, store: bool = False) -> Any:
         """PyG's own conversions would take the stored order for the edges' ids. `store` writes nothing."""
-        graphs, (rows, cols, perms) = self._view.graphs, (dict[Any, Any]() for _ in range(3))
+        graphs = self._view.graphs
+        rows = {}
+        cols = {}
+        perms = {}
         for edge_type in graphs if edge_types is None else edge_types:
             if edge_type not in graphs:
                 raise InvalidInputError(f"the store has no edges of type {edge_type!r}, only {list(graphs)}")
-            row, col, perm = self._in_layout(edge_type, graphs[edge_type], layout)
+            edges = self._in_layout(edge_type, graphs[edge_type], layout)
             if store:
                 self._note_view(self._view.graph_name(edge_type), layout)
-            rows[edge_type], cols[edge_type] = as_tensor(row), as_tensor(col)
-            perms[edge_type] = None if perm is None else as_tensor(perm)
+            rows[edge_type] = as_tensor(edges.row)
+            cols[edge_type] = as_tensor(edges.col)
+            perms[edge_type] = None if edges.perm is None else as_tensor(edges.perm)
         return (rows[None], cols[None], perms[None]) if None in rows else (rows, cols, perms)
 
     coo = partialmethod(_converted, EdgeLayout.COO)

@@ -40,23 +40,25 @@ def _summed(whole: ByNeighbourhood, *inputs: ModelStep, **how: Any) -> Summed:
 
 
 def _sage(whole: ByNeighbourhood, conv: SAGEConv) -> ModelStep:
-    label, sent, own = whole.label, whole.inputs[0], whole.inputs[-1]
+    label = whole.label
+    sent = whole.inputs[0]
+    root = whole.inputs[-1]
     is_early = _narrows(conv.lin_l)
     if conv.project:
         sent = by_row(label, lambda h: conv.lin(h).relu(), sent)
     if is_early:
         sent = by_row(label, lambda h: functional.linear(h, conv.lin_l.weight), sent)
-    is_own_early = conv.root_weight and _narrows(conv.lin_r)
-    if is_own_early:
-        own = by_row(label, conv.lin_r, own)
+    is_root_early = conv.root_weight and _narrows(conv.lin_r)
+    if is_root_early:
+        root = by_row(label, conv.lin_r, root)
 
-    def finish(sums: Tensor, own: Tensor | None = None) -> Tensor:
+    def finish(sums: Tensor, root: Tensor | None = None) -> Tensor:
         out = _plus(sums, conv.lin_l.bias) if is_early else conv.lin_l(sums)
-        if own is not None:
-            out = out + own if is_own_early else out.addmm_(own, conv.lin_r.weight.T)
+        if root is not None:
+            out = out + root if is_root_early else out.addmm_(root, conv.lin_r.weight.T)
         return functional.normalize(out) if conv.normalize else out
 
-    return by_row(label, finish, _summed(whole, sent), *([own] if conv.root_weight else []))
+    return by_row(label, finish, _summed(whole, sent), *([root] if conv.root_weight else []))
 
 
 def _gcn(whole: ByNeighbourhood, conv: GCNConv) -> ModelStep:
@@ -73,13 +75,16 @@ def _gcn(whole: ByNeighbourhood, conv: GCNConv) -> ModelStep:
 
 def _gin(whole: ByNeighbourhood, conv: GINConv) -> ModelStep:
     sums = _summed(whole, whole.inputs[0])
-    both = by_row(whole.label, lambda sums, own: sums + (1 + conv.eps) * own, sums, whole.inputs[-1])
+    both = by_row(whole.label, lambda sums, root: sums + (1 + conv.eps) * root, sums, whole.inputs[-1])
     return by_row(f"the network of {whole.label}", conv.nn, both)
 
 
 def _gat(whole: ByNeighbourhood, conv: GATConv) -> ModelStep:
-    label, heads, own = whole.label, conv.heads, whole.inputs[-1]
-    shared, residual = getattr(conv, "lin", None), getattr(conv, "res", None)
+    label = whole.label
+    heads = conv.heads
+    root = whole.inputs[-1]
+    shared = getattr(conv, "lin", None)
+    residual = getattr(conv, "res", None)
 
     def scores(values: Tensor, vector: Tensor) -> Tensor:
         return (values.view(len(values), heads, -1) * vector).sum(2)
@@ -93,10 +98,10 @@ def _gat(whole: ByNeighbourhood, conv: GATConv) -> ModelStep:
         return _plus(_plus(out.to(conv.att_src.dtype), kept), conv.bias)
 
     sent = by_row(label, send, whole.inputs[0])
-    own_scores = by_row(label, lambda h: scores((shared or conv.lin_dst)(h), conv.att_dst).float(), own)
+    dst_scores = by_row(label, lambda h: scores((shared or conv.lin_dst)(h), conv.att_dst).float(), root)
     loops = "one" if conv.add_self_loops else "as stored"
-    sums = _summed(whole, sent, own_scores, loops=loops, heads=heads, slope=conv.negative_slope)
-    return by_row(label, finish, sums, *([by_row(label, residual, own)] if residual else []))
+    sums = _summed(whole, sent, dst_scores, loops=loops, heads=heads, slope=conv.negative_slope)
+    return by_row(label, finish, sums, *([by_row(label, residual, root)] if residual else []))
 
 
 _STOCK: dict[type, Callable[..., ModelStep]] = {SAGEConv: _sage, GCNConv: _gcn, GINConv: _gin, GATConv: _gat}
@@ -120,7 +125,8 @@ def _model(whole: ByNeighbourhood, model: BasicGNN) -> ModelStep:
         if number < model.num_layers or model.jk_mode is not None:
             parts = (model.act, norm) if model.act_first else (norm, model.act)
             for part in (*parts, model.dropout):
-                h = h if part is None else by_row(label_of(part, number), part, h)
+                if part is not None:
+                    h = by_row(label_of(part, number), part, h)
             kept.append(h)
     if hasattr(model, "jk"):
         h = by_row("jumping knowledge", lambda *rows: model.jk(list(rows)), *kept)
@@ -158,8 +164,10 @@ def _hetero_conv(convs: HeteroConv, label: str, states: States, inputs: Inputs) 
         relation = inputs.relation(edge_type, label)
         conv_label = f"the {type(conv).__name__} of {label} for {edge_type}"
         arriving.setdefault(relation.dst, []).append(_over_edges(conv, conv_label, relation, ends_in(states, relation)))
-    made = {key: by_row(label, lambda *rows: group(list(rows), convs.aggr), *own) for key, own in arriving.items()}
-    return only(dict(made), states, label)
+    made: States = {}
+    for node_type, steps in arriving.items():
+        made[node_type] = by_row(label, lambda *rows: group(list(rows), convs.aggr), *steps)
+    return only(made, states, label)
 
 
 def _add_layer(layer: Any, label: str, states: States, inputs: Inputs) -> States:
@@ -169,7 +177,7 @@ def _add_layer(layer: Any, label: str, states: States, inputs: Inputs) -> States
         return TracedModel(layer, label, inputs, _over_edges).states_after(states)
     if type(layer) is HeteroDictLinear:
         maps = {key: functools.partial(lambda key, h: layer({key: h})[key], key) for key in states if key in layer.lins}
-        return only({key: by_row(label, own, states[key]) for key, own in maps.items()}, states, label)
+        return only({key: by_row(label, linear, states[key]) for key, linear in maps.items()}, states, label)
     if isinstance(layer, MessagePassing) and "edge_index_dict" in inspect.signature(layer.forward).parameters:
         raise InvalidInputError(f"{label} takes all edge types at once, so it cannot be inferred one type at a time")
     return add_callable(layer, label, states, inputs, _over_edges)

@@ -67,8 +67,8 @@ def _check_rest(options: dict[str, Any]) -> None:
 
 def _arguments(named: dict[str, Any]) -> dict[str, Any]:
     """All that a loader was given, from its `locals()`."""
-    own = {name: value for name, value in named.items() if name not in ("self", "options", "__class__")}
-    return own | named["options"]
+    declared = {name: value for name, value in named.items() if name not in ("self", "options", "__class__")}
+    return declared | named["options"]
 
 
 def _on_device(value: Any, device: Any) -> Any:
@@ -76,7 +76,8 @@ def _on_device(value: Any, device: Any) -> Any:
 
 
 def _batching(options: dict[str, Any]) -> Batching:
-    seed, generator = options.pop("seed", None), options.pop("generator", None)
+    seed = options.pop("seed", None)
+    generator = options.pop("generator", None)
     is_shared = options.get("world_size") not in (None, 1)
     if seed is not None and generator is not None:
         raise InvalidInputError("seed and generator both set the seed; give one of them")
@@ -87,21 +88,34 @@ def _batching(options: dict[str, Any]) -> Batching:
     return Batching(seed=seed, **_taken(options, inspect.signature(Batching).parameters))
 
 
-def _threads(options: dict[str, Any]) -> tuple[Threads, int, int]:
-    """The budget, how many samples are drawn at once, and how many are on their way."""
-    threads, factor = Threads(options.pop("threads", None)), options.pop("prefetch_factor", None)
+def _feed_of(make_seeds: Callable[..., Any], options: dict[str, Any]) -> NeighborFeed:
+    """Takes what it uses out of `options`."""
+    if not options.pop("directed"):
+        options["subgraph_type"] = "induced"
+    rules = rules_of(**_taken(options, NeighborRules._fields))
+    attrs = options.pop("attrs", None)
+    if attrs is not None and not isinstance(attrs, str):
+        attrs = list(attrs)
+    batching = _batching(options)
+    threads = Threads(options.pop("threads", None))
+    factor = options.pop("prefetch_factor", None)
     workers = whole_number(options.pop("num_workers", 0), "num_workers") or threads.count
-    return threads, workers, workers + 1 if factor is None else workers * whole_number(factor, "prefetch_factor", 1)
+    depth = workers + 1 if factor is None else workers * whole_number(factor, "prefetch_factor", 1)
+    return NeighborFeed(options.pop("graph", "graph"), rules, make_seeds, attrs, batching, threads, workers, depth)
 
 
 class SamplingLoader(StreamEpochs):
     """What the two loaders share. It takes PyG's arguments apart, and puts PyG's batches together."""
 
     def __init__(self, make_seeds: Callable[..., Any], options: dict[str, Any], task: Any = None) -> None:
-        data, reading = options.pop("data"), _taken(options, _READING)
-        self._sampler, self._batch_sampler = options.get("sampler"), options.get("batch_sampler")
-        self._is_seed_given, self._transform = options.get("seed") is not None, options.pop("transform")
-        self._device, pin_memory = reading.get("device"), options.pop("pin_memory", False)
+        data = options.pop("data")
+        reading = _taken(options, _READING)
+        self._sampler = options.get("sampler")
+        self._batch_sampler = options.get("batch_sampler")
+        self._is_seed_given = options.get("seed") is not None
+        self._transform = options.pop("transform")
+        self._device = reading.get("device")
+        pin_memory = options.pop("pin_memory", False)
         self._pins = bool(pin_memory) and self._device is None and torch.cuda.is_available()
         if pin_memory and not torch.cuda.is_available():
             warnings.warn("pin_memory is set, but there is no GPU to pin memory for", stacklevel=3)
@@ -109,30 +123,27 @@ class SamplingLoader(StreamEpochs):
             reading["device"] = DeviceTier(self._device, sends_all=True)
         embeddings = options.pop("embeddings", None)
         attachments, self._leaves = attached(embeddings, reading.get("device"), options.get("world_size"))
-        if not options.pop("directed"):
-            options["subgraph_type"] = "induced"
-        rules, attrs = rules_of(**_taken(options, NeighborRules._fields)), options.pop("attrs", None)
-        attrs = attrs if attrs is None or isinstance(attrs, str) else list(attrs)
-        feed = NeighborFeed(
-            options.pop("graph", "graph"), rules, make_seeds, attrs, _batching(options), *_threads(options)
-        )
+        feed = _feed_of(make_seeds, options)
         feed.task = task
         feed.attachments = attachments
-        if attachments and rules.last_hop is not None:
+        if attachments and feed.rules.last_hop is not None:
             raise refusal("with embeddings, of which a stand-in has no summary")
         transform = options.pop("transform_sampler_output")
-        if transform is not None and rules.last_hop is not None:
+        if transform is not None and feed.rules.last_hop is not None:
             raise refusal("with transform_sampler_output, which could move the stand-ins")
-        if transform is not None or rules.subgraph_type == "bidirectional":
+        if transform is not None or feed.rules.subgraph_type == "bidirectional":
             feed.reshape = functools.partial(reshaped, transform)
         _check_rest(options)
-        self._neighbor_feed, self._stored = feed, None
+        self._neighbor_feed = feed
+        self._stored = None
         if isinstance(data, Data | HeteroData):
             self._stored = StoredData(data, reading.get("scratch"))
             vars(self)["data"] = data
-            feed.is_temporary, data = True, self._stored.path
+            feed.is_temporary = True
+            data = self._stored.path
         super().__init__(data, feed, None, reading)
-        self.dataset, self.batch_size = range(feed.stages.seeds.count), feed.batching.batch_size
+        self.dataset = range(feed.stages.seeds.count)
+        self.batch_size = feed.batching.batch_size
 
     @cached_property
     def _constants(self) -> dict[Any, dict[str, Any]]:
@@ -174,13 +185,16 @@ class SamplingLoader(StreamEpochs):
         raise NotImplementedError
 
     def _finish(self, batch: Batch, note: Note, place: Place) -> Any:
-        neighborhoods, seeds, attributes, _, stand_ins, _ = self._neighbor_feed.stages
-        stores: dict[Any, dict[str, Any]] = {
-            key: {} for key in (None, *neighborhoods.walk.node_counts, *neighborhoods.walk.routes, seeds.owner)
-        }
+        """It is one function, since it runs for every batch and calls are dear."""
+        stages = self._neighbor_feed.stages
+        walk = stages.neighborhoods.walk
+        owners = (None, *walk.node_counts, *walk.routes, stages.seeds.owner)
+        stores: dict[Any, dict[str, Any]] = {key: {} for key in owners}
         for key, constants in self._constants.items():
             stores[key] |= constants
-        for row in attributes.rows:
+
+        # The tables' rows, and the sample's own arrays.
+        for row in stages.attributes.rows:
             if (row.owner, row.by) in batch.payload:
                 stores[row.owner][row.attr] = tensor_of(batch.features[row.table])
         sent = batch.sent_payload if isinstance(batch, SentBatch) else None
@@ -190,23 +204,30 @@ class SamplingLoader(StreamEpochs):
                 stores[key][attr] = torch.from_numpy(array) if sent is None else sent[key, attr]
             if attr == "n_id":
                 stores[key]["num_nodes"] = array.size
-        for row in attributes.histories:
-            values = stores[row.owner][row.attr] = tensor_of(batch.features[row.table])
+
+        # What only some loaders have: histories, embeddings and stand-ins.
+        for row in stages.attributes.histories:
+            values = tensor_of(batch.features[row.table])
+            stores[row.owner][row.attr] = values
             is_missing = stores[row.owner][row.by] < 0
             values.masked_fill_(is_missing[:, None], torch.nan if values.is_floating_point() else -1)
         attachments = self._neighbor_feed.attachments
         if attachments:
-            for key, *lent in (note.lendings or attachments.on_demand()).next_for(batch.payload):
-                stores[key][attachments.attributes[key]] = self._leaves[key](*lent)
-        if stand_ins:
-            counts = stand_ins.counts(note.edge_counts)
-            for key in neighborhoods.walk.node_counts:
+            lendings = note.lendings or attachments.on_demand()
+            for key, lent, loan in lendings.next_for(batch.payload):
+                stores[key][attachments.attributes[key]] = self._leaves[key](lent, loan)
+        if stages.stand_ins:
+            counts = stages.stand_ins.counts(note.edge_counts)
+            for key in walk.node_counts:
                 count = stores[key]["num_nodes"]
                 stores[key]["is_summary"] = torch.arange(count, device=self._device) >= count - counts.get(key, 0)
-        for attr, by_type in (("num_sampled_nodes", note.node_counts), ("num_sampled_edges", note.edge_counts)):
-            for key in () if neighborhoods.walk.induced else by_type:
-                stores[key][attr] = by_type[key]
-        is_typed = not neighborhoods.view.is_homogeneous
+
+        # What PyG says of the sample and of its seeds.
+        if not walk.induced:
+            for attr, by_type in (("num_sampled_nodes", note.node_counts), ("num_sampled_edges", note.edge_counts)):
+                for key in by_type:
+                    stores[key][attr] = by_type[key]
+        is_typed = not stages.neighborhoods.view.is_homogeneous
         if not is_typed and "edge_index" not in stores[None]:
             stores[None]["edge_index"] = torch.empty((2, 0), dtype=torch.int64, device=self._device)
         marks = {
@@ -218,11 +239,13 @@ class SamplingLoader(StreamEpochs):
             marks = {
                 attr: sent[attr] if attr in sent else _on_device(mark, self._device) for attr, mark in marks.items()
             }
-        self._mark(stores, seeds.owner, marks)
+        self._mark(stores, stages.seeds.owner, marks)
         if self._share and self._share.world_size > 1:
             stores[None]["is_padding"] = note.is_padding
+
         data = assembled(stores, is_typed)
-        data = data if self._transform is None else self._transform(data)
+        if self._transform is not None:
+            data = self._transform(data)
         return data.pin_memory() if self._pins else data
 
     def _settings(self) -> dict[str, Any]:
@@ -232,24 +255,25 @@ class SamplingLoader(StreamEpochs):
         """Make the next pass go on from where `state` was taken. One rank's state serves every rank, and another
         number of ranks shares what is left. Unless this loader was given a seed, it takes the saved one."""
         if not self._is_seed_given:
-            self._saved_place(state, but="seed")
+            self._saved_place(state, ignored="seed")
             self._neighbor_feed.batching.seed = whole_number(state["settings"].get("seed"), "the saved seed", None)
         super().load_state_dict(state)
 
     def explain(self) -> Explanation:
         """How it reads, what an epoch costs, and what other budgets would give. Print it, or use it as a dict."""
-        told = super().explain()
-        told["edge_bytes_read"] = self._neighbor_feed.edge_bytes() * told["batches"]
-        for figures in (told, *told["alternatives"]):
-            figures["bytes_read"] += told["edge_bytes_read"]
-        told["notes"] += self._neighbor_feed.notes()
-        told["summarised_share"] = share = self._neighbor_feed.summarised_share()
+        explanation = super().explain()
+        explanation["edge_bytes_read"] = self._neighbor_feed.edge_bytes() * explanation["batches"]
+        for figures in (explanation, *explanation["alternatives"]):
+            figures["bytes_read"] += explanation["edge_bytes_read"]
+        explanation["notes"] += self._neighbor_feed.notes()
+        share = self._neighbor_feed.summarised_share()
+        explanation["summarised_share"] = share
         if share is not None and share < _WORTH_SUMMARISING:
-            told["notes"].append(
+            explanation["notes"].append(
                 f"last_hop= would leave about {share:.0%} of these rows, for a model whose first layer averages or "
                 "sums its neighbours' features; db.propagate makes its table"
             )
-        return told
+        return explanation
 
 
 class NeighborLoader(SamplingLoader):
@@ -302,9 +326,10 @@ class NeighborLoader(SamplingLoader):
             raise InvalidInputError("exclude_targets is for LinkNeighborLoader")
         seeds: dict[str, Any] = {"input_id": None} | _taken(options, ("input_nodes", "input_time", "input_id"))
         task = options.pop("task", None)
+        given = [name for name, value in seeds.items() if value is not None]
         if task is None:
             super().__init__(functools.partial(NodeSeeds, **seeds), options)
-        elif given := [name for name, value in seeds.items() if value is not None]:
+        elif given:
             raise InvalidInputError(f"task gives the seeds, their times and their ids, so leave out {given[0]}")
         else:
             super().__init__(functools.partial(TaskSeeds, task=task), options, task)
@@ -352,9 +377,10 @@ class LinkNeighborLoader(SamplingLoader):
         options = _arguments(locals())
         if options.get("last_hop") is not None:
             raise refusal("for links: a summary holds the very edges that are to be predicted")
-        if options.pop("neg_sampling") is not None and neg_sampling_ratio:
+        del options["neg_sampling"], options["neg_sampling_ratio"]
+        if neg_sampling is not None and neg_sampling_ratio:
             raise InvalidInputError("neg_sampling_ratio would replace neg_sampling; give one of them")
-        rule = negative_rule(("binary", neg_sampling_ratio) if options.pop("neg_sampling_ratio") else neg_sampling)
+        rule = negative_rule(("binary", neg_sampling_ratio) if neg_sampling_ratio else neg_sampling)
         seeds: dict[str, Any] = {"input_id": None} | _taken(options, (*_OF_TARGETS, "input_id"))
         super().__init__(functools.partial(LinkSeeds, rule=rule, **seeds), options)
 

@@ -30,12 +30,16 @@ def as_request(batch: Data | HeteroData, planned: list[RowSource], what: str) ->
     ids: dict[str, np.ndarray] = {}
     payload: dict[str, np.ndarray] = {}
     for store in batch.stores:
-        fields, indexes = {}, dict[str, np.ndarray]()
-        for _, attr, index, name in (row for row in planned if row.owner == store._key):
-            ids[name] = indexes.setdefault(index, as_array(store[index], index))  # a stream holds one array once
-            fields[attr] = ("rows", name)
-            if isinstance(store[index], torch.Tensor) and store[index].dtype == torch.int64:
-                fields[index] = ("ids", name)
+        fields = {}
+        shared_ids: dict[str, np.ndarray] = {}  # a stream holds one array once
+        for row in planned:
+            if row.owner != store._key:
+                continue
+            index = store[row.by]
+            ids[row.table] = shared_ids.setdefault(row.by, as_array(index, row.by))
+            fields[row.attr] = ("rows", row.table)
+            if isinstance(index, torch.Tensor) and index.dtype == torch.int64:
+                fields[row.by] = ("ids", row.table)
         for attr, value in store.items():
             if attr not in fields:
                 fields[attr] = _kept(value, payload, f"{attr!r} of {what}")
@@ -50,8 +54,10 @@ def _kept(value: Any, payload: dict[str, np.ndarray], what: str) -> tuple[str, A
         key = str(len(payload))
         payload[key] = as_array(value.as_tensor() if hasattr(value, "as_tensor") else value, what)  # an EdgeIndex
         return "tensor" if isinstance(value, torch.Tensor) else "array", key
+    if isinstance(value, np.generic):
+        value = value.item()
     try:
-        json.dumps(value := value.item() if isinstance(value, np.generic) else value)
+        json.dumps(value)
     except (TypeError, ValueError) as error:
         raise InvalidInputError(
             f"{what} is a {type(value).__name__}, but a plan holds only dense tensors, numbers, text and lists; "
@@ -69,7 +75,8 @@ def as_data(batch: Batch) -> Data | HeteroData:
         sources |= {"ids": batch.sent_ids, "tensor": batch.sent_payload}
     stores: dict[Any, dict[str, Any]] = {}
     for key, fields in manifest:
-        store = stores[tuple(key) if isinstance(key, list) else key] = {}
+        store: dict[str, Any] = {}
+        stores[tuple(key) if isinstance(key, list) else key] = store
         for attr, (kind, value) in fields.items():
             found = value if kind == "json" else tensor_of(sources[kind][value])
             store[attr] = as_array(found, attr) if kind == "array" else found

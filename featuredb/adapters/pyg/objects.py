@@ -42,8 +42,8 @@ def outline(view: StoreView, attributes: Attributes) -> Data | HeteroData:
     return assembled(stores, not view.is_homogeneous)
 
 
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
+def _remove(folder: str, pid: int) -> None:
+    if os.getpid() == pid:
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -57,9 +57,10 @@ class StoredData:
         """What has no row for each node or edge, which PyG gives to every batch."""
         stores: dict[Any, dict[str, Any]] = {}
         for store in data.stores:
-            has_nodes = any(store is each for each in data.node_stores)
+            has_nodes = any(store is nodes for nodes in data.node_stores)
             has_edges = "edge_index" in store or "adj_t" in store
-            kept = stores[store._key] = {"num_nodes": store.num_nodes} if has_nodes else {}
+            kept = {"num_nodes": store.num_nodes} if has_nodes else {}
+            stores[store._key] = kept
             for attr, value in store.items():
                 is_graph = attr in ("edge_index", "adj_t")
                 is_array = not is_graph and isinstance(value, torch.Tensor | np.ndarray)  # PyG 2.6 fails on adj_t

@@ -28,7 +28,8 @@ def _without_fetching(loader: Any, db: Database, graph: str) -> Any:
     """If the loader only samples and reads `db`: a copy that reads nothing."""
     if not isinstance(loader, NodeLoader | LinkLoader) or not isinstance(loader.data, tuple | list):
         return None
-    kind, (store, graph_store) = type(loader), loader.data
+    kind = type(loader)
+    store, graph_store = loader.data
     if type(store) is not FeatureStore or getattr(store._view.db, "path", None) != db.path:
         return None
     is_stock = all(getattr(kind, name) in (getattr(NodeLoader, name), getattr(LinkLoader, name)) for name in _HOOKS)
@@ -61,7 +62,8 @@ def _request(batch: Any, what: str, features: FeatureStore, added: list[RowSourc
 
 def _check_rows(value: Any, table: Table, ids: Any, what: str) -> None:
     """By their bytes, so that a NaN equals itself."""
-    rows, stored = as_array(value, what), table.gather(as_array(ids, f"the ids of {what}"))
+    rows = as_array(value, what)
+    stored = table.gather(as_array(ids, f"the ids of {what}"))
     if (rows.dtype, rows.shape, rows.tobytes()) != (stored.dtype, stored.shape, stored.tobytes()):
         raise InvalidInputError(
             f"{what} ({rows.dtype} {rows.shape}) is not the rows of {table!r}, "
@@ -72,16 +74,21 @@ def _check_rows(value: Any, table: Table, ids: Any, what: str) -> None:
 
 def _origins(loader: Any, features: FeatureStore, db: Database) -> list[Graph | Table]:
     """What the loader samples from, as of its own commit. Any other loader is taken to hold the store's graphs."""
-    samplers = (getattr(loader, name, None) for name in ("node_sampler", "link_sampler"))
-    found = [sampler._neighborhoods for sampler in samplers if isinstance(sampler, NeighborSampler)]
-    for each in [loader._stages().neighborhoods] if isinstance(loader, SamplingLoader) else found:
-        if each.view.snapshot._store.root == db.path:
-            tables = [each.view.snapshot.table(name) for name in each.sources if isinstance(name, str)]
-            return [*each.view.graphs.values(), *map(each.view.snapshot.graph, each.view.histories), *tables]
-    view, data = features._view, getattr(loader, "data", None)
-    if isinstance(data, tuple | list) and isinstance(data[-1], GraphStore):
-        view = data[-1]._view if data[-1]._view.snapshot._store.root == db.path else view
-    return list(view.graphs.values())
+    if isinstance(loader, SamplingLoader):
+        found = [loader._stages().neighborhoods]
+    else:
+        samplers = (getattr(loader, name, None) for name in ("node_sampler", "link_sampler"))
+        found = [sampler._neighborhoods for sampler in samplers if isinstance(sampler, NeighborSampler)]
+    for neighborhoods in found:
+        view = neighborhoods.view
+        if view.snapshot._store.root == db.path:
+            tables = [view.snapshot.table(name) for name in neighborhoods.sources if isinstance(name, str)]
+            return [*view.graphs.values(), *map(view.snapshot.graph, view.histories), *tables]
+    data = getattr(loader, "data", None)
+    graph_store = data[-1] if isinstance(data, tuple | list) else None
+    if isinstance(graph_store, GraphStore) and graph_store._view.snapshot._store.root == db.path:
+        return list(graph_store._view.graphs.values())
+    return list(features._view.graphs.values())
 
 
 def record_plan(
@@ -114,11 +121,15 @@ def record_plan(
     """
     features = FeatureStore(db, attrs, graph=graph)
     options = {"depends_on": _origins(loader, features, db)} | options
-    added = features._attributes.rows if attrs is not None else [r for r in features._node_rows if r.attr == "x"]
-    if attrs is None and (sampling := _without_fetching(loader, db, graph)) is not None:
-        features = loader.data[0]
+    sampling = _without_fetching(loader, db, graph) if attrs is None else None
+    if sampling is not None:
+        features, _ = loader.data
         added = features._node_rows if loader.transform is None else features._attributes.rows
         loader = sampling
+    elif attrs is None:
+        added = [row for row in features._node_rows if row.attr == "x"]
+    else:
+        added = features._attributes.rows
 
     def requests() -> Iterator[Request]:  # starts the loader only once create_plan has checked its arguments
         for number, batch in enumerate(loader):

@@ -30,12 +30,14 @@ def random_seed(generator: torch.Generator | None = None) -> int:
 
 def rules_of(num_neighbors: Any, subgraph_type: Any = "directional", **others: Any) -> NeighborRules:
     if isinstance(num_neighbors, NumNeighbors):
-        default, num_neighbors = num_neighbors.default, num_neighbors.values
+        default = num_neighbors.default
+        num_neighbors = num_neighbors.values
         if default is not None:
             num_neighbors = collections.defaultdict(default.copy, num_neighbors)
     if isinstance(num_neighbors, dict):  # PyG also spells a type "a__to__b"
         spelled = {tuple(key.split("__")): hops for key, hops in num_neighbors.items() if isinstance(key, str)}
-        num_neighbors = num_neighbors | {(k[0], "to", k[1]) if len(k) == 2 else k: v for k, v in spelled.items()}
+        typed = {(key[0], "to", key[1]) if len(key) == 2 else key: hops for key, hops in spelled.items()}
+        num_neighbors = num_neighbors | typed
     return NeighborRules(num_neighbors, getattr(subgraph_type, "value", subgraph_type), **others)
 
 
@@ -44,16 +46,20 @@ def negative_rule(given: Any) -> NegativeRule | None:
         rule = NegativeSampling.cast(given)
     except (ValueError, TypeError) as error:
         raise InvalidInputError(f"neg_sampling={given!r} cannot be used: {error}") from error
-    return rule and NegativeRule(rule.is_triplet(), rule.amount, rule.src_weight, rule.dst_weight)
+    if rule is None:
+        return None
+    return NegativeRule(rule.is_triplet(), rule.amount, rule.src_weight, rule.dst_weight)
 
 
 def _restore_ids(neighborhoods: Neighborhoods, both: Any, sampled: Any, key: Any) -> None:
     """PyG drops the ids of typed edges as it mirrors them. As in its untyped graphs, an edge that is its own type's
     mirror shares the id. One that mirrors another type is looked up. If any is missing, none is kept."""
     wanted, drawn = (np.stack([out.row[key].numpy(), out.col[key].numpy()]) for out in (both, sampled))
-    ids, (src, relation, dst) = sampled.edge[key].numpy(), key
+    ids = sampled.edge[key].numpy()
+    src, relation, dst = key
     if src == dst and not relation.startswith("rev_") and (dst, f"rev_{relation}", src) not in sampled.row:
-        drawn, ids = np.hstack([drawn, drawn[::-1]]), np.tile(ids, 2)
+        drawn = np.hstack([drawn, drawn[::-1]])
+        ids = np.tile(ids, 2)
     e_id = np.append(ids, -1)[find_pairs(wanted, drawn)]
     rest = np.flatnonzero(e_id < 0)
     if len(rest) and not neighborhoods.edge_times:  # a stored edge with the same ends may lie in a seed's future
@@ -74,15 +80,16 @@ def as_output(neighborhoods: Neighborhoods, sample: Subgraph, marks: Marks) -> A
     metadata = tuple(None if mark is None else tensor_of(mark) for mark in marks.values())
     if neighborhoods.view.is_homogeneous:
         none = torch.empty(0, dtype=torch.int64)
-        output = SamplerOutput(**{name: each.get(None, none) for name, each in fields.items()}, metadata=metadata)
+        output = SamplerOutput(**{name: by_type.get(None, none) for name, by_type in fields.items()}, metadata=metadata)
     else:
         output = HeteroSamplerOutput(**fields, metadata=metadata)
     if neighborhoods.rules.subgraph_type != "bidirectional":
         return output
     both = output.to_bidirectional()
-    for key in () if neighborhoods.view.is_homogeneous else neighborhoods.view.graphs:
-        if both.edge[key] is None and neighborhoods.view.edge_tables(key):
-            _restore_ids(neighborhoods, both, output, key)
+    if not neighborhoods.view.is_homogeneous:
+        for key in neighborhoods.view.graphs:
+            if both.edge[key] is None and neighborhoods.view.edge_tables(key):
+                _restore_ids(neighborhoods, both, output, key)
     return both
 
 
@@ -91,7 +98,8 @@ def reshaped(
 ) -> tuple[Subgraph, Marks]:
     """By way of PyG's form, to be mirrored or transformed."""
     output = as_output(neighborhoods, sample, marks)
-    output = output if transform is None else transform(output)
+    if transform is not None:
+        output = transform(output)
 
     def by_type(name: str) -> dict[Any, Any]:
         values = getattr(output, name)
@@ -120,7 +128,8 @@ class NeighborSampler(BaseSampler):
     """
 
     def __init__(self, db: Database | Snapshot, num_neighbors: Any, *, graph: str = "graph", **options: Any) -> None:
-        if unknown := options.keys() - NeighborRules._fields:
+        unknown = options.keys() - NeighborRules._fields
+        if unknown:
             raise InvalidInputError(f"{min(unknown)} is not an argument of NeighborSampler")
         view = StoreView(db, graph)
         self._neighborhoods = Neighborhoods(view, rules_of(num_neighbors, **options))
@@ -146,7 +155,8 @@ class NeighborSampler(BaseSampler):
         return f"<NeighborSampler of {', '.join(repr(g.name) for g in self._neighborhoods.view.graphs.values())}>"
 
     def _seeds(self, node_type: Any, given: Any) -> np.ndarray:
-        view, ids = self._neighborhoods.view, as_flat_ids(given, "the seeds")
+        view = self._neighborhoods.view
+        ids = as_flat_ids(given, "the seeds")
         if node_type not in view.num_nodes:
             types = "no node types" if view.is_homogeneous else f"the node types {list(view.num_nodes)}"
             raise InvalidInputError(f"the seeds have the type {node_type!r}, but the graph has {types}")
@@ -161,19 +171,22 @@ class NeighborSampler(BaseSampler):
         return np.ascontiguousarray(self._neighborhoods.clock.seed_times(index.time, len(index.input_id), what))
 
     def sample_from_nodes(self, index: Any, **kwargs: Any) -> SamplerOutput | HeteroSamplerOutput:
-        neighborhoods, ids = self._neighborhoods, self._seeds(index.input_type, index.node)
+        neighborhoods = self._neighborhoods
+        ids = self._seeds(index.input_type, index.node)
         if index.time is None:
             neighborhoods.require_node_times(index.input_type)
         start = neighborhoods.from_nodes(index.input_type, ids, self._times(index, "input_time"), random_seed())
         return as_output(neighborhoods, neighborhoods.walk.one(start), {"input_id": index.input_id, "time": index.time})
 
     def sample_from_edges(self, index: Any, neg_sampling: Any = None) -> SamplerOutput | HeteroSamplerOutput:
-        neighborhoods, key, rule = self._neighborhoods, index.input_type, negative_rule(neg_sampling)
+        neighborhoods = self._neighborhoods
+        key = index.input_type
+        rule = negative_rule(neg_sampling)
         if neighborhoods.is_temporal and index.time is None:
             raise InvalidInputError("time_attr needs edge_label_time")
         src, dst = map(self._seeds, ends(key), (index.row, index.col))
         labels = None if index.label is None else as_array(index.label, "edge_label")
         targets = Targets(index.input_id, src, dst, labels, self._times(index, "edge_label_time"))
-        pools = neighborhoods.negative_pools(key, rule) if rule else []
-        start, marks = neighborhoods.from_links(key, targets, rule, pools, random_seed())
+        draws = neighborhoods.negative_draws(key, rule) if rule else None
+        start, marks = neighborhoods.from_links(key, targets, draws, random_seed())
         return as_output(neighborhoods, neighborhoods.walk.one(start), marks)

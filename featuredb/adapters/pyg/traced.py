@@ -42,7 +42,10 @@ class TracedModel:
     """`model` is a copy. Its graph is edited, while its `forward` stays as it was."""
 
     def __init__(self, model: GraphModule, label: str, inputs: Inputs, over_edges: Callable[..., ModelStep]) -> None:
-        self._model, self._label, self._inputs, self._over_edges = model, label, inputs, over_edges
+        self._model = model
+        self._label = label
+        self._inputs = inputs
+        self._over_edges = over_edges
         self._interpreter = Interpreter(model)
         self._known: dict[Node, ModelStep | _OfEdges] = {}
         """Any other node is computed wherever it is used."""
@@ -85,7 +88,8 @@ class TracedModel:
             self._known[node] = by_row(
                 self._label_of(node), lambda *rows: self._computed(node, dict(zip(sources, rows, strict=True))), *steps
             )
-        if not isinstance(step := self._known[node], ModelStep):
+        step = self._known[node]
+        if not isinstance(step, ModelStep):
             raise inexact(self._label_of(node), "it has a row for each edge, where one for each node is needed")
         return step
 
@@ -113,22 +117,24 @@ class TracedModel:
             _replace(item, self._bound(node).get(_TRIMMED[item.args[1]]))  # type: ignore[index]
 
     def _conv(self, node: Node) -> ModelStep:
-        conv, label = self._module(node), self._label_of(node)
+        conv = self._module(node)
+        label = self._label_of(node)
         (x_name, x), *rest = self._bound(node).items()
         ends = x if isinstance(x, tuple) else (x,)
         sources = self._sources([value for _, value in rest])
-        given = {source: own for source in sources if isinstance(own := self._known[source], _OfEdges)}
-        relations = {own.relation for own in given.values()}
+        known = {source: self._known[source] for source in sources}
+        given = {source: argument for source, argument in known.items() if isinstance(argument, _OfEdges)}
+        relations = {argument.relation for argument in given.values()}
         if len(given) < len(sources) or len(relations) != 1 or not all(isinstance(end, Node) for end in ends):
             raise inexact(label, f"beside {x_name} it may be given only what belongs to one type's edges")
-        names = {own.name for own in given.values()}
+        names = {argument.name for argument in given.values()}
         unknown = names.difference(_OF_EDGES)
         if unknown:
             raise inexact(self._label, f"infer cannot give it {min(unknown)}; call that edge_weight or edge_attr")
 
         def call(x: Any, edge_index: Tensor, **others: Tensor | None) -> Tensor:
             others["edge_index"] = edge_index
-            values = {source: others.get(own.name) for source, own in given.items()}
+            values = {source: others.get(argument.name) for source, argument in given.items()}
             args, kwargs = self._computed((node.args[1:], dict(node.kwargs, **{x_name: None})), values)
             return conv(x, *args, **{name: value for name, value in kwargs.items() if name != x_name})
 
@@ -144,9 +150,11 @@ class TracedModel:
         return has_state and of_nodes and not is_size and not is_indexed
 
     def _forward(self, key: str, node_types: list[str], rows: list[Tensor], edges_of: Callable) -> Tensor:
-        relations = dict.fromkeys(own.relation for own in self._known.values() if isinstance(own, _OfEdges))
+        relations = dict.fromkeys(known.relation for known in self._known.values() if isinstance(known, _OfEdges))
         edges = {relation.edge_type: copied_for(rows[0], edges_of(relation)) for relation in relations}
-        given: dict[str, Any] = {name: {key: own.get(name) for key, own in edges.items()} for name in _OF_EDGES}
+        given: dict[str, Any] = {}
+        for name in _OF_EDGES:
+            given[name] = {edge_type: parts.get(name) for edge_type, parts in edges.items()}
         given["x"] = dict(zip(node_types, rows, strict=True))
         return self._model(*(given.get(name) for name in self._names.values()))[key]
 
