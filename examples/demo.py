@@ -8,7 +8,10 @@ import numpy as np
 import featuredb as fdb
 import gnn
 
-NODES, FEATURES, CLASSES, EDGES = 20_000, 128, 8, 80_000
+NODES = 20_000
+FEATURES = 128
+CLASSES = 8
+EDGES = 80_000
 
 
 def generate(db: fdb.Database) -> None:

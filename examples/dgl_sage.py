@@ -21,7 +21,8 @@ def main(db: fdb.Database) -> None:
         items = gb.ItemSampler(gb.ItemSet((seeds, db["y"][seeds]), names=("seeds", "labels")), 256, shuffle=True)
         return StreamLoader(db, items.sample_neighbor(graph, [10, 5]), {"feat": "x"}, memory="10%", disk="1x")
 
-    first, last = SAGEConv(db["x"].shape[1], 32, "mean"), SAGEConv(32, int(db["y"][:].max()) + 1, "mean")
+    first = SAGEConv(db["x"].shape[1], 32, "mean")
+    last = SAGEConv(32, int(db["y"][:].max()) + 1, "mean")
 
     def scores(batch: gb.MiniBatch) -> torch.Tensor:
         outer, inner = batch.blocks

@@ -18,7 +18,8 @@ from featuredb.ingest import Edges, Nodes, export_data, import_data
 def generated(count: int = 4000, groups: int = 4) -> list[Nodes | Edges]:
     """Users whose own features say little of their group, and who mostly follow others of it."""
     rng = np.random.default_rng(0)
-    names, group = np.char.add("user-", np.arange(count).astype(str)), np.arange(count) % groups
+    names = np.char.add("user-", np.arange(count).astype(str))
+    group = np.arange(count) % groups
     features = np.eye(16)[group] + rng.normal(0, 1.5, (count, 16))
     src = rng.integers(count, size=10 * count)
     strides = np.where(rng.random(len(src)) < 0.9, groups, 1)
@@ -44,7 +45,8 @@ def main(folder: Path, out: Path) -> None:
             cross_entropy(model(batch.smooth, batch.edge_index)[seeds], batch.y[seeds]).backward()
             optimizer.step()
 
-    emb, test = infer(model, db, out="emb", table="smooth"), db["test_idx"][:]
+    emb = infer(model, db, out="emb", table="smooth")
+    test = db["test_idx"][:]
     export_data(db, out, ["emb", "y"])
     print(f"wrote {out}; test accuracy {np.mean(emb[test].argmax(1) == db['y'][test]):.3f}")
 

@@ -14,7 +14,8 @@ import featuredb as fdb
 def example_store(description: str | None) -> Iterator[fdb.Database]:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("db", nargs="?", help="a store with x, y, graph, train_idx and test_idx (default: generated)")
-    if path := parser.parse_args().db:
+    path = parser.parse_args().db
+    if path:
         fdb.open(path)  # mode "a" would make an empty store of a mistyped path
         yield fdb.open(path, "a")
         return

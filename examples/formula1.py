@@ -26,10 +26,15 @@ from featuredb.adapters.frame import Frames
 from featuredb.adapters.pyg import NeighborLoader
 from featuredb.ingest import Nodes, Task, export_data, import_data
 
-VALIDATION, TEST, HORIZON = pd.Timestamp("2005-01-01"), pd.Timestamp("2010-01-01"), pd.Timedelta(days=30)
+VALIDATION = pd.Timestamp("2005-01-01")
+TEST = pd.Timestamp("2010-01-01")
+HORIZON = pd.Timedelta(days=30)
 MOST_DATES = 40  # of validation, and of test
 FINISHED = 1  # a result's statusId
-HIDDEN, COLUMN_WIDTH, FANOUT, DAY_SECONDS = 64, 16, [32, 32], 86_400
+HIDDEN = 64
+COLUMN_WIDTH = 16
+FANOUT = [32, 32]
+DAY_SECONDS = 86_400
 
 KEYS = {"circuitId": "circuits", "constructorId": "constructors", "driverId": "drivers", "raceId": "races"}
 COLUMNS = {  # each table's numbers, and its categories
@@ -91,7 +96,8 @@ class Model(nn.Module):
 
     def __init__(self, frames: Frames) -> None:
         super().__init__()
-        self.columns, self.rows = nn.ModuleDict(), nn.ModuleDict()
+        self.columns = nn.ModuleDict()
+        self.rows = nn.ModuleDict()
         for name, store in frames.data.node_items():
             kinds = {stype.numerical: LinearEncoder(), stype.categorical: EmbeddingEncoder()}
             encoders = {kind: kinds[kind] for kind in store.tf.col_names_dict}
@@ -107,7 +113,8 @@ class Model(nn.Module):
         self.head = nn.Linear(HIDDEN, 1)
 
     def forward(self, batch: HeteroData) -> Tensor:
-        seeds, states = batch["drivers"], {}
+        seeds = batch["drivers"]
+        states = {}
         for name, store in batch.node_items():
             states[name] = self.rows[name](self.columns[name](store.tf)[0])
             if "time" in store:
@@ -124,7 +131,8 @@ def predict(model: Model, loader: NeighborLoader) -> np.ndarray:
 
 
 def auroc(scores: Any, labels: Any) -> float:
-    hits, misses = np.asarray(scores)[labels == 1], np.asarray(scores)[labels == 0]
+    hits = np.asarray(scores)[labels == 1]
+    misses = np.asarray(scores)[labels == 0]
     return float(mannwhitneyu(hits, misses).statistic / len(hits) / len(misses))
 
 
@@ -139,7 +147,8 @@ def train(db: fdb.Database, epochs: int, until: pd.Timestamp | None) -> np.ndarr
     model = Model(frames)
     model(loaders["train"]([0]))  # gives the lazy layers their sizes
     optimizer = torch.optim.Adam(model.parameters(), 0.005)
-    best_score, best_model = 0.0, model
+    best_score = 0.0
+    best_model = model
     for epoch in range(epochs):
         for batch in loaders["train"]:
             optimizer.zero_grad()
@@ -148,7 +157,8 @@ def train(db: fdb.Database, epochs: int, until: pd.Timestamp | None) -> np.ndarr
         score = auroc(predict(model, loaders["val"]), db["tasks/driver-dnf/val/y"][:])
         print(f"epoch {epoch}: validation AUROC {score:.3f}")
         if score > best_score:
-            best_score, best_model = score, copy.deepcopy(model)
+            best_score = score
+            best_model = copy.deepcopy(model)
     return predict(best_model, loaders["test"])
 
 
@@ -157,8 +167,8 @@ def past_rates(results: pd.DataFrame, seeds: pd.DataFrame, until: pd.Timestamp |
     rates = []
     for driver, date in zip(seeds["id"], seeds["time"], strict=True):
         known = results[results["date"] <= min(date, until or date)]
-        own = known["dnf"][known["driverId"] == driver]
-        rates.append((own if len(own) else known["dnf"]).mean())
+        past = known["dnf"][known["driverId"] == driver]
+        rates.append((past if len(past) else known["dnf"]).mean())
     return rates
 
 

@@ -14,7 +14,8 @@ from featuredb.adapters.pyg import FeatureStore, GraphStore, NeighborSampler, Pl
 
 def main(db: fdb.Database) -> None:
     torch.manual_seed(0)
-    stores, sampler = (FeatureStore(db), GraphStore(db)), NeighborSampler(db, [5, 2])
+    stores = (FeatureStore(db), GraphStore(db))
+    sampler = NeighborSampler(db, [5, 2])
     venue_count = db.graph("paper/to/venue").num_dst
 
     def with_venues(batch: HeteroData) -> HeteroData:

@@ -14,7 +14,9 @@ from featuredb.adapters.torch import PlanDataset
 
 def requests(db: fdb.Database, split: str) -> Iterator[fdb.Request]:
     """The rows of 256 nodes and then of up to 10 neighbours of each, with their labels."""
-    graph, labels, nodes = db.graph(), db["y"], np.random.default_rng(0).permutation(db[split][:])
+    graph = db.graph()
+    labels = db["y"]
+    nodes = np.random.default_rng(0).permutation(db[split][:])
     for start in range(0, len(nodes), 256):
         seeds = nodes[start : start + 256]
         indptr, neighbors, _ = graph.neighbors(seeds, fanout=10, seed=start)
@@ -52,7 +54,8 @@ def main(db: fdb.Database) -> None:
     print(f"stopped at {state}; resuming")
     train(state)
 
-    x, correct = db["x"], []
+    x = db["x"]
+    correct = []
     for request in requests(db, "test_idx"):
         assert request.payload is not None
         starts, labels = (torch.from_numpy(request.payload[key]) for key in ("starts", "y"))

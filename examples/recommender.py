@@ -13,9 +13,14 @@ import torch
 import featuredb as fdb
 from featuredb.adapters.torch import Embedding
 
-GRAPH, K, DIM = "user/visits/item", 20, 64
-BATCH_PAIRS, NEGATIVES = 512, 256
-RATE, DEVIATION, DECAY = 0.1, 0.01, 0.05
+GRAPH = "user/visits/item"
+K = 20
+DIM = 64
+BATCH_PAIRS = 512
+NEGATIVES = 256
+RATE = 0.1
+DEVIATION = 0.01
+DECAY = 0.05
 
 
 def read_pairs(path: Path) -> np.ndarray:
@@ -42,7 +47,7 @@ def loss(users: torch.Tensor, items: torch.Tensor) -> torch.Tensor:
 
 
 def train_from_disk(user: Embedding, item: Embedding, pairs: np.ndarray, epochs: int) -> None:
-    streams = [own.stream(batches(pairs, item.shape[0], epochs, side)) for side, own in enumerate((user, item))]
+    streams = [table.stream(batches(pairs, item.shape[0], epochs, side)) for side, table in enumerate((user, item))]
     for users, items in zip(*streams, strict=True):
         loss(users.features, items.features).backward()
         user.step()
@@ -106,7 +111,7 @@ def main() -> None:
         started = time.perf_counter()
         with user, item:
             train_from_disk(user, item, pairs, args.epochs)
-            share = sum(own.explain()["rows_in_memory"] for own in (user, item)) / (user_count + item_count)
+            share = sum(table.explain()["rows_in_memory"] for table in (user, item)) / (user_count + item_count)
         seconds = time.perf_counter() - started
         print(f"{share:.1%} of the rows in memory, {seconds:.0f} s: Recall@{K} {recall(db, 'emb', held_out):.4f}")
 

@@ -19,13 +19,16 @@ from torch_geometric.utils import scatter
 import featuredb as fdb
 from featuredb.adapters.pyg import LinkNeighborLoader
 
-HIDDEN, RECENT, EPOCHS = 64, 20, 3
+HIDDEN = 64
+RECENT = 20
+EPOCHS = 3
 
 
 def as_pairs(batch: Data) -> Data:
     """A triplet's two pairs, the real ones first."""
     ends = batch.src_index.repeat(2), torch.cat([batch.dst_pos_index, batch.dst_neg_index])
-    batch.edge_label_index, batch.edge_label_time = torch.stack(ends), batch.seed_time.repeat(2)
+    batch.edge_label_index = torch.stack(ends)
+    batch.edge_label_time = batch.seed_time.repeat(2)
     batch.edge_label = torch.tensor([1.0, 0.0]).repeat_interleave(len(batch.seed_time))
     return batch
 
@@ -39,13 +42,14 @@ class Model(nn.Module):
         self.head = nn.Sequential(nn.Linear(3 * HIDDEN, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1))
 
     def forward(self, batch: Data) -> Tensor:
-        (neighbor, seed), (src, dst) = batch.edge_index, batch.edge_label_index
+        neighbor, seed = batch.edge_index
+        src, dst = batch.edge_label_index
         age = (batch.seed_time[batch.batch[seed]] - batch.time).log1p() / 10
         messages = self.message(torch.stack([age, batch.edge_attr], 1)) / RECENT**0.5
-        own = scatter(messages, seed, dim_size=3 * len(batch.seed_time))
+        recent = scatter(messages, seed, dim_size=3 * len(batch.seed_time))
         is_between = batch.n_id[neighbor] == batch.n_id[batch.src_index[batch.batch[seed]]]
-        between = scatter(messages[is_between], seed[is_between], dim_size=len(own))
-        return self.head(torch.cat([own[src], own[dst], between[dst]], 1)).flatten()
+        between = scatter(messages[is_between], seed[is_between], dim_size=len(recent))
+        return self.head(torch.cat([recent[src], recent[dst], between[dst]], 1)).flatten()
 
 
 def average_precision(scores: Tensor, labels: Tensor) -> float:
@@ -55,14 +59,19 @@ def average_precision(scores: Tensor, labels: Tensor) -> float:
     return float((hits * hits.cumsum(0) / level.bincount().cumsum(0)).sum() / hits.sum())
 
 
-def main(path: str, db: fdb.Database) -> None:
-    table = pyarrow.csv.read_csv(path).sort_by("ts")
-    src, dst, time = (table[name].to_numpy().astype(np.int64) for name in ("u", "i", "ts"))
+def store_events(db: fdb.Database, src: np.ndarray, dst: np.ndarray, time: np.ndarray) -> None:
+    """Each is an edge in both directions."""
     with db.write() as tx:
         tx.put_graph("graph", np.hstack([[src, dst], [dst, src]]))
         tx.put("graph/time", np.tile(time, 2))
         tx.put("graph/edge_attr", np.repeat(np.array([1, 0], np.float32), len(time)))  # 1 if it was received
         tx.index_graph("graph", time="graph/time")
+
+
+def main(path: str, db: fdb.Database) -> None:
+    table = pyarrow.csv.read_csv(path).sort_by("ts")
+    src, dst, time = (table[name].to_numpy().astype(np.int64) for name in ("u", "i", "ts"))
+    store_events(db, src, dst, time)
 
     torch.manual_seed(0)
     train, val, test = (
@@ -82,7 +91,8 @@ def main(path: str, db: fdb.Database) -> None:
         for part in np.split(np.arange(len(time)), np.searchsorted(time, np.quantile(time, [0.7, 0.85]), "right"))
     )
     model = Model()
-    best = 0.0, model.state_dict()
+    best_score = 0.0
+    best_weights = model.state_dict()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
     first_seen = dict(zip(zip(src[::-1].tolist(), dst[::-1].tolist(), strict=True), time[::-1].tolist(), strict=True))
 
@@ -92,18 +102,23 @@ def main(path: str, db: fdb.Database) -> None:
         return (torch.tensor([first_seen.get(pair, time[-1]) for pair in pairs]) <= batch.edge_label_time).float()
 
     @torch.no_grad()
-    def scores(loader: LinkNeighborLoader) -> list[float]:
-        *guesses, labels = map(torch.cat, zip(*((model(b), edge_bank(b), b.edge_label) for b in loader), strict=True))
-        return [average_precision(guess, labels) for guess in guesses]
+    def scores(loader: LinkNeighborLoader) -> tuple[float, float]:
+        """The model's, and EdgeBank's."""
+        parts = [(model(batch), edge_bank(batch), batch.edge_label) for batch in loader]
+        predicted, remembered, labels = map(torch.cat, zip(*parts, strict=True))
+        return average_precision(predicted, labels), average_precision(remembered, labels)
 
     for epoch in range(EPOCHS):
         for batch in train:
             optimizer.zero_grad()
             nn.functional.binary_cross_entropy_with_logits(model(batch), batch.edge_label).backward()
             optimizer.step()
-        print(f"epoch {epoch}: validation {(score := scores(val)[0]):.3f}")
-        best = (score, copy.deepcopy(model.state_dict())) if score > best[0] else best
-    model.load_state_dict(best[1])
+        score, _ = scores(val)
+        print(f"epoch {epoch}: validation {score:.3f}")
+        if score > best_score:
+            best_score = score
+            best_weights = copy.deepcopy(model.state_dict())
+    model.load_state_dict(best_weights)
     print("test average precision {:.3f}, EdgeBank's {:.3f}".format(*scores(test)))
 
 

@@ -12,6 +12,9 @@ from .ops import Linear, propagate
 from .samplers import Block
 from .sparse import SparseRows
 
+_LEAKY_SLOPE = 0.2  # GAT's
+_STRANGER_BIAS = -6.0  # at first: strangers are many, so they start with little weight each
+
 
 def _with_loops(block: Block) -> tuple[Tensor, Tensor, Tensor]:
     """`src` and `dst` with a self-loop before each parent's edges, and where the block's own edges now lie."""
@@ -76,21 +79,24 @@ class AttentionAggregator(nn.Module):
             raise fdb.InvalidInputError(f"{heads} heads cannot share a width of {out_dim} equally")
         if mode not in ("biased", "neighbors", "paper"):
             raise fdb.InvalidInputError(f"mode must be biased, neighbors or paper, not {mode!r}")
-        self.heads, self.mode, self.samples = heads, mode, samples
+        self.heads = heads
+        self.mode = mode
+        self.samples = samples
         self.linear = Linear(in_dim, out_dim)
         # Equation 8 multiplies by a square matrix and then by a vector. This is their product, for each head.
         self.score = Linear(in_dim, 2 * heads, bias=False)
         self.root = Linear(in_dim, out_dim, bias=False) if root else None
         if mode == "biased":
-            # Self, neighbour, stranger. Strangers are many, so they start with little weight each.
-            self.kind_bias = nn.Parameter(torch.tensor([0.0, 0.0, -6.0]).repeat(heads, 1))
+            biases = torch.tensor([0.0, 0.0, _STRANGER_BIAS])  # for self, neighbour and stranger
+            self.kind_bias = nn.Parameter(biases.repeat(heads, 1))
 
     def forward(self, h: Tensor | SparseRows, block: Block) -> Tensor:
         out = self._attended(h, block)
         return out if self.root is None else out + self.root(h[: block.num_dst])
 
     def _attended(self, h: Tensor | SparseRows, block: Block) -> Tensor:
-        heads, parents = self.heads, block.num_dst
+        heads = self.heads
+        parents = block.num_dst
         values = self.linear(h).view(len(h), heads, -1)
         as_dst, as_src = self.score(h).float().T.contiguous().split(heads)  # each (heads, nodes)
 
@@ -99,7 +105,8 @@ class AttentionAggregator(nn.Module):
         else:
             src, dst, _ = _with_loops(block)
         by_dst = dst.expand(heads, -1)
-        scores = functional.leaky_relu(as_dst.gather(1, by_dst) + as_src.gather(1, src.expand(heads, -1)), 0.2)
+        scores = as_dst.gather(1, by_dst) + as_src.gather(1, src.expand(heads, -1))
+        scores = functional.leaky_relu(scores, _LEAKY_SLOPE)
         if self.mode == "biased":
             scores = scores + torch.where(src == dst, self.kind_bias[:, :1], self.kind_bias[:, 1:2])
         peak = scores.new_zeros(heads, parents).scatter_reduce_(1, by_dst, scores.detach(), "amax", include_self=False)
@@ -111,7 +118,7 @@ class AttentionAggregator(nn.Module):
             return propagate(values, src, dst, weight / total.gather(1, by_dst), parents).flatten(1)
 
         # A dense softmax over the drawn nodes, in which one more column stands for all the edges above.
-        shared = functional.leaky_relu(as_dst[:, :parents, None] + as_src[:, None, drawn], 0.2)
+        shared = functional.leaky_relu(as_dst[:, :parents, None] + as_src[:, None, drawn], _LEAKY_SLOPE)
         edges = peak + total.log()
         if self.mode == "biased":
             shared = shared.add_(_hide_neighbors(block, drawn))

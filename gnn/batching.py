@@ -9,7 +9,8 @@ import numpy as np
 from .graphs import GraphView
 
 _ROUNDS = 8  # a grown batch gains this share of its size at a time
-_NOISE = 0.2
+_NOISE = 0.2  # the deviation of the logarithm of the factor by which each candidate's share is blurred
+_MOST_DOUBLINGS = 30  # of a round's new starts
 
 
 def chunks(items: np.ndarray, size: int) -> Iterator[np.ndarray]:
@@ -21,7 +22,9 @@ def by_component(graph: GraphView, shuffled: np.ndarray, size: int) -> Iterator[
     # Name components by their first node in the shuffle, which depends on nothing outside the graph.
     _, first, inverse = np.unique(graph.components[shuffled], return_index=True, return_inverse=True)
     order = np.argsort(first[inverse], kind="stable")
-    nodes, groups, start = shuffled[order], first[inverse][order], 0
+    nodes = shuffled[order]
+    groups = first[inverse][order]
+    start = 0
     while start < len(nodes):
         stop = start + size
         if stop < len(nodes) and groups[stop] != groups[start]:
@@ -33,7 +36,8 @@ def by_component(graph: GraphView, shuffled: np.ndarray, size: int) -> Iterator[
 def _clusters(graph: GraphView, shuffled: np.ndarray, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """Clusters of `size` nodes. Each starts from a random free node, and gains the free nodes that have the largest
     share of their edges in it. Only its own members' edges are read."""
-    is_free, passed = np.zeros(graph.num_nodes, bool), 0
+    is_free = np.zeros(graph.num_nodes, bool)
+    passed = 0
     is_free[shuffled] = True
 
     def any_free(count: int) -> np.ndarray:
@@ -48,19 +52,27 @@ def _clusters(graph: GraphView, shuffled: np.ndarray, size: int, rng: np.random.
         return found
 
     for start in range(0, len(shuffled), size):
-        left, parts = min(size, len(shuffled) - start), list[np.ndarray]()
-        frontier, links = shuffled[:0], np.bincount(shuffled[:0])
+        left = min(size, len(shuffled) - start)
+        parts: list[np.ndarray] = []
+        frontier = shuffled[:0]  # the cluster's free neighbours
+        links = np.bincount(frontier)  # how many edges each has in it
         while left:
             count = min(left, -(-size // _ROUNDS))
             shares = links / np.maximum(graph.degree[frontier], 1) * rng.lognormal(0, _NOISE, len(links))
-            is_free[added := frontier[np.argsort(-shares)[:count]]] = False
+            neighbors = frontier[np.argsort(-shares)[:count]]
+            is_free[neighbors] = False
             # A cluster that grows slowly, or cannot, takes ever more new starts, so that its rounds stay few.
-            is_free[starts := any_free(min(count, 1 << min(len(parts) // 2, 30)) - len(added))] = False
-            parts.append(added := np.concatenate([added, starts]))
-            if left := left - len(added):
+            least_count = min(count, 2 ** min(len(parts) // 2, _MOST_DOUBLINGS))
+            starts = any_free(least_count - len(neighbors))
+            is_free[starts] = False
+            added = np.concatenate([neighbors, starts])
+            parts.append(added)
+            left -= len(added)
+            if left:
                 frontier, places = graph.number(frontier, graph.edges(added)[0])
                 links = np.bincount(places, minlength=len(frontier)) + np.pad(links, (0, len(frontier) - len(links)))
-                frontier, links = frontier[is_free[frontier]], links[is_free[frontier]]
+                links = links[is_free[frontier]]
+                frontier = frontier[is_free[frontier]]
         yield np.concatenate(parts)
 
 

@@ -19,6 +19,8 @@ from .prediction import OUTPUTS, predict
 from .studies import SET_BY, compare, reproduce
 from .training import train
 
+_INTERRUPTED = 130  # the shell's exit status for Ctrl-C
+
 
 def _add_settings(parser: argparse.ArgumentParser, leave_out: Collection[str] = ()) -> None:
     group = parser.add_argument_group("settings")
@@ -26,7 +28,8 @@ def _add_settings(parser: argparse.ArgumentParser, leave_out: Collection[str] = 
     for setting in fields(Config):
         if setting.name in leave_out:
             continue
-        flag, rules = "--" + setting.name.replace("_", "-"), setting.metadata
+        flag = "--" + setting.name.replace("_", "-")
+        rules = setting.metadata
         text = rules["help"] if setting.default is None else f"{rules['help']} (default: {setting.default})"
         if rules["kind"] is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
@@ -92,7 +95,8 @@ def _predict(**arguments: Any) -> None:
 def _study(run: Any, stores: Sequence[str], **arguments: Any) -> None:
     named = {}
     for store in stores:
-        name, path = store.split("=", 1) if "=" in store and not Path(store).exists() else (Path(store).stem, store)
+        is_named = "=" in store and not Path(store).exists()
+        name, path = store.split("=", 1) if is_named else (Path(store).stem, store)
         if name in named:
             raise fdb.InvalidInputError(f"two stores are named {name!r}; tell them apart with NAME=DB")
         named[name] = path
@@ -107,5 +111,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"gnn: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     return 0

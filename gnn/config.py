@@ -5,21 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Container
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import featuredb as fdb
 
+
+class Recipe(NamedTuple):
+    sampler: str
+    aggregator: str
+
+
 # The paper's eight models, each a sampler and an aggregator; and a control that does not use the graph.
 MODELS = {
-    "gcn": ("full", "gcn"),
-    "gat": ("full", "attention"),
-    "graphsage": ("node-wise", "mean"),
-    "fastgcn": ("fastgcn", "gcn"),
-    "as-gcn": ("adaptive", "gcn"),
-    "bls-gan": ("bi-diffusion", "attention"),
-    "bls-gcn": ("bi-diffusion", "gcn"),
-    "as-gan": ("adaptive", "attention"),
-    "mlp": ("none", "none"),
+    "gcn": Recipe("full", "gcn"),
+    "gat": Recipe("full", "attention"),
+    "graphsage": Recipe("node-wise", "mean"),
+    "fastgcn": Recipe("fastgcn", "gcn"),
+    "as-gcn": Recipe("adaptive", "gcn"),
+    "bls-gan": Recipe("bi-diffusion", "attention"),
+    "bls-gcn": Recipe("bi-diffusion", "gcn"),
+    "as-gan": Recipe("adaptive", "attention"),
+    "mlp": Recipe("none", "none"),
 }
 LAYER_WISE = ("bi-diffusion", "fastgcn", "adaptive", "uniform")
 SAMPLERS = (*LAYER_WISE, "full", "node-wise", "none")
@@ -141,7 +147,8 @@ class Config:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            value, rules = getattr(self, setting.name), setting.metadata
+            value = getattr(self, setting.name)
+            rules = setting.metadata
             if value is None and setting.default is None:
                 continue
             kind = rules["kind"]
@@ -168,11 +175,11 @@ class Config:
 
     @property
     def sampler_name(self) -> str:
-        return self.sampler or MODELS[self.model][0]
+        return self.sampler or MODELS[self.model].sampler
 
     @property
     def aggregator_name(self) -> str:
-        return self.aggregator or MODELS[self.model][1]
+        return self.aggregator or MODELS[self.model].aggregator
 
     @property
     def attention_mode(self) -> str:

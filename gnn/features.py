@@ -27,7 +27,8 @@ def open_inputs(db: fdb.Database) -> tuple[fdb.Table, fdb.Graph]:
         raise fdb.NotFoundError(f"the store has no features: no table 'x' among {db.tables()}")
     if "graph" not in db.graphs():
         raise fdb.NotFoundError(f"the store has no edges: no graph 'graph' among {db.graphs()}")
-    x, graph = db.table("x"), db.graph("graph")
+    x = db.table("x")
+    graph = db.graph("graph")
     if len(x) != graph.num_nodes:
         raise fdb.InvalidInputError(f"table 'x' has {len(x)} rows, but the graph has {graph.num_nodes} nodes")
     return x, graph

@@ -47,13 +47,15 @@ class Minibatch(NamedTuple):
         """A plan numbers its batches itself."""
         payload = batch.payload
         blocks = payload["blocks"] if "blocks" in payload else _blocks(payload)
-        number, target = int(payload.get("number", batch.index)), torch.as_tensor(payload["target"])
+        number = int(payload.get("number", batch.index))
+        target = torch.as_tensor(payload["target"])
         return cls(number, batch.ids.numpy(), to_tensor(batch.features), blocks, target)
 
     def to(self, device: torch.device) -> Minibatch:
         if device.type == "cpu":
             return self
-        x, target = on_device(self.x, device), on_device(self.target, device)
+        x = on_device(self.x, device)
+        target = on_device(self.target, device)
         return self._replace(x=x, blocks=[block.to(device) for block in self.blocks], target=target)
 
 
@@ -72,9 +74,12 @@ def _as_arrays(request: fdb.Request, *kept: str) -> fdb.Request:
 
 def _blocks(arrays: dict[str, Tensor]) -> list[Block]:
     num_dst, num_src, num_edges = arrays["sizes"].T.tolist()
-    edges, importance = arrays["edges"].long().split(num_edges, dim=1), arrays["importance"].split(num_edges)
-    layers = zip(edges, importance, num_src, num_dst, strict=True)
-    return [Block(src, dst, own, arrays["degree"][:nodes], parents) for (src, dst), own, nodes, parents in layers]
+    edges = arrays["edges"].long().split(num_edges, dim=1)
+    importance = arrays["importance"].split(num_edges)
+    return [
+        Block(src, dst, layer_importance, arrays["degree"][:nodes], parents)
+        for (src, dst), layer_importance, nodes, parents in zip(edges, importance, num_src, num_dst, strict=True)
+    ]
 
 
 def gathered(x: fdb.Table, requests: Iterable[fdb.Request]) -> Iterator[Minibatch]:
@@ -85,10 +90,14 @@ class Draws:
     """A split's batches. Each depends on the seed, the epoch and its number, and not on who draws it."""
 
     def __init__(self, task: Task, sampler: Sampler, config: Config, split: str = "train") -> None:
-        self.task, self.sampler, self.config, self._split = task, sampler, config, split
-        self._stream = stream = config.seed, SPLITS.index(split)
+        self.task = task
+        self.sampler = sampler
+        self.config = config
+        self._split = split
+        key = config.seed, SPLITS.index(split)
+        self._random_key = key
         # An epoch is both counted and drawn, and growing its batches reads the graph.
-        self._keys = lru_cache(2)(lambda epoch: task.batches(split, np.random.default_rng((*stream, epoch, 0))))
+        self._keys = lru_cache(2)(lambda epoch: task.batches(split, np.random.default_rng((*key, epoch, 0))))
 
     def numbers(self, epoch: int, first: int = 0, step: int = 1) -> range:
         return range(first, len(self._keys(epoch)), step)
@@ -96,7 +105,7 @@ class Draws:
     def requests(self, epoch: int, first: int = 0, step: int = 1) -> Iterator[fdb.Request]:
         """Every `step`th batch, from the `first` on."""
         for number in self.numbers(epoch, first, step):
-            rng = np.random.default_rng((*self._stream, epoch, number + 1))
+            rng = np.random.default_rng((*self._random_key, epoch, number + 1))
             graph, seeds, target = self.task.examples(self._split, self._keys(epoch)[number], rng)
             if self.config.last_hop and self._split == "train":
                 sample = with_stand_ins(self.sampler.sample(graph, seeds, self.config.layers - 1, rng), graph)
@@ -113,7 +122,10 @@ class Draws:
         pool = ThreadPoolExecutor(1, "gnn-sample")
         try:
             coming = deque(pool.submit(next, requests, None) for _ in range(_BATCHES_AHEAD))
-            while (request := coming.popleft().result()) is not None:
+            while True:
+                request = coming.popleft().result()
+                if request is None:
+                    return
                 coming.append(pool.submit(next, requests, None))
                 yield request
         finally:
@@ -133,8 +145,10 @@ class OnlineFeed:
     plan_name = None
 
     def __init__(self, db: fdb.Database, x: fdb.Table, draws: Draws, ranks: Ranks) -> None:
-        config, sampler = draws.config, draws.sampler
-        self._draws, self._ranks = draws, ranks
+        config = draws.config
+        sampler = draws.sampler
+        self._draws = draws
+        self._ranks = ranks
         self._taken_before: dict[int, int] = {}
         """By epoch, how many of its batches an earlier run took."""
 
@@ -166,9 +180,9 @@ class OnlineFeed:
 
     def state_dict(self) -> dict[str, Any]:
         """Rank 0's serves all, since it has a batch at every step."""
-        own = self.dataset.state_dict()
-        taken = self._taken_before.get(own["epoch"], 0) + own["position"] * self._ranks.size
-        return {"epoch": own["epoch"], "taken": taken, "checksum": self._draws.task.checksum}
+        state = self.dataset.state_dict()
+        taken = self._taken_before.get(state["epoch"], 0) + state["position"] * self._ranks.size
+        return {"epoch": state["epoch"], "taken": taken, "checksum": self._draws.task.checksum}
 
     def resume(self, number: int, state: dict[str, Any] | None) -> None:
         """Other training edges or labels make other batches, of which none has been taken."""
@@ -190,12 +204,19 @@ class PlanFeed:
 
     def __init__(self, db: fdb.Database, draws: Draws, ranks: Ranks, progress: bool | None, salt: str = "") -> None:
         config = draws.config
-        memory, disk = "10%" if config.memory is None else config.memory, "3x" if config.disk is None else config.disk
-        self._config = config = replace(config, memory=memory, disk=disk)
-        host, hosts = (ranks.host, ranks.hosts) if config.plan_per_host else (0, 1)
-        rank, size = (ranks.local_rank, ranks.local_size) if hosts > 1 else (ranks.rank, ranks.size)
-        self._ranks, self._host, self._hosts = ranks, host, hosts
-        self._db, self._is_temporary = db, bool(salt)
+        memory = "10%" if config.memory is None else config.memory
+        disk = "3x" if config.disk is None else config.disk
+        config = replace(config, memory=memory, disk=disk)
+        self._config = config
+        host = ranks.host if config.plan_per_host else 0
+        hosts = ranks.hosts if config.plan_per_host else 1
+        rank = ranks.local_rank if hosts > 1 else ranks.rank
+        size = ranks.local_size if hosts > 1 else ranks.size
+        self._ranks = ranks
+        self._host = host
+        self._hosts = hosts
+        self._db = db
+        self._is_temporary = bool(salt)
         settings = [getattr(config, name) for name in _PLAN_SETTINGS]
         digest = hashlib.sha256(repr([*settings, draws.task.checksum, host, hosts, salt]).encode()).hexdigest()
         self.plan_name = f"gnn-{digest[:10]}"
@@ -216,10 +237,13 @@ class PlanFeed:
 
     def _ensured(self, requests: Iterator[Any], progress: bool | None) -> fdb.Plan:
         """Replaces only a plan that nobody can replay, since another run may be training from it."""
-        db, name, config = self._db, self.plan_name, self._config
+        db = self._db
+        name = self.plan_name
+        config = self._config
 
         def is_usable() -> bool:
-            return name in (plans := db.info()["plans"]) and not plans[name]["outdated_by"]
+            plans = db.info()["plans"]
+            return name in plans and not plans[name]["outdated_by"]
 
         if not is_usable():
             options: dict[str, Any] = {"memory": config.memory, "disk": config.disk, "window": config.window}
@@ -233,7 +257,8 @@ class PlanFeed:
 
     def epoch(self, number: int) -> tuple[int, Generator[Minibatch]]:
         """A shuffled pass over the plan lasts `presample_epochs`."""
-        dataset, parts = self.dataset, self._config.presample_epochs
+        dataset = self.dataset
+        parts = self._config.presample_epochs
         passes, part = divmod(number, parts)
         if dataset.epoch == passes:
             self._go_on(dataset.state_dict())
@@ -249,11 +274,12 @@ class PlanFeed:
 
     def state_dict(self) -> dict[str, Any]:
         """All ranks call this. Their epochs differ in length, so each one's position is kept."""
-        own = self.dataset.state_dict()
+        local = self.dataset.state_dict()
         by_host: dict[int, dict[str, Any]] = {}
-        for host, state in self._ranks.gather((self._host, own)):
-            by_host.setdefault(host, state | {"position": []})["position"].append(state["position"])
-        return {"epoch": own["epoch"], "hosts": [by_host[host] for host in sorted(by_host)]}
+        for host, state in self._ranks.gather((self._host, local)):
+            of_host = by_host.setdefault(host, state | {"position": []})
+            of_host["position"].append(state["position"])
+        return {"epoch": local["epoch"], "hosts": [by_host[host] for host in sorted(by_host)]}
 
     def resume(self, number: int, state: dict[str, Any] | None) -> None:
         """A run's place means nothing in a plan of other batches, which is no reason to lose its weights."""

@@ -7,15 +7,23 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 import featuredb as fdb
 
-_SCAN_NODES = 1 << 20
-_SCAN_EDGES = 1 << 20
+_SCAN_NODES = 1 << 20  # whose degrees are read at once
+_SCAN_EDGES = 1 << 20  # in a piece, roughly
 
 EdgeFilter = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class _StoredEdges(NamedTuple):
+    src: np.ndarray
+    dst: np.ndarray
+    """Each target's position among the nodes that were asked for."""
+    e_id: np.ndarray
 
 
 class GraphView:
@@ -32,10 +40,12 @@ class GraphView:
         if not isinstance(graph.num_nodes, int):
             raise fdb.InvalidInputError(f"the graph is bipartite, {graph.num_nodes}; these models need one node type")
         self.num_nodes = graph.num_nodes
-        self._graph, self._filters = graph, [keep] if keep else []
+        self._graph = graph
+        self._filters = [keep] if keep else []
         self._masks = masks
         self._local = threading.local()
-        self.degree, self.checksum = np.empty(0, np.int32), 0
+        self.degree = np.empty(0, np.int32)
+        self.checksum = 0
         if is_counted:
             count_edges([self])
 
@@ -47,13 +57,13 @@ class GraphView:
 
     def edges(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The edges into `nodes`: each one's source id, and its target's position in `nodes`, ascending."""
-        src, dst, e_id = self._stored(nodes)
-        kept = self._kept(src, nodes[dst], e_id)
-        return src[kept], dst[kept]
+        edges = self._stored(nodes)
+        kept = self._kept(edges.src, nodes[edges.dst], edges.e_id)
+        return edges.src[kept], edges.dst[kept]
 
-    def _stored(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _stored(self, nodes: np.ndarray) -> _StoredEdges:
         indptr, src, e_id = self._graph.neighbors(nodes)
-        return src, np.repeat(np.arange(len(nodes)), np.diff(indptr)), e_id
+        return _StoredEdges(src, np.repeat(np.arange(len(nodes)), np.diff(indptr)), e_id)
 
     def _kept(self, src: np.ndarray, dst: np.ndarray, e_id: np.ndarray) -> np.ndarray:
         kept = src != dst
@@ -65,10 +75,11 @@ class GraphView:
 
     def draw(self, nodes: np.ndarray, fanout: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Up to `fanout` of each node's `edges`, uniformly; and how many it had to choose from."""
-        src, dst, e_id = self._stored(nodes)
-        kept = self._kept(src, nodes[dst], e_id)
-        indptr, src, _ = self._graph.neighbors(nodes, fanout, seed, exclude_edges=e_id[~kept])
-        return src, np.repeat(np.arange(len(nodes)), np.diff(indptr)), np.bincount(dst[kept], minlength=len(nodes))
+        edges = self._stored(nodes)
+        kept = self._kept(edges.src, nodes[edges.dst], edges.e_id)
+        indptr, src, _ = self._graph.neighbors(nodes, fanout, seed, exclude_edges=edges.e_id[~kept])
+        dst = np.repeat(np.arange(len(nodes)), np.diff(indptr))
+        return src, dst, np.bincount(edges.dst[kept], minlength=len(nodes))
 
     def scan(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Every edge, in pieces of bounded size: `(nodes, *edges(nodes))`."""
@@ -87,7 +98,8 @@ class GraphView:
         """
         if not hasattr(self._local, "slot"):
             self._local.slot = np.empty(self.num_nodes, np.int32)
-        slot, order = self._local.slot, np.arange(len(src))
+        slot = self._local.slot
+        order = np.arange(len(src))
         slot[src] = order
         slot[parents] = -1
         nodes = np.concatenate([parents, src[slot[src] == order]])
@@ -112,7 +124,8 @@ class GraphView:
         label = np.arange(self.num_nodes)
         for nodes, src, dst in self.scan():
             links = coo_array((np.ones(len(src), bool), (label[src], label[nodes[dst]])), shape=(self.num_nodes,) * 2)
-            label = connected_components(links, directed=False)[1][label]
+            _, merged = connected_components(links, directed=False)
+            label = merged[label]
         return label
 
 
@@ -121,9 +134,9 @@ def count_edges(views: Sequence[GraphView]) -> None:
     for view in views:
         view.degree = np.zeros(view.num_nodes, np.int32)
     for nodes in views[0]._pieces():
-        src, dst, e_id = views[0]._stored(nodes)
-        pairs = np.stack([src, nodes[dst]], axis=1)
+        edges = views[0]._stored(nodes)
+        pairs = np.stack([edges.src, nodes[edges.dst]], axis=1)
         for view in views:
-            kept = view._kept(src, pairs[:, 1], e_id)
-            view.degree[nodes] = np.bincount(dst[kept], minlength=len(nodes))
+            kept = view._kept(edges.src, pairs[:, 1], edges.e_id)
+            view.degree[nodes] = np.bincount(edges.dst[kept], minlength=len(nodes))
             view.checksum = zlib.crc32(pairs[kept].tobytes(), view.checksum)

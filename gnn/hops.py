@@ -18,6 +18,8 @@ from .graphs import GraphView
 from .ranks import Ranks
 from .samplers import Block, Sample
 
+_LEAST_DEVIATION = 1e-6  # as a share of the mean; a column that varies less counts as constant
+
 
 def _write(path: Path, x: fdb.Table, graph: GraphView, config: Config) -> None:
     """`[X, PX, PPX, ..., log(1 + degree)]`, where P takes the mean over the view's neighbours. For `last_hop`, the rows
@@ -47,7 +49,8 @@ def _write(path: Path, x: fdb.Table, graph: GraphView, config: Config) -> None:
 
 def with_stand_ins(sample: Sample, graph: GraphView) -> Sample:
     """One layer deeper: each node that has edges gets one, from the row that has the mean over them."""
-    nodes, degree = sample.n_id, graph.degree[sample.n_id]
+    nodes = sample.n_id
+    degree = graph.degree[sample.n_id]
     owners = np.flatnonzero(degree)
     block = Block(
         src=torch.arange(len(nodes), len(nodes) + len(owners)),
@@ -66,12 +69,12 @@ def input_stores(
     """For each split, the store whose `x` it reads. One that is propagated has seen only that split's edges, and one
     rank on each host makes it."""
     made = [split for split in graphs if config.hops or (config.last_hop and split == "train")]
-    with db.temporary_folder() if made and ranks.local_rank == 0 else nullcontext() as own:
-        if own:
+    with db.temporary_folder() if made and ranks.local_rank == 0 else nullcontext() as temporary:
+        if temporary:
             check_features(db.table("x", cache=0))  # once propagated, a NaN would be blamed on the wrong node
             for split in made:
-                _write(own / split, db.table("x", cache=0), graphs[split], config)
-        folder = ranks.gather(own)[ranks.rank - ranks.local_rank]
+                _write(temporary / split, db.table("x", cache=0), graphs[split], config)
+        folder = ranks.gather(temporary)[ranks.rank - ranks.local_rank]
         yield {split: fdb.open(folder / split, "a") if split in made else db for split in graphs}
 
 
@@ -79,4 +82,4 @@ def moments(x: fdb.Table, nodes: np.ndarray) -> torch.Tensor:
     """Each column's mean and standard deviation over these nodes. A column that hardly varies gets a deviation of 1."""
     mean = sum(x[ids].sum(0, np.float64) for ids in chunks(nodes, chunk_rows(x))) / len(nodes)
     deviation = np.sqrt(sum(np.square(x[ids] - mean).sum(0) for ids in chunks(nodes, chunk_rows(x))) / len(nodes))
-    return torch.from_numpy(np.stack([mean, np.where(deviation > 1e-6 * np.abs(mean), deviation, 1)]))
+    return torch.from_numpy(np.stack([mean, np.where(deviation > _LEAST_DEVIATION * np.abs(mean), deviation, 1)]))

@@ -50,7 +50,9 @@ class Model(nn.Module):
         aggregator: AggregatorFactory | None = None,
     ) -> None:
         super().__init__()
-        self.config, self.in_dim, self.multilabel = config, in_dim, multilabel
+        self.config = config
+        self.in_dim = in_dim
+        self.multilabel = multilabel
         named: dict[str, AggregatorFactory] = {
             "gcn": GCNAggregator,
             "mean": MeanAggregator,
@@ -86,7 +88,8 @@ class Model(nn.Module):
         sparse = self._takes_sparse and not self.config.hops and worth_compressing(x, dense_rows)
         h: Any = SparseRows.of(x) if sparse else self.inputs(x)
         for layer, block in zip(self.layers, blocks, strict=True):
-            below, h = h, layer(h, block)
+            below = h
+            h = layer(below, block)
         return below, h
 
     def forward(self, x: Tensor, blocks: Sequence[Block]) -> Tensor:

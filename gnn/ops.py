@@ -11,6 +11,10 @@ from torch.nn import functional
 
 from .sparse import SparseRows
 
+_SPLIT_ROWS = 1024  # a bfloat16 product of more goes through `_split_linear`
+_KERNEL_ROWS = 128
+_BYTE_VALUES = 256
+
 
 class Linear(nn.Linear):
     """A linear map with float32 weights that computes in its input's dtype."""
@@ -19,8 +23,9 @@ class Linear(nn.Linear):
         if isinstance(x, SparseRows):
             out = x @ self.weight.T
             return out if self.bias is None else out.add_(self.bias)
-        weight, bias = self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype)
-        if x.dtype == torch.bfloat16 and x.is_cpu and len(x) > 1024:
+        weight = self.weight.to(x.dtype)
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        if x.dtype == torch.bfloat16 and x.is_cpu and len(x) > _SPLIT_ROWS:
             return _split_linear(x, weight, bias)
         return functional.linear(x, weight, bias)
 
@@ -34,9 +39,9 @@ class Linear(nn.Linear):
 def _split_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """oneDNN takes milliseconds to compile a bfloat16 kernel for each new shape, and layers vary in size.
 
-    So it gets a multiple of 128 rows, and the few that remain are done in float32.
+    So it gets a multiple of _KERNEL_ROWS rows, and the few that remain are done in float32.
     """
-    most, rest = x.split([len(x) // 128 * 128, len(x) % 128])
+    most, rest = x.split([len(x) // _KERNEL_ROWS * _KERNEL_ROWS, len(x) % _KERNEL_ROWS])
     matrix = weight.float().T  # so that the two parts' gradients are added in float32
     out = torch.cat([most @ matrix.to(x.dtype), (rest.float() @ matrix).to(x.dtype)])
     return out if bias is None else out.add_(bias)
@@ -44,13 +49,13 @@ def _split_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def dropout(x: Tensor, rate: float) -> Tensor:
     """Dropout that spends one random byte on an element, so `rate` is rounded down to a multiple of 1/256."""
-    dropped = int(rate * 256)
+    dropped = int(rate * _BYTE_VALUES)
     if not dropped:
         return x
     words = torch.empty(x.numel() // 8 + 1, dtype=torch.int64, device=x.device).random_(-(2**63), None)
     noise = words.view(torch.uint8)[: x.numel()].view(x.shape)
     kept = noise.clamp_(dropped - 1, dropped).sub_(dropped - 1)
-    return x * kept.to(x.dtype).mul_(256 / (256 - dropped))
+    return x * kept.to(x.dtype).mul_(_BYTE_VALUES / (_BYTE_VALUES - dropped))
 
 
 def propagate(x: Tensor, src: Tensor, dst: Tensor, weight: Tensor, num_dst: int) -> Tensor:
@@ -69,7 +74,8 @@ def _indptr(dst: Tensor, num_dst: int) -> Tensor:
 
 def _sum_rows(x: Tensor, src: Tensor, indptr: Tensor, weight: Tensor) -> Tensor:
     heads = x.shape[1]
-    rows, weight = x.detach().contiguous().flatten(0, 1), weight.detach().to(x.dtype)
+    rows = x.detach().contiguous().flatten(0, 1)
+    weight = weight.detach().to(x.dtype)
     sums = [
         functional.embedding_bag(src * heads + head, rows, indptr[:-1], mode="sum", per_sample_weights=weight[head])
         for head in range(heads)

@@ -26,7 +26,7 @@ from .samplers import Block, evaluation_sampler
 from .tasks import SPLITS
 
 OUTPUTS = ("predictions", "probabilities", "embeddings")
-_HUB_BYTES = 64 << 20
+_HUB_BYTES = 64 << 20  # `infer` allows this much for one node's neighbours, whatever its memory
 
 
 def predict(
@@ -63,7 +63,8 @@ def predict(
     table = table or output
     if table in ("x", "y", "graph", *(f"{split}_idx" for split in SPLITS)):
         raise fdb.InvalidInputError(f"{table!r} is part of the dataset; write to another table")
-    config = network.to(place := open_device(device)).eval().config
+    place = open_device(device)
+    config = network.to(place).eval().config
 
     store = opened(db, "a")
     x, graph = open_inputs(store)
@@ -96,8 +97,10 @@ def _goes_by_layer(db: fdb.Database, model: Model) -> bool:
         is_gat = type(part) is AttentionAggregator and part.mode == "neighbors"
         if model.config.sampler_name == "none" or not (is_gat or type(part) in (GCNAggregator, MeanAggregator)):
             return False
-    widest = 4 * max(model.in_dim, model.config.hidden, model.head.out_features)
-    room = max(_HUB_BYTES, 0 if model.config.memory is not None else db["x"].nbytes // 10)  # `infer` allows this much
+    widest = torch.float32.itemsize * max(model.in_dim, model.config.hidden, model.head.out_features)
+    room = _HUB_BYTES
+    if model.config.memory is None:
+        room = max(room, db["x"].nbytes // 10)  # `_by_layer` then gives "10%"
     degree = db.info()["graphs"]["graph"]["max_degree"]
     if degree * widest > room:
         warnings.warn(f"a node's {degree:,} neighbours do not fit in memory, so they are sampled", stacklevel=3)
@@ -130,8 +133,10 @@ def _by_layer(db: fdb.Database, table: str, model: Model, graph: GraphView, outp
 
 @torch.no_grad()
 def _by_batch(model: Model, x: fdb.Table, graph: GraphView, output: str, progress: bool | None) -> Iterator[np.ndarray]:
-    config, device = model.config, model.head.weight.device
-    sampler, rng = evaluation_sampler(config), np.random.default_rng(config.seed)
+    config = model.config
+    device = model.head.weight.device
+    sampler = evaluation_sampler(config)
+    rng = np.random.default_rng(config.seed)
     starts = range(0, len(x), config.eval_batch_size)
     for start in tqdm(starts, unit="batch", leave=False, disable=None if progress is None else not progress):
         sample = sampler.sample(graph, np.arange(start, min(start + starts.step, len(x))), config.layers, rng)

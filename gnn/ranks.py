@@ -17,6 +17,9 @@ from torch import distributed
 
 import featuredb as fdb
 
+_BFLOAT16_CAPABILITY = 8  # CUDA's major version, from Ampere on
+_DENORMAL = 1e-39  # in float32
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -63,7 +66,8 @@ def open_device(name: str, local_rank: int = 0) -> torch.device:
 def lacks_bfloat16(device: torch.device) -> bool:
     """False where there is no telling."""
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] < 8
+        major, _ = torch.cuda.get_device_capability(device)
+        return major < _BFLOAT16_CAPABILITY
     flags = Path("/proc/cpuinfo")
     return flags.exists() and "bf16" not in flags.read_text()
 
@@ -71,7 +75,7 @@ def lacks_bfloat16(device: torch.device) -> bool:
 @contextmanager
 def private_torch_state(device: torch.device) -> Iterator[None]:
     """Keeps the caller's random streams, and flushes denormals meanwhile: they slow a CPU severalfold."""
-    was_flushing = bool(torch.tensor(1e-39) * 1 == 0)
+    was_flushing = bool(torch.tensor(_DENORMAL) * 1 == 0)
     torch.set_flush_denormal(True)
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -88,8 +92,8 @@ def join(device_name: str) -> Iterator[Ranks]:
         return int(os.environ.get(name, default))
 
     device = open_device(device_name, env("LOCAL_RANK", 0))
-    ours = env("WORLD_SIZE", 1) > 1 and not distributed.is_initialized()
-    if ours:
+    starts_group = env("WORLD_SIZE", 1) > 1 and not distributed.is_initialized()
+    if starts_group:
         # The other ranks wait while one builds the plan, which can take hours.
         has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()  # a resumed run's device comes later
         backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
@@ -98,11 +102,12 @@ def join(device_name: str) -> Iterator[Ranks]:
         yield Ranks(device)
         return
     try:
-        rank, size = distributed.get_rank(), distributed.get_world_size()
+        rank = distributed.get_rank()
+        size = distributed.get_world_size()
         local = env("LOCAL_RANK", rank), env("LOCAL_WORLD_SIZE", size)
         ranks = Ranks(device, rank, size, *local, env("GROUP_RANK", 0), env("GROUP_WORLD_SIZE", 1))
         ranks.check_devices()
         yield ranks
     finally:
-        if ours:
+        if starts_group:
             distributed.destroy_process_group()

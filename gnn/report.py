@@ -42,7 +42,8 @@ def sampler_table(runs: Runs, folder: Path) -> str:
 
     rows = []
     scored = [run for run in runs if "samples" in run and run["test_micro_f1"] is not None]
-    for (name, size), guess in sorted({(r["dataset"], r["samples"]): r["constant_micro_f1"] for r in scored}.items()):
+    guesses = {(run["dataset"], run["samples"]): run["constant_micro_f1"] for run in scored}
+    for (name, size), guess in sorted(guesses.items()):
         cells = [cell(dataset=name, samples=size, sampler=sampler) for sampler in LAYER_WISE]
         rows.append([name, str(size), *cells, cell(dataset=name, sampler="none"), f"{guess:.4f}"])
     table = tabulate(rows, ["Dataset", "Samples", *LAYER_WISE, *_CONTROLS], "github", disable_numparse=True)
@@ -70,18 +71,21 @@ class _Results:
         if model == "constant":
             guesses = _values("constant_micro_f1", self.runs)
             return f"**{guesses[0]:.4f}**" if guesses else _NOT_RUN
-        scores, theirs = self.values("test_micro_f1", model, layers), self.published(paper.MICRO_F1, model, layers)
-        ours = f"**{mean(scores):.4f}** [{len(scores)}]" if scores else _NOT_RUN
-        return ours if theirs is None else f"{ours} / {theirs:.4f}"
+        scores = self.values("test_micro_f1", model, layers)
+        published = self.published(paper.MICRO_F1, model, layers)
+        measured = f"**{mean(scores):.4f}** [{len(scores)}]" if scores else _NOT_RUN
+        return measured if published is None else f"{measured} / {published:.4f}"
 
     def speed_cell(self, model: str, layers: int) -> str:
-        steps, gcn = self.values("step_seconds", model, layers), self.values("step_seconds", "gcn", layers)
-        theirs = self.published(paper.SPEED_UP, model, layers)
-        ours = f"**{gcn[-1] / steps[-1]:.2f}**" if steps and gcn else _NOT_RUN
-        return ours if theirs is None else f"{ours} / {theirs:.2f}"
+        steps = self.values("step_seconds", model, layers)
+        gcn = self.values("step_seconds", "gcn", layers)
+        published = self.published(paper.SPEED_UP, model, layers)
+        measured = f"**{gcn[-1] / steps[-1]:.2f}**" if steps and gcn else _NOT_RUN
+        return measured if published is None else f"{measured} / {published:.2f}"
 
     def step_cell(self, model: str, layers: int) -> str:
-        steps, sampling = self.values("step_seconds", model, layers), self.values("sampling_seconds", model, layers)
+        steps = self.values("step_seconds", model, layers)
+        sampling = self.values("sampling_seconds", model, layers)
         return f"{1000 * steps[-1]:.1f} ({sampling[-1] / steps[-1]:.0%})" if steps else _NOT_RUN
 
     def table(self, title: str, models: Sequence[str], cell: Callable[[str, int], str]) -> str:
@@ -104,28 +108,30 @@ def paper_tables(runs: Runs, names: Sequence[str], folder: Path) -> str:
             parts.append(data.table("Milliseconds a step, and sampling's share of them", list(MODELS), data.step_cell))
         else:
             parts.append("Speed was not measured.\n")
-    if missing := [name for name in paper.MICRO_F1 if name not in {data.name.lower() for data in datasets}]:
+    missing = [name for name in paper.MICRO_F1 if name not in {data.name.lower() for data in datasets}]
+    if missing:
         parts.append(f"Not run: {', '.join(missing)}.\n")
     text = "\n".join(parts)
     (folder / "tables.md").write_text(text, "utf-8")
-    if scored := [data for data in datasets if _values("test_micro_f1", data.runs)]:
+    scored = [data for data in datasets if _values("test_micro_f1", data.runs)]
+    if scored:
         _plot(scored, folder / "depth.png")
     return text
 
 
-def _draw_depths(data: _Results, ours: Axes, theirs: Axes) -> None:
+def _draw_depths(data: _Results, our_axes: Axes, paper_axes: Axes) -> None:
     for number, (model, marker) in enumerate(zip(MODELS, "osv^<D>Px", strict=True)):
         style: dict[str, Any] = {"color": f"C{number}", "marker": marker, "linewidth": 2.5 if model == "bls-gan" else 1}
         scores = {layers: data.values("test_micro_f1", model, layers) for layers in data.depths}
         depths = [layers for layers in data.depths if scores[layers]]
-        ours.plot(depths, [mean(scores[layers]) for layers in depths], label=model, **style)
+        our_axes.plot(depths, [mean(scores[layers]) for layers in depths], label=model, **style)
         published = paper.MICRO_F1.get(data.name.lower(), {}).get(model)
         if published:
-            theirs.plot(paper.DEPTHS, published, **style)
-    for axes, whose in ((ours, "ours"), (theirs, "the paper")):
+            paper_axes.plot(paper.DEPTHS, published, **style)
+    for axes, whose in ((our_axes, "ours"), (paper_axes, "the paper")):
         axes.set(title=f"{data.name}: {whose}", xlabel="layers", xticks=data.depths)
         axes.grid()
-    ours.set_ylabel("test micro-F1")
+    our_axes.set_ylabel("test micro-F1")
 
 
 def _plot(datasets: Sequence[_Results], path: Path) -> None:
@@ -133,7 +139,7 @@ def _plot(datasets: Sequence[_Results], path: Path) -> None:
 
     with charts.canvas(9, 3.6 * len(datasets)) as figure:
         panels = figure.subplots(len(datasets), 2, sharey="row", squeeze=False)
-        for data, (ours, theirs) in zip(datasets, panels, strict=True):
-            _draw_depths(data, ours, theirs)
+        for data, (our_axes, paper_axes) in zip(datasets, panels, strict=True):
+            _draw_depths(data, our_axes, paper_axes)
         figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center")
         figure.savefig(path, dpi=100)

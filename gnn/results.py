@@ -12,7 +12,7 @@ from .model import Model
 from .ranks import Ranks
 from .samplers import Block
 
-_MOST_CUT_OFF = 0.25
+_MOST_CUT_OFF = 0.25  # the share of the seeds that may lose all their edges without a warning
 
 
 @dataclass
@@ -43,9 +43,9 @@ class Tally:
 
     def over(self, ranks: Ranks) -> Tally:
         """All the ranks', who take their steps together."""
-        each = ranks.gather(asdict(self))
-        sums = Tally(**{name: sum(own[name] for own in each) for name in each[0]})
-        largest = max(own["largest_layer"] for own in each)
+        tallies = ranks.gather(asdict(self))
+        sums = Tally(**{name: sum(tally[name] for tally in tallies) for name in tallies[0]})
+        largest = max(tally["largest_layer"] for tally in tallies)
         return replace(sums, steps=self.steps, seconds=self.seconds, largest_layer=largest)
 
     def summary(self) -> dict[str, float]:
@@ -115,9 +115,11 @@ class Result:
         return f"{self.io['cache_hits']:,} from cache"
 
     def __str__(self) -> str:
-        metric, io = {"micro_f1": "micro-F1", "auc": "AUC"}[self.metric], self.io
+        metric = {"micro_f1": "micro-F1", "auc": "AUC"}[self.metric]
+        io = self.io
         test = "no test nodes" if self.test_score is None else f"test {metric} {self.test_score:.4f}"
-        test += "" if self.constant_score is None else f" (a constant guess: {self.constant_score:.4f})"
+        if self.constant_score is not None:
+            test += f" (a constant guess: {self.constant_score:.4f})"
         seen = "layers of up to {max_layer_nodes:,} nodes kept {edges_kept:.1%} of the seeds' edges\n"
         source = f"plan {self.plan}" if self.plan else "table x"
         return (

@@ -17,6 +17,8 @@ from .features import check_finite, on_device, to_tensor
 from .graphs import GraphView
 
 _SCORED_BYTES = 4 << 20  # of candidates' features, which the adaptive sampler holds at a time
+_LEAST_GAIN = 0.1  # it keeps every neighbour possible, and its importance bounded
+_LEAST_MOMENT = 1e-12  # so that its logarithm is finite
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class Sampler(nn.Module):
 
     def sample(self, graph: GraphView, seeds: np.ndarray, layers: int, rng: np.random.Generator) -> Sample:
         """Sample `layers` layers below the distinct nodes `seeds`. Each layer is its parents plus what was drawn."""
-        nodes, blocks = np.asarray(seeds, np.int64), []
+        nodes = np.asarray(seeds, np.int64)
+        blocks = []
         for _ in range(layers):
             num_dst = len(nodes)
             nodes, src, dst, importance = self.choose(graph, nodes, rng)
@@ -143,7 +146,8 @@ def _inclusion(scores: np.ndarray, count: int) -> np.ndarray:
     scale = count / scores.sum()
     if scores.max() * scale > 1:
         ascending = np.sort(scores)
-        largest, rest = ascending[::-1][:count], np.cumsum(ascending)[::-1][:count]
+        largest = ascending[::-1][:count]
+        rest = np.cumsum(ascending)[::-1][:count]
         scales = (count - np.arange(count)) / rest  # the scale if the i largest are certain
         scale = scales[np.argmax(largest * scales <= 1)]
     return np.minimum(scores * scale, 1)
@@ -200,8 +204,7 @@ class AdaptiveSampler(LayerWiseSampler):
             self._scored = None
 
     def _gain(self, x: Tensor) -> Tensor:
-        # The floor keeps every neighbour possible and its importance bounded.
-        return torch.addmv(self.bias, x.float(), self.weight).abs() + 0.1
+        return torch.addmv(self.bias, x.float(), self.weight).abs() + _LEAST_GAIN
 
     def scores(self, graph: GraphView, nodes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         known, gains = self._scored or (np.empty(0, np.int64), np.empty(0, np.float32))
@@ -222,19 +225,22 @@ class AdaptiveSampler(LayerWiseSampler):
     def loss(self, block: Block, x: Tensor, hidden: Tensor) -> Tensor:
         """The log of the top layer's second moment, `sum(|message(u)|^2 / q(u))`, estimated from the drawn nodes."""
         drawn = block.src >= block.num_dst
-        src, importance = block.src[drawn], block.importance[drawn]
+        src = block.src[drawn]
+        importance = block.importance[drawn]
         gain = self._gain(x[: len(hidden)])[src]
         links = torch.bincount(src)[src]
         message = block.gcn_weight[drawn] * hidden.detach().float().norm(dim=1)[src]
         total_score = (importance * gain).sum()
-        return torch.log(total_score * (importance * message**2 / (links * gain)).sum() + 1e-12)
+        return torch.log(total_score * (importance * message**2 / (links * gain)).sum() + _LEAST_MOMENT)
 
 
 def named_sampler(config: Config, x: fdb.Table) -> Sampler:
     layer_wise = {"bi-diffusion": BiDiffusionSampler, "uniform": UniformSampler, "fastgcn": FastGCNSampler}
     name = config.sampler_name
+    if name == "adaptive":
+        return AdaptiveSampler(x, config.samples)
     if name in LAYER_WISE:
-        return AdaptiveSampler(x, config.samples) if name == "adaptive" else layer_wise[name](config.samples)
+        return layer_wise[name](config.samples)
     return {"full": FullSampler(), "node-wise": NodeWiseSampler(config.fanout), "none": NoSampler()}[name]
 
 

@@ -16,13 +16,17 @@ _MOST_DENSITY = 1 / 5
 _PROBED_ROWS = 64
 # The backward pass sums rows of the gradient in blocks of this many, which stay in a core's cache.
 _BLOCK_ROWS = 512
+_LEAST_COLUMN_ENTRIES = 32  # in each block, on average
 
 
 class SparseRows:
     """A constant float32 matrix in CSR form. It has what a first layer needs: `len`, `rows[:n]` and `rows @ matrix`."""
 
     def __init__(self, indptr: np.ndarray, columns: np.ndarray, values: np.ndarray, width: int) -> None:
-        self._indptr, self._columns, self._values, self._width = indptr, columns, values, width
+        self._indptr = indptr
+        self._columns = columns
+        self._values = values
+        self._width = width
         self._prefixes: dict[int, SparseRows] = {}
 
     @classmethod
@@ -61,7 +65,7 @@ class SparseRows:
         """The transpose of each block of rows, stacked. Blocks are few enough that adding them up costs little."""
         from scipy.sparse import csr_array
 
-        blocks = max(1, min(len(self) // _BLOCK_ROWS, len(self._values) // (32 * self._width)))
+        blocks = max(1, min(len(self) // _BLOCK_ROWS, len(self._values) // (_LEAST_COLUMN_ENTRIES * self._width)))
         shift = np.repeat(np.arange(len(self)) * blocks // len(self) * self._width, np.diff(self._indptr))
         shape = len(self), blocks * self._width
         by_column = csr_array((self._values, self._columns + shift, self._indptr), shape).tocsc()
@@ -71,7 +75,8 @@ class SparseRows:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: SparseRows, matrix: Tensor) -> Tensor:
-        ctx.rows, ctx.shape = rows, matrix.shape
+        ctx.rows = rows
+        ctx.shape = matrix.shape
         return rows._times(matrix)
 
     @staticmethod

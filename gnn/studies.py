@@ -35,7 +35,8 @@ SET_BY = {
 _UNPINNED = ("device", "keep_plan", "checkpoint_steps", *BUDGETS)
 _SCORES = ("test_micro_f1", "val_micro_f1", "constant_micro_f1")
 _KEPT = (*_SCORES, "epochs", "best_epoch", "max_layer_nodes", "edges_kept", "seeds_cut_off")
-_TIMED_ROUNDS, _ROUND_STEPS = 6, 4
+_TIMED_ROUNDS = 6
+_ROUND_STEPS = 4
 
 
 def _config(**settings: Any) -> Config:
@@ -56,7 +57,9 @@ class _Study:
             _config(**settings | choice, seed=seed)  # a mistake should not cost hours
         self.folder = Path(out)
         self._stores = stores
-        self._cells = [{"dataset": key, **own, "seed": seed} for seed, key, own in product(seeds, stores, choices)]
+        self._cells = [
+            {"dataset": dataset, **choice, "seed": seed} for seed, dataset, choice in product(seeds, stores, choices)
+        ]
         """Seed by seed, so that a study cut short leaves every cell of its tables with some result."""
         self.folder.mkdir(parents=True, exist_ok=True)
         shared = asdict(_config(**settings))
@@ -162,7 +165,8 @@ def reproduce(
     if only not in (None, "scores", "speed", "report"):
         raise fdb.InvalidInputError(f"only must be scores, speed or report, not {only!r}")
     sampling = _config(**settings).settled(settings).sampling
-    settings = {**({"keep_plan": False} if sampling == "offline" else {}), **settings, "sampling": sampling}
+    defaults = {"keep_plan": False} if sampling == "offline" else {}
+    settings = defaults | settings | {"sampling": sampling}
     choices = [{"model": model, "layers": layers} for layers, model in product(depths, models)]
     study = _Study("reproduce", out, stores, settings, choices, seeds)
     if only in (None, "scores"):

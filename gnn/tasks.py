@@ -18,7 +18,7 @@ from .features import open_inputs
 from .graphs import EdgeFilter, GraphView, count_edges
 
 SPLITS = ("train", "val", "test")
-_LABEL_ROWS = 1 << 16
+_LABEL_ROWS = 1 << 16  # read at once
 _MAX_CLASSES = 1 << 20
 _MAX_HELD_OUT_EDGES = 20_000
 _PERCENTILES = {"train": range(85), "val": range(85, 90), "test": range(90, 100)}
@@ -39,7 +39,7 @@ class NodeTask:
 
     def __init__(self, db: fdb.Database, config: Config) -> None:
         self._config = config
-        graph = open_inputs(db)[1]
+        _, graph = open_inputs(db)
         if "y" not in db.tables():
             raise fdb.NotFoundError("the store has no labels (table 'y'); add them, or use the task 'link'")
         self._y = db.table("y")
@@ -52,15 +52,18 @@ class NodeTask:
         self.out_dim = self._y.shape[1] if self.multilabel else 0
         self.checksum = 0
 
-        roles, self.nodes = np.full(graph.num_nodes, len(SPLITS), np.uint8), {}
+        roles = np.full(graph.num_nodes, len(SPLITS), np.uint8)
+        self.nodes = {}
         erased = db.schema.erased()
         for role, split in enumerate(SPLITS):
             members = np.setdiff1d(_read_split(db, split, len(self._y)), erased, assume_unique=True)
-            if len(both := members[roles[members] < role]):
+            both = members[roles[members] < role]
+            if len(both):
                 raise fdb.InvalidInputError(
                     f"node {both[0]} is in both '{SPLITS[roles[both[0]]]}_idx' and '{split}_idx'"
                 )
-            roles[members], self.nodes[split] = role, self._labelled(split, members)
+            roles[members] = role
+            self.nodes[split] = self._labelled(split, members)
         filters = {"train": _among(roles, 0), "val": _among(roles, 1), "test": None}
         self.graphs = {split: GraphView(graph, keep, is_counted=False) for split, keep in filters.items()}
         count_edges(list(self.graphs.values()))
@@ -93,18 +96,17 @@ class NodeTask:
 
     def batches(self, split: str, rng: np.random.Generator) -> list[Any]:
         """One pass over a split, as keys for `examples`."""
-        nodes, config = self.nodes[split], self._config
+        nodes = self.nodes[split]
+        config = self._config
         if split != "train":
             return list(chunks(nodes, config.eval_batch_size))
         nodes = rng.permutation(nodes)
         if config.batching == "random":
             return list(chunks(nodes, config.batch_size))
-        graph, size = self.graphs[split], config.batch_size
-        batches = list(
-            grown(graph, nodes, size, config.clusters, rng)
-            if config.batching == "grown"
-            else by_component(graph, nodes, size)
-        )
+        if config.batching == "grown":
+            batches = list(grown(self.graphs[split], nodes, config.batch_size, config.clusters, rng))
+        else:
+            batches = list(by_component(self.graphs[split], nodes, config.batch_size))
         return [batches[i] for i in rng.permutation(len(batches))]
 
     def examples(self, split: str, key: np.ndarray, rng: np.random.Generator) -> Examples:
@@ -120,22 +122,25 @@ class NodeTask:
         """The numerator and denominator of micro-F1, which add up over batches."""
         if not self.multilabel:
             return int((out.argmax(1) == target).sum()), len(target)
-        predicted, true = (out > 0) & (target >= 0), target == 1
+        predicted = (out > 0) & (target >= 0)
+        true = target == 1
         return 2 * int((predicted & true).sum()), int(predicted.sum() + true.sum())
 
     def constant_score(self) -> float | None:
         """The test score of the one answer that does best on the training nodes."""
         labels = self.out_dim
 
-        def counts(split: str) -> np.ndarray:
+        def counts(split: str) -> tuple[np.ndarray, np.ndarray]:
             """For each label: the nodes that have it, and those for which it is known."""
-            total = np.zeros((2, labels), np.int64)
+            true = np.zeros(labels, np.int64)
+            known = np.zeros(labels, np.int64)
             for y in map(self._labels, chunks(self.nodes[split], _LABEL_ROWS)):
-                total[0] += (y == 1).sum(0) if self.multilabel else np.bincount(y[y < labels], minlength=labels)
-                total[1] += (y >= 0).sum(0)
-            return total
+                true += (y == 1).sum(0) if self.multilabel else np.bincount(y[y < labels], minlength=labels)
+                known += (y >= 0).sum(0)
+            return true, known
 
-        (true, known), (test_true, test_known) = counts("train"), counts("test")
+        true, known = counts("train")
+        test_true, test_known = counts("test")
         if not test_known.any():
             return None
         order = np.argsort(-true / np.maximum(known, 1), kind="stable")
@@ -160,7 +165,8 @@ def _read_split(db: fdb.Database, split: str, num_nodes: int) -> np.ndarray:
     ids = db.table(name)[:]
     if ids.dtype.kind not in "iu":
         raise fdb.InvalidInputError(f"table '{name}' must hold integer node ids, not {ids.dtype}")
-    if len(outside := ids[(ids < 0) | (ids >= num_nodes)]):
+    outside = ids[(ids < 0) | (ids >= num_nodes)]
+    if len(outside):
         raise fdb.OutOfRangeError(f"table '{name}' holds node {outside[0]}, but there are {num_nodes} nodes")
     return np.unique(ids).astype(np.int64)
 
@@ -177,7 +183,7 @@ class LinkTask:
 
     def __init__(self, db: fdb.Database, config: Config) -> None:
         self._config = config
-        graph = open_inputs(db)[1]
+        _, graph = open_inputs(db)
         erased = db.schema.erased()
         self._live_below = erased - np.arange(len(erased))
         """For each erased node, how many others come before it."""
@@ -201,7 +207,8 @@ class LinkTask:
         if self._masks:
             masks = [mask for split, mask in self._masks.items() if split in splits]
             return GraphView(graph, masks=masks, is_counted=False)
-        low, high = _PERCENTILES[splits[0]].start, _PERCENTILES[splits[-1]].stop
+        low = _PERCENTILES[splits[0]].start
+        high = _PERCENTILES[splits[-1]].stop
 
         def keep(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
             percentile = _pair_hash(src, dst) % np.uint64(100)
@@ -211,13 +218,16 @@ class LinkTask:
 
     def batches(self, split: str, rng: np.random.Generator) -> list[Any]:
         """An epoch draws as many edges as there are, with replacement, so a key is only a count."""
-        count, size = int(self._ends[split][-1]), self._config.batch_size
+        count = int(self._ends[split][-1])
+        size = self._config.batch_size
         if split != "train":
-            count, size = min(count, _MAX_HELD_OUT_EDGES), self._config.eval_batch_size
+            count = min(count, _MAX_HELD_OUT_EDGES)
+            size = self._config.eval_batch_size
         return [min(size, count - start) for start in range(0, count, size)]
 
     def examples(self, split: str, key: int, rng: np.random.Generator) -> Examples:
-        view, ends = self._positives[split], self._ends[split]
+        view = self._positives[split]
+        ends = self._ends[split]
         nodes = np.searchsorted(ends, rng.integers(ends[-1], size=key), side="right")
         degree = view.degree[nodes]
         neighbors = view.edges(nodes)[0][np.cumsum(degree) - degree + rng.integers(degree)]
@@ -242,7 +252,8 @@ class LinkTask:
     def score(self, out: Tensor, target: Tensor) -> tuple[float, float]:
         """ROC AUC: the batch's (positive, negative) pairs that are in order, a tie being half, and all its pairs."""
         positive, negative = self._logits(out, target)
-        negative, positive = negative.sort().values, positive.contiguous()
+        negative = negative.sort().values
+        positive = positive.contiguous()
         beaten = torch.searchsorted(negative, positive) + torch.searchsorted(negative, positive, right=True)
         return int(beaten.sum()) / 2, len(positive) * len(negative)
 

@@ -28,8 +28,9 @@ from .results import Result, Tally, warn_if_low
 from .samplers import NoSampler, Sampler, evaluation_sampler, named_sampler
 from .tasks import LinkTask, NodeTask, Task
 
-_UNREAD_STEPS = 32
-_WARM_UP = 0.05
+_UNREAD_STEPS = 32  # whose losses are left on the device, since reading one waits for it
+_WARM_UP = 0.05  # the share of a linear schedule in which the rate rises
+_AVERAGE_LAG_STEPS = 9  # the average's decay is at most steps / (steps + this), so it soon forgets the first steps
 _COUNTERS = ("rows", "cache_hits", "bytes_read", "bytes_written", "requests", "stall_seconds")
 
 
@@ -38,7 +39,9 @@ class _Objective(nn.Module):
 
     def __init__(self, model: Model, sampler: Sampler, task: Task) -> None:
         super().__init__()
-        self.model, self.sampler, self.task = model, sampler, task
+        self.model = model
+        self.sampler = sampler
+        self.task = task
 
     def forward(self, batch: Minibatch) -> tuple[Tensor, Tensor]:
         """What to minimise, and the task's own loss."""
@@ -58,7 +61,9 @@ class Trainer:
         sampler: Sampler | None = None,
         aggregator: AggregatorFactory | None = None,
     ) -> None:
-        self.config, self.ranks, self._temporary = config, ranks, ExitStack()
+        self.config = config
+        self.ranks = ranks
+        self._temporary = ExitStack()
         self._is_own = {"sampler": sampler is not None, "aggregator": aggregator is not None}
         """Whether each is the caller's, whose code a checkpoint cannot hold."""
         if config.last_hop and any(self._is_own.values()):
@@ -127,7 +132,8 @@ class Trainer:
 
     def train_epoch(self, feed: AnyFeed, number: int, bar: tqdm, checkpoint: Path | None) -> dict[str, float]:
         """What is left of it. All ranks take as many steps as the one with most batches, or some would hang."""
-        tally, period = self.tally, self.config.checkpoint_steps
+        tally = self.tally
+        period = self.config.checkpoint_steps
         start = time.perf_counter() - tally.seconds
         count, batches = feed.epoch(number)
         steps = tally.steps + max(self.ranks.gather(count))
@@ -171,7 +177,8 @@ class Trainer:
         """A rank that has run out of batches joins the step with a gradient of zero."""
         share = 1.0
         if batch is None:
-            batch, share = self._filler, 0.0
+            batch = self._filler
+            share = 0.0
         seed = int(np.random.SeedSequence((self.config.seed, epoch, batch.number)).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)  # torch.manual_seed records a stack trace for each idle back end
         if self.ranks.device.type == "cuda":
@@ -182,12 +189,12 @@ class Trainer:
         self.optimizer.step()
 
         self.steps += 1
-        decay = min(self.config.average, self.steps / (self.steps + 9))  # forget the first steps quickly
+        decay = min(self.config.average, self.steps / (self.steps + _AVERAGE_LAG_STEPS))
         with torch.no_grad():
             for mean, weight in zip(self.averaged.parameters(), self.model.parameters(), strict=True):
                 mean.lerp_(weight, 1 - decay)
-            for mine, theirs in zip(self.averaged.buffers(), self.model.buffers(), strict=True):
-                mine.copy_(theirs)
+            for copied, buffer in zip(self.averaged.buffers(), self.model.buffers(), strict=True):
+                copied.copy_(buffer)
         return loss
 
     @cached_property
@@ -226,6 +233,8 @@ class Trainer:
             raise fdb.InvalidInputError("to resume, pass the sampler and aggregator of your own that the saved run had")
         for name in ("objective", "averaged", "optimizer"):
             getattr(self, name).load_state_dict(state[name])
-        self.steps, self.history, self.best = state["steps"], state["history"], state["best"]
+        self.steps = state["steps"]
+        self.history = state["history"]
+        self.best = state["best"]
         tally = Tally(**state.get("tally", {}))
         self.tally = tally if self.ranks.rank == 0 else Tally(tally.steps, tally.seconds)  # so that sums count it once

@@ -50,9 +50,11 @@ def train(
         result = gnn.train("p.fdb", model="bls-gan", layers=2, epochs=2, checkpoint="best.pt")
     """
     if isinstance(sampler, str):
-        settings["sampler"], sampler = sampler, None
+        settings["sampler"] = sampler
+        sampler = None
     if isinstance(aggregator, str):
-        settings["aggregator"], aggregator = aggregator, None
+        settings["aggregator"] = aggregator
+        aggregator = None
     named = named_settings(**settings)
     config = Config(**named)
     path = None if checkpoint is None else Path(checkpoint)
@@ -68,8 +70,9 @@ def train(
         stack.enter_context(private_torch_state(ranks.device))
         progress = progress if ranks.rank == 0 else False
         config = config.settled(settings, config.sampler_name == "adaptive" if sampler is None else sampler.learned)
-        for waste in _wasted(config, settings, ranks.device) if ranks.rank == 0 else ():
-            warnings.warn(waste, stacklevel=2)
+        if ranks.rank == 0:
+            for waste in _wasted(config, settings, ranks.device):
+                warnings.warn(waste, stacklevel=2)
         store = opened(db, "r" if config.sampling == "online" else "a")
         trainer = stack.enter_context(closing(Trainer(store, config, ranks, sampler, aggregator)))
         if state:
