@@ -61,8 +61,10 @@ def heterogeneous(db, rng):
     from torch_geometric.data import HeteroData
 
     data = HeteroData()
-    data["author"].x, data["paper"].x = torch.randn(40, 6), torch.randn(70, 9).bfloat16()
-    data["paper"].y, data["venue"].num_nodes = torch.randint(3, (70,)), 5
+    data["author"].x = torch.randn(40, 6)
+    data["paper"].x = torch.randn(70, 9).bfloat16()
+    data["paper"].y = torch.randint(3, (70,))
+    data["venue"].num_nodes = 5
     with db.write() as tx:
         for edge_type, count in EDGES.items():
             size = NODES[edge_type[0]], NODES[edge_type[2]]

@@ -9,13 +9,15 @@ import torch
 
 from featuredb.adapters.pyg import NeighborLoader
 
-store, ranks = sys.argv[1], int(sys.argv[2])
+store = sys.argv[1]
+ranks = int(sys.argv[2])
 
 
 class Model(pl.LightningModule):
     def __init__(self):
         super().__init__()
-        self.linear, self.seen = torch.nn.Linear(12, 1), {"train": [], "val": []}
+        self.linear = torch.nn.Linear(12, 1)
+        self.seen = {"train": [], "val": []}
 
     def train_dataloader(self):
         return NeighborLoader(
@@ -41,7 +43,8 @@ def fit(checkpoint=None, callbacks=None):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     saving = {"callbacks": callbacks, "enable_checkpointing": bool(callbacks)}
     trainer = pl.Trainer(max_epochs=3, accelerator="cpu", devices=ranks, **quiet, **saving)
-    trainer.fit(model := Model(), ckpt_path=checkpoint)
+    model = Model()
+    trainer.fit(model, ckpt_path=checkpoint)
     return model.seen, trainer.global_rank
 
 

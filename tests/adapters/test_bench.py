@@ -14,7 +14,8 @@ def test_the_suite_runs_at_a_small_size(tmp_path, monkeypatch):
 
 
 def test_a_ratio_is_the_median_of_the_rounds_after_the_first(monkeypatch):
-    now, order = [0.0], []
+    now = [0.0]
+    order = []
     monkeypatch.setattr(measure, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
 
     def taking(name, *seconds):

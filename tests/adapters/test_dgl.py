@@ -34,7 +34,8 @@ def last_stage(feature, ids):
 
 
 def test_an_asynchronous_read_runs_beside_its_caller(db, x, monkeypatch):
-    may_read, gather = threading.Event(), fdb.Table.gather
+    may_read = threading.Event()
+    gather = fdb.Table.gather
     monkeypatch.setattr(fdb.Table, "gather", lambda table, ids: may_read.wait(60) and gather(table, ids))
     ids = torch.tensor([5, 1, 5])
     read = last_stage(Feature(db["x"]), ids)
@@ -63,7 +64,8 @@ def test_asynchronous_reads_survive_a_fork(db, x):
 
 
 def test_an_update_is_durable_and_keeps_the_other_rows(db, x, read_only):
-    feature, ids = Feature(db.table("x", io="pread"), db=db), torch.tensor([8, 2])
+    feature = Feature(db.table("x", io="pread"), db=db)
+    ids = torch.tensor([8, 2])
     x[ids] += 1
     feature.update(x[ids], ids)
     assert torch.equal(feature.read(), x) and torch.equal(Feature(read_only()["x"]).read(), x)
@@ -81,6 +83,7 @@ def test_bad_use(db, x):
 def test_an_update_keeps_the_cache(db):
     with db.write() as tx:
         tx.put("cached", torch.zeros(100, 4))
-    feature, ids = Feature(db.table("cached", cache="1MiB"), db=db), torch.tensor([3])
+    feature = Feature(db.table("cached", cache="1MiB"), db=db)
+    ids = torch.tensor([3])
     feature.update(torch.ones(1, 4), ids)
     assert feature.read(ids).sum() == feature.read(ids).sum() == 4 and feature._table.stats.cache_hits == 1

@@ -61,12 +61,14 @@ def makers(tmp_path_factory):
     plan = record_plan(db, "p", NeighborLoader(db, [2], batch_size=3, seed=0), window=2, bandwidth=1e9, iops=5e4)
     links = {"batch_size": 15, "neg_sampling": "binary", "shuffle": True}
     return {
-        "nodes": lambda **own: NeighborLoader(db, [2], batch_size=3, shuffle=True, seed=4, **own),
-        "on disk": lambda **own: NeighborLoader(db, [2], batch_size=3, seed=4, io="pread", memory="10%", **own),
-        "sampler": lambda **own: NeighborLoader(db, [2], batch_size=3, sampler=RandomSampler(range(38)), seed=4, **own),
-        "links": lambda **own: LinkNeighborLoader(db, [2], seed=4, **links, **own),
-        "plan": lambda **own: PlanLoader(plan, shuffle=True, **own),
-        "dataset": lambda **own: PlanDataset(plan, shuffle=True, **own),
+        "nodes": lambda **share: NeighborLoader(db, [2], batch_size=3, shuffle=True, seed=4, **share),
+        "on disk": lambda **share: NeighborLoader(db, [2], batch_size=3, seed=4, io="pread", memory="10%", **share),
+        "sampler": lambda **share: NeighborLoader(
+            db, [2], batch_size=3, sampler=RandomSampler(range(38)), seed=4, **share
+        ),
+        "links": lambda **share: LinkNeighborLoader(db, [2], seed=4, **links, **share),
+        "plan": lambda **share: PlanLoader(plan, shuffle=True, **share),
+        "dataset": lambda **share: PlanDataset(plan, shuffle=True, **share),
     }
 
 
@@ -88,11 +90,14 @@ def test_each_remaining_batch_comes_once(makers, kind, stops, last):
     left, following = ([contents(batch)[0] for batch in alone] for _ in range(2))
     assert len(set(left)) == BATCHES
     alone.set_epoch(2)
-    state, earlier = alone.state_dict(), None
+    state = alone.state_dict()
+    earlier = None
     for (world_size, uneven), steps, saver in [*stops, (last, BATCHES, 0)]:
         loaders = [makers[kind](rank=rank, world_size=world_size, uneven=uneven) for rank in range(world_size)]
-        if (division := (world_size, uneven if world_size > 1 else "")) != earlier:
-            shares, earlier = shares_of(left, world_size, uneven), division
+        division = world_size, uneven if world_size > 1 else ""
+        if division != earlier:
+            shares = shares_of(left, world_size, uneven)
+            earlier = division
         if steps < BATCHES:
             steps = min(steps, max(len(shares[0]) - 1, 0))  # the epoch goes on
         for loader, share in zip(loaders, shares, strict=True):
@@ -127,7 +132,8 @@ def test_ranks_that_did_not_step_together_give_all_their_positions(makers):
     taken = [
         contents(batch) for loader, n in zip(loaders, (1, 4), strict=True) for batch in itertools.islice(loader, n)
     ]
-    state, alone = loaders[0].state_dict() | {"position": [1, 4]}, makers["nodes"]()
+    state = loaders[0].state_dict() | {"position": [1, 4]}
+    alone = makers["nodes"]()
     alone.load_state_dict(state)
     assert sorted([*taken, *map(contents, alone)]) == sorted(map(contents, makers["nodes"]()))
     loaders[1].load_state_dict(state)
@@ -137,7 +143,8 @@ def test_ranks_that_did_not_step_together_give_all_their_positions(makers):
 
 
 def test_a_trainer_that_counts_by_len_is_warned(makers):
-    list(itertools.islice(first := makers["nodes"](), 5))
+    first = makers["nodes"]()
+    list(itertools.islice(first, 5))
     loader = makers["nodes"](rank=0, world_size=2)
     loader.load_state_dict(first.state_dict())
     list(itertools.islice(loader, len(loader) - 5))
@@ -160,20 +167,24 @@ def test_other_ranks_are_no_excuse_for_other_batches(homogeneous):
         return NeighborLoader(homogeneous[0], [2], seeds, seed=0, **options)
 
     ranks = {"rank": 0, "world_size": 2}
-    next(iter(first := loader()))
-    (second := loader(**ranks)).load_state_dict(first.state_dict())
+    first = loader()
+    next(iter(first))
+    second = loader(**ranks)
+    second.load_state_dict(first.state_dict())
     for state in (first.state_dict(), second.state_dict()):
         for other, cause in [(loader(range(1, 10), **ranks), "seeds"), (loader(batch_size=2, **ranks), "batch")]:
             with pytest.raises(fdb.InvalidInputError, match=f"saved with {cause}"):
                 other.load_state_dict(state)
     sampler = RandomSampler(range(9), generator=torch.Generator())
-    next(iter(first := loader(sampler=sampler)))
+    first = loader(sampler=sampler)
+    next(iter(first))
     with pytest.raises(fdb.InvalidInputError, match="uses_samplers_generator=True"):
         loader(sampler=sampler, **ranks).load_state_dict(first.state_dict())
 
 
 def test_running_workers_hear_of_what_other_ranks_left(makers):
-    next(iter(first := makers["dataset"](rank=0, world_size=2)))
+    first = makers["dataset"](rank=0, world_size=2)
+    next(iter(first))
     dataset = makers["dataset"]()
     running = DataLoader(dataset, None, num_workers=1, persistent_workers=True)
     order = [batch.index for batch in running]
@@ -185,7 +196,8 @@ def test_running_workers_hear_of_what_other_ranks_left(makers):
 def test_a_workers_own_state_is_not_guessed_from(makers):
     stateful = pytest.importorskip("torchdata.stateful_dataloader", reason="needs `pip install torchdata`")
     first = makers["dataset"](rank=0, world_size=2)
-    saved, other = (stateful.StatefulDataLoader(each, None, num_workers=1) for each in (first, makers["dataset"]()))
+    saved = stateful.StatefulDataLoader(first, None, num_workers=1)
+    other = stateful.StatefulDataLoader(makers["dataset"](), None, num_workers=1)
     next(iter(saved))
     other.load_state_dict(saved.state_dict())
     with pytest.raises(fdb.InvalidInputError, match="after=batch"):

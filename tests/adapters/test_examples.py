@@ -12,8 +12,8 @@ def test_an_example_learns_its_generated_graph(run_example, tmp_path, script):
 
 
 def test_temporal_link_prediction_beats_edge_bank(run_example, real_data):
-    *_, ours, _, theirs = run_example("temporal_links.py", real_data / "uci" / "ml_uci.csv.gz").split()
-    assert 0.7 < float(theirs) < float(ours.rstrip(",")) - 0.05
+    *_, model, _, edge_bank = run_example("temporal_links.py", real_data / "uci" / "ml_uci.csv.gz").split()
+    assert 0.7 < float(edge_bank) < float(model.rstrip(",")) - 0.05
 
 
 def test_a_heterogeneous_model_learns_dblp_from_a_plan(run_example, real_data, db):

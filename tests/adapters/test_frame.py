@@ -40,16 +40,19 @@ def sales(db, rng):
 def test_frames_are_pytorch_frames_own(db, sales):
     known = Dataset(sales[sales["ts"] <= UNTIL], {"price": stype.numerical, "kind": stype.categorical}).materialize()
     frames = Frames(db, until=UNTIL)
-    ours, theirs = frames.col_stats_dict["sale"], known.col_stats
+    stats = frames.col_stats_dict["sale"]
+    known_stats = known.col_stats
     for figure in (StatType.MEAN, StatType.STD, StatType.QUANTILES):
-        assert ours["price"][figure] == pytest.approx(theirs["price"][figure])
-    names, their_names = ours["kind"][StatType.COUNT][0], theirs["kind"][StatType.COUNT][0]
-    assert sorted(zip(*ours["kind"][StatType.COUNT], strict=True)) == sorted(
-        zip(*theirs["kind"][StatType.COUNT], strict=True)
+        assert stats["price"][figure] == pytest.approx(known_stats["price"][figure])
+    names = stats["kind"][StatType.COUNT][0]
+    their_names = known_stats["kind"][StatType.COUNT][0]
+    assert sorted(zip(*stats["kind"][StatType.COUNT], strict=True)) == sorted(
+        zip(*known_stats["kind"][StatType.COUNT], strict=True)
     )
 
     (batch,) = NeighborLoader(db, [-1, -1], task="churn", batch_size=3, transform=frames)
-    found, wanted = batch["sale"].tf, known.convert_to_tensor_frame(sales.iloc[batch["sale"].n_id])
+    found = batch["sale"].tf
+    wanted = known.convert_to_tensor_frame(sales.iloc[batch["sale"].n_id])
     assert found.col_names_dict == wanted.col_names_dict == frames.data["sale"].tf.col_names_dict
     np.testing.assert_array_equal(found.feat_dict[stype.numerical], wanted.feat_dict[stype.numerical])
     assert [[*names, None][code] for code in found.feat_dict[stype.categorical][:, 0]] == [

@@ -13,8 +13,8 @@ def both_stores(db, tensors):
     with db.write() as tx:
         for number, rows in enumerate(tensors.values()):
             tx.put(str(number), rows)
-    ours = gb.BasicFeatureStore({key: Feature(db[str(number)], db=db) for number, key in enumerate(tensors)})
-    return ours, gb.BasicFeatureStore({key: gb.TorchBasedFeature(rows) for key, rows in tensors.items()})
+    on_disk = gb.BasicFeatureStore({key: Feature(db[str(number)], db=db) for number, key in enumerate(tensors)})
+    return on_disk, gb.BasicFeatureStore({key: gb.TorchBasedFeature(rows) for key, rows in tensors.items()})
 
 
 def assert_same_batches(graph, items, stores, workers, streamed, **keys):
@@ -24,11 +24,11 @@ def assert_same_batches(graph, items, stores, workers, streamed, **keys):
     def batches(store):
         return list(gb.DataLoader(sampled().fetch_feature(store, **keys), workers, persistent_workers=False))
 
-    ours, theirs = map(batches, stores)
+    gathered, in_ram = map(batches, stores)
     db, *features = streamed
     loader = StreamLoader(db, gb.DataLoader(sampled(), workers) if workers else sampled(), *features, memory="50%")
-    assert len(ours) == 4
-    for found, expected in zip([*ours, *loader, *loader], theirs * 3, strict=True):
+    assert len(gathered) == 4
+    for found, expected in zip([*gathered, *loader, *loader], in_ram * 3, strict=True):
         torch.testing.assert_close((found.seeds, found.input_nodes), (expected.seeds, expected.input_nodes))
         assert [block.num_edges() for block in found.blocks] == [block.num_edges() for block in expected.blocks]
         assert expected.node_features and all(expected.edge_features)
@@ -63,13 +63,14 @@ def test_a_heterogeneous_pipeline(db):
 
 
 def test_it_behaves_as_the_feature_of_dgl(db):
-    key, ids = ("node", None, "x"), torch.tensor([4, 1])
-    ours, theirs = both_stores(db, {key: torch.randn(9, 3)})
+    key = ("node", None, "x")
+    ids = torch.tensor([4, 1])
+    on_disk, in_ram = both_stores(db, {key: torch.randn(9, 3)})
     assert isinstance(Feature(db["0"]), gb.Feature)
-    for store in (ours, theirs):
+    for store in (on_disk, in_ram):
         store.update(*key, torch.ones(2, 3), ids)
-    assert torch.equal(ours.read(*key), theirs.read(*key))
-    assert (ours.size(*key), ours.metadata(*key)) == (theirs.size(*key), theirs.metadata(*key))
+    assert torch.equal(on_disk.read(*key), in_ram.read(*key))
+    assert (on_disk.size(*key), on_disk.metadata(*key)) == (in_ram.size(*key), in_ram.metadata(*key))
 
 
 def test_the_example_learns(run_example):

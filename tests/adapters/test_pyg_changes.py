@@ -19,12 +19,14 @@ from featuredb.adapters.pyg import (
 
 def change(db, data):
     """Returns the ids of the edges that are left."""
-    new, rows = torch.randint(200, (2, 50)), torch.randn(50, 3)
+    new = torch.randint(200, (2, 50))
+    rows = torch.randn(50, 3)
     with db.write() as tx:
         tx.add_edges("graph", new)
         tx.append("graph/edge_attr", rows)
         tx.remove_edges("graph", np.arange(0, 950, 4))
-    data.edge_index, data.edge_attr = torch.cat([data.edge_index, new], 1), torch.cat([data.edge_attr, rows])
+    data.edge_index = torch.cat([data.edge_index, new], 1)
+    data.edge_attr = torch.cat([data.edge_attr, rows])
     return [e_id for e_id in range(950) if e_id % 4]
 
 

@@ -16,7 +16,8 @@ from torch.utils.data import DistributedSampler, WeightedRandomSampler
 import featuredb as fdb
 from featuredb.adapters.pyg import LinkNeighborLoader, NeighborLoader, PlanLoader, record_plan
 
-RATES, RATED = ("user", "rates", "item"), ("item", "rev_rates", "user")
+RATES = ("user", "rates", "item")
+RATED = ("item", "rev_rates", "user")
 
 
 def put(db, edges, count, **tables):
@@ -33,7 +34,8 @@ def seeds_of(batches):
 @pytest.mark.parametrize("io", ["auto", "pread"])
 @pytest.mark.parametrize("is_indexed", [False, True])
 def test_a_timed_target_sees_exactly_its_past(db, rng, is_indexed, io):
-    edges, times = rng.integers(6, size=(2, 150)), rng.integers(12, size=150)
+    edges = rng.integers(6, size=(2, 150))
+    times = rng.integers(12, size=150)
     put(db, edges, 6, graph__time=times)
     with db.write() as tx:
         tx.index_graph(time="graph/time" if is_indexed else None)
@@ -45,7 +47,8 @@ def test_a_timed_target_sees_exactly_its_past(db, rng, is_indexed, io):
 
 @pytest.mark.parametrize("io", ["auto", "pread"])
 def test_messages_and_targets_follow_the_split(db, rng, io):
-    edges, part = rng.integers(30, size=(2, 400)), rng.integers(3, size=400)
+    edges = rng.integers(30, size=(2, 400))
+    part = rng.integers(3, size=400)
     put(db, edges, 30, **{f"graph__{name}_mask": part == at for at, name in enumerate(("train", "val", "test"))})
     for given, parts in [
         (None, [0]),
@@ -65,7 +68,8 @@ def test_messages_and_targets_follow_the_split(db, rng, io):
 
 
 def test_the_twin_of_a_split_relation_needs_a_mask_too(db, rng):
-    edges, is_train = rng.integers(9, size=(2, 50)), np.arange(50) < 30
+    edges = rng.integers(9, size=(2, 50))
+    is_train = np.arange(50) < 30
     with db.write() as tx:
         tx.put_graph("/".join(RATES), edges, (9, 9))
         tx.put_graph("/".join(RATED), edges[::-1], (9, 9))
@@ -116,7 +120,8 @@ def test_ranks_share_a_weighted_sampler(homogeneous):
         loader = NeighborLoader(homogeneous[0], [1], sampler=sampler, batch_size=10, seed=3, **options)
         return [seeds_of(batch for batch in loader if not getattr(batch, "is_padding", False)) for _ in range(2)]
 
-    whole, shares = seeds(), [seeds(rank=rank, world_size=3) for rank in range(3)]
+    whole = seeds()
+    shares = [seeds(rank=rank, world_size=3) for rank in range(3)]
     assert [[seed for share in shares for seed in share[epoch]] for epoch in (0, 1)] == whole
     assert whole[0] != whole[1] and len(set(whole[0])) == 70 and all(seed % 2 for seed in whole[0])
     with pytest.raises(fdb.InvalidInputError, match="world_size=1"):
@@ -134,7 +139,8 @@ def test_slurm_says_how_many_ranks_share_the_host(monkeypatch, host, ranks):
 @pytest.mark.parametrize("changed", ["seeds", "graph", None])
 def test_a_position_is_refused_once_the_seeds_or_the_graph_change(db, rng, changed):
     put(db, rng.integers(20, size=(2, 60)), 20, train_idx=np.arange(17))
-    next(iter(loader := NeighborLoader(db, [2], "train_idx", batch_size=4)))
+    loader = NeighborLoader(db, [2], "train_idx", batch_size=4)
+    next(iter(loader))
     with db.write() as tx:
         tx.update("train_idx", [16], [19 if changed == "seeds" else 16])
         if changed == "graph":
@@ -175,8 +181,12 @@ def test_a_loader_lets_go_without_the_collector(homogeneous, options, closes):
     gc.collect()
     gc.disable()
     try:
-        next(iter(loader := NeighborLoader(db, [2], batch_size=1, **options)))
-        loader.close() if closes else (loader := None)
+        loader = NeighborLoader(db, [2], batch_size=1, **options)
+        next(iter(loader))
+        if closes:
+            loader.close()
+        else:
+            loader = None
         with db.write() as tx:
             tx.drop("x"), tx.drop("graph")
         assert db.gc() > 200 * 12 * 4 + 900 * 8
@@ -243,8 +253,10 @@ for io in ("auto", "pread"):
     loader, expected = make(io), make(io)
     expected.set_epoch(1)
     expected = [batch.e_id.tolist() for batch in expected]
-    next(batches := iter(loader))
-    if not (child := os.fork()):
+    batches = iter(loader)
+    next(batches)
+    child = os.fork()
+    if not child:
         os._exit([batch.e_id.tolist() for batch in loader] != expected)
     assert os.waitpid(child, 0)[1] == 0 and len(list(batches)) == 99
     try:

@@ -42,11 +42,14 @@ def test_stand_ins_follow_a_sample_of_one_hop_less(db, edges, monkeypatch, way, 
     options = {} if way == "mapped" else {"memory": "60%", "disk": "2x", "io": "pread"}
     options |= {"device": "cpu", "device_memory": "5%"} if way == "device" else {}
     force_method(monkeypatch, way.replace("device", "packing").replace("mapped", "direct"))
-    x, y = db["x"][:], db["y"][:]
-    expected, has_edges = means(x, edges), np.isin(np.arange(NODES), edges[1])
+    x = db["x"][:]
+    y = db["y"][:]
+    expected = means(x, edges)
+    has_edges = np.isin(np.arange(NODES), edges[1])
     summarised = loader(db, [3, 2, 9], last_hop="x1", disjoint=disjoint, **options)
     for batch, short in [*zip(summarised, loader(db, [3, 2], disjoint=disjoint), strict=True)]:
-        real, first = short.num_nodes, short.num_nodes - short.num_sampled_nodes[-1]
+        real = short.num_nodes
+        first = short.num_nodes - short.num_sampled_nodes[-1]
         owners = first + np.flatnonzero(has_edges[short.n_id[first:]])
         assert batch.n_id.tolist() == [*short.n_id.tolist(), *short.n_id[owners].tolist()]
         assert batch.is_summary.tolist() == [False] * real + [True] * len(owners)
@@ -64,7 +67,8 @@ def test_stand_ins_follow_a_sample_of_one_hop_less(db, edges, monkeypatch, way, 
 @pytest.mark.parametrize("layers", [1, 3])
 def test_a_stock_model_sees_whole_neighbourhoods(db, edges, kind, norm, layers):
     db.propagate("x", "x1", norm=norm, replace=True)
-    model, before = kind(64, 8, layers).eval(), [3] * (layers - 1)
+    model = kind(64, 8, layers).eval()
+    before = [3] * (layers - 1)
     summarised = loader(db, [*before, 1], last_hop="x1")
     for batch, whole in zip([*summarised, summarised([0])], [*loader(db, [*before, -1]), None], strict=True):
         hops = {
@@ -111,7 +115,8 @@ def test_node_types(heterogeneous, io):
             loader(db, [2, -1], last_hop=last_hop, **options), loader(db, [2, -1], **options), strict=True
         ):
             found, expected = (
-                model(own.x_dict, own.edge_index_dict)["paper"][: own["paper"].batch_size] for own in (batch, whole)
+                model(sample.x_dict, sample.edge_index_dict)["paper"][: sample["paper"].batch_size]
+                for sample in (batch, whole)
             )
             torch.testing.assert_close(found, expected)
             papers = batch["paper"]
@@ -195,10 +200,12 @@ def test_links_plans_and_positions(db, edges):
 
 
 def test_explain_says_what_it_would_save(db, edges):
-    sampled, summarised = loader(db, [4, 4]), loader(db, [4, 4], last_hop="x1")
-    told, kept = sampled.explain(), summarised.explain()
+    sampled = loader(db, [4, 4])
+    summarised = loader(db, [4, 4], last_hop="x1")
+    told = sampled.explain()
+    kept = summarised.explain()
     assert "is_summary" not in next(iter(sampled)) and "last_hop= would leave about" in str(told)
-    rows = [sum(batch.num_nodes for batch in own) for own in (summarised, sampled)]
+    rows = [sum(batch.num_nodes for batch in batches) for batches in (summarised, sampled)]
     assert told["summarised_share"] == pytest.approx(rows[0] / rows[1], abs=0.04)
     assert kept["summarised_share"] is None and "summarised by 'x1'" in str(kept)
     assert LinkNeighborLoader(db, [4, 4]).explain()["summarised_share"] is None

@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.nn import GraphSAGE
 
-from featuredb.adapters import pyg as ours
+from featuredb.adapters import pyg as fdb_pyg
 from featuredb.adapters.pyg import FeatureStore, GraphStore, NeighborSampler, PlanLoader, record_plan
 from featuredb.ingest import import_data
 
@@ -46,7 +46,8 @@ def test_its_link_loader_runs_over_the_stores(either, check_batch):
 
 
 def test_its_temporal_sampling_runs_over_the_stores(db):
-    time, edge_index = torch.arange(50), torch.randint(50, (2, 2000))
+    time = torch.arange(50)
+    edge_index = torch.randint(50, (2, 2000))
     with db.write() as tx:
         tx.put("year", time)
         tx.put_graph("graph", edge_index, num_nodes=50)
@@ -62,18 +63,19 @@ def test_its_temporal_sampling_runs_over_the_stores(db):
 @pytest.mark.parametrize("disjoint", [False, True])
 def test_with_all_neighbours_our_sampler_gives_the_same_batches(either, disjoint):
     db, data, seeds = either
-    sampler, stores = NeighborSampler(db, [-1, -1], disjoint=disjoint), (FeatureStore(db), GraphStore(db))
+    sampler = NeighborSampler(db, [-1, -1], disjoint=disjoint)
+    stores = (FeatureStore(db), GraphStore(db))
     remote = NeighborLoader(stores, [-1, -1], seeds, batch_size=8, neighbor_sampler=sampler)
-    streamed = list(ours.NeighborLoader(db, [-1, -1], seeds, batch_size=8, disjoint=disjoint))
-    theirs = list(NeighborLoader(data, [-1, -1], seeds, batch_size=8, disjoint=disjoint))
-    assert {"num_nodes", *streamed[0].keys()} == {"num_nodes", *theirs[0].keys()}
-    for found, expected in zip([*remote, *streamed], theirs * 2, strict=True):
+    streamed = list(fdb_pyg.NeighborLoader(db, [-1, -1], seeds, batch_size=8, disjoint=disjoint))
+    in_ram = list(NeighborLoader(data, [-1, -1], seeds, batch_size=8, disjoint=disjoint))
+    assert {"num_nodes", *streamed[0].keys()} == {"num_nodes", *in_ram[0].keys()}
+    for found, expected in zip([*remote, *streamed], in_ram * 2, strict=True):
         for store in expected.stores:
-            own = found[store._key] if store._key else found.stores[0]
+            found_store = found[store._key] if store._key else found.stores[0]
             for key in {"num_sampled_nodes", "num_sampled_edges", "batch_size"} & set(store.keys()):
-                assert own[key] == store[key]
+                assert found_store[key] == store[key]
             for key in {"n_id", "e_id", "batch", "input_id"} & set(store.keys()):
-                assert torch.equal(own[key].sort().values, store[key].sort().values)
+                assert torch.equal(found_store[key].sort().values, store[key].sort().values)
 
 
 @pytest.mark.parametrize("of_nodes", [False, True])
@@ -81,19 +83,21 @@ def test_whole_temporal_neighbourhoods_are_those_of_pyg_lib(either, of_nodes):
     db, data, seeds = either
     with db.write() as tx:
         for store in data.node_stores if of_nodes else data.edge_stores:
-            key, count = store._key, store.num_nodes if of_nodes else store.num_edges
+            key = store._key
+            count = store.num_nodes if of_nodes else store.num_edges
             store["time" if of_nodes else "edge_time"] = torch.randint(10, (count,))
-            owner = ([key] if key else []) if of_nodes else key or ["graph"]
+            node_owner = [key] if key else []
+            owner = node_owner if of_nodes else key or ["graph"]
             tx.put("/".join([*owner, "time"]), store["time" if of_nodes else "edge_time"])
     count = len(seeds[1] if isinstance(seeds, tuple) else seeds)
     options = {"time_attr": "time" if of_nodes else "edge_time", "input_time": torch.randint(10, (count,))}
     (found,), (expected,) = (
         kind(source, [-1, -1], seeds, batch_size=count, **options)
-        for kind, source in ((ours.NeighborLoader, db), (NeighborLoader, data))
+        for kind, source in ((fdb_pyg.NeighborLoader, db), (NeighborLoader, data))
     )
     for store in expected.edge_stores:
-        own = found[store._key] if store._key else found
-        assert len(store.e_id) and torch.equal(own.e_id.sort().values, store.e_id.sort().values)
+        found_store = found[store._key] if store._key else found
+        assert len(store.e_id) and torch.equal(found_store.e_id.sort().values, store.e_id.sort().values)
 
 
 def test_a_stock_loader_in_ram_replays_exactly(either, quick):
@@ -113,7 +117,8 @@ def test_the_benchmark_runs_both_loaders(tmp_path, capsys):
 
 def test_pubmed_trains_from_disk_through_packing_as_well_as_in_ram(db, real_data, monkeypatch):
     import_data(real_data / "pubmed", db)
-    method, tables = force_method(monkeypatch, "packing"), {name: torch.from_numpy(db[name][:]) for name in db.tables()}
+    method = force_method(monkeypatch, "packing")
+    tables = {name: torch.from_numpy(db[name][:]) for name in db.tables()}
     data = Data(x=tables["x"], y=tables["y"], edge_index=torch.stack(GraphStore(db).coo()[:2]))
 
     def accuracy(loader):
@@ -128,8 +133,9 @@ def test_pubmed_trains_from_disk_through_packing_as_well_as_in_ram(db, real_data
         return float((model(data.x, data.edge_index).argmax(1) == data.y)[tables["test_idx"]].float().mean())
 
     options = {"num_neighbors": [10, 5], "input_nodes": tables["train_idx"], "batch_size": 256, "shuffle": True}
-    from_disk = ours.NeighborLoader(db, memory="10%", disk="1x", seed=0, **options)
-    found, expected = accuracy(from_disk), accuracy(NeighborLoader(data, **options))
+    from_disk = fdb_pyg.NeighborLoader(db, memory="10%", disk="1x", seed=0, **options)
+    found = accuracy(from_disk)
+    expected = accuracy(NeighborLoader(data, **options))
     print(found, expected)
     assert from_disk.explain()["method"] == method and from_disk.stats.bytes_written
     assert expected > 0.85 and abs(found - expected) < 0.02

@@ -10,7 +10,8 @@ from torch_geometric.utils import k_hop_subgraph, subgraph
 import featuredb as fdb
 from featuredb.adapters.pyg import FeatureStore, GraphStore, NeighborSampler
 
-WRITES, CITES = ("author", "writes", "paper"), ("paper", "cites", "paper")
+WRITES = ("author", "writes", "paper")
+CITES = ("paper", "cites", "paper")
 
 
 def node_loader(db, fanout, seeds, *, sampler=None, **options):
@@ -26,7 +27,8 @@ def node_loader(db, fanout, seeds, *, sampler=None, **options):
 )
 def test_batches_hold_the_right_rows_and_edges(either, check_batch, options):
     db, data, seeds = either
-    features, found = FeatureStore(db), []
+    features = FeatureStore(db)
+    found = []
     loader = NeighborLoader(
         (features, GraphStore(db)),
         [3, 2],
@@ -60,7 +62,9 @@ def test_each_hop_draws_its_fanout_for_each_new_node(heterogeneous, check_batch,
     batch = node_loader(db, given, ("paper", torch.arange(70)), sampler={"disjoint": disjoint})([1, 5, 9, 30])
     check_batch(batch, data)
     for edge_type in data.edge_types:
-        src, edges, dst = batch[edge_type[0]], batch[edge_type], batch[edge_type[2]]
+        src = batch[edge_type[0]]
+        edges = batch[edge_type]
+        dst = batch[edge_type[2]]
         degree = data[edge_type].edge_index[1].bincount(minlength=data[edge_type[2]].num_nodes)[dst.n_id]
         hop_of_node = torch.arange(4).repeat_interleave(torch.tensor(dst.num_sampled_nodes))
         limit = torch.tensor([n if n >= 0 else 10**6 for n in (*fanouts[edge_type], 0)])[hop_of_node]
@@ -139,7 +143,8 @@ def test_link_loader_with_negative_samples(request, check_batch, edge_type, mode
 
 def test_link_neighbor_loader_over_a_whole_edge_type(heterogeneous, check_batch):
     db, data = heterogeneous
-    stores, sampler = (FeatureStore(db), GraphStore(db)), NeighborSampler(db, [2])
+    stores = (FeatureStore(db), GraphStore(db))
+    sampler = NeighborSampler(db, [2])
     loader = LinkNeighborLoader(stores, [2], WRITES, neighbor_sampler=sampler, batch_size=160, num_workers=1)
     (batch,) = loader
     check_batch(batch, data, edge_features=False)

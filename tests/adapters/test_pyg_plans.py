@@ -14,8 +14,8 @@ from featuredb.adapters.pyg import FeatureStore, GraphStore, NeighborLoader, Nei
 
 def assert_same(found, expected):
     assert [type(batch) for batch in found] == [type(batch) for batch in expected]
-    for ours, theirs in zip(found, expected, strict=True):
-        torch.testing.assert_close(ours.to_dict(), theirs.to_dict(), rtol=0, atol=0, equal_nan=True)
+    for batch, original in zip(found, expected, strict=True):
+        torch.testing.assert_close(batch.to_dict(), original.to_dict(), rtol=0, atol=0, equal_nan=True)
 
 
 def loader_over(db, seeds, features=None, **options):
@@ -32,7 +32,8 @@ def seeded(loader):
 @pytest.mark.parametrize("budget", [{"disk": 0, "memory": 0}, {"disk": "3x", "memory": "10%"}], ids=["none", "some"])
 def test_a_replay_equals_the_loader(either, quick, check_batch, options, budget):
     db, data, seeds = either
-    features, others = FeatureStore(db), set(multiprocessing.active_children())
+    features = FeatureStore(db)
+    others = set(multiprocessing.active_children())
     loader = loader_over(db, seeds, features, shuffle=True, transform=features.add_edge_features, **options)
     plan = record_plan(db, "train", seeded(loader), **budget, **quick)
     assert any(name.endswith("edge_attr") for name in plan.tables)
@@ -52,7 +53,8 @@ def test_a_replay_equals_the_loader(either, quick, check_batch, options, budget)
 @pytest.mark.parametrize("mode", ["binary", "triplet"])
 def test_a_link_loader_replays_with_its_negative_samples(heterogeneous, quick, mode):
     db, _ = heterogeneous
-    stores, edge_type = (FeatureStore(db), GraphStore(db)), ("author", "writes", "paper")
+    stores = (FeatureStore(db), GraphStore(db))
+    edge_type = ("author", "writes", "paper")
     loader = LinkLoader(stores, NeighborSampler(db, [2]), edge_type, neg_sampling=mode, batch_size=64)
     plan = record_plan(db, "links", seeded(loader), **quick)
     assert_same(list(PlanLoader(plan)), list(seeded(loader)))
@@ -63,7 +65,9 @@ def test_any_loader_in_ram_can_be_recorded(homogeneous, quick):
     data.x[3, 1] = torch.nan
     with db.write() as tx:
         tx.put("x", data.x)
-    data.n_id, data.e_id, data.train_mask = torch.arange(200), torch.arange(900), torch.arange(200) < 50
+    data.n_id = torch.arange(200)
+    data.e_id = torch.arange(900)
+    data.train_mask = torch.arange(200) < 50
     batches = list(RandomNodeLoader(data, num_parts=3, shuffle=True))
     plan = record_plan(db, "parts", batches, **quick)
     assert sorted(plan.tables) == ["graph/edge_attr", "x", "y"]
@@ -75,7 +79,8 @@ def test_an_edge_table_never_takes_a_node_tables_place(homogeneous, quick):
     with db.write() as tx:
         tx.put("time", torch.arange(200))
         tx.put("graph/time", -torch.arange(900))
-    features, sampler = FeatureStore(db), NeighborSampler(db, [3], time_attr=None)
+    features = FeatureStore(db)
+    sampler = NeighborSampler(db, [3], time_attr=None)
     remote = NodeLoader((features, GraphStore(db)), sampler, torch.arange(9), transform=features.add_edge_features)
     for loader in (remote, NeighborLoader(db, [3], range(9), time_attr=None)):
         plan = record_plan(db, "train", loader, replace=True, **quick)
@@ -87,7 +92,8 @@ def test_an_edge_table_never_takes_a_node_tables_place(homogeneous, quick):
 def test_other_values_come_back_and_x_is_added(homogeneous, quick):
     db, data = homogeneous
     extras = {"name": "naïve", "flag": True, "rate": 0.1, "sizes": [1, 2], "count": np.int64(3)}
-    edge_index, n_id = EdgeIndex([[0], [1]]), torch.tensor([7, 7], dtype=torch.int32)
+    edge_index = EdgeIndex([[0], [1]])
+    n_id = torch.tensor([7, 7], dtype=torch.int32)
     batch = Data(n_id=n_id, edge_index=edge_index, array=np.arange(3), scalar=torch.tensor(2.0), **extras)
     (found,) = PlanLoader(record_plan(db, "one", [batch], **quick))
     assert set(found.keys()) == {*batch.keys(), "x"}
@@ -155,7 +161,8 @@ def test_each_pass_is_a_new_epoch_and_a_position_can_be_restored(homogeneous, qu
     expected = [[batch.index for batch in plan.epoch(number, shuffle=True, seed=5)] for number in range(4)]
     loader = PlanLoader(plan, shuffle=True, seed=5)
     assert len(loader) == 12 and order(loader) == expected[0] != expected[1]
-    between, running = loader.state_dict(), iter(loader)
+    between = loader.state_dict()
+    running = iter(loader)
     assert order(next(running) for _ in range(5)) == expected[1][:5]
     within = loader.state_dict()
     assert order(loader) == expected[2]

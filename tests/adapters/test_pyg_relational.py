@@ -28,10 +28,12 @@ def tables(as_text=False):
     sales = pd.DataFrame({"sale_id": range(300), "customer_id": rng.choice(ids, 300), "amount": rng.random(300)})
     sales["ts"] = days(rng.integers(0, 40, 300))
     balances = pd.DataFrame({"customer_id": rng.choice(ids[:25], 400), "valid_from": days(rng.integers(5, 40, 400))})
-    balances["cash"], balances["debt"] = np.arange(400.0), rng.choice([1.5, np.nan], 400)
+    balances["cash"] = np.arange(400.0)
+    balances["debt"] = rng.choice([1.5, np.nan], 400)
     balances["plan"] = rng.choice(np.array(["free", "paid", None]), 400)
     labels = pd.DataFrame({"customer_id": np.tile(ids, 4), "date": days(np.repeat([3, 10, 20, 30], 30))})
-    labels["churned"], labels["split"] = rng.integers(0, 2, 120), np.repeat(["train", "train", "val", "test"], 30)
+    labels["churned"] = rng.integers(0, 2, 120)
+    labels["split"] = np.repeat(["train", "train", "val", "test"], 30)
     return customers, sales, balances, labels.sample(frac=1, random_state=0).reset_index(drop=True)
 
 
@@ -109,7 +111,8 @@ def test_a_history_for_links_for_other_seeds_and_without_times(shop):
     balances = tables()[2]
     for batch in NeighborLoader(shop, [2], input_nodes="sale", time_attr="time", batch_size=100):
         check_history(shop, batch["customer"], as_dates(batch["sale"].time[batch["customer"].batch]), balances)
-    pairs, times = torch.tensor([[0, 1, 2], [3, 4, 5]]), days([10, 20, 30])
+    pairs = torch.tensor([[0, 1, 2], [3, 4, 5]])
+    times = days([10, 20, 30])
     (batch,) = LinkNeighborLoader(
         shop, [2], (BOUGHT, pairs), edge_label_time=times, time_attr="time", neg_sampling="binary", batch_size=3
     )
@@ -136,7 +139,8 @@ def test_a_split_has_just_its_own_seeds_and_labels(shop, split):
     loader = NeighborLoader(shop, [-1], task=("churn", split), batch_size=7, shuffle=True)
     seen = []
     for batch in pickle.loads(pickle.dumps(loader)):
-        seeds, sales = batch["customer"], batch["sale"]
+        seeds = batch["customer"]
+        sales = batch["sale"]
         rows = wanted.iloc[seeds.input_id]
         assert IdMap(shop, "customer").to_ids(seeds.n_id[: seeds.batch_size].numpy()).tolist() == list(
             rows["customer_id"]
@@ -150,7 +154,8 @@ def test_a_split_has_just_its_own_seeds_and_labels(shop, split):
 @pytest.mark.parametrize("window", [None, 12])
 def test_until_hides_all_later_rows(shop, io, window):
     _, sales, balances, _ = tables()
-    until, span = days(25), window and pd.Timedelta(days=window)
+    until = days(25)
+    span = window and pd.Timedelta(days=window)
     (batch,) = NeighborLoader(shop, [-1], task=("churn", "test"), until=until, time_window=span, batch_size=99, io=io)
     seeds = batch["customer"]
     assert (as_dates(seeds.seed_time) == days(30)).all()
@@ -252,7 +257,8 @@ def test_predictions_leave_by_original_id(shop, tmp_path):
     with shop.write() as tx:
         tx.put("score", np.arange(30.0), of="tasks/churn/test")
     export_data(shop, tmp_path / "out.parquet", "tasks/churn/test")
-    found, wanted = pd.read_parquet(tmp_path / "out.parquet"), tables()[3].query("split == 'test'")
+    found = pd.read_parquet(tmp_path / "out.parquet")
+    wanted = tables()[3].query("split == 'test'")
     assert found[["id", "time", "y"]].values.tolist() == wanted[["customer_id", "date", "churned"]].values.tolist()
     assert found["score"].tolist() == list(range(30))
 

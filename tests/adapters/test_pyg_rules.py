@@ -11,7 +11,9 @@ from torch_geometric.loader import NodeLoader
 import featuredb as fdb
 from featuredb.adapters.pyg import FeatureStore, GraphStore, LinkNeighborLoader, NeighborLoader, NeighborSampler
 
-WRITES, WRITTEN, CITES = ("author", "writes", "paper"), ("paper", "rev_writes", "author"), ("paper", "cites", "paper")
+WRITES = ("author", "writes", "paper")
+WRITTEN = ("paper", "rev_writes", "author")
+CITES = ("paper", "cites", "paper")
 
 
 def put(db, tables):
@@ -32,9 +34,11 @@ def pairs_of(batch, key=None):
 @pytest.mark.parametrize("is_indexed", [False, True])
 def test_no_seed_sees_its_future_or_loses_its_past(homogeneous, check_batch, attr, timed, strategy, is_indexed):
     db, data = homogeneous
-    put(db, {"time": (of_nodes := torch.randint(20, (200,))), "graph/time": (of_edges := torch.randint(20, (900,)))})
+    of_nodes = torch.randint(20, (200,))
+    of_edges = torch.randint(20, (900,))
+    put(db, {"time": of_nodes, "graph/time": of_edges})
     of_sources = of_nodes[data.edge_index[0]]
-    own = {"nodes": of_sources, "edges": of_edges, "both": torch.maximum(of_sources, of_edges)}[timed]
+    edge_times = {"nodes": of_sources, "edges": of_edges, "both": torch.maximum(of_sources, of_edges)}[timed]
     given = None if attr == "time" else "time"
     with db.write() as tx:
         if timed != "both":
@@ -45,18 +49,19 @@ def test_no_seed_sees_its_future_or_loses_its_past(homogeneous, check_batch, att
     for batch in loader:
         check_batch(batch, data)
         seeds = batch.n_id[:50]
-        assert (own[batch.e_id] <= of_nodes[seeds][batch.batch[batch.edge_index[1]]]).all()
+        assert (edge_times[batch.e_id] <= of_nodes[seeds][batch.batch[batch.edge_index[1]]]).all()
         assert torch.equal(batch.edge_time, of_edges[batch.e_id])
         for at, seed in enumerate(seeds):
-            past = own[(data.edge_index[1] == seed) & (own <= of_nodes[seed])].sort().values[-3:]
-            drawn = own[batch.e_id[batch.edge_index[1] == at]].sort().values
+            past = edge_times[(data.edge_index[1] == seed) & (edge_times <= of_nodes[seed])].sort().values[-3:]
+            drawn = edge_times[batch.e_id[batch.edge_index[1] == at]].sort().values
             assert len(drawn) == len(past) and (strategy == "uniform" or torch.equal(drawn, past))
 
 
 @pytest.mark.parametrize("mode", ["binary", "triplet"])
 def test_typed_links_and_their_negatives_follow_node_times(heterogeneous, check_batch, mode):
     db, data = heterogeneous
-    put(db, {"paper/time": (times := torch.arange(70))})
+    times = torch.arange(70)
+    put(db, {"paper/time": times})
     options = {"edge_label_time": torch.full((160,), 9), "time_attr": "time", "neg_sampling": mode, "batch_size": 80}
     for batch in LinkNeighborLoader(db, [3, 3], WRITES, **options):
         check_batch(batch, data)
@@ -83,7 +88,8 @@ def test_targets_and_their_reverses_can_be_left_out(db, key, kind):
             tx.put_graph("/".join(WRITTEN), edges.flip(0), (40, 40))
         else:
             tx.put_graph("graph", torch.cat([edges, edges.flip(0)], 1), 40)
-    targets, found = set(map(tuple, edges[:, :30].T.tolist())), []
+    targets = set(map(tuple, edges[:, :30].T.tolist()))
+    found = []
     for excludes in (False, True):
         options = {"batch_size": 30, "subgraph_type": kind, "exclude_targets": excludes}
         (batch,) = LinkNeighborLoader(db, [-1], (key, edges[:, :30]), **options)
@@ -93,16 +99,18 @@ def test_targets_and_their_reverses_can_be_left_out(db, key, kind):
 
 
 def test_typed_bidirectional_edges_keep_their_features(db):
-    writes, cites = torch.randint(30, (2, 150)), torch.randint(30, (2, 90))
+    writes = torch.randint(30, (2, 150))
+    cites = torch.randint(30, (2, 90))
     graphs = {WRITES: writes, WRITTEN: writes.flip(0)[:, torch.randperm(150)], CITES: cites}
     with db.write() as tx:
         for key, edges in graphs.items():
             tx.put_graph("/".join(key), edges, (30, 30))
             tx.put("/".join(key) + "/edge_attr", edges.T.contiguous())
-    features, sampler = FeatureStore(db), NeighborSampler(db, [2, 2], subgraph_type="bidirectional")
+    features = FeatureStore(db)
+    sampler = NeighborSampler(db, [2, 2], subgraph_type="bidirectional")
     remote = NodeLoader((features, GraphStore(db)), sampler, "paper", transform=features.add_edge_features)
-    own = NeighborLoader(db, [2, 2], "paper", subgraph_type="bidirectional", batch_size=5)
-    for batch in (remote(range(5)), next(iter(own))):
+    streamed = NeighborLoader(db, [2, 2], "paper", subgraph_type="bidirectional", batch_size=5)
+    for batch in (remote(range(5)), next(iter(streamed))):
         assert pairs_of(batch, WRITES) == {pair[::-1] for pair in pairs_of(batch, WRITTEN)}
         for key in graphs:
             ends = torch.stack([batch[key[2 * at]].n_id[batch[key].edge_index[at]] for at in (0, 1)], 1)
@@ -125,7 +133,8 @@ def test_a_sampler_must_be_told_of_times_and_warns_of_weights(homogeneous):
 
 
 def test_typed_nodes_without_edges(db):
-    put(db, {"paper/x": (x := torch.randn(9, 2))})
+    x = torch.randn(9, 2)
+    put(db, {"paper/x": x})
     remote = NodeLoader((FeatureStore(db), GraphStore(db)), NeighborSampler(db, [2]), "paper", batch_size=9)
     for (batch,) in (remote, NeighborLoader(db, [2], "paper", batch_size=9)):
         assert torch.equal(batch["paper"].x, x)
@@ -133,7 +142,8 @@ def test_typed_nodes_without_edges(db):
 
 @pytest.mark.parametrize("layout", ["csr", "coo"])
 def test_removing_a_stored_view_keeps_the_graph(homogeneous, layout):
-    graphs = GraphStore(db := homogeneous[0])
+    db, _ = homogeneous
+    graphs = GraphStore(db)
     getattr(graphs, layout)(store=True)
     assert graphs.remove_edge_index(None, layout) and not graphs.remove_edge_index(None, "csr")
     assert db.graphs() == ["graph"]
@@ -143,8 +153,10 @@ def test_removing_a_stored_view_keeps_the_graph(homogeneous, layout):
 def test_pyg_is_told_that_edges_are_sorted_only_if_they_are_by_time(homogeneous):
     db, data = homogeneous
     assert not GraphStore(db).get_all_edge_attrs()[0].is_sorted
-    put(db, {"time": (times := torch.randint(99, (200,)))})
-    row, colptr, perm = (graphs := GraphStore(db)).csc()
+    times = torch.randint(99, (200,))
+    put(db, {"time": times})
+    graphs = GraphStore(db)
+    row, colptr, perm = graphs.csc()
     assert graphs.get_all_edge_attrs()[0].is_sorted and torch.equal(data.edge_index[0, perm], row)
     assert all((np.diff(times[part]) >= 0).all() for part in row.tensor_split(colptr[1:-1]))
 
@@ -181,12 +193,13 @@ def test_a_graph_on_disk_gives_the_same_batches(either, monkeypatch, memory, lin
         (LinkNeighborLoader, WRITES if isinstance(seeds, tuple) else None) if links else (NeighborLoader, seeds)
     )
     options |= {"neg_sampling": "binary", "exclude_targets": True} if links else {}
-    mapped, on_disk = kind(db, [3, 2], given, **options), kind(db, [3, 2], given, io="pread", memory=memory, **options)
+    mapped = kind(db, [3, 2], given, **options)
+    on_disk = kind(db, [3, 2], given, io="pread", memory=memory, **options)
     assert "sampled from disk" in str(on_disk.explain()) and "sampled from disk" not in str(mapped.explain())
     for one, other in zip([*mapped, *mapped], [*on_disk, *on_disk], strict=True):
-        for own, theirs in zip(one.stores, other.stores, strict=True):
-            assert set(own) == set(theirs)
-            assert all(torch.equal(torch.as_tensor(own[key]), torch.as_tensor(theirs[key])) for key in own)
+        for expected, found in zip(one.stores, other.stores, strict=True):
+            assert set(expected) == set(found)
+            assert all(torch.equal(torch.as_tensor(expected[key]), torch.as_tensor(found[key])) for key in expected)
 
 
 def test_a_graph_that_does_not_fit_shares_the_loaders_memory(db, monkeypatch):

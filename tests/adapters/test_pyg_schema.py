@@ -21,8 +21,10 @@ from featuredb.ingest import Edges, Nodes, import_data
 def stored(request, tmp_path):
     def store(data, **options):
         if request.param == "file":
-            torch.save(data, data := tmp_path / "data.pt")
-        import_data(data, db := fdb.open(tmp_path / "pyg.fdb", "a"), **options)
+            torch.save(data, tmp_path / "data.pt")
+            data = tmp_path / "data.pt"
+        db = fdb.open(tmp_path / "pyg.fdb", "a")
+        import_data(data, db, **options)
         return db
 
     return store
@@ -47,7 +49,8 @@ def test_a_batch_has_the_datas_own_attributes(stored, edge_count):
     data = Data(
         edge_index=torch.randint(4, (2, edge_count)), num_nodes=6, **of_nodes, **of_edges, classes=torch.ones(1)
     )
-    (batch,) = NeighborLoader(db := stored(data, allow_leaks=True), [-1], batch_size=6)
+    db = stored(data, allow_leaks=True)
+    (batch,) = NeighborLoader(db, [-1], batch_size=6)
     for attributes, index in [(of_nodes, batch.n_id), (of_edges, batch.e_id)]:
         for name, values in attributes.items():
             torch.testing.assert_close(batch[name], values[index], rtol=0, atol=0)
@@ -57,10 +60,13 @@ def test_a_batch_has_the_datas_own_attributes(stored, edge_count):
 
 def test_types_keep_their_order_and_counts(stored):
     data = HeteroData()
-    data["paper"].x, data["venue"].num_nodes, data["author"].age = torch.rand(3, 2), 7, torch.rand(4)
+    data["paper"].x = torch.rand(3, 2)
+    data["venue"].num_nodes = 7
+    data["author"].age = torch.rand(4)
     data["paper", "cites", "paper"].edge_index = torch.tensor([[1], [0]])
     data["author", "writes", "paper"].update({"edge_index": torch.tensor([[0, 1], [0, 1]]), "weight": torch.rand(2)})
-    db = stored(data := ToUndirected()(data))
+    data = ToUndirected()(data)
+    db = stored(data)
     assert list(db.schema.node_types.items()) == [("paper", 3), ("venue", 7), ("author", 4)]
     assert db.schema.graphs["author/writes/paper"].reverse == "paper/rev_writes/author"
     (batch,) = NeighborLoader(db, [-1], "paper", batch_size=3)
@@ -69,8 +75,10 @@ def test_types_keep_their_order_and_counts(stored):
 
 
 def test_every_row_of_temporal_data_is_an_event(stored):
-    src, dst = torch.tensor([0, 1, 9]), torch.tensor([1, 2, 1])
-    db = stored(events := TemporalData(src=src, dst=dst, t=torch.arange(10, 13), msg=torch.rand(3, 2), y=torch.ones(3)))
+    src = torch.tensor([0, 1, 9])
+    dst = torch.tensor([1, 2, 1])
+    events = TemporalData(src=src, dst=dst, t=torch.arange(10, 13), msg=torch.rand(3, 2), y=torch.ones(3))
+    db = stored(events)
     assert (db.schema.node_types, db.tables()) == ({None: 10}, ["graph/msg", "graph/t", "graph/y"])
     import_data(events[:1].apply(lambda values: values + 1), db, append=True)
     for attr in ("t", "time"):
@@ -101,10 +109,12 @@ def test_a_batch_of_typed_graphs_imports(stored):
 @pytest.mark.parametrize("is_whole", [False, True])
 def test_a_split_of_links_keeps_its_pairs_apart_from_the_graph(stored, is_whole):
     parts = RandomLinkSplit(0.2, 0.2, add_negative_train_samples=False)(ring(20, x=torch.eye(20)))
-    db, (part, prefix) = stored(parts if is_whole else parts[0]), (parts[2], "test_") if is_whole else (parts[0], "")
+    db = stored(parts if is_whole else parts[0])
+    part, prefix = (parts[2], "test_") if is_whole else (parts[0], "")
     assert db.graph().num_edges == parts[0].num_edges
+    gone = int(part.edge_label_index[0, 0])
     with db.write() as tx:
-        tx.erase_nodes([gone := int(part.edge_label_index[0, 0])])
+        tx.erase_nodes([gone])
     kept = (part.edge_label_index != gone).all(0)
     (batch,) = LinkNeighborLoader(db, [2], f"{prefix}edge_label_index", f"{prefix}edge_label", batch_size=99)
     assert torch.equal(batch.n_id[batch.edge_label_index], part.edge_label_index[:, kept])
@@ -126,7 +136,8 @@ def test_key_renames_and_masks_follow_the_split(stored):
 def shop(db, heading):
     users = pd.DataFrame({"id": [0, 1, 2], "age": 30, "created_at": [0, 0, 9]})
     edges = pd.DataFrame({"src": [0, 1, 2], "dst": 0, "when": [1, 9, 1]})
-    views, buys = edges.rename(columns={"when": "time"}), edges.rename(columns={"when": heading})
+    views = edges.rename(columns={"when": "time"})
+    buys = edges.rename(columns={"when": heading})
     import_data(
         [Nodes(users, type="u"), Edges(views, type=("u", "views", "i")), Edges(buys, type=("u", "buys", "i"))], db
     )
@@ -191,7 +202,8 @@ def test_erased_nodes_are_no_seeds(erased):
 def test_erased_nodes_are_no_negatives(erased, options):
     sampling = {"mode": "triplet", "amount": 200, **{key: options[key] for key in options.keys() & {"dst_weight"}}}
     if "pyg" in options:
-        stores, sampler = (FeatureStore(erased), GraphStore(erased)), NeighborSampler(erased, [1], time_attr=None)
+        stores = (FeatureStore(erased), GraphStore(erased))
+        sampler = NeighborSampler(erased, [1], time_attr=None)
         loader = LinkLoader(stores, sampler, (None, torch.tensor([[1], [2]])), neg_sampling=sampling)
     else:
         timing = {"time_attr": "time", "edge_label_time": [7]} if "time" in options else {"time_attr": None}
@@ -202,8 +214,9 @@ def test_erased_nodes_are_no_negatives(erased, options):
 
 def test_a_declared_table_arrives_with_its_owner(heterogeneous):
     db, _ = heterogeneous
+    emb = torch.rand(70, 2)
     with db.write() as tx:
-        tx.put("emb/v1", emb := torch.rand(70, 2))
+        tx.put("emb/v1", emb)
     with pytest.raises(fdb.InvalidInputError, match=r"tx.declare\('emb/v1', of="):
         NeighborLoader(db, [1], "paper", attrs=["emb/v1"])
     with db.write() as tx:

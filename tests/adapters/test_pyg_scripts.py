@@ -19,7 +19,8 @@ from featuredb.adapters.pyg import FeatureStore, LinkNeighborLoader, NeighborLoa
 def test_an_object_serves_as_a_store(either, check_batch, tmp_path):
     _, data, seeds = either
     data.title = "kept"
-    (folder := tmp_path / "scratch").mkdir()
+    folder = tmp_path / "scratch"
+    folder.mkdir()
     loader = NeighborLoader(data, [3, 2], seeds, batch_size=8, filter_per_worker=True, scratch=folder)
     for batch in [*loader, *pickle.loads(pickle.dumps(loader))]:
         check_batch(batch, data)
@@ -45,7 +46,8 @@ def test_one_batch_on_demand(either, check_batch):
     db, data, seeds = either
     loader = NeighborLoader(db, [3, 2], seeds, batch_size=8, memory="50%")
     for _ in loader:
-        check_batch(batch := loader([4, 2]), data)
+        batch = loader([4, 2])
+        check_batch(batch, data)
         part = batch["paper"] if isinstance(seeds, tuple) else batch
         assert (part.n_id[:2].tolist(), part.input_id.tolist(), part.batch_size) == ([69, 0], [4, 2], 2)
     with pytest.raises(fdb.OutOfRangeError):
@@ -126,7 +128,8 @@ def test_lightning_trains_validates_and_resumes(homogeneous, tmp_path, ranks):
     "y", [[-1, 1, 1, -1], [-3, -2, 0, 1], [-100, 0, 1, 1], [0, torch.nan, 1, 2], [[0.5], [1], [2], [3]]]
 )
 def test_an_objects_values_reach_the_batch_unchanged(y):
-    y, overlapping = torch.tensor(y), torch.ones(4, dtype=torch.bool)
+    y = torch.tensor(y)
+    overlapping = torch.ones(4, dtype=torch.bool)
     data = Data(y.reshape(4, 1).float(), torch.tensor([[0], [1]]), y=y, train_mask=overlapping, test_mask=overlapping)
     batch = NeighborLoader(data, [])([0, 1, 2, 3])
     for attr in ("x", "y", "train_mask", "test_mask"):

@@ -9,7 +9,8 @@ from torch_geometric.data.feature_store import AttrView
 import featuredb as fdb
 from featuredb.adapters.pyg import FeatureStore, GraphStore
 
-WRITES, CITES = ("author", "writes", "paper"), ("paper", "cites", "paper")
+WRITES = ("author", "writes", "paper")
+CITES = ("paper", "cites", "paper")
 INDEXES = [
     torch.tensor([5, 0, 5, 199]),
     torch.tensor([7, 1], dtype=torch.int32),
@@ -47,7 +48,8 @@ def test_every_kind_of_index_reads_and_writes_as_a_tensor_does(homogeneous, inde
 
 def test_pythonic_access(heterogeneous):
     db, data = heterogeneous
-    store, ids = FeatureStore(db), torch.tensor([2, 2, 1])
+    store = FeatureStore(db)
+    ids = torch.tensor([2, 2, 1])
     assert torch.equal(store["paper", "x", ids], data["paper"].x[ids])
     assert torch.equal(store["author"].x[ids], data["author"].x[ids])
     assert torch.equal(store["paper", "y"](), data["paper"].y)
@@ -92,7 +94,8 @@ def test_a_loader_that_changes_the_listed_attrs_changes_nothing(homogeneous):
 
 def test_what_is_missing(homogeneous):
     db, _ = homogeneous
-    store, graphs = FeatureStore(db), GraphStore(db)
+    store = FeatureStore(db)
+    graphs = GraphStore(db)
     with pytest.raises(KeyError, match="nothing"):
         store.get_tensor(None, "nothing", None)
     with pytest.raises(IndexError, match="200"):
@@ -107,7 +110,8 @@ def test_what_is_missing(homogeneous):
 
 
 def test_a_table_can_be_put_in_chunks(db):
-    store, x = FeatureStore(db), torch.randn(12, 3)
+    store = FeatureStore(db)
+    x = torch.randn(12, 3)
     store.put_tensor(x[[2, 0, 1]], "user", "x", torch.tensor([2, 0, 1]))
     store.put_tensor(x[3:7], "user", "x", slice(3, 7))
     x[1] = 5
@@ -190,7 +194,8 @@ def in_layout(edge_index, size, layout):
 @pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
 def test_every_layout_keeps_the_edge_ids(heterogeneous, layout):
     db, data = heterogeneous
-    store, version = GraphStore(db), db.version
+    store = GraphStore(db)
+    version = db.version
     converted = getattr(store, layout)(store=True)
     for edge_type in data.edge_types:
         row, col, perm = in_layout(data[edge_type].edge_index, data[edge_type].size(), layout)
@@ -214,7 +219,8 @@ def test_a_homogeneous_graph_converts_to_plain_tensors(homogeneous):
 @pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
 @pytest.mark.parametrize("size", [(6, 9), None])
 def test_a_graph_can_be_put_in_every_layout(db, layout, size):
-    edge_index, store = torch.tensor([[4, 0, 2, 0], [1, 7, 1, 3]]), GraphStore(db)
+    edge_index = torch.tensor([[4, 0, 2, 0], [1, 7, 1, 3]])
+    store = GraphStore(db)
     row, col, perm = in_layout(edge_index, size or (5, 8), layout)
     assert store.put_edge_index((row, col), WRITES, layout, size=size)
     assert torch.equal(torch.stack(store[WRITES, "coo"]), edge_index if perm is None else edge_index[:, perm])

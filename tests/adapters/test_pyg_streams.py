@@ -164,16 +164,18 @@ def test_passes_that_are_cut_short_set_or_copied(homogeneous):
     def loader():
         return NeighborLoader(homogeneous[0], [3], batch_size=50, shuffle=True, seed=1)
 
-    whole, own = loader(), loader()
+    whole = loader()
+    interrupted = loader()
     epochs = [list(whole) for _ in range(3)]
-    next(cut := iter(own))
-    assert_same_batches(own, epochs[1])
+    cut = iter(interrupted)
+    next(cut)
+    assert_same_batches(interrupted, epochs[1])
     with pytest.raises(fdb.InvalidInputError, match="two loaders"):
         next(cut)
-    assert_same_batches(pickle.loads(pickle.dumps(own)), epochs[2])
-    own.set_epoch(0)
-    own.close()
-    assert_same_batches(own, epochs[0])
+    assert_same_batches(pickle.loads(pickle.dumps(interrupted)), epochs[2])
+    interrupted.set_epoch(0)
+    interrupted.close()
+    assert_same_batches(interrupted, epochs[0])
 
 
 def test_a_long_ranks_position_serves_a_short_one(homogeneous):
@@ -192,7 +194,8 @@ def test_a_position_is_refused_once_a_data_objects_graph_has_changed(changed):
             return NeighborLoader(Data(adj_t=to_torch_csr_tensor(ends, size=4), num_nodes=4), [1])
         return NeighborLoader(Data(**fields, num_nodes=4), [1], weight_attr="edge_weight")
 
-    next(iter(first := loader()))
+    first = loader()
+    next(iter(first))
     loader().load_state_dict(first.state_dict())
     other = torch.rand(3) if changed == "edge_weight" else torch.tensor([[0, 1, 2], [1, 2, 0]])
     with pytest.raises(fdb.InvalidInputError, match="saved with graph="):
@@ -201,12 +204,13 @@ def test_a_position_is_refused_once_a_data_objects_graph_has_changed(changed):
 
 @pytest.mark.parametrize("kind", ["NeighborLoader", "LinkNeighborLoader"])
 def test_every_argument_of_pyg_is_known(homogeneous, kind):
-    ours, theirs = globals()[kind], inspect.signature(getattr(pyg, kind)).parameters
-    named = [name for name in theirs if name != "kwargs"]
-    assert list(inspect.signature(ours).parameters)[: len(named)] == named
-    every = {**inspect.signature(torch.utils.data.DataLoader).parameters, **theirs}
-    defaults = {name: each.default for name, each in every.items() if each.default is not inspect.Parameter.empty}
-    assert next(iter(ours(homogeneous[0], [2], **defaults))).num_nodes > 0
+    loader_class = globals()[kind]
+    of_pyg = inspect.signature(getattr(pyg, kind)).parameters
+    named = [name for name in of_pyg if name != "kwargs"]
+    assert list(inspect.signature(loader_class).parameters)[: len(named)] == named
+    every = {**inspect.signature(torch.utils.data.DataLoader).parameters, **of_pyg}
+    defaults = {name: taken.default for name, taken in every.items() if taken.default is not inspect.Parameter.empty}
+    assert next(iter(loader_class(homogeneous[0], [2], **defaults))).num_nodes > 0
 
 
 @pytest.mark.parametrize(
@@ -260,7 +264,8 @@ def test_ranks_share_the_batches_of_one_process(either, uneven, lengths):
 
 def test_batches_hold_what_was_imported_and_not_what_was_written_back(db):
     data = Data(x=torch.randn(30, 4), age=torch.rand(30), edge_index=torch.randint(30, (2, 99)))
-    data.edge_weight, data.edge_attr = torch.rand(99), torch.randn(99, 2)
+    data.edge_weight = torch.rand(99)
+    data.edge_attr = torch.randn(99, 2)
     import_data(data, db)
     with db.write() as tx:
         tx.put("emb", torch.randn(30, 8))
@@ -328,7 +333,8 @@ def test_explain_gives_the_cost_of_an_epoch_and_changes_no_batch(wide):
     def loader():
         return NeighborLoader(wide[0], [3, 2], batch_size=16, shuffle=True, seed=0, memory="30%", disk="1x")
 
-    told = (own := loader()).explain()
-    assert told["batches"] == len(own) and told["bytes_read"] > 0 and told["alternatives"]
+    explained = loader()
+    told = explained.explain()
+    assert told["batches"] == len(explained) and told["bytes_read"] > 0 and told["alternatives"]
     assert "read" in str(told) and json.dumps(told)
-    assert_same_batches(own, loader())
+    assert_same_batches(explained, loader())

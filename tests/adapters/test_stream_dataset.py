@@ -12,8 +12,9 @@ from featuredb.adapters.torch import GatherDataset, StreamDataset
 
 @pytest.fixture
 def x(db):
+    rows = torch.randn(5000, 200).bfloat16()
     with db.write() as tx:
-        tx.put("x", rows := torch.randn(5000, 200).bfloat16())
+        tx.put("x", rows)
     return rows
 
 
@@ -78,7 +79,8 @@ def test_a_gather_dataset_draws_nothing_ahead_and_resumes(db, x):
             drawn.append(number)
             yield fdb.Request([epoch, number], {"anything": drawn})
 
-    first, second = GatherDataset(db["x"], batches), GatherDataset(db["x"], batches)
+    first = GatherDataset(db["x"], batches)
+    second = GatherDataset(db["x"], batches)
     first.set_epoch(7)
     for number, batch in enumerate(itertools.islice(first, 3)):
         assert torch.equal(batch.features, x[[7, number]]) and batch.payload["anything"] is drawn

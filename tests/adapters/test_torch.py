@@ -99,7 +99,8 @@ def test_a_run_resumes_where_it_stopped_again_and_again(plan, workers, world_siz
     def fresh():
         return PlanDataset(plan, shuffle=True, rank=world_size - 1, world_size=world_size)
 
-    dataset, found = fresh(), []
+    dataset = fresh()
+    found = []
     dataset.set_epoch(7)
     expected = indexes(loader(dataset, workers))
     following = indexes(loader(dataset, workers))
@@ -122,7 +123,7 @@ def test_a_run_resumes_where_it_stopped_again_and_again(plan, workers, world_siz
 def test_the_stateful_loader_of_torchdata(plan, workers):
     stateful = pytest.importorskip("torchdata.stateful_dataloader", reason="needs `pip install torchdata`")
     datasets = [PlanDataset(plan, shuffle=True) for _ in range(2)]
-    first, second = (stateful.StatefulDataLoader(each, batch_size=None, num_workers=workers) for each in datasets)
+    first, second = (stateful.StatefulDataLoader(dataset, batch_size=None, num_workers=workers) for dataset in datasets)
     datasets[0].set_epoch(2)
     expected = indexes(first)
     datasets[0].set_epoch(2)
@@ -154,15 +155,16 @@ def test_a_position_is_never_guessed(plan):
 
 
 def test_tensors_share_memory_with_the_batch(plan, monkeypatch):
-    replayed, epoch = [], type(plan.epoch())
+    replayed = []
+    epoch = type(plan.epoch())
     step = epoch.__next__
     monkeypatch.setattr(epoch, "__next__", lambda self: replayed.append(step(self)) or replayed[-1])
     for batch in PlanDataset(plan):
-        own = replayed[-1]
-        assert own.features.dtype == ml_dtypes.bfloat16
-        assert batch.features.data_ptr() == own.features.ctypes.data
-        assert batch.ids.data_ptr() == own.ids.ctypes.data
-        assert batch.payload["number"].data_ptr() == own.payload["number"].ctypes.data
+        arrays = replayed[-1]
+        assert arrays.features.dtype == ml_dtypes.bfloat16
+        assert batch.features.data_ptr() == arrays.features.ctypes.data
+        assert batch.ids.data_ptr() == arrays.ids.ctypes.data
+        assert batch.payload["number"].data_ptr() == arrays.payload["number"].ctypes.data
     assert len(replayed) == 11
 
 

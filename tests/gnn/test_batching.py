@@ -14,15 +14,18 @@ def view_of(store, edges, count):
 
 
 def counting_reads(monkeypatch):
-    asked, neighbors = [], fdb.Graph.neighbors
+    asked = []
+    neighbors = fdb.Graph.neighbors
     monkeypatch.setattr(fdb.Graph, "neighbors", lambda graph, ids: asked.append(len(ids)) or neighbors(graph, ids))
     return asked
 
 
 def test_grown_batches_find_communities_and_read_only_their_own_edges(store, rng, monkeypatch):
-    names, src = rng.permutation(4000), rng.integers(4000, size=40_000)
+    names = rng.permutation(4000)
+    src = rng.integers(4000, size=40_000)
     edges = names[np.stack([src, src // 50 * 50 + rng.integers(50, size=len(src))])]
-    view, seeds = view_of(store, np.concatenate([edges, edges[::-1]], axis=1), 4000), rng.permutation(4000)[:3900]
+    view = view_of(store, np.concatenate([edges, edges[::-1]], axis=1), 4000)
+    seeds = rng.permutation(4000)[:3900]
     asked = counting_reads(monkeypatch)
     batches = list(grown(view, seeds, 400, 1, rng))
     assert [len(batch) for batch in batches] == [400] * 9 + [300] and sum(asked) < len(seeds)
@@ -34,7 +37,8 @@ def test_grown_batches_find_communities_and_read_only_their_own_edges(store, rng
 
 @pytest.mark.parametrize("edges", [np.empty((2, 0), int), np.stack([np.arange(2999), np.arange(1, 3000)])])
 def test_a_batch_takes_few_rounds_where_nothing_grows(store, rng, monkeypatch, edges):
-    view, asked = view_of(store, edges, 3000), counting_reads(monkeypatch)
+    view = view_of(store, edges, 3000)
+    asked = counting_reads(monkeypatch)
     assert sorted(np.concatenate(list(grown(view, rng.permutation(3000), 1000, 1, rng)))) == list(range(3000))
     assert len(asked) < 3 * 25
 

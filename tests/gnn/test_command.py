@@ -11,7 +11,8 @@ SMALL = ["--hidden", "8", "--batch-size", "60", "--epochs", "2"]
 
 
 def test_train_then_predict(store, data, tmp_path, capsys):
-    path, checkpoint = str(store(data)), str(tmp_path / "run.pt")
+    path = str(store(data))
+    checkpoint = str(tmp_path / "run.pt")
     assert main(["train", path, *SMALL, "--no-norm", "--checkpoint", checkpoint, "--json", "--progress"]) == 0
     out, err = capsys.readouterr()
     expected = gnn.train(path, hidden=8, batch_size=60, epochs=2, norm=False)

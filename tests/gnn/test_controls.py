@@ -34,7 +34,9 @@ def test_the_constant_guess_is_the_best_one_in_training(store, data, rng):
     def f1(answer, y):
         return 2 * (y * answer).sum() / (y.sum() + len(y) * sum(answer))
 
-    train, test, y = data["train_idx"], data["test_idx"], rng.choice(3, 300, p=[0.2, 0.6, 0.2])
+    train = data["train_idx"]
+    test = data["test_idx"]
+    y = rng.choice(3, 300, p=[0.2, 0.6, 0.2])
     assert guess(y) == (y[test] == 1).mean()
     y = (rng.random((300, 5)) < [0.05, 0.7, 0.4, 0.1, 0.5]).astype(np.uint8)
     best = max(itertools.product([0, 1], repeat=5), key=lambda answer: f1(answer, y[train]))
@@ -60,11 +62,13 @@ def test_compare_holds_all_but_the_sampler_fixed(store, data, tmp_path, capsys):
 
 
 def test_hops_come_from_each_splits_own_subgraph(db, data, adjacency, tmp_path):
-    trainer, inside = Trainer(db, gnn.Config(hops=2), Ranks(torch.device("cpu"))), np.zeros(300)
+    trainer = Trainer(db, gnn.Config(hops=2), Ranks(torch.device("cpu")))
+    inside = np.zeros(300)
     for split in ("train", "val", "test"):
         inside[data[f"{split}_idx"]] = 1
         seen = adjacency * np.outer(inside, inside)
-        step = seen / np.maximum(degree := seen.sum(1, keepdims=True), 1)
+        degree = seen.sum(1, keepdims=True)
+        step = seen / np.maximum(degree, 1)
         expected = np.hstack([data["x"], step @ data["x"], step @ step @ data["x"], np.log1p(degree)])
         np.testing.assert_allclose(trainer.inputs[split]["x"][:], expected, atol=1e-5)
     rows = trainer.model.inputs(torch.from_numpy(trainer.x[data["train_idx"]]))
@@ -83,12 +87,14 @@ def test_a_model_with_hops_predicts_from_its_checkpoint(db, data, small, tmp_pat
 
 @pytest.mark.parametrize("layers", [1, 2])
 def test_the_last_hop_is_the_mean_over_the_training_subgraph(db, data, adjacency, layers):
-    config, inside = gnn.Config(model="graphsage", last_hop=True, layers=layers), np.zeros(300)
+    config = gnn.Config(model="graphsage", last_hop=True, layers=layers)
+    inside = np.zeros(300)
     trainer = Trainer(db, config, Ranks(torch.device("cpu")))
     inside[data["train_idx"]] = 1
     edges = adjacency * inside * inside[:, None]
     batch = next(feeds.gathered(trainer.x, trainer.draws.requests(0)))
-    block, is_real = batch.blocks[0], batch.n_id < 300
+    block = batch.blocks[0]
+    is_real = batch.n_id < 300
     parents = batch.n_id[: block.num_dst]
     assert len(batch.blocks) == layers and is_real.sum() == block.num_dst
     assert np.array_equal(batch.x[is_real], data["x"][parents])

@@ -115,7 +115,8 @@ def test_ranks_on_one_gpu_are_refused():
 
 @pytest.mark.parametrize("sampling", ["online", "offline"])
 def test_a_killed_run_resumes_and_matches_one_process(torchrun, store, data, tmp_path, sampling):
-    path, checkpoint = store(data), tmp_path / "run.pt"
+    path = store(data)
+    checkpoint = tmp_path / "run.pt"
     (launcher,) = torchrun([path], "--checkpoint", checkpoint, "--epochs", 1000, "--sampling", sampling)
     deadline = time.monotonic() + TIMEOUT
     while not checkpoint.exists():
@@ -135,7 +136,8 @@ def test_a_killed_run_resumes_and_matches_one_process(torchrun, store, data, tmp
 
 
 def test_each_host_plans_its_own_share(torchrun, store, data, tmp_path):
-    paths, checkpoint = [store(data), store(data)], tmp_path / "run.pt"
+    paths = [store(data), store(data)]
+    checkpoint = tmp_path / "run.pt"
     finish(torchrun(paths, "--plan-per-host", "--checkpoint", checkpoint, "--epochs", 2))
     for path, batches in zip(paths, (3, 2), strict=True):
         with fdb.open(path) as db:
@@ -147,7 +149,8 @@ def test_each_host_plans_its_own_share(torchrun, store, data, tmp_path):
 
 
 def test_a_learned_sampler_trains_online(torchrun, store, data, tmp_path):
-    path, checkpoint = store(data), tmp_path / "run.pt"
+    path = store(data)
+    checkpoint = tmp_path / "run.pt"
     finish(torchrun([path], "--model", "as-gan", "--checkpoint", checkpoint, "--epochs", 2))
     weights, _ = accumulate(path, gnn.Config(model="as-gan", epochs=2, **SETTINGS), ONE_HOST)
     assert weights["sampler.weight"].any()

@@ -23,7 +23,8 @@ RUNS |= {"two epochs in a plan": {"presample_epochs": 2, "batch_size": 28}}
 
 def go_on(store, checkpoint, steps, **settings):
     """Is interrupted just before the step after those, if there is one."""
-    step, taken = Trainer.step, []
+    step = Trainer.step
+    taken = []
 
     def noted(trainer, batch, epoch):
         if len(taken) == steps:
@@ -48,7 +49,8 @@ def test_a_run_broken_in_mid_epoch_ends_as_an_unbroken_one(db, tmp_path, name):
     for steps in (3, 4, None):
         found += go_on(db, tmp_path / "run.pt", steps, **RUNS[name])
     assert found == expected
-    whole, broken = read_checkpoint(tmp_path / "whole.pt"), read_checkpoint(tmp_path / "run.pt")
+    whole = read_checkpoint(tmp_path / "whole.pt")
+    broken = read_checkpoint(tmp_path / "run.pt")
     torch.testing.assert_close(broken["averaged"], whole["averaged"], rtol=0, atol=0)
     assert untimed(broken) == untimed(whole)
 
@@ -62,23 +64,25 @@ def test_one_rank_then_two_then_one_take_each_batch_once(store, data, tmp_path):
     subprocess.run(command, check=True, timeout=900, env=env)
     for name, settings in RUNS.items():
         for rank in (0, 1):
-            own = json.loads((tmp_path / f"{rank}.json").read_text())[name]
-            assert len(own) >= 4
-            found[name] += own
+            of_rank = json.loads((tmp_path / f"{rank}.json").read_text())[name]
+            assert len(of_rank) >= 4
+            found[name] += of_rank
         assert read_checkpoint(tmp_path / f"{name}.pt")["tally"]["steps"]
         found[name] += go_on(path, tmp_path / f"{name}.pt", None, **settings)
         assert sorted(found[name]) == sorted(go_on(path, tmp_path / f"whole {name}.pt", None, **settings))
 
 
 def test_a_checkpoint_without_a_place_goes_on_from_its_epoch(db, tmp_path):
-    settings, path = RUNS["two epochs in a plan"], tmp_path / "run.pt"
+    settings = RUNS["two epochs in a plan"]
+    path = tmp_path / "run.pt"
     found = go_on(db, path, 7, **settings)
     write_checkpoint(path, {key: item for key, item in read_checkpoint(path).items() if key not in ("feed", "tally")})
     assert found + go_on(db, path, None, **settings) == go_on(db, tmp_path / "whole.pt", None, **settings)
 
 
 def test_a_place_in_other_hosts_plans_is_warned_of(db, tmp_path):
-    go_on(db, path := tmp_path / "run.pt", 3, sampling="offline")
+    path = tmp_path / "run.pt"
+    go_on(db, path, 3, sampling="offline")
     state = read_checkpoint(path)
     state["feed"]["hosts"] *= 2
     write_checkpoint(path, state)
@@ -87,7 +91,8 @@ def test_a_place_in_other_hosts_plans_is_warned_of(db, tmp_path):
 
 
 def test_an_epoch_begins_again_once_the_training_nodes_have_changed(db, data, tmp_path):
-    go_on(db, path := tmp_path / "run.pt", 3)
+    path = tmp_path / "run.pt"
+    go_on(db, path, 3)
     with db.write() as tx:
         tx.put("train_idx", data["train_idx"][:100])
     assert sorted(seed for batch in go_on(db, path, 5) for seed in batch) == sorted(data["train_idx"][:100])
@@ -99,7 +104,9 @@ def test_checkpoint_steps_needs_a_checkpoint(db):
 
 
 if __name__ == "__main__":
-    store, folder, steps = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+    store = sys.argv[1]
+    folder = Path(sys.argv[2])
+    steps = int(sys.argv[3])
     torch.distributed.init_process_group("gloo")
     taken = {name: go_on(store, folder / f"{name}.pt", steps, **settings) for name, settings in RUNS.items()}
     (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(taken))

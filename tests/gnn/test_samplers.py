@@ -30,7 +30,8 @@ def sampler(request, db):
 
 def equation_6(adjacency, parents):
     p = adjacency / np.maximum(adjacency.sum(1, keepdims=True), 1)
-    gamma, lambda_ = p[:, parents].sum(1), p[parents].sum(0) / len(parents)
+    gamma = p[:, parents].sum(1)
+    lambda_ = p[parents].sum(0) / len(parents)
     return gamma * lambda_ / (gamma * lambda_).sum()
 
 
@@ -58,7 +59,8 @@ def test_fastgcn_scores_are_squared_column_norms(view, adjacency):
 def test_adaptive_scores_follow_the_learned_function(db, view, data, adjacency, held_bytes, monkeypatch):
     monkeypatch.setattr(gnn.samplers, "_SCORED_BYTES", held_bytes)
     sampler = gnn.AdaptiveSampler(db["x"])
-    sampler.samples, rng = 3, np.random.default_rng(0)
+    sampler.samples = 3
+    rng = np.random.default_rng(0)
     sampler.sample(view, PARENTS, 2, rng)
     scores_by_node(sampler, view, PARENTS)
     sampler.weight.data = torch.arange(8.0)  # nothing from the older weights may be remembered
@@ -71,7 +73,8 @@ def test_an_adaptive_sample_equals_its_layers_chosen_one_by_one(db, view):
     sampler = gnn.AdaptiveSampler(db["x"], 5)
     sampler.weight.data = torch.arange(8.0)
     sample = sampler.sample(view, PARENTS, 3, np.random.default_rng(0))
-    nodes, rng = PARENTS, np.random.default_rng(0)
+    nodes = PARENTS
+    rng = np.random.default_rng(0)
     for block in reversed(sample.blocks):
         nodes, _, _, importance = sampler.choose(view, nodes, rng)
         np.testing.assert_allclose(block.importance, importance, rtol=1e-4)
@@ -81,7 +84,8 @@ def test_an_adaptive_sample_equals_its_layers_chosen_one_by_one(db, view):
 def test_adaptive_loss_is_least_where_scores_follow_the_messages(db):
     messages = torch.tensor([[0.0], [1.0], [2.0], [4.0]])
     block = gnn.Block(torch.arange(1, 4), torch.zeros(3, dtype=torch.int64), torch.ones(3), torch.ones(4), num_dst=1)
-    x, sampler = torch.eye(4, 8), gnn.AdaptiveSampler(db["x"])
+    x = torch.eye(4, 8)
+    sampler = gnn.AdaptiveSampler(db["x"])
     optimizer = torch.optim.SGD(sampler.parameters(), lr=0.5)
     for _ in range(200):
         optimizer.zero_grad()
@@ -101,7 +105,9 @@ def test_nodes_are_drawn_as_often_as_equation_6_says(view, adjacency, samples):
         expected[free] = np.minimum(q[free] / q[free].sum() * (samples - (~free).sum()), 1)
     assert (expected == 1).any() == (samples == 18)
 
-    rng, sampler, counts = np.random.default_rng(0), gnn.BiDiffusionSampler(samples), np.zeros(300)
+    rng = np.random.default_rng(0)
+    sampler = gnn.BiDiffusionSampler(samples)
+    counts = np.zeros(300)
     for _ in range(DRAWS):
         drawn = sampler.choose(view, PARENTS, rng)[0][len(PARENTS) :]
         assert len(drawn) == samples
@@ -110,7 +116,8 @@ def test_nodes_are_drawn_as_often_as_equation_6_says(view, adjacency, samples):
 
 
 def test_importance_makes_each_edge_count_once_on_average(view, adjacency, sampler):
-    rng, total = np.random.default_rng(0), np.zeros((len(PARENTS), 300))
+    rng = np.random.default_rng(0)
+    total = np.zeros((len(PARENTS), 300))
     for _ in range(DRAWS):
         nodes, src, dst, importance = sampler.choose(view, PARENTS, rng)
         total[dst, nodes[src]] += importance
@@ -125,7 +132,8 @@ def test_layers_nest_and_hold_only_true_edges(view, adjacency, sampler):
     sizes = [len(sample.n_id)] + [block.num_dst for block in sample.blocks]
     assert sizes[-1] == len(PARENTS)
     for size, block in zip(sizes, sample.blocks, strict=False):
-        src, dst = block.src.numpy(), block.dst.numpy()
+        src = block.src.numpy()
+        dst = block.dst.numpy()
         assert src.max() < size and dst.max() < block.num_dst and (np.diff(dst) >= 0).all()
         assert adjacency[sample.n_id[dst], sample.n_id[src]].all()
         assert block.degree.tolist() == adjacency.sum(1)[sample.n_id[:size]].tolist()
@@ -143,7 +151,8 @@ def test_isolated_seeds_give_empty_blocks(view, sampler):
 @pytest.mark.parametrize("sampler", [gnn.BiDiffusionSampler(6), gnn.FastGCNSampler(6)])
 def test_a_sample_allocates_nothing_as_large_as_the_graph(store, data, sampler):
     with fdb.open(store({"graph": data["graph"]}, num_nodes=1_000_000)) as db:
-        view, rng = gnn.GraphView(db.graph("graph")), np.random.default_rng(0)
+        view = gnn.GraphView(db.graph("graph"))
+        rng = np.random.default_rng(0)
         sampler.sample(view, PARENTS, 3, rng)
         tracemalloc.start()
         sampler.sample(view, PARENTS, 3, rng)

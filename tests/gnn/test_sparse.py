@@ -23,9 +23,10 @@ def test_products_and_gradients_equal_dense_ones(dtype, shape):
     for count in (len(x), len(x) - 2):
         matrix = torch.randn(x.shape[1], 5, requires_grad=True)
         grad = torch.randn(count, 5)
-        ours, dense = SparseRows.of(x)[:count] @ matrix, x[:count].float() @ matrix
-        torch.testing.assert_close(ours, dense, atol=1e-3, rtol=1e-4)
-        gradients = [torch.autograd.grad(out, matrix, grad)[0] for out in (ours, dense)]
+        sparse = SparseRows.of(x)[:count] @ matrix
+        dense = x[:count].float() @ matrix
+        torch.testing.assert_close(sparse, dense, atol=1e-3, rtol=1e-4)
+        gradients = [torch.autograd.grad(out, matrix, grad)[0] for out in (sparse, dense)]
         torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
 
 
@@ -34,7 +35,8 @@ def blocks():
     rng = np.random.default_rng(0)
 
     def block(num_src, num_dst):
-        src, dst = rng.integers(num_dst, num_src, 900), np.sort(rng.integers(num_dst, size=900))
+        src = rng.integers(num_dst, num_src, 900)
+        dst = np.sort(rng.integers(num_dst, size=900))
         importance = torch.from_numpy(1 + rng.random(900)).float()
         return gnn.Block(torch.from_numpy(src), torch.from_numpy(dst), importance, torch.full((num_src,), 5), num_dst)
 
@@ -44,14 +46,16 @@ def blocks():
 @pytest.mark.parametrize("name", ["gcn", "gat", "graphsage", "bls-gan"])
 def test_a_model_is_the_same_with_and_without_skipping_zeros(blocks, name):
     torch.manual_seed(0)
-    x, model = words(1100, 1000).float(), gnn.Model(gnn.Config(model=name, hidden=16), 1000, 3).eval()
+    x = words(1100, 1000).float()
+    model = gnn.Model(gnn.Config(model=name, hidden=16), 1000, 3).eval()
     dense_x = x.clone().requires_grad_()
     assert worth_compressing(x, 600)
     assert not worth_compressing(dense_x, 600)
 
-    ours, dense = model(x, blocks), model(dense_x, blocks)
-    torch.testing.assert_close(ours, dense, atol=1e-4, rtol=1e-4)
-    gradients = [torch.autograd.grad(out.square().sum(), list(model.parameters())) for out in (ours, dense)]
+    sparse = model(x, blocks)
+    dense = model(dense_x, blocks)
+    torch.testing.assert_close(sparse, dense, atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(out.square().sum(), list(model.parameters())) for out in (sparse, dense)]
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 

@@ -33,7 +33,8 @@ def test_budgets_change_how_a_stream_reads_and_not_the_weights(store, data, smal
         def sample(self, *arguments):
             return super().sample(*arguments)
 
-    path, settings = store({**data, "x": np.tile(data["x"], 512)}), {**small, "task": task, "batch_size": 20}
+    path = store({**data, "x": np.tile(data["x"], 512)})
+    settings = {**small, "task": task, "batch_size": 20}
     settings |= {"epochs": 2, "batch_size": 60} if task == "link" else {}
     expected = gnn.train(path, sampler=Gathering(small["samples"]), **settings)
     force_method(monkeypatch, method)
@@ -73,7 +74,8 @@ def test_a_seed_fixes_the_weights(db, small, settings):
     ],
 )
 def test_test_nodes_do_not_affect_the_weights(store, data, small, settings):
-    rng, test = np.random.default_rng(1), data["test_idx"]
+    rng = np.random.default_rng(1)
+    test = data["test_idx"]
     changed = {name: value.copy() for name, value in data.items()}
     changed["x"][test] = rng.normal(size=(len(test), 8))
     changed["y"][test] = 7
@@ -93,7 +95,8 @@ def test_early_stopping_returns_the_best_epoch(db, small):
 
 @pytest.mark.parametrize("disk", ["0", "3x"])
 def test_a_plan_replays_the_batches_that_online_sampling_draws(db, data, small, disk):
-    config, ranks = gnn.Config(presample_epochs=2, disk=disk, device_memory="5%", **small), Ranks(torch.device("cpu"))
+    config = gnn.Config(presample_epochs=2, disk=disk, device_memory="5%", **small)
+    ranks = Ranks(torch.device("cpu"))
     trainer = Trainer(db, config, ranks)
 
     def contents(feed, epochs):
@@ -102,7 +105,8 @@ def test_a_plan_replays_the_batches_that_online_sampling_draws(db, data, small, 
         blocks = [[(b.src, b.dst, b.importance, b.degree, b.num_dst) for b in batch.blocks] for batch in batches]
         return sorted(repr((batch.n_id, batch.target, parts)) for batch, parts in zip(batches, blocks, strict=True))
 
-    offline, online = PlanFeed(db, trainer.draws, ranks, False), OnlineFeed(db, trainer.x, trainer.draws, ranks)
+    offline = PlanFeed(db, trainer.draws, ranks, False)
+    online = OnlineFeed(db, trainer.x, trainer.draws, ranks)
     assert contents(offline, [0, 1]) == contents(offline, [2, 3]) == contents(online, [0, 1])
     assert contents(offline, [0]) != contents(offline, [2])
 
@@ -153,7 +157,9 @@ def test_a_run_survives_another_that_starts_and_ends_meanwhile(db, small, monkey
 
 
 def test_of_two_runs_that_build_one_plan_the_slower_takes_the_first(db, small, monkeypatch):
-    sample, handles, small["sampling"] = gnn.Sampler.sample, [], "offline"
+    sample = gnn.Sampler.sample
+    handles = []
+    small["sampling"] = "offline"
 
     def overtaken(*arguments):
         monkeypatch.undo()
@@ -176,9 +182,11 @@ def test_a_resumed_run_drops_the_plan_that_its_kill_left(db, small, tmp_path, mo
 
 @pytest.mark.parametrize("settings", [{"presample_epochs": 2}, {"model": "as-gcn"}, {"task": "link"}])
 def test_a_resumed_run_equals_an_unbroken_one(db, small, tmp_path, settings):
-    path, settings = tmp_path / "run.pt", {**small, **settings}
+    path = tmp_path / "run.pt"
+    settings = {**small, **settings}
     gnn.train(db, checkpoint=path, **{**settings, "epochs": 1})
-    resumed, unbroken = gnn.train(db, checkpoint=path, resume=True, **settings), gnn.train(db, **settings)
+    resumed = gnn.train(db, checkpoint=path, resume=True, **settings)
+    unbroken = gnn.train(db, **settings)
     assert [epoch["loss"] for epoch in resumed.history] == [epoch["loss"] for epoch in unbroken.history]
     assert torch.equal(weights(resumed), weights(unbroken))
     torch.testing.assert_close(gnn.load(path).state_dict(), unbroken.model.state_dict(), atol=0, rtol=0)
@@ -201,23 +209,29 @@ def test_checkpoints_are_not_lost_or_misread(db, small, tmp_path):
 
 def test_multi_label_micro_f1_skips_missing_labels(store, data, small):
     y = np.concatenate([np.eye(3)[data["y"]], data["x"][:, 5:6] > 0], axis=1)
-    y[::7, 1], y[::11] = np.nan, -1
+    y[::7, 1] = np.nan
+    y[::11] = -1
     path = store({**data, "y": y})
     result = gnn.train(path, model="bls-gcn", **{**small, "epochs": 10})
     gnn.predict(path, result.model)
     with fdb.open(path) as db:
-        predicted, true = db["predictions"][data["test_idx"]], y[data["test_idx"]]
-    predicted, true = predicted[true >= 0] == 1, true[true >= 0] == 1
-    precision, recall = true[predicted].mean(), predicted[true].mean()
+        predicted = db["predictions"][data["test_idx"]]
+        true = y[data["test_idx"]]
+    predicted = predicted[true >= 0] == 1
+    true = true[true >= 0] == 1
+    precision = true[predicted].mean()
+    recall = predicted[true].mean()
     assert result.test_score == pytest.approx(2 * precision * recall / (precision + recall))
     assert result.test_score > 0.75
 
 
 def test_unlabelled_nodes_give_messages_but_no_loss(store, data):
     y = data["y"].astype(np.float32)[:, None]
-    y[::2], y[1::10] = np.nan, -1
+    y[::2] = np.nan
+    y[1::10] = -1
     with fdb.open(store({**data, "y": y})) as db:
-        task, rng = NodeTask(db, gnn.Config()), np.random.default_rng(0)
+        task = NodeTask(db, gnn.Config())
+        rng = np.random.default_rng(0)
         (batch,) = task.batches("train", rng)
         assert sorted(batch) == sorted(node for node in data["train_idx"] if y[node, 0] >= 0)
         assert task.examples("train", batch, rng).graph.degree[::2].any()
@@ -342,8 +356,10 @@ def test_link_prediction_needs_no_labels(store, data, small):
 
 
 def test_no_split_sees_the_edges_that_it_is_asked_about(db, adjacency):
-    task, rng = LinkTask(db, gnn.Config(task="link")), np.random.default_rng(0)
-    asked, visible = {}, {}
+    task = LinkTask(db, gnn.Config(task="link"))
+    rng = np.random.default_rng(0)
+    asked = {}
+    visible = {}
     for split in ("train", "val", "test"):
         examples = task.examples(split, 100, rng)
         pairs = examples.seeds[examples.target[:, :2]]
@@ -375,7 +391,8 @@ def test_predict_writes_a_row_for_every_node(db, data, small, model):
 
 def test_predict_holds_one_bounded_batch_at_a_time(db, small, monkeypatch):
     model = gnn.train(db, model="bls-gan", layers=3, eval_batch_size=20, eval_samples=10, **small).model
-    sizes, gather = [], fdb.Table.gather
+    sizes = []
+    gather = fdb.Table.gather
     monkeypatch.setattr(fdb.Table, "gather", lambda table, ids: sizes.append(len(ids)) or gather(table, ids))
     gnn.predict(db, model)
     assert len(sizes) == 300 / 20 and max(sizes) == 20 + 3 * 10
@@ -397,7 +414,8 @@ def test_predict_overwrites_nothing_unasked(db, data, small):
 
 
 def test_the_linear_schedule_warms_up_and_ends_at_zero(db, small, tmp_path, monkeypatch):
-    rates, step = [], Trainer.step
+    rates = []
+    step = Trainer.step
     monkeypatch.setattr(
         Trainer, "step", lambda t, *rest: rates.append(t.optimizer.param_groups[0]["lr"]) or step(t, *rest)
     )
@@ -426,7 +444,8 @@ class Learning(gnn.BiDiffusionSampler):
     ],
 )
 def test_an_earlier_releases_checkpoint_keeps_its_meaning(db, small, tmp_path, settings, saved_sampling):
-    settings, path = {"root": False, "batching": "random", **small, **settings}, tmp_path / "run.pt"
+    settings = {"root": False, "batching": "random", **small, **settings}
+    path = tmp_path / "run.pt"
     first = gnn.train(db, checkpoint=path, **settings | {"epochs": 1})
     state = torch.load(path)
     for name in ("root", "hops", "batching", "clusters", "schedule", "device_memory"):
@@ -440,18 +459,21 @@ def test_an_earlier_releases_checkpoint_keeps_its_meaning(db, small, tmp_path, s
 
 
 def test_a_resumed_run_takes_what_is_not_named_from_its_checkpoint(db, small, tmp_path):
-    path, settings = tmp_path / "run.pt", small | {"model": "gcn", "seed": 4, "patience": 7, "memory": "50%"}
+    path = tmp_path / "run.pt"
+    settings = small | {"model": "gcn", "seed": 4, "patience": 7, "memory": "50%"}
     first = gnn.train(db, checkpoint=path, **settings | {"epochs": 1})
     assert gnn.train(db, checkpoint=path, resume=True, sampling=None).model.config == first.model.config
     for named, words in [({"preset": "paper"}, "attention='paper'"), ({"seed": 0}, "seed=0: .* has 4")]:
         with pytest.raises(fdb.InvalidInputError, match=words):
             gnn.train(db, checkpoint=path, resume=True, **named)
-    resumed, unbroken = gnn.train(db, checkpoint=path, resume=True, epochs=3), gnn.train(db, **settings)
+    resumed = gnn.train(db, checkpoint=path, resume=True, epochs=3)
+    unbroken = gnn.train(db, **settings)
     assert resumed.model.config == unbroken.model.config and torch.equal(weights(resumed), weights(unbroken))
 
 
 def test_a_resumed_run_goes_to_its_saved_device_unless_another_is_named(db, small, tmp_path):
-    gnn.train(db, checkpoint=(path := tmp_path / "run.pt"), **small | {"epochs": 1})
+    path = tmp_path / "run.pt"
+    gnn.train(db, checkpoint=path, **small | {"epochs": 1})
     state = torch.load(path)
     state["config"]["device"] = "cuda:99"
     torch.save(state, path)
@@ -461,7 +483,8 @@ def test_a_resumed_run_goes_to_its_saved_device_unless_another_is_named(db, smal
 
 
 def test_gc_clears_a_killed_runs_plan_and_not_a_running_ones(db, small, monkeypatch):
-    evaluate, seen = Trainer.evaluate, []
+    evaluate = Trainer.evaluate
+    seen = []
     monkeypatch.setattr(Trainer, "evaluate", lambda *given: seen.append((db.gc(), db.plans())) or evaluate(*given))
     monkeypatch.setattr(fdb.Database, "drop_plan", lambda *_: None)
     left = gnn.train(db, keep_plan=False, **small).plan
@@ -474,7 +497,7 @@ def test_bfloat16_without_hardware_is_warned_of(db, small, monkeypatch, recwarn,
     (tmp_path / "cpuinfo").write_text(f"flags: {flags}\n")
     monkeypatch.setattr("gnn.ranks.Path", lambda _: tmp_path / "cpuinfo")
     gnn.train(db, precision="bfloat16", **small | {"epochs": 1})
-    assert any("no bfloat16 instructions" in str(each.message) for each in recwarn) == (flags == "fpu avx2")
+    assert any("no bfloat16 instructions" in str(caught.message) for caught in recwarn) == (flags == "fpu avx2")
 
 
 @pytest.mark.parametrize("model", ["gcn", "graphsage", "gat"])
@@ -510,7 +533,8 @@ def test_predict_samples_where_a_hub_is_too_large(db, small, monkeypatch):
 
 def test_link_prediction_uses_the_stores_split(db):
     rng = np.random.default_rng(0)
-    pairs, part = np.divmod(rng.choice(60 * 60, 900, replace=False), 60), rng.integers(3, size=900)
+    pairs = np.divmod(rng.choice(60 * 60, 900, replace=False), 60)
+    part = rng.integers(3, size=900)
     with db.write() as tx:
         tx.put("x", rng.random((60, 4), np.float32))
         tx.put_graph("graph", np.stack(pairs), 60)
@@ -545,16 +569,16 @@ class Halved(gnn.MeanAggregator):
         return super().forward(h, block) / 2
 
 
-@pytest.mark.parametrize("own", [{"aggregator": Halved}, {"sampler": gnn.FullSampler()}])
-def test_a_checkpoint_is_not_used_without_the_parts_of_your_own(db, small, tmp_path, own):
+@pytest.mark.parametrize("parts", [{"aggregator": Halved}, {"sampler": gnn.FullSampler()}])
+def test_a_checkpoint_is_not_used_without_the_parts_of_your_own(db, small, tmp_path, parts):
     path = tmp_path / "run.pt"
-    gnn.train(db, model="graphsage", checkpoint=path, **own, **small | {"epochs": 1})
+    gnn.train(db, model="graphsage", checkpoint=path, **parts, **small | {"epochs": 1})
     with pytest.raises(fdb.InvalidInputError, match="of your own that the saved run had"):
         gnn.train(db, checkpoint=path, resume=True, epochs=2)
-    if "aggregator" in own:
+    if "aggregator" in parts:
         with pytest.raises(fdb.InvalidInputError, match="another aggregator"):
             gnn.predict(db, path)
-    assert len(gnn.train(db, checkpoint=path, resume=True, epochs=2, **own).history) == 2
+    assert len(gnn.train(db, checkpoint=path, resume=True, epochs=2, **parts).history) == 2
 
 
 @pytest.mark.parametrize("model", ["gcn", "graphsage", "gat"])
