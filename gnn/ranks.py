@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 import socket
@@ -94,6 +95,9 @@ def join(device_name: str) -> Iterator[Ranks]:
     device = open_device(device_name, env("LOCAL_RANK", 0))
     starts_group = env("WORLD_SIZE", 1) > 1 and not distributed.is_initialized()
     if starts_group:
+        # Imported later, as optimisers do, it would keep the group for ever in its functions' defaults. The group's
+        # threads would then be running as Python exits, which can abort the process.
+        importlib.import_module("torch.distributed.nn")
         # The other ranks wait while one builds the plan, which can take hours.
         has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()  # a resumed run's device comes later
         backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"

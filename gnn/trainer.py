@@ -94,6 +94,7 @@ class Trainer:
 
     def close(self) -> None:
         self._temporary.close()
+        self._loss = self.objective  # DDP holds the process group, which must end when the ranks leave it
 
     def fit(self, feed: AnyFeed, checkpoint: Path | None, progress: bool | None) -> Result:
         config = self.config

@@ -31,7 +31,7 @@ def torchrun():
     """Starts `torchrun -m gnn train` on one host with two ranks, or on two with one each."""
     started = []
 
-    def start(paths, *flags):
+    def start(paths, *flags, program=("-m", "gnn")):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
@@ -45,7 +45,7 @@ def torchrun():
                 f"--master-port={port}",
             ]
             command += [f"--nnodes={len(paths)}", f"--node-rank={host}", f"--nproc-per-node={2 // len(paths)}"]
-            command += ["-m", "gnn", "train", str(path), "--json", *settings, *map(str, flags)]
+            command += [*program, "train", str(path), "--json", *settings, *map(str, flags)]
             env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
             started.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
         return started[-len(paths) :]
@@ -148,10 +148,23 @@ def test_each_host_plans_its_own_share(torchrun, store, data, tmp_path):
     torch.testing.assert_close(read_checkpoint(checkpoint)["objective"], weights, atol=1e-4, rtol=0)
 
 
-def test_a_learned_sampler_trains_online(torchrun, store, data, tmp_path):
+COUNTING_THREADS = """
+import pathlib, runpy
+try:
+    runpy.run_module("gnn", run_name="__main__")
+finally:
+    threads = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    assert not any("gloo" in name for name in threads), threads
+"""
+
+
+def test_a_learned_sampler_trains_online_and_leaves_no_threads(torchrun, store, data, tmp_path):
+    """One that is left can abort the process as it exits."""
     path = store(data)
     checkpoint = tmp_path / "run.pt"
-    finish(torchrun([path], "--model", "as-gan", "--checkpoint", checkpoint, "--epochs", 2))
+    script = tmp_path / "counting.py"
+    script.write_text(COUNTING_THREADS)
+    finish(torchrun([path], "--model", "as-gan", "--checkpoint", checkpoint, "--epochs", 2, program=[str(script)]))
     weights, _ = accumulate(path, gnn.Config(model="as-gan", epochs=2, **SETTINGS), ONE_HOST)
     assert weights["sampler.weight"].any()
     torch.testing.assert_close(read_checkpoint(checkpoint)["objective"], weights, atol=1e-4, rtol=0)
