@@ -1,12 +1,13 @@
 import argparse
 import importlib
 import json
+import types
 
 import numpy as np
 import pytest
 import torch
 from cases import SSD, files_of, random_rows, skewed_batches
-from featuredb_tools.bench import baselines, measure, peers, printing, workload
+from featuredb_tools.bench import baselines, frameworks, measure, peers, printing, workload
 from featuredb_tools.cli import main
 
 QUICK = ["--repeats", "1", "--seconds", "1"]
@@ -111,3 +112,26 @@ def test_the_memmap_baseline_gives_the_right_rows_and_projections_take_the_slowe
         assert baselines.cached(load, baselines.mapped(load).take, hot)(ids).tobytes() == rows[ids].tobytes()
     seconds = peers.projected({"bytes_read": 7e9, "bytes_written": 1e9, "requests": 600_000})
     assert seconds == {"consumer NVMe": 3, "cloud volume": 200}
+
+
+def test_the_frameworks_suite_runs_at_a_small_size(tmp_path, monkeypatch):
+    for name, value in {"_NODES": 3000, "_BATCHES": 12, "_BATCH_SIZE": 8}.items():
+        monkeypatch.setattr(frameworks, name, value)
+    result = json.loads(json.dumps(frameworks.run(tmp_path, 1)))
+    against = {name for row in result["rows"] for name in row["ratios"]}
+    assert against == {"Table.gather", "Plan.epoch", "everything in RAM"}
+    assert len({row["case"] for row in result["rows"]}) == 5
+
+
+def test_contenders_in_one_process_swap_places_and_the_first_round_only_warms(monkeypatch):
+    now = [0.0]
+    order = []
+    monkeypatch.setattr(measure, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def taking(name, *seconds):
+        left = iter(seconds)
+        return lambda: (order.append(name), now.append(now.pop() + next(left)))
+
+    (row,) = measure.in_turn({"ours": taking("o", 99, 2, 30, 8)}, "theirs", taking("t", 1, 1, 10, 1), 3)
+    assert (row["seconds"], row["ratios"], row["round_ratios"]) == (8, {"theirs": 3}, {"theirs": [2, 3, 8]})
+    assert "".join(order) == "toottoot"
