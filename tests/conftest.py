@@ -15,7 +15,7 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
-    """The benchmark's test takes a minute. At the end, it would leave the other core idle."""
+    """The benchmark's tests are long. At the end, they would leave the other core idle."""
     items.sort(key=lambda item: item.path.name != "test_bench.py")
 
 
