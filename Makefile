@@ -41,7 +41,7 @@ sanitize: install
 		"import featuredb, pytest, sys; assert 'sanitized' in featuredb.__file__; sys.exit(pytest.main())" \
 		-q -s -k "not ($(UNSANITIZED))" $(abspath $(SANITIZED_TESTS))
 
-# The tests of what runs on several threads, under ThreadSanitizer.
+# The tests of what runs on several threads, under ThreadSanitizer. It cannot follow the test whose ranks fork and then start threads.
 THREADED_TESTS ?= tests/embedding/test_exactness.py tests/core/test_threads.py tests/stream/test_learning.py tests/stream/test_sweeps.py tests/adapters/test_pyg_streams.py
 sanitize-threads: install
 	rm -rf build/threads
@@ -50,7 +50,7 @@ sanitize-threads: install
 	cd build/threads/lib && OMP_NUM_THREADS=1 TSAN_OPTIONS=halt_on_error=1:handle_sigbus=0 \
 		setarch -R env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so)" $(abspath $(BIN))/python -c \
 		"import featuredb, pytest, sys; assert 'threads' in featuredb.__file__; sys.exit(pytest.main())" \
-		-q -s $(abspath $(THREADED_TESTS))
+		-q -s -k "not test_ranks_renew" $(abspath $(THREADED_TESTS))
 
 campaign: install
 	FEATUREDB_CAMPAIGN=1 $(BIN)/python -m pytest -q -s tests/reliability tests/native tests/remote tests/embedding
