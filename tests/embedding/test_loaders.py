@@ -120,7 +120,7 @@ def test_a_trained_x_takes_the_stored_ones_place_and_is_inferred_from(db, rng, m
         batch = next(iter(NeighborLoader(Data(edge_index=torch.tensor(edges), num_nodes=800), [2], embeddings=emb)))
         assert_same(batch.x.detach(), current(emb)[batch.n_id])
     assert np.abs(db["x"][:] - x).max() > 0.1
-    assert next(iter(NeighborLoader(db, [2]))).keys() == batch.keys()
+    assert set(next(iter(NeighborLoader(db, [2]))).keys()) == set(batch.keys())  # PyG lists them in hash order
     expected = model(torch.tensor(db["x"][:]), torch.tensor(edges)).detach()
     np.testing.assert_allclose(infer(model, db, "out")[:], expected, atol=1e-5)
 
