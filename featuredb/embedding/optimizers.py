@@ -39,8 +39,11 @@ def checked_setting(name: str, value: Any) -> float:
 def given_settings(given: Mapping[str, Any]) -> dict[str, float]:
     """Those that are not None, with `betas` as two."""
     settings = {name: value for name, value in given.items() if value is not None}
-    for name in settings.keys() - {*_ADAGRAD, "betas"}:
-        raise InvalidInputError(f"{name} is no argument of an Embedding; its settings are betas, {', '.join(_ADAGRAD)}")
+    unknown = settings.keys() - {*_ADAGRAD, "betas"}
+    if unknown:
+        raise InvalidInputError(
+            f"{min(unknown)} is no argument of an Embedding; its settings are betas, {', '.join(_ADAGRAD)}"
+        )
     if "betas" in settings:
         betas = settings.pop("betas")
         if not isinstance(betas, tuple | list) or len(betas) != len(_BETAS):
@@ -67,8 +70,9 @@ class SparseOptimizer:
                 f"table {table!r} has {stored.steps:,} steps of {stored.name!r}, whose state {name!r} cannot use; "
                 "pass reset_optimizer=True to start afresh from its rows"
             )
-        for setting in given.keys() - _DEFAULTS[name].keys():
-            raise InvalidInputError(f"optimizer={name!r} takes no {'betas' if setting in _BETAS else setting}")
+        foreign = {"betas" if setting in _BETAS else setting for setting in given.keys() - _DEFAULTS[name].keys()}
+        if foreign:
+            raise InvalidInputError(f"optimizer={name!r} takes no {' or '.join(sorted(foreign))}")
         earlier = {key: checked_setting(key, value) for key, value in (stored.settings if stored else {}).items()}
         return cls(name, _DEFAULTS[name] | earlier | dict(given))
 

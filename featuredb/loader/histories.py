@@ -30,7 +30,7 @@ class Histories:
             hidden = ({row.attr, row.by} & _OF_EVERY_BATCH) | ({row.by} & tables)
             if hidden:
                 raise InvalidInputError(
-                    f"{row.table!r} would hide batch.{hidden.pop()}; import that history by another name"
+                    f"{row.table!r} would hide batch.{min(hidden)}; import that history by another name"
                 )
         self._relations: dict[RowSource, Relation] = {}
         for row in {(row.owner, row.by): row for row in rows}.values():  # one for each history

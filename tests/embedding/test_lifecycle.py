@@ -65,6 +65,7 @@ def test_new_rows_follow_init_and_seed_and_not_when_they_were_added(db):
         ("emb", {"momentum": 0.9}, "no argument"),
         ("emb", {"betas": (0.9, 0.99)}, "takes no betas"),
         ("emb", {"optimizer": "adam", "betas": (0.9, 1)}, "below 1"),
+        ("emb", {"optimizer": "sgd", "eps": 0.1, "betas": (0.9, 0.99)}, "takes no betas or eps"),
         ("emb", {"eps": 0}, "eps must"),
         ("emb", {"io": "mmap"}, "io must"),
         ("emb", {"device": "nowhere"}, "cannot be used"),

@@ -29,7 +29,7 @@ def _with_keys(work: Work, origin: str, items: dict[str, Item]) -> dict[str, Ite
             names = ", ".join(sorted(items)[: limits.LISTED_ARRAYS])
             raise InvalidInputError(f"{origin} has no array {key!r}; it has {names}")
     chosen = {"edge_index" if name == "graph" else name: items[key] for name, key in work.keys.items()}
-    for name in chosen.keys() & items.keys() - set(work.keys.values()):
+    for name in sorted(chosen.keys() & items.keys() - set(work.keys.values())):
         work.note(f"{origin}: skipped {name}, whose name `keys=` gave to another array")
     return {**{key: item for key, item in items.items() if key not in work.keys.values()}, **chosen}
 

@@ -32,7 +32,7 @@ def storage_of(work: Work, dataset: Dataset) -> dict[str, Storage]:
     stored = {name: table.codec_name for name, table in work.state.tables.items() if name in grown}
     found = {} if work.attach or work.dtype else dict(dataset.manifest.storage)
     found |= {name: Storage(codec=codec or "") for name, codec in stored.items()}
-    features = [name for name in {*dataset.tables, *stored} if is_main_features(work, name)]
+    features = [name for name in sorted({*dataset.tables, *stored}) if is_main_features(work, name)]
     for name in features if work.codec else ():
         if stored.get(name, work.codec) != work.codec:
             raise InvalidInputError(f"{name} is not stored as {work.codec}, and `append=True` cannot change that")

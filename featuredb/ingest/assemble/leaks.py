@@ -169,7 +169,7 @@ def _refuse_task_labels_among_nodes(work: Work, dataset: Dataset, known: dict[st
 def refuse_leaks(work: Work, dataset: Dataset) -> None:
     known = {name: table.meaning for name, table in work.state.tables.items()} | dataset.meanings
     _refuse_task_labels_among_nodes(work, dataset, known)
-    for node_type in {prefix_of(name) for name in [*dataset.tables, *dataset.updates]}:
+    for node_type in sorted({prefix_of(name) for name in [*dataset.tables, *dataset.updates]}):
         _refuse_overlap(work, dataset, node_type)
         _refuse_label_in_features(work, dataset, node_type, "x")
         for name, meaning in known.items():

@@ -160,7 +160,7 @@ class _DatasetWriter:
                 check_encodable(name, Passes(chunks, rows.shape), self._codecs[name])
             else:
                 sum(map(len, chunks()))
-        for name in dataset.updates.keys() - dataset.dated:
+        for name in sorted(dataset.updates.keys() - dataset.dated):
             sum(map(len, _changes(work, work.state, name, dataset.updates[name])))
 
     def _write_tables(self, tx: Transaction) -> None:

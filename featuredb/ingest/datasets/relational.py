@@ -137,7 +137,7 @@ def _described_specs(work: Work, sheets: dict[str, Sheet]) -> list[Any] | None:
     if len(entries) < len(work.described) or not sheets.keys() <= entries.keys():
         return None
     work.described = []
-    for name in entries.keys() - sheets.keys():
+    for name in sorted(entries.keys() - sheets.keys()):
         work.note(f"left out the schema's entry for {name}, since the folder has no such table")
     return [replace(entries[name], source=sheet) for name, sheet in sheets.items()]
 
