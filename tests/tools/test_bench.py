@@ -45,6 +45,7 @@ def test_every_case_on_a_generated_workload(ring, capsys, forked_contenders):
     assert rows["GraphSAGE on cpu, summarised", "from disk, in int8"]["busy_share"] > 0
     stream = rows["stream", "disk 1x"]
     assert stream["bytes_read"] > 0 and 0 < stream["first_batch_seconds"] < stream["seconds"]
+    assert stream["stream"] == stream["rounds"][0]["stream"] and stream["stream"]["disk_budget"] >= 6000 * 400
     assert 1 <= stream["cold_bytes"] / rows["epoch, disk 1x", "device"]["cold_bytes"] * 1.02 < 1.04
     for contender in ("featuredb", "minhash"):  # the kernel's count agrees with the plan's
         row = rows["epoch, disk 1x", contender]
@@ -62,6 +63,13 @@ def test_a_ratio_is_the_median_of_each_rounds_and_is_shown_with_their_range(caps
     printing.print_result({"rows": [{"case": "c", **measure.summary(ours, {"ram": theirs})}], "skipped": []})
     printed = capsys.readouterr().out
     assert "4 (1 to 6)" in printed and "3 x ram (0.5 to 4)" in printed
+
+
+def test_a_streams_explanation_is_that_of_the_middle_round():
+    methods = {1: "scan", 6: "direct", 4: "packing"}
+    rounds = [{"seconds": seconds, "stream": {"method": method}} for seconds, method in methods.items()]
+    row = measure.summary(rounds, {})
+    assert (row["seconds"], row["stream"]) == (4, {"method": "packing"})
 
 
 def test_a_users_plan_is_measured_and_their_store_untouched(db, rng, ring, capsys):

@@ -76,8 +76,15 @@ def drain(items: Iterable[Any]) -> None:
 
 
 def summary(rounds: list[Row], baselines: dict[str, list[Row]], measure: str = "seconds") -> Row:
-    """The medians of a contender's rounds, and of its `measure` over each baseline's in the same round."""
-    row = {key: median(result[key] for result in rounds) for key in rounds[0]}
+    """The medians of a contender's rounds, and of its `measure` over each baseline's in the same round.
+
+    A mapping has no median, so it is the middle round's.
+    """
+    middle = sorted(rounds, key=lambda result: result[measure])[len(rounds) // 2]
+    row = {
+        key: value if isinstance(value, dict) else median(result[key] for result in rounds)
+        for key, value in middle.items()
+    }
     if "bytes_read" in row:
         row["bytes_read"] = max(rounds, key=lambda result: result["share_measured"])["bytes_read"]
     round_ratios = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import time
@@ -52,9 +53,9 @@ def _opened(workload: Workload, options: dict[str, Any]) -> featuredb.Stream:
     return featuredb.open(workload.store).stream(_SizedBatches(workload), workload.table, hot=workload.hot, **options)
 
 
-def explain(workload: Workload, options: dict[str, Any]) -> dict[str, Any]:
+def memory_budget(workload: Workload, options: dict[str, Any]) -> int:
     with _opened(workload, options) as batches:
-        return dict(batches.explain())
+        return batches.explain()["memory_budget"]
 
 
 def explain_loader(workload: Workload, fanout: list[int], options: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +76,9 @@ def device_problem(device: str) -> str | None:
 
 
 def stream(workload: Workload, options: dict[str, Any]) -> dict:
-    return _timed(lambda: _opened(workload, options), id)
+    """With the timed stream's own explanation: another may measure the device otherwise, and choose otherwise."""
+    batches = functools.cache(lambda: _opened(workload, options))  # opened once, while the clock runs
+    return _timed(batches, id) | {"stream": dict(batches().explain())}
 
 
 def stock_sage(width: int, layers: int, hidden: int = _HIDDEN, device: str = "cpu") -> Callable[[Any], None]:

@@ -160,7 +160,7 @@ def against_peers(bench: Bench) -> None:
     fanout = bench.args.fanout
     seconds = bench.args.seconds
     budgets = bench.budgets()
-    memory_bytes = apart(streams.explain, bench.workload, budgets)["memory_budget"]
+    memory_bytes = apart(streams.memory_budget, bench.workload, budgets)
     entries = {
         "featuredb": bench.entry(peers.loader, fanout, budgets),
         "memmap": bench.entry(peers.over_memmap, fanout, memory_bytes, seconds),

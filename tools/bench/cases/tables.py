@@ -17,15 +17,13 @@ _UPDATE_ROWS = 1000
 
 def stream(bench: Bench) -> None:
     options = {f"disk {disk}": bench.budgets(disk) for disk in bench.args.disk or _STREAM_DISKS}
-    told = {name: apart(streams.explain, bench.workload, budgets) for name, budgets in options.items()}
-    memory_bytes = next(iter(told.values()))["memory_budget"]
+    memory_bytes = apart(streams.memory_budget, bench.workload, next(iter(options.values())))
     cold_bytes = apart(baselines.cold_bytes, bench.workload, memory_bytes)
     entries = {name: bench.entry(streams.stream, budgets) for name, budgets in options.items()}
     entries["device"] = bench.entry(baselines.device, cold_bytes, bench.args.seconds)
     entries["scan"] = bench.entry(baselines.scan, memory_bytes, bench.args.seconds)
-    for name, row in bench.compare("stream", entries, ["device", "scan"]).items():
+    for row in bench.compare("stream", entries, ["device", "scan"]).values():
         set_amplification(row, cold_bytes)
-        row["stream"] = told.get(name)
 
 
 def gather(bench: Bench) -> None:
@@ -71,15 +69,14 @@ def codec(bench: Bench) -> None:
         return
     facts = {key: encoded.info[key] for key in ("stored_bytes", "max_error", "rms_error")}
     budgets = bench.budgets()
-    told = apart(streams.explain, encoded, budgets)
-    cold_bytes = apart(baselines.cold_bytes, bench.workload, told["memory_budget"])
+    memory_bytes = apart(streams.memory_budget, encoded, budgets)
+    cold_bytes = apart(baselines.cold_bytes, bench.workload, memory_bytes)
     entries = {
         name: isolated(streams.stream, encoded, budgets),
         "plain": bench.entry(streams.stream, budgets),
         "device": bench.entry(baselines.device, cold_bytes, bench.args.seconds),
     }
-    rows = bench.compare(f"{name} stream, disk {bench.first_disk}", entries, ["device", "plain"], **facts)
-    rows[name]["stream"] = told
+    bench.compare(f"{name} stream, disk {bench.first_disk}", entries, ["device", "plain"], **facts)
 
     case = f"{name} gather in RAM"
     if bench.can_run_in_ram(case):
