@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import hashlib
+import queue
+import threading
 import warnings
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -118,18 +119,45 @@ class Draws:
         random numbers, so those keep to this one."""
         if self.sampler.learned or type(self.sampler).__module__ != Sampler.__module__:
             yield from requests
-            return
-        pool = ThreadPoolExecutor(1, "gnn-sample")
+        else:
+            yield from _made_ahead(requests)
+
+
+def _made_ahead(requests: Iterator[fdb.Request]) -> Generator[fdb.Request]:
+    """It uses no `concurrent.futures`, where Ctrl-C can leave a lock held."""
+    turns: queue.SimpleQueue[None] = queue.SimpleQueue()
+    made: queue.SimpleQueue[fdb.Request | BaseException | None] = queue.SimpleQueue()
+    is_wanted = True
+
+    def make() -> None:
         try:
-            coming = deque(pool.submit(next, requests, None) for _ in range(_BATCHES_AHEAD))
-            while True:
-                request = coming.popleft().result()
-                if request is None:
-                    return
-                coming.append(pool.submit(next, requests, None))
-                yield request
-        finally:
-            pool.shutdown(cancel_futures=True)
+            while is_wanted:
+                made.put(next(requests, None))
+                turns.get()
+        except BaseException as error:
+            made.put(error)
+
+    def stop() -> None:
+        nonlocal is_wanted
+        is_wanted = False
+        turns.put(None)
+        if thread.is_alive() and thread is not threading.current_thread():  # the collector may run this there
+            thread.join()
+
+    thread = threading.Thread(target=make, name="gnn-sample", daemon=True)
+    try:
+        atexit.register(stop)
+        for _ in range(_BATCHES_AHEAD - 1):
+            turns.put(None)
+        thread.start()
+        for request in iter(made.get, None):
+            if isinstance(request, BaseException):
+                raise request
+            turns.put(None)
+            yield request
+    finally:
+        stop()
+        atexit.unregister(stop)
 
 
 def _device_options(config: Config, ranks: Ranks) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import os
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 
 from .. import Database, InvalidInputError, Table
 from .._arrays import as_array, as_tensor
+from ..io.workers import PendingCall, Workers
 from ._graphbolt import StreamLoader
 from ._rows import are_host_ids, host_rows
 
@@ -28,15 +28,15 @@ _READ_THREADS = 4
 
 
 @functools.lru_cache(maxsize=1)
-def _readers(pid: int) -> ThreadPoolExecutor:
+def _readers(pid: int) -> Workers:
     """One pool for each process, since a forked child inherits none of the threads."""
-    return ThreadPoolExecutor(_READ_THREADS, "featuredb-read")
+    return Workers(_READ_THREADS)
 
 
 class _Future:
     """GraphBolt's kind of future."""
 
-    def __init__(self, rows: Future[np.ndarray], device: torch.device) -> None:
+    def __init__(self, rows: PendingCall[np.ndarray], device: torch.device) -> None:
         self._rows = rows
         self._device = device
 

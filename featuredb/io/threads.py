@@ -8,19 +8,17 @@ import math
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from .._arrays import whole_number
 from . import cgroups
 from .native import ffi, lib
+from .workers import PendingCall, Workers
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-THREAD_NAME = "featuredb"
 _MAX_THREADS = 1024
 _WAITING_READERS = 2  # beside those that compute, about so many wait for the disk
 
@@ -102,9 +100,9 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], count: int) -> I
     if count == 1:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(count, THREAD_NAME)
+    pool = Workers(count)
     try:
-        pending: collections.deque[Future[R]] = collections.deque()
+        pending: collections.deque[PendingCall[R]] = collections.deque()
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) == count:
@@ -112,13 +110,14 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], count: int) -> I
         while pending:
             yield pending.popleft().result()
     finally:
-        stop(pool)
+        pool.stop(must_wait=False)
 
 
 def made_ahead(items: Iterator[T]) -> Iterator[T]:
     """`items`, with the next one made on another thread while this one is used."""
     end: Any = object()
-    with ThreadPoolExecutor(1, THREAD_NAME) as pool:
+    pool = Workers(1)
+    try:
         pending = pool.submit(next, items, end)
         while True:
             item = pending.result()
@@ -126,8 +125,5 @@ def made_ahead(items: Iterator[T]) -> Iterator[T]:
                 return
             pending = pool.submit(next, items, end)
             yield item
-
-
-def stop(pool: ThreadPoolExecutor) -> None:
-    """The collector may run this on one of the pool's own threads, which cannot wait for itself."""
-    pool.shutdown(wait=not threading.current_thread().name.startswith(THREAD_NAME), cancel_futures=True)
+    finally:
+        pool.stop()

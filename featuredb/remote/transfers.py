@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import queue
 import threading
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from .._progress import tracked
 from ..errors import InvalidInputError
 from ..io.buffers import aligned_bytes
 from ..io.native import PAGE_BYTES
+from ..io.workers import PendingCall, Workers
 from ..storage.blobs import SUM_BYTES
 from .records import PIECE_BYTES, BlobPiece
 
@@ -33,19 +34,20 @@ def check_threads(threads: object) -> int:
 
 def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
     """The results, as they come. `items` is pulled only a little ahead, and no thread outlives an error."""
-    pool = ThreadPoolExecutor(threads, "featuredb-remote")
-    running: set[Future[R]] = set()
+    pool = Workers(threads)
+    ended: queue.SimpleQueue[PendingCall[R]] = queue.SimpleQueue()
+    running = 0
     try:
         for item in items:
-            if len(running) >= 2 * threads:
-                done, running = wait(running, return_when=FIRST_COMPLETED)
-                yield from (future.result() for future in done)
-            running.add(pool.submit(work, item))
-        while running:
-            done, running = wait(running, return_when=FIRST_COMPLETED)
-            yield from (future.result() for future in done)
+            while running >= 2 * threads or not ended.empty():
+                running -= 1
+                yield ended.get().result()
+            pool.submit(work, item, ended=ended)
+            running += 1
+        for _ in range(running):
+            yield ended.get().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.stop()
 
 
 def _mebibytes(piece: BlobPiece) -> int:

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,7 +17,8 @@ from ..errors import InvalidInputError
 from ..io.jobs import Job, Pipeline
 from ..io.readers import Backend
 from ..io.sampling import POOL_BYTES, NativeWalk, Walking, number, random_states
-from ..io.threads import THREAD_NAME, Threads, in_parallel, stop
+from ..io.threads import Threads, in_parallel
+from ..io.workers import Workers
 from ..storage.values import in_order
 from .relation import CANDIDATE_BYTES, NO_IDS, Allowance, Drawn, DrawnEdges, Frontier, Relation
 
@@ -253,12 +253,12 @@ class Walk:
                     job.check()
                     yield self._walked(walking)
             return
-        pool = ThreadPoolExecutor(min(threads.count, workers) if self.is_mapped else 1, THREAD_NAME)
+        pool = Workers(min(threads.count, workers) if self.is_mapped else 1)
         try:
-            for future in _led_by(depth, self._submitted(starts, pool, memory_bytes, threads)):
-                yield future.result()
+            for call in _led_by(depth, self._submitted(starts, pool, memory_bytes, threads)):
+                yield call.result()
         finally:
-            stop(pool)
+            pool.stop(must_wait=False)
 
     def _pushed(self, starts: Iterator[Start], pipeline: Pipeline) -> Iterator[tuple[Walking, Job]]:
         for start in starts:
@@ -267,9 +267,7 @@ class Walk:
             pipeline.push(job)
             yield walking, job
 
-    def _submitted(
-        self, starts: Iterator[Start], pool: ThreadPoolExecutor, memory_bytes: int, threads: Threads
-    ) -> Iterator[Any]:
+    def _submitted(self, starts: Iterator[Start], pool: Workers, memory_bytes: int, threads: Threads) -> Iterator[Any]:
         if self.is_mapped:
             yield from (pool.submit(self.one, start) for start in starts)
             return

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from ..io import fs
 from ..io.buffers import aligned_bytes
 from ..io.files import Descriptor, first_mismatch, hash_pages
 from ..io.native import PAGE_BYTES, page_ceil
+from ..io.workers import PendingCall, Workers
 from . import blobs
 from .records import Blob, new_id
 
@@ -36,8 +36,8 @@ class BlobFile:
         self._files: list[Descriptor] = []
         self._pin: object = None
         self._action = f"write {self.paths[-1]}"
-        self._threads: ThreadPoolExecutor | None = None
-        self._pending: list[Future] = []
+        self._threads: Workers | None = None
+        self._pending: list[PendingCall[None]] = []
 
     def create(self) -> None:
         with fs.errors(self._action):
@@ -75,7 +75,7 @@ class BlobFile:
         for pages, offset in writes:
             self.write_sums(pages, offset)
         self.wait()
-        self._threads = self._threads or ThreadPoolExecutor(_WRITERS, "featuredb-write")
+        self._threads = self._threads or Workers(_WRITERS)
         shares = (writes[first::_WRITERS] for first in range(min(_WRITERS, len(writes))))
         self._pending = [self._threads.submit(self._write_all, share) for share in shares]
 
@@ -102,7 +102,7 @@ class BlobFile:
 
     def _stop_threads(self) -> None:
         if self._threads:
-            self._threads.shutdown()
+            self._threads.stop()
 
     def release(self) -> None:
         self._stop_threads()  # it must not write to a descriptor that has been reused
